@@ -1,0 +1,1 @@
+"""Stable serial numbers and disk groups for OpenStack Nova's local disks."""

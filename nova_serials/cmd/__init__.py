@@ -1,0 +1,1 @@
+"""Entry points and commands: parse, call, print."""

@@ -1,0 +1,65 @@
+"""The ``nova-serials`` command."""
+
+from collections.abc import Sequence
+from importlib import metadata
+import logging
+import sys
+
+from cliff import app
+from cliff import commandmanager
+
+from nova_serials import exceptions
+from nova_serials.cmd import terminal
+
+_INTERRUPTED = 130
+
+
+class _OneLineFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f'nova-serials: {terminal.printable(record.message)}'
+
+
+class App(app.App):
+    def __init__(self) -> None:
+        super().__init__(
+            description="Serial numbers and disk groups for Nova's local "
+            'disks.',
+            version=metadata.version('nova-serials'),
+            command_manager=commandmanager.CommandManager(
+                'nova_serials.commands'
+            ),
+            deferred_help=True,
+        )
+        self._exit_code: int | None = None
+
+    def configure_logging(self) -> None:
+        """Log warnings to standard error, and more with each ``-v``."""
+        levels = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
+        handler = logging.StreamHandler(self.stderr)
+        handler.setFormatter(_OneLineFormatter())
+        root = logging.getLogger()
+        root.setLevel(levels[min(self.options.verbose_level, 3)])
+        root.addHandler(handler)
+        if self.options.log_file:
+            root.addHandler(logging.FileHandler(self.options.log_file))
+
+    def interact(self) -> None:
+        self.run_subcommand(['help'])
+
+    def clean_up(
+        self, cmd: object, result: int, err: BaseException | None
+    ) -> None:
+        if isinstance(err, exceptions.Error):
+            self._exit_code = err.exit_code
+
+    def run_subcommand(self, argv: list[str]) -> int:
+        self._exit_code = None
+        result = super().run_subcommand(argv)
+        return result if self._exit_code is None else self._exit_code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return App().run(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        return _INTERRUPTED

@@ -1,0 +1,1 @@
+"""Nova's cell databases: finding them, schema steps, uuid assignment."""

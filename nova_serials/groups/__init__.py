@@ -1,0 +1,1 @@
+"""Disk groups: a host's drives sorted into named pools."""

@@ -1,0 +1,1 @@
+"""Typed wrappers for the host's tools."""
