@@ -1,0 +1,310 @@
+"""Private MariaDB, PostgreSQL and SQLite databases with Nova's real schema.
+
+::
+
+    with databases.mariadb() as server:
+        cell_url = server.create_database(schema='cell')
+        api_url = server.create_database('nova_api', schema='api')
+        empty_url = server.create_database('keystone')
+
+A server listens on a unix socket in a directory of its own and on no port.
+Leaving the block stops it and removes its files.
+"""
+
+import contextlib
+import glob
+import itertools
+import os
+import pathlib
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import sqlalchemy as sa
+
+USER = 'nova'
+PASSWORD = 'rig-s3cret'
+
+_TIMEOUT = 300
+_SYNC_ARGUMENTS = {
+    'cell': ['db', 'sync', '--local_cell'],
+    'api': ['api_db', 'sync'],
+}
+
+
+def write_nova_conf(path, database=None, api_database=None):
+    """Write the least nova.conf that nova-manage needs; return its path."""
+    lines = ['[DEFAULT]', 'my_ip = 127.0.0.1', 'transport_url = fake:/']
+    for group, url in ('database', database), ('api_database', api_database):
+        if url:
+            lines += [f'[{group}]', f'connection = {url}', 'max_retries = 1']
+    path.write_text('\n'.join(lines) + '\n')
+    return path
+
+
+def sync_schema(url, schema):
+    """Have Nova itself create its ``cell`` or ``api`` schema."""
+    with tempfile.TemporaryDirectory() as directory:
+        conf = write_nova_conf(pathlib.Path(directory, 'nova.conf'), url, url)
+        manage = pathlib.Path(sys.executable).with_name('nova-manage')
+        _run([manage, '--config-file', conf, *_SYNC_ARGUMENTS[schema]])
+
+
+@contextlib.contextmanager
+def connect(url):
+    """Yield a connection that commits each statement."""
+    engine = sa.create_engine(
+        url, poolclass=sa.NullPool, isolation_level='AUTOCOMMIT'
+    )
+    with engine.connect() as connection:
+        yield connection
+
+
+class _Server:
+    def __init__(self, directory):
+        self.directory = directory
+        self._numbers = itertools.count(1)
+        self._templates = set()
+
+    def create_database(self, name=None, schema=None):
+        """Make a database and return its URL.
+
+        :param schema: ``'cell'``, ``'api'``, or None for no tables.
+        """
+        name = name or f'nova{next(self._numbers)}'
+        if schema is None:
+            self._create(name)
+            return self.url(name)
+        template = f'template_{schema}'
+        if template not in self._templates:
+            sync_schema(self.create_database(template), schema)
+            self._templates.add(template)
+        self._clone(template, name)
+        return self.url(name)
+
+    def execute(self, *statements):
+        """Run statements as the administrator."""
+        with connect(self.admin_url) as connection:
+            for statement in statements:
+                connection.exec_driver_sql(statement)
+
+    def _create(self, name):
+        self.execute(f'CREATE DATABASE {name}')
+
+
+class MariaDB(_Server):
+    kind = 'mariadb'
+
+    @property
+    def socket(self):
+        return self.directory / 'socket'
+
+    @property
+    def admin_url(self):
+        return f'mysql+pymysql://root@localhost/?unix_socket={self.socket}'
+
+    def url(self, name):
+        return (
+            f'mysql+pymysql://{USER}:{PASSWORD}@localhost/{name}'
+            f'?unix_socket={self.socket}'
+        )
+
+    def _clone(self, template, name):
+        self._create(name)
+        with connect(self.url(name)) as connection:
+            run = connection.exec_driver_sql
+            run('SET foreign_key_checks = 0')
+            for table in run(f'SHOW TABLES IN {template}').scalars().all():
+                run(run(f'SHOW CREATE TABLE {template}.{table}').one()[1])
+                run(f'INSERT INTO {table} SELECT * FROM {template}.{table}')
+
+
+class PostgreSQL(_Server):
+    kind = 'postgresql'
+
+    @property
+    def socket(self):
+        return self.directory / '.s.PGSQL.5432'
+
+    @property
+    def admin_url(self):
+        return self.url('postgres')
+
+    def url(self, name):
+        return (
+            f'postgresql+psycopg2://{USER}:{PASSWORD}@/{name}'
+            f'?host={self.directory}&port=5432'
+        )
+
+    def _clone(self, template, name):
+        self.execute(f'CREATE DATABASE {name} TEMPLATE {template}')
+
+
+class SQLite(_Server):
+    kind = 'sqlite'
+
+    def url(self, name):
+        return f'sqlite:///{self.directory / name}'
+
+    def _create(self, name):
+        (self.directory / name).touch(exist_ok=False)
+
+    def _clone(self, template, name):
+        shutil.copy(self.directory / template, self.directory / name)
+
+
+@contextlib.contextmanager
+def mariadb(*options, durable=False):
+    """Run a MariaDB server.
+
+    :param options: more arguments for mariadbd.
+    :param durable: sync commits to disk, as a production server does.
+    """
+    with _directory() as directory:
+        server = MariaDB(directory)
+        common = [
+            '--no-defaults',
+            f'--datadir={directory}/data',
+            f'--tmpdir={directory}',
+            *(['--user=root'] if os.geteuid() == 0 else []),
+        ]
+        if not durable:
+            common += [
+                '--debug-no-sync',
+                '--innodb-file-per-table=0',
+                '--innodb-flush-log-at-trx-commit=0',
+                '--innodb-flush-method=nosync',
+                '--innodb-stats-persistent=0',
+            ]
+        install = [
+            _program('mariadb-install-db', 'mariadb-server'),
+            *common,
+            '--auth-root-authentication-method=normal',
+            '--skip-name-resolve',
+            '--skip-test-db',
+        ]
+        _run(install)
+        command = [
+            _program('mariadbd', 'mariadb-server'),
+            *common,
+            f'--socket={server.socket}',
+            '--skip-networking',
+            '--character-set-server=utf8',
+            '--max-connections=500',
+            *options,
+        ]
+        with _serving(server, command, signal.SIGKILL):
+            server.execute(
+                f"CREATE USER {USER}@localhost IDENTIFIED BY '{PASSWORD}'",
+                f'GRANT ALL ON *.* TO {USER}@localhost',
+            )
+            yield server
+
+
+@contextlib.contextmanager
+def postgresql(*options, durable=False):
+    """Run a PostgreSQL server; the arguments are those of ``mariadb``."""
+    with _directory() as directory:
+        server = PostgreSQL(directory)
+        (directory / 'password').write_text(PASSWORD)
+        account = {'cwd': directory}
+        if os.geteuid() == 0:
+            # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam('nobody')
+            account.update(user=nobody.pw_uid, group=nobody.pw_gid)
+            for path in directory, directory / 'password':
+                os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        install = [
+            _program('initdb', 'postgresql'),
+            f'--pgdata={directory}/data',
+            f'--username={USER}',
+            f'--pwfile={directory}/password',
+            '--auth=md5',
+            '--encoding=UTF8',
+            '--no-locale',
+            '--no-sync',
+        ]
+        _run(install, **account)
+        command = [
+            _program('postgres', 'postgresql'),
+            *('-D', directory / 'data', '-k', directory, '-p', '5432'),
+            '--listen_addresses=',
+            f'--fsync={"on" if durable else "off"}',
+            *options,
+        ]
+        with _serving(server, command, signal.SIGQUIT, **account):
+            yield server
+
+
+@contextlib.contextmanager
+def sqlite():
+    """Offer SQLite files through the interface of the servers."""
+    with _directory() as directory:
+        yield SQLite(directory)
+
+
+@contextlib.contextmanager
+def _directory():
+    # Not pytest's tmp_path: a socket's path holds about 100 bytes.
+    with tempfile.TemporaryDirectory(prefix='nova-serials-db-') as name:
+        yield pathlib.Path(name)
+
+
+def _program(name, package):
+    directories = [
+        *os.get_exec_path(),
+        '/usr/sbin',
+        *sorted(glob.glob('/usr/lib/postgresql/*/bin'), reverse=True),
+    ]
+    path = shutil.which(name, path=os.pathsep.join(directories))
+    if path is None:
+        raise RuntimeError(f'{name} is missing: install {package}')
+    return path
+
+
+def _run(command, **kwargs):
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=_TIMEOUT, **kwargs
+    )
+    if result.returncode:
+        raise RuntimeError(
+            f'{command[0]} failed:\n{result.stdout}{result.stderr}'
+        )
+
+
+@contextlib.contextmanager
+def _serving(server, command, stop_signal, **kwargs):
+    # A killed test run takes its servers with it. The kernel ties that to
+    # the starting thread, so only the main thread may ask for it.
+    if threading.current_thread() is threading.main_thread():
+        command = ['setpriv', '--pdeathsig', stop_signal.name[3:], *command]
+    log = server.directory / 'log'
+    with log.open('w') as output:
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, **kwargs
+        )
+    try:
+        deadline = time.monotonic() + _TIMEOUT
+        while not _answers(server):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(
+                    f'{server.kind} did not start:\n{log.read_text()}'
+                )
+            time.sleep(0.1)
+        yield
+    finally:
+        process.send_signal(stop_signal)
+        process.wait(_TIMEOUT)
+
+
+def _answers(server):
+    try:
+        server.execute('SELECT 1')
+    except sa.exc.OperationalError:
+        return False
+    return True
