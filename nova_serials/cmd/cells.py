@@ -1,0 +1,40 @@
+"""The arguments by which a command finds Nova's cells."""
+
+import argparse
+import logging
+
+from nova_serials import exceptions
+from nova_serials.cmd import base
+from nova_serials.db import cells
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--connection',
+        metavar='URL',
+        help="one cell's database, in place of every cell that the "
+        'configuration leads to',
+    )
+    base.add_config_arguments(parser)
+
+
+def find(args: argparse.Namespace) -> list[cells.Cell]:
+    """Return the cells that ``add_arguments`` asked for, not yet connected."""
+    _quieten_libraries()
+    if args.connection is None:
+        config = base.load_config(args)
+        cells.register_opts(config)
+        return cells.from_config(config)
+    if args.config_file:
+        raise exceptions.Error(
+            'Give --connection for one cell or --config-file for every cell, '
+            'not both.'
+        )
+    return [cells.from_url(args.connection)]
+
+
+def _quieten_libraries() -> None:
+    # They log a traceback for errors that we retry, or report in one line.
+    if not logging.getLogger().isEnabledFor(logging.DEBUG):
+        for name in 'oslo_db', 'sqlalchemy':
+            logging.getLogger(name).setLevel(logging.CRITICAL)

@@ -1,0 +1,83 @@
+"""The columns of Nova's tables that this package uses.
+
+Nova owns the tables: these definitions build queries and never a schema. They
+keep to columns that every release since Pike has, and the mapping's uuid.
+"""
+
+import sqlalchemy as sa
+
+_METADATA = sa.MetaData()
+
+
+def _soft_deleted(name: str, *columns: sa.schema.SchemaItem) -> sa.Table:
+    return sa.Table(
+        name,
+        _METADATA,
+        sa.Column('id', sa.Integer, primary_key=True),
+        sa.Column('created_at', sa.DateTime),
+        sa.Column('updated_at', sa.DateTime),
+        sa.Column('deleted_at', sa.DateTime),
+        # 0 for a live row, and the row's id once it is deleted.
+        sa.Column('deleted', sa.Integer, default=0),
+        *columns,
+    )
+
+
+BLOCK_DEVICE_MAPPING = _soft_deleted(
+    'block_device_mapping',
+    sa.Column('uuid', sa.String(36)),
+    sa.Column('instance_uuid', sa.String(36)),
+    sa.Column('source_type', sa.String(255)),
+    sa.Column('destination_type', sa.String(255)),
+    sa.Column('guest_format', sa.String(255)),
+    sa.Column('device_type', sa.String(255)),
+    sa.Column('disk_bus', sa.String(255)),
+    sa.Column('boot_index', sa.Integer),
+    sa.Column('device_name', sa.String(255)),
+    sa.Column('delete_on_termination', sa.Boolean, default=False),
+    sa.Column('snapshot_id', sa.String(36)),
+    sa.Column('volume_id', sa.String(36)),
+    sa.Column('volume_size', sa.Integer),
+    sa.Column('image_id', sa.String(36)),
+    sa.Column('no_device', sa.Boolean),
+    sa.Column('tag', sa.String(255)),
+)
+
+INSTANCES = _soft_deleted(
+    'instances',
+    sa.Column('uuid', sa.String(36)),
+    sa.Column('display_name', sa.String(255)),
+    sa.Column('project_id', sa.String(255)),
+    sa.Column('host', sa.String(255)),
+    sa.Column('node', sa.String(255)),
+    sa.Column('vm_state', sa.String(255)),
+    sa.Column('task_state', sa.String(255)),
+    sa.Column('launched_at', sa.DateTime),
+    sa.Column('image_ref', sa.String(255)),
+    sa.Column('root_device_name', sa.String(255)),
+    sa.Column('ephemeral_gb', sa.Integer),
+)
+
+INSTANCE_SYSTEM_METADATA = _soft_deleted(
+    'instance_system_metadata',
+    sa.Column('instance_uuid', sa.String(36)),
+    sa.Column('key', sa.String(255)),
+    sa.Column('value', sa.String(255)),
+)
+
+SERVICES = _soft_deleted(
+    'services',
+    sa.Column('host', sa.String(255)),
+    sa.Column('binary', sa.String(255)),
+    sa.Column('version', sa.Integer),
+)
+
+# In the API database.
+CELL_MAPPINGS = sa.Table(
+    'cell_mappings',
+    _METADATA,
+    sa.Column('id', sa.Integer, primary_key=True),
+    sa.Column('uuid', sa.String(36)),
+    sa.Column('name', sa.String(255)),
+    sa.Column('database_connection', sa.Text),
+)
