@@ -1,0 +1,130 @@
+"""A compute host: libvirtd, sshd and nova-compute."""
+
+import importlib.machinery
+import importlib.util
+import uuid
+
+from tests.rigs import kernel_package
+from tests.rigs import libvirtd
+from tests.rigs.cloud import node
+from tests.rigs.cloud import nova_node
+from tests.rigs.cloud import settings
+
+_SSH_CONFIG = """\
+IdentityFile /etc/ssh/key
+GlobalKnownHostsFile /etc/ssh/known_hosts
+"""
+_SSHD_CONFIG = f"""\
+HostKey /etc/ssh/key
+AuthorizedKeysFile /etc/ssh/key.pub
+PasswordAuthentication no
+SetEnv PATH={node.PATH}
+Subsystem sftp internal-sftp
+"""
+# With a home of its own, root's real keys and shell profile stay out of it.
+_PASSWD = """\
+root:*:0:0::/var/lib/nova:/bin/sh
+sshd:*:100:65534::/run/sshd:/bin/false
+"""
+
+
+def create_ssh_key(directory):
+    """Make the key by which the hosts know and admit each other."""
+    kernel_package.run(
+        *('ssh-keygen', '-q', '-t', 'ed25519', '-N', ''),
+        *('-f', directory / 'key'),
+    )
+
+
+def _nova_finds_the_driver():
+    """True of a wheel; false of an editable install."""
+    [nova] = importlib.util.find_spec('nova').submodule_search_locations
+    return importlib.machinery.PathFinder.find_spec(
+        'serials', [f'{nova}/virt']
+    )
+
+
+class Host(nova_node.NovaNode):
+    """Shares the machine's /dev, so every loop device shows in every host."""
+
+    def __init__(self, cloud_directory, name, control):
+        super().__init__(cloud_directory, name)
+        self._control = control
+        self._libvirtd = None
+
+    def boot(self, detached):
+        super().boot(detached)
+        self._join_network()
+        self._set_up_ssh()
+
+    def _join_network(self):
+        # The link of a host that lost power goes some time after the host.
+        self._control.run('ip', 'link', 'delete', self.name, check=False)
+        kernel_package.run(
+            *('ip', 'link', 'add', 'name', 'eth0', 'netns', self.pid),
+            *('type', 'veth', 'peer', 'name', self.name),
+            *('netns', self._control.pid),
+        )
+        self._control.run(
+            'ip', 'link', 'set', self.name, 'master', 'lan', 'up'
+        )
+        # The others remember the hardware address across a power cut.
+        hardware = f'02:00:00:00:00:{self.address.rpartition(".")[2]}'
+        self.run('ip', 'link', 'set', 'eth0', 'address', hardware, 'up')
+        self.run('ip', 'address', 'add', f'{self.address}/24', 'dev', 'eth0')
+
+    def _set_up_ssh(self):
+        key = self.directory.parent / 'key'
+        public = key.with_suffix('.pub').read_text()
+        self.write('/etc/ssh/key', key.read_text(), mode=0o600)
+        self.write('/etc/ssh/key.pub', public)
+        self.write('/etc/ssh/known_hosts', f'* {public}')
+        self.write('/etc/ssh/ssh_config', _SSH_CONFIG)
+        self.write('/etc/ssh/sshd_config', _SSHD_CONFIG)
+        self.write('/etc/passwd', _PASSWD)
+        self.path('/run/sshd').mkdir()
+
+    def write_configuration(self, password):
+        self.write(
+            nova_node.NOVA_CONF, settings.render(settings.nova(password, self))
+        )
+        self.configure(settings.nova_compute(self, self.libvirtd.uri))
+        self.path('/var/lib/nova/instances').mkdir()
+
+    @property
+    def libvirtd(self):
+        """The host's libvirt: ``host.libvirtd.virsh('list')``."""
+        return libvirtd.Libvirtd(
+            self.directory / 'libvirt',
+            settings={
+                'listen_tcp': True,
+                'listen_tls': False,
+                'listen_addr': self.address,
+                'auth_tcp': 'none',
+                'host_uuid': str(uuid.uuid5(uuid.NAMESPACE_DNS, self.name)),
+            },
+            prefix=self.command(),
+            detach=True,
+        )
+
+    def start_daemons(self):
+        self.start('sshd', kernel_package.which('sshd'), '-D', '-e')
+        self._libvirtd = self.libvirtd
+        self._libvirtd.start()
+        self.wait_for_port('sshd', 22)
+
+    def power_on(self):
+        """Come back from ``power_off``, with the same files."""
+        self.boot(self._control.is_detached)
+        self.start_daemons()
+        self.restart('nova-compute')
+
+    def power_off(self):
+        super().power_off()
+        if self._libvirtd:
+            self._libvirtd.stop()
+
+    def program(self, service):
+        return [
+            service if _nova_finds_the_driver() else 'nova-serials-compute'
+        ]

@@ -1,0 +1,184 @@
+"""The whole cloud: what starts, and in which order."""
+
+import functools
+import importlib.util
+import json
+import os
+import pathlib
+import secrets
+import shlex
+import shutil
+
+from tests.rigs import tiny_guest
+from tests.rigs.cloud import client
+from tests.rigs.cloud import compute
+from tests.rigs.cloud import control
+from tests.rigs.cloud import node
+from tests.rigs.cloud import settings
+
+_PROGRAMS = (
+    *('genisoimage', 'ip', 'libvirtd', 'mariadbd', 'nsenter', 'scp', 'sshd'),
+    *('qemu-img', 'qemu-system-x86_64', 'unshare', str(control.RABBITMQ)),
+)
+_PACKAGES = ('glance', 'keystone', 'libvirt', 'nova', 'placement', 'pymysql')
+_CATALOG = ('compute', 'image', 'network', 'placement')
+
+
+def check_machine():
+    if os.geteuid():
+        raise node.CloudError('the cloud makes namespaces; run it as root')
+    lacks = [p for p in _PROGRAMS if not shutil.which(p, path=node.PATH)]
+    if lacks:
+        raise node.CloudError(
+            f'the cloud needs {", ".join(lacks)}; install the packages in '
+            'bindep.txt'
+        )
+    lacks = [p for p in _PACKAGES if not importlib.util.find_spec(p)]
+    if lacks:
+        raise node.CloudError(
+            f'the cloud needs {", ".join(lacks)}; install the "cloud" '
+            'dependency group'
+        )
+
+
+class Cloud:
+    """The cloud whose state is in a directory, be it running or not."""
+
+    def __init__(self, directory):
+        self.directory = pathlib.Path(directory).absolute()
+        self.control = control.Control(self.directory, 'control')
+        self.hosts = {
+            name: compute.Host(self.directory, name, self.control)
+            for name in ('host1', 'host2')
+        }
+        self.nodes = {'control': self.control, **self.hosts}
+        self._facts_file = self.directory / 'cloud.json'
+
+    @property
+    def facts(self):
+        """The ``urls`` of the APIs, the ``password`` and the ``image`` id."""
+        return json.loads(self._facts_file.read_text())
+
+    @property
+    def exists(self):
+        return self._facts_file.exists()
+
+    def _remember(self, **facts):
+        known = self.facts if self.exists else {}
+        self._facts_file.write_text(json.dumps(known | facts))
+
+    @functools.cached_property
+    def client(self):
+        return client.Client(self.facts['urls'], self.facts['password'])
+
+    @property
+    def environment(self):
+        """The variables that point the ``openstack`` client at the cloud."""
+        return {
+            'OS_AUTH_URL': self.facts['urls']['identity'],
+            'OS_USERNAME': 'admin',
+            'OS_PASSWORD': self.facts['password'],
+            'OS_PROJECT_NAME': 'admin',
+            'OS_USER_DOMAIN_ID': 'default',
+            'OS_PROJECT_DOMAIN_ID': 'default',
+            'OS_COMPUTE_API_VERSION': client.MICROVERSION,
+            'no_proxy': '127.0.0.1',
+        }
+
+    def up(self, extra=None, detached=False):
+        """Start in a new directory, or else leave nothing running.
+
+        ``extra`` has more settings for Nova, by node (``host1``) or by
+        service (``nova-scheduler``). Unless ``detached``, the cloud ends with
+        this process, however that ends.
+        """
+        check_machine()
+        self.directory.mkdir(mode=0o700)
+        self._remember()
+        try:
+            self._prepare(extra or {}, detached)
+            self._start_foundations()
+            self._start_nova(extra or {})
+        except BaseException:
+            self.down()
+            raise
+
+    def down(self):
+        """End every process. The directory stays, with the logs."""
+        for machine in reversed(self.nodes.values()):
+            machine.power_off()
+
+    def _prepare(self, extra, detached):
+        password = secrets.token_hex(16)
+        self.control.boot(detached)
+        self.control.start_network()
+        self._remember(password=password, urls=self.control.start_gateway())
+        self.control.write_configuration(password)
+        compute.create_ssh_key(self.directory)
+        for host in self.hosts.values():
+            host.boot(detached)
+            host.write_configuration(password)
+        for name, machine in self.nodes.items():
+            machine.configure(extra.get(name, {}))
+        exports = [
+            f'export {name}={shlex.quote(value)}\n'
+            for name, value in self.environment.items()
+        ]
+        exports.append(f'export PATH={shlex.quote(str(node.BIN))}:"$PATH"\n')
+        (self.directory / 'openrc').write_text(''.join(exports))
+
+    def _start_foundations(self):
+        self.control.start_rabbitmq()
+        self.control.start_mariadb()
+        control.in_parallel(
+            tiny_guest.image,
+            self._start_identity,
+            self.control.create_cells,
+            self.control.start_glance,
+            self.control.start_placement,
+            self.control.start_neutron,
+            *(host.start_daemons for host in self.hosts.values()),
+        )
+        self.control.wait_for_port('rabbitmq', 5672)
+
+    def _start_identity(self):
+        urls, password = self.facts['urls'], self.facts['password']
+        self.control.start_keystone(password, urls['identity'])
+        create = self.client.create_identity
+        project = create('project', name='service', domain_id='default')
+        user = create('user', name='service', password=password)
+        for role in self.client.identity.get('/roles').json()['roles']:
+            if role['name'] in ('admin', 'service'):
+                self.client.identity.put(
+                    f'/projects/{project}/users/{user}/roles/{role["id"]}'
+                )
+        for api in _CATALOG:
+            service = create('service', name=api, type=api)
+            endpoints = {'public': urls[api], 'internal': settings.url(api)}
+            for interface, url in endpoints.items():
+                create(
+                    'endpoint',
+                    service_id=service,
+                    interface=interface,
+                    region_id='RegionOne',
+                    url=url,
+                )
+
+    def _start_nova(self, extra):
+        services = [(self.control, name) for name in control.NOVA_SERVICES]
+        services += [(host, 'nova-compute') for host in self.hosts.values()]
+        control.in_parallel(
+            *(
+                functools.partial(machine.restart, name, extra.get(name))
+                for machine, name in services
+            )
+        )
+        self.control.run('nova-manage', 'cell_v2', 'discover_hosts')
+        image = self.client.create_image('tiny', tiny_guest.image())
+        self._remember(image=image)
+        self.client.create_flavor(
+            'small', tiny_guest.MEMORY_MB, disk=1, ephemeral=2, swap=16
+        )
+        self.client.create_flavor(
+            'large', tiny_guest.MEMORY_MB, disk=2, ephemeral=2, swap=32
+        )

@@ -1,0 +1,1 @@
+"""Scripts that run on the control node, and import nothing from the tests."""

@@ -1,0 +1,104 @@
+"""A server that runs the tiny guest, driven through the compute API."""
+
+from keystoneauth1 import exceptions
+
+from tests.rigs import tiny_guest
+from tests.rigs.cloud import node
+
+
+def local_disk(tag, size, **fields):
+    """Return the mapping of a tagged ephemeral disk (GiB), or swap (MiB)."""
+    return {
+        'source_type': 'blank',
+        'destination_type': 'local',
+        'boot_index': -1,
+        'volume_size': size,
+        'tag': tag,
+        **fields,
+    }
+
+
+def root_disk(tag, image):
+    return {
+        'source_type': 'image',
+        'destination_type': 'local',
+        'boot_index': 0,
+        'uuid': image,
+        'tag': tag,
+    }
+
+
+class Server:
+    def __init__(self, client, name, image, flavor, disks=(), **fields):
+        """Ask for a server. ``wait`` says when it is there."""
+        self._client = client
+        self._boots = set()
+        fields |= {'name': name, 'imageRef': image, 'flavorRef': flavor}
+        if disks:
+            fields['block_device_mapping_v2'] = list(disks)
+        reply = client.compute.post(
+            '/servers', json={'server': {'networks': 'none', **fields}}
+        )
+        self.id = reply.json()['server']['id']
+        self._path = f'/servers/{self.id}'
+
+    def show(self):
+        return self._client.compute.get(self._path).json()['server']
+
+    @property
+    def host(self):
+        return self.show()['OS-EXT-SRV-ATTR:host']
+
+    def act(self, action, arguments=None, status='ACTIVE'):
+        """Do a server action, and wait for the status that it leads to."""
+        reply = self._post(action, arguments)
+        self.wait(status)
+        self._check_events(reply.headers['x-openstack-request-id'])
+        return reply
+
+    def _post(self, action, arguments):
+        return self._client.compute.post(
+            f'{self._path}/action', json={action: arguments}
+        )
+
+    def _check_events(self, request):
+        """Fail if an action did, for most go back to ACTIVE all the same."""
+        path = f'{self._path}/os-instance-actions/{request}'
+        action = self._client.compute.get(path).json()['instanceAction']
+        for event in action['events']:
+            if event['result'] == 'Error':
+                raise node.CloudError(
+                    f'{event["event"]} failed: {event["traceback"]}'
+                    f'{event["details"]}'
+                )
+
+    def wait(self, status='ACTIVE'):
+        def arrived():
+            server = self.show()
+            idle = server['OS-EXT-STS:task_state'] is None
+            if idle and server['status'] == 'ERROR' and status != 'ERROR':
+                raise node.CloudError(f'the server failed: {server["fault"]}')
+            return idle and server['status'] == status
+
+        node.wait_until(arrived, f'{self.id} to be {status}', interval=1)
+
+    def console(self):
+        try:
+            return self._post('os-getConsoleOutput', {}).json()['output']
+        except (exceptions.Conflict, exceptions.NotFound):
+            # The domain is between two definitions.
+            return ''
+
+    def next_report(self):
+        """Wait for the report of a boot that no earlier call returned."""
+        report = tiny_guest.wait_for_report(
+            self.console, self._boots, node.TIMEOUT
+        )
+        self._boots.add(report.boot_id)
+        return report
+
+    def delete(self):
+        self._client.compute.delete(self._path)
+        node.wait_until(
+            lambda: not self._client.exists(self._path), f'{self.id} to go'
+        )
