@@ -3,7 +3,9 @@
 import argparse
 from collections.abc import Iterable
 from collections.abc import Sequence
+import functools
 from typing import Any
+from typing import NoReturn
 
 from cliff import command
 from cliff import lister
@@ -44,8 +46,13 @@ def load_config(
 class Command(command.Command):
     """A command that prints no table."""
 
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        vars(parser)['error'] = functools.partial(_usage_error, parser)
+        return parser
 
-class Lister(lister.Lister):
+
+class Lister(Command, lister.Lister):
     """A listing, with lower snake case columns, whose text stays text.
 
     A command that has rows to show and still has to fail sets ``exit_code``.
@@ -69,6 +76,12 @@ class Lister(lister.Lister):
                 for row in data
             ]
         return super().produce_output(parsed_args, column_names, data)
+
+
+def _usage_error(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    # argparse repeats what was typed, which may be a database URL.
+    message = terminal.printable(terminal.without_passwords(message))
+    parser.exit(2, f'{parser.prog}: {message}. See --help.\n')
 
 
 def _cell(value: Any, formatter: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib import metadata
+import itertools
 import logging
 import sys
 
@@ -11,12 +12,14 @@ from cliff import commandmanager
 from nova_serials import exceptions
 from nova_serials.cmd import terminal
 
+_USAGE = 2
 _INTERRUPTED = 130
 
 
 class _OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return f'nova-serials: {terminal.printable(record.message)}'
+        message = terminal.without_passwords(record.message)
+        return f'nova-serials: {terminal.printable(message)}'
 
 
 class App(app.App):
@@ -53,6 +56,13 @@ class App(app.App):
             self._exit_code = err.exit_code
 
     def run_subcommand(self, argv: list[str]) -> int:
+        try:
+            self.command_manager.find_command(argv)
+        except ValueError:
+            # cliff would repeat the whole command line, passwords included.
+            words = itertools.takewhile(str.isalpha, argv[:2])
+            super().run_subcommand(list(words) or ['help'])
+            return _USAGE
         self._exit_code = None
         result = super().run_subcommand(argv)
         return result if self._exit_code is None else self._exit_code

@@ -1,6 +1,14 @@
 """Keeping other people's text inert in a terminal and in a spreadsheet."""
 
+import re
+
 _FORMULA_STARTS = ('=', '+', '-', '@')
+# Up to the last @, since a password may hold one too.
+_URL_PASSWORD = re.compile(r'(://[^\s:/]*:)\S*@')
+
+
+def without_passwords(text: str) -> str:
+    return _URL_PASSWORD.sub(r'\1***@', text)
 
 
 def printable(text: str) -> str:

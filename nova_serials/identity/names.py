@@ -1,0 +1,37 @@
+"""Nova's names for the local disks that back an instance."""
+
+import re
+
+ROOT = 'disk'
+SWAP = 'disk.swap'
+RESCUE = 'disk.rescue'
+# The flavor's ephemeral space, when no block device mapping describes it.
+UNMAPPED_EPHEMERAL = 'disk.local'
+
+_NAME = re.compile(r'disk(?:\.(?:swap|rescue|local|eph(?:0|[1-9][0-9]*)))?')
+_CONFIG_DRIVES = ('disk.config', 'disk.config.rescue')
+
+
+def ephemeral(index: int) -> str:
+    return f'disk.eph{index}'
+
+
+def is_ephemeral(name: str) -> bool:
+    return name.startswith('disk.eph')
+
+
+def takes_serial(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def from_source(instance_uuid: str, source: str | None) -> str | None:
+    """Name the local disk at a path or an RBD name; None for a volume.
+
+    Files are ``.../<instance>/<name>``. Logical volumes and RBD images are
+    ``.../<instance>_<name>``.
+    """
+    _, found, rest = (source or '').rpartition(instance_uuid)
+    separator, name = rest[:1], rest[1:]
+    if not found or separator not in ('/', '_'):
+        return None
+    return name if takes_serial(name) or name in _CONFIG_DRIVES else None

@@ -1,0 +1,112 @@
+"""Everything that depends on Nova's release or on its private parts."""
+
+import functools
+from importlib import metadata
+import inspect
+from typing import Any
+
+from nova.virt.libvirt import driver as libvirt_driver
+from nova.virt.libvirt import migration
+
+from nova_serials import exceptions
+from nova_serials.virt import domain_xml
+
+SUPPORTED_RELEASES = range(31, 35)
+SUPPORTED = f'Nova {SUPPORTED_RELEASES[0]} to {SUPPORTED_RELEASES[-1]}'
+
+# An override is no use once Nova stops calling it, whatever its signature.
+_CALLS = {
+    '_get_guest_config': '_get_guest_storage_config',
+    '_get_guest_storage_config': '_get_guest_disk_config',
+    '_build_device_metadata': '_build_disk_metadata',
+    '_create_guest_with_network': '_create_guest',
+    'power_on': '_hard_reboot',
+    'reboot': '_hard_reboot',
+}
+
+
+class UnsupportedNova(exceptions.Error):
+    def __init__(self, changes: list[str]) -> None:
+        super().__init__(
+            f'nova-serials cannot drive Nova {nova_version()}: '
+            f'{"; ".join(changes)}. It supports unpatched {SUPPORTED}. '
+            'Install one of those, or a nova-serials that supports this one.'
+        )
+
+
+def nova_version() -> str:
+    return metadata.version('nova')
+
+
+def is_supported_release() -> bool:
+    major = nova_version().partition('.')[0]
+    return major.isdigit() and int(major) in SUPPORTED_RELEASES
+
+
+def check_hooks(driver_class: type) -> None:
+    """Refuse a Nova that has changed a method which the driver overrides."""
+    stock = libvirt_driver.LibvirtDriver
+    changes = [
+        change
+        for cls in driver_class.__mro__
+        if cls.__module__.startswith('nova_serials.')
+        for name, override in vars(cls).items()
+        if inspect.isfunction(override)
+        and (change := _change(name, override, getattr(stock, name, None)))
+    ]
+    for caller, callee in _CALLS.items():
+        method = inspect.unwrap(getattr(stock, caller, check_hooks))
+        if inspect.isfunction(method) and (
+            callee not in method.__code__.co_names
+        ):
+            changes.append(f'{caller} does not call {callee}')
+    if changes:
+        raise UnsupportedNova(changes)
+
+
+def bdm_of(device: Any) -> Any:
+    """Return the mapping behind a driver block device, for its id and tag."""
+    return device._bdm_obj
+
+
+def patch_ceph_live_migration() -> None:
+    """Let Nova 34 go on giving local RBD disks the destination's monitors.
+
+    It takes every disk with a serial for a volume, in a module function that
+    no subclass can reach.
+    """
+    stock = getattr(migration, '_update_rbd_xml', None)
+    if stock is None or hasattr(stock, 'hides_local_serials'):
+        return
+
+    @functools.wraps(stock)
+    def update_rbd_xml(xml_doc: Any, *args: Any, **kwargs: Any) -> Any:
+        with domain_xml.local_serials_hidden(xml_doc):
+            return stock(xml_doc, *args, **kwargs)
+
+    vars(update_rbd_xml)['hides_local_serials'] = True
+    migration._update_rbd_xml = update_rbd_xml
+
+
+def _change(name: str, override: Any, stock: Any) -> str | None:
+    if stock is None:
+        return f'{name} is gone'
+    ours, passes_more = _parameters(override)
+    theirs, takes_any = _parameters(stock)
+    if takes_any or ours == (theirs[: len(ours)] if passes_more else theirs):
+        return None
+    return f'{name} now takes ({", ".join(theirs[1:])})'
+
+
+def _parameters(function: Any) -> tuple[list[str], bool]:
+    """Return the named parameters, and whether ``*args`` follows them."""
+    parameters = inspect.signature(function).parameters.values()
+    return (
+        [
+            parameter.name
+            for parameter in parameters
+            if parameter.kind
+            not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ],
+        any(p.kind == p.VAR_POSITIONAL for p in parameters),
+    )

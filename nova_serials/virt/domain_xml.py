@@ -1,0 +1,82 @@
+"""Edits to a finished domain XML document."""
+
+from collections.abc import Iterator
+from collections.abc import Mapping
+import contextlib
+import os
+
+from lxml import etree
+from oslo_utils import fileutils
+
+from nova_serials.identity import domain
+from nova_serials.identity import names
+from nova_serials.identity import record as records
+from nova_serials.identity import serial
+
+
+def with_mirror(xml: str, values: Mapping[str, str]) -> str:
+    """Return the XML with a copy of the record in its ``<metadata>``."""
+    if not values:
+        return xml
+    root = etree.fromstring(xml)
+    metadata = root.find('metadata')
+    if metadata is None:
+        metadata = etree.SubElement(root, 'metadata')
+    for outdated in metadata.findall(domain.MIRROR_TAG):
+        metadata.remove(outdated)
+    mirror = etree.SubElement(
+        metadata, domain.MIRROR_TAG, nsmap={'serials': domain.MIRROR_NAMESPACE}
+    )
+    for name, value in sorted(values.items()):
+        etree.SubElement(
+            mirror,
+            domain.MIRROR_ENTRY_TAG,
+            domain.mirror_attributes(name, value),
+        )
+    return etree.tostring(root, encoding='unicode')
+
+
+def add_serials_to_file(path: str, record: records.Record) -> None:
+    """Give saved XML the recorded serials that its disks lack."""
+    with open(path) as saved:
+        root = etree.fromstring(saved.read())
+    before = etree.tostring(root)
+    for name, disk in _local_disks(root):
+        shown = record[name].shown_serial if name in record else None
+        buses = {target.get('bus') for target in disk.iterfind('target')}
+        if shown and buses <= serial.BUSES and disk.find('serial') is None:
+            etree.SubElement(disk, 'serial').text = shown
+    after = etree.tostring(root)
+    if after != before:
+        # The file is the only way back from a rescue: never leave it cut off.
+        os.replace(
+            fileutils.write_to_tempfile(after, os.path.dirname(path)), path
+        )
+
+
+@contextlib.contextmanager
+def local_serials_hidden(root: etree._Element) -> Iterator[None]:
+    elements = [
+        element
+        for _, disk in _local_disks(root)
+        for element in disk.iterfind('serial')
+    ]
+    for element in elements:
+        element.tag = 'hidden-serial'
+    try:
+        yield
+    finally:
+        for element in elements:
+            element.tag = 'serial'
+
+
+def _local_disks(root: etree._Element) -> Iterator[tuple[str, etree._Element]]:
+    instance_uuid = root.findtext('uuid') or ''
+    for disk in root.iterfind('devices/disk'):
+        for source in disk.iterfind('source'):
+            place = (
+                source.get('file') or source.get('dev') or source.get('name')
+            )
+            name = names.from_source(instance_uuid, place)
+            if name is not None:
+                yield name, disk

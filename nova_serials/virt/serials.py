@@ -1,0 +1,261 @@
+"""Applying the serial rules to one instance, and keeping its record."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nova import block_device
+from nova import objects
+import nova.conf
+from nova.virt import block_device as driver_block_device
+from nova.virt import driver
+from nova.virt.libvirt import blockinfo
+from oslo_log import log as logging
+
+from nova_serials.identity import domain as domains
+from nova_serials.identity import names
+from nova_serials.identity import record as records
+from nova_serials.identity import rules
+from nova_serials.identity import serial
+from nova_serials.virt import block_device as devices
+from nova_serials.virt import compat
+from nova_serials.virt import device_metadata
+from nova_serials.virt import errors
+from nova_serials.virt import swap
+
+CONF = nova.conf.CONF
+LOG = logging.getLogger(__name__)
+
+_KINDS: dict[type, rules.Kind] = {
+    driver_block_device.DriverImageBlockDevice: 'root',
+    driver_block_device.DriverEphemeralBlockDevice: 'ephemeral',
+    driver_block_device.DriverSwapBlockDevice: 'swap',
+}
+
+
+@errors.as_fault()
+def restore(instance: Any, domain: domains.Domain | None) -> records.Record:
+    """Return the record, after saving whatever the domain adds to it."""
+    stored = records.load(instance.system_metadata)
+    record = rules.recover(stored, domain)
+    if record != stored:
+        LOG.warning(
+            'Recovered the record of disk serials from the domain.',
+            instance=instance,
+        )
+        _save(instance, record)
+    return record
+
+
+@errors.as_fault()
+def prepare(
+    instance: Any,
+    info: devices.BlockDeviceInfo,
+    domain: domains.Domain | None,
+) -> records.Record:
+    """Settle every serial before Nova lays out the guest's disks.
+
+    The record is completed and saved. In ``info`` the ephemerals take their
+    recorded order and every device the serial that the guest is to see.
+    """
+    record = restore(instance, domain)
+    local = {
+        _bdm(device): device
+        for device in devices.local_devices(devices.add_serials(info))
+    }
+    bound = rules.bind(local, record, domain)
+    info['ephemerals'] = [
+        local[bound[names.ephemeral(index)]]
+        for index in range(len(info.get('ephemerals') or ()))
+    ]
+
+    disks = dict.fromkeys(_names_without_bdms(instance, info)) | bound
+    completed = rules.complete(
+        instance.uuid,
+        disks,
+        record,
+        [volume['serial'] for volume in _volumes(info) if volume['serial']],
+        _held_back(instance, info, disks, record, domain),
+    )
+    if completed != record:
+        _save(instance, completed)
+    if domain is not None:
+        _warn_of_changes(instance, completed, domain)
+
+    for name, bdm in bound.items():
+        local[bdm].update(serial=completed[name].shown_serial)
+    if names.SWAP in bound:
+        swap.mend(instance, info, completed[names.SWAP])
+    return completed
+
+
+def secure(instance: Any, domain: domains.Domain | None) -> records.Record:
+    """Make sure that the record is whole before the domain is lost."""
+    return restore(instance, domain) or prepare(
+        instance, load_block_device_info(instance), domain
+    )
+
+
+def adopt(instance: Any, record: records.Record) -> None:
+    adopted = records.adopt(record)
+    if adopted != record:
+        _save(instance, adopted)
+
+
+def for_guest(
+    instance: Any,
+    info: devices.BlockDeviceInfo | None,
+    mapping: Mapping[str, Any],
+) -> dict[str, str | None]:
+    """Return the serial of each local disk in Nova's disk mapping."""
+    serials = {}
+    if info:
+        if 'root_disk' not in info:
+            prepare(instance, info, None)
+        for device in driver.block_device_info_get_image(info)[:1]:
+            serials[names.ROOT] = device['serial']
+        for index, device in enumerate(info['ephemerals']):
+            serials[names.ephemeral(index)] = device['serial']
+        if isinstance(info.get('swap'), devices.Device):
+            serials[names.SWAP] = info['swap']['serial']
+    deviceless = list(filter(names.takes_serial, mapping.keys() - serials))
+    if deviceless:
+        with errors.as_fault():
+            record = records.load(instance.system_metadata)
+            if not record.keys() >= set(deviceless):
+                record = rules.complete(
+                    instance.uuid,
+                    dict.fromkeys(deviceless),
+                    record or secure(instance, None),
+                )
+                _save(instance, record)
+        serials |= {name: record[name].shown_serial for name in deviceless}
+    return serials
+
+
+@errors.as_fault()
+def check_volume(
+    instance: Any,
+    domain: domains.Domain | None,
+    connection_info: Mapping[str, Any],
+    mountpoint: str,
+) -> None:
+    """Refuse a volume that the guest could take for another of its disks.
+
+    Nova's live migration would also rewrite a local disk into a volume that
+    has the same serial.
+    """
+    owners = rules.serial_owners(restore(instance, domain))
+    for disk in domain.disks if domain else ():
+        # The disk at the mount point, if any, is being swapped out.
+        if disk.serial and disk.target != block_device.strip_dev(mountpoint):
+            owners.setdefault(serial.short(disk.serial), disk.target)
+    if connection_info.get('serial'):
+        rules.check_volume(connection_info['serial'], owners)
+
+
+def load_block_device_info(instance: Any) -> devices.BlockDeviceInfo:
+    """Read what Nova would have passed, where it passes nothing."""
+    bdms = objects.BlockDeviceMappingList.get_by_instance_uuid(
+        instance.obj_context, instance.uuid
+    )
+    info: devices.BlockDeviceInfo = driver.get_block_device_info(
+        instance, bdms
+    )
+    info['block_device_mapping'] = [
+        volume for volume in _volumes(info) if volume['connection_info']
+    ]
+    return info
+
+
+def _volumes(info: devices.BlockDeviceInfo) -> list[devices.Device]:
+    return list(driver.block_device_info_get_mapping(info))
+
+
+def _bdm(device: devices.Device) -> rules.Bdm:
+    bdm = compat.bdm_of(device)
+    return rules.Bdm(
+        id=bdm.id,
+        kind=_KINDS[type(device)],
+        uuid=device['serial'],
+        device_name=block_device.prepend_dev(bdm.device_name),
+        tag=bdm.tag,
+    )
+
+
+def _names_without_bdms(
+    instance: Any, info: devices.BlockDeviceInfo
+) -> list[str]:
+    """Name the disks that Nova makes from the flavor alone."""
+    made = {
+        names.ROOT: info['root_disk'] is None,
+        names.UNMAPPED_EPHEMERAL: (
+            instance.ephemeral_gb and not info['ephemerals']
+        ),
+        names.SWAP: instance.flavor.swap,
+    }
+    return [name for name in made if made[name]]
+
+
+def _held_back(
+    instance: Any,
+    info: devices.BlockDeviceInfo,
+    disks: Mapping[str, rules.Bdm | None],
+    record: records.Record,
+    domain: domains.Domain | None,
+) -> set[str]:
+    if record.keys() >= disks.keys() or instance.launched_at is None:
+        return set()
+    # A copy, since Nova writes a device name into a swap device with none.
+    layout = blockinfo.get_disk_info(
+        CONF.libvirt.virt_type,
+        instance,
+        instance.image_meta,
+        info | {'swap': info.get('swap') and dict(info['swap'])},
+    )
+    buses = {
+        name: layout['mapping'].get(name, {}).get('bus', layout['disk_bus'])
+        for name in disks
+    }
+    if not record and domain is None:
+        LOG.warning(
+            'There is no record of disk serials and no domain to recover one '
+            'from. Deriving it from the block device mappings in id order.',
+            instance=instance,
+        )
+        # If the record was lost, the device metadata may still prove that
+        # the disks of a bus were not held back.
+        listed = device_metadata.listed_serials(instance)
+        shown = {buses[n] for n, b in disks.items() if b and b.uuid in listed}
+        buses = {n: bus for n, bus in buses.items() if bus not in shown}
+    held = rules.held_back(
+        buses, record, domain, CONF.serials.existing_instances
+    )
+    if held:
+        LOG.info(
+            'Holding back the serials of %s until "nova-serials disk adopt" '
+            'or a rebuild.',
+            ', '.join(sorted(held)),
+            instance=instance,
+        )
+    return held
+
+
+def _warn_of_changes(
+    instance: Any, record: records.Record, domain: domains.Domain
+) -> None:
+    for name, disk in domain.local_disks.items():
+        recorded = record[name].shown_serial if name in record else None
+        if disk.serial and disk.serial != recorded:
+            LOG.warning(
+                'The serial of %s changes from %s in the domain to %s in the '
+                'record.',
+                name,
+                disk.serial,
+                recorded or 'none',
+                instance=instance,
+            )
+
+
+def _save(instance: Any, record: records.Record) -> None:
+    instance.system_metadata.update(records.dump(record))
+    instance.save()
