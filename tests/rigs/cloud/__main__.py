@@ -114,7 +114,7 @@ def main():
         signal.signal(number, signal.default_int_handler)
     try:
         arguments.function(deployment.Cloud(arguments.directory), arguments)
-    except (node.CloudError, kernel_package.RigError, OSError) as error:
+    except (kernel_package.RigError, OSError) as error:
         sys.exit(f'tools/cloud: {error}')
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -106,6 +106,15 @@ class Control(nova_node.NovaNode):
         )
         self.wait_for('mariadb', self.path(mariadb.SOCKET).is_symlink)
 
+    def query(self, database, statement):
+        """Return the rows of an SQL statement, as lists of strings."""
+        result = self.run(
+            *('mariadb', '--no-defaults', '--batch', '--skip-column-names'),
+            *(f'--socket={mariadb.SOCKET}', database),
+            input=statement,
+        )
+        return [row.split('\t') for row in result.stdout.splitlines()]
+
     def start_keystone(self, password, public_url):
         self.run('keystone-manage', 'db_sync')
         self.run(

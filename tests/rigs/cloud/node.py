@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-from nova_serials import exceptions
+from tests.rigs import kernel_package
 
 BIN = pathlib.Path(sysconfig.get_path('scripts'))
 PATH = f'{BIN}:/usr/sbin:/usr/bin:/sbin:/bin'
@@ -56,7 +56,7 @@ read -r _ || true
 """
 
 
-class CloudError(exceptions.Error):
+class CloudError(kernel_package.RigError):
     """The cloud cannot do what was asked."""
 
 

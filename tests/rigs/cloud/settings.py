@@ -49,7 +49,6 @@ def _authtoken(password):
     return {
         **_service_user(password),
         'www_authenticate_uri': url('identity'),
-        'service_token_roles_required': True,
     }
 
 
@@ -144,6 +143,7 @@ def nova_compute(host, libvirt_uri):
             'compute_driver': 'serials.LibvirtDriver',
             'force_config_drive': True,
             'mkisofs_cmd': 'genisoimage',
+            'resume_guests_state_on_host_boot': True,
             'shutdown_timeout': 1,
             'cpu_allocation_ratio': 16,
             # The disks are sparse, and all but empty.
