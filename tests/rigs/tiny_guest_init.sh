@@ -1,6 +1,7 @@
 #!/bin/sh
 # The whole user space of the tiny guest: report the disks on the console,
-# then wait for the power button. tiny_guest.py parses the report.
+# run the config drive's user data if it is a script, then wait for the power
+# button. tiny_guest.py parses the report.
 
 export PATH=/bin:/sbin
 
@@ -100,6 +101,7 @@ report() {
     done
     if [ -e $config_drive ] && mount -r $config_drive /mnt; then
         echo "metadata $(tr -d '\n' </mnt/openstack/latest/meta_data.json)"
+        cp /mnt/openstack/latest/user_data /run 2>/dev/null
         umount /mnt
     fi
     echo "TINY-GUEST-END $boot_id"
@@ -124,5 +126,8 @@ exec <"$(power_button)"
 dmesg -n 1
 report >/run/report
 cat /run/report
+if [ "$(head -c 2 /run/user_data 2>/dev/null)" = '#!' ]; then
+    sh /run/user_data </dev/null
+fi
 dd bs=24 count=1 >/dev/null 2>&1
 poweroff -f
