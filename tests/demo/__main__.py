@@ -1,0 +1,5 @@
+import sys
+
+from tests.demo import main
+
+sys.exit(main.main(sys.argv[1:]))

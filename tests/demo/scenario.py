@@ -1,0 +1,97 @@
+"""Boot a server on a private Nova, reboot it, and look at its disks twice.
+
+Nova runs in a child process. Under eventlet, Ctrl-C lands in any green
+thread, which may swallow it; the parent can always kill the child and clean
+up.
+"""
+
+import multiprocessing
+import os
+import pathlib
+import signal
+import tempfile
+import traceback
+
+import nova_serials
+from tests.rigs import kernel_package
+from tests.rigs import libvirtd
+from tests.rigs import sightings
+from tests.rigs import tiny_guest
+
+DISKS = (
+    sightings.LocalDisk('root', 1024, 'system'),
+    sightings.LocalDisk('ephemeral', 2048, 'database'),
+    sightings.LocalDisk('ephemeral', 3072, 'logs'),
+    sightings.LocalDisk('swap', 64, 'paging'),
+)
+
+
+def run(progress):
+    """Return the Sightings of the first boot, and those after a reboot."""
+    progress('Preparing the guest image (the first run downloads a kernel)')
+    tiny_guest.image()
+    with tempfile.TemporaryDirectory(prefix='serials-') as scratch:
+        directory = pathlib.Path(scratch)
+        progress('Starting a private libvirtd')
+        with libvirtd.Libvirtd(directory) as daemon:
+            outcome = _run_child(directory, daemon.uri, progress)
+            progress('Stopping the guest, Nova and libvirtd')
+        if isinstance(outcome, Exception):
+            raise kernel_package.RigError(
+                f'{outcome}; the logs are in {_keep_logs(directory)}'
+            )
+        return outcome
+
+
+def _run_child(directory, uri, progress):
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context('fork').Process(
+        target=_child, args=(directory, uri, sender.send)
+    )
+    child.start()
+    try:
+        os.setpgid(child.pid, child.pid)
+        sender.close()
+        while isinstance(message := receiver.recv(), str):
+            progress(message)
+        return message
+    except EOFError:
+        return kernel_package.RigError('Nova died')
+    finally:
+        os.killpg(child.pid, signal.SIGKILL)
+        child.join()
+
+
+def _child(directory, uri, send):
+    with open(directory / 'output.log', 'w') as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        _boot_and_reboot(directory, uri, send)
+    except Exception as error:
+        traceback.print_exc()
+        send(kernel_package.RigError(str(error) or repr(error)))
+
+
+def _boot_and_reboot(directory, uri, send):
+    send(f'Starting Nova with the driver in {nova_serials.__path__[0]}')
+    from tests.rigs import real_guests
+
+    with real_guests.running(directory, uri) as cloud:
+        send('Creating a server through the compute API')
+        server = cloud.create_server(DISKS)
+        send('Waiting for the guest to report its disks')
+        first_boot = cloud.observe(server)
+        send('Hard-rebooting the server')
+        cloud.hard_reboot(server)
+        send('Waiting for the guest to report again')
+        send((first_boot, cloud.observe(server)))
+
+
+def _keep_logs(directory):
+    with tempfile.NamedTemporaryFile(
+        'w', prefix='nova-serials-demo-', suffix='.log', delete=False
+    ) as kept:
+        for log in sorted(directory.glob('*.log')):
+            kept.write(f'==> {log.name}\n{log.read_text(errors="replace")}\n')
+    return kept.name
