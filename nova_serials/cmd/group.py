@@ -1,0 +1,243 @@
+"""The ``group`` commands."""
+
+import argparse
+from collections.abc import Sequence
+import json
+import logging
+import os
+from typing import Any
+
+import yaml
+
+from nova_serials import exceptions
+from nova_serials.cmd import base
+from nova_serials.groups import api
+from nova_serials.groups import groupsfile
+from nova_serials.groups import layout
+from nova_serials.groups import model
+
+LOG = logging.getLogger(__name__)
+
+Table = tuple[Sequence[str], list[Sequence[Any]]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    base.add_config_arguments(parser)
+    parser.add_argument(
+        '--groups-file',
+        metavar='FILE',
+        help='the groups file (default: [disk_groups] groups_file)',
+    )
+    parser.add_argument(
+        '--unlisted',
+        action='store_true',
+        help='include the groups that are on the drives and not in the file',
+    )
+
+
+def open_groups(
+    args: argparse.Namespace, needs_root: bool = True
+) -> api.DiskGroups:
+    config = base.load_config(args)
+    if not (args.groups_file or config.disk_groups.groups_file):
+        raise exceptions.Error(
+            'There is no groups file, so nothing was touched; pass '
+            '--groups-file or set [disk_groups] groups_file'
+        )
+    if needs_root and os.geteuid() != 0:
+        raise exceptions.Error('Reading the drives needs root; use sudo')
+    return api.DiskGroups.from_config(config, args.groups_file, args.unlisted)
+
+
+def size_cell(args: argparse.Namespace, size: int) -> int | str:
+    """Return bytes for programs, and a rounded size for people."""
+    if args.formatter != 'table':
+        return size
+    units = ((40, 'TiB'), (30, 'GiB'), (20, 'MiB'))
+    shift, unit = next((u for u in units if size >> u[0]), units[-1])
+    # Rounded down: a size that is shown as free can be had.
+    return f'{(size * 10 >> shift) / 10:g} {unit}'
+
+
+class Lister(base.Lister):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        add_arguments(parser)
+        return parser
+
+
+class Command(base.Command):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        add_arguments(parser)
+        return parser
+
+
+class Validate(Lister):
+    """Check the groups file and list its groups. Reads no drive."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+        groups = open_groups(parsed_args, needs_root=False)
+        return ('name', 'policy', 're', 'node_label', 'on_this_host'), [
+            (
+                spec.name,
+                spec.policy,
+                list(spec.patterns),
+                spec.node_label or None,
+                groups.applies(spec),
+            )
+            for spec in groups.file.groups
+        ]
+
+
+class Convert(Command):
+    """Print the groups file in today's form."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '-f',
+            '--format',
+            choices=('yaml', 'json'),
+            default='yaml',
+            help='the output format (default: yaml)',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        file = open_groups(parsed_args, needs_root=False).file
+        content = groupsfile.dump(file)
+        if parsed_args.format == 'json':
+            self.app.stdout.write(json.dumps(content, indent=2) + '\n')
+        else:
+            self.app.stdout.write(yaml.safe_dump(content, sort_keys=False))
+
+
+def _plan_table(args: argparse.Namespace, plan: model.Plan) -> Table:
+    for warning in plan.warnings:
+        LOG.warning('%s', warning)
+    for failure in plan.failures:
+        LOG.error('%s', failure)
+    return ('disk', 'size', 'action', 'group', 'reason'), [
+        (s.disk, size_cell(args, s.size), s.action, s.group, s.reason)
+        for s in plan.steps
+    ]
+
+
+class Plan(Lister):
+    """Show which group each disk would join, or why none. Changes nothing."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+        return _plan_table(parsed_args, open_groups(parsed_args).plan())
+
+
+class Apply(Lister):
+    """Claim the disks of the plan, and activate every volume."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--erase',
+            action='store_true',
+            help='also zero the free space that is not known to be clean, '
+            'so that no create has to wait for that',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+        groups = open_groups(parsed_args)
+        plan = groups.apply()
+        self.exit_code = 1 if plan.failures else 0
+        table = _plan_table(parsed_args, plan)
+        if parsed_args.erase:
+            groups.erase_free_space()
+        return table
+
+
+class List(Lister):
+    """List the groups, and the room in each."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+        rows: list[Sequence[Any]] = []
+        for group in select(open_groups(parsed_args), None):
+            room = group.capacity
+            sizes = (room.total, room.free, room.largest)
+            rows.append(
+                (
+                    group.name,
+                    group.policy,
+                    group.state,
+                    sum(1 for drive in group.drives if drive.disk),
+                    room.empty_disks,
+                    len(group.volumes),
+                    *(size_cell(parsed_args, size) for size in sizes),
+                )
+            )
+        counts = ('disks', 'empty_disks', 'volumes')
+        columns = ('name', 'policy', 'state', *counts)
+        return (*columns, 'total', 'free', 'largest'), rows
+
+
+def select(groups: api.DiskGroups, name: str | None) -> Sequence[model.Group]:
+    """Return one group or all, and warn of what is wrong with them."""
+    chosen = [groups.group(name)] if name else groups.scan()
+    for group in chosen:
+        _warn_about(group)
+    return chosen
+
+
+def _warn_about(group: model.Group) -> None:
+    if group.problem:
+        LOG.warning(
+            'Group %s is %s: %s', group.name, group.state, group.problem
+        )
+    if not group.configured:
+        LOG.warning(
+            'Group %s takes no new volumes: the groups file has no %s group '
+            'of that name for this host',
+            group.name,
+            group.policy,
+        )
+
+
+class Show(Lister):
+    """Draw the layout of each drive of a group."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            'name', nargs='?', help='the group (default: every group)'
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+        rows: list[Sequence[Any]] = []
+        for group in select(open_groups(parsed_args), parsed_args.name):
+            for drive in group.drives:
+                free = sum(part.size for part in drive.free)
+                rows.append(
+                    (
+                        group.name,
+                        drive.disk,
+                        size_cell(parsed_args, drive.size),
+                        size_cell(parsed_args, free),
+                        *layout.draw(group, drive),
+                        drive.id,
+                    )
+                )
+        columns = ('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id')
+        return columns, rows
+
+
+class Release(Command):
+    """Take an empty drive out of its group, or forget a missing one."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            'drive', help='a disk, or the id that "group show" prints'
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        open_groups(parsed_args).release(parsed_args.drive)

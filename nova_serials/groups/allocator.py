@@ -1,0 +1,173 @@
+"""Where a volume goes. Pure, so that the scheduler can ask as well."""
+
+from collections.abc import Callable
+from collections.abc import Collection
+from collections.abc import Iterable
+from collections.abc import Sequence
+import dataclasses
+import json
+import operator
+import random
+from typing import NamedTuple
+
+MIB = 1 << 20
+_FORMAT = 1
+
+
+class DriveSpace(NamedTuple):
+    """The room on one drive."""
+
+    id: str
+    #: The size of each free extent.
+    free: tuple[int, ...]
+    empty: bool
+    #: How many more volumes the drive takes, if there is a limit.
+    slots: int | None = None
+
+
+class Request(NamedTuple):
+    size: int
+    exclusive: bool = False
+    #: So many volumes of this size, each on a drive of its own.
+    copies: int = 1
+    single_drive: bool = False
+
+
+class Piece(NamedTuple):
+    """The first ``size`` bytes of a drive's free extent number ``extent``."""
+
+    drive: str
+    extent: int
+    size: int
+
+
+_Pick = Callable[[Sequence[Piece]], Piece]
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """The room in a group, in bytes."""
+
+    total: int
+    #: A volume may be made of several extents, on several drives.
+    pooled: bool
+    #: The drives that can take a volume now.
+    drives: tuple[DriveSpace, ...] = ()
+
+    @property
+    def free(self) -> int:
+        return sum(sum(drive.free) for drive in self.drives)
+
+    @property
+    def largest(self) -> int:
+        """The biggest volume that can be made now."""
+        if self.pooled:
+            return self.free
+        return max((size for d in self.drives for size in d.free), default=0)
+
+    @property
+    def empty_disks(self) -> int:
+        return sum(drive.empty for drive in self.drives)
+
+    def dumps(self) -> str:
+        """Return a short text for ``loads``. Drives lose their ids."""
+        drives = [
+            [[size // MIB for size in d.free], int(d.empty), d.slots]
+            for d in self.drives
+        ]
+        document = [_FORMAT, self.total // MIB, int(self.pooled), drives]
+        return json.dumps(document, separators=(',', ':'))
+
+    @classmethod
+    def loads(cls, text: str) -> 'Capacity':
+        try:
+            version, total, pooled, drives = json.loads(text)
+            if version != _FORMAT:
+                raise ValueError(f'format {version} is unknown; upgrade')
+            spaces = tuple(
+                DriveSpace(
+                    str(number),
+                    tuple([int(size) * MIB for size in free]),
+                    bool(empty),
+                    slots,
+                )
+                for number, (free, empty, slots) in enumerate(drives)
+            )
+            return cls(int(total) * MIB, bool(pooled), spaces)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f'Unreadable group capacity: {error}') from None
+
+
+def place(
+    capacity: Capacity,
+    request: Request,
+    avoid: Collection[str] = (),
+    pick: _Pick = random.choice,
+) -> list[Piece]:
+    """Return where one copy goes, or nothing. ``pick`` breaks ties."""
+    drives = [drive for drive in capacity.drives if drive.id not in avoid]
+    return _place(capacity.pooled, drives, request, pick)
+
+
+def fits(capacity: Capacity, requests: Iterable[Request]) -> bool:
+    """Tell whether all the volumes could be created, in this order."""
+    drives = {drive.id: drive for drive in capacity.drives}
+    first = operator.itemgetter(0)
+    for request in requests:
+        allowed = dict(drives)
+        for _ in range(request.copies):
+            pieces = _place(capacity.pooled, allowed.values(), request, first)
+            if not pieces:
+                return False
+            for piece in pieces:
+                allowed.pop(piece.drive, None)
+                drives[piece.drive] = _after(
+                    drives[piece.drive], piece, request.exclusive
+                )
+    return True
+
+
+def _after(drive: DriveSpace, piece: Piece, exclusive: bool) -> DriveSpace:
+    slots = None if drive.slots is None else drive.slots - 1
+    if exclusive or slots == 0:
+        return DriveSpace(drive.id, (), False, 0)
+    free = list(drive.free)
+    free[piece.extent] -= piece.size
+    return DriveSpace(drive.id, tuple(free), False, slots)
+
+
+def _place(
+    pooled: bool, drives: Collection[DriveSpace], request: Request, pick: _Pick
+) -> list[Piece]:
+    if pooled:
+        return [] if request.exclusive else _from_pool(drives, request)
+    # Partitioned drives come first, to keep empty ones for exclusive claims.
+    fitting = [
+        ((drive.empty, size), Piece(drive.id, number, request.size))
+        for drive in drives
+        if drive.empty or not request.exclusive
+        for number, size in enumerate(drive.free)
+        if size >= request.size
+    ]
+    if not fitting:
+        return []
+    best = min(fitting)[0]
+    return [pick([piece for rank, piece in fitting if rank == best])]
+
+
+def _from_pool(
+    drives: Collection[DriveSpace], request: Request
+) -> list[Piece]:
+    # The roomiest first: it spreads the load, keeps a volume on as few
+    # drives as possible, and leaves room for copies on distinct ones.
+    ordered = sorted(drives, key=lambda drive: -sum(drive.free))
+    if request.single_drive or request.copies > 1:
+        ordered = ordered[:1]
+    pieces = []
+    wanted = request.size
+    for drive in ordered:
+        for number, size in enumerate(drive.free):
+            if size and wanted:
+                pieces.append(Piece(drive.id, number, min(size, wanted)))
+                wanted -= pieces[-1].size
+    return [] if wanted else pieces

@@ -1,0 +1,103 @@
+"""The interface of a policy, loaded from ``nova_serials.group_backends``."""
+
+import abc
+from collections.abc import Mapping
+from collections.abc import Sequence
+import contextlib
+import functools
+
+from stevedore import extension
+
+from nova_serials.groups import extents
+from nova_serials.groups import model
+from nova_serials.host import sysfs
+
+
+class Backend(abc.ABC):
+    """One policy's view of the drives at one moment.
+
+    An instance is made under the host's lock and makes one change at most;
+    then the drives are read again. Placing volumes, erasing them and
+    recovering from a crash are the caller's business. The backend promises
+    that a kill leaves each change either made or not made, and that a drive's
+    ``clean`` never covers a byte that may not be zero.
+    """
+
+    #: A volume may be made of several extents, on several drives.
+    pooled: bool
+
+    def __init__(self) -> None:
+        #: Disks that bear our mark and are in no group: path to reason.
+        self.refused: dict[str, str] = {}
+        #: Disks that a killed claim or release left with our mark alone.
+        self.leftovers: set[str] = set()
+
+    @abc.abstractmethod
+    def scan(
+        self, disks: Sequence[sysfs.Disk], names: Sequence[str]
+    ) -> list[model.Group]:
+        """Return the groups on these disks, with names in lower case.
+
+        ``names`` are the configured groups of this policy.
+        """
+
+    @abc.abstractmethod
+    def claim(self, group: model.Group, disk: sysfs.Disk) -> None:
+        """Add a blank disk to a group, which may have no drives yet."""
+
+    @abc.abstractmethod
+    def repair(self, group: model.Group) -> None:
+        """Adopt the group, and mend what a kill left. Often does nothing."""
+
+    @abc.abstractmethod
+    def release(self, group: model.Group, drive: model.Drive) -> None:
+        """Make an empty drive blank, or forget a missing one."""
+
+    def wipe_leftover(self, path: str) -> None:
+        """Make one of ``leftovers`` blank."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def add(self, group: model.Group, blueprint: model.Blueprint) -> None:
+        """Make a volume of exactly these extents."""
+
+    @abc.abstractmethod
+    def grow(
+        self, volume: model.Volume, parts: Sequence[extents.Extent]
+    ) -> None:
+        """Append clean extents to a volume."""
+
+    @abc.abstractmethod
+    def activate(self, volume: model.Volume) -> str:
+        """Return the volume's device, which is made if need be.
+
+        This does not count as the instance's one change.
+        """
+
+    @abc.abstractmethod
+    def retire(self, volume: model.Volume) -> None:
+        """Put a volume in the state ``ERASING``, or raise ``Busy``."""
+
+    @abc.abstractmethod
+    def open_for_erasing(
+        self, volume: model.Volume
+    ) -> contextlib.AbstractContextManager[int]:
+        """Open a device that is proved to be this volume and no more."""
+
+    @abc.abstractmethod
+    def remove(self, volume: model.Volume, erased: bool) -> None:
+        """Free a volume's extents. If erased, they become clean."""
+
+
+@functools.cache
+def installed() -> Mapping[str, type[Backend]]:
+    """Return the backends by policy, those that do not pool first.
+
+    A pool may lie on a partition, so it is looked for only on the disks that
+    are left, where no guest can have written it.
+    """
+    manager: extension.ExtensionManager[Backend] = extension.ExtensionManager(
+        'nova_serials.group_backends'
+    )
+    found = {each.name.upper(): each.entry_point.load() for each in manager}
+    return dict(sorted(found.items(), key=lambda item: item[1].pooled))

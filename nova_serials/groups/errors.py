@@ -1,0 +1,39 @@
+"""What can go wrong with a disk group or a volume."""
+
+from nova_serials import exceptions
+
+
+class InvalidGroupsFile(exceptions.Error):
+    """The groups file cannot be read, or says something impossible."""
+
+
+class InvalidRequest(exceptions.Error):
+    """The request could not be met on any host."""
+
+
+class NoSpace(exceptions.Error):
+    """The group has no room for this."""
+
+
+class NotFound(exceptions.Error):
+    """There is no such thing on this host."""
+
+
+class GroupNotFound(NotFound):
+    """There is no such group on this host."""
+
+
+class VolumeNotFound(NotFound):
+    """No drive that is present holds the volume."""
+
+
+class Busy(exceptions.Error):
+    """The volume or the drive is in use."""
+
+
+class Conflict(exceptions.Error):
+    """The name belongs to something other than what was asked for."""
+
+
+class Unavailable(exceptions.Error):
+    """The group or the volume needs an operator before it can be used."""

@@ -1,0 +1,281 @@
+"""The groups file, in each of the forms that Carina's users have."""
+
+from collections.abc import Collection
+from collections.abc import Iterator
+from collections.abc import Mapping
+import re
+from typing import Any
+
+from nova_serials.groups import document
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import patterns
+
+MAX_GROUPS = 64
+MAX_PATTERNS = 256
+HOSTNAME_LABEL = 'kubernetes.io/hostname'
+
+_NAME = re.compile(r'([A-Za-z0-9][-A-Za-z0-9_.]{0,61})?[A-Za-z0-9]')
+_LABEL = re.compile(r'[\w./-]+(=[\w.-]*)?', re.ASCII)
+_SELECTORS = ('diskselector', 'diskselectors')
+_TOP_KEYS = (
+    'diskSelector',
+    'diskSelectors',
+    'diskScanInterval',
+    'schedulerStrategy',
+    'diskGroupPolicy',
+)
+_GROUP_KEYS = ('name', 're', 'policy', 'nodeLabel', 'rotational')
+_DEFAULTS = model.GroupsFile()
+
+
+def load(
+    path: str, policies: Collection[str] = ('LVM', 'RAW')
+) -> model.GroupsFile:
+    """Read a groups file, or raise ``InvalidGroupsFile``."""
+    return _Reader(policies).read(_settings_in(document.read(path), path))
+
+
+def dump(file: model.GroupsFile) -> dict[str, Any]:
+    """Return the file in today's form, ready for YAML or JSON."""
+    groups = []
+    for spec in file.groups:
+        entry: dict[str, Any] = {
+            'name': spec.name,
+            're': list(spec.patterns),
+            'policy': spec.policy,
+        }
+        if spec.node_label:
+            entry['nodeLabel'] = spec.node_label
+        if spec.rotational is not None:
+            entry['rotational'] = spec.rotational
+        groups.append(entry)
+    return {
+        'diskSelector': groups,
+        'diskScanInterval': str(file.scan_interval),
+        'schedulerStrategy': file.strategy,
+    }
+
+
+def applies(spec: model.GroupSpec, labels: Mapping[str, str]) -> bool:
+    """Tell whether a host with these labels has the group."""
+    key, equals, value = spec.node_label.partition('=')
+    return not key or (labels.get(key) == value if equals else key in labels)
+
+
+def _settings_in(roots: list[document.Value], path: str) -> document.Value:
+    found = [value for root in roots for value in _unwrap(root)]
+    if len(found) > 1:
+        raise found[1].error('a second set of disk groups; keep one')
+    if found:
+        return found[0]
+    if not roots:
+        raise errors.InvalidGroupsFile(
+            f'{path} is empty; write "diskSelector: []" for no groups'
+        )
+    # Reading it as it is names the key that was misspelt.
+    return roots[0]
+
+
+def _unwrap(root: document.Value) -> Iterator[document.Value]:
+    """Find the settings in a bare file, Helm values or a ConfigMap."""
+    if not root.is_mapping:
+        return
+    fields = root.fields('the file')
+    if fields.keys() & _SELECTORS:
+        yield root
+    elif 'config' in fields:
+        yield fields['config']
+    elif 'items' in fields:
+        for item in fields['items'].items('items', MAX_PATTERNS):
+            if item.is_mapping:
+                yield from _from_config_map(item.fields('an item'))
+    else:
+        yield from _from_config_map(fields)
+
+
+def _from_config_map(
+    fields: Mapping[str, document.Value],
+) -> Iterator[document.Value]:
+    data = fields.get('data')
+    if data and data.is_mapping:
+        inner = data.fields('data').get('config.json')
+        if inner and inner.is_mapping:
+            yield inner
+        elif inner:
+            yield from inner.embedded('config.json') or [inner]
+
+
+class _Reader:
+    def __init__(self, policies: Collection[str]) -> None:
+        self._policies = policies
+        self._warnings: list[str] = []
+        self._lines: dict[str, int] = {}
+
+    def read(self, root: document.Value) -> model.GroupsFile:
+        fields = root.fields('the settings', _TOP_KEYS)
+        selectors = [fields[key] for key in _SELECTORS if key in fields]
+        if not selectors:
+            raise root.error('diskSelector is missing; list the groups there')
+        if len(selectors) > 1:
+            raise selectors[1].error(
+                'duplicate key: diskSelectors is diskSelector; keep one'
+            )
+        groups = self._groups(selectors[0], fields.get('diskgrouppolicy'))
+        interval = _interval(fields.get('diskscaninterval'))
+        strategy = self._strategy(fields.get('schedulerstrategy'))
+        return model.GroupsFile(
+            groups, interval, strategy, tuple(self._warnings)
+        )
+
+    def _groups(
+        self, selector: document.Value, old_policy: document.Value | None
+    ) -> tuple[model.GroupSpec, ...]:
+        entries = selector.items('diskSelector', MAX_PATTERNS)
+        if old_policy and old_policy.text('diskGroupPolicy').lower() != 'type':
+            raise old_policy.error(
+                'diskGroupPolicy is deprecated and was always "type"; '
+                'remove it'
+            )
+        if entries and not any(entry.is_mapping for entry in entries):
+            return self._by_rotation(selector, old_policy)
+        if old_policy:
+            self._warnings.append(
+                old_policy.remark(
+                    'diskGroupPolicy is deprecated and ignored; remove it'
+                )
+            )
+        specs = map(self._group, selector.items('diskSelector', MAX_GROUPS))
+        return tuple(spec for spec in specs if spec)
+
+    def _by_rotation(
+        self, selector: document.Value, old_policy: document.Value | None
+    ) -> tuple[model.GroupSpec, ...]:
+        if old_policy is None:
+            raise selector.error(
+                'diskSelector lists patterns, not groups; give each group a '
+                'name, re and policy, or add "diskGroupPolicy: type"'
+            )
+        found = _patterns(selector, 'diskSelector')
+        self._warnings.append(
+            old_policy.remark(
+                'diskGroupPolicy is deprecated; reading the groups hdd and '
+                'ssd from it. "nova-serials group convert" writes the new form'
+            )
+        )
+        return (
+            model.GroupSpec('hdd', 'LVM', found, rotational=True),
+            model.GroupSpec('ssd', 'LVM', found, rotational=False),
+        )
+
+    def _group(self, entry: document.Value) -> model.GroupSpec | None:
+        fields = entry.fields('a group', _GROUP_KEYS)
+        for key in ('name', 'policy'):
+            if key not in fields:
+                raise entry.error(f'the group has no {key}; add one')
+        name = self._name(fields['name'])
+        written = fields['policy'].text('policy')
+        policy = written.upper()
+        if policy == 'HOST':
+            self._warnings.append(
+                entry.remark(
+                    f'group {name} is left out: the HOST policy is for a '
+                    'directory, not for drives'
+                )
+            )
+            return None
+        if policy not in self._policies:
+            raise fields['policy'].error(
+                f'unknown policy {document.quote(written)} in group {name}; '
+                f'use {" or ".join(sorted(self._policies))}'
+            )
+        if 're' not in fields:
+            raise entry.error(f'group {name} has no re; list its disks there')
+        return model.GroupSpec(
+            name,
+            policy,
+            _patterns(fields['re'], f're of group {name}'),
+            _label(fields.get('nodelabel')),
+            _rotational(fields.get('rotational')),
+        )
+
+    def _name(self, value: document.Value) -> str:
+        name = value.text('name')
+        if not _NAME.fullmatch(name):
+            raise value.error(
+                f'invalid group name {document.quote(name)}; use up to 63 '
+                'letters, digits, "-", "_" and ".", with a letter or a digit '
+                'at each end'
+            )
+        if name.lower() in self._lines:
+            raise value.error(
+                f'duplicate group name {name}, first used on line '
+                f'{self._lines[name.lower()]}; rename one'
+            )
+        self._lines[name.lower()] = value.line
+        return name
+
+    def _strategy(self, value: document.Value | None) -> str:
+        text = value.text('schedulerStrategy') if value else ''
+        if value is None or not text:
+            return _DEFAULTS.strategy
+        # Carina 0.9.0 shipped with this spelling.
+        strategy = text.lower().replace('spradout', 'spreadout')
+        if strategy not in ('spreadout', 'binpack'):
+            raise value.error(
+                f'unknown schedulerStrategy {document.quote(text)}; use '
+                'spreadout or binpack'
+            )
+        return strategy
+
+
+def _patterns(value: document.Value, what: str) -> tuple[str, ...]:
+    listed = value.is_list or value.is_null
+    items = value.items(what, MAX_PATTERNS) if listed else [value]
+    if not items:
+        raise value.error(f'{what} is empty; list at least one pattern')
+    found = []
+    for item in items:
+        pattern = item.text(f'a pattern in {what}')
+        fault = patterns.fault(pattern)
+        if fault:
+            raise item.error(
+                f'pattern {document.quote(pattern)} in {what} {fault}'
+            )
+        found.append(pattern)
+    return tuple(found)
+
+
+def _label(value: document.Value | None) -> str:
+    if value is None:
+        return ''
+    parts = value.text('nodeLabel').split('=')
+    label = '='.join(part.strip() for part in parts)
+    if label and not _LABEL.fullmatch(label):
+        raise value.error(
+            f'invalid nodeLabel {document.quote(label)}; write key or '
+            'key=value'
+        )
+    return label
+
+
+def _rotational(value: document.Value | None) -> bool | None:
+    if value is None or value.is_null:
+        return None
+    text = value.text('rotational').lower()
+    if text not in ('true', 'yes', 'false', 'no'):
+        raise value.error('rotational must be true or false')
+    return text in ('true', 'yes')
+
+
+def _interval(value: document.Value | None) -> int:
+    text = value.text('diskScanInterval') if value else ''
+    if value is None or not text:
+        return _DEFAULTS.scan_interval
+    whole = re.fullmatch(r'([0-9]{1,9})(\.0)?', text)
+    if not whole:
+        raise value.error(
+            f'diskScanInterval is {document.quote(text)}; write a whole '
+            'number of seconds, or 0 for no rescans'
+        )
+    return int(whole[1])

@@ -1,0 +1,152 @@
+"""What we write in LVM's metadata, and reading a group from it. Pure."""
+
+from collections.abc import Collection
+from collections.abc import Iterable
+from collections.abc import Mapping
+import hashlib
+import re
+import secrets
+
+from nova_serials.groups import extents
+from nova_serials.groups import model
+from nova_serials.host import lvm
+
+MIB = model.MIB
+GROUP = 'nova-serials.1.group='
+CLEAN = 'nova-serials.1.clean='
+NAME = 'nova-serials.1.name='
+ERASING = 'nova-serials.1.erasing'
+SINGLE_DRIVE = 'nova-serials.1.single-drive'
+#: How the uuids of our physical volumes begin. One that a kill left outside
+#: any volume group has nowhere to keep a tag.
+PV_PREFIX = 'NovaSe-rial-s1'
+
+_CARINA_VGS = {'hdd': 'carina-vg-hdd', 'ssd': 'carina-vg-ssd'}
+_NEWER = re.compile(r'nova-serials\.(?!1\.)\d+\.')
+_CLEAN_RANGE = re.compile(re.escape(CLEAN) + r'(\d+):([^:]+):(\d+):(\d+)')
+_MAX_CLEAN_RANGES = 128
+_LONGEST_MAPPER_NAME = 120
+
+
+def value(tags: Iterable[str], prefix: str) -> str | None:
+    return next((t[len(prefix) :] for t in tags if t.startswith(prefix)), None)
+
+
+def vg_name(group: str) -> str:
+    return _CARINA_VGS.get(group.lower(), group.lower())
+
+
+def group_name(vg: lvm.VolumeGroup, names: Collection[str]) -> str | None:
+    """Return the group that a volume group is, or is to be adopted as."""
+    by_name = (name for name in names if vg.name in (name, vg_name(name)))
+    return value(vg.tags, GROUP) or next(by_name, None)
+
+
+def pv_uuid() -> str:
+    return PV_PREFIX.replace('-', '') + secrets.token_hex(10)
+
+
+def lv_name(vg: lvm.VolumeGroup, name: str) -> str:
+    """Return a readable name if LVM is sure to take it. The tag counts."""
+    readable = f'nsv.{name}'
+    mapped = f'{vg.name}-{readable}'.replace('-', '--')
+    taken = any(lv.name == readable for lv in vg.lvs)
+    # LVM reserves a long list of infixes, which all begin with "_".
+    if '_' in name or taken or len(mapped) > _LONGEST_MAPPER_NAME:
+        seed = f'{name}/{vg.seqno}'.encode()
+        return f'nsv+{hashlib.sha256(seed).hexdigest()[:16]}'
+    return readable
+
+
+def clean_tags(clean: Iterable[extents.Extent], seqno: int) -> list[str]:
+    return [
+        f'{CLEAN}{seqno}:{part.drive}:{part.start // MIB}:{part.size // MIB}'
+        for part in extents.largest(clean, _MAX_CLEAN_RANGES)
+    ]
+
+
+def clean_extents(vg: lvm.VolumeGroup) -> list[extents.Extent]:
+    """Believe the tags only if nobody has changed the metadata since.
+
+    Anybody's lvremove frees extents without erasing them.
+    """
+    found = filter(None, map(_CLEAN_RANGE.fullmatch, vg.tags))
+    return [
+        extents.Extent(match[2], int(match[3]) * MIB, int(match[4]) * MIB)
+        for match in found
+        if int(match[1]) == vg.seqno
+    ]
+
+
+def _extents(
+    vg: lvm.VolumeGroup, segments: Iterable[lvm.Segment]
+) -> tuple[extents.Extent, ...]:
+    unit = vg.extent_size
+    return tuple(
+        extents.Extent(s.pv_uuid, s.start * unit, s.count * unit)
+        for s in segments
+    )
+
+
+def as_group(
+    name: str, vg: lvm.VolumeGroup, devices: Mapping[str, str]
+) -> model.Group:
+    """``devices`` has the path of each active volume, by its uuid."""
+    broken = None
+    if any(map(_NEWER.match, vg.tags)):
+        broken = f'{vg.name} has tags in a newer format; upgrade nova-serials'
+    elif not vg.local:
+        broken = f'volume group {vg.name} is exported, shared or read-only'
+    elif MIB % vg.extent_size and vg.extent_size % MIB:
+        broken = f'the extent size of {vg.name} does not divide into MiB'
+    return model.Group(
+        name,
+        'LVM',
+        pooled=True,
+        drives=tuple(_drive(vg, pv) for pv in vg.pvs),
+        volumes=tuple(_volume(name, vg, lv, devices) for lv in vg.lvs),
+        adopted=bool(value(vg.tags, GROUP)) and vg.extent_size <= MIB,
+        broken=broken,
+    )
+
+
+def _drive(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> model.Drive:
+    free = _extents(vg, (s for s in vg.free if s.pv_uuid == pv.uuid))
+    unknown = extents.subtract(free, clean_extents(vg))
+    return model.Drive(
+        pv.uuid,
+        pv.path,
+        pv.extent_count * vg.extent_size,
+        free=free,
+        clean=extents.subtract(free, unknown),
+        slots=None if pv.allocatable else 0,
+        problem=None if pv.path else 'is missing',
+    )
+
+
+def _volume(
+    group: str,
+    vg: lvm.VolumeGroup,
+    lv: lvm.LogicalVolume,
+    devices: Mapping[str, str],
+) -> model.Volume:
+    paths = {pv.uuid: pv.path for pv in vg.pvs}
+    disks = dict.fromkeys(paths[segment.pv_uuid] for segment in lv.segments)
+    name = value(lv.tags, NAME)
+    if name is None:
+        state = model.FOREIGN
+    elif ERASING in lv.tags:
+        state = model.ERASING
+    else:
+        state = model.LOST if None in disks else model.READY
+    return model.Volume(
+        name or lv.name,
+        group,
+        lv.size,
+        devices.get(lv.uuid),
+        tuple(filter(None, disks)),
+        _extents(vg, lv.segments),
+        state,
+        single_drive=SINGLE_DRIVE in lv.tags,
+        id=lv.uuid,
+    )

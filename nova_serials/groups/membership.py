@@ -1,0 +1,175 @@
+"""Planning, claiming and releasing drives."""
+
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import logging
+import os
+
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import planner
+from nova_serials.groups import survey
+from nova_serials.groups import volumes
+from nova_serials.host import blockio
+from nova_serials.host import process
+from nova_serials.host import sysfs
+from nova_serials.host import usage
+
+LOG = logging.getLogger(__name__)
+
+
+def plan(settings: model.Settings) -> model.Plan:
+    # Not shared: two plans would each find the other using the disks.
+    with survey.locked(settings):
+        return _plan(survey.Survey(settings))
+
+
+def _plan(host: survey.Survey, only: str | None = None) -> model.Plan:
+    specs = host.settings.groups
+    members = {drive.disk for group in host.found for drive in group.drives}
+    disks = [disk for disk in host.disks if only in (None, disk.path)]
+    candidates = [
+        disk
+        for disk in disks
+        if disk.path not in members
+        and not (disk.remote or disk.virtual)
+        and len(planner.matching(specs, disk)) == 1
+    ]
+    return planner.plan(specs, disks, host.found, _examine(host, candidates))
+
+
+def _examine(
+    host: survey.Survey, disks: list[sysfs.Disk]
+) -> dict[str, str | None]:
+    """Return what is in the way of claiming each disk, or None."""
+    if not disks:
+        return {}
+    found: dict[str, str | None] = {}
+    leftovers: set[str] = set()
+    for driver in host.backends.values():
+        found.update(driver.refused)
+        leftovers.update(driver.leftovers)
+    multipath = sysfs.multipath_members()
+    for disk in disks:
+        if disk.name in multipath:
+            found[disk.path] = 'is a multipath member'
+        elif disk.slaves:
+            found[disk.path] = planner.unfit(disk)
+    paths = [disk.path for disk in disks if disk.path not in found]
+    process.settle()
+    users = usage.users_of(paths)
+    signatures = blockio.signatures(paths)
+    for path in paths:
+        ours = {'LVM2_member'} if path in leftovers else set()
+        if path in users:
+            found[path] = f'is {users[path]}'
+        elif path not in signatures:
+            found[path] = 'cannot be probed by wipefs'
+        elif signatures[path] - ours:
+            kinds = ', '.join(sorted(signatures[path]))
+            found[path] = f'has a signature that is not ours: {kinds}'
+        else:
+            found[path] = None
+    return found
+
+
+def apply(settings: model.Settings, sweep: bool) -> model.Plan:
+    failures: list[str] = []
+
+    @contextlib.contextmanager
+    def noting(what: str) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.Error, OSError) as error:
+            failures.append(f'Cannot {what}: {error}')
+
+    with survey.locked(settings):
+        host = survey.Survey(settings)
+        planned = _plan(host)
+        steps = list(planned.steps)
+        for index, step in enumerate(steps):
+            if step.action == model.CLAIM:
+                steps[index] = dataclasses.replace(
+                    step, action=model.SKIP, group=None, reason='failed'
+                )
+                with noting(f'claim {step.disk} for {step.group}'):
+                    _claim(settings, step)
+                    steps[index] = step
+        if any(step.action == model.CLAIM for step in planned.steps):
+            host = survey.Survey(settings)
+        for group in host.groups:
+            with noting(f'refresh group {group.name}'):
+                driver = host.backend_of(group)
+                if group.drives:
+                    driver.repair(group)
+                for volume in group.volumes:
+                    if volume.state == model.READY and not volume.device:
+                        with noting(f'activate volume {volume.name}'):
+                            driver.activate(volume)
+    for name in volumes.being_erased(host) if sweep else ():
+        with noting(f'finish erasing volume {name}'):
+            volumes.finish_abandoned(settings, name)
+    return model.Plan(tuple(steps), planned.warnings, tuple(failures))
+
+
+def _claim(settings: model.Settings, step: model.Step) -> None:
+    # The plan is as old as the claims before this one.
+    host = survey.Survey(settings)
+    if _plan(host, only=step.disk).steps != (step,) or step.group is None:
+        raise errors.Busy('it has changed since the plan was made')
+    group = host.group(step.group)
+    (disk,) = (disk for disk in host.disks if disk.path == step.disk)
+    host.backend_of(group).claim(group, disk)
+    LOG.info('Claimed %s for disk group %s', disk.path, group.name)
+
+
+def release(settings: model.Settings, name: str) -> None:
+    with survey.locked(settings):
+        host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+        disk = next((d for d in host.disks if name in d.aliases), None)
+        path = disk.path if disk else os.path.realpath(sysfs.node(name))
+        if name.startswith('/'):
+            path = os.path.realpath(name)
+        for group in host.groups:
+            for drive in group.drives:
+                if name == drive.id or path == drive.disk:
+                    _release(host, group, drive)
+                    return
+        for driver in host.backends.values():
+            if path in driver.leftovers:
+                driver.wipe_leftover(path)
+                return
+    raise errors.NotFound(
+        f'{name} is in no disk group; "nova-serials group show" lists the '
+        'drives'
+    )
+
+
+def _release(
+    host: survey.Survey, group: model.Group, drive: model.Drive
+) -> None:
+    what = drive.disk or drive.id
+    names = [v.name for v in group.volumes if drive.id in v.drives]
+    if names:
+        raise errors.Busy(
+            f'{what} holds {len(names)} volume(s), such as {names[0]}; '
+            'delete them first'
+        )
+    if not group.adopted:
+        raise errors.Unavailable(
+            f'Group {group.name} is not ours yet; run "nova-serials group '
+            'apply"'
+        )
+    if drive.disk and not drive.empty:
+        raise errors.Busy(f'{what} holds data that is not ours; move it first')
+    host.backend_of(group).release(group, drive)
+    LOG.info('Released %s from disk group %s', what, group.name)
+    for disk in host.disks:
+        if disk.path == what and planner.matching(host.settings.groups, disk):
+            LOG.warning(
+                '%s still matches a group, so the next rescan will claim it; '
+                'change the groups file',
+                what,
+            )

@@ -1,0 +1,197 @@
+"""What the groups file asks for, and what the drives hold."""
+
+import dataclasses
+
+from nova_serials.groups import allocator
+from nova_serials.groups import extents
+
+MIB = allocator.MIB
+
+#: The states of a volume.
+READY = 'ready'
+ERASING = 'erasing'
+LOST = 'lost'
+FOREIGN = 'foreign'
+
+#: What a plan does with a disk.
+CLAIM = 'claim'
+ADOPT = 'adopt'
+KEEP = 'keep'
+SKIP = 'skip'
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupSpec:
+    """One entry of the groups file."""
+
+    name: str
+    policy: str
+    patterns: tuple[str, ...]
+    node_label: str = ''
+    #: Take only disks that rotate, or only those that do not.
+    rotational: bool | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupsFile:
+    groups: tuple[GroupSpec, ...] = ()
+    #: Seconds between rescans; 0 turns them off.
+    scan_interval: int = 300
+    strategy: str = 'spreadout'
+    warnings: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All that an operation on the drives needs to know."""
+
+    #: The groups whose node label this host has.
+    groups: tuple[GroupSpec, ...]
+    devices: tuple[str, ...]
+    lock_path: str
+    #: Also see the groups that are on the drives and not in the file.
+    unlisted: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Drive:
+    """A member of a group."""
+
+    #: Written on the drive, so it outlives a kernel name.
+    id: str
+    #: The device's path, or None if the drive is missing.
+    disk: str | None
+    #: The bytes that volumes can use.
+    size: int = 0
+    free: tuple[extents.Extent, ...] = ()
+    #: Free space that is known to read as zeros.
+    clean: tuple[extents.Extent, ...] = ()
+    #: How many more volumes it takes, if there is a limit.
+    slots: int | None = None
+    #: Why it cannot be used.
+    problem: str | None = None
+
+    @property
+    def empty(self) -> bool:
+        return sum(extent.size for extent in self.free) == self.size
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """A volume that is about to be made."""
+
+    name: str
+    parts: tuple[extents.Extent, ...]
+    exclusive: bool = False
+    single_drive: bool = False
+    state: str = READY
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Volume:
+    name: str
+    group: str
+    size: int
+    #: The block device, or None until the volume is activated.
+    device: str | None
+    #: The paths of the disks that it lies on.
+    disks: tuple[str, ...]
+    #: Where its bytes are, in their order.
+    parts: tuple[extents.Extent, ...]
+    state: str = READY
+    exclusive: bool = False
+    single_drive: bool = False
+    #: The backend's own identifier.
+    id: str = ''
+
+    @property
+    def drives(self) -> tuple[str, ...]:
+        """The ids of the drives that it lies on."""
+        return tuple(dict.fromkeys(part.drive for part in self.parts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    name: str
+    policy: str
+    #: A volume may be made of several extents, on several drives.
+    pooled: bool
+    drives: tuple[Drive, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    #: The groups file has it, for this host.
+    configured: bool = True
+    #: False for a pool of the group's name that is yet to be adopted.
+    adopted: bool = True
+    #: Why the whole group cannot be used.
+    broken: str | None = None
+
+    @property
+    def state(self) -> str:
+        if self.broken:
+            return 'broken'
+        if not self.drives:
+            return 'empty'
+        return 'degraded' if self.problem else 'ok'
+
+    @property
+    def problem(self) -> str | None:
+        problems = (
+            f'drive {drive.disk or drive.id} {drive.problem}'
+            for drive in self.drives
+            if drive.problem
+        )
+        return self.broken or '; '.join(problems) or None
+
+    @property
+    def open_drives(self) -> tuple[Drive, ...]:
+        """The drives that can take a new volume."""
+        stopped = self.problem if self.pooled else self.broken
+        if stopped or not (self.configured and self.adopted):
+            return ()
+        return tuple(d for d in self.drives if not d.problem and d.slots != 0)
+
+    @property
+    def clean(self) -> tuple[extents.Extent, ...]:
+        return tuple(part for drive in self.drives for part in drive.clean)
+
+    @property
+    def capacity(self) -> allocator.Capacity:
+        spaces = tuple(
+            allocator.DriveSpace(
+                d.id, tuple(part.size for part in d.free), d.empty, d.slots
+            )
+            for d in self.open_drives
+        )
+        total = sum(drive.size for drive in self.drives if drive.disk)
+        return allocator.Capacity(total, self.pooled, spaces)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What happens to one disk, and why."""
+
+    disk: str
+    size: int
+    action: str
+    group: str | None
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...] = ()
+    warnings: tuple[str, ...] = ()
+    #: What went wrong while it was applied.
+    failures: tuple[str, ...] = ()
+
+
+def format_size(size: int) -> str:
+    """Write a size exactly, so that two that differ never look equal."""
+    for shift, unit in ((40, 'TiB'), (30, 'GiB'), (20, 'MiB')):
+        if size and size % (1 << shift) == 0:
+            return f'{size >> shift} {unit}'
+    return f'{size} bytes'

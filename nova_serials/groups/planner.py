@@ -1,0 +1,150 @@
+"""Deciding which disk joins which group. Pure."""
+
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
+
+from nova_serials.groups import model
+from nova_serials.groups import patterns
+from nova_serials.host import sysfs
+
+MIN_DISK_SIZE = 8 * model.MIB
+
+
+def matching(
+    specs: Sequence[model.GroupSpec], disk: sysfs.Disk
+) -> list[model.GroupSpec]:
+    return [
+        spec
+        for spec in specs
+        if spec.rotational in (None, disk.rotational)
+        and patterns.matches(spec.patterns, disk.aliases)
+    ]
+
+
+def unfit(disk: sysfs.Disk) -> str | None:
+    """Say why a disk cannot be claimed, as far as sysfs shows."""
+    reasons = (
+        (disk.remote, 'is reached over a network, and may be a Cinder volume'),
+        (disk.virtual, 'is not a drive'),
+        (disk.slaves, f'is built on {", ".join(disk.slaves)}'),
+        (disk.read_only, 'is read-only'),
+        (disk.holders, f'is held by {", ".join(disk.holders)}'),
+        (disk.partitions, 'has partitions'),
+        (
+            disk.size < MIN_DISK_SIZE,
+            f'is smaller than {model.format_size(MIN_DISK_SIZE)}',
+        ),
+    )
+    return next((reason for applies, reason in reasons if applies), None)
+
+
+def plan(
+    specs: Sequence[model.GroupSpec],
+    disks: Sequence[sysfs.Disk],
+    found: Sequence[model.Group],
+    obstacles: Mapping[str, str | None],
+) -> model.Plan:
+    """Give each disk a step.
+
+    ``obstacles`` maps a path to what a closer look found in the way, or to
+    None if it found nothing. A disk that had no such look is never claimed.
+    """
+    members = {d.disk: (group, d) for group in found for d in group.drives}
+    steps = []
+    warnings = [
+        f'Group {group.name} is {group.state}: {group.problem}'
+        for group in found
+        if group.problem and _spec_of(specs, group)
+    ]
+    for disk in disks:
+        paths = (disk.path, *map(sysfs.node, disk.partitions))
+        member = next((members[p] for p in paths if p in members), None)
+        if member:
+            step = _member(specs, disk, *member)
+        else:
+            step = _outsider(specs, disk, found, obstacles)
+            warnings += _looser_matches(specs, disk)
+        steps.append(model.Step(disk.path, disk.size, *step))
+    return model.Plan(tuple(steps), tuple(warnings))
+
+
+def _spec_of(
+    specs: Sequence[model.GroupSpec], group: model.Group
+) -> model.GroupSpec | None:
+    return next((s for s in specs if s.name.lower() == group.name), None)
+
+
+def _member(
+    specs: Sequence[model.GroupSpec],
+    disk: sysfs.Disk,
+    group: model.Group,
+    drive: model.Drive,
+) -> tuple[str, str | None, str]:
+    spec = _spec_of(specs, group)
+    if spec is None:
+        reason = f'is in group {group.name}, which is not configured here'
+        return model.SKIP, None, reason
+    if group.broken:
+        return model.SKIP, None, f'is in {spec.name}, which is broken'
+    if not group.adopted:
+        return model.ADOPT, spec.name, 'is in a volume group of that name'
+    reason = 'is a member'
+    if drive.problem:
+        reason += f', and {drive.problem}'
+    elif spec.policy != group.policy:
+        reason += f', with the policy {group.policy} and not {spec.policy}'
+    elif spec not in matching(specs, disk):
+        reason += ', and stays one although it no longer matches'
+    return model.KEEP, spec.name, reason
+
+
+def _outsider(
+    specs: Sequence[model.GroupSpec],
+    disk: sysfs.Disk,
+    found: Sequence[model.Group],
+    obstacles: Mapping[str, str | None],
+) -> tuple[str, str | None, str]:
+    matches = matching(specs, disk)
+    if not matches:
+        return model.SKIP, None, 'matches no group'
+    if len(matches) > 1:
+        names = ', '.join(spec.name for spec in matches)
+        return model.SKIP, None, f'matches more than one group: {names}'
+    (spec,) = matches
+    obstacle = (
+        obstacles.get(disk.path)
+        or unfit(disk)
+        or _closed(spec, found)
+        or (None if disk.path in obstacles else 'was not examined')
+    )
+    if obstacle:
+        return model.SKIP, None, f'matches {spec.name}, but {obstacle}'
+    return model.CLAIM, spec.name, 'matches, and is blank'
+
+
+def _closed(spec: model.GroupSpec, found: Sequence[model.Group]) -> str | None:
+    for group in found:
+        if group.name == spec.name.lower():
+            if group.broken:
+                return 'that group is broken'
+            if group.policy != spec.policy:
+                return f'the drives of that group are {group.policy}'
+    return None
+
+
+def _looser_matches(
+    specs: Sequence[model.GroupSpec], disk: sysfs.Disk
+) -> Iterator[str]:
+    for spec in specs:
+        if patterns.matches(spec.patterns, disk.aliases):
+            continue
+        loose = [
+            p for p in spec.patterns if patterns.carina_matches(p, disk.path)
+        ]
+        if loose and spec.rotational in (None, disk.rotational):
+            yield (
+                f'Carina would match {disk.path} with "{loose[0]}" of group '
+                f'{spec.name}; here a pattern must match a whole name, so '
+                'the disk is left'
+            )

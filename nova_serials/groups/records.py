@@ -1,0 +1,71 @@
+"""The records in the first MiB of a RAW drive.
+
+They lie between the partition table and the first partition, out of any
+guest's reach, and past the places where other formats keep their signatures.
+Each is a header and JSON, and is bound to the GUID of what it describes.
+"""
+
+import json
+import os
+import struct
+from typing import Any
+from typing import NamedTuple
+import zlib
+
+from nova_serials.groups import errors
+from nova_serials.host import blockio
+
+_MAGIC = b'nova-serials'
+_VERSION = 1
+_HEADER = struct.Struct('<12sIII')
+_KIB = 1024
+
+
+class Place(NamedTuple):
+    offset: int
+    size: int
+
+
+#: The ids of all the group's drives, to notice one that is missing.
+ROSTER = Place(440 * _KIB, 64 * _KIB)
+#: The free ranges that read as zeros.
+CLEAN = Place(504 * _KIB, 4 * _KIB)
+#: The drive's group. Written once, so that no power cut can tear it.
+LABEL = Place(508 * _KIB, 4 * _KIB)
+
+
+def volume(number: int) -> Place:
+    """Return the place for the name of the volume in this partition."""
+    return Place(LABEL.offset + number * 4 * _KIB, 4 * _KIB)
+
+
+def read(descriptor: int, place: Place, guid: str) -> dict[str, Any]:
+    """Return a record, or nothing if it is torn or about something else."""
+    header = os.pread(descriptor, _HEADER.size, place.offset)
+    if len(header) < _HEADER.size:
+        return {}
+    magic, version, length, crc = _HEADER.unpack(header)
+    if magic != _MAGIC:
+        return {}
+    if version > _VERSION:
+        raise errors.Unavailable(
+            f'has records in format {version}; upgrade nova-serials'
+        )
+    length = min(length, place.size - _HEADER.size)
+    body = os.pread(descriptor, length, place.offset + _HEADER.size)
+    try:
+        record = json.loads(body) if zlib.crc32(body) == crc else None
+    except ValueError:
+        return {}
+    bound = isinstance(record, dict) and record.get('guid') == guid
+    return record if bound and record else {}
+
+
+def write(descriptor: int, place: Place, guid: str, **fields: Any) -> None:
+    body = json.dumps({'guid': guid, **fields}, separators=(',', ':')).encode()
+    data = _HEADER.pack(_MAGIC, _VERSION, len(body), zlib.crc32(body)) + body
+    if len(data) > place.size:
+        raise errors.NoSpace(
+            'The group has more drives than it can record; use a second group'
+        )
+    blockio.write(descriptor, place.offset, data.ljust(place.size, b'\0'))

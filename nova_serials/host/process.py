@@ -1,0 +1,80 @@
+"""Running the host's tools."""
+
+from collections.abc import Iterator
+from collections.abc import Sequence
+import contextlib
+import logging
+import os
+import shlex
+import subprocess
+import threading
+
+from nova_serials import exceptions
+
+LOG = logging.getLogger(__name__)
+
+_SYSTEM_PATH = '/usr/sbin:/usr/bin:/sbin:/bin'
+_UDEV_SOCKET = '/run/udev/control'
+_thread = threading.local()
+
+
+class HostError(exceptions.Error):
+    """A tool or a device of the host failed."""
+
+
+def _inherited() -> tuple[int, ...]:
+    return getattr(_thread, 'descriptors', ())
+
+
+@contextlib.contextmanager
+def inheriting(descriptor: int) -> Iterator[None]:
+    """Hand a descriptor to every tool that this thread runs meanwhile."""
+    before = _inherited()
+    _thread.descriptors = (*before, descriptor)
+    try:
+        yield
+    finally:
+        _thread.descriptors = before
+
+
+def run(argv: Sequence[str], stdin: str | None = None) -> str:
+    """Run a tool, which can never wait at a prompt, and return its output."""
+    LOG.debug('Running %s', shlex.join(argv))
+    inherited = _inherited()
+    # LVM closes all but the standard descriptors, so the innermost lock, an
+    # empty file, also stands in for /dev/null.
+    no_input = inherited[-1] if inherited else subprocess.DEVNULL
+    environment = {
+        **os.environ,
+        'PATH': f'{os.environ.get("PATH") or _SYSTEM_PATH}:{_SYSTEM_PATH}',
+        'LC_ALL': 'C',
+        'LVM_SUPPRESS_FD_WARNINGS': '1',
+    }
+    try:
+        result = subprocess.run(
+            argv,
+            input=stdin,
+            stdin=no_input if stdin is None else None,
+            capture_output=True,
+            encoding='utf-8',
+            errors='replace',
+            env=environment,
+            pass_fds=inherited,
+        )
+    except FileNotFoundError:
+        raise HostError(f'{argv[0]} is not installed; install it') from None
+    if result.returncode:
+        tool = ' '.join(argv[:2]) if argv[0] == 'lvm' else argv[0]
+        said = ' '.join(result.stderr.split())[-600:]
+        raise HostError(
+            f'{tool} failed with status {result.returncode}: {said}'
+        )
+    return result.stdout
+
+
+def settle() -> None:
+    """Wait for udev, which opens a device and remakes nodes after a write."""
+    if os.path.exists(_UDEV_SOCKET):
+        # Another device's stuck event must not fail the caller.
+        with contextlib.suppress(HostError):
+            run(['udevadm', 'settle', '--timeout=10'])

@@ -1,0 +1,174 @@
+"""A host whose drives are loop devices, and which sees no other disk."""
+
+import contextlib
+import io
+import itertools
+import json
+import logging
+import os
+import pathlib
+import shutil
+import subprocess
+
+from nova_serials.cmd import main
+from nova_serials.groups import api
+from nova_serials.host import sysfs
+
+MIB = 1 << 20
+_TOOLS = ('losetup', 'sfdisk', 'partx', 'wipefs', 'lvm')
+
+
+def run(*argv, stdin=None):
+    result = subprocess.run(
+        list(map(str, argv)), input=stdin, capture_output=True, text=True
+    )
+    assert result.returncode == 0, f'{argv}: {result.stderr}'
+    return result.stdout
+
+
+def read(device, offset=0, size=-1):
+    with open(device, 'rb') as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def write(device, data, offset=0):
+    with open(device, 'r+b') as file:
+        file.seek(offset)
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Host:
+    """Use it in a ``with`` block, which detaches every disk at its end."""
+
+    def __init__(self, directory):
+        missing = [tool for tool in _TOOLS if not shutil.which(tool)]
+        assert not missing, f'These tests need {", ".join(missing)}'
+        assert os.geteuid() == 0, 'Loop devices need root'
+        self.directory = pathlib.Path(directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.groups_file = self.directory / 'disk-groups.json'
+        self.config_file = self.directory / 'disk-groups.conf'
+        self.images = {}
+        self._unplugged = {}
+        self._sector_sizes = {}
+        self._numbers = itertools.count()
+        self.write_groups()
+        self._write_config()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        with contextlib.ExitStack() as stack:
+            for image in self._sector_sizes:
+                stack.callback(image.unlink)
+            for disk in list(self.images):
+                stack.callback(self.unplug, disk)
+
+    @property
+    def options(self):
+        """The ``[disk_groups]`` section for the disks that are attached."""
+        return {
+            'groups_file': str(self.groups_file),
+            # An empty list would mean every disk of this machine.
+            'devices': list(self.images) or ['none'],
+            'lock_path': str(self.directory / 'locks'),
+        }
+
+    @property
+    def groups(self):
+        """The library, for the disks that are attached now."""
+        return api.DiskGroups(**self.options)
+
+    def _write_config(self):
+        options = self.options
+        options['devices'] = ','.join(options['devices'])
+        lines = (f'{key} = {value}\n' for key, value in options.items())
+        self.config_file.write_text('[disk_groups]\n' + ''.join(lines))
+
+    def write_groups(self, **groups):
+        """Write the groups file from ``name=(policy, patterns)``."""
+        selector = [
+            {'name': name, 'policy': policy, 're': list(patterns)}
+            for name, (policy, patterns) in groups.items()
+        ]
+        self.groups_file.write_text(json.dumps({'diskSelector': selector}))
+
+    def add_disk(self, mib=64, sector_size=512, fill=None):
+        """Attach a new disk, of zeros or else of the byte ``fill``."""
+        image = self.directory / f'disk{next(self._numbers)}.img'
+        with image.open('wb') as file:
+            file.truncate(mib * MIB)
+            for _ in range(mib if fill else 0):
+                file.write(fill * MIB)
+        self._sector_sizes[image] = sector_size
+        return self._attach(image)
+
+    def _attach(self, image):
+        # With --partscan the kernel drops the partitions on detaching.
+        disk = run(
+            'losetup',
+            '--find',
+            '--show',
+            '--partscan',
+            f'--sector-size={self._sector_sizes[image]}',
+            image,
+        ).strip()
+        self.images[disk] = image
+        self._write_config()
+        return disk
+
+    def unplug(self, disk):
+        self._unplugged[disk] = self.images.pop(disk)
+        self._write_config()
+        try:
+            _stop_stack(os.path.basename(disk))
+        finally:
+            run('losetup', '--detach', disk)
+
+    def replug(self, disk):
+        """Attach an unplugged disk, and return its new path."""
+        return self._attach(self._unplugged.pop(disk))
+
+    def reboot(self):
+        """Take away every volume's device, as a reboot may."""
+        for disk in self.images:
+            _stop_stack(os.path.basename(disk))
+
+    def cli(self, *argv):
+        """Run ``nova-serials`` here; return its status and both outputs."""
+        out, err = io.StringIO(), io.StringIO()
+        root = logging.getLogger()
+        handlers, level = root.handlers[:], root.level
+        try:
+            with (
+                contextlib.redirect_stdout(out),
+                contextlib.redirect_stderr(err),
+            ):
+                code = main.main(
+                    [*map(str, argv), f'--config-file={self.config_file}']
+                )
+        finally:
+            root.handlers[:] = handlers
+            root.setLevel(level)
+        return code, out.getvalue(), err.getvalue()
+
+
+def _stop_stack(name):
+    """Stop what is built on a device, and remove its partitions."""
+    base = f'/sys/class/block/{name}'
+    partitions = [n for n in sysfs.entries(base) if n.startswith(name)]
+    for partition in partitions:
+        _stop_stack(partition)
+    for holder in sysfs.entries(base, 'holders'):
+        _stop_stack(holder)
+        if holder.startswith('md'):
+            run('mdadm', '--stop', f'/dev/{holder}')
+        else:
+            mapped = sysfs.read(sysfs.BLOCK, holder, 'dm/name')
+            run('dmsetup', 'remove', '--retry', mapped)
+    if partitions:
+        run('partx', '--delete', f'/dev/{name}')
