@@ -5,6 +5,7 @@ from importlib import metadata
 import itertools
 import logging
 import sys
+import warnings
 
 from cliff import app
 from cliff import commandmanager
@@ -69,6 +70,9 @@ class App(app.App):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if not sys.warnoptions:
+        # The libraries' deprecation warnings are nothing that a user can mend.
+        warnings.simplefilter('ignore')
     try:
         return App().run(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:

@@ -60,7 +60,7 @@ def local_devices(block_device_info: BlockDeviceInfo) -> list[Device]:
     return [
         *driver.block_device_info_get_image(block_device_info)[:1],
         *driver.block_device_info_get_ephemerals(block_device_info),
-        *([swap] if isinstance(swap, Device) else []),
+        *([swap] if swap else []),
     ]
 
 

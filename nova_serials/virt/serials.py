@@ -115,7 +115,7 @@ def for_guest(
             serials[names.ROOT] = device['serial']
         for index, device in enumerate(info['ephemerals']):
             serials[names.ephemeral(index)] = device['serial']
-        if isinstance(info.get('swap'), devices.Device):
+        if info.get('swap'):
             serials[names.SWAP] = info['swap']['serial']
     deviceless = list(filter(names.takes_serial, mapping.keys() - serials))
     if deviceless:

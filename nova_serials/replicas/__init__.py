@@ -1,0 +1,1 @@
+"""Mirrored volumes: replica sets on Linux md RAID1."""

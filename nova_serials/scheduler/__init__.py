@@ -1,0 +1,1 @@
+"""The filter, the weigher and the extra-spec validators."""

@@ -1,0 +1,338 @@
+"""The driver's overrides for serials. Each one only delegates.
+
+Arguments that an override does not read pass through untouched, because they
+differ between releases. ``compat.check_hooks`` checks the rest.
+"""
+
+import os
+from typing import Any
+
+from nova import exception
+from nova.compute import task_states
+from nova.virt.libvirt import driver as libvirt_driver
+from nova.virt.libvirt import utils as libvirt_utils
+
+from nova_serials.identity import domain as domains
+from nova_serials.identity import record as records
+from nova_serials.identity import serial
+from nova_serials.virt import device_metadata
+from nova_serials.virt import domain_xml
+from nova_serials.virt import errors
+from nova_serials.virt import serials
+
+# Nova powers the guest off for these before the driver hears of them, and
+# then replaces or removes the domain.
+_TASKS_THAT_LOSE_THE_DOMAIN = (
+    task_states.RESCUING,
+    task_states.RESIZE_MIGRATING,
+    task_states.SHELVING,
+    task_states.SHELVING_IMAGE_PENDING_UPLOAD,
+    task_states.SHELVING_OFFLOADING,
+)
+
+
+class SerialHooks(libvirt_driver.LibvirtDriver):
+    """Nova's libvirt driver, with a serial on every local disk."""
+
+    # Operations that lay out the guest's disks anew.
+
+    def spawn(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        injected_files: Any,
+        admin_password: Any,
+        allocations: Any,
+        network_info: Any = None,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        info = _prepare(self, instance, block_device_info)
+        super().spawn(
+            context,
+            instance,
+            image_meta,
+            injected_files,
+            admin_password,
+            allocations,
+            network_info,
+            info,
+            *args,
+            **kwargs,
+        )
+
+    def _hard_reboot(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        share_info: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        info = _prepare(self, instance, block_device_info)
+        super()._hard_reboot(
+            context, instance, network_info, share_info, info, *args, **kwargs
+        )
+
+    def rescue(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        image_meta: Any,
+        rescue_password: Any,
+        block_device_info: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        info = _prepare(self, instance, block_device_info)
+        super().rescue(
+            context,
+            instance,
+            network_info,
+            image_meta,
+            rescue_password,
+            info,
+            *args,
+            **kwargs,
+        )
+
+    def finish_migration(
+        self,
+        context: Any,
+        migration: Any,
+        instance: Any,
+        disk_info: Any,
+        network_info: Any,
+        image_meta: Any,
+        resize_instance: Any,
+        allocations: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        info = _prepare(self, instance, block_device_info)
+        super().finish_migration(
+            context,
+            migration,
+            instance,
+            disk_info,
+            network_info,
+            image_meta,
+            resize_instance,
+            allocations,
+            info,
+            *args,
+            **kwargs,
+        )
+
+    def finish_revert_migration(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        migration: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        info = _prepare(self, instance, block_device_info)
+        super().finish_revert_migration(
+            context, instance, network_info, migration, info, *args, **kwargs
+        )
+        _refresh_metadata(self, context, instance)
+
+    def _get_existing_domain_xml(
+        self,
+        instance: Any,
+        network_info: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if _domain(self, instance) is None:
+            # Nova makes the XML up, and for a rescue passes no devices.
+            block_device_info = _prepare(self, instance, block_device_info)
+        return super()._get_existing_domain_xml(
+            instance, network_info, block_device_info, *args, **kwargs
+        )
+
+    # Operations that start the guest from XML that exists.
+
+    def resume(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        domain = _domain(self, instance)
+        serials.restore(instance, domain)
+        super().resume(context, instance, *args, **kwargs)
+        if domain is None:
+            _refresh_metadata(self, context, instance)
+
+    def unrescue(self, context: Any, instance: Any) -> None:
+        record = serials.restore(instance, _domain(self, instance))
+        # An older instance keeps the serials that it gained in the rescue.
+        domain_xml.add_serials_to_file(
+            os.path.join(
+                libvirt_utils.get_instance_path(instance), 'unrescue.xml'
+            ),
+            record,
+        )
+        super().unrescue(context, instance)
+        _refresh_metadata(self, context, instance)
+
+    def resume_state_on_host_boot(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().resume_state_on_host_boot(context, instance, *args, **kwargs)
+        # Nova rebuilds the metadata here, and does not save it.
+        if 'device_metadata' in instance.obj_what_changed():
+            instance.save()
+
+    # Checks that must come before the guest is touched.
+
+    def rebuild(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if kwargs.get('evacuate'):
+            serials.restore(instance, None)
+        else:
+            record = serials.secure(instance, _domain(self, instance))
+            serials.adopt(instance, record)
+        super().rebuild(context, instance, *args, **kwargs)
+
+    def migrate_disk_and_power_off(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with errors.as_rollback():
+            serials.secure(instance, _domain(self, instance))
+        return super().migrate_disk_and_power_off(
+            context, instance, *args, **kwargs
+        )
+
+    def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
+        if instance.task_state in _TASKS_THAT_LOSE_THE_DOMAIN:
+            serials.secure(instance, _domain(self, instance))
+        super().power_off(instance, *args, **kwargs)
+
+    def attach_volume(
+        self,
+        context: Any,
+        connection_info: Any,
+        instance: Any,
+        mountpoint: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        domain = _domain(self, instance)
+        serials.check_volume(instance, domain, connection_info, mountpoint)
+        super().attach_volume(
+            context, connection_info, instance, mountpoint, *args, **kwargs
+        )
+
+    def swap_volume(
+        self,
+        context: Any,
+        old_connection_info: Any,
+        new_connection_info: Any,
+        instance: Any,
+        mountpoint: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        domain = _domain(self, instance)
+        serials.check_volume(instance, domain, new_connection_info, mountpoint)
+        super().swap_volume(
+            context,
+            old_connection_info,
+            new_connection_info,
+            instance,
+            mountpoint,
+            *args,
+            **kwargs,
+        )
+
+    # The guest's XML and metadata.
+
+    def _get_guest_storage_config(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        disk_info: Any,
+        rescue: Any,
+        block_device_info: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        mapping = disk_info['mapping']
+        shown = serials.for_guest(instance, block_device_info, mapping)
+        for name in shown.keys() & mapping.keys():
+            mapping[name]['serial'] = shown[name]
+        return super()._get_guest_storage_config(
+            context,
+            instance,
+            image_meta,
+            disk_info,
+            rescue,
+            block_device_info,
+            *args,
+            **kwargs,
+        )
+
+    def _get_guest_disk_config(
+        self,
+        instance: Any,
+        name: str,
+        disk_mapping: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        disk = super()._get_guest_disk_config(
+            instance, name, disk_mapping, *args, **kwargs
+        )
+        if disk.target_bus in serial.BUSES:
+            disk.serial = disk_mapping[name].get('serial')
+        return disk
+
+    def _create_guest(
+        self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Here and not where the XML is made, so that saved XML gets it too.
+        xml = domain_xml.with_mirror(
+            xml, records.stored_values(instance.system_metadata)
+        )
+        return super()._create_guest(context, xml, instance, *args, **kwargs)
+
+    def _build_disk_metadata(self, dev: Any, tagged_bdms: Any) -> Any:
+        name = device_metadata.local_disk_name(dev, tagged_bdms)
+        if name is None:
+            return super()._build_disk_metadata(dev, tagged_bdms)
+        return device_metadata.local_disk_entry(
+            name, dev, self._prepare_device_bus(dev), tagged_bdms
+        )
+
+
+def _domain(driver: SerialHooks, instance: Any) -> domains.Domain | None:
+    try:
+        return domains.parse(driver._host.get_guest(instance).get_xml_desc())
+    except exception.InstanceNotFound:
+        return None
+
+
+def _prepare(
+    driver: SerialHooks, instance: Any, block_device_info: Any
+) -> Any:
+    info = block_device_info or serials.load_block_device_info(instance)
+    serials.prepare(instance, info, _domain(driver, instance))
+    return info
+
+
+def _refresh_metadata(
+    driver: SerialHooks, context: Any, instance: Any
+) -> None:
+    """Do what Nova forgets. The compute manager saves the instance."""
+    instance.device_metadata = driver._build_device_metadata(context, instance)
