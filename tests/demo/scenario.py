@@ -63,6 +63,8 @@ def _run_child(directory, uri, progress):
 
 
 def _child(directory, uri, send):
+    # It will be killed, so its temporary files must be among ours.
+    tempfile.tempdir = str(directory)
     with open(directory / 'output.log', 'w') as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

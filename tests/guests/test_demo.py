@@ -29,11 +29,12 @@ def demo(tmp_path, short_tmp_path):
 
 
 def processes_using(directory):
-    """Name the processes whose environment points into the directory."""
+    """Name the processes that were told of the directory."""
     names = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if any(str(directory) in v for v in process.environ().values()):
+            told = [*process.cmdline(), *process.environ().values()]
+            if any(str(directory) in text for text in told):
                 names.append(process.name())
     return names
 

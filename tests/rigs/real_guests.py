@@ -129,12 +129,14 @@ def running(directory, libvirt_uri, settings=None):
         ],
         directory / 'nova.log',
     )
+    # Before Nova's fixtures replace $HOME, and with it the cache.
+    image = tiny_guest.image()
     # mkfs and mkswap are not on an ordinary user's path.
     path = os.pathsep.join([*os.get_exec_path(), '/usr/sbin', '/sbin'])
     with fixtures.EnvironmentVariable('PATH', path):
         try:
             services.setUp()
-            yield Cloud(services)
+            yield Cloud(services, image)
         finally:
             services.doCleanups()
 
@@ -142,8 +144,9 @@ def running(directory, libvirt_uri, settings=None):
 class Cloud:
     """What a test does with the rig. ``api`` is an administrator's client."""
 
-    def __init__(self, services):
+    def __init__(self, services, image):
         self.api = services.api
+        self._image = image
         self._glance = services.glance
 
     def create_server(self, disks, bus='virtio', extra_specs=None):
@@ -154,11 +157,11 @@ class Cloud:
             'imageRef': image_id,
             'flavorRef': self._create_flavor(disks, extra_specs),
             'networks': 'none',
-            # Nova itself makes an untagged root or swap from the flavor.
+            # Nova itself makes an untagged swap from the flavor.
             'block_device_mapping_v2': [
                 _mapping(disk, image_id)
                 for disk in disks
-                if disk.tag or disk.kind == 'ephemeral'
+                if disk.tag or disk.kind != 'swap'
             ],
         }
         created = self.api.post_server({'server': request})
@@ -195,12 +198,12 @@ class Cloud:
             'name': 'tiny-guest',
             'container_format': 'bare',
             'disk_format': 'raw',
-            'size': tiny_guest.image().stat().st_size,
+            'size': self._image.stat().st_size,
             'min_disk': 0,
             'min_ram': 0,
             'properties': {'hw_disk_bus': bus, **_BUS_NEEDS.get(bus, {})},
         }
-        with tiny_guest.image().open('rb') as data:
+        with self._image.open('rb') as data:
             return self._glance.create(None, metadata, data)['id']
 
     def _create_flavor(self, disks, extra_specs):
