@@ -273,18 +273,11 @@ class Machine:
         )
 
     def start_systemd(self, *units):
-        """Make systemd process 1, and wait for some units to start.
+        """Make systemd process 1, with udev, and wait for some more units.
 
         None of the host's enabled services starts, and its fstab is gone.
         """
-        target = f'[Unit]\nWants={" ".join(units)}\nAfter={" ".join(units)}\n'
-        self.run(
-            'cat > /etc/systemd/system/rig.target\n'
-            'rm -f /.dockerenv\n'
-            'kill -USR1 1\n'
-            'until systemctl -q is-active rig.target; do sleep 1; done',
-            input=target,
-        )
+        self.run(['sh', '-ec', kernel_boot.START_SYSTEMD, 'sh', *units])
 
     def attach(self, disk):
         """Hot-plug a virtio or SCSI disk; the guest finds it soon after."""

@@ -46,7 +46,7 @@ for path in run var/tmp etc/lvm etc/mdadm etc/systemd/system; do
 done
 chmod 1777 /mnt/var/tmp
 mkdir -p /mnt/run/lock /dev/pts /dev/shm
-rm -f /mnt/etc/fstab /mnt/etc/crypttab
+rm -f /mnt/etc/fstab /mnt/etc/crypttab /mnt/.dockerenv
 mount -t devpts devpts /dev/pts
 mount -t tmpfs shm /dev/shm
 ln -s /proc/self/fd /dev/fd
@@ -61,6 +61,28 @@ exec switch_root /mnt /bin/sh -c '
     trap "exec /lib/systemd/systemd --unit=rig.target" USR1
     (env "$@"; echo b > /proc/sysrq-trigger) &
     while :; do wait; done' init {agent} $port
+"""
+# Starts the units that it is given, and little that has no bearing on disks.
+START_SYSTEMD = """
+cd /etc/systemd/system
+cat > rig-coldplug.service <<END
+[Unit]
+DefaultDependencies=no
+Wants=systemd-journald.service systemd-udevd.service
+After=systemd-udevd.service
+[Service]
+Type=oneshot
+ExecStart=udevadm trigger -c add -s block
+END
+cat > rig.target <<END
+[Unit]
+Wants=rig-coldplug.service $*
+After=rig-coldplug.service $*
+END
+find /lib/systemd/system-generators/ -type f ! -name '*fstab*' -delete
+kill -USR1 1
+until test -e /run/systemd/private; do sleep 1; done
+systemctl start rig.target
 """
 
 
