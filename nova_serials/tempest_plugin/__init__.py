@@ -1,0 +1,1 @@
+"""Tempest tests that check a cloud's serials from inside a guest."""
