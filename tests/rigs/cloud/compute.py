@@ -6,34 +6,9 @@ import uuid
 
 from tests.rigs import kernel_package
 from tests.rigs import libvirtd
-from tests.rigs.cloud import node
 from tests.rigs.cloud import nova_node
 from tests.rigs.cloud import settings
-
-_SSH_CONFIG = """\
-IdentityFile /etc/ssh/key
-GlobalKnownHostsFile /etc/ssh/known_hosts
-"""
-_SSHD_CONFIG = f"""\
-HostKey /etc/ssh/key
-AuthorizedKeysFile /etc/ssh/key.pub
-PasswordAuthentication no
-SetEnv PATH={node.PATH}
-Subsystem sftp internal-sftp
-"""
-# With a home of its own, root's real keys and shell profile stay out of it.
-_PASSWD = """\
-root:*:0:0::/var/lib/nova:/bin/sh
-sshd:*:100:65534::/run/sshd:/bin/false
-"""
-
-
-def create_ssh_key(directory):
-    """Make the key by which the hosts know and admit each other."""
-    kernel_package.run(
-        *('ssh-keygen', '-q', '-t', 'ed25519', '-N', ''),
-        *('-f', directory / 'key'),
-    )
+from tests.rigs.cloud import ssh
 
 
 def _nova_finds_the_driver():
@@ -55,7 +30,6 @@ class Host(nova_node.NovaNode):
     def boot(self, detached):
         super().boot(detached)
         self._join_network()
-        self._set_up_ssh()
 
     def _join_network(self):
         # The link of a host that lost power goes some time after the host.
@@ -72,17 +46,6 @@ class Host(nova_node.NovaNode):
         hardware = f'02:00:00:00:00:{self.address.rpartition(".")[2]}'
         self.run('ip', 'link', 'set', 'eth0', 'address', hardware, 'up')
         self.run('ip', 'address', 'add', f'{self.address}/24', 'dev', 'eth0')
-
-    def _set_up_ssh(self):
-        key = self.directory.parent / 'key'
-        public = key.with_suffix('.pub').read_text()
-        self.write('/etc/ssh/key', key.read_text(), mode=0o600)
-        self.write('/etc/ssh/key.pub', public)
-        self.write('/etc/ssh/known_hosts', f'* {public}')
-        self.write('/etc/ssh/ssh_config', _SSH_CONFIG)
-        self.write('/etc/ssh/sshd_config', _SSHD_CONFIG)
-        self.write('/etc/passwd', _PASSWD)
-        self.path('/run/sshd').mkdir()
 
     def write_configuration(self, password):
         self.write(
@@ -108,10 +71,9 @@ class Host(nova_node.NovaNode):
         )
 
     def start_daemons(self):
-        self.start('sshd', kernel_package.which('sshd'), '-D', '-e')
+        ssh.start(self, self.directory.parent / 'key')
         self._libvirtd = self.libvirtd
         self._libvirtd.start()
-        self.wait_for_port('sshd', 22)
 
     def power_on(self):
         """Come back from ``power_off``, with the same files."""

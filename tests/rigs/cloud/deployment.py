@@ -15,6 +15,7 @@ from tests.rigs.cloud import compute
 from tests.rigs.cloud import control
 from tests.rigs.cloud import node
 from tests.rigs.cloud import settings
+from tests.rigs.cloud import ssh
 
 _PROGRAMS = (
     *('genisoimage', 'ip', 'libvirtd', 'mariadbd', 'nsenter', 'scp', 'sshd'),
@@ -114,7 +115,7 @@ class Cloud:
         self.control.start_network()
         self._remember(password=password, urls=self.control.start_gateway())
         self.control.write_configuration(password)
-        compute.create_ssh_key(self.directory)
+        ssh.create_key(self.directory / 'key')
         for host in self.hosts.values():
             host.boot(detached)
             host.write_configuration(password)

@@ -1,5 +1,7 @@
 """A server that runs the tiny guest, driven through the compute API."""
 
+import time
+
 from keystoneauth1 import exceptions
 
 from tests.rigs import tiny_guest
@@ -91,8 +93,14 @@ class Server:
 
     def next_report(self):
         """Wait for the report of a boot that no earlier call returned."""
+
+        def read_console():
+            # Each reading costs three services time that the guest needs.
+            time.sleep(1)
+            return self.console()
+
         report = tiny_guest.wait_for_report(
-            self.console, self._boots, node.TIMEOUT
+            read_console, self._boots, node.TIMEOUT
         )
         self._boots.add(report.boot_id)
         return report

@@ -1,0 +1,39 @@
+"""An sshd on a node. One throw-away key is the hosts' and the user's."""
+
+from tests.rigs import kernel_package
+from tests.rigs.cloud import node
+
+_SSH_CONFIG = """\
+IdentityFile /etc/ssh/key
+GlobalKnownHostsFile /etc/ssh/known_hosts
+"""
+_SSHD_CONFIG = """\
+HostKey /etc/ssh/key
+AuthorizedKeysFile /etc/ssh/key.pub
+PasswordAuthentication no
+SetEnv PATH={path}
+Subsystem sftp internal-sftp
+"""
+# With a home of its own, root's real keys and shell profile stay out of it.
+_PASSWD = """\
+root:*:0:0::/var/lib/nova:/bin/sh
+sshd:*:100:65534::/run/sshd:/bin/false
+"""
+
+
+def create_key(key):
+    kernel_package.run('ssh-keygen', '-q', '-t', 'ecdsa', '-N', '', '-f', key)
+
+
+def start(machine, key, path=node.PATH):
+    """Admit root with the key, and look for its commands in ``path``."""
+    public = key.with_suffix('.pub').read_text()
+    machine.write('/etc/ssh/key', key.read_text(), mode=0o600)
+    machine.write('/etc/ssh/key.pub', public)
+    machine.write('/etc/ssh/known_hosts', f'* {public}')
+    machine.write('/etc/ssh/ssh_config', _SSH_CONFIG)
+    machine.write('/etc/ssh/sshd_config', _SSHD_CONFIG.format(path=path))
+    machine.write('/etc/passwd', _PASSWD)
+    machine.path('/run/sshd').mkdir()
+    machine.start('sshd', kernel_package.which('sshd'), '-D', '-e')
+    machine.wait_for_port('sshd', 22)
