@@ -9,9 +9,13 @@ import os
 import pathlib
 import shutil
 import subprocess
+import uuid
 
 from nova_serials.cmd import main
 from nova_serials.groups import api
+from nova_serials.groups import rawdrive
+from nova_serials.groups import records
+from nova_serials.host import gpt
 from nova_serials.host import sysfs
 
 MIB = 1 << 20
@@ -155,6 +159,28 @@ class Host:
             root.handlers[:] = handlers
             root.setLevel(level)
         return code, out.getvalue(), err.getvalue()
+
+
+def populate(disk, count):
+    """Give an empty RAW drive so many volumes of 1 MiB, in one write."""
+    (found,) = sysfs.disks(lambda aliases: disk in aliases)
+    drive = rawdrive.read(found)
+    kind = rawdrive.TYPES['ready']
+    entries = [
+        gpt.Entry(number, kind, str(uuid.uuid4()), number * MIB, MIB, 'v')
+        for number in range(1, count + 1)
+    ]
+    with drive.opened() as descriptor:
+        for entry in entries:
+            records.write(
+                descriptor,
+                records.volume(entry.number),
+                entry.uuid,
+                name=f'{found.name}.{entry.number}',
+                exclusive=False,
+            )
+        drive.write_table(descriptor, entries)
+    run('partx', '--update', disk)
 
 
 def _stop_stack(name):

@@ -1,0 +1,106 @@
+"""LVM's metadata. Its volumes need device-mapper: see tests/kernel."""
+
+import pytest
+
+from nova_serials.groups import errors
+from tests.rigs.loop_devices import MIB
+from tests.rigs.loop_devices import run
+
+
+def make_vg(name, disk, *volumes):
+    run('vgcreate', '--devices', disk, name, disk)
+    for volume in volumes:
+        run(
+            'lvcreate',
+            '--devices',
+            disk,
+            '-an',
+            '-Zn',
+            '-L8m',
+            '-n',
+            volume,
+            name,
+        )
+
+
+def test_a_group_is_one_volume_group_in_lower_case(host):
+    disks = [host.add_disk(), host.add_disk()]
+    host.write_groups(BigPool=('LVM', disks))
+    host.groups.apply()
+    devices = ','.join(disks)
+    report = run(
+        'vgs', '--devices', devices, '--noheadings', '-oname,pv_count'
+    )
+    assert report.split() == ['bigpool', '2']
+    room = host.groups.group('BigPool').capacity
+    assert (room.total, room.largest, room.empty_disks) == (126 * MIB,) * 2 + (
+        2,
+    )
+
+
+def test_a_volume_group_is_adopted_and_its_volumes_left_alone(host):
+    old, new = host.add_disk(), host.add_disk()
+    make_vg('pool', old, 'theirs')
+    host.write_groups(pool=('LVM', [new]))
+    groups = host.groups
+
+    actions = {step.disk: step.action for step in groups.apply().steps}
+
+    assert actions == {old: 'adopt', new: 'claim'}
+    assert {step.action for step in groups.plan().steps} == {'keep'}
+    assert groups.group('pool').capacity.free == (52 + 60) * MIB
+    for change in (
+        lambda: groups.delete('theirs'),
+        lambda: groups.extend('theirs', 16 * MIB),
+        lambda: groups.create('theirs', 'pool', 8 * MIB),
+    ):
+        with pytest.raises(errors.Conflict, match='leaves it alone'):
+            change()
+    with pytest.raises(errors.Busy):
+        groups.release(old)
+    assert groups.get('theirs').size == 8 * MIB
+
+
+def test_another_volume_group_is_not_adopted(host):
+    disk = host.add_disk()
+    make_vg('system', disk, 'root')
+    host.write_groups(pool=('LVM', [disk]))
+    assert host.groups.apply().steps[0].action == 'skip'
+    assert host.groups.volumes() == []
+
+
+def test_two_volume_groups_of_one_name_break_only_that_group(host):
+    a, b, c = (host.add_disk() for _ in range(3))
+    make_vg('pool', a)
+    make_vg('pool', b)
+    host.write_groups(pool=('LVM', [a, b]), fine=('LVM', [c]))
+    (failure,) = host.groups.apply().failures
+    assert 'different volume groups' in failure
+    assert [group.state for group in host.groups.scan()] == ['broken', 'ok']
+
+
+def test_carinas_old_volumes_are_identified_before_and_after_convert(host):
+    disk = host.add_disk()
+    make_vg('carina-vg-hdd', disk, 'volume-pvc-1')
+    host.groups_file.write_text(
+        '{"diskSelector": ["none"], "diskGroupPolicy": "type"}'
+    )
+    before = host.groups.volumes()
+    assert [(v.name, v.group) for v in before] == [('volume-pvc-1', 'hdd')]
+    host.groups_file.write_text(host.cli('group', 'convert')[1])
+    assert host.groups.file.warnings == ()
+    assert host.groups.volumes() == before
+
+
+def test_a_volume_that_gets_no_device_is_an_error_and_is_undone(host):
+    host.write_groups(pool=('LVM', [host.add_disk()]))
+    host.groups.apply()
+    with pytest.raises(errors.Unavailable, match='LVM made no device'):
+        host.groups.create('v', 'pool', MIB)
+    assert host.groups.volumes() == []
+
+
+def test_exclusive_is_for_raw_groups(host):
+    host.write_groups(pool=('LVM', [host.add_disk()]))
+    with pytest.raises(errors.InvalidRequest, match='Only a RAW group'):
+        host.groups.create('v', 'pool', MIB, exclusive=True)
