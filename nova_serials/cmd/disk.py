@@ -1,0 +1,296 @@
+"""``nova-serials disk``: the disks of instances, by serial."""
+
+import argparse
+from collections.abc import Sequence
+import copy
+import dataclasses
+import functools
+import logging
+from typing import Any
+
+from oslo_config import cfg
+
+from nova_serials import exceptions
+from nova_serials.cmd import base
+from nova_serials.cmd import cells
+from nova_serials.db import instances
+from nova_serials.disks import audit
+from nova_serials.disks import directory
+from nova_serials.disks import edits
+from nova_serials.disks import forecast
+from nova_serials.disks import hypervisor
+from nova_serials.identity import domain as domains
+from nova_serials.identity import record as records
+
+LOG = logging.getLogger(__name__)
+
+_Table = tuple[Sequence[str], list[Sequence[Any]]]
+
+# As monitoring plug-ins have it: OK, WARNING, CRITICAL and UNKNOWN.
+_EXIT_CODES = {'ok': 0, 'held': 0, 'pending': 1, 'mismatched': 2}
+_CANNOT_AUDIT = 3
+
+_CHANGE_COLUMNS = ('instance', 'disk', 'action', 'serial')
+_THIS_HOST = '[libvirt] connection_uri, or qemu:///system'
+
+
+class _DiskCommand(base.Lister):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        cells.add_arguments(parser)
+        self.add_arguments(parser)
+        return parser
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        raise NotImplementedError
+
+
+class List(_DiskCommand):
+    """Show an instance's disks, and how its guest can name them."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument('instance', metavar='INSTANCE', help='its uuid')
+        _add_libvirt_argument(parser, 'the database alone')
+        _add_policy_argument(parser)
+
+    def take_action(self, args: argparse.Namespace) -> _Table:
+        instance = _locate(args).instance
+        outlook = forecast.make(
+            instance,
+            records.load(instance.system_metadata),
+            _domain(instance, _guests_if_asked(args, [instance.uuid])),
+            _policy(args),
+        )
+        disks = [*outlook.local_disks.values(), *forecast.volumes(instance)]
+        return ('disk', 'tag', 'serial', 'bus', 'by_id', 'state'), [
+            (d.name, d.tag, d.serial, d.bus, d.by_id_path, d.state)
+            for d in disks
+            if d.state != 'absent'
+        ]
+
+
+class Find(_DiskCommand):
+    """Name the cell, instance, host and disk that a serial belongs to."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            'text',
+            metavar='TEXT',
+            help='a serial, its first 20 characters, or a /dev/disk/by-id '
+            'path, in any letter case',
+        )
+        parser.add_argument(
+            '--exhaustive',
+            action='store_true',
+            help='read every record even if a mapping has the serial',
+        )
+        _add_policy_argument(parser)
+
+    def take_action(self, args: argparse.Namespace) -> _Table:
+        serial = directory.serial_in(args.text)
+        found = _directory(args).find(serial, _policy(args), args.exhaustive)
+        if not found:
+            raise exceptions.Error(
+                f'No disk has the serial {serial}. Check the text, and that '
+                'the instance still exists.'
+            )
+        return (
+            'cell',
+            'instance',
+            'host',
+            'disk',
+            'tag',
+            'serial',
+            'state',
+        ), [
+            (
+                *(place.cell.name, place.instance.uuid, place.instance.host),
+                *(disk.name, disk.tag, disk.serial, disk.state),
+            )
+            for place, disk in found
+        ]
+
+
+class Audit(_DiskCommand):
+    """Compare a host's domains with the database. Changes nothing.
+
+    Exits with 0 if no serial is due to change, 1 if one is pending, 2 if one
+    is mismatched, and 3 if the audit could not be done.
+    """
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        _add_libvirt_argument(parser, _THIS_HOST)
+        _add_policy_argument(parser)
+
+    def take_action(self, args: argparse.Namespace) -> _Table:
+        try:
+            lookup, policy = _directory(args), _policy(args)
+            guests = hypervisor.read(_libvirt_uri(args))
+            findings = audit.run(lookup, guests.values(), policy)
+        except exceptions.Error as error:
+            error.exit_code = _CANNOT_AUDIT
+            raise
+        self.exit_code = max(
+            (_EXIT_CODES[f.verdict.status] for f in findings), default=0
+        )
+        columns = 'instance disk bus serial status next_serial detail'
+        return columns.split(), [
+            (
+                *(f.instance, f.disk.name or f'/dev/{f.disk.target}'),
+                *(f.disk.bus, f.disk.serial, *dataclasses.astuple(f.verdict)),
+            )
+            for f in findings
+        ]
+
+
+class Adopt(_DiskCommand):
+    """Let held-back disks take their serials at the next hard reboot."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            'instances', metavar='INSTANCE', nargs='+', help='its uuid'
+        )
+        _add_libvirt_argument(parser, 'the database alone')
+        _add_dry_run_argument(parser)
+
+    def take_action(self, args: argparse.Namespace) -> _Table:
+        uuids = list(
+            dict.fromkeys(map(directory.instance_uuid, args.instances))
+        )
+        located = _directory(args).locate(uuids)
+        for uuid in uuids:
+            if uuid not in located:
+                raise directory.not_found(uuid)
+        guests = _guests_if_asked(args, uuids)
+        rows = []
+        for uuid in uuids:
+            place = located[uuid]
+            planner = functools.partial(
+                edits.plan_adoption,
+                domain=_domain(place.instance, guests),
+                rows_keep_order=place.cell.engine.name != 'postgresql',
+            )
+            try:
+                rows += _edit(place, planner, args.dry_run)
+            except exceptions.Error as error:
+                LOG.error('%s', error)
+                self.exit_code = error.exit_code
+        return _CHANGE_COLUMNS, rows
+
+
+class Repair(_DiskCommand):
+    """Rewrite an instance's record of serials from its domain."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument('instance', metavar='INSTANCE', help='its uuid')
+        _add_libvirt_argument(parser, _THIS_HOST)
+        _add_policy_argument(parser)
+        _add_dry_run_argument(parser)
+
+    def take_action(self, args: argparse.Namespace) -> _Table:
+        place = _locate(args)
+        instance, uri = place.instance, _libvirt_uri(args)
+        domain = _domain(instance, hypervisor.read(uri, [instance.uuid]))
+        if domain is None:
+            raise exceptions.Error(
+                f'Instance {instance.uuid} has no current domain at {uri}. '
+                f'Run this on its host ({instance.host or "it has none"}), or '
+                'give --libvirt-uri.'
+            )
+        planner = functools.partial(
+            edits.plan_repair, domain=domain, existing_instances=_policy(args)
+        )
+        return _CHANGE_COLUMNS, _edit(place, planner, args.dry_run)
+
+
+def _add_libvirt_argument(
+    parser: argparse.ArgumentParser, default: str
+) -> None:
+    parser.add_argument(
+        '--libvirt-uri',
+        metavar='URI',
+        help=f'where to read domains (default: {default})',
+    )
+
+
+def _add_policy_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--existing-instances',
+        choices=('safe', 'all', 'none'),
+        help="the compute host's [serials] existing_instances (default: as "
+        'in the configuration)',
+    )
+
+
+def _add_dry_run_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--dry-run', action='store_true', help='show the changes only'
+    )
+
+
+def _setting(args: argparse.Namespace, section: str, name: str) -> Any:
+    config = base.load_config(args)
+    config.register_opt(cfg.StrOpt('connection_uri'), group='libvirt')
+    try:
+        return config[section][name]
+    except (cfg.Error, ValueError) as error:
+        raise exceptions.Error(f'Mend [{section}] {name}: {error}') from None
+
+
+def _policy(args: argparse.Namespace) -> str:
+    return str(
+        args.existing_instances
+        or _setting(args, 'serials', 'existing_instances')
+    )
+
+
+def _libvirt_uri(args: argparse.Namespace) -> str:
+    return str(
+        args.libvirt_uri
+        or _setting(args, 'libvirt', 'connection_uri')
+        or 'qemu:///system'
+    )
+
+
+def _directory(args: argparse.Namespace) -> directory.Directory:
+    # A compute host's nova.conf names no database, so here the two combine.
+    if args.connection is not None:
+        args = copy.copy(args)
+        args.config_file = []
+    return directory.Directory(cells.find(args))
+
+
+def _locate(args: argparse.Namespace) -> directory.Located:
+    uuid = directory.instance_uuid(args.instance)
+    located = _directory(args).locate([uuid])
+    if uuid not in located:
+        raise directory.not_found(uuid)
+    return located[uuid]
+
+
+def _guests_if_asked(
+    args: argparse.Namespace, uuids: Sequence[str]
+) -> dict[str, hypervisor.Guest]:
+    return hypervisor.read(args.libvirt_uri, uuids) if args.libvirt_uri else {}
+
+
+def _domain(
+    instance: instances.Instance, guests: dict[str, hypervisor.Guest]
+) -> domains.Domain | None:
+    guest = guests.get(instance.uuid)
+    return (
+        None if not guest or guest.is_left_behind(instance) else guest.domain
+    )
+
+
+def _edit(
+    place: directory.Located, planner: edits.Planner, dry_run: bool
+) -> list[Sequence[Any]]:
+    uuid = place.instance.uuid
+    try:
+        changes = edits.apply(place, planner, dry_run)
+    except exceptions.Error as error:
+        raise exceptions.Error(f'Instance {uuid}: {error}') from None
+    if not changes:
+        LOG.warning('Instance %s needs no change.', uuid)
+    return [(uuid, *dataclasses.astuple(change)) for change in changes]

@@ -1,0 +1,1 @@
+"""Finding, auditing and mending the disks of instances, without Nova."""

@@ -1,0 +1,160 @@
+"""Adopting and repairing: the two ways that an operator changes a record."""
+
+from collections.abc import Callable
+import dataclasses
+from typing import Literal
+
+import sqlalchemy as sa
+
+from nova_serials import exceptions
+from nova_serials.db import instances
+from nova_serials.db import mappings
+from nova_serials.disks import directory
+from nova_serials.disks import forecast
+from nova_serials.identity import domain as domains
+from nova_serials.identity import record as records
+from nova_serials.identity import serial as serials
+
+# Gives the record to store, or None to leave the instance alone.
+Planner = Callable[[instances.Instance], forecast.Forecast | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    disk: str
+    action: Literal['adopt', 'hold', 'record', 'remove']
+    serial: str | None = None
+
+
+def plan_adoption(
+    instance: instances.Instance,
+    domain: domains.Domain | None,
+    rows_keep_order: bool,
+) -> forecast.Forecast | None:
+    """Plan a record in which no disk is held back.
+
+    :param rows_keep_order: the database returns rows as they were inserted.
+    """
+    stored = records.load(instance.system_metadata)
+    if not stored and not instance.launched:
+        return None
+    if not stored and domain is None:
+        _check_order(instance, rows_keep_order)
+    outlook = forecast.make(instance, stored, domain, 'all')
+    return dataclasses.replace(outlook, record=records.adopt(outlook.record))
+
+
+def _check_order(instance: instances.Instance, rows_keep_order: bool) -> None:
+    """Recording the wrong order would swap disks under the guest."""
+    devices = [
+        (len(bdm.device_name or ''), bdm.device_name or '')
+        for bdm in forecast.local_bdms(instance)
+        if bdm.kind == 'ephemeral'
+    ]
+    if len(devices) > 1 and not (
+        rows_keep_order and devices == sorted(devices)
+    ):
+        raise exceptions.Error(
+            'It has no record yet, and only its domain tells which ephemeral '
+            f'disk is which. Give --libvirt-uri for its host, {instance.host}.'
+        )
+
+
+def plan_repair(
+    instance: instances.Instance,
+    domain: domains.Domain,
+    existing_instances: str,
+) -> forecast.Forecast | None:
+    """Plan a record that agrees with the domain, keeping all that is sound."""
+    values = records.stored_values(instance.system_metadata)
+    salvaged = _salvage(forecast.sound_entries(values), domain)
+    if not values and not salvaged:
+        # The driver has never seen it, and has yet to choose.
+        return None
+    domain = dataclasses.replace(domain, mirror={})
+    return forecast.make(instance, salvaged, domain, existing_instances)
+
+
+def _salvage(stored: records.Record, domain: domains.Domain) -> records.Record:
+    """Trust what the guest sees, then the domain's copy, then the database."""
+    mirror = forecast.sound_entries(domain.mirror)
+    seen = {
+        name: records.Entry(disk.serial)
+        for name, disk in domain.local_disks.items()
+        if disk.serial and disk.serial == serials.canonical(disk.serial)
+    }
+    records.check_distinct(seen)
+    salvaged: records.Record = {}
+    taken = set()
+    for name, entry in (*seen.items(), *mirror.items(), *stored.items()):
+        if name in salvaged or serials.short(entry.serial) in taken:
+            continue
+        taken.add(serials.short(entry.serial))
+        # Of the copies that agree, the database's knows of an adoption.
+        for copy in mirror.get(name), stored.get(name):
+            if copy is not None and copy.serial == entry.serial:
+                entry = copy
+        held = entry.held and name not in seen
+        salvaged[name] = dataclasses.replace(entry, held=held)
+    return salvaged
+
+
+def changes(
+    instance: instances.Instance, outlook: forecast.Forecast | None
+) -> list[Change]:
+    if outlook is None:
+        return []
+    values = records.stored_values(instance.system_metadata)
+    before = forecast.sound_entries(values)
+    found = [
+        Change(name, 'remove')
+        for name in sorted(values.keys() - outlook.record)
+    ]
+    for name, disk in outlook.local_disks.items():
+        entry = outlook.record[name]
+        if entry == before.get(name):
+            continue
+        if entry.held:
+            found.append(Change(name, 'hold', disk.serial))
+        elif disk.state == 'held':
+            found.append(Change(name, 'adopt', disk.serial))
+        else:
+            found.append(Change(name, 'record', disk.serial))
+    return found
+
+
+def apply(
+    located: directory.Located, planner: Planner, dry_run: bool
+) -> list[Change]:
+    """Store a plan, unless it changes nothing or a task is under way."""
+    cell, uuid = located.cell, located.instance.uuid
+    planned = changes(located.instance, planner(_idle(located.instance)))
+    if dry_run or not planned:
+        return planned
+
+    def store(connection: sa.Connection) -> list[Change]:
+        instances.lock(connection, uuid)
+        # A mapping gets the uuid that is about to be its disk's serial.
+        mappings.get_by_instances(cell, [uuid])
+        instance = directory.load(connection, [uuid]).get(uuid)
+        if instance is None:
+            raise directory.not_found(uuid)
+        outlook = planner(_idle(instance))
+        if outlook is not None:
+            items = records.dump(outlook.record)
+            instances.replace_metadata(
+                connection, uuid, records.KEY_PREFIX, items
+            )
+        return changes(instance, outlook)
+
+    return cell.write(store)
+
+
+def _idle(instance: instances.Instance) -> instances.Instance:
+    # The task holds a copy of the metadata, and would save it over ours.
+    if instance.task_state:
+        raise exceptions.Error(
+            f'A task is under way ({instance.task_state}). Try again when it '
+            'has ended.'
+        )
+    return instance

@@ -1,0 +1,198 @@
+"""What the driver would give an instance at its next hard reboot. No I/O.
+
+This feeds rows of the database to the rules that the driver feeds with Nova's
+objects.
+"""
+
+from collections.abc import Mapping
+import contextlib
+import dataclasses
+from typing import Any
+from typing import Literal
+
+from nova_serials.db import instances
+from nova_serials.identity import domain as domains
+from nova_serials.identity import names
+from nova_serials.identity import record as records
+from nova_serials.identity import rules
+from nova_serials.identity import serial as serials
+
+State = Literal[
+    'recorded', 'unrecorded', 'held', 'absent', 'damaged', 'volume'
+]
+
+_BUS_BY_PREFIX = {'vd': 'virtio', 'sd': 'scsi', 'hd': 'ide'}
+
+
+@dataclasses.dataclass(frozen=True)
+class Disk:
+    # Nova's name for a local disk, or the device name of a volume.
+    name: str
+    state: State
+    # None while the mapping, whose uuid it will be, has no uuid.
+    serial: str | None
+    bus: str | None = None
+    tag: str | None = None
+    # udev names a CD-ROM or a passed-through LUN in other ways.
+    is_hard_disk: bool = True
+
+    @property
+    def by_id_path(self) -> str | None:
+        if not (self.serial and self.bus and self.is_hard_disk):
+            return None
+        if self.state in ('held', 'absent'):
+            return None
+        return serials.by_id_path(self.serial, self.bus)
+
+
+@dataclasses.dataclass(frozen=True)
+class Forecast:
+    record: records.Record
+    # One for each entry of the record, so also those that are not plugged in.
+    local_disks: dict[str, Disk]
+
+
+def make(
+    instance: instances.Instance,
+    stored: records.Record,
+    domain: domains.Domain | None,
+    existing_instances: str,
+) -> Forecast:
+    """:raises exceptions.Error: where the driver would fail the reboot."""
+    known = rules.recover(stored, domain)
+    bound = rules.bind(local_bdms(instance), known, domain)
+    present = dict.fromkeys(_names_without_bdms(instance, bound)) | bound
+    by_id = {row.id: row for row in instance.mappings}
+    rows = {name: by_id[bdm.id] for name, bdm in bound.items()}
+    buses = _buses(
+        instance, {name: rows.get(name) for name in present}, domain
+    )
+    held = rules.held_back(buses, known, domain, existing_instances)
+    record = rules.complete(
+        instance.uuid,
+        present,
+        known,
+        [disk.serial for disk in volumes(instance) if disk.serial],
+        held if instance.launched else (),
+    )
+
+    def describe(name: str) -> Disk:
+        entry, row = record[name], rows.get(name)
+        if name not in buses:
+            return Disk(name, 'absent', entry.serial, tag=entry.tag)
+        state: State = 'recorded' if name in stored else 'unrecorded'
+        undecided = name not in known and row is not None and not row.uuid
+        return Disk(
+            name,
+            'held' if entry.held else state,
+            None if undecided else entry.serial,
+            buses[name],
+            (row.tag if row else None) or entry.tag,
+            _is_hard_disk(row),
+        )
+
+    return Forecast(record, {name: describe(name) for name in sorted(record)})
+
+
+def volumes(instance: instances.Instance) -> list[Disk]:
+    return [
+        Disk(
+            _device_name(row) or 'volume',
+            'volume',
+            row.volume_id,
+            _bus(instance, row),
+            row.tag,
+            _is_hard_disk(row),
+        )
+        for row in instance.mappings
+        if _is_volume(row)
+    ]
+
+
+def local_bdms(instance: instances.Instance) -> list[rules.Bdm]:
+    return [
+        rules.Bdm(
+            row.id,
+            kind,
+            serials.canonical(row.uuid),
+            _device_name(row),
+            row.tag,
+        )
+        for row in instance.mappings
+        if (kind := _kind(row))
+    ]
+
+
+def sound_entries(values: Mapping[str, str]) -> records.Record:
+    """Read what can be read of a record. Two entries may share a serial.
+
+    :raises records.NewerRecord: since that is no damage.
+    """
+    sound: records.Record = {}
+    for name, value in values.items():
+        with contextlib.suppress(records.DamagedRecord):
+            sound |= records.parse({name: value})
+    return sound
+
+
+def _kind(row: Any) -> rules.Kind | None:
+    if row.no_device or row.destination_type != 'local':
+        return None
+    if row.source_type == 'blank':
+        return 'swap' if row.guest_format == 'swap' else 'ephemeral'
+    return 'root' if row.source_type == 'image' else None
+
+
+def _is_volume(row: Any) -> bool:
+    return row.destination_type == 'volume' and not row.no_device
+
+
+def _is_hard_disk(row: Any) -> bool:
+    return row is None or row.device_type in (None, 'disk')
+
+
+def _device_name(row: Any) -> str | None:
+    name = row.device_name
+    return f'/dev/{name.removeprefix("/dev/")}' if name else None
+
+
+def _names_without_bdms(
+    instance: instances.Instance, bound: Mapping[str, rules.Bdm]
+) -> list[str]:
+    made = {
+        names.ROOT: not any(
+            _is_volume(row) and row.boot_index == 0
+            for row in instance.mappings
+        ),
+        names.UNMAPPED_EPHEMERAL: (
+            instance.flavor_has_ephemeral and names.ephemeral(0) not in bound
+        ),
+        names.SWAP: instance.flavor_has_swap,
+        names.RESCUE: instance.vm_state == 'rescued',
+    }
+    return [name for name in made if made[name]]
+
+
+def _buses(
+    instance: instances.Instance,
+    rows: Mapping[str, Any],
+    domain: domains.Domain | None,
+) -> dict[str, str]:
+    seen = domain.local_disks if domain else {}
+    if names.RESCUE in seen:
+        # A legacy rescue moves the root disk to the rescue image's bus.
+        seen = {names.RESCUE: seen[names.RESCUE]}
+    return {
+        name: seen[name].bus if name in seen else _bus(instance, row)
+        for name, row in rows.items()
+    }
+
+
+def _bus(instance: instances.Instance, row: Any) -> str:
+    """Nova saves the bus in a mapping when it first lays the disks out."""
+    device = (row and row.device_name) or instance.root_device_name or ''
+    return (
+        (row and row.disk_bus)
+        or instance.image_bus
+        or _BUS_BY_PREFIX.get(device.removeprefix('/dev/')[:2], 'virtio')
+    )
