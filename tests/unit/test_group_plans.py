@@ -1,0 +1,153 @@
+"""Patterns, plans, layouts and sizes: all that needs no drive."""
+
+import pytest
+
+from nova_serials.cmd import volume
+from nova_serials.groups import api
+from nova_serials.groups import errors
+from nova_serials.groups import extents
+from nova_serials.groups import layout
+from nova_serials.groups import model
+from nova_serials.groups import patterns
+from nova_serials.groups import planner
+from nova_serials.host import sysfs
+
+MIB = model.MIB
+
+
+def disk(name, size=64 * MIB, **facts):
+    return sysfs.Disk(name, size, **facts)
+
+
+@pytest.mark.parametrize(
+    ('pattern', 'taken', 'left'),
+    [
+        ('sd*', ['sda', 'sdab'], ['s', 'nbds', 'vdsd']),
+        ('vd+', ['vda'], ['xvda']),
+        ('loop2+', ['loop2', 'loop22'], ['loop20']),
+        (r'loop\d+', ['loop20'], ['loop2p1']),
+        ('/dev/sd[b-c]', ['sdb'], ['sdba', 'sda']),
+        ('sda|sdb', ['sda', 'sdb'], ['sdaa']),
+        ('sd[[:alpha:]]', ['sdb'], ['sd1']),
+    ],
+)
+def test_a_pattern_matches_a_whole_name(pattern, taken, left):
+    assert patterns.fault(pattern) is None
+    assert [
+        name
+        for name in taken + left
+        if patterns.matches([pattern], disk(name).aliases)
+    ] == taken
+
+
+def plan(specs, *disks):
+    return planner.plan(specs, disks, [], {d.path: None for d in disks})
+
+
+def test_carinas_looser_match_gets_a_warning():
+    spec = model.GroupSpec('g', 'RAW', ('loop2+',))
+    result = plan([spec], disk('loop2'), disk('loop20'), disk('loop3'))
+    assert [step.group for step in result.steps] == ['g', None, None]
+    (warning,) = result.warnings
+    assert warning.startswith('Carina would match /dev/loop20 with "loop2+"')
+
+
+def test_rotation_tells_groups_apart():
+    specs = [
+        model.GroupSpec('hdd', 'LVM', ('sd*',), rotational=True),
+        model.GroupSpec('ssd', 'LVM', ('sd*',), rotational=False),
+    ]
+    result = plan(specs, disk('sda', rotational=True), disk('sdb'))
+    assert [step.group for step in result.steps] == ['hdd', 'ssd']
+
+
+@pytest.mark.parametrize(
+    'facts',
+    [
+        {'remote': True},
+        {'virtual': True},
+        {'read_only': True},
+        {'holders': ('md0',)},
+        {'slaves': ('sdb',)},
+        {'partitions': ('sda1',)},
+        {'size': 7 * MIB},
+    ],
+)
+def test_an_unfit_disk_is_not_claimed(facts):
+    spec = model.GroupSpec('g', 'RAW', ('sda',))
+    assert plan([spec], disk('sda', **facts)).steps[0].action == 'skip'
+
+
+def test_a_disk_that_was_not_examined_is_not_claimed():
+    spec = model.GroupSpec('g', 'RAW', ('sda',))
+    (step,) = planner.plan([spec], [disk('sda')], [], {}).steps
+    assert step.action == 'skip'
+
+
+def test_remote_and_multipath_disks_are_known_from_sysfs(
+    tmp_path, monkeypatch
+):
+    block = tmp_path / 'block'
+    block.mkdir()
+    monkeypatch.setattr(sysfs, 'BLOCK', str(block))
+    for place, attribute, value in (
+        ('pci0/ata1/host0/block/sda', 'device/wwid', 'naa.1'),
+        ('host3/session1/target3/block/sdb', 'device/wwid', 'naa.2'),
+        ('host4/rport-4:0-1/target4/block/sdc', 'device/wwid', 'naa.2'),
+        ('nvme-subsys0/nvme0n1', 'device/nvme0/transport', 'pcie'),
+        ('nvme-subsys1/nvme1n1', 'device/nvme1/transport', 'tcp'),
+        ('virtual/block/rbd0', 'ro', '0'),
+    ):
+        device = tmp_path / place
+        (device / attribute).parent.mkdir(parents=True)
+        (device / attribute).write_text(value)
+        (device / 'size').write_text('2048')
+        (block / device.name).symlink_to(device)
+    local = [each.name for each in sysfs.disks() if not each.remote]
+    assert local == ['sda', 'nvme0n1']
+    assert sysfs.multipath_members() == {'sdb', 'sdc'}
+
+
+def test_the_hostname_label_is_always_there():
+    groups = api.DiskGroups(None, lock_path='unused')
+    spec = model.GroupSpec('g', 'RAW', ('x',), 'kubernetes.io/hostname')
+    assert groups.applies(spec)
+
+
+def test_the_smallest_volume_shows_in_the_bar():
+    def holding(name, start, size, state):
+        part = extents.Extent('d', start, size)
+        return model.Volume(name, 'g', size, None, (), (part,), state)
+
+    drive = model.Drive('d', '/dev/sda', 1001, (extents.Extent('d', 1, 500),))
+    volumes = (
+        holding('old', 501, 500, 'erasing'),
+        holding('v', 0, 1, 'ready'),
+    )
+    group = model.Group('g', 'RAW', False, (drive,), volumes)
+    assert layout.draw(group, drive) == (
+        f'[a{"." * 19}{"~" * 20}]',
+        ['a=v', '~=old'],
+    )
+
+
+@pytest.mark.parametrize(
+    ('text', 'mib'),
+    [
+        ('100M', 100),
+        ('10G', 10240),
+        ('10GiB', 10240),
+        (' 1.5 gb', 1536),
+        ('1Ti', 1 << 20),
+        ('2097152', 2),
+        ('1025K', 2),
+    ],
+)
+def test_sizes(text, mib):
+    assert volume.parse_size(text) == mib * MIB
+
+
+@pytest.mark.parametrize('text', ['', '10', '-1G', '1,5G', '1e3M', 'G', '1X'])
+def test_bad_sizes(text):
+    with pytest.raises(errors.InvalidRequest):
+        volume.parse_size(text)
