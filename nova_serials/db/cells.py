@@ -70,9 +70,21 @@ class Database:
     @functools.cached_property
     def engine(self) -> sa.Engine:
         """The engine, once the database has answered and proved Nova's."""
-        return self.create_engine()
+        return self._connect()
 
-    def create_engine(self, slow_statements: bool = False) -> sa.Engine:
+    @contextlib.contextmanager
+    def private_engine(
+        self, slow_statements: bool = False
+    ) -> Iterator[sa.Engine]:
+        """Yield an engine whose sessions' settings reach nobody else."""
+        engine = self._connect(slow_statements)
+        try:
+            with self.reporting():
+                yield engine
+        finally:
+            engine.dispose()
+
+    def _connect(self, slow_statements: bool = False) -> sa.Engine:
         try:
             engine = _create_engine(self._settings, slow_statements)
             is_novas = sa.inspect(engine).has_table(self._TELLTALE.name)
@@ -85,6 +97,8 @@ class Database:
                 'nova-serials[postgresql] for postgresql+psycopg2://.'
             ) from None
         except Exception as error:
+            if errors.is_conflict(error):
+                raise self._explain(error) from None
             # Drivers reject a URL's options with any kind of exception.
             raise self.error(
                 f'cannot connect: {errors.reason(error)}. Check the URL, and '
@@ -108,16 +122,16 @@ class Database:
         try:
             yield
         except errors.RAW as error:
-            raise self.error(
-                f'{errors.reason(error)}. {self._advice(error)}'
-            ) from None
+            raise self._explain(error) from None
 
-    def _advice(self, error: Exception) -> str:
-        if errors.is_disconnect(error):
-            return 'Run the command again once the server answers.'
+    def _explain(self, error: Exception) -> errors.DatabaseError:
         if errors.is_conflict(error):
-            return 'Run the command again once other transactions have ended.'
-        return 'Check the account\'s rights and "nova-serials db status".'
+            advice = 'Another transaction is in the way: try again later.'
+        elif errors.is_disconnect(error):
+            advice = 'Try again once the server answers.'
+        else:
+            advice = 'Check the account and "nova-serials db status".'
+        return self.error(f'{errors.reason(error)}. {advice}')
 
     @contextlib.contextmanager
     def reader(self) -> Iterator[sa.Connection]:

@@ -28,6 +28,8 @@ class DiskMapping(base.SerialsObject):
     # Version 1.1: Added uuid
     VERSION = '1.1'
 
+    id: int
+
     # connection_info is left out because it holds storage credentials.
     fields = {
         'id': fields.IntegerField(read_only=True),
@@ -103,7 +105,7 @@ class DiskMapping(base.SerialsObject):
 
 
 @ovo_base.VersionedObjectRegistry.register
-class DiskMappingList(ovo_base.ObjectListBase, base.SerialsObject):
+class DiskMappingList(ovo_base.ObjectListBase, base.SerialsObject):  # type: ignore[type-arg]
     """Mappings in the order of their ids, which is that of their creation."""
 
     # Version 1.0: Initial version

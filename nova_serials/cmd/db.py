@@ -1,0 +1,244 @@
+"""``nova-serials db``: a uuid on every block device mapping."""
+
+import argparse
+from collections.abc import Callable
+from collections.abc import Sequence
+import logging
+from typing import Any
+
+import tqdm
+
+from nova_serials import exceptions
+from nova_serials.cmd import base
+from nova_serials.cmd import cells as cell_arguments
+from nova_serials.cmd import terminal
+from nova_serials.db import cells
+from nova_serials.db import errors
+from nova_serials.db import migration
+from nova_serials.db import pacing
+from nova_serials.db import schema
+
+LOG = logging.getLogger(__name__)
+
+_Listing = tuple[Sequence[str], Sequence[Sequence[Any]]]
+
+# The exit codes of "nova-manage db online_data_migrations".
+_RUN_AGAIN = 1
+_FAILED = 2
+_BAD_MAX_COUNT = 127
+
+
+def _number_up_to(most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f'must be from 1 to {most}')
+        return int(text)
+
+    return number
+
+
+def _report(failures: Sequence[errors.DatabaseError], cell_count: int) -> None:
+    """Log each failure; one that leaves nothing to list ends the command."""
+    if failures and cell_count == 1:
+        raise failures[0]
+    for failure in failures:
+        LOG.error('%s', failure)
+
+
+class Status(base.Lister):
+    """Show each cell's phase, the rows left and the next step."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        cell_arguments.add_arguments(parser)
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> _Listing:
+        rows, failures = [], []
+        for cell in cell_arguments.find(parsed_args):
+            values: tuple[str, int | None, str | None]
+            try:
+                found = schema.status(cell)
+                values = found.phase.value, found.rows_left, found.next_step
+            except errors.DatabaseError as error:
+                failures.append(error)
+                values = 'unreachable', None, None
+            rows.append((cell.name, cell.uuid, *values))
+        _report(failures, len(rows))
+        self.exit_code = 1 if failures else 0
+        return ('cell', 'cell_uuid', 'phase', 'rows_left', 'next_step'), rows
+
+
+class _SchemaCommand(base.Command):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        cell_arguments.add_arguments(parser)
+        parser.add_argument(
+            '--sql',
+            action='store_true',
+            help='print the statements that each cell needs, and run none',
+        )
+        parser.add_argument(
+            '--lock-timeout',
+            type=_number_up_to(3600),
+            default=schema.LOCK_TIMEOUT,
+            metavar='SECONDS',
+            help="how long to wait for a table's lock, while Nova's queries "
+            'wait behind us (default: %(default)s)',
+        )
+        return parser
+
+    def _take(
+        self, step: schema.Step, done: str, args: argparse.Namespace
+    ) -> int:
+        exit_code = 0
+        for cell in cell_arguments.find(args):
+            try:
+                self.app.stdout.write(_take_in(cell, step, done, args))
+            except errors.DatabaseError as error:
+                LOG.error('%s', error)
+                exit_code = 1
+        return exit_code
+
+
+def _take_in(
+    cell: cells.Cell, step: schema.Step, done: str, args: argparse.Namespace
+) -> str:
+    label = terminal.printable(cell.label)
+    if args.sql:
+        script = schema.script(cell, step, args.lock_timeout)
+        return f'-- {label}\n' + (script or '-- Nothing to do.\n')
+    changed = schema.apply(cell, step, args.lock_timeout)
+    return f'{label}: {done if changed else "nothing to do"}.\n'
+
+
+class Expand(_SchemaCommand):
+    """Add the uuid column and its unique constraint where they are missing."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> int:
+        return self._take(schema.EXPAND, 'expanded', parsed_args)
+
+
+class Contract(_SchemaCommand):
+    """Make the uuid column NOT NULL, once every mapping has a uuid."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--undo', action='store_true', help='allow NULL again'
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> int:
+        if parsed_args.undo:
+            return self._take(schema.UNDO_CONTRACT, 'undone', parsed_args)
+        return self._take(schema.CONTRACT, 'contracted', parsed_args)
+
+
+class Migrate(base.Lister):
+    """Give a uuid to every mapping that lacks one, while Nova runs.
+
+    The exit code is nova-manage's: 0 when done, 1 when --max-count was given
+    and rows were migrated, so that more may be left, 2 when a cell failed,
+    and 127 for a bad --max-count.
+    """
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        cell_arguments.add_arguments(parser)
+        parser.add_argument(
+            '--max-count',
+            metavar='ROWS',
+            help='stop after this many rows, in all cells together',
+        )
+        parser.add_argument(
+            '--max-rate',
+            type=_number_up_to(10**9),
+            metavar='ROWS',
+            help='migrate at most this many rows a second',
+        )
+        parser.add_argument(
+            '--dry-run',
+            action='store_true',
+            help='count the rows that would be migrated, and change nothing',
+        )
+        parser.add_argument(
+            '--progress',
+            action=argparse.BooleanOptionalAction,
+            help='show a progress bar (default: on a terminal)',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> _Listing:
+        max_count = _parse_max_count(parsed_args.max_count)
+        try:
+            outcomes = self._migrate(parsed_args, max_count)
+            failures = [each.error for each in outcomes if each.error]
+            _report(failures, len(outcomes))
+        except exceptions.Error as error:
+            # The usual 1 would keep a script that loops on it running.
+            error.exit_code = _FAILED
+            raise
+        if max_count and any(each.migrated for each in outcomes):
+            self.exit_code = _RUN_AGAIN
+        elif failures:
+            self.exit_code = _FAILED
+        if parsed_args.dry_run:
+            return _list(outcomes, 'would_migrate', _plan(outcomes, max_count))
+        counts = [each.migrated for each in outcomes]
+        return _list(outcomes, 'migrated', counts)
+
+    def _migrate(
+        self, args: argparse.Namespace, max_count: int | None
+    ) -> list[migration.Outcome]:
+        found = cell_arguments.find(args)
+        if args.dry_run:
+            return migration.migrate_cells(found, max_count=0)
+        with tqdm.tqdm(
+            file=self.app.stderr,
+            disable=None if args.progress is None else not args.progress,
+            unit=' rows',
+            # Until the first batch there is no total, and perhaps no work.
+            delay=1e-3,
+            mininterval=0.2,
+        ) as bar:
+
+            def advance(rows: int, total: int) -> None:
+                bar.total = total
+                bar.update(rows)
+
+            return migration.migrate_cells(
+                found, max_count, args.max_rate, advance
+            )
+
+
+def _parse_max_count(text: str | None) -> int | None:
+    if text is None:
+        return None
+    try:
+        if int(text) > 0:
+            return int(text)
+    except ValueError:
+        pass
+    error = exceptions.Error('--max-count must be a whole number above 0.')
+    error.exit_code = _BAD_MAX_COUNT
+    raise error
+
+
+def _plan(
+    outcomes: Sequence[migration.Outcome], max_count: int | None
+) -> list[int]:
+    counts: list[int] = []
+    for outcome in outcomes:
+        budget = None if max_count is None else max_count - sum(counts)
+        counts.append(pacing.allowed(outcome.found or 0, budget))
+    return counts
+
+
+def _list(
+    outcomes: Sequence[migration.Outcome], column: str, counts: Sequence[int]
+) -> _Listing:
+    return ('cell', 'cell_uuid', 'found', column, 'failed'), [
+        (each.cell.name, each.cell.uuid, each.found, count, bool(each.error))
+        for each, count in zip(outcomes, counts, strict=True)
+    ]
