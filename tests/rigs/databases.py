@@ -165,11 +165,11 @@ def mariadb(*options, durable=False):
     :param options: more arguments for mariadbd.
     :param durable: sync commits to disk, as a production server does.
     """
-    with _directory() as directory:
+    with _directory() as directory, _data_directory(durable) as data:
         server = MariaDB(directory)
         common = [
             '--no-defaults',
-            f'--datadir={directory}/data',
+            f'--datadir={data}',
             f'--tmpdir={directory}',
             *(['--user=root'] if os.geteuid() == 0 else []),
         ]
@@ -209,7 +209,7 @@ def mariadb(*options, durable=False):
 @contextlib.contextmanager
 def postgresql(*options, durable=False):
     """Run a PostgreSQL server; the arguments are those of ``mariadb``."""
-    with _directory() as directory:
+    with _directory() as directory, _data_directory(durable) as data:
         server = PostgreSQL(directory)
         (directory / 'password').write_text(PASSWORD)
         account = {'cwd': directory}
@@ -217,11 +217,11 @@ def postgresql(*options, durable=False):
             # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam('nobody')
             account.update(user=nobody.pw_uid, group=nobody.pw_gid)
-            for path in directory, directory / 'password':
+            for path in directory, data, directory / 'password':
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
         install = [
             _program('initdb', 'postgresql'),
-            f'--pgdata={directory}/data',
+            f'--pgdata={data}',
             f'--username={USER}',
             f'--pwfile={directory}/password',
             '--auth=md5',
@@ -232,7 +232,7 @@ def postgresql(*options, durable=False):
         _run(install, **account)
         command = [
             _program('postgres', 'postgresql'),
-            *('-D', directory / 'data', '-k', directory, '-p', '5432'),
+            *('-D', data, '-k', directory, '-p', '5432'),
             '--listen_addresses=',
             f'--fsync={"on" if durable else "off"}',
             *options,
@@ -244,15 +244,23 @@ def postgresql(*options, durable=False):
 @contextlib.contextmanager
 def sqlite():
     """Offer SQLite files through the interface of the servers."""
-    with _directory() as directory:
+    with _data_directory(durable=False) as directory:
         yield SQLite(directory)
 
 
 @contextlib.contextmanager
-def _directory():
+def _directory(parent=None):
     # Not pytest's tmp_path: a socket's path holds about 100 bytes.
-    with tempfile.TemporaryDirectory(prefix='nova-serials-db-') as name:
+    with tempfile.TemporaryDirectory(
+        prefix='nova-serials-db-', dir=parent
+    ) as name:
         yield pathlib.Path(name)
+
+
+def _data_directory(durable):
+    # Making and removing thousands of files on a disk is most of a test run.
+    roomy = shutil.disk_usage('/dev/shm').free > 4 * 2**30
+    return _directory('/dev/shm' if roomy and not durable else None)
 
 
 def _program(name, package):
