@@ -623,6 +623,8 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     run = {'list': _list, 'resolve': _resolve, 'link': _link}
     try:
         return run[args.command](args)
+    except BrokenPipeError:
+        pass
     except PermissionError as error:
         _warn(f'{error}. Run this as root.')
     except (Error, OSError) as error:
