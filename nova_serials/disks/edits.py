@@ -40,7 +40,8 @@ def plan_adoption(
         return None
     if not stored and domain is None:
         _check_order(instance, rows_keep_order)
-    outlook = forecast.make(instance, stored, domain, 'all')
+    # The disks keep their state, which tells ``changes`` what was held.
+    outlook = forecast.make(instance, stored, domain, 'none')
     return dataclasses.replace(outlook, record=records.adopt(outlook.record))
 
 
