@@ -35,6 +35,7 @@ def start_nova(short_tmp_path):
         ('sata', 'flat', [ROOT, DATA, LOGS, SWAP]),
         # The config drive takes the fourth of IDE's four places.
         ('ide', 'qcow2', [ROOT, DATA, SWAP]),
+        # Slow, over USB 1.1: syslinux stalls on q35's xHCI controller.
         ('usb', 'qcow2', [ROOT, DATA, LOGS, SWAP]),
     ],
     ids=['virtio', 'sata', 'ide', 'usb'],

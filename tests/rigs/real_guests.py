@@ -36,11 +36,6 @@ _POISONS = (
     'PrivsepNoHelperFixture',
     'SysFsPoisonFixture',
 )
-_BUS_NEEDS = {
-    'scsi': {'hw_scsi_model': 'virtio-scsi'},
-    # The older machine has only USB 1.1, and takes thrice as long to boot.
-    'usb': {'hw_machine_type': 'q35'},
-}
 
 
 @dataclasses.dataclass
@@ -193,6 +188,9 @@ class Cloud:
         return self.api.post_server_action(server.id, action)['output']
 
     def _create_image(self, bus):
+        properties = {'hw_disk_bus': bus}
+        if bus == 'scsi':
+            properties['hw_scsi_model'] = 'virtio-scsi'
         metadata = {
             'id': str(uuid.uuid4()),
             'name': 'tiny-guest',
@@ -201,7 +199,7 @@ class Cloud:
             'size': self._image.stat().st_size,
             'min_disk': 0,
             'min_ram': 0,
-            'properties': {'hw_disk_bus': bus, **_BUS_NEEDS.get(bus, {})},
+            'properties': properties,
         }
         with self._image.open('rb') as data:
             return self._glance.create(None, metadata, data)['id']
