@@ -1,0 +1,281 @@
+"""The ``replica`` commands."""
+
+import argparse
+from collections.abc import Sequence
+import datetime
+import json
+import logging
+import signal
+import threading
+import time
+from typing import Any
+
+import tqdm
+import yaml
+
+from nova_serials import exceptions
+from nova_serials.cmd import base
+from nova_serials.cmd import group
+from nova_serials.cmd import terminal
+from nova_serials.replicas import api
+from nova_serials.replicas import manifest
+from nova_serials.replicas import model
+
+LOG = logging.getLogger(__name__)
+
+_REPLICA_HELP = "the replica's id, or the path of its disk"
+
+
+def open_sets(args: argparse.Namespace) -> api.ReplicaSets:
+    groups = group.open_groups(args)
+    return api.ReplicaSets.from_config(base.load_config(args), groups)
+
+
+def _timestamp(event: model.Event) -> str:
+    moment = datetime.datetime.fromtimestamp(event.time, datetime.timezone.utc)
+    return moment.isoformat(timespec='milliseconds').replace('+00:00', 'Z')
+
+
+class _OnVolume(group.Command):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument('name', help="the mirrored volume's name")
+        return parser
+
+
+class _Listing(group.Lister):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            'name', nargs='?', help='a mirrored volume (default: all)'
+        )
+        return parser
+
+    @staticmethod
+    def chosen(args: argparse.Namespace) -> Sequence[model.ReplicaSet]:
+        sets = open_sets(args)
+        return [sets.get(args.name)] if args.name else sets.sets()
+
+
+def _summary(found: model.ReplicaSet) -> str:
+    lines = [
+        f'{found.name}: {found.status.phase}, with {found.healthy} of '
+        f'{found.spec.desired} replicas healthy'
+    ]
+    for replica in found.status.replicas:
+        where = replica.disk or 'a missing drive'
+        if replica.state == model.REMOVED:
+            lines.append(
+                f'The data of the removed replica on {where} stays until '
+                f'"nova-serials replica delete {found.name} {replica.id}"'
+            )
+        elif replica.state != model.HEALTHY:
+            lines.append(f'Replica {replica.id} on {where} is {replica.state}')
+    return ''.join(f'{terminal.printable(line)}\n' for line in lines)
+
+
+class Show(_OnVolume):
+    """Print a mirrored volume's spec and status, as "apply" reads them."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '-f',
+            '--format',
+            choices=('yaml', 'json'),
+            default='yaml',
+            help='the output format (default: yaml)',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        shown = manifest.dump(open_sets(parsed_args).get(parsed_args.name))
+        if parsed_args.format == 'json':
+            print(json.dumps(shown, indent=2), file=self.app.stdout)
+        else:
+            yaml.safe_dump(shown, self.app.stdout, sort_keys=False)
+
+
+class List(_Listing):
+    """List the replicas, with those that are removed and not yet deleted."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
+        columns = ('volume', 'phase', 'id', 'state', 'progress', 'group')
+        return (*columns, 'disk', 'size'), [
+            (
+                found.name,
+                found.status.phase,
+                replica.id,
+                replica.state,
+                replica.progress,
+                replica.group,
+                replica.disk,
+                group.size_cell(parsed_args, replica.size),
+            )
+            for found in self.chosen(parsed_args)
+            for replica in found.status.replicas
+        ]
+
+
+class Events(_Listing):
+    """List what has happened to mirrored volumes, oldest first."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
+        rows: list[Sequence[Any]] = [
+            (_timestamp(e), found.name, e.type, e.reason, e.count, e.message)
+            for found in self.chosen(parsed_args)
+            for e in found.events
+        ]
+        rows.sort(key=lambda row: row[0])
+        return ('time', 'volume', 'type', 'reason', 'count', 'message'), rows
+
+
+class Apply(group.Command):
+    """Take back the edited output of "replica show"."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument('file', help='YAML or JSON; - is standard input')
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        path = '/dev/stdin' if parsed_args.file == '-' else parsed_args.file
+        name, edit = manifest.load(path)
+        found = open_sets(parsed_args).apply(name, edit)
+        if found.revision == edit.revision:
+            LOG.warning('The spec in %s is unchanged', parsed_args.file)
+        self.app.stdout.write(_summary(found))
+
+
+class Add(_OnVolume):
+    """Add a replica, which counts once it is rebuilt."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--wait', action='store_true', help='wait for the rebuild'
+        )
+        choice = parser.add_mutually_exclusive_group()
+        choice.add_argument(
+            '--drive', help='the disk or drive id to put it on (default: any)'
+        )
+        choice.add_argument(
+            '--cancel',
+            action='store_true',
+            help='instead, give up the replicas that are being added',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        sets = open_sets(parsed_args)
+        if parsed_args.cancel:
+            found = sets.cancel_add(parsed_args.name)
+        else:
+            found = sets.add(parsed_args.name, parsed_args.drive)
+        if parsed_args.wait:
+            found = _rebuilt(sets, found)
+        self.app.stdout.write(_summary(found))
+
+
+def _rebuilt(
+    sets: api.ReplicaSets, found: model.ReplicaSet
+) -> model.ReplicaSet:
+    awaited = set(found.newcomers)
+    layout = 'Rebuilding {percentage:3.0f}% {bar} {remaining} left'
+    with tqdm.tqdm(
+        total=100 * len(awaited), bar_format=layout, disable=None, leave=False
+    ) as bar:
+        while found.device and awaited.intersection(found.newcomers):
+            time.sleep(1)
+            found = sets.get(found.name)
+            replicas = (r for r in found.status.replicas if r.id in awaited)
+            bar.update(sum(r.progress or 0 for r in replicas) - bar.n)
+    if not awaited <= model.ids(found.status.known):
+        raise exceptions.Error(
+            'The rebuild did not finish; see "nova-serials replica events '
+            f'{found.name}"'
+        )
+    return found
+
+
+class Remove(_OnVolume):
+    """Take a replica out of a volume that is in use. Its data stays."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        choice = parser.add_mutually_exclusive_group(required=True)
+        choice.add_argument('replica', nargs='?', help=_REPLICA_HELP)
+        choice.add_argument(
+            '--failed',
+            action='store_true',
+            help='remove every replica that has failed',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        sets = open_sets(parsed_args)
+        if parsed_args.failed:
+            found = sets.remove_failed(parsed_args.name)
+        else:
+            found = sets.remove(parsed_args.name, parsed_args.replica)
+        self.app.stdout.write(_summary(found))
+
+
+class Delete(_OnVolume):
+    """Erase a replica that has been removed, and free its space."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument('replica', help=_REPLICA_HELP)
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        sets = open_sets(parsed_args)
+        sets.delete_replica(parsed_args.name, parsed_args.replica)
+
+
+class Start(group.Command):
+    """Assemble mirrored volumes from their current replicas."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            'name', nargs='?', help='a mirrored volume (default: all)'
+        )
+        parser.add_argument(
+            '--force',
+            action='store_true',
+            help='start from the newest replicas present, giving up for good '
+            'any writes that only missing ones have; also ends a pause',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> int:
+        name, force = parsed_args.name, parsed_args.force
+        if force and not name:
+            raise exceptions.Error('--force can lose writes; name one volume')
+        sets = open_sets(parsed_args)
+        status = 0
+        for each in [name] if name else [found.name for found in sets.sets()]:
+            try:
+                self.app.stdout.write(_summary(sets.activate(each, force)))
+            except exceptions.Error as error:
+                LOG.error('%s', error)
+                status = error.exit_code
+        return status
+
+
+class Watch(group.Command):
+    """Start mirrored volumes, record failures, and finish changes."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        from nova_serials.replicas import watcher
+
+        stop = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+        watcher.Watcher(open_sets(parsed_args).settings, self._print).run(stop)
+
+    def _print(self, name: str, event: model.Event) -> None:
+        words = (_timestamp(event), name, event.type, event.reason)
+        line = terminal.printable(f'{" ".join(words)}: {event.message}')
+        print(line, file=self.app.stdout, flush=True)

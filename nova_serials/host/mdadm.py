@@ -1,0 +1,291 @@
+"""Linux md RAID1: mdadm, the arrays in sysfs, and version 1.2 superblocks."""
+
+from collections.abc import Sequence
+import contextlib
+import dataclasses
+import errno
+import os
+import struct
+import time
+
+from nova_serials.host import process
+from nova_serials.host import sysfs
+
+STATUS = '/proc/mdstat'
+SUPERBLOCK_OFFSET = 4096
+SUPERBLOCK_SIZE = 4096
+
+_PREFIX = 'md_'
+_SECTOR = 512
+_BUSY_SECONDS = 30
+_RUNNING = ('clean', 'active', 'active-idle', 'write-pending', 'broken')
+_READ_ONLY = ('readonly', 'read-auto')
+# In place of the host's mdadm.conf. An array then has a name, not a number
+# that another one may have after a reboot.
+_CONFIG = 'CREATE names=yes\nHOMEHOST nova-serials\n'
+
+_MAGIC = 0xA92B4EFC
+_HEAD = struct.Struct('<III4x16s128xI4x16s16xQ8xII32x')
+_REBUILDING = 0x2
+_FIRST_SPECIAL_ROLE = 0xFF00
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    #: The kernel's name for the device.
+    name: str
+    faulty: bool
+    in_sync: bool
+    #: md has given up on some of its sectors, without failing it.
+    bad_blocks: bool
+    #: False once its drive is gone, which an idle array does not notice.
+    present: bool
+    rebuilding: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    """A running array."""
+
+    name: str
+    size: int
+    slots: int
+    members: tuple[Member, ...]
+    #: A rebuild, a resync or a check runs, so the shape cannot change.
+    syncing: bool
+    writes_held: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Superblock:
+    array_uuid: str
+    device_uuid: str
+    number: int
+    #: Counts the updates, which reach every working member.
+    events: int
+    #: The numbers of the members that were being written to.
+    active: frozenset[int]
+    #: It is not a spare, nor halfway through a rebuild.
+    complete: bool
+
+
+def parse_superblock(block: bytes) -> Superblock | None:
+    fields = _HEAD.unpack_from(block)
+    magic, major, features, array, number, device, events, total, count = (
+        fields
+    )
+    end = _HEAD.size + 2 * count
+    if (magic, major) != (_MAGIC, 1) or end > len(block):
+        return None
+    words = block[:end] + bytes(-end % 4)
+    summed = sum(struct.unpack(f'<{len(words) // 4}I', words)) - total
+    if ((summed & 0xFFFFFFFF) + (summed >> 32)) & 0xFFFFFFFF != total:
+        return None
+    roles = struct.unpack_from(f'<{count}H', block, _HEAD.size)
+    active = frozenset(
+        n for n, role in enumerate(roles) if role < _FIRST_SPECIAL_ROLE
+    )
+    complete = number in active and not features & _REBUILDING
+    return Superblock(
+        array.hex(), device.hex(), number, events, active, complete
+    )
+
+
+def available() -> bool:
+    """Tell whether the kernel has md, after loading it if need be."""
+    if not os.path.exists(STATUS):
+        with contextlib.suppress(process.HostError):
+            process.run(['modprobe', 'raid1'])
+    return os.path.exists(STATUS)
+
+
+def _get(array: str, *attribute: str) -> str:
+    return sysfs.read(sysfs.BLOCK, array, 'md', *attribute)
+
+
+def _number(array: str, attribute: str) -> int:
+    return int(_get(array, attribute).partition(' ')[0] or 0)
+
+
+def _set(array: str, attribute: str, value: object) -> None:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    path = f'{sysfs.BLOCK}/{array}/md/{attribute}'
+    while True:
+        try:
+            with open(path, 'wb', buffering=0) as file:
+                file.write(str(value).encode())
+            return
+        except OSError as error:
+            # md's own thread needs a moment after each change.
+            if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                raise process.HostError(
+                    f'Cannot write {value} to {path}: {error.strerror}; see '
+                    'the kernel log'
+                ) from error
+        time.sleep(0.02)
+
+
+def read(name: str) -> Array | None:
+    """Return an array, if it is running."""
+    # Its attributes are read one by one, and may change meanwhile.
+    before = _read(name)
+    while (array := _read(name)) != before:
+        before = array
+    return array
+
+
+def _read(name: str) -> Array | None:
+    if _get(name, 'array_state') not in _RUNNING + _READ_ONLY:
+        return None
+    entries = sysfs.entries(sysfs.BLOCK, name, 'md')
+    return Array(
+        name,
+        int(sysfs.read(sysfs.BLOCK, name, 'size') or 0) * _SECTOR,
+        _number(name, 'raid_disks'),
+        tuple(_member(name, e) for e in entries if e.startswith('dev-')),
+        _get(name, 'sync_completed') != 'none',
+        _number(name, 'suspend_hi') > 0,
+    )
+
+
+def _member(array: str, entry: str) -> Member:
+    flags = _get(array, entry, 'state').split(',')
+    device = f'{sysfs.BLOCK}/{array}/md/{entry}/block'
+    return Member(
+        entry.removeprefix('dev-'),
+        faulty='faulty' in flags,
+        in_sync='in_sync' in flags and 'faulty' not in flags,
+        bad_blocks=bool(_get(array, entry, 'bad_blocks')),
+        present=_is_present(device, array),
+        rebuilding='spare' in flags and _get(array, entry, 'slot') != 'none',
+    )
+
+
+def _is_present(device: str, holder: str) -> bool:
+    # A drive that came back under its old name has no holder.
+    if not os.path.lexists(f'{device}/holders/{holder}'):
+        return False
+    name = os.path.basename(os.path.realpath(device))
+    slaves = sysfs.entries(device, 'slaves')
+    return all(_is_present(f'{device}/slaves/{s}', name) for s in slaves)
+
+
+def progress(array: str) -> int:
+    """Return how many percent of the present rebuild are done."""
+    done, _, total = _get(array, 'sync_completed').partition(' / ')
+    return 100 * int(done) // int(total) if total.strip('0') else 0
+
+
+def sector_size(name: str) -> int:
+    return int(sysfs.read(sysfs.BLOCK, name, 'queue/logical_block_size') or 0)
+
+
+def kernel_name(device: str) -> str:
+    return sysfs.name_of(os.stat(device).st_rdev)
+
+
+def holding(device: str) -> list[str]:
+    """Return the arrays, running or not, that have taken a device."""
+    try:
+        name = kernel_name(device)
+    except FileNotFoundError:
+        return []
+    holders = sysfs.entries('/sys/class/block', name, 'holders')
+    return [holder for holder in holders if holder.startswith('md')]
+
+
+def _mdadm(*args: str, config: bool = False) -> None:
+    options = ['--config=/proc/self/fd/0'] if config else []
+    # Without udev, mdadm would wait seconds for a link that never comes.
+    process.run(['mdadm', *args, *options], _CONFIG if config else None)
+
+
+def _link(array: str) -> str:
+    return '/dev/md/' + array.removeprefix(_PREFIX)
+
+
+def create(
+    name: str, uuid: str, devices: Sequence[str], size: int, data_offset: int
+) -> None:
+    """Start a new mirror over devices that hold the same bytes."""
+    _mdadm(
+        '--create',
+        _link(name),
+        '--run',
+        '--force',
+        '--level=1',
+        '--metadata=1.2',
+        '--bitmap=internal',
+        '--assume-clean',
+        f'--name={uuid[:16]}',
+        f'--uuid={uuid}',
+        f'--size={size >> 10}K',
+        f'--data-offset={data_offset >> 10}K',
+        f'--raid-devices={len(devices)}',
+        *devices,
+        config=True,
+    )
+
+
+def assemble(name: str, uuid: str, devices: Sequence[str]) -> None:
+    """Start an array from exactly these devices, however few they are."""
+    _mdadm(
+        '--assemble',
+        _link(name),
+        '--run',
+        f'--uuid={uuid}',
+        *devices,
+        config=True,
+    )
+
+
+def make_writable(array: str) -> None:
+    """End the state, Debian's default, in which md rebuilds nothing."""
+    if _get(array, 'array_state') == 'read-auto':
+        _set(array, 'array_state', 'active')
+
+
+def stop(array: str) -> None:
+    """Stop an array, running or half assembled. md refuses an open one."""
+    if sysfs.entries(sysfs.BLOCK, array, 'slaves'):
+        process.settle()
+        _mdadm('--stop', sysfs.node(array))
+
+
+def add(array: str, device: str) -> None:
+    """Add a device that has no superblock, to be rebuilt in full."""
+    _mdadm('--manage', sysfs.node(array), '--add', device)
+
+
+def fail(array: str, member: str) -> None:
+    """Stop using a member. Failing the last one would break the array."""
+    # mdadm cannot name a device whose node is gone.
+    _set(array, f'dev-{member}/state', 'faulty')
+
+
+def remove(array: str, member: str) -> None:
+    """Let go of a failed member."""
+    try:
+        _set(array, f'dev-{member}/state', 'remove')
+    except process.HostError:
+        # udev removes a member whose drive was pulled.
+        if _get(array, f'dev-{member}/state'):
+            raise
+
+
+def set_slots(array: str, slots: int) -> None:
+    _set(array, 'raid_disks', slots)
+
+
+def grow(array: Array, size: int) -> None:
+    """Take in new space, which holds the same bytes on every member."""
+    for member in array.members:
+        # Zero means all that the device has now.
+        _set(array.name, f'dev-{member.name}/size', 0)
+    node = sysfs.node(array.name)
+    _mdadm('--grow', node, f'--size={size >> 10}K', '--assume-clean')
+
+
+def hold_writes(array: str, hold: bool) -> None:
+    """Make every write wait in the kernel, or let them go on."""
+    _set(array, 'suspend_hi', 1 << 62 if hold else 0)

@@ -1,0 +1,165 @@
+"""Finding a set's volumes in the disk groups, and describing the set."""
+
+from collections.abc import Collection
+import dataclasses
+import logging
+
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.groups import model as groups_model
+from nova_serials.groups import survey
+from nova_serials.groups import volumes
+from nova_serials.host import mdadm
+from nova_serials.host import sysfs
+from nova_serials.replicas import keeper
+from nova_serials.replicas import model
+from nova_serials.replicas import status
+from nova_serials.replicas import store
+
+LOG = logging.getLogger(__name__)
+
+
+class Inventory:
+    """The groups as they were when last scanned."""
+
+    def __init__(self, settings: keeper.SetSettings) -> None:
+        self.settings = settings
+        self._groups: tuple[groups_model.Group, ...] | None = None
+
+    def outdate(self) -> None:
+        self._groups = None
+
+    @property
+    def groups(self) -> tuple[groups_model.Group, ...]:
+        if self._groups is None:
+            self._groups = survey.scan(self.settings.groups)
+        return self._groups
+
+    def group(self, name: str) -> groups_model.Group:
+        return survey.select(self.groups, name)
+
+    def all_volumes(self) -> list[groups_model.Volume]:
+        return [volume for group in self.groups for volume in group.volumes]
+
+    def names(self) -> list[str]:
+        owners = (model.owner_of(v.name) for v in self.all_volumes())
+        on_host = store.HostCopies(self.settings.state_path).names()
+        return sorted(on_host.union(filter(None, owners)))
+
+    def volumes(self, name: str) -> dict[str, groups_model.Volume]:
+        """Return the volumes of a set's replicas, by the replicas' ids."""
+        return {
+            model.id_of(volume.name): volume
+            for volume in self.all_volumes()
+            if model.owner_of(volume.name) == name
+            and volume.state != groups_model.FOREIGN
+        }
+
+    def devices(self, name: str) -> dict[str, str]:
+        """Activate the replicas that are present, and return their paths."""
+        devices = {}
+        for replica_id, volume in self.volumes(name).items():
+            if volume.state != groups_model.READY:
+                continue
+            if not volume.device:
+                self.outdate()
+                try:
+                    volume = volumes.activate(
+                        self.settings.groups, volume.name
+                    )
+                except (exceptions.Error, OSError) as error:
+                    LOG.warning('Cannot activate %s: %s', volume.name, error)
+            if volume.device:
+                devices[replica_id] = volume.device
+        return devices
+
+    def headers(self, name: str) -> keeper.Headers:
+        return keeper.read_headers(self.devices(name).values())
+
+    def find(self, name: str) -> keeper.Keeper | None:
+        on_host = store.HostCopies(self.settings.state_path).read(name)
+        record = on_host.record() if on_host else None
+        # A running set's members are enough, and a failed drive may hang.
+        if record is None or not mdadm.read(record.array):
+            record = keeper.newest(on_host, self.headers(name))
+        if record is None:
+            return None
+        found = keeper.Keeper(self.settings, record)
+        found.refresh()
+        return found
+
+    def get(self, name: str) -> keeper.Keeper:
+        found = self.find(name)
+        if found is None:
+            raise not_found(name)
+        return found
+
+    def delete(self, name: str, replica_ids: Collection[str]) -> None:
+        """Erase and free the volumes of those replicas that are present."""
+        for replica_id, volume in self.volumes(name).items():
+            if replica_id in replica_ids:
+                self.outdate()
+                # udev may have made an array of its own from a stale one.
+                for array in mdadm.holding(volume.device or ''):
+                    if not array.startswith(model.ARRAY_PREFIX):
+                        mdadm.stop(array)
+                volumes.delete(self.settings.groups, volume.name, None)
+
+    def describe(self, kept: keeper.Keeper) -> model.ReplicaSet:
+        """Return the record, with all that is not stored."""
+        record = kept.record if kept.array else status.stopped(kept.record)
+        found = self.volumes(record.name)
+        removed = (
+            model.Replica(replica_id, model.REMOVED)
+            for replica_id in sorted(found.keys() - record.states.keys())
+        )
+        replicas = tuple(
+            _described(replica, kept, found.get(replica.id))
+            for replica in (*record.status.replicas, *removed)
+        )
+        running = kept.array and record.status.phase != model.INIT
+        return dataclasses.replace(
+            record.with_status(replicas=replicas),
+            device=sysfs.node(record.array) if running else None,
+            size=kept.array.size if kept.array else record.size,
+        )
+
+
+def not_found(name: str) -> errors.VolumeNotFound:
+    return errors.VolumeNotFound(
+        f'There is no mirrored volume {name}; "nova-serials replica list" '
+        'shows those that there are'
+    )
+
+
+def _described(
+    replica: model.Replica,
+    kept: keeper.Keeper,
+    volume: groups_model.Volume | None,
+) -> model.Replica:
+    replica = dataclasses.replace(
+        replica,
+        volume=model.volume_name(kept.record.name, replica.id),
+        group=volume.group if volume else kept.record.group,
+        progress=_progress(replica, kept),
+    )
+    if volume is None:
+        return replica
+    return dataclasses.replace(
+        replica,
+        drive=next(iter(volume.drives), replica.drive),
+        disk=next(iter(volume.disks), None),
+        size=volume.size,
+    )
+
+
+def _progress(replica: model.Replica, kept: keeper.Keeper) -> int | None:
+    if replica.state in (model.HEALTHY, model.DEGRADED):
+        return 100
+    if replica.state not in (model.PENDING, model.REBUILDING):
+        return None
+    leg = kept.mirror.leg(replica.id) if kept.mirror else None
+    members = kept.array.members if kept.array else ()
+    if leg and any(m.rebuilding and m.name == leg.member for m in members):
+        return mdadm.progress(kept.record.array)
+    return 0

@@ -1,0 +1,53 @@
+"""The operations that need root, each of which crosses privsep as a whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nova_serials.groups import operations
+from nova_serials.host import process
+from nova_serials.replicas import keeper
+from nova_serials.replicas import lifecycle
+from nova_serials.replicas import model
+from nova_serials.replicas import scaling
+
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    lifecycle.activate,
+    lifecycle.create,
+    lifecycle.delete,
+    lifecycle.extend,
+    lifecycle.get,
+    lifecycle.in_use,
+    lifecycle.resume,
+    lifecycle.sets,
+    scaling.add,
+    scaling.apply,
+    scaling.cancel,
+    scaling.delete_replica,
+    scaling.remove,
+    scaling.remove_failed,
+)
+_OPERATIONS = {function.__name__: function for function in _FUNCTIONS}
+_CLASSES = {
+    cls.__name__: cls
+    for cls in (
+        keeper.SetSettings,
+        model.Edit,
+        model.Event,
+        model.Replica,
+        model.ReplicaSet,
+        model.Spec,
+        model.Status,
+    )
+}
+
+
+def run(name: str, *args: Any) -> Any:
+    try:
+        return _OPERATIONS[name](*args)
+    except OSError as error:
+        raise process.HostError(str(error)) from error
+
+
+def decode(value: Any) -> Any:
+    operations._CLASSES.update(_CLASSES)
+    return operations.decode(value)

@@ -1,0 +1,102 @@
+"""Choosing the drives of new replicas, and checking for room."""
+
+from collections.abc import Collection
+from collections.abc import Sequence
+import os
+import uuid
+
+from nova_serials.groups import allocator
+from nova_serials.groups import errors
+from nova_serials.groups import model as groups_model
+from nova_serials.groups import placement
+from nova_serials.host import mdadm
+from nova_serials.replicas import model
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex.upper()
+
+
+def drives_for(
+    group: groups_model.Group,
+    record: model.ReplicaSet,
+    count: int,
+    avoid: Collection[str] = (),
+) -> list[str]:
+    """Return so many distinct drives with room for a replica, or raise."""
+    request = allocator.Request(
+        model.replica_size(record.size), record.exclusive, single_drive=True
+    )
+    chosen: list[str] = []
+    for _ in range(count):
+        try:
+            parts = placement.for_new(group, request, [*avoid, *chosen])
+        except errors.NoSpace as error:
+            raise errors.NoSpace(
+                'Each replica needs a drive of its own, and there is room '
+                f'for {len(chosen)} of {count} new ones: {error}'
+            ) from None
+        chosen.append(parts[0].drive)
+    return chosen
+
+
+def newcomers(
+    group: groups_model.Group,
+    described: model.ReplicaSet,
+    count: int,
+    wanted: str | None,
+) -> list[model.Replica]:
+    """Place new replicas, all on other drives than the present ones."""
+    replicas = described.status.replicas
+    taken = {r.drive for r in replicas if r.state != model.REMOVED}
+    avoid = {
+        drive.id
+        for drive in group.drives
+        if drive.id in taken or _has_larger_sectors(drive, described)
+    }
+    if wanted:
+        avoid |= {d.id for d in group.drives} - {_drive(group, wanted, avoid)}
+    # A drive that a replica was just taken off is the last resort.
+    shunned = avoid.union(r.drive for r in replicas if r.drive)
+    try:
+        drives = drives_for(group, described, count, shunned)
+    except errors.NoSpace:
+        drives = drives_for(group, described, count, avoid)
+    return [model.Replica(new_id(), drive=drive) for drive in drives]
+
+
+def _has_larger_sectors(
+    drive: groups_model.Drive, record: model.ReplicaSet
+) -> bool:
+    """md would take such a drive, and then fail the guest's small writes."""
+    name = os.path.basename(drive.disk or '')
+    return mdadm.sector_size(name) > mdadm.sector_size(record.array)
+
+
+def _drive(
+    group: groups_model.Group, wanted: str, avoid: Collection[str]
+) -> str:
+    for drive in group.drives:
+        if drive.id != wanted and drive.disk != os.path.realpath(wanted):
+            continue
+        if drive.id in avoid:
+            raise errors.InvalidRequest(
+                f'{wanted} has a replica of this volume already, or larger '
+                'sectors than the others; choose another drive'
+            )
+        return drive.id
+    raise errors.InvalidRequest(
+        f'{wanted} is not in group {group.name}; see "nova-serials group show"'
+    )
+
+
+def check_growth(
+    group: groups_model.Group,
+    volumes: Sequence[groups_model.Volume],
+    size: int,
+) -> None:
+    """Raise ``NoSpace``, unless every one of these replicas can grow."""
+    for volume in volumes:
+        more = model.replica_size(size) - volume.size
+        if more > 0:
+            placement.for_growth(group, volume, more)

@@ -1,0 +1,274 @@
+"""Making the drives and the array what a set's record says.
+
+The caller holds the set's change lock. Each intention is in the record before
+the first step towards it, and every step can be repeated.
+"""
+
+import dataclasses
+import time
+
+from nova_serials import exceptions
+from nova_serials.groups import errors as groups_errors
+from nova_serials.groups import volumes
+from nova_serials.host import mdadm
+from nova_serials.host import process
+from nova_serials.replicas import assembly
+from nova_serials.replicas import errors
+from nova_serials.replicas import inventory
+from nova_serials.replicas import keeper
+from nova_serials.replicas import model
+from nova_serials.replicas import rules
+from nova_serials.replicas import status
+from nova_serials.replicas import steps
+from nova_serials.replicas import store
+
+_MAX_STEPS = 50
+_ASSEMBLY_ATTEMPTS = 3
+
+
+def require_md() -> None:
+    if not mdadm.available():
+        raise groups_errors.Unavailable(
+            'This kernel has no md, which replicas need; run "modprobe raid1"'
+        )
+
+
+class Reconciler:
+    def __init__(self, host: inventory.Inventory, kept: keeper.Keeper) -> None:
+        self.host = host
+        self.kept = kept
+        self._groups = host.settings.groups
+
+    @property
+    def record(self) -> model.ReplicaSet:
+        return self.kept.record
+
+    def run(self) -> None:
+        """Do all that can be done now. A stopped set stays stopped."""
+        if self.record.status.phase == model.INIT:
+            self._create()
+        for _ in range(_MAX_STEPS):
+            mirror = self.kept.mirror
+            if mirror is None:
+                return
+            mdadm.make_writable(self.record.array)
+            step = steps.next_step(self.record, mirror)
+            if step is None:
+                self._retire_removed()
+                return
+            self._take(step)
+            self.kept.refresh()
+        raise groups_errors.Unavailable(
+            f'{self.record.array} does not follow its changes; see the '
+            'kernel log'
+        )
+
+    def _take(self, step: steps.Step) -> None:
+        match step:
+            case steps.Evict(member):
+                if self.kept.fail(member):
+                    mdadm.remove(self.record.array, member)
+            case steps.KeepLeaving():
+                self.kept.refresh(
+                    lambda r: status.keep_leaving(r, time.time())
+                )
+            case steps.Grow(size):
+                self._grow(size)
+            case steps.SetSlots(slots):
+                mdadm.set_slots(self.record.array, slots)
+            case steps.Attach(replica_id):
+                self._attach(replica_id)
+
+    def is_settled(self) -> bool:
+        """Tell whether the set runs, and there is nothing to do for it."""
+        mirror = self.kept.mirror
+        return bool(
+            mirror
+            and self.record.status.phase != model.INIT
+            and not steps.next_step(self.record, mirror)
+            and not self._unretired()
+        )
+
+    def _unretired(self) -> list[str]:
+        """Return the removed replicas that md could still recognise."""
+        found = self.host.volumes(self.record.name)
+        removed = (
+            volume.device
+            for replica_id, volume in found.items()
+            if volume.device and replica_id not in self.record.states
+        )
+        return [
+            device
+            for device, header in keeper.read_headers(removed).items()
+            if header.superblock
+            and header.uid == self.record.uid
+            and not mdadm.holding(device)
+        ]
+
+    def _retire_removed(self) -> None:
+        for device in self._unretired():
+            try:
+                store.wipe_superblock(device)
+            except OSError as error:
+                if not store.is_dead(error):
+                    raise
+
+    def _make_volume(
+        self, replica_id: str, avoid: list[str]
+    ) -> tuple[str, str]:
+        """Return the device and the drive of a replica that md never had."""
+        record = self.record
+        self.host.outdate()
+        volume = volumes.create(
+            self._groups,
+            model.volume_name(record.name, replica_id),
+            record.group,
+            model.replica_size(record.size),
+            record.exclusive,
+            True,
+            avoid,
+        )
+        assert volume.device
+        self._stop_others([volume.device])
+        store.wipe_superblock(volume.device)
+        store.write_label(volume.device, record.uid, volume.name)
+        process.settle()
+        return volume.device, volume.drives[0]
+
+    def _attach(self, replica_id: str) -> None:
+        record = self.record
+        (drive,) = (
+            r.drive for r in record.status.replicas if r.id == replica_id
+        )
+        try:
+            others = self.host.group(record.group).drives
+            avoid = [other.id for other in others if other.id != drive]
+            device, _ = self._make_volume(replica_id, avoid)
+            mdadm.add(record.array, device)
+        except (exceptions.Error, OSError) as error:
+            why = str(error)
+            self.kept.refresh(
+                lambda r: status.give_up(r, replica_id, why, time.time())
+            )
+            raise
+        self.kept.refresh(
+            lambda r: (
+                r.with_replica(replica_id, state=model.REBUILDING)
+                if r.states.get(replica_id) == model.PENDING
+                else r
+            )
+        )
+
+    def _grow(self, size: int) -> None:
+        array, mirror = self.kept.array, self.kept.mirror
+        assert array and mirror
+        self.host.outdate()
+        try:
+            for leg in mirror.legs:
+                name = model.volume_name(self.record.name, leg.id or '')
+                if volumes.get(self._groups, name).size < model.replica_size(
+                    size
+                ):
+                    volumes.extend(
+                        self._groups, name, model.replica_size(size)
+                    )
+                else:
+                    volumes.activate(self._groups, name)
+            mdadm.grow(array, size)
+        except (exceptions.Error, OSError) as error:
+            why = f'Cannot extend the volume: {error}'
+            now = mdadm.read(array.name) or array
+            self.kept.refresh(
+                lambda r: rules.refuse(
+                    dataclasses.replace(r, size=now.size), why, time.time()
+                )
+            )
+            raise
+
+    def _create(self) -> None:
+        """Build a set that nobody has had yet, so that it is all zeros."""
+        require_md()
+        record = self.record
+        mdadm.stop(record.array)
+        devices = {}
+        drives: list[str] = []
+        # Those that a killed run made come first: they have their drives.
+        made = self.host.volumes(record.name)
+        for replica_id in sorted(record.states, key=lambda i: i not in made):
+            devices[replica_id], drive = self._make_volume(replica_id, drives)
+            drives.append(drive)
+            record = record.with_replica(
+                replica_id, state=model.HEALTHY, drive=drive
+            )
+        paths = list(devices.values())
+        mdadm.create(
+            record.array, record.uid, paths, record.size, model.HEADER_SIZE
+        )
+        headers = keeper.read_headers(paths)
+        found = _superblocks(headers)
+        if found.keys() != devices.keys():
+            raise process.HostError(
+                f'A drive of {record.name} cannot be read; see the kernel log'
+            )
+        known = tuple((i, assembly.guid_of(b)) for i, b in found.items())
+        record = rules.with_known(record, known).with_event(
+            time.time(), model.NORMAL, 'Created', f'Replicas: {len(known)}'
+        )
+        self.kept.commit(record.with_status(phase=model.HEALTHY), headers)
+        self.kept.refresh()
+
+    def start(self, force: bool = False) -> None:
+        """Assemble the set, unless it is running."""
+        if self.kept.array or self.record.status.phase == model.INIT:
+            return
+        require_md()
+        try:
+            for attempts_left in reversed(range(_ASSEMBLY_ATTEMPTS)):
+                try:
+                    self._assemble(force)
+                    break
+                except process.HostError:
+                    # udev may have been quicker to take a replica.
+                    if not attempts_left:
+                        raise
+        except exceptions.Error as error:
+            event = (time.time(), model.WARNING, 'FailStart', str(error))
+            self.kept.refresh(lambda record: record.with_event(*event))
+            raise
+        self.kept.refresh()
+
+    def _assemble(self, force: bool) -> None:
+        record = self.record
+        devices = self.host.devices(record.name)
+        mdadm.stop(record.array)
+        self._stop_others(list(devices.values()))
+        headers = keeper.read_headers(devices.values())
+        found = _superblocks(headers)
+        try:
+            chosen = assembly.current(record, found)
+        except errors.NotCurrent:
+            if not force:
+                raise
+            chosen = assembly.best(record, found)
+            self.kept.commit(
+                assembly.forced(record, chosen, time.time()),
+                {devices[i]: headers[devices[i]] for i in chosen},
+            )
+            self._stop_others(list(devices.values()))
+        mdadm.assemble(record.array, record.uid, [devices[i] for i in chosen])
+
+    def _stop_others(self, devices: list[str]) -> None:
+        """Stop what udev or an initramfs has made of some of the replicas."""
+        process.settle()
+        for device in devices:
+            for array in mdadm.holding(device):
+                if array != self.record.array:
+                    mdadm.stop(array)
+
+
+def _superblocks(headers: keeper.Headers) -> assembly.Found:
+    return {
+        model.id_of(header.volume): header.superblock
+        for header in headers.values()
+        if header.superblock
+    }

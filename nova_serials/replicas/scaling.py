@@ -1,0 +1,144 @@
+"""Adding, removing and deleting replicas. Needs root."""
+
+from collections.abc import Iterator
+import contextlib
+import os
+import time
+
+from nova_serials import exceptions
+from nova_serials.groups import errors as groups_errors
+from nova_serials.replicas import errors
+from nova_serials.replicas import keeper
+from nova_serials.replicas import lifecycle
+from nova_serials.replicas import model
+from nova_serials.replicas import placing
+from nova_serials.replicas import reconciler
+from nova_serials.replicas import rules
+from nova_serials.replicas import status
+
+
+@contextlib.contextmanager
+def _editing(
+    settings: keeper.SetSettings, name: str
+) -> Iterator[reconciler.Reconciler]:
+    """Yield a running set, and record a refusal as an event."""
+    with lifecycle.opened(settings, name) as work:
+        try:
+            work.start()
+            lifecycle.roll_forward(work)
+            yield work
+        except exceptions.Error as error:
+            why = str(error)
+            # The reconciler reports what it had to undo by itself.
+            if not _reported(work.record, why):
+                work.kept.refresh(lambda r: rules.refuse(r, why, time.time()))
+            raise
+
+
+def _reported(record: model.ReplicaSet, why: str) -> bool:
+    return any(e.message.endswith(f': {why}') for e in record.events[-1:])
+
+
+def _apply(
+    work: reconciler.Reconciler, edit: model.Edit, drive: str | None = None
+) -> model.ReplicaSet:
+    rules.check(work.record, edit)
+    more = edit.spec.desired - work.record.spec.desired
+    dropped = model.ids(work.record.spec.known) - model.ids(edit.spec.known)
+    newcomers = []
+    if more > 0:
+        group = work.host.group(work.record.group)
+        described = work.host.describe(work.kept)
+        newcomers = placing.newcomers(group, described, more, drive)
+    # Checked again, in the one step that saves it.
+    work.kept.refresh(lambda r: rules.accept(r, edit, newcomers, time.time()))
+    work.run()
+    if dropped & work.record.states.keys():
+        raise errors.Refused(
+            'A remaining replica failed meanwhile, so none was removed; see '
+            f'"nova-serials replica show {work.record.name}"'
+        )
+    return work.host.describe(work.kept)
+
+
+def apply(
+    settings: keeper.SetSettings, name: str, edit: model.Edit
+) -> model.ReplicaSet:
+    with _editing(settings, name) as work:
+        return _apply(work, edit)
+
+
+def add(
+    settings: keeper.SetSettings, name: str, drive: str | None
+) -> model.ReplicaSet:
+    with _editing(settings, name) as work:
+        return _apply(work, rules.addition(work.record), drive)
+
+
+def remove(
+    settings: keeper.SetSettings, name: str, replica: str
+) -> model.ReplicaSet:
+    with _editing(settings, name) as work:
+        replica_id = _resolve(work, replica, removed=False)
+        return _apply(work, rules.removal(work.record, replica_id))
+
+
+def remove_failed(settings: keeper.SetSettings, name: str) -> model.ReplicaSet:
+    with _editing(settings, name) as work:
+        work.kept.refresh(lambda r: rules.drop_failed(r, time.time()))
+        work.run()
+        return work.host.describe(work.kept)
+
+
+def cancel(settings: keeper.SetSettings, name: str) -> model.ReplicaSet:
+    """Give up the newcomers that are not rebuilt yet."""
+
+    def give_up(record: model.ReplicaSet) -> model.ReplicaSet:
+        if not record.newcomers:
+            raise errors.Refused(f'No scale-up of {name} is under way')
+        if not {model.HEALTHY, model.DEGRADED} & set(record.states.values()):
+            raise errors.Refused(
+                f'No other replica of {name} can be read; check the drives'
+            )
+        for newcomer in record.newcomers:
+            record = status.give_up(record, newcomer, 'cancelled', time.time())
+        return record
+
+    with _editing(settings, name) as work:
+        work.kept.refresh(give_up)
+        work.run()
+        return work.host.describe(work.kept)
+
+
+def delete_replica(
+    settings: keeper.SetSettings, name: str, replica: str
+) -> None:
+    with _editing(settings, name) as work:
+        replica_id = _resolve(work, replica, removed=True)
+        if replica_id in work.record.states:
+            raise errors.Refused(
+                f'Replica {replica_id} is still known to {name}; run '
+                f'"nova-serials replica remove {name} {replica_id}" first'
+            )
+        if replica_id not in work.host.volumes(name):
+            raise groups_errors.VolumeNotFound(
+                f'No drive that is present has a replica {replica_id[:64]} '
+                f'of {name}; see "nova-serials replica list"'
+            )
+        work.host.delete(name, [replica_id])
+        message = f'Erased replica {replica_id}'
+        work.kept.refresh(
+            lambda r: r.with_event(
+                time.time(), model.NORMAL, 'Deleted', message
+            )
+        )
+
+
+def _resolve(work: reconciler.Reconciler, text: str, removed: bool) -> str:
+    """Return the id of a replica that is named by its id or by its disk."""
+    if not text.startswith('/'):
+        return text.upper()
+    replicas = work.host.describe(work.kept).status.replicas
+    there = [r for r in replicas if r.disk == os.path.realpath(text)]
+    there.sort(key=lambda replica: (replica.state == model.REMOVED) != removed)
+    return there[0].id if there else text

@@ -1,0 +1,203 @@
+"""Where a set's record is kept: on each replica, and in a file of the host.
+
+The first MiB of a replica is out of the guest's reach. md has its start and
+its end, and in between lie a label, written once, and two slots for the
+record. The older slot is overwritten, so a torn write leaves the other.
+
+The host's copy remembers a set whose drives are missing, and a replica that
+was given up while its drive was out.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import mmap
+import os
+import struct
+import zlib
+
+from nova_serials.groups import errors
+from nova_serials.host import blockio
+from nova_serials.host import mdadm
+from nova_serials.replicas import model
+
+_MAGIC = b'nova-replica'
+_FORMAT = 1
+_FRAME = struct.Struct('<12sIII')
+_VERSION = struct.Struct('<QQ')
+_BLOCK = 4096
+_LABEL = 512 << 10
+_SLOT_SIZE = 64 << 10
+_SLOTS = (_LABEL + _BLOCK, _LABEL + _BLOCK + _SLOT_SIZE)
+_SUFFIX = '.record'
+#: What a dead drive answers, as opposed to a host that is short of something.
+_DEAD = {'EIO', 'ENXIO', 'ENODEV', 'ENOENT', 'ENODATA', 'EREMOTEIO'}
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Copy:
+    """A record, which is decoded only if it is the newest."""
+
+    version: tuple[int, int]
+    data: bytes
+
+    @classmethod
+    def of(cls, record: model.ReplicaSet) -> 'Copy':
+        # Versioned objects take long to import, and most hosts have no sets.
+        from nova_serials.replicas import codec
+
+        return cls(record.version, codec.dumps(record))
+
+    def record(self) -> model.ReplicaSet:
+        from nova_serials.replicas import codec
+
+        return codec.loads(self.data)
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    """What the first MiB of a replica holds."""
+
+    uid: str
+    volume: str
+    superblock: mdadm.Superblock | None
+    copy: Copy | None
+    spare_slot: int
+
+
+def _frame(body: bytes) -> bytes:
+    return _FRAME.pack(_MAGIC, _FORMAT, len(body), zlib.crc32(body)) + body
+
+
+def _unframe(data: bytes) -> bytes | None:
+    if len(data) < _FRAME.size:
+        return None
+    magic, version, length, crc = _FRAME.unpack_from(data)
+    body = data[_FRAME.size : _FRAME.size + length]
+    if magic != _MAGIC or zlib.crc32(body) != crc:
+        return None
+    if version > _FORMAT:
+        raise errors.Unavailable(
+            f"A replica set's record is in format {version}; upgrade "
+            'nova-serials'
+        )
+    return body
+
+
+def _pack(copy: Copy) -> bytes:
+    return _frame(_VERSION.pack(*copy.version) + copy.data)
+
+
+def _unpack(data: bytes) -> Copy | None:
+    body = _unframe(data)
+    if not body:
+        return None
+    epoch, generation = _VERSION.unpack_from(body)
+    return Copy((epoch, generation), body[_VERSION.size :])
+
+
+def _read(descriptor: int, offset: int, size: int) -> bytes:
+    # md writes past the page cache, and direct I/O needs aligned memory.
+    with mmap.mmap(-1, size) as buffer:
+        os.preadv(descriptor, [buffer], offset)
+        return bytes(buffer)
+
+
+def _write(device: str, offset: int, data: bytes) -> None:
+    with (
+        blockio.opened(device, os.O_RDWR | os.O_DIRECT) as descriptor,
+        mmap.mmap(-1, len(data) + -len(data) % _BLOCK) as buffer,
+    ):
+        buffer.write(data)
+        if os.pwrite(descriptor, buffer, offset) != len(buffer):
+            raise OSError(errno.EIO, os.strerror(errno.EIO), device)
+        os.fsync(descriptor)
+
+
+def is_dead(error: OSError) -> bool:
+    return errno.errorcode.get(error.errno or 0) in _DEAD
+
+
+def read_header(device: str) -> Header | None:
+    """Return a replica's header, or None if it has none or cannot be read."""
+    try:
+        with blockio.opened(device, os.O_RDONLY | os.O_DIRECT) as descriptor:
+            block = _read(
+                descriptor, mdadm.SUPERBLOCK_OFFSET, mdadm.SUPERBLOCK_SIZE
+            )
+            area = _read(descriptor, _LABEL, _BLOCK + 2 * _SLOT_SIZE)
+    except OSError as error:
+        if is_dead(error):
+            return None
+        raise
+    label = _unframe(area[:_BLOCK])
+    if not label:
+        return None
+    uid, _, volume = label.decode().partition(' ')
+    first, second = (_unpack(area[s - _LABEL :][:_SLOT_SIZE]) for s in _SLOTS)
+    first_is_newer = first and (not second or first.version > second.version)
+    return Header(
+        uid,
+        volume,
+        mdadm.parse_superblock(block),
+        first if first_is_newer else second,
+        _SLOTS[1] if first_is_newer else _SLOTS[0],
+    )
+
+
+def write_label(device: str, uid: str, volume: str) -> None:
+    _write(device, _LABEL, _frame(f'{uid} {volume}'.encode()))
+
+
+def write_copy(device: str, header: Header, copy: Copy) -> None:
+    data = _pack(copy)
+    if len(data) > _SLOT_SIZE:
+        raise errors.NoSpace(f'The record is too large for {device}')
+    _write(device, header.spare_slot, data)
+
+
+def wipe_superblock(device: str) -> None:
+    """Make sure that md never takes a replica again. Its data stays."""
+    _write(device, mdadm.SUPERBLOCK_OFFSET, bytes(mdadm.SUPERBLOCK_SIZE))
+
+
+class HostCopies:
+    def __init__(self, state_path: str) -> None:
+        self._directory = os.path.join(state_path, 'replicas')
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._directory, name + _SUFFIX)
+
+    def names(self) -> set[str]:
+        try:
+            files = os.listdir(self._directory)
+        except FileNotFoundError:
+            return set()
+        return {f.removesuffix(_SUFFIX) for f in files if f.endswith(_SUFFIX)}
+
+    def read(self, name: str) -> Copy | None:
+        try:
+            with open(self._path(name), 'rb') as file:
+                return _unpack(file.read())
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, copy: Copy) -> None:
+        os.makedirs(self._directory, mode=0o700, exist_ok=True)
+        temporary = f'{self._path(name)}.new'
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        with open(os.open(temporary, flags, 0o600), 'wb') as file:
+            file.write(_pack(copy))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, self._path(name))
+        self._sync()
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path(name))
+            self._sync()
+
+    def _sync(self) -> None:
+        with blockio.opened(self._directory) as descriptor:
+            os.fsync(descriptor)

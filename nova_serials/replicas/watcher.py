@@ -1,0 +1,176 @@
+"""``replica watch``: noticing failures, and finishing what is under way."""
+
+import collections
+from collections.abc import Callable
+import itertools
+import logging
+import select
+import threading
+import time
+
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.host import locks
+from nova_serials.host import mdadm
+from nova_serials.host import sysfs
+
+# Imported now, or the first failure would wait for it.
+from nova_serials.replicas import codec  # noqa: F401
+from nova_serials.replicas import inventory
+from nova_serials.replicas import keeper
+from nova_serials.replicas import lifecycle
+from nova_serials.replicas import model
+from nova_serials.replicas import reconciler
+from nova_serials.replicas import store
+
+LOG = logging.getLogger(__name__)
+
+# md wakes us for a failure, but not for a drive pulled from an idle array.
+_TICK_MS = 250
+_SWEEP_SECONDS = 60
+
+
+class _Jobs:
+    """Runs each job in a thread of its own, so a hung drive stops no other.
+
+    A job that is asked for while it runs is run once more afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._requests: collections.Counter[str] = collections.Counter()
+
+    def request(self, what: str, job: Callable[[], None]) -> None:
+        with self._lock:
+            self._requests[what] += 1
+            if self._requests[what] > 1:
+                return
+        threading.Thread(
+            target=self._run, args=(what, job), daemon=True
+        ).start()
+
+    def _run(self, what: str, job: Callable[[], None]) -> None:
+        while True:
+            with self._lock:
+                served = self._requests[what]
+            try:
+                job()
+            except (exceptions.Error, OSError) as error:
+                LOG.warning('Cannot %s: %s', what, error)
+            except Exception:
+                LOG.exception('Cannot %s', what)
+            with self._lock:
+                if self._requests[what] == served:
+                    del self._requests[what]
+                    return
+
+
+def arrays_in(mdstat: str) -> dict[str, str]:
+    """Return what /proc/mdstat says of each of our arrays, less progress."""
+    lines = mdstat.splitlines()
+    return {
+        line.split()[0]: line + following
+        for line, following in itertools.pairwise(lines)
+        if line.startswith(model.ARRAY_PREFIX)
+    }
+
+
+class Watcher:
+    def __init__(
+        self,
+        settings: Callable[[], keeper.SetSettings],
+        report: Callable[[str, model.Event], None],
+    ) -> None:
+        self._read_settings = settings
+        self._settings = settings()
+        self._report = report
+        self._host = store.HostCopies(self._settings.state_path)
+        self._jobs = _Jobs()
+        self._names: dict[str, str] = {}
+        self._started: set[str] = set()
+        self._since = time.time()
+        self._reported: dict[str, float] = {}
+        self._reporting = threading.Lock()
+
+    def run(self, stop: threading.Event) -> None:
+        reconciler.require_md()
+        arrays: dict[str, str] = {}
+        disks: tuple[str, ...] = ()
+        next_sweep = 0.0
+        with open(mdadm.STATUS, 'rb', buffering=0) as mdstat:
+            poller = select.poll()
+            poller.register(mdstat, select.POLLPRI)
+            while not stop.is_set():
+                mdstat.seek(0)
+                before, arrays = arrays, arrays_in(mdstat.read().decode())
+                had, disks = disks, sysfs.entries(sysfs.BLOCK)
+                pulled = any(
+                    not name.startswith(('md', 'dm-'))
+                    for name in set(had) - set(disks)
+                )
+                for array, state in arrays.items():
+                    if pulled or before.get(array) != state:
+                        self._changed(array)
+                if time.monotonic() >= next_sweep:
+                    next_sweep = time.monotonic() + _SWEEP_SECONDS
+                    self._jobs.request('look for sets', self._sweep)
+                poller.poll(_TICK_MS)
+
+    def _changed(self, array: str) -> None:
+        self._jobs.request(f'look at {array}', lambda: self._notice(array))
+
+    def _notice(self, array: str) -> None:
+        """Record what has happened, without waiting for a scan or a change."""
+        running = mdadm.read(array)
+        if running is None:
+            return
+        headers = keeper.member_headers(running)
+        for header in headers.values():
+            self._names[array] = model.owner_of(header.volume) or ''
+        name = self._names.get(array)
+        record = name and keeper.newest(self._host.read(name), headers)
+        if name and record:
+            kept = keeper.Keeper(self._settings, record)
+            kept.refresh()
+            self._tell(kept.record)
+            self._started.add(name)
+            self._jobs.request(f'update {name}', lambda: self._update(name))
+
+    def _update(self, name: str) -> None:
+        try:
+            with lifecycle.opened(self._settings, name) as work:
+                work.run()
+                self._tell(work.record)
+        except errors.VolumeNotFound:
+            self._started.discard(name)
+
+    def _sweep(self) -> None:
+        self._settings = self._read_settings()
+        host = inventory.Inventory(self._settings)
+        for name in host.names():
+            try:
+                self._visit(host, name)
+            except (locks.Held, errors.VolumeNotFound):
+                continue
+            except (exceptions.Error, OSError) as error:
+                LOG.warning('%s: %s', name, error)
+
+    def _visit(self, host: inventory.Inventory, name: str) -> None:
+        kept = host.get(name)
+        self._tell(kept.record)
+        if reconciler.Reconciler(host, kept).is_settled():
+            return
+        with lifecycle.opened(self._settings, name, timeout=0) as work:
+            # One that was running has been stopped on purpose.
+            if name not in self._started:
+                work.start()
+            work.run()
+            self._tell(work.record)
+
+    def _tell(self, record: model.ReplicaSet) -> None:
+        with self._reporting:
+            since = self._reported.get(record.name, self._since)
+            for event in record.events:
+                if event.time > since:
+                    self._report(record.name, event)
+                    self._reported[record.name] = event.time
