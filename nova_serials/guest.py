@@ -395,6 +395,13 @@ def plan_links(
 # Making links
 
 
+def _is_device_link(path: bytes) -> bool:
+    """Tell our links, and udev's copies of them, from a user's files."""
+    with contextlib.suppress(OSError):
+        return os.readlink(path).startswith((b'/dev/', b'../../'))
+    return False
+
+
 def write_links(directory: str, links: Dict[str, str]) -> None:
     # Bytes, because Python 3.6 in the C locale takes file names for ASCII.
     base = os.fsencode(directory)
@@ -402,17 +409,20 @@ def write_links(directory: str, links: Dict[str, str]) -> None:
     os.makedirs(base, exist_ok=True)
     for name in set(os.listdir(base)) - set(wanted):
         path = os.path.join(base, name)
-        if os.path.islink(path) and not name.startswith(b'.'):
+        if _is_device_link(path) and not name.startswith(b'.'):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
     draft = os.path.join(base, b'.new%d' % os.getpid())
     for name, target in wanted.items():
         path = os.path.join(base, name)
-        if os.path.realpath(path) != target:
-            # udev removes the directory along with its last link.
-            os.makedirs(base, exist_ok=True)
-            os.symlink(target, draft)
-            os.replace(draft, path)
+        if os.path.realpath(path) == target:
+            continue
+        if not _is_device_link(path) and os.path.lexists(path):
+            raise Error(f'{os.fsdecode(path)} is in the way: remove it.')
+        # udev removes the directory along with its last link.
+        os.makedirs(base, exist_ok=True)
+        os.symlink(target, draft)
+        os.replace(draft, path)
 
 
 def _udev_knows(kernel_name: str, prefix: str) -> Set[str]:

@@ -203,10 +203,13 @@ def test_link_follows_the_metadata_and_spares_other_files(vm):
     }
 
     vm.describe(disk(B, 'data'))
-    (vm.links / 'notes').touch()
+    (vm.links / 'notes').symlink_to('mine')
     assert vm.run('link') == (0, '', '')
-    (vm.links / 'notes').unlink()
-    assert vm.linked == {'data': '/dev/vdb'}
+    assert vm.linked == {'data': '/dev/vdb', 'notes': 'mine'}
+
+    vm.describe(disk(B, 'notes'))
+    assert 'in the way' in vm.refuses('link')
+    assert vm.linked == {'notes': 'mine'}
 
 
 def test_one_bad_tag_fails_link_and_the_rest_are_made(vm):
