@@ -153,15 +153,20 @@ class Libvirtd:
             lines = (f'{k} = {_conf_value(v)}\n' for k, v in settings.items())
             (etc / name).write_text(''.join(lines))
 
+    def _daemon(self, name):
+        # The default pid file is in /run itself, which is not private.
+        pid_file = self.directory / f'run/{name}.pid'
+        return [kernel_package.which(name), f'--pid-file={pid_file}']
+
     def _command(self):
         kernel_package.which('qemu-system-x86_64')
-        libvirtd = [kernel_package.which('libvirtd')]
+        libvirtd = self._daemon('libvirtd')
         if self._settings.get('listen_tcp'):
             libvirtd.append('--listen')
         keeper = [
             *(sys.executable, '-I', _KEEPER),
             *(['--detach'] if self._detach else []),
-            shlex.quote(kernel_package.which('virtlogd')),
+            shlex.join(self._daemon('virtlogd')),
             shlex.join(libvirtd),
         ]
         if not self._system:
