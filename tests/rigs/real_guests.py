@@ -7,9 +7,11 @@ import nova.tests.functional  # isort: skip
 
 import contextlib
 import dataclasses
+import io
 import logging
 import os
 import pathlib
+import subprocess
 import sys
 import time
 import uuid
@@ -191,18 +193,32 @@ class Cloud:
         properties = {'hw_disk_bus': bus}
         if bus == 'scsi':
             properties['hw_scsi_model'] = 'virtio-scsi'
+        if bus == 'usb':
+            # On a busy machine, the BIOS needs minutes to read the kernel
+            # over USB 1.1, so QEMU loads it.
+            properties |= {
+                'kernel_id': self._upload(self._extract('vmlinuz'), 'aki'),
+                'ramdisk_id': self._upload(self._extract('initrd'), 'ari'),
+                'os_command_line': tiny_guest.KERNEL_ARGUMENTS,
+            }
+        return self._upload(self._image.read_bytes(), 'raw', properties)
+
+    def _extract(self, name):
+        mtype = kernel_package.which('mtype')
+        return subprocess.check_output([mtype, '-i', self._image, f'::{name}'])
+
+    def _upload(self, data, disk_format, properties=None):
         metadata = {
             'id': str(uuid.uuid4()),
             'name': 'tiny-guest',
             'container_format': 'bare',
-            'disk_format': 'raw',
-            'size': self._image.stat().st_size,
+            'disk_format': disk_format,
+            'size': len(data),
             'min_disk': 0,
             'min_ram': 0,
-            'properties': properties,
+            'properties': properties or {},
         }
-        with self._image.open('rb') as data:
-            return self._glance.create(None, metadata, data)['id']
+        return self._glance.create(None, metadata, io.BytesIO(data))['id']
 
     def _create_flavor(self, disks, extra_specs):
         def megabytes(kind):

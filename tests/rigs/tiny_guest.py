@@ -34,7 +34,7 @@ _PROGRAMS = (
 _RULES = '/lib/udev/rules.d/60-persistent-storage.rules'
 # Without cdrom_id, udev does not look for the config drive's label.
 _CONFIG_DRIVE_RULE = 'KERNEL=="sr*", ENV{ID_CDROM_MEDIA_TRACK_COUNT_DATA}="1"'
-_KERNEL_ARGUMENTS = (
+KERNEL_ARGUMENTS = (
     'console=ttyS0 quiet no_timer_check mitigations=off cryptomgr.notests '
     'scsi_mod.scan=sync usb_storage.delay_use=0'
 )
@@ -43,7 +43,7 @@ DEFAULT guest
 LABEL guest
   LINUX vmlinuz
   INITRD initrd
-  APPEND {_KERNEL_ARGUMENTS}
+  APPEND {KERNEL_ARGUMENTS}
 """
 _IMAGE_KIB = 40 * 1024
 _REPORT = re.compile(
@@ -166,4 +166,4 @@ def wait_for_report(read_console, seen=(), timeout=300):
                 f'the guest made no new report in {timeout} s; its console '
                 f'ends with {console[-2000:]!r}'
             )
-        time.sleep(0.5)
+        time.sleep(1)
