@@ -6,6 +6,7 @@ import dataclasses
 import errno
 import os
 import struct
+import tempfile
 import time
 
 from nova_serials.host import process
@@ -22,7 +23,7 @@ _RUNNING = ('clean', 'active', 'active-idle', 'write-pending', 'broken')
 _READ_ONLY = ('readonly', 'read-auto')
 # In place of the host's mdadm.conf. An array then has a name, not a number
 # that another one may have after a reboot.
-_CONFIG = 'CREATE names=yes\nHOMEHOST nova-serials\n'
+_CONFIG = 'CREATE names=yes\nHOMEHOST nova-serials'
 
 _MAGIC = 0xA92B4EFC
 _HEAD = struct.Struct('<III4x16s128xI4x16s16xQ8xII32x')
@@ -194,49 +195,47 @@ def holding(device: str) -> list[str]:
     return [holder for holder in holders if holder.startswith('md')]
 
 
-def _mdadm(*args: str, config: bool = False) -> None:
-    options = ['--config=/proc/self/fd/0'] if config else []
+def _mdadm(*args: str) -> None:
     # Without udev, mdadm would wait seconds for a link that never comes.
-    process.run(['mdadm', *args, *options], _CONFIG if config else None)
+    process.run(['mdadm', *args])
 
 
-def _link(array: str) -> str:
-    return '/dev/md/' + array.removeprefix(_PREFIX)
+def _start(mode: str, name: str, *args: str) -> None:
+    # mdadm ignores a configuration that is not a regular file.
+    with tempfile.NamedTemporaryFile('w', suffix='.conf') as config:
+        print(_CONFIG, file=config, flush=True)
+        link = '/dev/md/' + name.removeprefix(_PREFIX)
+        _mdadm(mode, link, f'--config={config.name}', '--run', *args)
+    if read(name) is None:
+        raise process.HostError(
+            f'mdadm did not start {name}; see /proc/mdstat and the kernel log'
+        )
 
 
 def create(
     name: str, uuid: str, devices: Sequence[str], size: int, data_offset: int
 ) -> None:
     """Start a new mirror over devices that hold the same bytes."""
-    _mdadm(
+    _start(
         '--create',
-        _link(name),
-        '--run',
+        name,
         '--force',
         '--level=1',
         '--metadata=1.2',
         '--bitmap=internal',
         '--assume-clean',
-        f'--name={uuid[:16]}',
+        f'--name=set-{uuid[:16]}',
         f'--uuid={uuid}',
         f'--size={size >> 10}K',
         f'--data-offset={data_offset >> 10}K',
         f'--raid-devices={len(devices)}',
         *devices,
-        config=True,
     )
 
 
 def assemble(name: str, uuid: str, devices: Sequence[str]) -> None:
     """Start an array from exactly these devices, however few they are."""
-    _mdadm(
-        '--assemble',
-        _link(name),
-        '--run',
-        f'--uuid={uuid}',
-        *devices,
-        config=True,
-    )
+    _start('--assemble', name, f'--uuid={uuid}', *devices)
 
 
 def make_writable(array: str) -> None:
