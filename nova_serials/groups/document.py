@@ -148,7 +148,8 @@ def _tidy(text: str) -> str:
     lines = [line.rstrip(' \t') for line in re.split(r'\r*\n|\r', text)]
     if text.lstrip().startswith('{'):
         # JSON may be laid out with tabs, and YAML may not.
-        return '\n'.join(lines).replace('\t', ' ')
+        kept = (re.sub(r'^\s*//.*', '', line) for line in lines)
+        return '\n'.join(kept).replace('\t', ' ')
     return '\n'.join(re.sub(r'(?<=[:,-])\t', ' ', line) for line in lines)
 
 
@@ -159,6 +160,8 @@ def parse(text: str, source: str, offset: int = 0) -> list[Value]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         cause = ', '.join(filter(None, (error.context, error.problem)))
+        if r"character '\t'" in cause:
+            cause = 'it has a tab; indent with spaces'
     except yaml.reader.ReaderError as error:
         line = text.count('\n', 0, error.position)
         cause = 'it holds a control character'

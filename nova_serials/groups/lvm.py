@@ -137,7 +137,7 @@ class LvmBackend(backend.Backend):
             'lvcreate',
             vg.devices,
             '--type=linear',
-            '--activate=n',
+            '--activate=y',
             '--zero=n',
             '--wipesignatures=n',
             f'--name={lvmtags.lv_name(vg, blueprint.name)}',

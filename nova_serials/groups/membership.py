@@ -108,7 +108,7 @@ def apply(settings: model.Settings, sweep: bool) -> model.Plan:
                     if volume.state == model.READY and not volume.device:
                         with noting(f'activate volume {volume.name}'):
                             driver.activate(volume)
-    for name in volumes.being_erased(host) if sweep else ():
+    for name in volumes.being_erased(host.groups) if sweep else ():
         with noting(f'finish erasing volume {name}'):
             volumes.finish_abandoned(settings, name)
     return model.Plan(tuple(steps), planned.warnings, tuple(failures))

@@ -147,7 +147,7 @@ def create(
         host.backend_of(group).add(group, blueprint)
         LOG.info('Created volume %s in disk group %s', name, group.name)
 
-    return _allocate(settings, name, decide, commit)
+    return _allocate(settings, name, decide, commit, group_name)
 
 
 def _check_same(
@@ -195,18 +195,36 @@ def extend(settings: model.Settings, name: str, size: int) -> model.Volume:
 
 
 def _allocate(
-    settings: model.Settings, name: str, decide: _Decide, commit: _Commit
+    settings: model.Settings,
+    name: str,
+    decide: _Decide,
+    commit: _Commit,
+    group_name: str | None = None,
 ) -> model.Volume:
     with _name_lock(settings, name):
         try:
             return _try_allocate(settings, name, decide, commit)
         except errors.NoSpace:
             # Only now is it worth waiting for somebody else's erase.
-            with survey.locked(settings, shared=True):
-                others = being_erased(survey.Survey(settings))
-            if not [n for n in others if finish_abandoned(settings, n)]:
+            if not _reclaim(settings, name, group_name):
                 raise
         return _try_allocate(settings, name, decide, commit)
+
+
+def _reclaim(
+    settings: model.Settings, name: str, group_name: str | None
+) -> bool:
+    """Finish the killed erases in a group, by default the volume's own."""
+    with survey.locked(settings, shared=True):
+        host = survey.Survey(settings)
+    group = host.group(group_name) if group_name else _get(host, name)[0]
+    reclaimed = False
+    for other in being_erased([group]):
+        try:
+            reclaimed |= finish_abandoned(settings, other)
+        except (exceptions.Error, OSError) as error:
+            LOG.warning('Cannot finish erasing volume %s: %s', other, error)
+    return reclaimed
 
 
 def _try_allocate(
@@ -299,8 +317,8 @@ def _finish(
             host = survey.Survey(host.settings)
 
 
-def being_erased(host: survey.Survey) -> list[str]:
-    every = (volume for group in host.groups for volume in group.volumes)
+def being_erased(groups: Sequence[model.Group]) -> list[str]:
+    every = (volume for group in groups for volume in group.volumes)
     return sorted({v.name for v in every if v.state == model.ERASING})
 
 

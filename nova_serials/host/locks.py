@@ -15,7 +15,8 @@ import time
 
 from nova_serials.host import process
 
-_POLL_SECONDS = 0.01
+_SHORTEST_NAP = 0.005
+_LONGEST_NAP = 0.25
 
 
 class Held(process.HostError):
@@ -50,12 +51,13 @@ def named(
         start = time.monotonic()
         # A blocking call would stop every green thread, the holder included.
         while not _try(descriptor, name, shared):
-            if timeout is not None and time.monotonic() - start >= timeout:
+            waited = time.monotonic() - start
+            if timeout is not None and waited >= timeout:
                 raise Held(
                     f'Another process has held the lock "{name}" in {path} '
                     f'for {timeout:g} seconds; look for a hung drive'
                 )
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(_SHORTEST_NAP + waited / 10, _LONGEST_NAP))
         with process.inheriting(descriptor):
             yield
     finally:
