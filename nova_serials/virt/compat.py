@@ -1,12 +1,19 @@
 """Everything that depends on Nova's release or on its private parts."""
 
+from collections.abc import Callable
+from collections.abc import Mapping
 import functools
+import importlib
 from importlib import metadata
 import inspect
 from typing import Any
 
+from nova import context
+from nova import utils
+from nova.compute import resource_tracker
 from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import migration
+from oslo_utils import eventletutils
 
 from nova_serials import exceptions
 from nova_serials.virt import domain_xml
@@ -22,6 +29,13 @@ _CALLS = {
     '_create_guest_with_network': '_create_guest',
     'power_on': '_hard_reboot',
     'reboot': '_hard_reboot',
+    'spawn': '_create_image',
+    'finish_migration': '_create_image',
+    'destroy': 'cleanup',
+    'confirm_migration': '_cleanup_resize',
+    'migrate_disk_and_power_off': 'power_off',
+    '_get_instance_disk_info': '_get_instance_disk_info_from_config',
+    'check_can_live_migrate_source': '_is_shared_block_storage',
 }
 
 
@@ -67,6 +81,32 @@ def check_hooks(driver_class: type) -> None:
 def bdm_of(device: Any) -> Any:
     """Return the mapping behind a driver block device, for its id and tag."""
     return device._bdm_obj
+
+
+def offload(function: Callable[..., Any], *args: Any) -> Any:
+    """Make a blocking call without stopping the green threads, if any."""
+    if eventletutils.is_monkey_patched('thread'):
+        return importlib.import_module('eventlet.tpool').execute(
+            function, *args
+        )
+    return function(*args)
+
+
+def publish_stats(driver: Any, stats: Callable[[], Mapping[str, str]]) -> None:
+    """Save the node's stats and inventory ahead of the periodic task."""
+    tracker = driver.virtapi._compute.rt
+
+    @utils.synchronized(  # type: ignore[untyped-decorator,unused-ignore]
+        resource_tracker.COMPUTE_RESOURCE_SEMAPHORE, fair=True
+    )
+    def publish() -> None:
+        # There is no node yet while the service starts.
+        for name, node in tracker.compute_nodes.items():
+            tracker.stats[name].update(stats())
+            node.stats = tracker.stats[name]
+            tracker._update(context.get_admin_context(), node)
+
+    publish()
 
 
 def patch_ceph_live_migration() -> None:

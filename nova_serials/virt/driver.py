@@ -8,6 +8,7 @@ from oslo_log import log as logging
 from nova_serials import conf
 from nova_serials.virt import compat
 from nova_serials.virt import errors
+from nova_serials.virt import group_hooks
 from nova_serials.virt import serial_hooks
 
 CONF = nova.conf.CONF
@@ -16,8 +17,11 @@ LOG = logging.getLogger(__name__)
 conf.register_opts(CONF)
 
 
-class LibvirtDriver(serial_hooks.SerialHooks):
-    """Nova's libvirt driver, with a serial on every local disk."""
+class LibvirtDriver(serial_hooks.SerialHooks, group_hooks.GroupHooks):
+    """Nova's libvirt driver, with serials and disk groups.
+
+    The serials come first: they settle which ephemeral disk is which.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with errors.as_fault():

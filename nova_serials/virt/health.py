@@ -32,6 +32,10 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Finding]:
         yield _loading()
         yield _libvirt_bindings()
     yield _configuration(config)
+    if config.disk_groups.groups_file:
+        from nova_serials.virt import group_health
+
+        yield from (Finding(*each) for each in group_health.examine(config))
 
 
 def _nova() -> Finding:

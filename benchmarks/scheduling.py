@@ -1,0 +1,105 @@
+"""The filter and the weigher beside two of Nova's own, in one run.
+
+    python benchmarks/scheduling.py
+
+Every host has a group of four drives with free extents of its own, so no two
+hosts share an answer. A sample is the CPU time of filtering all hosts and
+weighing all hosts through Nova's handlers. "Cold" empties our cache first, as
+if every host had changed since the last request.
+"""
+
+import random
+import statistics
+import time
+
+from nova import objects
+import nova.conf
+from nova.scheduler import filters as nova_filters
+from nova.scheduler import host_manager
+from nova.scheduler import weights as nova_weights
+from nova.scheduler.filters import num_instances_filter
+from nova.scheduler.weights import ram
+
+from nova_serials.groups import allocator
+from nova_serials.groups import flavors
+from nova_serials.scheduler import filters
+from nova_serials.scheduler import room
+from nova_serials.scheduler import weights
+
+ROUNDS = 7
+GIB = 1 << 30
+BOTH = {'disk_group:root': 'fast', 'disk_group:ephemeral': 'fast'}
+FLAVORS = {
+    'plain': BOTH,
+    'exclusive': BOTH | {flavors.EXCLUSIVE: 'true'},
+    'mirrored': BOTH | {flavors.REPLICAS: '2'},
+}
+
+
+def make_host(number, rng):
+    drives = []
+    for drive in range(4):
+        empty = rng.random() < 0.4
+        free = [2000] if empty else rng.sample(range(1, 400), 3)
+        drives.append(
+            allocator.DriveSpace(
+                str(drive), tuple(gib * GIB for gib in free), empty, 100
+            )
+        )
+    capacity = allocator.Capacity(8000 * GIB, False, tuple(drives))
+    host = host_manager.HostState(f'host{number}', 'node', 'cell')
+    host.free_ram_mb = rng.randrange(1 << 18)
+    host.stats = {room.key('fast'): room.dumps(capacity, 'spreadout')}
+    return host
+
+
+def make_spec(extra_specs):
+    flavor = objects.Flavor(
+        root_gb=40, ephemeral_gb=300, swap=0, extra_specs=extra_specs
+    )
+    return objects.RequestSpec(
+        instance_uuid='6f1c1f0e-3a52-4c0b-9d6e-0123456789ab',
+        flavor=flavor,
+        is_bfv=False,
+        scheduler_hints={},
+    )
+
+
+def sample(host_filter, weigher, hosts, spec):
+    filtering = nova_filters.HostFilterHandler()
+    weighing = nova_weights.HostWeightHandler()
+    start = time.thread_time()
+    passed = filtering.get_filtered_objects([host_filter], hosts, spec)
+    weighing.get_weighed_objects([weigher], hosts, spec)
+    assert passed
+    return time.thread_time() - start
+
+
+def measure(hosts, spec):
+    stock = (num_instances_filter.NumInstancesFilter(), ram.RAMWeigher())
+    ours = (filters.DiskGroupFilter(), weights.DiskGroupWeigher())
+    rounds = []
+    for _ in range(ROUNDS):
+        room._fits.cache_clear()
+        rounds.append(
+            [sample(*pair, hosts, spec) for pair in (stock, ours, ours)]
+        )
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def main():
+    objects.register_all()
+    nova.conf.CONF([], default_config_files=[], default_config_dirs=[])
+    rng = random.Random(0)
+    for count in (1000, 10000):
+        hosts = [make_host(number, rng) for number in range(count)]
+        for name, extra_specs in FLAVORS.items():
+            stock, cold, warm = measure(hosts, make_spec(extra_specs))
+            print(
+                f'{count:5} hosts, {name:9}: stock {stock * 1e3:6.1f} ms, '
+                f'cold {cold / stock:.1f}x, warm {warm / stock:.1f}x'
+            )
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,106 @@
+"""``nova-serials flavor specs``."""
+
+import argparse
+import json
+from typing import Any
+
+import yaml
+
+from nova_serials.cmd import base
+from nova_serials.groups import flavors
+
+# What Nova's API takes for a size.
+_MAX_SIZE = 2**31 - 1
+
+
+def _size(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text[:11]) <= _MAX_SIZE):
+        raise argparse.ArgumentTypeError(
+            f'give a whole number, as for "openstack flavor create", not '
+            f'{text!r}'
+        )
+    return int(text)
+
+
+class Specs(base.Command):
+    """Print a flavor's extra specs, as options of "openstack flavor set"."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--disk',
+            type=_size,
+            required=True,
+            metavar='GB',
+            help="the flavor's root disk",
+        )
+        for option, unit in (('ephemeral', 'GB'), ('swap', 'MB')):
+            parser.add_argument(
+                f'--{option}',
+                type=_size,
+                default=0,
+                metavar=unit,
+                help=f"the flavor's {option} space (default: 0)",
+            )
+        for role in flavors.ROLES:
+            parser.add_argument(
+                f'--{role}-group',
+                metavar='GROUP',
+                help=f'the group for {role} (default: none, as in stock Nova)',
+            )
+        parser.add_argument(
+            '--exclusive',
+            action='store_true',
+            help='give each grouped disk a whole drive of a RAW group',
+        )
+        parser.add_argument(
+            '--replicas',
+            metavar='N',
+            help='mirror each grouped disk on so many drives, 1 to '
+            f'{flavors.MAX_REPLICAS}',
+        )
+        parser.add_argument(
+            '-f',
+            '--format',
+            choices=('options', 'json', 'yaml'),
+            default='options',
+            help='the output format (default: options)',
+        )
+        return parser
+
+    def take_action(self, args: argparse.Namespace) -> None:
+        specs = _wish(args).specs()
+        if args.format == 'json':
+            text = json.dumps(specs, indent=2)
+        elif args.format == 'yaml':
+            text = yaml.safe_dump(specs, sort_keys=False).rstrip()
+        else:
+            text = ' '.join(f'--property {k}={v}' for k, v in specs.items())
+        print(text, file=self.app.stdout)
+
+
+def _wish(args: argparse.Namespace) -> flavors.Wish:
+    asked = {
+        flavors.PREFIX + role: vars(args)[f'{role}_group']
+        for role in flavors.ROLES
+    }
+    asked[flavors.EXCLUSIVE] = str(args.exclusive)
+    asked[flavors.REPLICAS] = args.replicas
+    wish = flavors.parse(
+        {key: value for key, value in asked.items() if value is not None},
+        args.disk,
+        args.ephemeral,
+        args.swap,
+    )
+    if wish is None:
+        raise flavors.InvalidFlavor(
+            'No disk has a group; give --root-group, --ephemeral-group or '
+            '--swap-group'
+        )
+    for role in wish.groups.keys() - {flavors.ROOT}:
+        if not wish.sizes[role]:
+            raise flavors.InvalidFlavor(
+                f'The flavor has no {role} space to put on a group; give its '
+                f'size with --{role}'
+            )
+    return wish

@@ -1,0 +1,56 @@
+"""``nova-serials volume orphans``."""
+
+import argparse
+import os
+from typing import Any
+
+from nova_serials import exceptions
+from nova_serials.cmd import base
+from nova_serials.cmd import group
+from nova_serials.virt import nova_options
+from nova_serials.virt import orphans
+from nova_serials.virt import store as stores
+
+_COLUMNS = ('name', 'group', 'size', 'instance', 'disk', 'state', 'reason')
+
+
+class Orphans(base.Lister):
+    """List the volumes that servers have left on this host."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        base.add_config_arguments(parser)
+        parser.add_argument(
+            '--erase',
+            nargs='+',
+            default=[],
+            metavar='NAME',
+            help='first erase these, which must be in the state "orphan"',
+        )
+        return parser
+
+    def take_action(self, args: argparse.Namespace) -> group.Table:
+        config = base.load_config(args)
+        store = stores.Store(config)
+        if not store.configured:
+            raise exceptions.Error(
+                'This host has no disk groups; pass the --config-file that '
+                'sets [disk_groups] groups_file'
+            )
+        if os.geteuid() != 0:
+            raise exceptions.Error('Reading the drives needs root; use sudo')
+        instances_path = nova_options.instances_path(config)
+        if args.erase:
+            orphans.erase(store, instances_path, args.erase)
+        return _COLUMNS, [
+            (
+                stray.held.name,
+                stray.held.group,
+                group.size_cell(args, stray.held.size),
+                stray.held.owner.instance,
+                stray.held.owner.disk,
+                stray.state,
+                stray.reason,
+            )
+            for stray in orphans.find(store, instances_path)
+        ]

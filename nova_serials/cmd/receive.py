@@ -1,0 +1,41 @@
+"""``nova-serials volume receive``."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from oslo_config import cfg
+from oslo_privsep import priv_context
+
+from nova_serials import exceptions
+from nova_serials.cmd import base
+from nova_serials.virt import nova_options
+from nova_serials.virt import store as stores
+from nova_serials.virt import transfer_stream
+
+
+class Receive(base.Command):
+    """Take in the disks of a server. Another host's nova-compute runs this."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        base.add_config_arguments(parser)
+        return parser
+
+    def take_action(self, args: argparse.Namespace) -> None:
+        if sys.stdin.isatty():
+            raise exceptions.Error(
+                'This command reads disks from nova-compute; to move a '
+                'server, use "openstack server migrate"'
+            )
+        # privsep reads the global configuration.
+        is_root = os.geteuid() == 0
+        config = base.load_config(args, None if is_root else cfg.CONF)
+        if not is_root:
+            priv_context.init(nova_options.root_helper(config))
+        if nova_options.encrypts(config):
+            raise stores.EncryptionWanted()
+        transfer_stream.receive(
+            stores.Store(config), sys.stdin.buffer, sys.stdout.buffer
+        )

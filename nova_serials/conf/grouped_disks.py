@@ -1,0 +1,38 @@
+"""The ``[grouped_disks]`` section."""
+
+from oslo_config import cfg
+
+GROUP = cfg.OptGroup('grouped_disks', title="Instances' disks on disk groups")
+
+OPTS: list[cfg.Opt] = [
+    cfg.StrOpt(
+        'links_path',
+        default='/run/nova-serials-disks',
+        help="""
+The directory of the links by which domains name their grouped disks.
+
+It must be the same on every host, libvirt must see it, and a reboot must empty
+it, since the kernel may then give a device's name to another volume. Only root
+may be able to write to it.
+""",
+    ),
+    cfg.StrOpt(
+        'receive_command',
+        default='nova-serials volume receive',
+        help="""
+What a cold migration or a resize runs on its destination, over SSH.
+
+Give the full path if the command is not on the PATH of Nova's SSH user, and
+add --config-file if the destination's nova.conf is in an unusual place.
+""",
+    ),
+    cfg.FloatOpt(
+        'weight_multiplier',
+        default=1.0,
+        help="""
+How much DiskGroupWeigher counts beside the scheduler's other weighers.
+
+The aggregate property disk_group_weight_multiplier overrides it.
+""",
+    ),
+]

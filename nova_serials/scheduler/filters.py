@@ -1,0 +1,74 @@
+"""The scheduler filter."""
+
+from collections.abc import Iterable
+from collections.abc import Mapping
+import functools
+from typing import Any
+
+from nova.scheduler import filters
+from nova.scheduler import utils
+from oslo_log import log as logging
+
+from nova_serials.groups import flavors
+from nova_serials.scheduler import room
+
+LOG = logging.getLogger(__name__)
+
+
+class DiskGroupFilter(filters.BaseHostFilter):
+    """Passes the hosts on whose drives the flavor's grouped disks fit."""
+
+    def filter_all(
+        self, filter_obj_list: Iterable[Any], spec_obj: Any
+    ) -> Iterable[Any]:
+        if utils.request_is_rebuild(spec_obj):
+            return filter_obj_list
+        needs = functools.cache(functools.partial(room.needs, spec_obj))
+        try:
+            if not needs(1):
+                return filter_obj_list
+        except flavors.InvalidFlavor as error:
+            # A filter cannot tell the user why. The driver will.
+            LOG.warning('%s', error, instance_uuid=spec_obj.instance_uuid)
+            return [host for host in filter_obj_list if _has_groups(host)]
+        return [
+            host
+            for host in filter_obj_list
+            if _fits(host, needs(1 + _chosen_already(host)))
+        ]
+
+    def host_passes(self, host_state: Any, spec_obj: Any) -> bool:
+        return bool(self.filter_all([host_state], spec_obj))
+
+
+def _stats(host: Any) -> Mapping[str, str]:
+    # A host that has not reported yet lacks the attribute.
+    return getattr(host, 'stats', {})
+
+
+def _has_groups(host: Any) -> bool:
+    return any(key.startswith(flavors.PREFIX) for key in _stats(host))
+
+
+def _chosen_already(host: Any) -> int:
+    """Count this request's earlier instances that went to the host."""
+    reported = int(_stats(host).get('num_instances', 0))
+    return max(0, int(host.num_instances) - reported)
+
+
+def _fits(host: Any, needs: Mapping[str, room.Need]) -> bool:
+    stats = _stats(host)
+    for key, need in needs.items():
+        try:
+            if key not in stats or not need.fits(stats[key]):
+                return False
+        except ValueError as error:
+            LOG.warning(
+                'Cannot read %s of host %s (%s); upgrade nova-serials on the '
+                'scheduler.',
+                key,
+                host.host,
+                error,
+            )
+            return False
+    return True

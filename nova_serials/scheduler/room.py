@@ -1,0 +1,120 @@
+"""The room in a host's groups, on its way from the driver to the scheduler.
+
+Each group is one item of the compute node's ``stats``::
+
+    disk_group:fast = 1;<strategy>;<free MiB>;<sure MiB>;<capacity>
+
+Most questions are settled by the two numbers, without parsing the capacity.
+"""
+
+from collections.abc import Iterable
+import functools
+from typing import Any
+
+from nova_serials.groups import allocator
+from nova_serials.groups import flavors
+from nova_serials.replicas import model as replicas
+
+_FORMAT = '1'
+# So many volumes surely fit on a drive that counts towards "sure".
+_SURE_VOLUMES = 16
+
+Requests = tuple[allocator.Request, ...]
+
+
+def key(group: str) -> str:
+    return flavors.PREFIX + group.lower()
+
+
+def dumps(capacity: allocator.Capacity, strategy: str) -> str:
+    roomy = tuple(
+        drive
+        for drive in capacity.drives
+        if drive.slots is None or drive.slots >= _SURE_VOLUMES
+    )
+    sure = allocator.Capacity(0, capacity.pooled, roomy).largest
+    return (
+        f'{_FORMAT};{strategy};{capacity.free // allocator.MIB};'
+        f'{sure // allocator.MIB};{capacity.dumps()}'
+    )
+
+
+def request(
+    size: int, exclusive: bool, replica_count: int | None
+) -> allocator.Request:
+    if not replica_count:
+        return allocator.Request(size, exclusive)
+    return allocator.Request(
+        replicas.replica_size(size), exclusive, replica_count, True
+    )
+
+
+class Need:
+    """What one or more instances ask of one group.
+
+    The methods raise ValueError for a text that they cannot read.
+    """
+
+    def __init__(self, requests: Iterable[allocator.Request]) -> None:
+        # The driver creates the largest first, too.
+        self.requests = tuple(sorted(requests, reverse=True))
+        self._mib = (
+            sum(r.size * r.copies for r in self.requests) // allocator.MIB
+        )
+        self._simple = len(self.requests) <= _SURE_VOLUMES and not any(
+            r.exclusive or r.single_drive for r in self.requests
+        )
+
+    def fits(self, text: str) -> bool:
+        _, free, sure, capacity = _fields(text)
+        if self._mib > int(free):
+            return False
+        if self._simple and self._mib <= int(sure):
+            return True
+        return _fits(capacity, self.requests)
+
+    def score(self, text: str) -> float:
+        """Return 0 to 1, the higher the better by the host's strategy."""
+        strategy, free, _, _ = _fields(text)
+        taken = self._mib / max(int(free), self._mib)
+        return taken if strategy == 'binpack' else 1 - taken
+
+
+def needs(spec: Any, instances: int = 1) -> dict[str, Need]:
+    """Return what a request spec needs of each group, by its key in stats.
+
+    The scheduler is not told how the ephemeral space is split, and takes it
+    for one disk.
+    """
+    wish = wish_of(spec.flavor)
+    if wish is None:
+        return {}
+    from_volume = 'is_bfv' in spec and spec.is_bfv
+    requests: dict[str, list[allocator.Request]] = {}
+    for role, group in wish.groups.items():
+        size = wish.sizes[role] * allocator.MIB
+        if size and not (from_volume and role == flavors.ROOT):
+            requests.setdefault(key(group), []).extend(
+                [request(size, wish.exclusive, wish.replicas)] * instances
+            )
+    return {name: Need(each) for name, each in requests.items()}
+
+
+def wish_of(flavor: Any) -> flavors.Wish | None:
+    if 'extra_specs' not in flavor:
+        return None
+    return flavors.parse(
+        flavor.extra_specs, flavor.root_gb, flavor.ephemeral_gb, flavor.swap
+    )
+
+
+def _fields(text: str) -> list[str]:
+    version, *fields = text.split(';', 4)
+    if version != _FORMAT:
+        raise ValueError(f'format {version!r} is unknown')
+    return fields
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _fits(capacity: str, requests: Requests) -> bool:
+    return allocator.fits(allocator.Capacity.loads(capacity), requests)

@@ -1,0 +1,129 @@
+"""When an instance's volumes are erased.
+
+Nova's ``destroy_disks`` does not settle it. It is false wherever the default
+storage is shared, which volumes never are; and a host may hold both copies of
+a resize.
+"""
+
+from collections.abc import Iterator
+import contextlib
+from typing import Any
+
+from nova.compute import task_states
+import nova.conf
+from oslo_log import log as logging
+
+from nova_serials import exceptions
+from nova_serials.groups import errors as group_errors
+from nova_serials.groups import flavors
+from nova_serials.virt import errors
+from nova_serials.virt import group_disks
+from nova_serials.virt import manifest as manifests
+
+CONF = nova.conf.CONF
+LOG = logging.getLogger(__name__)
+
+
+class Cleanup:
+    def __init__(self, disks: group_disks.GroupedDisks) -> None:
+        self._disks = disks
+        self._host = CONF.host
+        self._rebooting: set[str] = set()
+
+    @contextlib.contextmanager
+    def rebooting(self, instance: Any) -> Iterator[None]:
+        """A hard reboot destroys the domain, in whatever state it finds."""
+        self._rebooting.add(instance.uuid)
+        try:
+            yield
+        finally:
+            self._rebooting.discard(instance.uuid)
+
+    def domain_destroyed(self, instance: Any, destroy_disks: bool) -> None:
+        if instance.uuid in self._rebooting or not self._concerns(instance):
+            return
+        has_left = (
+            instance.host != self._host
+            or instance.task_state == task_states.MIGRATING
+        )
+        if instance.task_state == task_states.RESIZE_REVERTING:
+            with _logged(instance):
+                current, set_aside = _manifests(instance)
+                self._disks.erase(instance, (current - set_aside).__contains__)
+        elif has_left and (destroy_disks or instance.host != self._host):
+            # A failure here would break off a live migration that is past
+            # its point of no return, or stop the service from starting.
+            with _logged(instance):
+                self._erase_all(instance)
+        elif destroy_disks:
+            with errors.as_fault():
+                self._erase_all(instance)
+
+    def move_confirmed(self, instance: Any) -> None:
+        if not self._concerns(instance):
+            return
+        with _logged(instance):
+            if instance.host != self._host:
+                self._erase_all(instance)
+            else:
+                current, set_aside = _manifests(instance)
+                self._disks.erase(
+                    instance,
+                    (set_aside - current).__contains__,
+                    unlink=not current,
+                )
+
+    def files_deleted(self, instance: Any) -> bool:
+        """Erase what a deleted instance left. False has Nova try again."""
+        deleted = 'deleted' in instance and instance.deleted
+        if not (deleted and self._concerns(instance)):
+            return True
+        with _logged(instance):
+            self._erase_all(instance)
+            return True
+        return False
+
+    def _concerns(self, instance: Any) -> bool:
+        """Tell without the drives or the database if there may be volumes."""
+        if _has_manifest(instance):
+            return True
+        return self._disks.store.configured and (
+            'flavor' not in instance
+            or flavors.names_groups(instance.flavor.extra_specs)
+        )
+
+    def _erase_all(self, instance: Any) -> None:
+        if not self._disks.store.configured:
+            raise group_errors.GroupNotFound(
+                "The server's grouped disks cannot be erased; set "
+                '[disk_groups] groups_file again'
+            )
+        self._disks.erase(instance)
+
+
+def _directories(instance: Any) -> tuple[str, str]:
+    directory = group_disks.directory_of(instance)
+    return directory, directory + manifests.SET_ASIDE
+
+
+def _has_manifest(instance: Any) -> bool:
+    return any(map(manifests.exists, _directories(instance)))
+
+
+def _manifests(instance: Any) -> list[set[str]]:
+    return [
+        manifests.volumes(manifests.load(directory))
+        for directory in _directories(instance)
+    ]
+
+
+@contextlib.contextmanager
+def _logged(instance: Any) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.Error as error:
+        LOG.error(
+            'Volumes stay behind; see "nova-serials volume orphans". %s',
+            error,
+            instance=instance,
+        )

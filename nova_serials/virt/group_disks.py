@@ -1,0 +1,312 @@
+"""The life of an instance's grouped disks on this host.
+
+Volumes are made in one place, ``arriving``, under names that are new. All else
+goes by the manifest, so a volume that is missing is never made again.
+"""
+
+from collections.abc import Callable
+from collections.abc import Iterable
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import threading
+from typing import Any
+
+from nova import exception
+import nova.conf
+from nova.virt import driver as virt_driver
+from nova.virt import hardware
+from nova.virt.libvirt import utils as libvirt_utils
+from oslo_log import log as logging
+
+from nova_serials import exceptions
+from nova_serials.groups import errors as group_errors
+from nova_serials.groups import flavors
+from nova_serials.scheduler import room
+from nova_serials.virt import device_access
+from nova_serials.virt import errors
+from nova_serials.virt import group_image
+from nova_serials.virt import layouts
+from nova_serials.virt import manifest as manifests
+from nova_serials.virt import serials
+from nova_serials.virt import store as stores
+
+CONF = nova.conf.CONF
+LOG = logging.getLogger(__name__)
+
+_ELSEWHERE = (
+    group_errors.NoSpace,
+    group_errors.GroupNotFound,
+    group_errors.Unavailable,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arrival:
+    manifest: manifests.Manifest
+    blank: frozenset[str]
+
+
+class GroupedDisks:
+    """:param changed: called whenever the room in a group has changed."""
+
+    def __init__(
+        self, driver: Any, store: stores.Store, changed: Callable[[], None]
+    ) -> None:
+        self._driver = driver
+        self.store = store
+        self.changed = changed
+        self.links_path: str = CONF.grouped_disks.links_path
+        self._arrivals: dict[str, _Arrival] = {}
+        # Or two builds could each get a part of their disks, and both fail.
+        self._allocating = threading.Lock()
+
+    @errors.as_fault()
+    def manifest(self, instance: Any) -> manifests.Manifest:
+        manifest = manifests.load(directory_of(instance))
+        if manifest or not flavors.names_groups(instance.flavor.extra_specs):
+            return manifest
+        return self._recover(instance)
+
+    def _recover(self, instance: Any) -> manifests.Manifest:
+        wish = room.wish_of(instance.flavor)
+        assert wish
+        info = serials.load_block_device_info(instance)
+        wanted = layouts.sizes(wish, mappings_of(self._driver, info))
+        if not wanted:
+            return {}
+        found = {h.name: h.size for h in self.store.held(instance.uuid)}
+        stock = self._driver.image_backend
+        # A driver that knew nothing of groups may have built it.
+        if not found and all(
+            stock.by_name(instance, name).exists() for name in wanted
+        ):
+            return {}
+        manifest = layouts.recovered(instance.uuid, wish, wanted, found)
+        manifests.save(directory_of(instance), manifest)
+        LOG.warning(
+            'Recovered the list of grouped disks from the drives.',
+            instance=instance,
+        )
+        return manifest
+
+    def paths(self, instance: Any, disks: Iterable[str]) -> dict[str, str]:
+        return {
+            name: device_access.link_path(self.links_path, instance.uuid, name)
+            for name in disks
+        }
+
+    @errors.as_fault()
+    def attach(
+        self, instance: Any, manifest: manifests.Manifest
+    ) -> dict[str, tuple[str, int]]:
+        """Link volumes, which must exist; return each device and size."""
+        if not manifest:
+            return {}
+        active = {}
+        for name, disk in manifest.items():
+            try:
+                active[name] = self.store.activate(disk)
+            except group_errors.NotFound as error:
+                raise layouts.MissingDisk(
+                    f'{name} is missing from disk group {disk.group}, and was '
+                    f'not made anew. {error}'
+                ) from error
+        devices = {name: device for name, (device, _) in active.items()}
+        device_access.set_links(self.links_path, instance.uuid, devices)
+        return active
+
+    def attach_for(self, instance: Any, xml: str) -> None:
+        """Link the disks of a domain; a rescue may need only the root."""
+        if self.links_path not in xml:
+            return
+        manifest = self.manifest(instance)
+        paths = self.paths(instance, manifest)
+        self.attach(
+            instance,
+            {
+                name: disk
+                for name, disk in manifest.items()
+                if f'"{paths[name]}"' in xml or f"'{paths[name]}'" in xml
+            },
+        )
+
+    def route(self, instance: Any, disk_mapping: Any) -> None:
+        if manifest := self.manifest(instance):
+            group_image.route(disk_mapping, self.paths(instance, manifest))
+
+    def without_grouped(self, devices: Iterable[Any]) -> list[Any]:
+        return [
+            device
+            for device in devices
+            if not device_access.is_link(
+                self.links_path, getattr(device, 'source_path', None)
+            )
+        ]
+
+    def let_writes_end(self, instance: Any) -> None:
+        """QEMU cannot die while a mirror without quorum holds its write."""
+        try:
+            for disk in manifests.load(directory_of(instance)).values():
+                if disk.replicas:
+                    with contextlib.suppress(group_errors.NotFound):
+                        self.store.mirrors.resume(disk.volume)
+        except exceptions.Error as error:
+            LOG.warning('%s', error, instance=instance)
+
+    def plan(
+        self, instance: Any, image_meta: Any, info: Any
+    ) -> manifests.Manifest:
+        """Lay out new disks, or refuse a flavor that cannot have them."""
+        wish = checked_wish(instance, instance.flavor, image_meta)
+        if wish is None:
+            return {}
+        sizes = layouts.sizes(wish, mappings_of(self._driver, info))
+        return layouts.lay_out(instance.uuid, wish, sizes)
+
+    @errors.as_fault()
+    def check_rebuild(self, instance: Any, image_meta: Any) -> None:
+        """Refuse now what would fail once the old disks are erased."""
+        if wish := checked_wish(instance, instance.flavor, image_meta):
+            self.store.open_groups(
+                group
+                for role, group in wish.groups.items()
+                if wish.sizes[role]
+            )
+
+    @contextlib.contextmanager
+    def building(
+        self, instance: Any, image_meta: Any, info: Any
+    ) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with errors.as_fault(), _as_build_failure(instance):
+                manifest = self.plan(instance, image_meta, info)
+                stack.enter_context(self.arriving(instance, manifest))
+            stack.enter_context(self.expecting(instance, manifest, manifest))
+            yield
+
+    @contextlib.contextmanager
+    def arriving(
+        self, instance: Any, manifest: manifests.Manifest
+    ) -> Iterator[None]:
+        """Make and link blank volumes, which a failure takes away again."""
+        if not manifest:
+            yield
+            return
+        try:
+            with self._allocating:
+                self.store.create(manifest)
+        finally:
+            self.changed()
+        try:
+            self.attach(instance, manifest)
+            yield
+        except BaseException:
+            try:
+                self.erase(instance, manifests.volumes(manifest).__contains__)
+            except exceptions.Error as error:
+                LOG.error('%s', error, instance=instance)
+            raise
+
+    @contextlib.contextmanager
+    def expecting(
+        self, instance: Any, manifest: manifests.Manifest, blank: Iterable[str]
+    ) -> Iterator[None]:
+        """Have ``filling`` use these volumes, and fill the blank ones."""
+        self._arrivals[instance.uuid] = _Arrival(manifest, frozenset(blank))
+        try:
+            yield
+        finally:
+            self._arrivals.pop(instance.uuid, None)
+
+    @contextlib.contextmanager
+    def filling(self, instance: Any, disk_mapping: Any) -> Iterator[None]:
+        arrival = self._arrivals.get(instance.uuid)
+        if arrival is None:
+            yield
+            return
+        paths = self.paths(instance, arrival.manifest)
+        group_image.route(disk_mapping, paths, arrival.blank)
+        yield
+        # Only now, since Nova cleans up a directory only if it has made it.
+        manifests.save(directory_of(instance), arrival.manifest)
+
+    def erase(
+        self,
+        instance: Any,
+        chosen: Callable[[str], bool] = bool,
+        unlink: bool = True,
+    ) -> None:
+        """Erase the instance's volumes on this host, or the chosen ones."""
+        if unlink:
+            # First, or a link could come to lead to another tenant's volume.
+            device_access.set_links(self.links_path, instance.uuid, {})
+        doomed = [h for h in self.store.held(instance.uuid) if chosen(h.name)]
+        failures = []
+        for held in doomed:
+            try:
+                self.store.erase(held.name, held.mirrored)
+            except exceptions.Error as error:
+                failures.append(error)
+        if doomed:
+            self.changed()
+        if failures:
+            raise failures[0]
+        directory = directory_of(instance)
+        # On shared storage the manifest may be another host's by now.
+        with contextlib.suppress(manifests.InvalidManifest):
+            listed = manifests.volumes(manifests.load(directory))
+            if listed & {held.name for held in doomed}:
+                manifests.save(directory, {})
+
+
+def directory_of(instance: Any) -> str:
+    return str(libvirt_utils.get_instance_path(instance))
+
+
+def mappings_of(driver: Any, info: Any) -> layouts.Mappings:
+    swap = virt_driver.block_device_info_get_swap(info)
+    return layouts.Mappings(
+        local_root=not driver._is_booted_from_volume(info),
+        ephemeral_gb=[
+            device['size']
+            for device in virt_driver.block_device_info_get_ephemerals(info)
+        ],
+        swap_mb=swap['swap_size'] if virt_driver.swap_is_usable(swap) else 0,
+    )
+
+
+def checked_wish(
+    instance: Any, flavor: Any, image_meta: Any
+) -> flavors.Wish | None:
+    """Return a flavor's wish, unless it is wrong or this host must refuse."""
+    wish = room.wish_of(flavor)
+    if wish is None:
+        return None
+    wish.check(flavor.extra_specs)
+    if (
+        CONF.ephemeral_storage_encryption.enabled
+        or instance.ephemeral_key_uuid
+        or hardware.get_ephemeral_encryption_constraint(flavor, image_meta)
+    ):
+        raise stores.EncryptionWanted()
+    if CONF.libvirt.virt_type not in ('kvm', 'qemu'):
+        raise flavors.InvalidFlavor(
+            'Disk groups need [libvirt] virt_type kvm or qemu; use a flavor '
+            'without groups'
+        )
+    return wish
+
+
+@contextlib.contextmanager
+def _as_build_failure(instance: Any) -> Iterator[None]:
+    try:
+        yield
+    except flavors.InvalidFlavor as error:
+        raise exception.BuildAbortException(
+            instance_uuid=instance.uuid, reason=str(error)
+        ) from error
+    except _ELSEWHERE as error:
+        raise exception.ComputeResourcesUnavailable(
+            reason=str(error)
+        ) from error

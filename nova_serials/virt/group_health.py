@@ -1,0 +1,213 @@
+"""``doctor``'s checks of the disk groups. None of them changes anything."""
+
+from collections.abc import Iterator
+import configparser
+import glob
+import os
+import shlex
+import shutil
+from typing import Literal
+
+from oslo_config import cfg
+
+from nova_serials import exceptions
+from nova_serials.groups import flavors
+from nova_serials.groups import model
+from nova_serials.replicas import model as replicas
+from nova_serials.virt import nova_options
+from nova_serials.virt import orphans
+from nova_serials.virt import store as stores
+
+#: The check, its status, and the detail.
+Result = tuple[str, Literal['ok', 'warning', 'failed'], str]
+
+_UDEV_DIRECTORIES = ('/etc/udev', '/usr/lib/udev', '/lib/udev')
+_UDEV_RULES = '61-nova-serials.rules'
+_WATCH_UNIT = 'nova-serials-replica-watch.service'
+
+
+def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
+    try:
+        store = stores.Store(config)
+        wanted = list(filter(store.groups.applies, store.groups.file.groups))
+        yield _names(wanted)
+        yield from _nova_settings(config)
+        yield _privileges(config)
+        yield _links(config.grouped_disks.links_path)
+        yield _receiver(config.grouped_disks.receive_command)
+        yield _udev()
+        if os.geteuid() != 0:
+            yield 'drives', 'warning', 'Run doctor as root to check them.'
+            return
+        yield from map(_group, store.groups.scan())
+        yield from _mirrors(store)
+        yield _orphans(store, nova_options.instances_path(config))
+    except (exceptions.Error, cfg.Error) as error:
+        yield 'disk groups', 'failed', str(error)
+
+
+def _names(groups: list[model.GroupSpec]) -> Result:
+    for names in flavors.collisions(group.name for group in groups):
+        return 'groups file', 'failed', f'{flavors.describe_collision(names)}.'
+    if not groups:
+        return (
+            'groups file',
+            'warning',
+            'It has no group for this host. Check each nodeLabel.',
+        )
+    return 'groups file', 'ok', f'It has {", ".join(g.name for g in groups)}.'
+
+
+def _nova_settings(config: cfg.ConfigOpts) -> Iterator[Result]:
+    if nova_options.encrypts(config):
+        yield 'encryption', 'failed', f'{stores.EncryptionWanted()}.'
+    refused = {'rbd': 'live migration', 'lvm': 'cold migration and resize'}
+    images_type = nova_options.images_type(config)
+    if images_type in refused:
+        yield (
+            'moves',
+            'warning',
+            f'With images_type = {images_type}, {refused[images_type]} of '
+            'grouped disks will be refused.',
+        )
+
+
+def _privileges(config: cfg.ConfigOpts) -> Result:
+    helper = nova_options.root_helper(config)
+    if nova_options.privsep_helper(config) or helper == ['sudo']:
+        return 'privsep', 'ok', 'The helper is started without rootwrap.'
+    if _has_filter(helper[-1]):
+        return 'privsep', 'ok', 'The rootwrap filter is installed.'
+    return (
+        'privsep',
+        'warning',
+        'Unless nova-compute is root, it cannot reach the drives. Install '
+        f'nova-serials.filters in the filters_path of {helper[-1]}.',
+    )
+
+
+def _has_filter(rootwrap_config: str) -> bool:
+    parser = configparser.RawConfigParser()
+    try:
+        parser.read(rootwrap_config)
+        for directory in parser.defaults().get('filters_path', '').split(','):
+            pattern = os.path.join(glob.escape(directory.strip()), '*.filters')
+            for path in glob.glob(pattern) if directory else ():
+                with open(path) as filters:
+                    if 'nova_serials' in filters.read():
+                        return True
+    except (configparser.Error, OSError, UnicodeError):
+        pass
+    return False
+
+
+def _links(path: str) -> Result:
+    path = os.path.realpath(path)
+    with open('/proc/self/mounts', errors='replace') as table:
+        mounts = {fields[1]: fields[2] for fields in map(str.split, table)}
+    above = (m for m in mounts if os.path.commonpath([m, path]) == m)
+    if mounts.get(max(above, key=len, default='')) in ('tmpfs', 'devtmpfs'):
+        return 'links', 'ok', f'A reboot empties {path}.'
+    return (
+        'links',
+        'warning',
+        f'Links in {path} would outlive a reboot. Set [grouped_disks] '
+        'links_path to a directory on a tmpfs.',
+    )
+
+
+def _receiver(command: str) -> Result:
+    try:
+        program = shlex.split(command)[0]
+    except (IndexError, ValueError):
+        program = ''
+    if found := shutil.which(program):
+        return 'receiver', 'ok', f'Cold moves to this host run {found}.'
+    return (
+        'receiver',
+        'warning',
+        f'Cold moves need "{command}" on the PATH of Nova\'s SSH user. Give '
+        'its full path in [grouped_disks] receive_command.',
+    )
+
+
+def _udev() -> Result:
+    if any(
+        os.path.exists(f'{directory}/rules.d/{_UDEV_RULES}')
+        for directory in _UDEV_DIRECTORIES
+    ):
+        return 'udev', 'ok', f'{_UDEV_RULES} is installed.'
+    return (
+        'udev',
+        'warning',
+        "The host may start the volume groups and arrays in guests' disks. "
+        f'Install {_UDEV_RULES} in /etc/udev/rules.d.',
+    )
+
+
+def _group(group: model.Group) -> Result:
+    check = f'group {group.name}'
+    if group.problem:
+        return check, 'failed', f'It is {group.state}: {group.problem}.'
+    if not group.configured:
+        return (
+            check,
+            'warning',
+            'It has left the groups file. Move its servers away, then '
+            'release its drives.',
+        )
+    if not group.drives:
+        return (
+            check,
+            'warning',
+            'It has no drives; "nova-serials group plan" says why.',
+        )
+    capacity = group.capacity
+    return (
+        check,
+        'ok',
+        f'{capacity.free >> 30} of {capacity.total >> 30} GiB are free, as '
+        f'{flavors.resource_class(group.name)}.',
+    )
+
+
+def _mirrors(store: stores.Store) -> Iterator[Result]:
+    mirrors = store.mirrors.sets()
+    if not mirrors:
+        return
+    # One that is stopped is offline until its server starts.
+    ailing = [m.name for m in mirrors if m.device and not _is_healthy(m)]
+    if ailing:
+        yield (
+            'mirrors',
+            'failed',
+            f'Not healthy: {", ".join(ailing)}. See "nova-serials replica '
+            'show".',
+        )
+    elif not glob.glob(f'/etc/systemd/system/*.wants/{_WATCH_UNIT}'):
+        yield (
+            'mirrors',
+            'warning',
+            f'Nothing would report a failed replica. Enable {_WATCH_UNIT}.',
+        )
+    else:
+        yield 'mirrors', 'ok', 'Every running mirror is healthy.'
+
+
+def _is_healthy(mirror: replicas.ReplicaSet) -> bool:
+    return all(
+        replica.state in ('Healthy', 'Rebuilding', 'Pending', 'Removed')
+        for replica in mirror.status.replicas
+    )
+
+
+def _orphans(store: stores.Store, instances_path: str) -> Result:
+    strays = orphans.find(store, instances_path)
+    if count := sum(stray.state == orphans.ORPHAN for stray in strays):
+        return (
+            'orphans',
+            'warning',
+            f'Volumes that no server has: {count}. See "nova-serials volume '
+            'orphans".',
+        )
+    return 'orphans', 'ok', 'No server has left a volume behind.'

@@ -1,0 +1,313 @@
+"""The driver's overrides for disk groups. Each one only delegates.
+
+As in ``serial_hooks``, arguments that are not read pass through untouched.
+"""
+
+import contextlib
+import copy
+from typing import Any
+
+import nova.conf
+from nova.virt.libvirt import driver as libvirt_driver
+
+from nova_serials.groups import flavors
+from nova_serials.virt import device_access
+from nova_serials.virt import errors
+from nova_serials.virt import group_cleanup
+from nova_serials.virt import group_disks
+from nova_serials.virt import group_image
+from nova_serials.virt import group_inventory
+from nova_serials.virt import group_moves
+from nova_serials.virt import store as stores
+
+CONF = nova.conf.CONF
+
+
+class GroupHooks(libvirt_driver.LibvirtDriver):
+    """Nova's libvirt driver, with local disks on disk groups."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        with errors.as_fault():
+            store = stores.Store(CONF)
+        self._reporter = group_inventory.Reporter(self, store)
+        self._grouped = group_disks.GroupedDisks(
+            self, store, self._reporter.changed
+        )
+        self._group_cleanup = group_cleanup.Cleanup(self._grouped)
+        self._cold_moves = group_moves.ColdMoves(self, self._grouped)
+        self._live_moves = group_moves.LiveMoves(self, self._grouped)
+        self.image_backend = group_image.Backend(
+            CONF.use_cow_images, self._grouped.links_path
+        )
+
+    # Placement and the scheduler.
+
+    def get_available_resource(self, nodename: str) -> Any:
+        resources = super().get_available_resource(nodename)
+        if stats := self._reporter.periodic_stats():
+            resources['stats'] = (resources.get('stats') or {}) | stats
+        return resources
+
+    def update_provider_tree(
+        self, provider_tree: Any, nodename: str, *args: Any, **kwargs: Any
+    ) -> None:
+        before = provider_tree.data(nodename).inventory
+        super().update_provider_tree(provider_tree, nodename, *args, **kwargs)
+        self._reporter.add_inventories(provider_tree, nodename, before)
+
+    # Making disks.
+
+    def spawn(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        injected_files: Any,
+        admin_password: Any,
+        allocations: Any,
+        network_info: Any = None,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        given = (injected_files, admin_password, allocations, network_info)
+        with self._grouped.building(instance, image_meta, block_device_info):
+            super().spawn(
+                *(context, instance, image_meta, *given, block_device_info),
+                *args,
+                **kwargs,
+            )
+
+    def rebuild(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._grouped.check_rebuild(instance, image_meta)
+        super().rebuild(context, instance, image_meta, *args, **kwargs)
+
+    def _create_image(
+        self,
+        context: Any,
+        instance: Any,
+        disk_mapping: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        with self._grouped.filling(instance, disk_mapping):
+            return super()._create_image(
+                context, instance, disk_mapping, *args, **kwargs
+            )
+
+    def instance_on_disk(self, instance: Any) -> Any:
+        # No other host has the grouped disks of an evacuated instance.
+        return super().instance_on_disk(instance) and not flavors.names_groups(
+            instance.flavor.extra_specs
+        )
+
+    # Using them.
+
+    def _get_guest_storage_config(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        disk_info: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._grouped.route(instance, disk_info['mapping'])
+        return super()._get_guest_storage_config(
+            context, instance, image_meta, disk_info, *args, **kwargs
+        )
+
+    def _create_guest(
+        self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._grouped.attach_for(instance, xml)
+        return super()._create_guest(context, xml, instance, *args, **kwargs)
+
+    def _hard_reboot(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        # A missing disk is to be found out while the guest still runs.
+        self._grouped.attach(instance, self._grouped.manifest(instance))
+        with self._group_cleanup.rebooting(instance):
+            super()._hard_reboot(context, instance, *args, **kwargs)
+
+    def snapshot(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._grouped.attach(instance, self._grouped.manifest(instance))
+        super().snapshot(context, instance, *args, **kwargs)
+
+    def _live_snapshot(
+        self,
+        context: Any,
+        instance: Any,
+        guest: Any,
+        disk_path: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            if device_access.is_link(self._grouped.links_path, disk_path):
+                # Nova runs qemu-img on it as its own user.
+                stack.enter_context(device_access.borrowed(disk_path))
+            super()._live_snapshot(
+                context, instance, guest, disk_path, *args, **kwargs
+            )
+
+    def _get_instance_disk_info_from_config(
+        self, guest_config: Any, block_device_info: Any
+    ) -> Any:
+        # Nova would copy, convert and recreate them as files of its own.
+        files_only = copy.copy(guest_config)
+        files_only.devices = self._grouped.without_grouped(
+            guest_config.devices
+        )
+        return super()._get_instance_disk_info_from_config(
+            files_only, block_device_info
+        )
+
+    # Erasing them.
+
+    def _destroy(self, instance: Any) -> None:
+        self._grouped.let_writes_end(instance)
+        super()._destroy(instance)
+
+    def destroy(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._cold_moves.cancel(instance)
+        super().destroy(context, instance, *args, **kwargs)
+
+    def cleanup(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        block_device_info: Any = None,
+        destroy_disks: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        # First, so that a failure leaves the domain for Nova to find again.
+        self._group_cleanup.domain_destroyed(instance, destroy_disks)
+        return super().cleanup(
+            *(context, instance, network_info, block_device_info),
+            destroy_disks,
+            *args,
+            **kwargs,
+        )
+
+    def delete_instance_files(self, instance: Any) -> Any:
+        return self._group_cleanup.files_deleted(
+            instance
+        ) and super().delete_instance_files(instance)
+
+    def _cleanup_resize(
+        self, context: Any, instance: Any, network_info: Any
+    ) -> None:
+        self._group_cleanup.move_confirmed(instance)
+        super()._cleanup_resize(context, instance, network_info)
+
+    # Cold moves.
+
+    def migrate_disk_and_power_off(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        flavor: Any,
+        network_info: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        move = (context, instance, dest, flavor)
+        with self._cold_moves.leaving(*move, block_device_info) as departure:
+            disk_info = super().migrate_disk_and_power_off(
+                *move, network_info, block_device_info, *args, **kwargs
+            )
+        return departure.announce(disk_info)
+
+    def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
+        super().power_off(instance, *args, **kwargs)
+        # The one point after Nova's own refusals, and before it unplugs the
+        # guest and sets its directory aside.
+        self._cold_moves.powered_off(instance)
+
+    def finish_migration(
+        self,
+        context: Any,
+        migration: Any,
+        instance: Any,
+        disk_info: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        with self._cold_moves.finishing(instance, disk_info) as files:
+            super().finish_migration(
+                context, migration, instance, files, *args, **kwargs
+            )
+
+    # Live migration.
+
+    def check_can_live_migrate_destination(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._live_moves.check_destination(instance)
+        return super().check_can_live_migrate_destination(
+            context, instance, *args, **kwargs
+        )
+
+    def check_can_live_migrate_source(
+        self,
+        context: Any,
+        instance: Any,
+        dest_check_data: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._live_moves.check_source(instance, dest_check_data)
+        return super().check_can_live_migrate_source(
+            context, instance, dest_check_data, *args, **kwargs
+        )
+
+    def _is_shared_block_storage(
+        self, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Nova says yes for a server on a volume that it sees no disk of.
+        return not self._grouped.manifest(
+            instance
+        ) and super()._is_shared_block_storage(instance, *args, **kwargs)
+
+    def get_instance_disk_info(
+        self, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        disk_info = super().get_instance_disk_info(instance, *args, **kwargs)
+        return self._live_moves.announce(instance, disk_info)
+
+    def pre_live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        block_device_info: Any,
+        network_info: Any,
+        disk_info: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        given = (context, instance, block_device_info, network_info)
+        with self._live_moves.receiving(instance, disk_info) as files:
+            return super().pre_live_migration(*given, files, *args, **kwargs)
+
+    def _live_migration_data_gb(self, instance: Any, disk_paths: Any) -> Any:
+        # It sets the time-out, and takes a block device for an empty file.
+        files = super()._live_migration_data_gb(instance, disk_paths)
+        return files + self._live_moves.gigabytes(instance)

@@ -1,0 +1,244 @@
+"""Telling placement and the scheduler of the room in this host's groups."""
+
+from collections.abc import Iterable
+from collections.abc import Mapping
+import dataclasses
+import os
+import threading
+import time
+from typing import Any
+
+from nova import context as nova_context
+from nova import objects
+import nova.conf
+from oslo_log import log as logging
+
+from nova_serials import exceptions
+from nova_serials.groups import flavors
+from nova_serials.groups import model
+from nova_serials.replicas import model as replicas
+from nova_serials.scheduler import room
+from nova_serials.virt import compat
+from nova_serials.virt import manifest as manifests
+from nova_serials.virt import store as stores
+
+CONF = nova.conf.CONF
+LOG = logging.getLogger(__name__)
+
+_GIB = 1 << 30
+# Lowered below an allocation, it would make that instance's moves fail.
+_MAX_UNIT = 2**31 - 1
+
+Inventories = dict[str, dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Supply:
+    """A group's gigabytes."""
+
+    total: int = 0
+    #: Free, or taken by disks that placement has charged for.
+    offered: int = 0
+
+
+def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
+    """Size a group up. ``copies`` has the flavor's count for each mirror.
+
+    Whatever else takes room is left out of the offer: replicas beyond that
+    count, the rest of an exclusive drive, and volumes made by hand.
+    """
+    total = group.capacity.total // _GIB
+    if not group.configured or group.broken:
+        return Supply(total)
+    charged = 0
+    counted: dict[str, int] = {}
+    for volume in group.volumes:
+        mirror = replicas.owner_of(volume.name)
+        if volume.state == model.LOST:
+            continue
+        if mirror and manifests.owner_of(mirror):
+            counted[mirror] = counted.get(mirror, 0) + 1
+            if counted[mirror] <= (copies.get(mirror) or flavors.MAX_REPLICAS):
+                charged += volume.size
+        elif manifests.owner_of(volume.name):
+            charged += volume.size
+    return Supply(total, min(total, (group.capacity.free + charged) // _GIB))
+
+
+def inventory(offer: Supply, used: int) -> dict[str, Any]:
+    """Never offer less than is allocated.
+
+    Placement would refuse to hand those allocations to a migration, and so
+    keep the instances on a group that is to be emptied.
+    """
+    total = max(offer.total, used, 1)
+    return {
+        'total': total,
+        'reserved': total - max(offer.offered, used),
+        'min_unit': 1,
+        'max_unit': _MAX_UNIT,
+        'step_size': 1,
+        'allocation_ratio': 1.0,
+    }
+
+
+class Reporter:
+    """Nothing that goes wrong with a group gets past this class."""
+
+    def __init__(self, driver: Any, store: stores.Store) -> None:
+        self._driver = driver
+        self._store = store
+        self._host = CONF.host
+        self._applied: model.GroupsFile | None = None
+        self._applied_at = 0.0
+        self._sweeper: threading.Thread | None = None
+        self._surveying = threading.Lock()
+        # Both are kept, so that Nova's claims never wait for the drives.
+        self._supplies: dict[str, Supply] = {}
+        self._stats: dict[str, str] = {}
+
+    def periodic_stats(self) -> dict[str, str]:
+        if self._store.configured:
+            try:
+                self._rescan_if_due()
+            except exceptions.Error as error:
+                LOG.error('Cannot rescan the disk groups: %s', error)
+            self._survey()
+        return self._stats
+
+    def changed(self) -> None:
+        """Report now, so that the scheduler need not wait a minute."""
+        try:
+            self._survey()
+            compat.publish_stats(self._driver, lambda: self._stats)
+        except Exception:
+            LOG.exception('The next periodic task will report the groups.')
+
+    def add_inventories(
+        self, provider_tree: Any, nodename: str, before: Iterable[str]
+    ) -> None:
+        # Placement refuses to drop a class that is allocated, and nova-compute
+        # would not start; so that of a group which is gone stays, closed.
+        supplies = {
+            name: Supply()
+            for name in before
+            if name.startswith(flavors.CLASS_PREFIX)
+        }
+        supplies |= {n: s for n, s in self._supplies.items() if s.total}
+        if not supplies:
+            return
+        provider = provider_tree.data(nodename)
+        used = self._used(provider.uuid)
+        ours = {n: inventory(s, used.get(n, 0)) for n, s in supplies.items()}
+        provider_tree.update_inventory(nodename, provider.inventory | ours)
+
+    def _used(self, provider_uuid: str) -> dict[str, int]:
+        client = self._driver.virtapi.reportclient
+        found = client.get_allocations_for_resource_provider(
+            nova_context.get_admin_context(), provider_uuid
+        )
+        used: dict[str, int] = {}
+        for allocation in found.allocations.values():
+            for name, amount in allocation['resources'].items():
+                used[name] = used.get(name, 0) + amount
+        return used
+
+    def _rescan_if_due(self) -> None:
+        file = self._store.groups.file
+        waited = time.monotonic() - self._applied_at
+        if file == self._applied and not 0 < file.scan_interval <= waited:
+            return
+        plan = self._store.groups.apply(sweep=False)
+        self._applied, self._applied_at = file, time.monotonic()
+        for failure in plan.failures:
+            LOG.error('%s', failure)
+        groups = self._store.groups.scan()
+        for names in flavors.collisions(
+            g.name for g in groups if g.configured
+        ):
+            LOG.error('%s', flavors.describe_collision(names))
+        for group in groups:
+            if group.problem:
+                LOG.warning('Disk group %s: %s', group.name, group.problem)
+        if any(v.state == model.ERASING for g in groups for v in g.volumes):
+            self._sweep()
+        self._warn_of_orphans()
+
+    def _sweep(self) -> None:
+        """Finish the erases that a kill left, which can take hours."""
+
+        def sweep() -> None:
+            try:
+                self._store.groups.apply(sweep=True)
+            except exceptions.Error as error:
+                LOG.error('Cannot finish an erase: %s', error)
+
+        if not (self._sweeper and self._sweeper.is_alive()):
+            self._sweeper = threading.Thread(target=sweep, daemon=True)
+            self._sweeper.start()
+
+    def _warn_of_orphans(self) -> None:
+        held = self._store.held()
+        if not held:
+            return
+        context = nova_context.get_admin_context()
+        here = set(objects.InstanceList.get_uuids_by_host(context, self._host))
+        strays = [each for each in held if each.owner.instance not in here]
+        if strays:
+            LOG.warning(
+                'These volumes belong to no server on this host, and are '
+                'orphans unless it is being moved: %s. See "nova-serials '
+                'volume orphans".',
+                ', '.join(each.name for each in strays),
+            )
+
+    def _survey(self) -> None:
+        with self._surveying:
+            try:
+                groups = _distinct(self._store.groups.scan())
+            except exceptions.Error as error:
+                LOG.error('Cannot read the disk groups: %s', error)
+                groups = []
+            copies = _flavor_counts(groups)
+            strategy = (self._applied or model.GroupsFile()).strategy
+            self._supplies = {
+                flavors.resource_class(group.name): supply(group, copies)
+                for group in groups
+            }
+            self._stats = {
+                room.key(group.name): room.dumps(group.capacity, strategy)
+                for group in groups
+            }
+
+
+def _distinct(groups: Iterable[model.Group]) -> list[model.Group]:
+    """Leave out the groups that a resource class would not name alone."""
+    groups = list(groups)
+    listed = [group.name.lower() for group in groups if group.configured]
+    classes = [flavors.resource_class(name) for name in listed]
+    return [
+        group
+        for group in groups
+        if classes.count(flavors.resource_class(group.name))
+        == int(group.configured)
+    ]
+
+
+def _flavor_counts(groups: Iterable[model.Group]) -> dict[str, int | None]:
+    instances = {
+        owner.instance
+        for group in groups
+        for volume in group.volumes
+        if (owner := manifests.owner_of(replicas.owner_of(volume.name) or ''))
+    }
+    counts = {}
+    for instance in instances:
+        for suffix in ('', manifests.SET_ASIDE):
+            directory = os.path.join(CONF.instances_path, instance + suffix)
+            try:
+                disks = manifests.load(directory).values()
+            except manifests.InvalidManifest as error:
+                LOG.warning('%s', error)
+            else:
+                counts |= {disk.volume: disk.replicas for disk in disks}
+    return counts

@@ -1,0 +1,75 @@
+"""Volumes that are named after an instance and are not its present disks."""
+
+from collections.abc import Iterator
+import dataclasses
+import os
+
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.virt import manifest as manifests
+from nova_serials.virt import store as stores
+
+ORPHAN = 'orphan'
+KEPT = 'kept'
+UNSURE = 'unsure'
+
+
+@dataclasses.dataclass(frozen=True)
+class Stray:
+    held: stores.Held
+    state: str
+    reason: str
+
+
+def find(store: stores.Store, instances_path: str) -> Iterator[Stray]:
+    if not os.path.isdir(instances_path):
+        # Every disk on the host would pass for an orphan.
+        raise exceptions.Error(
+            f'There is no directory {instances_path}; mount it, or pass the '
+            '--config-file that sets instances_path'
+        )
+    for held in store.held():
+        directory = os.path.join(instances_path, held.owner.instance)
+        try:
+            verdict = _judge(store, held, directory)
+        except exceptions.Error as error:
+            verdict = UNSURE, str(error)
+        if verdict:
+            yield Stray(held, *verdict)
+
+
+def erase(store: stores.Store, instances_path: str, names: list[str]) -> None:
+    """Erase these orphans, or nothing if one of them is not."""
+    strays = {s.held.name: s for s in find(store, instances_path)}
+    for name in names:
+        if name not in strays:
+            raise errors.InvalidRequest(
+                f'{name} is not an orphan, and nothing was erased; '
+                '"nova-serials volume orphans" lists them'
+            )
+        if strays[name].state != ORPHAN:
+            raise errors.Busy(
+                f'{name} may still be needed, and nothing was erased: '
+                f'{strays[name].reason}'
+            )
+    for name in names:
+        store.erase(name, strays[name].held.mirrored)
+
+
+def _judge(
+    store: stores.Store, held: stores.Held, directory: str
+) -> tuple[str, str] | None:
+    current = manifests.load(directory)
+    if held.name in manifests.volumes(current):
+        return None
+    set_aside = directory + manifests.SET_ASIDE
+    if held.name in manifests.volumes(manifests.load(set_aside)):
+        return KEPT, f'the move that left {set_aside} was not confirmed'
+    if user := store.in_use(held):
+        return UNSURE, f'it is {user}'
+    if not current and os.path.isdir(directory):
+        return UNSURE, (
+            f'{directory} has no {manifests.FILE_NAME}, so the server may be '
+            'arriving, or may have lost that file'
+        )
+    return ORPHAN, 'no server on this host has it'

@@ -1,0 +1,173 @@
+"""Instances' volumes on this host, whether plain or mirrored."""
+
+from collections.abc import Iterable
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import logging
+import time
+
+from oslo_config import cfg
+
+from nova_serials import exceptions
+from nova_serials.groups import allocator
+from nova_serials.groups import api
+from nova_serials.groups import errors
+from nova_serials.groups import flavors
+from nova_serials.groups import model
+from nova_serials.replicas import api as replicas_api
+from nova_serials.replicas import model as replicas
+from nova_serials.scheduler import room
+from nova_serials.virt import manifest as manifests
+
+LOG = logging.getLogger(__name__)
+
+# QEMU closes its disks a moment after libvirt says that it is gone.
+_BUSY_ATTEMPTS = 10
+_BUSY_SECONDS = 0.5
+
+
+class EncryptionWanted(flavors.InvalidFlavor):
+    def __init__(self) -> None:
+        super().__init__(
+            'Ephemeral encryption is on, and disk groups cannot encrypt; '
+            f'unset the {flavors.PREFIX} specs, or use a host, flavor and '
+            'image without encryption'
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A volume, or a mirror, that is named after an instance's disk."""
+
+    name: str
+    owner: manifests.Owner
+    group: str
+    size: int
+    mirrored: bool
+
+
+class Store:
+    def __init__(self, config: cfg.ConfigOpts) -> None:
+        self.configured = bool(config.disk_groups.groups_file)
+        self.groups = api.DiskGroups.from_config(config)
+        self.mirrors = replicas_api.ReplicaSets.from_config(
+            config, self.groups
+        )
+
+    def held(self, instance_uuid: str | None = None) -> list[Held]:
+        found = [
+            (volume.name, volume.group, volume.size, False)
+            for volume in self.groups.volumes()
+            if volume.state != model.FOREIGN
+            and not replicas.owner_of(volume.name)
+        ]
+        found += [(m.name, m.group, m.size, True) for m in self.mirrors.sets()]
+        return [
+            Held(name, owner, group, size, mirrored)
+            for name, group, size, mirrored in dict.fromkeys(found)
+            if (owner := manifests.owner_of(name))
+            and instance_uuid in (None, owner.instance)
+        ]
+
+    def open_groups(self, wanted: Iterable[str]) -> dict[str, model.Group]:
+        """Return groups that take new disks, or say why one does not."""
+        groups = {
+            g.name.lower(): g for g in self.groups.scan() if g.configured
+        }
+        for name in wanted:
+            if name not in groups:
+                raise errors.GroupNotFound(
+                    f'This host has no disk group {name}; add it to the '
+                    'groups file, or use another host'
+                )
+            for names in flavors.collisions(groups):
+                if name in names:
+                    raise flavors.InvalidFlavor(
+                        flavors.describe_collision(names)
+                    )
+        return groups
+
+    def check_room(self, manifest: manifests.Manifest) -> None:
+        disks = _largest_first(manifest)
+        groups = self.open_groups(disk.group for disk in disks)
+        for name in {disk.group for disk in disks}:
+            requests = [
+                room.request(disk.size, disk.exclusive, disk.replicas)
+                for disk in disks
+                if disk.group == name
+            ]
+            if not allocator.fits(groups[name].capacity, requests):
+                raise errors.NoSpace(
+                    f'The disks do not fit on the drives of group {name}; '
+                    'free some space, or use another host'
+                )
+
+    @contextlib.contextmanager
+    def creating(self, manifest: manifests.Manifest) -> Iterator[None]:
+        """Make blank volumes, and erase them again if the block fails."""
+        self.create(manifest)
+        try:
+            yield
+        except BaseException:
+            self.discard(manifest)
+            raise
+
+    def create(self, manifest: manifests.Manifest) -> None:
+        """Make all the volumes, blank, or none."""
+        self.open_groups(disk.group for disk in manifest.values())
+        taken = manifests.volumes(manifest) & {h.name for h in self.held()}
+        for name in sorted(taken):
+            raise errors.Conflict(
+                f'Volume {name} exists already, and was left alone; start '
+                'the operation again'
+            )
+        try:
+            for disk in _largest_first(manifest):
+                self._create(disk)
+        except BaseException:
+            self.discard(manifest)
+            raise
+
+    def _create(self, disk: manifests.Disk) -> None:
+        arguments = (disk.volume, disk.group, disk.size)
+        if disk.replicas:
+            self.mirrors.create(
+                *arguments, disk.replicas, exclusive=disk.exclusive
+            )
+        else:
+            self.groups.create(*arguments, exclusive=disk.exclusive)
+
+    def activate(self, disk: manifests.Disk) -> tuple[str, int]:
+        """Return the device of a volume that exists, and its present size."""
+        volume = self._library(bool(disk.replicas)).activate(disk.volume)
+        assert volume.device
+        return volume.device, volume.size
+
+    def in_use(self, held: Held) -> str | None:
+        return self._library(held.mirrored).in_use(held.name)
+
+    def erase(self, name: str, mirrored: bool) -> None:
+        library = self._library(mirrored)
+        for _ in range(_BUSY_ATTEMPTS - 1):
+            with contextlib.suppress(errors.Busy):
+                return library.delete(name, missing_ok=True)
+            time.sleep(_BUSY_SECONDS)
+        library.delete(name, missing_ok=True)
+
+    def discard(self, manifest: manifests.Manifest) -> None:
+        """Erase what a failure left, without hiding that failure."""
+        for disk in manifest.values():
+            try:
+                self.erase(disk.volume, bool(disk.replicas))
+            except exceptions.Error as error:
+                LOG.error('Volume %s stays behind: %s', disk.volume, error)
+
+    def _library(
+        self, mirrored: bool
+    ) -> api.DiskGroups | replicas_api.ReplicaSets:
+        return self.mirrors if mirrored else self.groups
+
+
+def _largest_first(manifest: manifests.Manifest) -> list[manifests.Disk]:
+    return sorted(manifest.values(), key=lambda disk: -disk.size)

@@ -1,0 +1,176 @@
+"""A destination at the other end of a pipe: ``nova-serials volume receive``.
+
+The sender writes lines of JSON. The first is the manifest, whose version is
+the stream's too. The others are ``["write", disk, offset, length]`` followed
+by the data, ``["verify", disk, size, digest]``, ``["keep"]`` and
+``["abort"]``. The receiver answers the manifest, verify and keep with ``ok``.
+It fails by saying why on standard error, erasing its volumes and exiting.
+"""
+
+from collections.abc import Sequence
+import contextlib
+import json
+import subprocess
+import tempfile
+from typing import IO
+from typing import Any
+
+from nova_serials.virt import manifest as manifests
+from nova_serials.virt import store as stores
+from nova_serials.virt import transfer
+
+_OK = b'ok\n'
+_MAX_LINE = 1 << 16
+_EXIT_SECONDS = 30
+
+
+def receive(store: stores.Store, source: IO[bytes], sink: IO[bytes]) -> None:
+    manifest = manifests.from_document(_read_message(source))
+    with transfer.Intake(store, manifest) as intake:
+        _acknowledge(sink)
+        while (message := _read_message(source)) != ['keep']:
+            _obey(message, intake, source, sink)
+        intake.keep()
+        _acknowledge(sink)
+        # A connection that breaks from here on must not cost the volumes.
+        if source.readline(_MAX_LINE) == _encode(['abort']):
+            raise _given_up()
+
+
+def _obey(
+    message: Any, intake: transfer.Intake, source: IO[bytes], sink: IO[bytes]
+) -> None:
+    match message:
+        case ['write', str(disk), int(offset), int(length)] if (
+            0 < length <= transfer.CHUNK
+        ):
+            data = source.read(length)
+            if len(data) != length:
+                raise _given_up()
+            intake.write(disk, offset, data)
+        case ['verify', str(disk), int(size), str(digest)]:
+            intake.verify(disk, size, digest)
+            _acknowledge(sink)
+        case ['abort']:
+            raise _given_up()
+        case _:
+            raise _not_a_stream()
+
+
+def _read_message(source: IO[bytes]) -> Any:
+    line = source.readline(_MAX_LINE)
+    if not line:
+        raise _given_up()
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        raise _not_a_stream() from None
+
+
+def _acknowledge(sink: IO[bytes]) -> None:
+    sink.write(_OK)
+    sink.flush()
+
+
+def _encode(message: Any) -> bytes:
+    return json.dumps(message).encode() + b'\n'
+
+
+def _given_up() -> transfer.CopyFailed:
+    return transfer.CopyFailed(
+        'The source gave the move up, and nothing was kept; see its log'
+    )
+
+
+def _not_a_stream() -> transfer.CopyFailed:
+    return transfer.CopyFailed(
+        'This is not a stream of disks; only nova-compute runs this command'
+    )
+
+
+class Sender:
+    """Runs a receiver. Enter it to reserve the volumes there."""
+
+    def __init__(
+        self, argv: Sequence[str], host: str, manifest: manifests.Manifest
+    ) -> None:
+        self._argv = argv
+        self._host = host
+        self._manifest = manifest
+
+    def __enter__(self) -> 'Sender':
+        with contextlib.ExitStack() as stack:
+            self._said = stack.enter_context(tempfile.TemporaryFile())
+            try:
+                self._process = subprocess.Popen(
+                    self._argv,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=self._said,
+                )
+            except OSError as error:
+                raise transfer.CopyFailed(
+                    f'Cannot run {self._argv[0]}: {error.strerror}; install it'
+                ) from error
+            stack.callback(self._hang_up)
+            self._ask(manifests.to_document(self._manifest.values()))
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self._cleanup:
+            if failure:
+                with contextlib.suppress(transfer.CopyFailed):
+                    self._send(['abort'])
+
+    def write(self, disk: str, offset: int, data: bytes) -> None:
+        self._send(['write', disk, offset, len(data)], data)
+
+    def verify(self, disk: str, size: int, digest: str) -> None:
+        self._ask(['verify', disk, size, digest])
+
+    def keep(self) -> None:
+        self._ask(['keep'])
+
+    def _ask(self, message: Any) -> None:
+        self._send(message)
+        assert self._process.stdout
+        if self._process.stdout.readline(_MAX_LINE) != _OK:
+            raise self._failure()
+
+    def _send(self, message: Any, data: bytes = b'') -> None:
+        assert self._process.stdin
+        try:
+            for part in (_encode(message), data):
+                # Under eventlet the pipe may take only a part.
+                rest = memoryview(part)
+                while rest:
+                    rest = rest[self._process.stdin.write(rest) :]
+            self._process.stdin.flush()
+        except (OSError, ValueError):
+            raise self._failure() from None
+
+    def _hang_up(self) -> None:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            # This ends ssh alone. A receiver that is erasing goes on.
+            self._process.kill()
+            self._process.wait()
+        self._process.stdout.close()
+
+    def _failure(self) -> transfer.CopyFailed:
+        self._hang_up()
+        self._said.seek(0)
+        lines = self._said.read().decode(errors='replace').strip().splitlines()
+        reason = (
+            lines[-1].removeprefix('nova-serials: ')
+            if lines
+            else f'the receiver ended with status {self._process.returncode}'
+        )
+        return transfer.CopyFailed(
+            f'Cannot copy disks to {self._host}: {reason}'
+        )

@@ -1,0 +1,153 @@
+"""Moves of grouped disks, between hosts that share their instances_path."""
+
+import os
+from unittest import mock
+
+import fixtures
+import nova.conf
+from nova.virt.libvirt import driver as libvirt_driver
+
+from nova_serials.virt import transfer
+from nova_serials.virt import transfer_stream
+from tests.rigs import grouped_cloud
+
+CONF = nova.conf.CONF
+
+
+class MovesTest(grouped_cloud.GroupedCloud):
+    def start(self, **second_host):
+        self.add_host(fast=[2200], slow=[3200])
+        if second_host:
+            self.add_host('host2', **second_host)
+        flavor = self.grouped_flavor(1, 0, 8, root_in='fast', swap_in='fast')
+        server = self.boot(flavor, host='host1')
+        server.write(b'before')
+        return server
+
+    def assert_untouched(self, server, volumes):
+        self.assertEqual('ACTIVE', server.show()['status'])
+        self.assertEqual('host1', server.host)
+        self.assertTrue(server.domain.isActive())
+        self.assertEqual(b'before', server.read())
+        self.assertEqual(volumes, self.volumes('host1'))
+        self.assertEqual([], self.volumes('host2'))
+
+    def test_the_source_keeps_its_copy_until_the_move_is_confirmed(self):
+        server = self.start(fast=[2200])
+        volumes, serials = self.volumes(), server.block_serials
+
+        server.migrate()
+        self.assertEqual(b'before', server.read())
+        self.assertEqual(volumes, self.volumes('host1'))
+        server.write(b'after')
+        server.revert()
+        self.assert_untouched(server, volumes)
+
+        server.migrate()
+        server.confirm()
+        server.hard_reboot()
+        self.assertEqual([], self.volumes('host1'))
+        self.assertEqual(b'before', server.read())
+        self.assertEqual(serials, server.block_serials)
+
+    def test_a_resize_on_one_host_grows_into_another_group(self):
+        server = self.start()
+        volumes = self.volumes()
+        larger = self.grouped_flavor(
+            2, 1, 16, root_in='slow', ephemeral_in='slow'
+        )
+
+        server.resize_to(larger)
+        self.assertEqual({'disk': 2048, 'disk.local': 1024}, server.sizes)
+        server.write(b'after')
+        server.revert()
+        self.assertEqual(volumes, self.volumes())
+        self.assertEqual({'disk': 1024, 'disk.swap': 8}, server.sizes)
+
+        server.resize_to(larger)
+        server.confirm()
+        self.assertEqual(b'before', server.read())
+        groups = [v.group for v in self.drives['host1'].groups.volumes()]
+        self.assertEqual(['slow', 'slow'], groups)
+
+    def test_what_cannot_be_done_is_refused_while_the_guest_runs(self):
+        server = self.start(fast=[2200])
+        volumes = self.volumes()
+        power_off = self.useFixture(
+            fixtures.MockPatchObject(libvirt_driver.LibvirtDriver, 'power_off')
+        ).mock
+
+        def resize(flavor):
+            return server.attempt(lambda: server.resize_to(flavor))
+
+        self.assertIn('cannot move disk between', resize(self.flavor(1, 0, 8)))
+        wrong = self.grouped_flavor(
+            root_in='slow', specs={'resources:DISK_GB': '1'}
+        )
+        self.assertIn('resources:DISK_GB=0', resize(wrong))
+
+        server.attempt(server.live_migrate)
+        self.assertIn('cannot migrate live', self.stdlog.logger.output)
+
+        # Behind the scheduler's back.
+        others = self.drives['host2'].groups
+        others.create('other', 'fast', 2000 << 20)
+        self.assertIn('Group fast has only', server.attempt(server.migrate))
+        others.delete('other')
+
+        power_off.assert_not_called()
+        self.assert_untouched(server, volumes)
+
+    def test_a_failed_copy_leaves_the_guest_running_on_its_source(self):
+        server = self.start(fast=[2200])
+        volumes = self.volumes()
+        write = transfer_stream.Sender.write
+
+        def corrupt(sender, disk, offset, data):
+            write(sender, disk, offset, b'?' + data[1:])
+
+        with mock.patch.object(transfer_stream.Sender, 'write', corrupt):
+            fault = server.attempt(server.migrate)
+
+        self.assertIn('The copy of disk differs from the original', fault)
+        self.assert_untouched(server, volumes)
+
+    def test_a_later_failure_keeps_the_copy_for_the_documented_recovery(self):
+        server = self.start(fast=[2200])
+        volumes = self.volumes()
+
+        with mock.patch.object(
+            libvirt_driver.LibvirtDriver, '_create_guest', side_effect=OSError
+        ):
+            server.attempt(server.migrate)
+
+        self.assertEqual('ERROR', server.show()['status'])
+        self.assertEqual(volumes, self.volumes('host1'))
+        aside = os.path.join(CONF.instances_path, f'{server.id}_resize')
+        self.assertIn('disk.groups', os.listdir(aside))
+
+        server.hard_reboot()
+        self.assertEqual(('host2', b'before'), (server.host, server.read()))
+
+        server.delete()
+        self.computes['host1'].manager._cleanup_incomplete_migrations(
+            self.context
+        )
+        self.assertEqual([], self.volumes('host1') + self.volumes('host2'))
+
+    def test_a_delete_stops_a_copy(self):
+        server = self.start()
+        write = transfer.Intake.write
+        cold_moves = self.computes['host1'].driver._cold_moves
+
+        def write_and_cancel(intake, *args):
+            write(intake, *args)
+            cold_moves._departures[server.id].cancelled = True
+
+        with mock.patch.object(transfer.Intake, 'write', write_and_cancel):
+            flavor = self.grouped_flavor(root_in='slow')
+            fault = server.attempt(lambda: server.resize_to(flavor))
+
+        self.assertIn('deleted during the copy', fault)
+        server.delete()
+        self.assertEqual([], self.volumes())

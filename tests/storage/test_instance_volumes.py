@@ -1,0 +1,234 @@
+"""``volume receive``, ``volume orphans`` and ``doctor`` on real drives."""
+
+import io
+import json
+import os
+import pathlib
+import sys
+import uuid
+
+from oslo_config import cfg
+import pytest
+
+from nova_serials import conf
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.virt import manifest as manifests
+from nova_serials.virt import store as stores
+from nova_serials.virt import transfer
+from nova_serials.virt import transfer_stream
+from tests.rigs import loop_devices
+from tests.rigs.loop_devices import MIB
+
+BIN = pathlib.Path(sys.executable).parent
+DATA = os.urandom(5 * MIB) + bytes(8 * MIB) + os.urandom(MIB)
+
+
+def disks(size=16 * MIB, *names):
+    instance = str(uuid.uuid4())
+    return {
+        name: manifests.Disk(f'nova-{instance}-0123abcd-{name}', 'fast', size)
+        for name in names or ['disk']
+    }
+
+
+def lines(*messages):
+    return b''.join(json.dumps(each).encode() + b'\n' for each in messages)
+
+
+def add_settings(host, text):
+    with host.config_file.open('a') as file:
+        file.write(text)
+
+
+@pytest.fixture
+def store(host, raw):
+    raw(64)
+    add_settings(
+        host,
+        f'[replicas]\nstate_path = {host.directory}\n'
+        f'[DEFAULT]\ninstances_path = {host.directory}\n',
+    )
+    config = cfg.ConfigOpts()
+    conf.register_opts(config)
+    config([f'--config-file={host.config_file}'])
+    return stores.Store(config)
+
+
+@pytest.fixture
+def original(host, store):
+    device = host.groups.create('original', 'fast', len(DATA)).device
+    loop_devices.write(device, DATA)
+    return device
+
+
+def sender(host, manifest):
+    argv = [BIN / 'nova-serials', 'volume', 'receive']
+    argv.append(f'--config-file={host.config_file}')
+    return transfer_stream.Sender(argv, 'there', manifest)
+
+
+def test_a_disk_arrives_whole_in_a_larger_volume(host, store, original):
+    manifest = disks()
+    with sender(host, manifest) as destination:
+        transfer.copy('disk', original, len(DATA), destination)
+        destination.keep()
+    device, _ = store.activate(manifest['disk'])
+    assert loop_devices.read(device) == DATA + bytes(2 * MIB)
+
+
+def test_a_failure_after_the_copy_takes_it_back(host, store, original):
+    with pytest.raises(KeyError), sender(host, disks()) as destination:
+        transfer.copy('disk', original, len(DATA), destination)
+        destination.keep()
+        raise KeyError
+    assert store.held() == []
+
+
+def test_a_host_that_encrypts_takes_no_plaintext(host, store):
+    add_settings(host, '[ephemeral_storage_encryption]\nenabled = true\n')
+    with pytest.raises(transfer.CopyFailed, match='there: Ephemeral encryp'):
+        sender(host, disks()).__enter__()
+    assert store.held() == []
+
+
+@pytest.mark.parametrize(
+    ('rest', 'message'),
+    [
+        (b'', 'gave the move up'),
+        (lines(['write', 'disk', 0, 9]) + b'short', 'gave the move up'),
+        (lines(['write', 'disk', 16 * MIB, 1]) + b'x', 'larger than'),
+        (lines(['write', 'disk', -1, 1]) + b'x', 'larger than'),
+        (lines(['write', 'disk.swap', 0, 1]) + b'x', 'No volume is waiting'),
+        (lines(['write', 'disk', 0, 1 << 40]), 'not a stream'),
+        (lines(['write', 'disk', 0, 1]) + b'x["keep"]\n', 'not verified'),
+        (lines(['verify', 'disk', MIB, 'f00']), 'differs'),
+        (b'\xff\n', 'not a stream'),
+    ],
+)
+def test_a_broken_stream_leaves_nothing(store, rest, message):
+    stream = lines(manifests.to_document(disks().values())) + rest
+    with pytest.raises(exceptions.Error, match=message):
+        transfer_stream.receive(store, io.BytesIO(stream), io.BytesIO())
+    assert store.held() == []
+
+
+def test_a_volume_that_exists_is_neither_written_nor_erased(store):
+    manifest = disks()
+    store.create(manifest)
+    device, _ = store.activate(manifest['disk'])
+    loop_devices.write(device, b'mine')
+
+    with pytest.raises(errors.Conflict):
+        transfer.Intake(store, manifest).__enter__()
+
+    assert loop_devices.read(device, 0, 4) == b'mine'
+
+
+def test_disks_that_fit_in_part_take_no_room(store):
+    with pytest.raises(errors.NoSpace):
+        store.create(disks(40 * MIB, 'disk', 'disk.eph0'))
+    assert store.held() == []
+
+
+NOT_ROOT = """
+import os, sys, uuid
+from oslo_config import cfg
+from nova_serials import conf
+from nova_serials.groups import privileged
+from nova_serials.host import privsep
+from nova_serials.replicas import privileged
+from nova_serials.virt import device_access, manifest, store, transfer
+
+config_file, original, size, links = sys.argv[1:]
+conf.register_opts(cfg.CONF)
+cfg.CONF(['--config-file', config_file])
+volumes = store.Store(cfg.CONF)
+volumes.groups.file
+privsep.CONTEXT.set_client_mode(True)
+privsep.CONTEXT.start()
+os.setgid(65534)
+os.setuid(65534)
+
+instance = str(uuid.uuid4())
+disk = manifest.Disk(f'nova-{instance}-0123abcd-disk', 'fast', int(size))
+with transfer.Intake(volumes, {'disk': disk}) as intake:
+    transfer.copy('disk', original, int(size), intake)
+    intake.keep()
+device_access.set_links(links, instance, {'disk': volumes.activate(disk)[0]})
+print(device_access.link_path(links, instance, 'disk'))
+"""
+
+
+def test_a_service_that_is_not_root_copies_and_links(host, original):
+    add_settings(
+        host,
+        f'[nova_serials_privsep]\nhelper_command = {BIN}/privsep-helper\n',
+    )
+    link = loop_devices.run(
+        *(sys.executable, '-c', NOT_ROOT, host.config_file),
+        *(original, len(DATA), host.directory / 'links'),
+    ).strip()
+    assert loop_devices.read(link) == DATA
+    assert os.stat(link).st_uid == os.stat(original).st_uid == 0
+
+
+def test_only_orphans_are_erased_and_only_by_name(host, store):
+    volumes = {}
+    for state, directory, listed in (
+        ('current', '{}', True),
+        ('kept', '{}_resize', True),
+        ('arriving', '{}', False),
+        ('open', 'other', False),
+        ('orphan', 'other', False),
+    ):
+        manifest = disks(MIB)
+        store.create(manifest)
+        volumes[state] = manifest['disk'].volume
+        owner = manifests.owner_of(volumes[state])
+        path = host.directory / directory.format(owner.instance)
+        path.mkdir(exist_ok=True)
+        manifests.save(path, manifest if listed else {})
+    host.groups.create('by-hand', 'fast', MIB)
+
+    with open(host.groups.get(volumes['open']).device):
+        _, out, _ = host.cli('volume', 'orphans', '-f', 'json')
+        for state in volumes.keys() - {'orphan'}:
+            names = (volumes['orphan'], volumes[state])
+            code, _, err = host.cli('volume', 'orphans', '--erase', *names)
+            assert code == 1
+            assert 'nothing was erased' in err
+
+    assert {row['name']: row['state'] for row in json.loads(out)} == {
+        volumes['kept']: 'kept',
+        volumes['arriving']: 'unsure',
+        volumes['open']: 'unsure',
+        volumes['orphan']: 'orphan',
+    }
+    assert len(store.held()) == 5
+    assert host.cli('volume', 'orphans', '--erase', volumes['orphan'])[0] == 0
+    assert volumes['orphan'] not in [held.name for held in store.held()]
+    assert len(host.groups.volumes()) == 5
+
+
+def test_doctor_names_what_is_wrong_with_the_groups(host, store):
+    def doctor():
+        rows = json.loads(host.cli('doctor', '-f', 'json')[1])
+        return {row['check']: row['status'] for row in rows}
+
+    healthy = {'groups file': 'ok', 'group fast': 'ok', 'orphans': 'ok'}
+    assert doctor().items() >= healthy.items()
+
+    store.create(disks(MIB))
+    host.write_groups(**{'a-b': ('RAW', ['x']), 'a.b': ('RAW', ['y'])})
+    add_settings(host, '[ephemeral_storage_encryption]\nenabled = true\n')
+    ailing = {
+        'groups file': 'failed',
+        'encryption': 'failed',
+        'group fast': 'warning',
+        'orphans': 'warning',
+    }
+    assert doctor().items() >= ailing.items()
+
+    host.groups_file.write_text('[')
+    assert doctor()['disk groups'] == 'failed'
