@@ -40,6 +40,7 @@ def cloud(request):
     ],
     ids=['virtio', 'sata', 'ide', 'usb'],
     indirect=['cloud'],
+    scope='module',
 )
 def test_serials_are_the_bdm_uuids(cloud, bus, disks):
     seen = cloud.observe(cloud.create_server(disks, bus))
