@@ -53,6 +53,7 @@ class Server:
     def __init__(self, cloud, server_id):
         self.cloud = cloud
         self.id = server_id
+        self._source = None
 
     @classmethod
     def boot(cls, cloud, bus='virtio', bdms=None, status='ACTIVE', **request):
@@ -233,13 +234,16 @@ class Server:
         assert self.host != source
 
     def resize(self, **flavor):
+        self._source = self.host
         flavor_id = self.cloud.flavor(**flavor)
         self.act('resize', {'flavorRef': flavor_id}, 'VERIFY_RESIZE')
 
     def migrate(self):
+        self._source = self.host
         self.act('migrate', {'host': self._other_host()}, 'VERIFY_RESIZE')
 
     def confirm(self):
+        self._pose_as(self._source)
         self.act('confirmResize')
         self._wait_for_migration('confirmed')
 
@@ -280,12 +284,19 @@ class Server:
         return request['volumeId']
 
     def detach(self, volume_id):
+        self._pose_as(self.host)
         self.cloud.api.delete_server_volume(self.id, volume_id)
+        assert not self.host or volume_id not in self.serials.values()
 
     def swap_volume(self, new_id):
         """Replace the one volume that Nova's fake Cinder can migrate."""
         old_id = self.cloud.cinder.SWAP_OLD_VOL
         self.cloud.api.put_server_volume(self.id, old_id, new_id)
+
+    def _pose_as(self, host):
+        # The hosts share one configuration, and some code reads its name.
+        if host:
+            self.cloud.flags(host=host)
 
     def _other_host(self):
         return min(self.cloud.computes.keys() - {self.host})

@@ -1,0 +1,115 @@
+"""Guest XML generation beside stock Nova's, in one run.
+
+    python benchmarks/guest_xml.py
+
+Both drivers run on Nova's fake libvirt with the real qcow2 image backend, on
+the same instance. Stock Nova's copy of it has no record. A sample is the CPU
+time to lay out the disks and make the XML. Ours also reads the record and
+applies the rules, as each operation does first.
+"""
+
+import pathlib
+import statistics
+import sys
+import time
+import unittest
+from unittest import mock
+
+import nova.tests.functional  # noqa: F401
+from nova.virt import driver as virt_driver
+from nova.virt.libvirt import blockinfo
+from nova.virt.libvirt import imagebackend
+import sqlalchemy
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+
+from nova_serials.virt import serials
+from tests.rigs import fake_cloud
+from tests.rigs import fake_server
+
+ROUNDS = 300
+REAL_BACKEND = imagebackend.Backend.backend
+
+
+class Contender:
+    def __init__(self, server, host):
+        self.ours = host == 'ours'
+        self.driver = server.cloud.computes[host].driver
+        self.instance = server.instance
+        self.bdms = server.bdms
+        if not self.ours:
+            for key in server.record:
+                del self.instance.system_metadata[key]
+        self.samples = []
+        self.queries = 0
+
+    def generate(self):
+        instance = self.instance
+        info = virt_driver.get_block_device_info(instance, self.bdms)
+        start = time.thread_time()
+        if self.ours:
+            serials.prepare(instance, info, None)
+        image_meta = instance.image_meta
+        layout = blockinfo.get_disk_info('kvm', instance, image_meta, info)
+        self.driver._get_guest_xml(
+            instance.obj_context,
+            instance,
+            [],
+            layout,
+            image_meta,
+            block_device_info=info,
+        )
+        return time.thread_time() - start
+
+
+class Benchmark(fake_cloud.FakeCloud):
+    def measure(self, disks):
+        image = self.image()
+        server = fake_server.Server.boot(
+            self,
+            host='ours',
+            imageRef=image,
+            flavorRef=self.flavor(ephemeral=disks),
+            bdms=[
+                fake_server.root(image),
+                *[fake_server.ephemeral()] * (disks - 2),
+                fake_server.swap(),
+            ],
+        )
+        stock, ours = pair = [Contender(server, h) for h in ('stock', 'ours')]
+
+        def count(*args):
+            contender.queries += 1
+
+        engine = sqlalchemy.engine.Engine
+        with mock.patch.object(imagebackend.Backend, 'backend', REAL_BACKEND):
+            for contender in pair:
+                contender.generate()
+            sqlalchemy.event.listen(engine, 'before_cursor_execute', count)
+            for _ in range(ROUNDS):
+                pair.reverse()
+                for contender in pair:
+                    contender.samples.append(contender.generate())
+            sqlalchemy.event.remove(engine, 'before_cursor_execute', count)
+
+        ratio = statistics.median(
+            mine / theirs
+            for mine, theirs in zip(ours.samples, stock.samples, strict=True)
+        )
+        print(
+            f'{disks:2} disks: '
+            f'stock {statistics.median(stock.samples) * 1e3:.2f} ms, '
+            f'ours {statistics.median(ours.samples) * 1e3:.2f} ms, '
+            f'ratio {ratio:.3f}; queries {stock.queries} and {ours.queries}',
+            file=sys.__stdout__,
+        )
+
+    def runTest(self):
+        self.start_host('stock', fake_cloud.STOCK)
+        self.start_host('ours')
+        for disks in (3, 30):
+            self.measure(disks)
+
+
+if __name__ == '__main__':
+    unittest.main(defaultTest='Benchmark.runTest')
