@@ -10,6 +10,7 @@ import time
 
 import prettytable
 
+from tests.demo import replicas
 from tests.demo import scenario
 from tests.rigs import kernel_package
 from tests.rigs import sightings
@@ -28,6 +29,7 @@ _HEADINGS = (
 def main(argv):
     parser = argparse.ArgumentParser(prog='tools/demo')
     parser.add_argument('--json', action='store_true')
+    parser.add_argument('--replicas', action='store_true')
     arguments = parser.parse_args(argv)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
@@ -38,6 +40,8 @@ def main(argv):
         print(f'[{elapsed:3.0f} s] {message}', file=sys.stderr)
 
     try:
+        if arguments.replicas:
+            return replicas.run(progress, arguments.json)
         first_boot, after_reboot = scenario.run(progress)
     except kernel_package.RigError as error:
         print(f'tools/demo: {error}', file=sys.stderr)

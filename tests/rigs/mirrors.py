@@ -1,0 +1,118 @@
+"""A host with mirrored volumes, inside the kernel rig."""
+
+import contextlib
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import time
+
+from nova_serials.replicas import api
+from nova_serials.replicas import model
+from tests.rigs import kernel
+from tests.rigs import kernel_devices
+from tests.rigs import loop_devices
+
+MiB = 1 << 20
+GROUP = 'mirrors'
+CHECKOUT = pathlib.Path(__file__).parents[2]
+
+
+class Host(loop_devices.Host):
+    """Its one group has every virtio disk of the guest."""
+
+    def __init__(self, directory, policy='RAW', on_quorum_loss='continue'):
+        assert kernel.inside(), 'This would claim the disks of a real machine'
+        self.state_path = pathlib.Path(directory, 'state')
+        self.on_quorum_loss = on_quorum_loss
+        super().__init__(directory)
+        self.write_groups(**{GROUP: (policy, ['vd[a-z]+'])})
+        with self.config_file.open('a') as file:
+            file.write(
+                f'[replicas]\nstate_path = {self.state_path}\n'
+                f'on_quorum_loss = {on_quorum_loss}\n'
+            )
+        self.sets = api.ReplicaSets(
+            self.groups,
+            state_path=str(self.state_path),
+            on_quorum_loss=on_quorum_loss,
+        )
+
+    @property
+    def options(self):
+        # The arrays too, which must never be taken for drives.
+        return {**super().options, 'devices': ['vd[a-z]+', 'md_.*']}
+
+    def create(self, replicas, size=4 * MiB, name='v'):
+        self.groups.apply()
+        return self.sets.create(name, GROUP, size, replicas)
+
+    def rebuilt(self, name='v'):
+        def settled():
+            time.sleep(0.1)
+            found = self.sets.get(name)
+            return not found.newcomers and found
+
+        return kernel_devices.wait_for(settled, 'the rebuild')
+
+    def reboot(self):
+        kernel_devices.wait_for(kernel_devices.dismantle, 'arrays to stop')
+
+
+def replica_on(found, disk):
+    (replica,) = (
+        replica
+        for replica in found.status.replicas
+        if replica.disk == str(disk) and replica.state != model.REMOVED
+    )
+    return replica
+
+
+def md_file(found, attribute):
+    return pathlib.Path('/sys/block', found.array, 'md', attribute)
+
+
+@contextlib.contextmanager
+def slow_rebuild(found):
+    """Let no rebuild get past its start until the block ends."""
+    limit = md_file(found, 'sync_max')
+    limit.write_text('0')
+    try:
+        yield
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            limit.write_text('max')
+
+
+@contextlib.contextmanager
+def watching(host):
+    """Run the real ``replica watch``, and yield its process."""
+    command = pathlib.Path(sys.executable).with_name('nova-serials')
+    process = subprocess.Popen(
+        [command, 'replica', 'watch', f'--config-file={host.config_file}'],
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        yield process
+    finally:
+        os.kill(process.pid, signal.SIGTERM)
+        process.communicate(timeout=60)
+
+
+def next_event(watcher, reason):
+    """Return the next line of ``replica watch`` with this reason."""
+    for line in watcher.stdout:
+        if f' {reason}: ' in line:
+            return line
+    raise AssertionError(f'The watcher ended without {reason}')
+
+
+def module(name, *args):
+    """Return a command that runs a test module on the installed package."""
+    script = (
+        f'import runpy, sys; sys.path.append({str(CHECKOUT)!r}); '
+        f'runpy.run_module({name!r}, run_name="__main__")'
+    )
+    return ['python', '-c', script, *map(str, args)]
