@@ -15,14 +15,6 @@ from nova_serials.identity import serial
 _ATTEMPTS = 5
 
 
-def link_path(directory: str, instance_uuid: str, disk: str) -> str:
-    return os.path.join(directory, instance_uuid, disk)
-
-
-def is_link(directory: str, path: str | None) -> bool:
-    return (path or '').startswith(os.path.join(directory, ''))
-
-
 def set_links(
     directory: str, instance_uuid: str, devices: Mapping[str, str]
 ) -> None:

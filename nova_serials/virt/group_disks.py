@@ -27,6 +27,7 @@ from nova_serials.virt import device_access
 from nova_serials.virt import errors
 from nova_serials.virt import group_image
 from nova_serials.virt import layouts
+from nova_serials.virt import links
 from nova_serials.virt import manifest as manifests
 from nova_serials.virt import serials
 from nova_serials.virt import store as stores
@@ -92,7 +93,7 @@ class GroupedDisks:
 
     def paths(self, instance: Any, disks: Iterable[str]) -> dict[str, str]:
         return {
-            name: device_access.link_path(self.links_path, instance.uuid, name)
+            name: links.path(self.links_path, instance.uuid, name)
             for name in disks
         }
 
@@ -115,6 +116,9 @@ class GroupedDisks:
         devices = {name: device for name, (device, _) in active.items()}
         device_access.set_links(self.links_path, instance.uuid, devices)
         return active
+
+    def unlink(self, instance: Any) -> None:
+        device_access.set_links(self.links_path, instance.uuid, {})
 
     def attach_for(self, instance: Any, xml: str) -> None:
         """Link the disks of a domain; a rescue may need only the root."""
@@ -139,7 +143,7 @@ class GroupedDisks:
         return [
             device
             for device in devices
-            if not device_access.is_link(
+            if not links.is_link(
                 self.links_path, getattr(device, 'source_path', None)
             )
         ]
@@ -240,7 +244,7 @@ class GroupedDisks:
         """Erase the instance's volumes on this host, or the chosen ones."""
         if unlink:
             # First, or a link could come to lead to another tenant's volume.
-            device_access.set_links(self.links_path, instance.uuid, {})
+            self.unlink(instance)
         doomed = [h for h in self.store.held(instance.uuid) if chosen(h.name)]
         failures = []
         for held in doomed:

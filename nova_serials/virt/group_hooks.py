@@ -18,6 +18,7 @@ from nova_serials.virt import group_disks
 from nova_serials.virt import group_image
 from nova_serials.virt import group_inventory
 from nova_serials.virt import group_moves
+from nova_serials.virt import links
 from nova_serials.virt import store as stores
 
 CONF = nova.conf.CONF
@@ -155,7 +156,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> None:
         with contextlib.ExitStack() as stack:
-            if device_access.is_link(self._grouped.links_path, disk_path):
+            if links.is_link(self._grouped.links_path, disk_path):
                 # Nova runs qemu-img on it as its own user.
                 stack.enter_context(device_access.borrowed(disk_path))
             super()._live_snapshot(

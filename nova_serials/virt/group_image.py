@@ -16,7 +16,7 @@ from nova.virt.image import model as image_model
 from nova.virt.libvirt import imagebackend
 
 from nova_serials.identity import names
-from nova_serials.virt import device_access
+from nova_serials.virt import links
 
 _KEY = 'disk_group'
 
@@ -47,7 +47,7 @@ class Backend(imagebackend.Backend):
     def by_libvirt_path(
         self, instance: Any, path: str, image_type: str | None = None
     ) -> Any:
-        if device_access.is_link(self._links_path, path):
+        if links.is_link(self._links_path, path):
             return Volume(_Route(os.path.basename(path), path, blank=False))
         return super().by_libvirt_path(instance, path, image_type)
 

@@ -231,7 +231,7 @@ def _flavor_counts(groups: Iterable[model.Group]) -> dict[str, int | None]:
         for volume in group.volumes
         if (owner := manifests.owner_of(replicas.owner_of(volume.name) or ''))
     }
-    counts = {}
+    counts: dict[str, int | None] = {}
     for instance in instances:
         for suffix in ('', manifests.SET_ASIDE):
             directory = os.path.join(CONF.instances_path, instance + suffix)

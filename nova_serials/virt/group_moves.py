@@ -152,6 +152,7 @@ class ColdMoves:
                         offload=compat.offload,
                         cancelled=lambda: departure.cancelled,
                     )
+                self._disks.unlink(instance)
                 destination.keep()
             except exceptions.Error as error:
                 # Nova has done nothing yet but stop the guest and make a

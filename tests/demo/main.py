@@ -10,6 +10,7 @@ import time
 
 import prettytable
 
+from tests.demo import groups
 from tests.demo import replicas
 from tests.demo import scenario
 from tests.rigs import kernel_package
@@ -29,7 +30,9 @@ _HEADINGS = (
 def main(argv):
     parser = argparse.ArgumentParser(prog='tools/demo')
     parser.add_argument('--json', action='store_true')
-    parser.add_argument('--replicas', action='store_true')
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument('--groups', action='store_true')
+    kinds.add_argument('--replicas', action='store_true')
     arguments = parser.parse_args(argv)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
@@ -42,11 +45,12 @@ def main(argv):
     try:
         if arguments.replicas:
             return replicas.run(progress, arguments.json)
-        first_boot, after_reboot = scenario.run(progress)
+        run = groups.run if arguments.groups else scenario.run
+        first_boot, after_reboot, *group = run(progress)
     except kernel_package.RigError as error:
         print(f'tools/demo: {error}', file=sys.stderr)
         return 2
-    return show(first_boot, after_reboot, arguments.json)
+    return show(first_boot, after_reboot, arguments.json, *group)
 
 
 def _interrupt(number, _frame):
@@ -56,7 +60,7 @@ def _interrupt(number, _frame):
     sys.exit(128 + number)
 
 
-def show(first_boot, after_reboot, as_json):
+def show(first_boot, after_reboot, as_json, group=None):
     """Print the outcome and return the exit status."""
     problems = sightings.mismatches(first_boot) + [
         f'after the hard reboot, {change}'
@@ -69,6 +73,7 @@ def show(first_boot, after_reboot, as_json):
             'after_reboot': [dataclasses.asdict(s) for s in after_reboot],
             'mismatches': problems,
         }
+        outcome |= {'group': group} if group else {}
         print(json.dumps(outcome, indent=2))
     else:
         print(_table(first_boot, after_reboot))
@@ -77,6 +82,8 @@ def show(first_boot, after_reboot, as_json):
                 "Every serial is its disk's BDM uuid (virtio shows the first "
                 '20 characters),\nand held through a hard reboot.'
             )
+        if group:
+            print(groups.describe(group))
     for problem in problems:
         print(f'Mismatch: {problem}', file=sys.stderr)
     return 1 if problems else 0

@@ -26,7 +26,7 @@ DISKS = (
 )
 
 
-def run(progress):
+def run(progress, settings=None, extra_specs=None):
     """Return the Sightings of the first boot, and those after a reboot."""
     progress('Preparing the guest image (the first run downloads a kernel)')
     tiny_guest.image()
@@ -34,7 +34,8 @@ def run(progress):
         directory = pathlib.Path(scratch)
         progress('Starting a private libvirtd')
         with libvirtd.Libvirtd(directory) as daemon:
-            outcome = _run_child(directory, daemon.uri, progress)
+            nova = (daemon.uri, settings, extra_specs)
+            outcome = _run_child(directory, nova, progress)
             progress('Stopping the guest, Nova and libvirtd')
         if isinstance(outcome, Exception):
             raise kernel_package.RigError(
@@ -43,10 +44,10 @@ def run(progress):
         return outcome
 
 
-def _run_child(directory, uri, progress):
+def _run_child(directory, nova, progress):
     receiver, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context('fork').Process(
-        target=_child, args=(directory, uri, sender.send)
+        target=_child, args=(directory, nova, sender.send)
     )
     child.start()
     try:
@@ -62,26 +63,26 @@ def _run_child(directory, uri, progress):
         child.join()
 
 
-def _child(directory, uri, send):
+def _child(directory, nova, send):
     # It will be killed, so its temporary files must be among ours.
     tempfile.tempdir = str(directory)
     with open(directory / 'output.log', 'w') as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:
-        _boot_and_reboot(directory, uri, send)
+        _boot_and_reboot(directory, *nova, send)
     except Exception as error:
         traceback.print_exc()
         send(kernel_package.RigError(str(error) or repr(error)))
 
 
-def _boot_and_reboot(directory, uri, send):
+def _boot_and_reboot(directory, uri, settings, extra_specs, send):
     send(f'Starting Nova with the driver in {nova_serials.__path__[0]}')
     from tests.rigs import real_guests
 
-    with real_guests.running(directory, uri) as cloud:
+    with real_guests.running(directory, uri, settings) as cloud:
         send('Creating a server through the compute API')
-        server = cloud.create_server(DISKS)
+        server = cloud.create_server(DISKS, extra_specs=extra_specs)
         send('Waiting for the guest to report its disks')
         first_boot = cloud.observe(server)
         send('Hard-rebooting the server')

@@ -4,6 +4,7 @@ import os
 import shutil
 from unittest import mock
 
+from nova.compute import api
 import nova.conf
 from nova.tests.functional.api import client
 from nova.virt.libvirt import guest
@@ -160,7 +161,8 @@ class LifeTest(grouped_cloud.GroupedCloud):
         self.assertIn('a-b and a_b would share', self.log.output)
 
         self.flags(enabled=True, group='ephemeral_storage_encryption')
-        with mock.patch('nova.crypto._get_key_manager'):
+        keys = mock.Mock(**{'create_key.return_value': self.image()})
+        with mock.patch.object(api.API, 'key_manager', keys, create=True):
             server = self.boot(
                 self.grouped_flavor(root_in='fast'), status='ERROR'
             )
@@ -216,6 +218,7 @@ class SchedulingTest(grouped_cloud.GroupedCloud):
         server.hard_reboot()
         server.migrate()
         server.confirm()
+        self.report()
 
         self.assertEqual([], self.volumes('host1'))
         self.assertEqual((2, 2), self.inventory())

@@ -1,6 +1,7 @@
 """Moves of grouped disks, between hosts that share their instances_path."""
 
 import os
+import threading
 from unittest import mock
 
 import fixtures
@@ -135,8 +136,20 @@ class MovesTest(grouped_cloud.GroupedCloud):
         )
         self.assertEqual([], self.volumes('host1') + self.volumes('host2'))
 
-    def test_a_delete_stops_a_copy(self):
+    def test_a_copy_blocks_no_green_thread_and_a_delete_stops_it(self):
         server = self.start()
+        readers = set()
+        read = transfer._Reader._read
+
+        def note_the_thread(*args):
+            readers.add(threading.get_native_id())
+            return read(*args)
+
+        self.useFixture(
+            fixtures.MockPatchObject(
+                transfer._Reader, '_read', note_the_thread
+            )
+        )
         write = transfer.Intake.write
         cold_moves = self.computes['host1'].driver._cold_moves
 
@@ -149,5 +162,6 @@ class MovesTest(grouped_cloud.GroupedCloud):
             fault = server.attempt(lambda: server.resize_to(flavor))
 
         self.assertIn('deleted during the copy', fault)
+        self.assertNotIn(threading.get_native_id(), readers)
         server.delete()
         self.assertEqual([], self.volumes())

@@ -20,10 +20,12 @@ import warnings
 import fixtures
 from nova import context
 from nova import objects
+import nova.conf
 import nova.privsep
 from nova.tests.functional import integrated_helpers
 from sqlalchemy import exc as sqlalchemy_exc
 
+from nova_serials import conf
 from tests.rigs import kernel_package
 from tests.rigs import sightings
 from tests.rigs import tiny_guest
@@ -79,6 +81,7 @@ class _Services(integrated_helpers._IntegratedTestBase):
         handler.setFormatter(logging.Formatter(_LOG_FORMAT))
         self.addCleanup(handler.close)
         self.useFixture(fixtures.LogHandler(handler, nuke_handlers=False))
+        conf.register_opts(nova.conf.CONF)
         for section, values in self._settings:
             group = None if section == 'DEFAULT' else section
             self.flags(group=group, **values)

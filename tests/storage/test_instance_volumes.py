@@ -156,7 +156,7 @@ with transfer.Intake(volumes, {'disk': disk}) as intake:
     transfer.copy('disk', original, int(size), intake)
     intake.keep()
 device_access.set_links(links, instance, {'disk': volumes.activate(disk)[0]})
-print(device_access.link_path(links, instance, 'disk'))
+print(os.path.join(links, instance, 'disk'))
 """
 
 
