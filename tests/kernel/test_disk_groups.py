@@ -1,0 +1,220 @@
+"""Disk groups with device-mapper, udev and the kernel's own GPT parser."""
+
+import itertools
+import json
+import os
+import pathlib
+import shutil
+
+import pytest
+
+from nova_serials.groups import api
+from nova_serials.groups import errors
+from nova_serials.host import blockio
+from nova_serials.host import sysfs
+from tests.rigs import kernel_devices
+from tests.rigs import kills
+from tests.rigs.loop_devices import MIB
+from tests.rigs.loop_devices import read
+from tests.rigs.loop_devices import run
+from tests.rigs.loop_devices import write
+
+RULES = pathlib.Path(__file__).parents[2] / 'etc/udev/61-nova-serials.rules'
+
+
+@pytest.fixture
+def claim(tmp_path):
+    """``groups = claim(pool=('LVM', disks))``, on disks that held data."""
+
+    def apply(dirty=True, **groups):
+        selector = [
+            {'name': name, 'policy': policy, 're': list(map(str, disks))}
+            for name, (policy, disks) in groups.items()
+        ]
+        for _, disks in groups.values() if dirty else ():
+            for disk in disks:
+                write(disk, b'x' * (disk.size - MIB), MIB)
+        path = tmp_path / 'groups.json'
+        path.write_text(json.dumps({'diskSelector': selector}))
+        library = api.DiskGroups(str(path), lock_path=str(tmp_path / 'lock'))
+        assert not library.apply().failures
+        return library
+
+    yield apply
+    # LVM will not reuse a name while links of it are left.
+    shutil.rmtree('/dev/pool', ignore_errors=True)
+
+
+@pytest.fixture
+def rules():
+    installed = shutil.copy(RULES, '/etc/udev/rules.d')
+    yield
+    os.unlink(installed)
+
+
+def reboot():
+    kernel_devices.wait_for(kernel_devices.dismantle, 'the volumes to stop')
+
+
+def test_the_life_of_lvm_volumes(scratch_disks, claim, monkeypatch):
+    a, b = scratch_disks(9 * MIB, 11 * MIB)
+    groups = claim(pool=('LVM', [a, b]))
+    zeroed = []
+    zero = blockio.zero
+    monkeypatch.setattr(
+        blockio, 'zero', lambda *args: (zeroed.append(args[2]), zero(*args))
+    )
+
+    wide = groups.create('wide_tmeta' + '-' * 118, 'pool', 13 * MIB)
+    assert wide.disks == (b.path, a.path)
+    assert read(wide.device) == bytes(13 * MIB)
+    write(wide.device, b's' * 13 * MIB)
+    with open(wide.device), pytest.raises(errors.Busy, match='process'):
+        groups.delete(wide.name)
+    groups.delete(wide.name)
+
+    zeroed.clear()
+    volume = groups.create(
+        'v', 'pool', MIB, single_drive=True, avoid=wide.drives[:1]
+    )
+    assert (volume.device, volume.disks) == ('/dev/pool/nsv.v', (a.path,))
+    assert zeroed == []
+    write(volume.device, b'v' * MIB)
+    with pytest.raises(errors.NoSpace):
+        groups.extend('v', 9 * MIB)
+    with open(volume.device, 'rb') as held:
+        groups.extend('v', 7 * MIB)
+        assert held.read() == b'v' * MIB + bytes(6 * MIB)
+    assert zeroed == [4 * MIB]
+
+    reboot()
+    assert groups.get('v').device is None
+    groups.apply()
+    assert read(volume.device, 0, 2) == b'vv'
+
+
+def test_an_adopted_group_gives_exact_sizes_and_no_old_bytes(
+    scratch_disks, claim
+):
+    (disk,) = scratch_disks(9 * MIB)
+    run('vgcreate', 'pool', disk)
+    groups = claim(dirty=False, pool=('LVM', [disk]))
+    groups.erase_free_space()
+    run('lvcreate', '-L8m', '-n', 'theirs', 'pool')
+    write('/dev/pool/theirs', b's' * 8 * MIB)
+    run('lvremove', '-y', 'pool/theirs')
+    assert read(groups.create('v', 'pool', 3 * MIB).device) == bytes(3 * MIB)
+
+
+def test_a_dead_drive_is_replaced(scratch_disks, claim):
+    a, b = scratch_disks(12 * MIB, 11 * MIB)
+    groups = claim(dirty=False, pool=('LVM', [a, b]))
+    (dead,) = groups.create('lost', 'pool', 4 * MIB).drives
+    write(groups.create('kept', 'pool', MIB).device, b'kept')
+    a.unplug()
+    reboot()
+
+    assert not groups.apply().failures
+    states = {v.name: (v.state, bool(v.device)) for v in groups.volumes()}
+    assert states == {'lost': ('lost', False), 'kept': ('ready', True)}
+    with pytest.raises(errors.NoSpace, match='is missing'):
+        groups.create('new', 'pool', MIB)
+    groups.delete('lost')
+    groups.release(dead)
+    assert groups.group('pool').state == 'ok'
+    assert read(groups.get('kept').device, 0, 4) == b'kept'
+
+
+def test_a_kill_after_each_step_of_a_create_and_a_delete(scratch_disks, claim):
+    (disk,) = scratch_disks(9 * MIB)
+    groups = claim(pool=('LVM', [disk]))
+
+    def create_and_delete():
+        device = groups.create('v', 'pool', 8 * MIB).device
+        assert read(device) == bytes(8 * MIB)
+        write(device, b's' * 8 * MIB)
+        groups.delete('v')
+
+    for step in itertools.count(1):
+        if not kills.killed_after(step, create_and_delete):
+            break
+        assert not groups.apply().failures
+        group = groups.group('pool')
+        for part in group.clean:
+            assert read(disk, MIB + part.start, part.size) == bytes(part.size)
+        for volume in group.volumes:
+            assert (volume.state, volume.size) == ('ready', 8 * MIB)
+            assert read(volume.device) == bytes(8 * MIB)
+            run('lvremove', '-y', 'pool/nsv.v')
+        if group.clean:
+            run('vgchange', '--addtag', f'touched{step}', 'pool')
+        write(disk, b'x' * 8 * MIB, MIB)
+    assert step > 8
+
+
+def test_eight_processes_never_overlap_or_leak(scratch_disks, claim):
+    groups = claim(pool=('LVM', scratch_disks(37 * MIB)))
+    groups.erase_free_space()
+
+    def work(number):
+        size = number * MIB
+        device = groups.create(f'v{number}', 'pool', size).device
+        assert read(device) == bytes(size)
+        write(device, bytes([number]) * size)
+        assert read(device) == bytes([number]) * size
+        groups.delete(f'v{number}')
+
+    pids = [kills.spawn(lambda n=n: work(n)) for n in range(1, 9)]
+    assert [kills.wait(pid) for pid in pids] == [0] * 8
+    assert groups.group('pool').capacity.free == 36 * MIB
+    assert sysfs.mapped_devices() == {}
+
+
+def test_with_udev_a_guests_signatures_start_nothing(
+    rules, udev, scratch_disks, claim
+):
+    a, b = scratch_disks(16 * MIB, 16 * MIB)
+    run('udevadm', 'settle')
+    groups = claim(
+        dirty=False,
+        fast=('RAW', [f'virtio-{a.serial}']),
+        pool=('LVM', [f'/dev/disk/by-id/virtio-{b.serial}']),
+    )
+    partition = groups.create('p', 'fast', 4 * MIB).device
+    logical = groups.create('l', 'pool', 4 * MIB).device
+    run('mkswap', '--label', 'guest', logical)
+    run('vgcreate', '-s1m', 'guest', partition, '--devices', partition)
+    run('udevadm', 'trigger', '--settle', '--subsystem-match=block')
+
+    for device in (partition, logical):
+        found = run('udevadm', 'info', '--query=property', device).split()
+        assert not {'ID_FS_TYPE=swap', 'ID_FS_TYPE=LVM2_member'} & set(found)
+    assert not os.path.lexists('/dev/disk/by-label/guest')
+    assert logical == groups.get('l').device == '/dev/pool/nsv.l'
+    assert [group.state for group in groups.scan()] == ['ok', 'ok']
+    with open(partition, 'rb') as held:
+        groups.extend('p', 6 * MIB)
+        assert len(held.read()) == 6 * MIB
+    groups.delete('p')
+    groups.delete('l')
+    assert sysfs.partitions(a.name) == sysfs.mapped_devices() == {}
+    assert read(groups.create('q', 'fast', 6 * MIB).device) == bytes(6 * MIB)
+
+
+def test_held_swap_and_multipath_disks_are_not_claimed(scratch_disks, claim):
+    held, swap, path = scratch_disks(*[8 * MIB] * 3)
+    run('mkswap', swap)
+    run('swapon', swap)
+    try:
+        for disk, uuid in ((held, 'other-1'), (path, 'mpath-1')):
+            table = f'0 8 linear {disk} 0'
+            run('dmsetup', 'create', uuid, '--uuid', uuid, '--table', table)
+        groups = claim(dirty=False, fast=('RAW', ['vd*', 'dm-.']))
+        reasons = {step.disk: step.reason for step in groups.plan().steps}
+    finally:
+        run('swapoff', swap)
+    assert reasons[held.path].endswith('is held by dm-0')
+    assert reasons[swap.path].endswith('is used as swap')
+    assert reasons[path.path].endswith('is a multipath member')
+    assert reasons['/dev/dm-0'].endswith(f'is built on {held.name}')
+    assert groups.group('fast').drives == ()
