@@ -1,5 +1,10 @@
-"""One cloud for the whole suite."""
+"""One cloud for the whole suite.
 
+To use one that ``tools/cloud up`` left running, name its directory in
+NOVA_SERIALS_CLOUD.
+"""
+
+import os
 import shutil
 
 import pytest
@@ -9,6 +14,9 @@ from tests.rigs.cloud import deployment
 
 @pytest.fixture(scope='session')
 def cloud(tmp_path_factory):
+    if directory := os.environ.get('NOVA_SERIALS_CLOUD'):
+        yield deployment.Cloud(directory)
+        return
     cloud = deployment.Cloud(tmp_path_factory.mktemp('cloud') / 'up')
     cloud.up()
     try:

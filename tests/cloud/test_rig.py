@@ -34,13 +34,12 @@ def tools_cloud(directory, *arguments):
 
 
 def processes_in(namespace):
-    links = pathlib.Path('/proc').glob('[0-9]*/ns/net')
-    return [link for link in links if _read_link(link) == namespace]
+    return [pid for pid in psutil.pids() if network_of(pid) == namespace]
 
 
-def _read_link(link):
+def network_of(pid):
     try:
-        return os.readlink(link)
+        return os.readlink(f'/proc/{pid}/ns/net')
     except OSError:
         return None
 
@@ -53,8 +52,7 @@ def test_a_node_ends_with_its_killed_owner(tmp_path):
     ) as owner:
         try:
             owner.stdout.readline()
-            pid = node.Node(tmp_path, 'control').pid
-            namespace = os.readlink(f'/proc/{pid}/ns/net')
+            namespace = network_of(node.Node(tmp_path, 'control').pid)
             assert len(processes_in(namespace)) > 2
         finally:
             owner.send_signal(signal.SIGKILL)
@@ -67,7 +65,8 @@ def test_the_machine_sees_only_loopback_ports(cloud):
         int(url.split(':')[2].split('/')[0])
         for url in cloud.facts['urls'].values()
     }
-    ours = {process.pid for process in psutil.Process().children(True)}
+    namespaces = {network_of(machine.pid) for machine in cloud.nodes.values()}
+    ours = {pid for name in namespaces for pid in processes_in(name)}
 
     listening = {
         tuple(socket.laddr)
