@@ -5,7 +5,7 @@ FIRST_SIZE = 200
 _TARGET_SECONDS = 0.05
 # A round trip or a commit alone can take longer than the target. Smaller
 # batches would then hold their locks no less, and never finish.
-_SMALLEST = 50
+_SMALLEST = 100
 # Keeps a statement under a megabyte, the least packet size that servers allow.
 _LARGEST = 5000
 
@@ -16,7 +16,8 @@ def next_size(size: int, rows: int, seconds: float) -> int:
     if rows < size and seconds < _TARGET_SECONDS:
         # A short batch is mostly overhead, and says nothing of a full one.
         return size
-    return min(max(fitting, _SMALLEST), 2 * size, _LARGEST)
+    # At most halve or double, so that one stall does not slow the rest.
+    return min(max(fitting, size // 2, _SMALLEST), 2 * size, _LARGEST)
 
 
 def size_after_conflict(size: int) -> int:

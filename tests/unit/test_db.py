@@ -25,7 +25,7 @@ def test_generated_uuids_are_random_and_version_4():
     assert choices == {1: 5, 4: 1, 16: 30}
 
 
-@pytest.mark.parametrize('rows_a_second', [2000, 30_000, 90_000])
+@pytest.mark.parametrize('rows_a_second', [3000, 30_000, 90_000])
 @pytest.mark.parametrize('size', [1, pacing.FIRST_SIZE, 5000])
 def test_batches_settle_at_50_ms(rows_a_second, size):
     for _ in range(20):
@@ -36,7 +36,8 @@ def test_batches_settle_at_50_ms(rows_a_second, size):
 def test_batch_sizes_have_bounds():
     assert pacing.next_size(100, 100, 0) == 200
     assert pacing.next_size(5000, 5000, 0.001) == 5000
-    assert pacing.next_size(100, 100, 30) == 50
+    assert pacing.next_size(100, 100, 30) == 100
+    assert pacing.next_size(2000, 2000, 30) == 1000
     assert pacing.next_size(2000, 3, 0.002) == 2000
     assert pacing.size_after_conflict(1) == 1
 
