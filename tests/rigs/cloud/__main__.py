@@ -21,7 +21,8 @@ The cloud is up. As root:
   openstack server create --image tiny --flavor small --no-network --wait one
   openstack console log show one      # the guest lists its disks' serials
   openstack server migrate --live-migration --wait one
-  {tool} run control nova-serials disk list --config-file /etc/nova/nova.conf
+  id=$(openstack server show one -f value -c id)
+  {tool} run control nova-serials disk list $id
   {tool} down
 
 Logs are in {directory}/*/log."""
