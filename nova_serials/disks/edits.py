@@ -8,12 +8,12 @@ import sqlalchemy as sa
 
 from nova_serials import exceptions
 from nova_serials.db import instances
-from nova_serials.db import mappings
 from nova_serials.disks import directory
 from nova_serials.disks import forecast
 from nova_serials.identity import domain as domains
 from nova_serials.identity import record as records
 from nova_serials.identity import serial as serials
+from nova_serials.objects import disk_mapping
 
 # Gives the record to store, or None to leave the instance alone.
 Planner = Callable[[instances.Instance], forecast.Forecast | None]
@@ -136,7 +136,7 @@ def apply(
     def store(connection: sa.Connection) -> list[Change]:
         instances.lock(connection, uuid)
         # A mapping gets the uuid that is about to be its disk's serial.
-        mappings.get_by_instances(cell, [uuid])
+        disk_mapping.DiskMappingList.get_by_instance_uuid(cell, uuid)
         instance = directory.load(connection, [uuid]).get(uuid)
         if instance is None:
             raise directory.not_found(uuid)
