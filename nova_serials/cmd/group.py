@@ -15,6 +15,7 @@ from nova_serials.groups import api
 from nova_serials.groups import groupsfile
 from nova_serials.groups import layout
 from nova_serials.groups import model
+from nova_serials.replicas import api as replicas_api
 
 LOG = logging.getLogger(__name__)
 
@@ -47,6 +48,11 @@ def open_groups(
     if needs_root and os.geteuid() != 0:
         raise exceptions.Error('Reading the drives needs root; use sudo')
     return api.DiskGroups.from_config(config, args.groups_file, args.unlisted)
+
+
+def open_sets(args: argparse.Namespace) -> replicas_api.ReplicaSets:
+    groups = open_groups(args)
+    return replicas_api.ReplicaSets.from_config(base.load_config(args), groups)
 
 
 def size_cell(args: argparse.Namespace, size: int) -> int | str:

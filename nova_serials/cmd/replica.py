@@ -14,7 +14,6 @@ import tqdm
 import yaml
 
 from nova_serials import exceptions
-from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.cmd import terminal
 from nova_serials.replicas import api
@@ -24,11 +23,6 @@ from nova_serials.replicas import model
 LOG = logging.getLogger(__name__)
 
 _REPLICA_HELP = "the replica's id, or the path of its disk"
-
-
-def open_sets(args: argparse.Namespace) -> api.ReplicaSets:
-    groups = group.open_groups(args)
-    return api.ReplicaSets.from_config(base.load_config(args), groups)
 
 
 def _timestamp(event: model.Event) -> str:
@@ -53,7 +47,7 @@ class _Listing(group.Lister):
 
     @staticmethod
     def chosen(args: argparse.Namespace) -> Sequence[model.ReplicaSet]:
-        sets = open_sets(args)
+        sets = group.open_sets(args)
         return [sets.get(args.name)] if args.name else sets.sets()
 
 
@@ -89,7 +83,9 @@ class Show(_OnVolume):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        shown = manifest.dump(open_sets(parsed_args).get(parsed_args.name))
+        shown = manifest.dump(
+            group.open_sets(parsed_args).get(parsed_args.name)
+        )
         if parsed_args.format == 'json':
             print(json.dumps(shown, indent=2), file=self.app.stdout)
         else:
@@ -141,7 +137,7 @@ class Apply(group.Command):
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         path = '/dev/stdin' if parsed_args.file == '-' else parsed_args.file
         name, edit = manifest.load(path)
-        found = open_sets(parsed_args).apply(name, edit)
+        found = group.open_sets(parsed_args).apply(name, edit)
         if found.revision == edit.revision:
             LOG.warning('The spec in %s is unchanged', parsed_args.file)
         self.app.stdout.write(_summary(found))
@@ -167,7 +163,7 @@ class Add(_OnVolume):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = open_sets(parsed_args)
+        sets = group.open_sets(parsed_args)
         if parsed_args.cancel:
             found = sets.cancel_add(parsed_args.name)
         else:
@@ -213,7 +209,7 @@ class Remove(_OnVolume):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = open_sets(parsed_args)
+        sets = group.open_sets(parsed_args)
         if parsed_args.failed:
             found = sets.remove_failed(parsed_args.name)
         else:
@@ -230,7 +226,7 @@ class Delete(_OnVolume):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = open_sets(parsed_args)
+        sets = group.open_sets(parsed_args)
         sets.delete_replica(parsed_args.name, parsed_args.replica)
 
 
@@ -254,7 +250,7 @@ class Start(group.Command):
         name, force = parsed_args.name, parsed_args.force
         if force and not name:
             raise exceptions.Error('--force can lose writes; name one volume')
-        sets = open_sets(parsed_args)
+        sets = group.open_sets(parsed_args)
         status = 0
         for each in [name] if name else [found.name for found in sets.sets()]:
             try:
@@ -273,7 +269,9 @@ class Watch(group.Command):
 
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
-        watcher.Watcher(open_sets(parsed_args).settings, self._print).run(stop)
+        watcher.Watcher(
+            group.open_sets(parsed_args).settings, self._print
+        ).run(stop)
 
     def _print(self, name: str, event: model.Event) -> None:
         words = (_timestamp(event), name, event.type, event.reason)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+import contextlib
 import fractions
 import logging
 import math
@@ -14,12 +15,25 @@ from nova_serials.cmd import group
 from nova_serials.groups import document
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.replicas import api as replicas_api
+from nova_serials.replicas import model as replicas_model
 
 LOG = logging.getLogger(__name__)
 
-_COLUMNS = ('name', 'group', 'device', 'disk', 'size', 'exclusive', 'state')
+_COLUMNS = (
+    'name',
+    'group',
+    'device',
+    'disk',
+    'size',
+    'exclusive',
+    'state',
+    'replicas',
+)
 _SIZE = re.compile(r'([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGTP])I?)?(B?)')
 _SIZE_HELP = 'such as 100M, 10G or 10GiB; all units are binary'
+
+_Volume = model.Volume | replicas_model.ReplicaSet
 
 
 def parse_size(text: str) -> int:
@@ -43,7 +57,11 @@ def parse_size(text: str) -> int:
     return size
 
 
-def _row(args: argparse.Namespace, volume: model.Volume) -> Sequence[Any]:
+def _row(args: argparse.Namespace, volume: _Volume) -> Sequence[Any]:
+    if isinstance(volume, model.Volume):
+        state, replicas = volume.state, None
+    else:
+        state, replicas = _state(volume), volume.spec.replication_factor
     return (
         volume.name,
         volume.group,
@@ -51,8 +69,25 @@ def _row(args: argparse.Namespace, volume: model.Volume) -> Sequence[Any]:
         ','.join(volume.disks) or None,
         group.size_cell(args, volume.size),
         volume.exclusive,
-        volume.state,
+        state,
+        replicas,
     )
+
+
+def _state(mirrored: replicas_model.ReplicaSet) -> str:
+    if not mirrored.device:
+        return mirrored.status.phase.lower()
+    whole = mirrored.healthy == len(mirrored.spec.known)
+    return model.READY if whole else 'degraded'
+
+
+def _refuse_replica(sets: replicas_api.ReplicaSets, name: str) -> None:
+    owner = replicas_model.owner_of(name)
+    if owner and sets.find(owner):
+        raise errors.InvalidRequest(
+            f'{name} is a replica; name the volume {owner}, or use '
+            '"nova-serials replica remove" and "replica delete"'
+        )
 
 
 class _Sizing(show.ShowOne):
@@ -76,17 +111,32 @@ class Create(_Sizing):
             help='take an empty drive of a RAW group, and share it with '
             'nothing',
         )
+        parser.add_argument(
+            '--replicas',
+            type=int,
+            metavar='N',
+            help='mirror it on 1 to 5 drives; with 1, more can be added later',
+        )
         return parser
 
     def take_action(
         self, parsed_args: argparse.Namespace
     ) -> tuple[Sequence[str], Sequence[Any]]:
-        volume = group.open_groups(parsed_args).create(
-            parsed_args.name,
-            parsed_args.group,
-            parse_size(parsed_args.size),
-            exclusive=parsed_args.exclusive,
-        )
+        sets = group.open_sets(parsed_args)
+        name, exclusive = parsed_args.name, parsed_args.exclusive
+        wish = (name, parsed_args.group, parse_size(parsed_args.size))
+        volume: _Volume
+        if parsed_args.replicas is not None:
+            volume = sets.create(
+                *wish, parsed_args.replicas, exclusive=exclusive
+            )
+        elif replicas_model.owner_of(name) or sets.find(name):
+            raise errors.Conflict(
+                f'The name {name} belongs to a mirrored volume; pass '
+                '--replicas, or choose another'
+            )
+        else:
+            volume = sets.groups.create(*wish, exclusive=exclusive)
         return _COLUMNS, _row(parsed_args, volume)
 
 
@@ -96,14 +146,15 @@ class Extend(_Sizing):
     def take_action(
         self, parsed_args: argparse.Namespace
     ) -> tuple[Sequence[str], Sequence[Any]]:
-        volume = group.open_groups(parsed_args).extend(
-            parsed_args.name, parse_size(parsed_args.size)
-        )
+        sets, name = group.open_sets(parsed_args), parsed_args.name
+        size = parse_size(parsed_args.size)
+        _refuse_replica(sets, name)
+        volume = (sets if sets.find(name) else sets.groups).extend(name, size)
         return _COLUMNS, _row(parsed_args, volume)
 
 
 class List(group.Lister):
-    """List the volumes."""
+    """List the volumes. "replica list" has the replicas of mirrored ones."""
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -111,13 +162,21 @@ class List(group.Lister):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
-        groups = group.open_groups(parsed_args)
-        rows = [
-            _row(parsed_args, volume)
-            for each in group.select(groups, parsed_args.group)
+        sets, wanted = group.open_sets(parsed_args), parsed_args.group
+        groups = group.select(sets.groups, wanted)
+        mirrored = {found.name: found for found in sets.sets()}
+        volumes: list[_Volume] = [
+            volume
+            for each in groups
             for volume in each.volumes
+            if replicas_model.owner_of(volume.name) not in mirrored
         ]
-        return _COLUMNS, rows
+        volumes += (
+            found
+            for found in mirrored.values()
+            if not wanted or found.group.lower() == wanted.lower()
+        )
+        return _COLUMNS, [_row(parsed_args, volume) for volume in volumes]
 
 
 class Delete(group.Command):
@@ -133,6 +192,10 @@ class Delete(group.Command):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        group.open_groups(parsed_args).delete(
-            parsed_args.name, drive=parsed_args.drive
-        )
+        sets, name = group.open_sets(parsed_args), parsed_args.name
+        _refuse_replica(sets, name)
+        if parsed_args.drive is None:
+            with contextlib.suppress(errors.VolumeNotFound):
+                sets.delete(name)
+                return
+        sets.groups.delete(name, drive=parsed_args.drive)

@@ -101,7 +101,12 @@ class DiskGroups:
         """Tell whether this host has the node label of a group."""
         return groupsfile.applies(spec, self._labels)
 
-    def _settings(self, strict: bool) -> model.Settings:
+    @property
+    def enabled(self) -> bool:
+        """Whether there is a groups file at all."""
+        return bool(self._path)
+
+    def settings(self, strict: bool = False) -> model.Settings:
         try:
             file = self.file
         except errors.InvalidGroupsFile as error:
@@ -130,7 +135,7 @@ class DiskGroups:
             from nova_serials.groups import privileged
 
             run = privileged.run
-        return cast(_T, run(operation.__name__, self._settings(strict), *args))
+        return cast(_T, run(operation.__name__, self.settings(strict), *args))
 
     def plan(self) -> model.Plan:
         """Return what ``apply`` would do with each disk."""
@@ -201,8 +206,8 @@ class DiskGroups:
 
         ``avoid`` holds the ids of drives that must not be used.
         """
-        _check_name(name)
-        _check_size(size)
+        check_name(name)
+        check_size(size)
         return self._call(
             volumes.create,
             name,
@@ -215,15 +220,15 @@ class DiskGroups:
 
     def extend(self, name: str, size: int) -> model.Volume:
         """Grow a volume, in use or not, to this size."""
-        _check_name(name)
-        _check_size(size)
+        check_name(name)
+        check_size(size)
         return self._call(volumes.extend, name, size)
 
     def delete(
         self, name: str, *, missing_ok: bool = False, drive: str | None = None
     ) -> None:
         """Erase and free a volume. ``drive`` picks one of two of a name."""
-        _check_name(name)
+        check_name(name)
         try:
             self._call(volumes.delete, name, drive)
         except errors.NotFound:
@@ -231,7 +236,7 @@ class DiskGroups:
                 raise
 
 
-def _check_name(name: str) -> None:
+def check_name(name: str) -> None:
     if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
         raise errors.InvalidRequest(
             f'Invalid volume name {document.quote(name)}; use up to '
@@ -240,7 +245,7 @@ def _check_name(name: str) -> None:
         )
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if not 0 < size <= MAX_SIZE or size % model.MIB:
         raise errors.InvalidRequest(
             f'Invalid volume size of {size} bytes; use a whole number of MiB, '

@@ -102,19 +102,19 @@ class Value:
         return parse(self.node.value, self.source, offset)
 
 
-def read(path: str) -> list[Value]:
+def read(path: str, kind: str = 'groups file') -> list[Value]:
     """Return the documents of a file."""
     try:
         with open(os.fspath(path), 'rb') as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise errors.InvalidGroupsFile(
-            f'Cannot read the groups file {path}: {error.strerror}'
+            f'Cannot read the {kind} {path}: {error.strerror}'
         ) from None
     if len(data) > MAX_BYTES:
         raise errors.InvalidGroupsFile(
             f'{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a '
-            'groups file; is it the right file?'
+            f'{kind}; is it the right file?'
         )
     return parse(_decode(data, path), path)
 

@@ -5,6 +5,7 @@ side has no call that writes to a device of its own choosing.
 """
 
 from collections.abc import Callable
+from collections.abc import Mapping
 import dataclasses
 from typing import Any
 
@@ -29,7 +30,7 @@ _FUNCTIONS: tuple[Callable[..., Any], ...] = (
     volumes.in_use,
 )
 _OPERATIONS = {function.__name__: function for function in _FUNCTIONS}
-_CLASSES = {
+CLASSES: dict[str, type] = {
     cls.__name__: cls
     for cls in (
         extents.Extent,
@@ -45,8 +46,12 @@ _CLASSES = {
 
 
 def run(name: str, *args: Any) -> Any:
+    return call(_OPERATIONS[name], *args)
+
+
+def call(operation: Callable[..., Any], *args: Any) -> Any:
     try:
-        return _OPERATIONS[name](*args)
+        return operation(*args)
     except OSError as error:
         raise process.HostError(
             f'Cannot use {error.filename or "a drive"}: '
@@ -64,9 +69,9 @@ def encode(value: Any) -> Any:
     return value
 
 
-def decode(value: Any) -> Any:
+def decode(value: Any, classes: Mapping[str, type] = CLASSES) -> Any:
     if isinstance(value, dict):
-        return _CLASSES[value['class']](*decode(value['fields']))
+        return classes[value['class']](*decode(value['fields'], classes))
     if isinstance(value, list | tuple):
-        return tuple(decode(item) for item in value)
+        return tuple(decode(item, classes) for item in value)
     return value

@@ -1,5 +1,6 @@
 """The privsep entry point. Root never imports it, which saves start-up."""
 
+from collections.abc import Callable
 from typing import Any
 
 from oslo_privsep import daemon
@@ -15,8 +16,12 @@ def run_encoded(name: str, args: Any) -> Any:
 
 
 def run(name: str, *args: Any) -> Any:
+    return operations.decode(send(run_encoded, name, args))
+
+
+def send(entry_point: Callable[..., Any], name: str, args: Any) -> Any:
     try:
-        return operations.decode(run_encoded(name, operations.encode(args)))
+        return entry_point(name, operations.encode(args))
     except (daemon.FailedToDropPrivileges, OSError) as error:
         raise process.HostError(
             f'Cannot reach the privsep helper ({error}); run as root, install '

@@ -196,7 +196,6 @@ def holding(device: str) -> list[str]:
 
 
 def _mdadm(*args: str) -> None:
-    # Without udev, mdadm would wait seconds for a link that never comes.
     process.run(['mdadm', *args])
 
 
@@ -246,9 +245,15 @@ def make_writable(array: str) -> None:
 
 def stop(array: str) -> None:
     """Stop an array, running or half assembled. md refuses an open one."""
-    if sysfs.entries(sysfs.BLOCK, array, 'slaves'):
-        process.settle()
+    if not sysfs.entries(sysfs.BLOCK, array):
+        return
+    process.settle()
+    try:
         _mdadm('--stop', sysfs.node(array))
+    except process.HostError:
+        # An empty one may have been on its way out.
+        if sysfs.entries(sysfs.BLOCK, array, 'slaves'):
+            raise
 
 
 def add(array: str, device: str) -> None:

@@ -50,6 +50,9 @@ def run(argv: Sequence[str], stdin: str | None = None) -> str:
         'LC_ALL': 'C',
         'LVM_SUPPRESS_FD_WARNINGS': '1',
     }
+    if not os.path.exists(_UDEV_SOCKET):
+        # mdadm would wait for links that nothing makes.
+        environment['MDADM_NO_UDEV'] = '1'
     try:
         result = subprocess.run(
             argv,

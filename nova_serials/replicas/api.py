@@ -51,7 +51,7 @@ class ReplicaSets:
 
     def settings(self) -> keeper.SetSettings:
         return keeper.SetSettings(
-            self.groups._settings(False), self._state_path, self._pause
+            self.groups.settings(), self._state_path, self._pause
         )
 
     def _call(self, operation: Callable[..., _T], *args: Any) -> _T:
@@ -63,13 +63,13 @@ class ReplicaSets:
         return cast(_T, run(operation.__name__, self.settings(), *args))
 
     def _on(self, operation: Callable[..., _T], name: str, *args: Any) -> _T:
-        groups_api._check_name(name)
-        if not self.groups._path:
+        groups_api.check_name(name)
+        if not self.groups.enabled:
             raise inventory.not_found(name)
         return self._call(operation, name, *args)
 
     def sets(self) -> tuple[model.ReplicaSet, ...]:
-        return self._call(lifecycle.sets) if self.groups._path else ()
+        return self._call(lifecycle.sets) if self.groups.enabled else ()
 
     def get(self, name: str) -> model.ReplicaSet:
         """Return a set, which is not started if it is stopped."""
@@ -106,8 +106,8 @@ class ReplicaSets:
         exclusive: bool = False,
     ) -> model.ReplicaSet:
         """Return a running set of zeros, or the same one if it exists."""
-        groups_api._check_name(name)
-        groups_api._check_size(size)
+        groups_api.check_name(name)
+        groups_api.check_size(size)
         if len(name) > model.MAX_NAME_LENGTH or model.owner_of(name):
             raise errors.InvalidRequest(
                 f'The name of a mirrored volume has up to '
@@ -125,7 +125,7 @@ class ReplicaSets:
 
     def extend(self, name: str, size: int) -> model.ReplicaSet:
         """Grow a set, in use or not, to this size."""
-        groups_api._check_size(size)
+        groups_api.check_size(size)
         return self._on(lifecycle.extend, name, size)
 
     def delete(self, name: str, *, missing_ok: bool = False) -> None:

@@ -165,8 +165,13 @@ class Keeper:
     def commit(self, record: model.ReplicaSet, headers: Headers) -> None:
         """Store a decision about a stopped set, on the host without fail."""
         with self._locked():
+            before = self.record
             self._advance(record)
-            self._save_on_host(required=True)
+            try:
+                self._save_on_host(required=True)
+            except process.HostError:
+                self.record = before
+                raise
             self._save_on_replicas(headers)
 
     def forget(self) -> None:

@@ -100,6 +100,9 @@ def activate(
         roll_forward(work)
         if force:
             work.kept.refresh(_waive)
+        elif work.record.status.waived and not _user(work.record):
+            # The waiver was for the last user, and this call is for the next.
+            work.kept.refresh(lambda r: r.with_status(waived=False))
         return work.host.describe(work.kept)
 
 

@@ -61,7 +61,7 @@ def dump(described: model.ReplicaSet) -> dict[str, Any]:
 def load(path: str) -> tuple[str, model.Edit]:
     """Return the name of the set that a file is about, and the edit."""
     try:
-        documents = document.read(path)
+        documents = document.read(path, 'replica set file')
         if len(documents) != 1:
             raise errors.InvalidEdit(
                 f'{path} holds {len(documents)} documents, and must hold '

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from nova_serials.groups import operations
-from nova_serials.host import process
 from nova_serials.replicas import keeper
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
@@ -27,7 +26,7 @@ _FUNCTIONS: tuple[Callable[..., Any], ...] = (
     scaling.remove_failed,
 )
 _OPERATIONS = {function.__name__: function for function in _FUNCTIONS}
-_CLASSES = {
+_CLASSES = operations.CLASSES | {
     cls.__name__: cls
     for cls in (
         keeper.SetSettings,
@@ -42,12 +41,8 @@ _CLASSES = {
 
 
 def run(name: str, *args: Any) -> Any:
-    try:
-        return _OPERATIONS[name](*args)
-    except OSError as error:
-        raise process.HostError(str(error)) from error
+    return operations.call(_OPERATIONS[name], *args)
 
 
 def decode(value: Any) -> Any:
-    operations._CLASSES.update(_CLASSES)
-    return operations.decode(value)
+    return operations.decode(value, _CLASSES)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nova_serials.groups import operations as groups_operations
+from nova_serials.groups import privileged
 from nova_serials.host import privsep
 from nova_serials.replicas import operations
 
@@ -14,5 +15,4 @@ def run_encoded(name: str, args: Any) -> Any:
 
 
 def run(name: str, *args: Any) -> Any:
-    result = run_encoded(name, groups_operations.encode(args))
-    return operations.decode(result)
+    return operations.decode(privileged.send(run_encoded, name, args))

@@ -21,6 +21,7 @@ from nova_serials.replicas import keeper
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
 from nova_serials.replicas import reconciler
+from nova_serials.replicas import steps
 from nova_serials.replicas import store
 
 LOG = logging.getLogger(__name__)
@@ -134,7 +135,10 @@ class Watcher:
             kept.refresh()
             self._tell(kept.record)
             self._started.add(name)
-            self._jobs.request(f'update {name}', lambda: self._update(name))
+            if kept.mirror and steps.next_step(kept.record, kept.mirror):
+                self._jobs.request(
+                    f'update {name}', lambda: self._update(name)
+                )
 
     def _update(self, name: str) -> None:
         try:

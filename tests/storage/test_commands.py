@@ -26,6 +26,7 @@ def test_from_blank_disks_to_a_volume_and_back(host):
         'size': 10 * MIB,
         'exclusive': False,
         'state': 'ready',
+        'replicas': None,
     }
     assert output('volume', 'list') == [made]
     assert output('volume', 'extend', 'v', '--size=20MiB')['size'] == 20 * MIB
