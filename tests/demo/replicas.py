@@ -80,9 +80,8 @@ def _in_guest():
         steps.append({'command': typed, 'status': status, 'output': out + err})
         return out
 
-    command(
-        f'volume create {_NAME} --group {mirrors.GROUP} --size 16M --replicas 3'
-    )
+    where = f'--group {mirrors.GROUP} --size 16M'
+    command(f'volume create {_NAME} {where} --replicas 3')
     found = host.sets.get(_NAME)
     leaving, guid = found.spec.known[1]
     with writer.Writer(found.device) as guest:

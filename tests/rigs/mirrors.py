@@ -1,13 +1,13 @@
 """A host with mirrored volumes, inside the kernel rig."""
 
 import contextlib
+import multiprocessing
 import os
 import pathlib
-import signal
-import subprocess
 import sys
 import time
 
+from nova_serials.cmd import main
 from nova_serials.replicas import api
 from nova_serials.replicas import model
 from tests.rigs import kernel
@@ -87,23 +87,31 @@ def slow_rebuild(found):
 
 @contextlib.contextmanager
 def watching(host):
-    """Run the real ``replica watch``, and yield its process."""
-    command = pathlib.Path(sys.executable).with_name('nova-serials')
-    process = subprocess.Popen(
-        [command, 'replica', 'watch', f'--config-file={host.config_file}'],
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    try:
-        yield process
-    finally:
-        os.kill(process.pid, signal.SIGTERM)
-        process.communicate(timeout=60)
+    """Run ``replica watch``, and yield its output.
+
+    It is forked, since a new interpreter takes half a minute here.
+    """
+    reading, writing = os.pipe()
+
+    def watch():
+        sys.stdout = os.fdopen(writing, 'w')
+        main.main(['replica', 'watch', f'--config-file={host.config_file}'])
+
+    process = multiprocessing.get_context('fork').Process(target=watch)
+    process.start()
+    os.close(writing)
+    with os.fdopen(reading) as output:
+        try:
+            yield output
+        finally:
+            process.terminate()
+            process.join()
+    assert process.exitcode == 0
 
 
 def next_event(watcher, reason):
     """Return the next line of ``replica watch`` with this reason."""
-    for line in watcher.stdout:
+    for line in watcher:
         if f' {reason}: ' in line:
             return line
     raise AssertionError(f'The watcher ended without {reason}')

@@ -1,0 +1,149 @@
+"""The longest write stall in a removal, beside bare mdadm's, in one run.
+
+    python benchmarks/replica_stall.py [ROUNDS]
+
+It runs in the kernel rig. A real-time process writes 4 KiB blocks, direct and
+synchronous, to a new three-way mirror, and a sample is its slowest write while
+one replica is taken out. The peers take turns. Then a member of a two-way
+mirror is failed under ``replica watch`` with ``on_quorum_loss = pause``.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+
+from nova_serials.host import mdadm
+from tests.rigs import kernel
+from tests.rigs import loop_devices
+from tests.rigs import mirrors
+from tests.rigs import writer
+
+_PAUSE = 0.002
+
+
+@contextlib.contextmanager
+def writing(device):
+    """Yield a list, which ends up with the time of each acknowledgement."""
+    ours, theirs = multiprocessing.Pipe()
+    noted = []
+
+    def acknowledge(count):
+        noted.append(time.time())
+        if count == 20:
+            theirs.send('warm')
+        return not theirs.poll(_PAUSE)
+
+    def write():
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+        writer.write_forever(device, acknowledge)
+        theirs.send(noted)
+
+    child = multiprocessing.get_context('fork').Process(target=write)
+    child.start()
+    ours.recv()
+    try:
+        yield noted
+    finally:
+        ours.send('stop')
+        noted += ours.recv()
+        child.join()
+    assert not writer.lost(writer.read(device), len(noted))
+
+
+def with_us(host, found, replica, device):
+    host.sets.remove(found.name, replica.id)
+
+
+def with_mdadm(host, found, replica, device):
+    loop_devices.run('mdadm', found.device, '--fail', device)
+    removal = ['mdadm', found.device, '--remove', device]
+    while subprocess.run(removal, capture_output=True).returncode:
+        time.sleep(0.02)
+    loop_devices.run('mdadm', '--grow', found.device, '--raid-devices=2')
+
+
+def with_nothing(host, found, replica, device):
+    time.sleep(1)
+
+
+def stall(host, remove):
+    found = host.create(3)
+    replica = found.status.replicas[0]
+    device = host.groups.get(replica.volume).device
+    with writing(found.device) as times:
+        start = time.time()
+        remove(host, found, replica, device)
+        time.sleep(0.1)
+    host.sets.delete('v')
+    pairs = itertools.pairwise(times)
+    return max(b - a for a, b in pairs if b > start) - _PAUSE
+
+
+def window(host, watcher):
+    """Return the seconds from a failure to its event, and to the pause."""
+    found = host.create(2)
+    member = mdadm.read(found.array).members[0].name
+    with writing(found.device) as times:
+        time.sleep(2)
+        failed = time.time()
+        mdadm.fail(found.array, member)
+        mirrors.next_event(watcher, 'Paused')
+        recorded = time.time()
+        time.sleep(0.5)
+        resumed = time.time()
+        host.sets.resume('v')
+    host.sets.delete('v')
+    last = max(moment for moment in times if moment < resumed)
+    return recorded - failed, max(last - failed, 0)
+
+
+def report(what, samples):
+    median, worst = statistics.median(samples), max(samples)
+    print(
+        f'{what:32} median {median * 1e3:5.0f} ms, worst {worst * 1e3:5.0f} ms'
+    )
+    return median
+
+
+def measure(rounds):
+    host = mirrors.Host('/var/tmp/benchmark', on_quorum_loss='pause')
+    stalls = {with_us: [], with_mdadm: [], with_nothing: []}
+    for _ in range(rounds):
+        for remove, samples in stalls.items():
+            samples.append(stall(host, remove))
+    ours = report('Longest stall, replica remove:', stalls[with_us])
+    bare = report('Longest stall, bare mdadm:', stalls[with_mdadm])
+    report('Longest stall, no removal:', stalls[with_nothing])
+    print(f'Ratio of the medians: {ours / bare:.2f}', flush=True)
+    with mirrors.watching(host) as watcher:
+        # The first round waits for the watcher to start.
+        _, *samples = (window(host, watcher) for _ in range(rounds + 1))
+    report('Failure to stored event:', [event for event, _ in samples])
+    report('Failure to last acknowledgement:', [last for _, last in samples])
+
+
+def main(rounds='9'):
+    if kernel.inside():
+        measure(int(rounds))
+        return
+    with tempfile.TemporaryDirectory() as directory:
+        disks = [
+            kernel.Disk.blank(pathlib.Path(directory, name), 16 * mirrors.MiB)
+            for name in 'abc'
+        ]
+        with kernel.Machine(disks) as machine:
+            command = ['python', os.path.abspath(__file__), rounds]
+            print(machine.run(command, timeout=1800).stdout, end='')
+
+
+if __name__ == '__main__':
+    main(*sys.argv[1:])

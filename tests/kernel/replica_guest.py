@@ -1,0 +1,80 @@
+"""What runs in the guest between the power cuts of a test."""
+
+import json
+import os
+import pathlib
+import shutil
+import sys
+import time
+
+from nova_serials.host import mdadm
+from nova_serials.host import sysfs
+from nova_serials.replicas import model
+from tests.rigs import kernel_devices
+from tests.rigs import mirrors
+from tests.rigs import writer
+
+
+def say(text):
+    # One call, so that the lines of two processes do not mix.
+    os.write(1, f'{text}\n'.encode())
+
+
+def start_writing(device, first):
+    def acknowledge(count):
+        say(count)
+        time.sleep(0.01)
+        return True
+
+    if not os.fork():
+        writer.write_forever(device, acknowledge, first)
+
+
+def scale(host):
+    found = host.create(3, size=mirrors.MiB)
+    start_writing(found.device, 0)
+    host.sets.remove('v', found.status.replicas[0].id)
+    with mirrors.slow_rebuild(found):
+        host.sets.add('v')
+        say('rebuilding')
+        os.wait()
+
+
+def go_on(host, count):
+    found = host.sets.activate('v')
+    assert writer.lost(writer.read(found.device), count) == []
+    start_writing(found.device, count)
+    assert host.rebuilt().healthy == 3
+    say('whole')
+    os.wait()
+
+
+def install(host):
+    etc = mirrors.CHECKOUT / 'etc'
+    unit = etc / 'systemd/nova-serials-replica-watch.service'
+    shutil.copy(unit, '/etc/systemd/system')
+    shutil.copy(etc / 'udev/61-nova-serials.rules', '/etc/udev/rules.d')
+    os.makedirs('/etc/nova', exist_ok=True)
+    shutil.copy(host.config_file, '/etc/nova/nova.conf')
+    command = pathlib.Path('/usr/local/bin/nova-serials')
+    command.unlink(missing_ok=True)
+    command.symlink_to(shutil.which('nova-serials'))
+
+
+def verify(host, count):
+    def running():
+        names = sysfs.entries(sysfs.BLOCK)
+        ours = [name for name in names if name.startswith(model.ARRAY_PREFIX)]
+        return any(map(mdadm.read, ours))
+
+    kernel_devices.wait_for(running, 'the unit to start the set', 240)
+    found = host.sets.get('v')
+    lost = writer.lost(writer.read(found.device), count)
+    states = sorted(s for s in found.states.values() if s != model.REMOVED)
+    say(json.dumps({'lost': lost, 'states': states}))
+
+
+if __name__ == '__main__':
+    action = globals()[sys.argv[1].replace('-', '_')]
+    # In memory, so that the host's copy of the record is lost with each cut.
+    action(mirrors.Host('/srv/mirrors'), *map(int, sys.argv[2:]))

@@ -1,0 +1,172 @@
+"""A kill after each step of each change, and power cuts."""
+
+import itertools
+import json
+import os
+import signal
+import traceback
+
+import pytest
+
+from nova_serials.groups import volumes
+from nova_serials.host import mdadm
+from nova_serials.replicas import model
+from nova_serials.replicas import store
+from tests.rigs import kernel
+from tests.rigs import mirrors
+from tests.rigs import writer
+
+MiB = mirrors.MiB
+#: All that changes a drive, an array or the host's copy.
+STEPS = (
+    (mdadm, '_mdadm'),
+    (mdadm, '_set'),
+    (store, '_write'),
+    (store.HostCopies, 'write'),
+    (volumes, 'create'),
+    (volumes, 'delete'),
+    (volumes, 'extend'),
+)
+
+
+def killed(after, change, *args):
+    """Make a change in a child, and tell whether it died at that step."""
+    pid = os.fork()
+    if pid:
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert code in (0, -signal.SIGKILL)
+        return bool(code)
+    taken = itertools.count(1)
+
+    def deadly(step):
+        def take(*args, **options):
+            result = step(*args, **options)
+            if next(taken) == after:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+        return take
+
+    try:
+        for owner, name in STEPS:
+            setattr(owner, name, deadly(getattr(owner, name)))
+        change(*args)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def check_settled(found, count):
+    spec = found.spec
+    assert spec.desired == spec.replication_factor == len(spec.known) == count
+    assert found.status.known == spec.known
+    assert found.healthy == len(set(found.disks)) == count
+    array = mdadm.read(found.array)
+    assert array.slots == len(array.members) == count
+
+
+def test_a_killed_scaling_is_rolled_forward(scratch_disks, tmp_path):
+    scratch_disks(48 * MiB, 48 * MiB)
+    host = mirrors.Host(tmp_path)
+    found = host.create(2, size=MiB)
+
+    with writer.Writer(found.device, pause=0.1) as guest:
+        for step in itertools.count(1):
+            leaving = found.spec.known[0][0]
+            down = killed(step, host.sets.remove, 'v', leaving)
+            found = host.sets.get('v')
+            check_settled(found, 1)
+            device = host.groups.get(f'v.r-{leaving}').device
+            assert store.read_header(device).superblock is None
+
+            up = killed(step, host.sets.add, 'v')
+            found = host.rebuilt()
+            check_settled(found, 2)
+            assert len(found.states) == 2 + step
+            assert guest.lost() == []
+            if not (down or up):
+                break
+    assert step > 8
+
+
+def test_a_killed_create_extend_or_delete_is_rolled_forward(
+    scratch_disks, tmp_path
+):
+    scratch_disks(8 * MiB, 8 * MiB)
+    host = mirrors.Host(tmp_path)
+    host.groups.apply()
+    creating = ('v', mirrors.GROUP, MiB, 2)
+
+    for step in itertools.count(1):
+        died = [killed(step, host.sets.create, *creating)]
+        found = host.sets.activate('v')
+        check_settled(found, 2)
+        assert found.footprint == 2 * model.replica_size(MiB)
+
+        died.append(killed(step, host.sets.extend, 'v', 2 * MiB))
+        assert writer.read(host.sets.get('v').device) == bytes(2 * MiB)
+
+        died.append(killed(step, host.sets.delete, 'v'))
+        if step == 1:
+            # Only stopped so far, which decides nothing.
+            host.sets.delete('v')
+        assert host.sets.find('v') is None
+        assert host.groups.volumes() == []
+        if not any(died):
+            break
+    assert step > 8
+
+
+def test_a_torn_record_leaves_the_one_before(scratch_disks, tmp_path):
+    scratch_disks(8 * MiB)
+    host = mirrors.Host(tmp_path)
+    found = host.create(1)
+    device = host.groups.get(found.status.replicas[0].volume).device
+    before = store.read_header(device)
+    torn = store._pack(store.Copy((found.epoch, 99), os.urandom(9000)))
+
+    store._write(device, before.spare_slot, torn[:4096])
+
+    assert store.read_header(device) == before
+
+
+def until_power_cut(machine, command, cue, then=lambda: None):
+    """Cut the power at a cue, and return how many writes were acknowledged."""
+    guest = machine.start(command)
+    lines = guest.lines()
+    assert cue in lines, guest.stderr
+    then()
+    assert len(list(itertools.islice(lines, 20))) == 20, guest.stderr
+    machine.cut_power()
+    guest.wait()
+    return max(int(line) for line in guest.stdout.split() if line.isdigit())
+
+
+@pytest.mark.host
+def test_no_acknowledged_write_is_lost_in_a_power_cut(boot, tmp_path):
+    disks = [kernel.Disk.blank(tmp_path / name, 32 * MiB) for name in 'abc']
+    machine = boot(disks)
+
+    def guest(*args):
+        return mirrors.module('tests.kernel.replica_guest', *args)
+
+    count = until_power_cut(machine, guest('scale'), 'rebuilding')
+    machine.disks.reverse()
+    machine.boot()
+
+    # The first drive misses the last writes, and is back after the cut.
+    count = until_power_cut(
+        machine,
+        guest('go-on', count),
+        'whole',
+        lambda: machine.detach(disks[0]),
+    )
+    machine.disks.insert(0, disks[0])
+    machine.boot()
+
+    # This time the unit assembles the set, beside udev.
+    machine.run(guest('install'))
+    machine.start_systemd('nova-serials-replica-watch.service')
+    outcome = json.loads(machine.run(guest('verify', count)).stdout)
+    assert outcome == {'lost': [], 'states': ['Failed', 'Healthy', 'Healthy']}

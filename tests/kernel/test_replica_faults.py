@@ -1,0 +1,221 @@
+"""Dead drives, stale replicas and the watcher, on real md."""
+
+import pathlib
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from nova_serials.host import mdadm
+from nova_serials.replicas import errors
+from nova_serials.replicas import model
+from tests.rigs import kernel_devices
+from tests.rigs import loop_devices
+from tests.rigs import mirrors
+from tests.rigs import writer
+
+MiB = mirrors.MiB
+
+
+@pytest.fixture
+def host(tmp_path):
+    return mirrors.Host(tmp_path)
+
+
+def first_bytes(found):
+    return writer.read(found.device)[:3]
+
+
+@pytest.mark.parametrize('policy', ['RAW', 'LVM'])
+def test_replacing_a_dead_drive(scratch_disks, tmp_path, policy):
+    dead, _ = scratch_disks(8 * MiB, 8 * MiB)
+    host = mirrors.Host(tmp_path, policy)
+    found = host.create(2)
+    lost = mirrors.replica_on(found, dead)
+    (survivor,) = found.states.keys() - {lost.id}
+
+    with writer.Writer(found.device) as guest:
+        dead.unplug()
+        guest.advance()
+        with pytest.raises(errors.Refused, match=f'{lost.id} is Failed'):
+            host.sets.remove('v', survivor)
+        found = host.sets.remove('v', lost.id)
+        if lost.id in found.states:
+            host.sets.delete_replica('v', lost.id)
+        host.groups.release(lost.drive)
+        scratch_disks(8 * MiB)
+        host.groups.apply()
+        host.sets.add('v')
+        found = host.rebuilt()
+
+    assert list(found.states.values()) == [model.HEALTHY] * 2
+    reasons = [event.reason for event in found.events]
+    assert reasons[1:4] == ['ReplicaFailed', 'QuorumLost', 'FailUpdate']
+
+
+def test_a_stale_replica_is_not_read_without_force(scratch_disks, host):
+    stale, current = scratch_disks(8 * MiB, 8 * MiB)
+    found = host.create(2)
+    loop_devices.write(found.device, b'old')
+    stale.unplug()
+    loop_devices.write(found.device, b'new')
+    # Nothing of ours ran, so only md's superblock knows of the failure.
+    host.reboot()
+    current.unplug()
+    stale.plug()
+    with pytest.raises(errors.NotCurrent, match='--force'):
+        host.sets.activate('v')
+    assert host.sets.get('v').status.phase == model.OFFLINE
+
+    current.plug()
+    shutil.rmtree(host.state_path)
+    found = host.sets.activate('v')
+    assert first_bytes(found) == b'new'
+    assert mirrors.replica_on(found, stale).state == model.FAILED
+    assert len(mdadm.read(found.array).members) == 1
+
+    host.reboot()
+    current.unplug()
+    code, _, said = host.cli('replica', 'start')
+    assert code == 1 and 'shown to be current' in said
+    assert first_bytes(host.sets.activate('v', force=True)) == b'old'
+
+    # The other one is the stale one now, though it takes itself for current.
+    host.reboot()
+    stale.unplug()
+    current.plug()
+    with pytest.raises(errors.NotCurrent):
+        host.sets.activate('v')
+    stale.plug()
+    shutil.rmtree(host.state_path)
+    assert first_bytes(host.sets.activate('v')) == b'old'
+
+
+def test_a_removed_replica_never_comes_back(udev, scratch_disks, host):
+    """With udev, and without the rule that keeps it off our volumes."""
+    removed, kept = scratch_disks(8 * MiB, 8 * MiB)
+    found = host.create(2)
+    gone = mirrors.replica_on(found, removed)
+    removed.unplug()
+    host.sets.remove('v', gone.id)
+    loop_devices.write(found.device, b'new')
+
+    host.reboot()
+    kept.unplug()
+    removed.plug()
+    with pytest.raises(errors.NotCurrent, match='No whole replica'):
+        host.sets.activate('v', force=True)
+
+    kept.plug()
+    found = host.sets.activate('v')
+    assert first_bytes(found) == b'new'
+    assert found.states[gone.id] == model.REMOVED
+    device = host.groups.activate(gone.volume).device
+    examined = subprocess.run(['mdadm', '-E', device], capture_output=True)
+    assert b'No md superblock' in examined.stderr
+
+    loop_devices.run('mdadm', found.device, '--add', device)
+    host.sets.get('v')
+    assert len(mdadm.read(found.array).members) == 1
+    host.sets.delete('v')
+    assert host.groups.volumes() == []
+
+
+def test_two_dead_replicas_do_not_block_each_other(scratch_disks, host):
+    *dead, _ = scratch_disks(8 * MiB, 8 * MiB, 8 * MiB)
+    found = host.create(3)
+    first = mirrors.replica_on(found, dead[0])
+    for disk in dead:
+        disk.unplug()
+    with pytest.raises(errors.Refused, match='remove --failed'):
+        host.sets.remove('v', first.id)
+
+    assert host.cli('replica', 'remove', 'v', '--failed')[0] == 0
+
+    spec = host.sets.get('v').spec
+    assert (spec.desired, spec.consistency_factor, len(spec.known)) == (
+        1,
+        1,
+        1,
+    )
+
+
+def test_the_watcher_starts_records_pauses_and_resumes(
+    scratch_disks, tmp_path
+):
+    first, second, _ = scratch_disks(8 * MiB, 8 * MiB, 8 * MiB)
+    host = mirrors.Host(tmp_path, on_quorum_loss='pause')
+    found = host.create(3)
+    failing = mirrors.replica_on(found, first)
+    host.reboot()
+
+    with mirrors.watching(host) as watcher:
+        kernel_devices.wait_for(
+            lambda: mdadm.read(found.array), 'a start', 120
+        )
+        # From an idle array, where md notices nothing.
+        first.unplug()
+        assert failing.id in mirrors.next_event(watcher, 'ReplicaFailed')
+        with writer.Writer(found.device) as guest:
+            second.unplug()
+            mirrors.next_event(watcher, 'Paused')
+            time.sleep(0.2)
+            held_at = guest.acknowledged
+            assert guest.lost() == []
+            time.sleep(0.5)
+            assert guest.acknowledged == held_at
+
+            host.sets.resume('v')
+            guest.advance()
+        assert host.sets.activate('v').status.paused
+        assert not host.sets.remove_failed('v').status.paused
+
+        with writer.Writer(found.device):
+            scratch_disks(8 * MiB)
+            host.groups.apply()
+            with mirrors.slow_rebuild(found):
+                host.sets.add('v')
+            mirrors.next_event(watcher, 'Rebuilt')
+
+
+SERVICE = """
+import os, sys
+from oslo_config import cfg
+from nova_serials import conf
+from nova_serials.host import privsep
+from nova_serials.replicas import api, codec, errors, privileged
+
+conf.register_opts(cfg.CONF)
+cfg.CONF(['--config-file', sys.argv[1]])
+sets = api.ReplicaSets.from_config(cfg.CONF)
+sets.settings()
+privsep.CONTEXT.set_client_mode(True)
+privsep.CONTEXT.start()
+os.setgid(65534)
+os.setuid(65534)
+
+found = sets.create('v', 'mirrors', 1 << 20, 2)
+assert sets.sets() == (found,)
+first, second = found.states
+assert sets.remove('v', first).spec.desired == 1
+try:
+    sets.remove('v', second)
+except errors.Refused as error:
+    print(error)
+sets.delete('v')
+"""
+
+
+def test_a_service_that_is_not_root_goes_through_privsep(scratch_disks, host):
+    scratch_disks(8 * MiB, 8 * MiB)
+    host.groups.apply()
+    helper = pathlib.Path(sys.executable).with_name('privsep-helper')
+    with host.config_file.open('a') as file:
+        file.write(f'[nova_serials_privsep]\nhelper_command = {helper}\n')
+
+    said = loop_devices.run(sys.executable, '-c', SERVICE, host.config_file)
+
+    assert 'last replica' in said
+    assert host.groups.volumes() == []
