@@ -4,8 +4,8 @@
 
 Both drivers run on Nova's fake libvirt with the real qcow2 image backend, on
 the same instance. Stock Nova's copy of it has no record. A sample is the CPU
-time to lay out the disks and make the XML. Ours also reads the record and
-applies the rules, as each operation does first.
+time to lay out the disks and make the XML. The second ratio adds the check of
+the record that each of our operations makes before it touches the guest.
 """
 
 import pathlib
@@ -49,6 +49,7 @@ class Contender:
         start = time.thread_time()
         if self.ours:
             serials.prepare(instance, info, None)
+        checked = time.thread_time()
         image_meta = instance.image_meta
         layout = blockinfo.get_disk_info('kvm', instance, image_meta, info)
         self.driver._get_guest_xml(
@@ -59,7 +60,8 @@ class Contender:
             image_meta,
             block_device_info=info,
         )
-        return time.thread_time() - start
+        end = time.thread_time()
+        return end - checked, end - start
 
 
 class Benchmark(fake_cloud.FakeCloud):
@@ -92,15 +94,20 @@ class Benchmark(fake_cloud.FakeCloud):
                     contender.samples.append(contender.generate())
             sqlalchemy.event.remove(engine, 'before_cursor_execute', count)
 
-        ratio = statistics.median(
-            mine / theirs
-            for mine, theirs in zip(ours.samples, stock.samples, strict=True)
+        ratio, with_check = (
+            statistics.median(
+                mine[part] / theirs[part]
+                for mine, theirs in zip(
+                    ours.samples, stock.samples, strict=True
+                )
+            )
+            for part in (0, 1)
         )
+        milliseconds = statistics.median(xml for xml, _ in stock.samples) * 1e3
         print(
-            f'{disks:2} disks: '
-            f'stock {statistics.median(stock.samples) * 1e3:.2f} ms, '
-            f'ours {statistics.median(ours.samples) * 1e3:.2f} ms, '
-            f'ratio {ratio:.3f}; queries {stock.queries} and {ours.queries}',
+            f'{disks:2} disks: stock {milliseconds:.1f} ms, '
+            f'ratio {ratio:.3f}, with the check {with_check:.3f}; '
+            f'queries {stock.queries} and {ours.queries}',
             file=sys.__stdout__,
         )
 

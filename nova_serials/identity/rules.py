@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import dataclasses
 import itertools
 from typing import Literal
+from typing import NamedTuple
 
 from nova_serials import exceptions
 from nova_serials.identity import domain as domains
@@ -20,8 +21,7 @@ from nova_serials.identity import serial
 Kind = Literal['root', 'ephemeral', 'swap']
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Bdm:
+class Bdm(NamedTuple):
     """The block device mapping of a local disk."""
 
     id: int

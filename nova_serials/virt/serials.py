@@ -1,5 +1,6 @@
 """Applying the serial rules to one instance, and keeping its record."""
 
+from collections.abc import Iterator
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,14 +55,11 @@ def prepare(
 ) -> records.Record:
     """Settle every serial before Nova lays out the guest's disks.
 
-    The record is completed and saved. In ``info`` the ephemerals take their
-    recorded order and every device the serial that the guest is to see.
+    The record is completed and saved, and the ephemerals in ``info`` take
+    their recorded order.
     """
     record = restore(instance, domain)
-    local = {
-        _bdm(device): device
-        for device in devices.local_devices(devices.add_serials(info))
-    }
+    local = {_bdm(device): device for device in devices.local_devices(info)}
     bound = rules.bind(local, record, domain)
     info['ephemerals'] = [
         local[bound[names.ephemeral(index)]]
@@ -73,7 +71,7 @@ def prepare(
         instance.uuid,
         disks,
         record,
-        [volume['serial'] for volume in _volumes(info) if volume['serial']],
+        [volume.volume_id for volume in _volumes(info) if volume.volume_id],
         _held_back(instance, info, disks, record, domain),
     )
     if completed != record:
@@ -81,8 +79,6 @@ def prepare(
     if domain is not None:
         _warn_of_changes(instance, completed, domain)
 
-    for name, bdm in bound.items():
-        local[bdm].update(serial=completed[name].shown_serial)
     if names.SWAP in bound:
         swap.mend(instance, info, completed[names.SWAP])
     return completed
@@ -101,34 +97,32 @@ def adopt(instance: Any, record: records.Record) -> None:
         _save(instance, adopted)
 
 
+@errors.as_fault()
 def for_guest(
     instance: Any,
     info: devices.BlockDeviceInfo | None,
     mapping: Mapping[str, Any],
 ) -> dict[str, str | None]:
-    """Return the serial of each local disk in Nova's disk mapping."""
-    serials = {}
-    if info:
-        if 'root_disk' not in info:
-            prepare(instance, info, None)
-        for device in driver.block_device_info_get_image(info)[:1]:
-            serials[names.ROOT] = device['serial']
-        for index, device in enumerate(info['ephemerals']):
-            serials[names.ephemeral(index)] = device['serial']
-        if info.get('swap'):
-            serials[names.SWAP] = info['swap']['serial']
-    deviceless = list(filter(names.takes_serial, mapping.keys() - serials))
-    if deviceless:
-        with errors.as_fault():
-            record = records.load(instance.system_metadata)
-            if not record.keys() >= set(deviceless):
-                record = rules.complete(
-                    instance.uuid,
-                    dict.fromkeys(deviceless),
-                    record or secure(instance, None),
-                )
-                _save(instance, record)
-        serials |= {name: record[name].shown_serial for name in deviceless}
+    """Return the serial of each local disk in Nova's disk mapping.
+
+    The devices in ``info`` get their ``serial`` field here, not earlier: Nova
+    first formats and masks all of them for its debug log, which is slow.
+    """
+    record = records.load(instance.system_metadata)
+    unrecorded = list(filter(names.takes_serial, mapping.keys() - record))
+    if unrecorded:
+        # Nova has come by a way that does not lead through prepare().
+        whole = dict(info) if info else load_block_device_info(instance)
+        record = prepare(instance, whole, None)
+        record = rules.complete(
+            instance.uuid, dict.fromkeys(unrecorded), record
+        )
+        _save(instance, record)
+
+    serials = {name: entry.shown_serial for name, entry in record.items()}
+    for name, device in _named(devices.add_serials(info)) if info else ():
+        if name in record:
+            device.update(serial=serials[name])
     return serials
 
 
@@ -171,12 +165,23 @@ def _volumes(info: devices.BlockDeviceInfo) -> list[devices.Device]:
     return list(driver.block_device_info_get_mapping(info))
 
 
+def _named(
+    info: devices.BlockDeviceInfo,
+) -> Iterator[tuple[str, devices.Device]]:
+    for device in driver.block_device_info_get_image(info)[:1]:
+        yield names.ROOT, device
+    for index, device in enumerate(info.get('ephemerals') or ()):
+        yield names.ephemeral(index), device
+    if info.get('swap'):
+        yield names.SWAP, info['swap']
+
+
 def _bdm(device: devices.Device) -> rules.Bdm:
     bdm = compat.bdm_of(device)
     return rules.Bdm(
         id=bdm.id,
         kind=_KINDS[type(device)],
-        uuid=device['serial'],
+        uuid=serial.canonical(bdm.uuid),
         device_name=block_device.prepend_dev(bdm.device_name),
         tag=bdm.tag,
     )
@@ -187,7 +192,7 @@ def _names_without_bdms(
 ) -> list[str]:
     """Name the disks that Nova makes from the flavor alone."""
     made = {
-        names.ROOT: info['root_disk'] is None,
+        names.ROOT: not block_device.get_root_bdm(_volumes(info)),
         names.UNMAPPED_EPHEMERAL: (
             instance.ephemeral_gb and not info['ephemerals']
         ),
