@@ -10,6 +10,7 @@ from nova_serials.groups import model as groups_model
 from nova_serials.groups import survey
 from nova_serials.groups import volumes
 from nova_serials.host import mdadm
+from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.replicas import keeper
 from nova_serials.replicas import model
@@ -96,14 +97,13 @@ class Inventory:
 
     def delete(self, name: str, replica_ids: Collection[str]) -> None:
         """Erase and free the volumes of those replicas that are present."""
-        for replica_id, volume in self.volumes(name).items():
-            if replica_id in replica_ids:
-                self.outdate()
-                # udev may have made an array of its own from a stale one.
-                for array in mdadm.holding(volume.device or ''):
-                    if not array.startswith(model.ARRAY_PREFIX):
-                        mdadm.stop(array)
-                volumes.delete(self.settings.groups, volume.name, None)
+        found = self.volumes(name)
+        devices = self.devices(name)
+        for replica_id in sorted(found.keys() & set(replica_ids)):
+            self.outdate()
+            if replica_id in devices:
+                _take_from_md(devices[replica_id])
+            volumes.delete(self.settings.groups, found[replica_id].name, None)
 
     def describe(self, kept: keeper.Keeper) -> model.ReplicaSet:
         """Return the record, with all that is not stored."""
@@ -123,6 +123,23 @@ class Inventory:
             device=sysfs.node(record.array) if running else None,
             size=kept.array.size if kept.array else record.size,
         )
+
+
+def stop_strays(devices: Collection[str]) -> None:
+    """Stop what udev or an initramfs has made of some replicas."""
+    process.settle()
+    for device in devices:
+        for array in mdadm.holding(device):
+            if not array.startswith(model.ARRAY_PREFIX):
+                mdadm.stop(array)
+
+
+def _take_from_md(device: str) -> None:
+    """Keep udev from assembling a replica again while it is being erased."""
+    stop_strays([device])
+    if not mdadm.holding(device):
+        store.retire(device)
+        stop_strays([device])
 
 
 def not_found(name: str) -> errors.VolumeNotFound:

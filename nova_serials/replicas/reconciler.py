@@ -54,7 +54,8 @@ class Reconciler:
             mdadm.make_writable(self.record.array)
             step = steps.next_step(self.record, mirror)
             if step is None:
-                self._retire_removed()
+                for device in self._unretired():
+                    store.retire(device)
                 return
             self._take(step)
             self.kept.refresh()
@@ -105,14 +106,6 @@ class Reconciler:
             and not mdadm.holding(device)
         ]
 
-    def _retire_removed(self) -> None:
-        for device in self._unretired():
-            try:
-                store.wipe_superblock(device)
-            except OSError as error:
-                if not store.is_dead(error):
-                    raise
-
     def _make_volume(
         self, replica_id: str, avoid: list[str]
     ) -> tuple[str, str]:
@@ -129,7 +122,7 @@ class Reconciler:
             avoid,
         )
         assert volume.device
-        self._stop_others([volume.device])
+        inventory.stop_strays([volume.device])
         store.wipe_superblock(volume.device)
         store.write_label(volume.device, record.uid, volume.name)
         process.settle()
@@ -241,7 +234,7 @@ class Reconciler:
         record = self.record
         devices = self.host.devices(record.name)
         mdadm.stop(record.array)
-        self._stop_others(list(devices.values()))
+        inventory.stop_strays(devices.values())
         headers = keeper.read_headers(devices.values())
         found = _superblocks(headers)
         try:
@@ -254,16 +247,8 @@ class Reconciler:
                 assembly.forced(record, chosen, time.time()),
                 {devices[i]: headers[devices[i]] for i in chosen},
             )
-            self._stop_others(list(devices.values()))
+            inventory.stop_strays(devices.values())
         mdadm.assemble(record.array, record.uid, [devices[i] for i in chosen])
-
-    def _stop_others(self, devices: list[str]) -> None:
-        """Stop what udev or an initramfs has made of some of the replicas."""
-        process.settle()
-        for device in devices:
-            for array in mdadm.holding(device):
-                if array != self.record.array:
-                    mdadm.stop(array)
 
 
 def _superblocks(headers: keeper.Headers) -> assembly.Found:

@@ -161,6 +161,15 @@ def wipe_superblock(device: str) -> None:
     _write(device, mdadm.SUPERBLOCK_OFFSET, bytes(mdadm.SUPERBLOCK_SIZE))
 
 
+def retire(device: str) -> None:
+    """Wipe the superblock, unless the drive is too dead to take that."""
+    try:
+        wipe_superblock(device)
+    except OSError as error:
+        if not is_dead(error):
+            raise
+
+
 class HostCopies:
     def __init__(self, state_path: str) -> None:
         self._directory = os.path.join(state_path, 'replicas')

@@ -116,7 +116,7 @@ def test_a_newcomer_does_not_count_until_rebuilt(scratch_disks, host):
     with writer.Writer(found.device), mirrors.slow_rebuild(found):
         growing = host.sets.add('v', spare[0].path)
         newcomer = mirrors.replica_on(growing, spare[0])
-        assert (newcomer.state, newcomer.progress) == (model.REBUILDING, 0)
+        assert newcomer.state == model.REBUILDING and newcomer.progress < 100
         assert factors(growing) == (3, 2, 2)
         with pytest.raises(errors.Refused, match='scale-up'):
             host.sets.remove('v', found.status.replicas[0].id)

@@ -75,14 +75,15 @@ def md_file(found, attribute):
 
 @contextlib.contextmanager
 def slow_rebuild(found):
-    """Let no rebuild get past its start until the block ends."""
-    limit = md_file(found, 'sync_max')
-    limit.write_text('0')
+    """Let a rebuild crawl, at 1 KiB a second, until the block ends."""
+    limits = [md_file(found, f'sync_speed_{end}') for end in ('min', 'max')]
+    for limit in limits:
+        limit.write_text('1')
     try:
         yield
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            limit.write_text('max')
+        for limit in limits:
+            limit.write_text('system')
 
 
 @contextlib.contextmanager
