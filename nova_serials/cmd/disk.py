@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import logging
+import os
 from typing import Any
 
 from oslo_config import cfg
@@ -19,8 +20,12 @@ from nova_serials.disks import directory
 from nova_serials.disks import edits
 from nova_serials.disks import forecast
 from nova_serials.disks import hypervisor
+from nova_serials.groups import flavors
 from nova_serials.identity import domain as domains
+from nova_serials.identity import names
 from nova_serials.identity import record as records
+from nova_serials.virt import links
+from nova_serials.virt import manifest
 
 LOG = logging.getLogger(__name__)
 
@@ -62,8 +67,12 @@ class List(_DiskCommand):
             _policy(args),
         )
         disks = [*outlook.local_disks.values(), *forecast.volumes(instance)]
-        return ('disk', 'tag', 'serial', 'bus', 'by_id', 'state'), [
-            (d.name, d.tag, d.serial, d.bus, d.by_id_path, d.state)
+        columns = ('disk', 'tag', 'serial', 'bus', 'by_id', 'state')
+        return (*columns, 'group', 'device'), [
+            (
+                *(d.name, d.tag, d.serial, d.bus, d.by_id_path, d.state),
+                *_group_and_device(args, instance, d.name),
+            )
             for d in disks
             if d.state != 'absent'
         ]
@@ -242,6 +251,19 @@ def _policy(args: argparse.Namespace) -> str:
         args.existing_instances
         or _setting(args, 'serials', 'existing_instances')
     )
+
+
+def _group_and_device(
+    args: argparse.Namespace, instance: instances.Instance, disk: str
+) -> tuple[str | None, str | None]:
+    """Away from its host, a device is known only by the domain's link."""
+    grouped = names.takes_serial(disk) and disk != names.RESCUE
+    group = instance.extra_specs.get(flavors.PREFIX + manifest.role_of(disk))
+    if not (grouped and group):
+        return None, None
+    directory = _setting(args, 'grouped_disks', 'links_path')
+    link = links.path(directory, instance.uuid, disk)
+    return group, os.path.realpath(link) if instance.host else None
 
 
 def _libvirt_uri(args: argparse.Namespace) -> str:

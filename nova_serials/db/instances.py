@@ -42,6 +42,7 @@ class Instance:
     mappings: tuple[sa.Row[Any], ...]
     # Only the keys that were asked for.
     system_metadata: Mapping[str, str]
+    extra_specs: Mapping[str, str]
 
 
 def load(
@@ -160,6 +161,7 @@ def _live_rows(
 def _instance(
     row: sa.Row[Any], mappings: list[sa.Row[Any]], metadata: dict[str, str]
 ) -> Instance:
+    flavor = _current_flavor(row.flavor)
     return Instance(
         uuid=row.uuid,
         host=row.host,
@@ -170,16 +172,15 @@ def _instance(
         root_device_name=row.root_device_name,
         image_bus=metadata.pop(_IMAGE_BUS, None),
         flavor_has_ephemeral=bool(row.ephemeral_gb),
-        flavor_has_swap=_has_swap(row.flavor),
+        flavor_has_swap=bool(flavor.get('swap')),
         mappings=tuple(mappings),
         system_metadata=metadata,
+        extra_specs=flavor.get('extra_specs') or {},
     )
 
 
-def _has_swap(flavors: str | None) -> bool:
+def _current_flavor(flavors: str | None) -> dict[str, Any]:
     try:
-        return bool(
-            json.loads(flavors or '')['cur']['nova_object.data']['swap']
-        )
+        return dict(json.loads(flavors or '')['cur']['nova_object.data'])
     except (ValueError, LookupError, TypeError):
-        return False
+        return {}

@@ -1,14 +1,18 @@
 """Servers on disk groups, from build to delete."""
 
+import json
 import os
 import shutil
 from unittest import mock
 
 from nova.compute import api
 import nova.conf
+from nova.db.main import api as nova_db
 from nova.tests.functional.api import client
 from nova.virt.libvirt import guest
+from oslo_utils import uuidutils
 
+from nova_serials.db import cells
 from nova_serials.scheduler import filters
 from tests.rigs import fake_server
 from tests.rigs import grouped_cloud
@@ -24,6 +28,16 @@ def probe(path, tag):
 
 
 class LifeTest(grouped_cloud.GroupedCloud):
+    def disk_list(self, server):
+        cell = cells.from_url('sqlite://')
+        cell.engine = nova_db.get_engine(context=self.cell_context(server.id))
+        drives = self.drives[server.host]
+        with drives.config_file.open('a') as file:
+            file.write(f'[grouped_disks]\nlinks_path={drives.directory}/links')
+        with mock.patch('nova_serials.cmd.cells.find', return_value=[cell]):
+            _, out, _ = drives.cli('disk', 'list', server.id, '-f', 'json')
+        return {r['disk']: (r['group'], r['device']) for r in json.loads(out)}
+
     def test_disks_are_filled_once_and_erased_at_the_end(self):
         self.add_host(fast=[4200], slow=[1100])
         image = self.image()
@@ -61,6 +75,14 @@ class LifeTest(grouped_cloud.GroupedCloud):
             sorted((bdm.tag, bdm.uuid) for bdm in server.bdms), server.tagged
         )
         self.assertEqual({b.uuid for b in server.bdms}, set(serials.values()))
+
+        self.assertEqual(
+            {
+                name: ('slow' if 'swap' in name else 'fast', os.readlink(path))
+                for name, path in paths.items()
+            },
+            self.disk_list(server),
+        )
 
         def reboot_host():
             self.drives['host1'].reboot()
@@ -161,7 +183,8 @@ class LifeTest(grouped_cloud.GroupedCloud):
         self.assertIn('a-b and a_b would share', self.log.output)
 
         self.flags(enabled=True, group='ephemeral_storage_encryption')
-        keys = mock.Mock(**{'create_key.return_value': self.image()})
+        keys = mock.Mock()
+        keys.create_key.return_value = uuidutils.generate_uuid()
         with mock.patch.object(api.API, 'key_manager', keys, create=True):
             server = self.boot(
                 self.grouped_flavor(root_in='fast'), status='ERROR'

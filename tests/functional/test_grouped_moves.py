@@ -15,7 +15,7 @@ from tests.rigs import grouped_cloud
 CONF = nova.conf.CONF
 
 
-class MovesTest(grouped_cloud.GroupedCloud):
+class _Moves(grouped_cloud.GroupedCloud):
     def start(self, **second_host):
         self.add_host(fast=[2200], slow=[3200])
         if second_host:
@@ -33,6 +33,8 @@ class MovesTest(grouped_cloud.GroupedCloud):
         self.assertEqual(volumes, self.volumes('host1'))
         self.assertEqual([], self.volumes('host2'))
 
+
+class MovesTest(_Moves):
     def test_the_source_keeps_its_copy_until_the_move_is_confirmed(self):
         server = self.start(fast=[2200])
         volumes, serials = self.volumes(), server.block_serials
@@ -55,7 +57,7 @@ class MovesTest(grouped_cloud.GroupedCloud):
         server = self.start()
         volumes = self.volumes()
         larger = self.grouped_flavor(
-            2, 1, 16, root_in='slow', ephemeral_in='slow'
+            2, 1, 0, root_in='slow', ephemeral_in='slow'
         )
 
         server.resize_to(larger)
@@ -70,48 +72,6 @@ class MovesTest(grouped_cloud.GroupedCloud):
         self.assertEqual(b'before', server.read())
         groups = [v.group for v in self.drives['host1'].groups.volumes()]
         self.assertEqual(['slow', 'slow'], groups)
-
-    def test_what_cannot_be_done_is_refused_while_the_guest_runs(self):
-        server = self.start(fast=[2200])
-        volumes = self.volumes()
-        power_off = self.useFixture(
-            fixtures.MockPatchObject(libvirt_driver.LibvirtDriver, 'power_off')
-        ).mock
-
-        def resize(flavor):
-            return server.attempt(lambda: server.resize_to(flavor))
-
-        self.assertIn('cannot move disk between', resize(self.flavor(1, 0, 8)))
-        wrong = self.grouped_flavor(
-            root_in='slow', specs={'resources:DISK_GB': '1'}
-        )
-        self.assertIn('resources:DISK_GB=0', resize(wrong))
-
-        server.attempt(server.live_migrate)
-        self.assertIn('cannot migrate live', self.stdlog.logger.output)
-
-        # Behind the scheduler's back.
-        others = self.drives['host2'].groups
-        others.create('other', 'fast', 2000 << 20)
-        self.assertIn('Group fast has only', server.attempt(server.migrate))
-        others.delete('other')
-
-        power_off.assert_not_called()
-        self.assert_untouched(server, volumes)
-
-    def test_a_failed_copy_leaves_the_guest_running_on_its_source(self):
-        server = self.start(fast=[2200])
-        volumes = self.volumes()
-        write = transfer_stream.Sender.write
-
-        def corrupt(sender, disk, offset, data):
-            write(sender, disk, offset, b'?' + data[1:])
-
-        with mock.patch.object(transfer_stream.Sender, 'write', corrupt):
-            fault = server.attempt(server.migrate)
-
-        self.assertIn('The copy of disk differs from the original', fault)
-        self.assert_untouched(server, volumes)
 
     def test_a_later_failure_keeps_the_copy_for_the_documented_recovery(self):
         server = self.start(fast=[2200])
@@ -131,7 +91,7 @@ class MovesTest(grouped_cloud.GroupedCloud):
         self.assertEqual(('host2', b'before'), (server.host, server.read()))
 
         server.delete()
-        self.computes['host1'].manager._cleanup_incomplete_migrations(
+        self.computes['host1'].manager._cleanup_running_deleted_instances(
             self.context
         )
         self.assertEqual([], self.volumes('host1') + self.volumes('host2'))
@@ -165,3 +125,71 @@ class MovesTest(grouped_cloud.GroupedCloud):
         self.assertNotIn(threading.get_native_id(), readers)
         server.delete()
         self.assertEqual([], self.volumes())
+
+
+class RefusalsTest(_Moves):
+    # As a call, the failure would reach prep_resize, which sets ERROR.
+    CAST_AS_CALL = False
+
+    def fault_of(self, server, action, body):
+        before = server.fault
+        self.api.post_server_action(server.id, {action: body})
+        self.wait(lambda: server.fault != before, 'a fault')
+        server.settle()
+        # The allocation goes back to the instance last.
+        provider = self.compute_rp_uuids['host1']
+        self.wait(
+            lambda: (
+                list(self._get_allocations_by_provider_uuid(provider))
+                == [server.id]
+                and len(self._get_allocations_by_server_uuid(server.id)) == 1
+            ),
+            'the allocation',
+        )
+        return server.fault
+
+    def test_what_cannot_be_done_is_refused_while_the_guest_runs(self):
+        server = self.start(fast=[2200])
+        volumes = self.volumes()
+        power_off = self.useFixture(
+            fixtures.MockPatchObject(libvirt_driver.LibvirtDriver, 'power_off')
+        ).mock
+
+        def resize(flavor):
+            return self.fault_of(server, 'resize', {'flavorRef': flavor})
+
+        live = {'host': 'host2', 'block_migration': 'auto'}
+        self.fault_of(server, 'os-migrateLive', live)
+        self.assertIn('cannot migrate live', self.stdlog.logger.output)
+
+        # Behind the scheduler's back.
+        others = self.drives['host2'].groups
+        others.create('other', 'fast', 2000 << 20)
+        self.assertIn(
+            'Group fast has only',
+            self.fault_of(server, 'migrate', {'host': 'host2'}),
+        )
+        others.delete('other')
+
+        self.assertIn('cannot move disk between', resize(self.flavor(1, 0, 8)))
+        wrong = self.grouped_flavor(
+            root_in='slow', specs={'resources:DISK_GB': '1'}
+        )
+        self.assertIn('resources:DISK_GB=0', resize(wrong))
+
+        power_off.assert_not_called()
+        self.assert_untouched(server, volumes)
+
+    def test_a_failed_copy_leaves_the_guest_running_on_its_source(self):
+        server = self.start(fast=[2200])
+        volumes = self.volumes()
+        write = transfer_stream.Sender.write
+
+        def corrupt(sender, disk, offset, data):
+            write(sender, disk, offset, b'?' + data[1:])
+
+        with mock.patch.object(transfer_stream.Sender, 'write', corrupt):
+            fault = self.fault_of(server, 'migrate', {'host': 'host2'})
+
+        self.assertIn('The copy of disk differs from the original', fault)
+        self.assert_untouched(server, volumes)

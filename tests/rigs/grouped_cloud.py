@@ -55,6 +55,8 @@ class GroupedCloud(fake_cloud.FakeCloud):
         self.directory = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
         self.drives = {}
         super().setUp()
+        # Casts are calls here, and a move copies gigabytes inside one.
+        self.flags(rpc_response_timeout=600)
         self.flags(default_ephemeral_format='ext4')
         self.flags(receive_command='receive', group='grouped_disks')
         self.useFixture(

@@ -1,0 +1,234 @@
+"""A real guest on RAW groups keeps its data and serials through each move.
+
+The tests run in order on one guest, so that it goes there and back. Its root
+and ephemeral disks are grouped, and its swap is one of Nova's qcow2 files.
+"""
+
+import contextlib
+import json
+
+from oslo_utils import units
+from oslo_utils import uuidutils
+import pytest
+
+from tests.cloud import guest as guests
+from tests.rigs import loop_devices
+from tests.rigs import tiny_guest
+from tests.rigs.cloud import node
+from tests.rigs.cloud import nova_node
+from tests.rigs.cloud import server
+
+SCHEDULER = {
+    'filter_scheduler': {
+        'available_filters': [
+            'nova.scheduler.filters.all_filters',
+            'nova_serials.scheduler.filters.DiskGroupFilter',
+        ],
+        'enabled_filters': 'ComputeFilter,DiskGroupFilter',
+        'weight_classes': 'nova.scheduler.weights.all_weighers,'
+        'nova_serials.scheduler.weights.DiskGroupWeigher',
+    }
+}
+
+
+@contextlib.contextmanager
+def with_groups(host, directory):
+    with loop_devices.Host(directory) as drives:
+        drives.write_groups(
+            fast=('RAW', [drives.add_disk(1100), drives.add_disk(1100)]),
+            roomy=('RAW', [drives.add_disk(2100)]),
+        )
+        conf = host.path(nova_node.NOVA_CONF).read_text()
+        host.write(nova_node.NOVA_CONF, conf + drives.config_file.read_text())
+        # A raw snapshot would upload every zero.
+        host.configure({'libvirt': {'snapshot_image_format': 'qcow2'}})
+        try:
+            host.restart('nova-compute')
+            yield
+        finally:
+            host.write(nova_node.NOVA_CONF, conf)
+            host.restart('nova-compute')
+
+
+class Guest(server.Server):
+    def __init__(self, cloud):
+        self.cloud = cloud
+        image = cloud.facts['image']
+        disks = [
+            server.root_disk('root', image),
+            server.local_disk('data', 1),
+            server.local_disk('swap', 8, guest_format='swap'),
+        ]
+        flavor = self.flavor('fast', 1)
+        super().__init__(
+            cloud.client, 'grouped', image, flavor, disks, host='host1'
+        )
+        self.serials = {}
+        self.markers = {}
+
+    def flavor(self, root_group, root_gib):
+        printed = self.cloud.control.run(
+            *('nova-serials', 'flavor', 'specs', '-f', 'json'),
+            *('--disk', str(root_gib), '--ephemeral', '1', '--swap', '8'),
+            *('--root-group', root_group, '--ephemeral-group', 'fast'),
+        )
+        return self.cloud.client.create_flavor(
+            uuidutils.generate_uuid(),
+            tiny_guest.MEMORY_MB,
+            root_gib,
+            ephemeral=1,
+            swap=8,
+            specs=json.loads(printed.stdout),
+        )
+
+    def first_boot(self):
+        self.wait()
+        rows = self.cloud.control.query(
+            'nova_cell1',
+            'SELECT tag, uuid FROM block_device_mapping '
+            f"WHERE instance_uuid = '{self.id}'",
+        )
+        self.serials = dict(rows)
+        self.markers = self.look()
+
+    def look(self, root_gib=1):
+        """Check the next boot's serials and sizes; return the markers."""
+        report = self.next_report()
+        by_serial = {disk.serial: disk for disk in report.disks}
+        disks = {t: by_serial.pop(s[:20]) for t, s in self.serials.items()}
+        assert not by_serial
+        served = self.cloud.client.metadata(self.id)
+        assert guests.serials_by_tag(served) == self.serials
+        assert {tag: disk.size for tag, disk in disks.items()} == {
+            'root': root_gib * units.Gi,
+            'data': units.Gi,
+            'swap': 8 * units.Mi,
+        }
+        return {tag: disks[tag].marker for tag in ('root', 'data')}
+
+    def check(self, host, root_gib=1):
+        assert self.look(root_gib) == self.markers
+        assert self.host == host
+
+    def faults(self):
+        return self.cloud.control.query(
+            'nova_cell1',
+            'SELECT message FROM instance_faults '
+            f"WHERE instance_uuid = '{self.id}'",
+        )
+
+    def wait_for_volumes(self, **expected):
+        def groups_on(name):
+            listed = self.cloud.hosts[name].run(
+                'nova-serials', 'volume', 'list', '-f', 'value', '-c', 'group'
+            )
+            return sorted(listed.stdout.split())
+
+        node.wait_until(
+            lambda: all(groups_on(h) == g for h, g in expected.items()),
+            f'the volumes to be {expected}',
+        )
+
+
+BOTH = ['fast', 'fast']
+
+
+@pytest.fixture(scope='module')
+def guest(cloud, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        for name, host in cloud.hosts.items():
+            directory = tmp_path_factory.mktemp(name)
+            stack.enter_context(with_groups(host, directory))
+        stack.callback(cloud.control.restart, 'nova-scheduler')
+        cloud.control.restart('nova-scheduler', SCHEDULER)
+        guest = Guest(cloud)
+        stack.callback(
+            lambda: (
+                cloud.client.exists(f'/servers/{guest.id}') and guest.delete()
+            )
+        )
+        guest.first_boot()
+        yield guest
+
+
+def test_placement_is_charged_once(guest):
+    reply = guest.cloud.client.placement.get(f'/allocations/{guest.id}')
+    [allocation] = reply.json()['allocations'].values()
+    assert allocation['resources']['CUSTOM_DISK_GROUP_FAST'] == 2
+    assert allocation['resources']['DISK_GB'] == 1
+    guest.wait_for_volumes(host1=BOTH, host2=[])
+
+
+def test_a_copy_that_breaks_off_leaves_the_guest_on_its_source(guest):
+    source = guest.cloud.hosts['host1']
+    # The stream ends in the middle of the root disk.
+    command = (
+        "sh -c 'dd bs=1 count=9000 status=none | nova-serials volume receive'"
+    )
+    source.restart(
+        'nova-compute', {'grouped_disks': {'receive_command': command}}
+    )
+    try:
+        guest._post('migrate', None)
+        node.wait_until(guest.faults, 'the move to fail')
+        guest.wait('ACTIVE')
+    finally:
+        source.restart('nova-compute')
+    [(fault,)] = guest.faults()
+    assert 'Cannot copy disks' in fault
+    guest.check('host1')
+    guest.wait_for_volumes(host1=BOTH, host2=[])
+
+
+def test_live_migration(guest):
+    guest.act('os-migrateLive', {'host': None, 'block_migration': 'auto'})
+    guest.act('reboot', {'type': 'SOFT'})
+    guest.check('host2')
+    guest.wait_for_volumes(host1=[], host2=BOTH)
+
+
+def test_cold_migration_back(guest):
+    guest.act('migrate', status='VERIFY_RESIZE')
+    guest.check('host1')
+    guest.wait_for_volumes(host1=BOTH, host2=BOTH)
+    guest.act('confirmResize')
+    guest.wait_for_volumes(host1=BOTH, host2=[])
+
+
+def test_resize_into_another_group_and_revert(guest):
+    flavor = guest.flavor('roomy', 2)
+    guest.act('resize', {'flavorRef': flavor}, status='VERIFY_RESIZE')
+    guest.check('host2', root_gib=2)
+    guest.wait_for_volumes(host1=BOTH, host2=['fast', 'roomy'])
+    guest.act('revertResize')
+    guest.check('host1')
+    guest.wait_for_volumes(host1=BOTH, host2=[])
+
+
+def test_host_reboot(guest):
+    host = guest.cloud.hosts['host1']
+    host.power_off()
+    host.power_on()
+    guest.check('host1')
+
+
+def test_snapshot_of_the_running_guest(guest):
+    reply = guest.act('createImage', {'name': 'grouped'})
+    image = f'/v2/images/{reply.json()["image_id"]}'
+    content = guest.cloud.client.image.get(f'{image}/file').content
+    assert guest.markers['root'].encode() in content
+    assert guest.markers['data'].encode() not in content
+
+
+def test_shelve_keeps_the_root_and_blanks_the_ephemeral(guest):
+    guest.act('shelve', status='SHELVED_OFFLOADED')
+    guest.wait_for_volumes(host1=[], host2=[])
+    guest.act('unshelve', {'host': 'host2'})
+    markers = guest.look()
+    assert markers['root'] == guest.markers['root']
+    assert markers['data'] != guest.markers['data']
+
+
+def test_delete_leaves_no_volume(guest):
+    guest.delete()
+    guest.wait_for_volumes(host1=[], host2=[])
