@@ -96,8 +96,8 @@ class Validate(Lister):
         ]
 
 
-class Convert(Command):
-    """Print the groups file in today's form."""
+class Printer(Command):
+    """A command that prints one document."""
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -110,13 +110,19 @@ class Convert(Command):
         )
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        file = open_groups(parsed_args, needs_root=False).file
-        content = groupsfile.dump(file)
-        if parsed_args.format == 'json':
+    def write(self, args: argparse.Namespace, content: object) -> None:
+        if args.format == 'json':
             self.app.stdout.write(json.dumps(content, indent=2) + '\n')
         else:
             self.app.stdout.write(yaml.safe_dump(content, sort_keys=False))
+
+
+class Convert(Printer):
+    """Print the groups file in today's form."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        file = open_groups(parsed_args, needs_root=False).file
+        self.write(parsed_args, groupsfile.dump(file))
 
 
 def _plan_table(args: argparse.Namespace, plan: model.Plan) -> Table:

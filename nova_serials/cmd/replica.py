@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 import datetime
-import json
 import logging
 import signal
 import threading
@@ -11,7 +10,6 @@ import time
 from typing import Any
 
 import tqdm
-import yaml
 
 from nova_serials import exceptions
 from nova_serials.cmd import group
@@ -68,28 +66,12 @@ def _summary(found: model.ReplicaSet) -> str:
     return ''.join(f'{terminal.printable(line)}\n' for line in lines)
 
 
-class Show(_OnVolume):
+class Show(_OnVolume, group.Printer):
     """Print a mirrored volume's spec and status, as "apply" reads them."""
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        parser.add_argument(
-            '-f',
-            '--format',
-            choices=('yaml', 'json'),
-            default='yaml',
-            help='the output format (default: yaml)',
-        )
-        return parser
-
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        shown = manifest.dump(
-            group.open_sets(parsed_args).get(parsed_args.name)
-        )
-        if parsed_args.format == 'json':
-            print(json.dumps(shown, indent=2), file=self.app.stdout)
-        else:
-            yaml.safe_dump(shown, self.app.stdout, sort_keys=False)
+        found = group.open_sets(parsed_args).get(parsed_args.name)
+        self.write(parsed_args, manifest.dump(found))
 
 
 class List(_Listing):

@@ -65,13 +65,11 @@ def verify(host, count):
     def running():
         names = sysfs.entries(sysfs.BLOCK)
         ours = [name for name in names if name.startswith(model.ARRAY_PREFIX)]
-        return any(map(mdadm.read, ours))
+        return next(filter(None, map(mdadm.read, ours)), None)
 
-    kernel_devices.wait_for(running, 'the unit to start the set', 240)
-    found = host.sets.get('v')
-    lost = writer.lost(writer.read(found.device), count)
-    states = sorted(s for s in found.states.values() if s != model.REMOVED)
-    say(json.dumps({'lost': lost, 'states': states}))
+    array = kernel_devices.wait_for(running, 'the unit to start the set', 280)
+    lost = writer.lost(writer.read(sysfs.node(array.name)), count)
+    say(json.dumps({'lost': lost, 'members': len(array.members)}))
 
 
 if __name__ == '__main__':

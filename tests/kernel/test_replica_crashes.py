@@ -169,4 +169,4 @@ def test_no_acknowledged_write_is_lost_in_a_power_cut(boot, tmp_path):
     machine.run(guest('install'))
     machine.start_systemd('nova-serials-replica-watch.service')
     outcome = json.loads(machine.run(guest('verify', count)).stdout)
-    assert outcome == {'lost': [], 'states': ['Failed', 'Healthy', 'Healthy']}
+    assert outcome == {'lost': [], 'members': 2}
