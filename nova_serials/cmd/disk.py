@@ -127,6 +127,8 @@ class Audit(_DiskCommand):
     is mismatched, and 3 if the audit could not be done.
     """
 
+    usage_exit_code = _CANNOT_AUDIT
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         _add_libvirt_argument(parser, _THIS_HOST)
         _add_policy_argument(parser)
@@ -139,6 +141,11 @@ class Audit(_DiskCommand):
         except exceptions.Error as error:
             error.exit_code = _CANNOT_AUDIT
             raise
+        except Exception as error:
+            # Any other failure would exit with 1, which means "pending".
+            failure = exceptions.Error(f'The audit failed: {error!r}')
+            failure.exit_code = _CANNOT_AUDIT
+            raise failure from error
         self.exit_code = max(
             (_EXIT_CODES[f.verdict.status] for f in findings), default=0
         )
@@ -193,18 +200,28 @@ class Repair(_DiskCommand):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument('instance', metavar='INSTANCE', help='its uuid')
         _add_libvirt_argument(parser, _THIS_HOST)
+        parser.add_argument(
+            '--no-domain',
+            action='store_true',
+            help='for an instance that is shelved, or whose host is dead: '
+            'keep the sound entries and derive the others',
+        )
         _add_policy_argument(parser)
         _add_dry_run_argument(parser)
 
     def take_action(self, args: argparse.Namespace) -> _Table:
         place = _locate(args)
         instance, uri = place.instance, _libvirt_uri(args)
-        domain = _domain(instance, hypervisor.read(uri, [instance.uuid]))
+        domain = (
+            domains.Domain(instance.uuid, (), {})
+            if args.no_domain
+            else _domain(instance, hypervisor.read(uri, [instance.uuid]))
+        )
         if domain is None:
             raise exceptions.Error(
                 f'Instance {instance.uuid} has no current domain at {uri}. '
                 f'Run this on its host ({instance.host or "it has none"}), or '
-                'give --libvirt-uri.'
+                'give --libvirt-uri or --no-domain.'
             )
         planner = functools.partial(
             edits.plan_repair, domain=domain, existing_instances=_policy(args)

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
+import fcntl
 import hashlib
+import mmap
 import os
 from typing import Any
 from typing import Protocol
@@ -46,33 +48,31 @@ class _Reader:
         self._disk = disk
         self._descriptor = descriptor
         self._size = size
+        # Direct reads need whole pages.
+        self._buffer = memoryview(mmap.mmap(-1, CHUNK))
         self.digest = hashlib.sha256(f'{size}'.encode())
 
     def chunks(self, offload: Offload) -> Iterator[tuple[int, bytes]]:
         """Yield every offset, with no data where there are only zeros."""
         with _io(f'read {self._disk}'):
-            # The drives are to be read, not an old page cache.
+            # The drives are to be read, not the page cache.
             offload(os.fsync, self._descriptor)
-            offload(self._uncache, 0, 0)
+            flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
             for offset in range(0, self._size, CHUNK):
                 yield offset, offload(self._read, offset)
-
-    def _uncache(self, offset: int, size: int) -> None:
-        os.posix_fadvise(
-            self._descriptor, offset, size, os.POSIX_FADV_DONTNEED
-        )
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags)
 
     def _read(self, offset: int) -> bytes:
-        wanted = min(CHUNK, self._size - offset)
-        data = os.pread(self._descriptor, wanted, offset)
-        if len(data) != wanted:
-            raise OSError(f'it ends or fails at byte {offset + len(data)}')
-        self._uncache(offset, wanted)
+        data = self._buffer[: self._size - offset]
+        count = os.preadv(self._descriptor, [data], offset)
+        if count != len(data):
+            raise OSError(f'it ends or fails at byte {offset + count}')
         if _ZEROS.startswith(data):
             return b''
         self.digest.update(offset.to_bytes(8, 'big'))
         self.digest.update(data)
-        return data
+        return bytes(data)
 
 
 def copy(

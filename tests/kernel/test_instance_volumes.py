@@ -1,0 +1,205 @@
+"""LVM volumes and mirrors through the driver and its image backend.
+
+Nova's services would take minutes to start under emulation, so this calls the
+driver's parts as its hooks do. Filling the disks is Nova's own code.
+"""
+
+import json
+import pathlib
+from unittest import mock
+import uuid
+
+import pytest
+
+from tests.rigs import kernel_devices
+from tests.rigs.loop_devices import MIB
+from tests.rigs.loop_devices import read
+from tests.rigs.loop_devices import run
+from tests.rigs.loop_devices import write
+
+GIB = 1 << 30
+IMAGE = b'the image ' * 1024
+
+
+def fetch_image(context, target, image_id, trusted_certs=None):
+    pathlib.Path(target).write_bytes(IMAGE)
+
+
+@pytest.fixture
+def host(scratch_disks, tmp_path):
+    """A driver with the LVM group "pool" and the RAW group "fast"."""
+    from nova import objects
+
+    objects.register_all()
+    import nova.conf
+    import nova.privsep
+    from nova.virt.libvirt import host as libvirt_host
+
+    from nova_serials.virt import driver
+
+    disks = [str(disk) for disk in scratch_disks(*[2 * GIB + 64 * MIB] * 5)]
+    selector = [
+        {'name': 'pool', 'policy': 'LVM', 're': disks[:2]},
+        {'name': 'fast', 'policy': 'RAW', 're': disks[2:]},
+    ]
+    groups_file = tmp_path / 'groups.json'
+    groups_file.write_text(json.dumps({'diskSelector': selector}))
+    (tmp_path / 'nova.conf').write_text(
+        f'[DEFAULT]\ninstances_path = {tmp_path}\nmy_ip = 127.0.0.1\n'
+        'default_ephemeral_format = ext4\n'
+        f'[disk_groups]\ngroups_file = {groups_file}\n'
+        f'[replicas]\nstate_path = {tmp_path}\n'
+    )
+    nova.conf.CONF([f'--config-file={tmp_path}/nova.conf'])
+    virtapi = mock.Mock()
+    with (
+        mock.patch.object(nova.privsep.sys_admin_pctxt, 'client_mode', False),
+        mock.patch('nova.virt.libvirt.utils.fetch_image', fetch_image),
+        mock.patch.object(libvirt_host, 'Host'),
+        mock.patch('nova_serials.virt.compat.publish_stats'),
+    ):
+        host = driver.LibvirtDriver(virtapi)
+        assert not host._grouped.store.groups.apply().failures
+        yield host
+    nova.conf.CONF.reset()
+
+
+def flavor(root, ephemeral, swap, **specs):
+    from nova import objects
+
+    from nova_serials.groups import flavors
+
+    asked = {
+        f'disk_group:{k.removesuffix("_in")}': v for k, v in specs.items()
+    }
+    return objects.Flavor(
+        root_gb=root,
+        ephemeral_gb=ephemeral,
+        swap=swap,
+        extra_specs=flavors.parse(asked, root, ephemeral, swap).specs(),
+    )
+
+
+def make_instance(flavor):
+    from nova import objects
+    import nova.conf
+
+    return objects.Instance(
+        uuid=str(uuid.uuid4()),
+        host=nova.conf.CONF.host,
+        flavor=flavor,
+        ephemeral_gb=flavor.ephemeral_gb,
+        image_ref=str(uuid.uuid4()),
+        system_metadata={},
+        config_drive='',
+        vm_state='building',
+        **dict.fromkeys(
+            (
+                *('kernel_id', 'ramdisk_id', 'os_type', 'vm_mode'),
+                *('task_state', 'trusted_certs', 'migration_context'),
+                *('ephemeral_key_uuid', 'launched_at', 'root_device_name'),
+            )
+        ),
+    )
+
+
+def fill(host, instance):
+    """Run Nova's ``_create_image``; return the path of each disk."""
+    from nova.virt.libvirt import blockinfo
+
+    layout = blockinfo.get_disk_info('kvm', instance, instance.image_meta)
+    mapping = layout['mapping']
+    host._create_image(None, instance, mapping, block_device_info=INFO)
+    disks = {
+        name: host.image_backend.by_name(instance, name, None, mapping[name])
+        for name in host._grouped.manifest(instance)
+    }
+    assert {disk.source_type for disk in disks.values()} == {'block'}
+    return {name: disk.path for name, disk in disks.items()}
+
+
+INFO = {'block_device_mapping': [], 'ephemerals': [], 'swap': None}
+
+
+def build(host, instance):
+    with host._grouped.building(instance, instance.image_meta, INFO):
+        return fill(host, instance)
+
+
+def describe(path):
+    size = int(run('blockdev', '--getsize64', path)) // MIB
+    return size, run('wipefs', '-n', '-i', '-O', 'TYPE', path).strip()
+
+
+def reboot(host, instance):
+    kernel_devices.wait_for(kernel_devices.dismantle, 'the volumes to stop')
+    host._grouped.attach(instance, host._grouped.manifest(instance))
+
+
+def delete(host, instance):
+    host._group_cleanup.domain_destroyed(instance, destroy_disks=True)
+    assert host._grouped.store.groups.volumes() == []
+
+
+def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
+    instance = make_instance(flavor(1, 0, 8, root_in='pool', swap_in='pool'))
+    paths = build(host, instance)
+    assert describe(paths['disk']) == (1024, '')
+    assert describe(paths['disk.swap']) == (8, 'swap')
+    write(paths['disk'], b'mine', GIB - 4)
+    reboot(host, instance)
+    assert read(paths['disk'], 0, len(IMAGE)) == IMAGE
+
+    # A resize on this host, in the order of Nova's migrate_disk_and_power_off.
+    new = flavor(1, 0, 8, root_in='fast', swap_in='pool', replicas='2')
+    host._host.get_guest().get_xml_desc.return_value = '<domain/>'
+    moves = host._cold_moves
+    with moves.leaving(None, instance, '127.0.0.1', new, INFO) as departure:
+        moves.powered_off(instance)
+        directory = tmp_path / instance.uuid
+        directory.rename(f'{directory}_resize')
+    instance.flavor = new
+    with moves.finishing(instance, departure.announce('[]')):
+        assert fill(host, instance) == paths
+    host._group_cleanup.move_confirmed(instance)
+
+    store = host._grouped.store
+    assert {(h.owner.disk, h.group, h.mirrored) for h in store.held()} == {
+        ('disk', 'fast', True),
+        ('disk.swap', 'pool', True),
+    }
+    assert [len(set(m.disks)) for m in store.mirrors.sets()] == [2, 2]
+    reboot(host, instance)
+    assert describe(paths['disk']) == (1024, '')
+    assert describe(paths['disk.swap']) == (8, 'swap')
+    assert read(paths['disk'], 0, len(IMAGE)) == IMAGE
+    assert read(paths['disk'], GIB - 4) == b'mine'
+    delete(host, instance)
+
+
+def test_an_added_replica_is_reserved_and_does_not_migrate(host):
+    instance = make_instance(
+        flavor(1, 1, 0, root_in='pool', ephemeral_in='fast', replicas='2')
+    )
+    paths = build(host, instance)
+    assert describe(paths['disk.local']) == (1024, 'ext4')
+    store = host._grouped.store
+    manifest = host._grouped.manifest(instance)
+
+    def offered():
+        host._reporter.changed()
+        return host._reporter._supplies['CUSTOM_DISK_GROUP_FAST'].offered
+
+    assert offered() == 6
+    store.mirrors.add(manifest['disk.local'].volume)
+    assert offered() == 5
+    assert host._grouped.manifest(instance) == manifest
+
+    # What a live migration's destination makes of the source's word.
+    word = host._live_moves.announce(instance, '[]')
+    delete(host, instance)
+    with host._live_moves.receiving(instance, word) as files:
+        assert files == '[]'
+    assert [len(m.disks) for m in store.mirrors.sets()] == [2, 2]
+    assert [describe(path) for path in paths.values()] == [(1024, '')] * 2
+    delete(host, instance)
