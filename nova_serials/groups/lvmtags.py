@@ -111,12 +111,19 @@ def as_group(
 
 
 def _drive(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> model.Drive:
-    free = _extents(vg, (s for s in vg.free if s.pv_uuid == pv.uuid))
+    # A guest could write a signature there, such as md's, that the host would
+    # take for the whole drive's.
+    last_mib = extents.Extent(
+        pv.uuid, max(pv.extent_count * vg.extent_size - MIB, 0), MIB
+    )
+    free = extents.subtract(
+        _extents(vg, (s for s in vg.free if s.pv_uuid == pv.uuid)), [last_mib]
+    )
     unknown = extents.subtract(free, clean_extents(vg))
     return model.Drive(
         pv.uuid,
         pv.path,
-        pv.extent_count * vg.extent_size,
+        last_mib.start,
         free=free,
         clean=extents.subtract(free, unknown),
         slots=None if pv.allocatable else 0,

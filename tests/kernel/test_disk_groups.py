@@ -57,7 +57,7 @@ def reboot():
 
 
 def test_the_life_of_lvm_volumes(scratch_disks, claim, monkeypatch):
-    a, b = scratch_disks(9 * MIB, 11 * MIB)
+    a, b = scratch_disks(10 * MIB, 12 * MIB)
     groups = claim(pool=('LVM', [a, b]))
     zeroed = []
     zero = blockio.zero
@@ -126,7 +126,7 @@ def test_a_dead_drive_is_replaced(scratch_disks, claim):
 
 
 def test_a_kill_after_each_step_of_a_create_and_a_delete(scratch_disks, claim):
-    (disk,) = scratch_disks(9 * MIB)
+    (disk,) = scratch_disks(10 * MIB)
     groups = claim(pool=('LVM', [disk]))
 
     def create_and_delete():
@@ -153,7 +153,7 @@ def test_a_kill_after_each_step_of_a_create_and_a_delete(scratch_disks, claim):
 
 
 def test_eight_processes_never_overlap_or_leak(scratch_disks, claim):
-    groups = claim(pool=('LVM', scratch_disks(37 * MIB)))
+    groups = claim(pool=('LVM', scratch_disks(38 * MIB)))
     groups.erase_free_space()
 
     def work(number):

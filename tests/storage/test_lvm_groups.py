@@ -33,9 +33,17 @@ def test_a_group_is_one_volume_group_in_lower_case(host):
     )
     assert report.split() == ['bigpool', '2']
     room = host.groups.group('BigPool').capacity
-    assert (room.total, room.largest, room.empty_disks) == (126 * MIB,) * 2 + (
-        2,
-    )
+    assert room.total == room.largest == 124 * MIB
+    assert room.empty_disks == 2
+
+
+def test_no_volume_can_reach_the_end_of_a_drive(host):
+    host.write_groups(pool=('LVM', [host.add_disk(64)]))
+    host.groups.apply()
+    (drive,) = host.groups.group('pool').drives
+    (free,) = drive.free
+    # Extents are counted from 1 MiB into the drive.
+    assert MIB + free.start + free.size == 63 * MIB
 
 
 def test_a_volume_group_is_adopted_and_its_volumes_left_alone(host):
@@ -48,7 +56,7 @@ def test_a_volume_group_is_adopted_and_its_volumes_left_alone(host):
 
     assert actions == {old: 'adopt', new: 'claim'}
     assert {step.action for step in groups.plan().steps} == {'keep'}
-    assert groups.group('pool').capacity.free == (52 + 60) * MIB
+    assert groups.group('pool').capacity.free == (51 + 59) * MIB
     for change in (
         lambda: groups.delete('theirs'),
         lambda: groups.extend('theirs', 16 * MIB),
