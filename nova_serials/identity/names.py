@@ -28,10 +28,10 @@ def from_source(instance_uuid: str, source: str | None) -> str | None:
     """Name the local disk at a path or an RBD name; None for a volume.
 
     Files are ``.../<instance>/<name>``. Logical volumes and RBD images are
-    ``.../<instance>_<name>``.
+    ``.../<instance>_<name>``, with ``-dmcrypt`` after it if encrypted.
     """
     _, found, rest = (source or '').rpartition(instance_uuid)
-    separator, name = rest[:1], rest[1:]
+    separator, name = rest[:1], rest[1:].removesuffix('-dmcrypt')
     if not found or separator not in ('/', '_'):
         return None
     return name if takes_serial(name) or name in _CONFIG_DRIVES else None

@@ -197,12 +197,13 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
     def rebuild(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if kwargs.get('evacuate'):
-            serials.restore(instance, None)
-        else:
-            record = serials.secure(instance, _domain(self, instance))
-            serials.adopt(instance, record)
-        super().rebuild(context, instance, *args, **kwargs)
+        with serials.rebuilding(
+            instance,
+            _domain(self, instance),
+            evacuate=kwargs.get('evacuate', False),
+            preserve_ephemeral=kwargs.get('preserve_ephemeral', False),
+        ):
+            super().rebuild(context, instance, *args, **kwargs)
 
     def migrate_disk_and_power_off(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from collections.abc import Mapping
+import contextlib
 from typing import Any
 
 from nova import block_device
@@ -91,10 +92,25 @@ def secure(instance: Any, domain: domains.Domain | None) -> records.Record:
     )
 
 
-def adopt(instance: Any, record: records.Record) -> None:
-    adopted = records.adopt(record)
-    if adopted != record:
-        _save(instance, adopted)
+@contextlib.contextmanager
+def rebuilding(
+    instance: Any,
+    domain: domains.Domain | None,
+    *,
+    evacuate: bool,
+    preserve_ephemeral: bool,
+) -> Iterator[None]:
+    """Check the record, and release held disks if the rebuild goes ahead."""
+    record = (restore if evacuate else secure)(instance, domain)
+    try:
+        yield
+    except NotImplementedError:
+        # That tells Nova to do the rebuild itself, which it then does unless
+        # it was asked to preserve the ephemerals.
+        adopted = records.adopt(record)
+        if adopted != record and not (evacuate or preserve_ephemeral):
+            _save(instance, adopted)
+        raise
 
 
 @errors.as_fault()

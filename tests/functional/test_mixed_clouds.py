@@ -84,6 +84,17 @@ class OlderInstanceTest(fake_cloud.FakeCloud):
         self.assertEqual(set(), with_serials(server))
         self.assertIn('state=held', server.record['nova_serials:disk'])
 
+    def test_a_refused_rebuild_releases_no_disk(self):
+        server = self.boot_then_install(bus='scsi')
+        request = {
+            'imageRef': server.show()['image']['id'],
+            'preserve_ephemeral': True,
+        }
+        fault = server.attempt(lambda: server.act('rebuild', request))
+        self.assertIn('preserving ephemeral', fault)
+        server.hard_reboot()
+        self.assertEqual(set(), with_serials(server))
+
     def test_ephemerals_stay_as_the_guest_has_them(self):
         self.start_host(driver=fake_cloud.STOCK)
         server = Server.boot(self)

@@ -71,6 +71,7 @@ def test_derived_serials_are_version_5_of_instance_and_name():
     [
         (f'/var/lib/nova/instances/{INSTANCE}/disk', 'disk'),
         (f'/dev/vg/{INSTANCE}_disk.eph12', 'disk.eph12'),
+        (f'/dev/mapper/{INSTANCE}_disk.eph0-dmcrypt', 'disk.eph0'),
         (f'vms/{INSTANCE}_disk.swap', 'disk.swap'),
         (f'vms/{INSTANCE}_disk.config', 'disk.config'),
         (f'/mnt/{A}/disk', None),
