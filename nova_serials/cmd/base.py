@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterable
 from collections.abc import Sequence
 import functools
+import re
 from typing import Any
 from typing import NoReturn
 
@@ -36,6 +37,12 @@ def load_config(
     options = [f'--config-file={path}' for path in args.config_file]
     try:
         config(options, project='nova', prog='nova-compute')
+    except cfg.ConfigFileParseError as error:
+        # Its message ends with the line, which may hold a password.
+        cause = re.split(r': [\'"]', error.msg or '')[0]
+        raise exceptions.Error(
+            f'Cannot parse {error.config_file}: {cause}'
+        ) from None
     except (cfg.Error, OSError, UnicodeError) as error:
         raise exceptions.Error(
             f'Cannot read the configuration: {error}'
@@ -46,9 +53,13 @@ def load_config(
 class Command(command.Command):
     """A command that prints no table."""
 
+    usage_exit_code = 2
+
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
-        vars(parser)['error'] = functools.partial(_usage_error, parser)
+        vars(parser)['error'] = functools.partial(
+            _usage_error, parser, self.usage_exit_code
+        )
         return parser
 
 
@@ -78,10 +89,12 @@ class Lister(Command, lister.Lister):
         return super().produce_output(parsed_args, column_names, data)
 
 
-def _usage_error(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+def _usage_error(
+    parser: argparse.ArgumentParser, code: int, message: str
+) -> NoReturn:
     # argparse repeats what was typed, which may be a database URL.
     message = terminal.printable(terminal.without_passwords(message))
-    parser.exit(2, f'{parser.prog}: {message}. See --help.\n')
+    parser.exit(code, f'{parser.prog}: {message}. See --help.\n')
 
 
 def _cell(value: Any, formatter: str) -> Any:

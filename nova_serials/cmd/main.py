@@ -19,8 +19,10 @@ _INTERRUPTED = 130
 
 class _OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        message = terminal.without_passwords(record.message)
-        return f'nova-serials: {terminal.printable(message)}'
+        return f'nova-serials: {terminal.printable(record.message)}'
+
+    def format(self, record: logging.LogRecord) -> str:
+        return terminal.without_passwords(super().format(record))
 
 
 class App(app.App):
@@ -39,13 +41,14 @@ class App(app.App):
     def configure_logging(self) -> None:
         """Log warnings to standard error, and more with each ``-v``."""
         levels = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
-        handler = logging.StreamHandler(self.stderr)
-        handler.setFormatter(_OneLineFormatter())
+        handlers: list[logging.Handler] = [logging.StreamHandler(self.stderr)]
+        if self.options.log_file:
+            handlers.append(logging.FileHandler(self.options.log_file))
         root = logging.getLogger()
         root.setLevel(levels[min(self.options.verbose_level, 3)])
-        root.addHandler(handler)
-        if self.options.log_file:
-            root.addHandler(logging.FileHandler(self.options.log_file))
+        for handler in handlers:
+            handler.setFormatter(_OneLineFormatter())
+            root.addHandler(handler)
 
     def interact(self) -> None:
         self.run_subcommand(['help'])

@@ -137,7 +137,7 @@ def _judge_local(disk: domains.Disk, next_: forecast.Disk | None) -> Verdict:
 
 
 def _judge_lost(disk: domains.Disk, derived: forecast.Disk | None) -> Verdict:
-    if derived is not None and derived.serial == disk.serial:
+    if derived and derived.serial == disk.serial and derived.state != 'held':
         return Verdict('ok', disk.serial, 'The record is yet to be restored.')
     detail = f'The record is lost: only the domain has this serial. {_REPAIR}'
     return Verdict('mismatched', disk.serial, detail)

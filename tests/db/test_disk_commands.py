@@ -235,9 +235,11 @@ def test_audit_gives_each_status_and_its_exit_code(db, disk, host):
     virtio, scsi = servers.Server(db), servers.Server(db, 'scsi')
     assert audit(virtio, virtio.xml()) == (1, ['pending'] * 2)
     assert audit(scsi, scsi.xml()) == (0, ['held'] * 2)
-    assert audit(scsi, scsi.xml(scsi.serials)) == (0, ['ok'] * 2)
-    lost = scsi.xml(scsi.serials | {'disk': OTHER})
-    assert audit(scsi, lost) == (2, ['mismatched', 'ok'])
+    # With the record lost, an evacuation would hold these back.
+    assert audit(scsi, scsi.xml(scsi.serials)) == (2, ['mismatched'] * 2)
+    assert audit(virtio, virtio.xml(virtio.serials)) == (0, ['ok'] * 2)
+    lost = virtio.xml(virtio.serials | {'disk': OTHER})
+    assert audit(virtio, lost) == (2, ['mismatched', 'ok'])
 
     damaged = servers.Server(db).store({'nova_serials:disk': 'v=1;'})
     assert audit(damaged, damaged.xml()) == (2, ['mismatched'] * 2)
@@ -395,6 +397,17 @@ def test_repair_restores_what_the_guest_sees(db, disk, host, mirrored):
     assert server.metadata == sound
     assert disk(db, 'repair', server.uuid, uri).json == []
     assert disk(db, 'audit', uri).code == 0
+
+
+@one_kind
+def test_repair_of_an_instance_with_no_domain(db, disk):
+    server = servers.Server(db, 'scsi')
+    sound = server.entries()
+    server.store(sound | {'nova_serials:disk': 'v=1;'})
+
+    assert disk(db, 'repair', server.uuid, '--no-domain').code == 0
+
+    assert server.metadata == sound
 
 
 @one_kind

@@ -37,6 +37,27 @@ def test_a_mistake_shows_no_traceback_and_no_password(arguments):
     assert 'RET' not in output
 
 
+@pytest.mark.parametrize(
+    'line', [f' connection = {URL}', ' password = SECRET']
+)
+def test_a_malformed_configuration_is_not_repeated(tmp_path, line):
+    config, log = tmp_path / 'nova.conf', tmp_path / 'log'
+    config.write_text(f'[database]\n{line}\n')
+    result = run(
+        '--debug',
+        f'--log-file={log}',
+        'db',
+        'status',
+        f'--config-file={config}',
+    )
+    assert f'{config}:2' in result.stderr
+    assert 'RET' not in result.stderr + log.read_text()
+
+
+def test_a_mistyped_audit_is_not_taken_for_a_finding():
+    assert run('disk', 'audit', '--bogus').returncode == 3
+
+
 def test_no_arguments_list_the_commands():
     assert 'db migrate' in run().stdout
 
