@@ -38,6 +38,7 @@ UDEV = '/run/udev'
 
 _SAVED_VERSION = 1
 _MAX_DOCUMENT = 4 << 20
+_NETWORK_GRACE = 30
 _MAX_SECONDS = 86400
 _NAME_MAX = 255
 #: virtio, SATA and IDE cut a serial to this length.
@@ -398,7 +399,9 @@ def plan_links(
 def _is_device_link(path: bytes) -> bool:
     """Tell our links, and udev's copies of them, from a user's files."""
     with contextlib.suppress(OSError):
-        return os.readlink(path).startswith((b'/dev/', b'../../'))
+        if re.fullmatch(rb'/dev/.+|\.\./\.\./[^/]+', os.readlink(path)):
+            target = pathlib.Path(os.fsdecode(path))
+            return target.is_block_device() or not target.exists()
     return False
 
 
@@ -539,9 +542,14 @@ def _resolve(args: argparse.Namespace) -> int:
     return 0
 
 
-def _link_once(args: argparse.Namespace) -> List[Error]:
+def _link_once(args: argparse.Namespace, patient: bool) -> List[Error]:
+    sources = args.metadata
+    if patient and _is_url(sources[0]):
+        # The network may be coming up, and an outdated config drive could
+        # have a file system mounted from the wrong volume.
+        sources = [source for source in sources if source != CONFIG_DRIVE]
     try:
-        source, entries = load(args.metadata, args.timeout)
+        source, entries = load(sources, args.timeout)
     except Error as error:
         return [error]
     disks = read_disks(args.sysfs)
@@ -556,18 +564,20 @@ def _link_once(args: argparse.Namespace) -> List[Error]:
 
 
 def _link(args: argparse.Namespace) -> int:
-    deadline = time.monotonic() + args.follow
+    start = time.monotonic()
+    deadline = start + args.follow
     reported: Set[str] = set()
     pause = 1
     while True:
-        problems = _link_once(args)
+        patient = time.monotonic() < min(deadline, start + _NETWORK_GRACE)
+        problems = _link_once(args, patient)
         for message in sorted(set(map(str, problems)) - reported):
             _warn(message)
             reported.add(message)
         left = deadline - time.monotonic()
-        if left <= 0:
+        if left <= 0 and not patient:
             return int(any(not isinstance(p, Missing) for p in problems))
-        time.sleep(min(pause, left))
+        time.sleep(min(pause, max(left, 0)))
         pause = min(pause * 2, 15)
 
 

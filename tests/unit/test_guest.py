@@ -307,6 +307,40 @@ def test_follow_waits_for_late_metadata(vm, monkeypatch):
     assert err.count('\n') == 1
 
 
+@pytest.mark.parametrize(('up_at', 'first'), [(10, 'vdb'), (99, 'vda')])
+def test_follow_gives_the_service_time_before_the_drive(
+    vm, service, monkeypatch, up_at, first
+):
+    vm.plug('vda', A)
+    vm.plug('vdb', B)
+    vm.describe(disk(A, 'db'))
+    vm.links.mkdir(parents=True, exist_ok=True)
+    service.answer = lambda out: out.write(b'HTTP/1.0 503 Down\r\n\r\n')
+    clock, seen = [0], []
+
+    def sleep(seconds):
+        seen.extend(vm.linked.values())
+        clock[0] += seconds
+        if clock[0] > up_at:
+            service.serve(disk(B, 'db'))
+
+    monkeypatch.setattr(guest.time, 'monotonic', lambda: clock[0])
+    monkeypatch.setattr(guest.time, 'sleep', sleep)
+    vm.run('link', '--follow', '60', sources=[])
+
+    assert set(seen) == {f'/dev/{first}'}
+
+
+def test_link_removes_only_links_to_disks(vm):
+    vm.describe()
+    vm.links.mkdir(parents=True, exist_ok=True)
+    mine = {'data': '../../srv/data', 'masked': '/dev/null'}
+    for name, target in (mine | {'stale': '../../vdq'}).items():
+        (vm.links / name).symlink_to(target)
+    vm.run('link')
+    assert vm.linked == mine
+
+
 def test_the_time_out_holds_against_a_trickle(vm, service):
     done = threading.Event()
 
