@@ -53,6 +53,10 @@ def install(host):
     etc = mirrors.CHECKOUT / 'etc'
     unit = etc / 'systemd/nova-serials-replica-watch.service'
     shutil.copy(unit, '/etc/systemd/system')
+    # sysinit.target would walk through all of the host's /tmp.
+    drop_in = pathlib.Path('/etc/systemd/system', f'{unit.name}.d')
+    drop_in.mkdir()
+    (drop_in / 'rig.conf').write_text('[Unit]\nDefaultDependencies=no\n')
     shutil.copy(etc / 'udev/61-nova-serials.rules', '/etc/udev/rules.d')
     os.makedirs('/etc/nova', exist_ok=True)
     shutil.copy(host.config_file, '/etc/nova/nova.conf')
