@@ -11,6 +11,7 @@ import nova.conf
 from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.groups import flavors
+from nova_serials.virt import compat
 from nova_serials.virt import device_access
 from nova_serials.virt import errors
 from nova_serials.virt import group_cleanup
@@ -159,6 +160,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             if links.is_link(self._grouped.links_path, disk_path):
                 # Nova runs qemu-img on it as its own user.
                 stack.enter_context(device_access.borrowed(disk_path))
+                guest = compat.GuestWithBlockSources(guest._domain)
             super()._live_snapshot(
                 context, instance, guest, disk_path, *args, **kwargs
             )
