@@ -225,12 +225,20 @@ class DiskGroups:
         return self._call(volumes.extend, name, size)
 
     def delete(
-        self, name: str, *, missing_ok: bool = False, drive: str | None = None
+        self,
+        name: str,
+        *,
+        missing_ok: bool = False,
+        drive: str | None = None,
+        wait: bool = True,
     ) -> None:
-        """Erase and free a volume. ``drive`` picks one of two of a name."""
+        """Erase and free a volume. ``drive`` picks one of two of a name.
+
+        Without ``wait`` it is only marked, for a later delete or sweep.
+        """
         check_name(name)
         try:
-            self._call(volumes.delete, name, drive)
+            self._call(volumes.delete, name, drive, wait)
         except errors.NotFound:
             if not missing_ok:
                 raise

@@ -359,7 +359,9 @@ def erase_free_space(settings: model.Settings) -> None:
             lock.close()
 
 
-def delete(settings: model.Settings, name: str, drive: str | None) -> None:
+def delete(
+    settings: model.Settings, name: str, drive: str | None, wait: bool = True
+) -> None:
     with _name_lock(settings, name), contextlib.ExitStack() as lock:
         lock.enter_context(survey.locked(settings))
         host = survey.Survey(settings)
@@ -371,5 +373,7 @@ def delete(settings: model.Settings, name: str, drive: str | None) -> None:
             host = survey.Survey(settings)
         elif not _erasing(host, name):
             raise _not_found(host, name)
+        if not wait:
+            return
         _finish(host, name, lock)
     LOG.info('Deleted volume %s', name)

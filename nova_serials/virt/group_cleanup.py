@@ -52,9 +52,11 @@ class Cleanup:
                 self._disks.erase(instance, (current - set_aside).__contains__)
         elif has_left and (destroy_disks or instance.host != self._host):
             # A failure here would break off a live migration that is past
-            # its point of no return, or stop the service from starting.
+            # its point of no return, or stop the service from starting. So
+            # would a wait of hours, after which Nova might also remove the
+            # files of an instance that has come back meanwhile.
             with _logged(instance):
-                self._erase_all(instance)
+                self._erase_all(instance, wait=False)
         elif destroy_disks:
             with errors.as_fault():
                 self._erase_all(instance)
@@ -92,13 +94,13 @@ class Cleanup:
             or flavors.names_groups(instance.flavor.extra_specs)
         )
 
-    def _erase_all(self, instance: Any) -> None:
+    def _erase_all(self, instance: Any, wait: bool = True) -> None:
         if not self._disks.store.configured:
             raise group_errors.GroupNotFound(
                 "The server's grouped disks cannot be erased; set "
                 '[disk_groups] groups_file again'
             )
-        self._disks.erase(instance)
+        self._disks.erase(instance, wait=wait)
 
 
 def _directories(instance: Any) -> tuple[str, str]:

@@ -13,6 +13,7 @@ import threading
 from typing import Any
 
 from nova import exception
+from nova.compute import task_states
 import nova.conf
 from nova.virt import driver as virt_driver
 from nova.virt import hardware
@@ -55,6 +56,7 @@ class GroupedDisks:
         self, driver: Any, store: stores.Store, changed: Callable[[], None]
     ) -> None:
         self._driver = driver
+        self._host = CONF.host
         self.store = store
         self.changed = changed
         self.links_path: str = CONF.grouped_disks.links_path
@@ -172,18 +174,16 @@ class GroupedDisks:
     def check_rebuild(self, instance: Any, image_meta: Any) -> None:
         """Refuse now what would fail once the old disks are erased."""
         if wish := checked_wish(instance, instance.flavor, image_meta):
-            self.store.open_groups(
-                group
-                for role, group in wish.groups.items()
-                if wish.sizes[role]
-            )
+            names = [wish.groups[r] for r in wish.groups if wish.sizes[r]]
+            self.store.open_groups(names)
+            self.store.check_usable(names, to_create=True)
 
     @contextlib.contextmanager
     def building(
         self, instance: Any, image_meta: Any, info: Any
     ) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            with errors.as_fault(), _as_build_failure(instance):
+            with errors.as_fault(), _as_build_failure(instance, self._host):
                 manifest = self.plan(instance, image_meta, info)
                 stack.enter_context(self.arriving(instance, manifest))
             stack.enter_context(self.expecting(instance, manifest, manifest))
@@ -240,12 +240,34 @@ class GroupedDisks:
         instance: Any,
         chosen: Callable[[str], bool] = bool,
         unlink: bool = True,
+        wait: bool = True,
     ) -> None:
         """Erase the instance's volumes on this host, or the chosen ones."""
         if unlink:
             # First, or a link could come to lead to another tenant's volume.
-            self.unlink(instance)
+            device_access.set_links(self.links_path, instance.uuid, {})
+        directory = directory_of(instance)
+        listed: manifests.Manifest = {}
+        with contextlib.suppress(manifests.InvalidManifest):
+            listed = manifests.load(directory)
         doomed = [h for h in self.store.held(instance.uuid) if chosen(h.name)]
+        if wait:
+            self._erase(doomed)
+        elif doomed:
+            for held in doomed:
+                self.store.condemn(held)
+            threading.Thread(
+                target=self._erase_or_log, args=[doomed], daemon=True
+            ).start()
+        self.store.check_usable(
+            (disk.group for disk in listed.values() if chosen(disk.volume)),
+            to_create=False,
+        )
+        # On shared storage the manifest may be another host's by now.
+        if manifests.volumes(listed) & {held.name for held in doomed}:
+            manifests.save(directory, {})
+
+    def _erase(self, doomed: list[stores.Held]) -> None:
         failures = []
         for held in doomed:
             try:
@@ -256,12 +278,12 @@ class GroupedDisks:
             self.changed()
         if failures:
             raise failures[0]
-        directory = directory_of(instance)
-        # On shared storage the manifest may be another host's by now.
-        with contextlib.suppress(manifests.InvalidManifest):
-            listed = manifests.volumes(manifests.load(directory))
-            if listed & {held.name for held in doomed}:
-                manifests.save(directory, {})
+
+    def _erase_or_log(self, doomed: list[stores.Held]) -> None:
+        try:
+            self._erase(doomed)
+        except exceptions.Error as error:
+            LOG.error('Volumes stay behind: %s', error)
 
 
 def directory_of(instance: Any) -> str:
@@ -303,7 +325,7 @@ def checked_wish(
 
 
 @contextlib.contextmanager
-def _as_build_failure(instance: Any) -> Iterator[None]:
+def _as_build_failure(instance: Any, host: str) -> Iterator[None]:
     try:
         yield
     except flavors.InvalidFlavor as error:
@@ -311,6 +333,11 @@ def _as_build_failure(instance: Any) -> Iterator[None]:
             instance_uuid=instance.uuid, reason=str(error)
         ) from error
     except _ELSEWHERE as error:
+        rebuilding = instance.task_state == task_states.REBUILD_SPAWNING
+        if rebuilding and instance.host == host:
+            # Nova would take it for an evacuation that was turned away, drop
+            # the allocation and call the server active.
+            raise
         raise exception.ComputeResourcesUnavailable(
             reason=str(error)
         ) from error

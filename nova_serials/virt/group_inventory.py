@@ -20,6 +20,7 @@ from nova_serials.replicas import model as replicas
 from nova_serials.scheduler import room
 from nova_serials.virt import compat
 from nova_serials.virt import manifest as manifests
+from nova_serials.virt import orphans
 from nova_serials.virt import store as stores
 
 CONF = nova.conf.CONF
@@ -183,13 +184,20 @@ class Reporter:
             return
         context = nova_context.get_admin_context()
         here = set(objects.InstanceList.get_uuids_by_host(context, self._host))
-        strays = [each for each in held if each.owner.instance not in here]
+        strays = {
+            each.name for each in held if each.owner.instance not in here
+        }
+        strays.update(
+            stray.held.name
+            for stray in orphans.find(self._store, CONF.instances_path)
+            if stray.state == orphans.ORPHAN
+        )
         if strays:
             LOG.warning(
                 'These volumes belong to no server on this host, and are '
                 'orphans unless it is being moved: %s. See "nova-serials '
                 'volume orphans".',
-                ', '.join(each.name for each in strays),
+                ', '.join(sorted(strays)),
             )
 
     def _survey(self) -> None:

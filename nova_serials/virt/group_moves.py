@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import contextlib
 import dataclasses
 import json
+import os
 import shlex
 import threading
 from typing import Any
@@ -101,6 +102,13 @@ class ColdMoves:
         wish = group_disks.checked_wish(instance, flavor, instance.image_meta)
         if not (manifest or wish):
             return Departure({}, {})
+        set_aside = group_disks.directory_of(instance) + manifests.SET_ASIDE
+        if os.path.exists(set_aside):
+            # After a restart during the copy, Nova would put it back in use.
+            raise layouts.CannotMove(
+                f'An earlier move has left {os.path.basename(set_aside)} in '
+                'the instances directory; an operator must remove it first'
+            )
         sources = self._disks.attach(instance, manifest)
         sources.pop(names.SWAP, None)
         xml = self._driver._host.get_guest(instance).get_xml_desc()

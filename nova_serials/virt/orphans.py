@@ -28,12 +28,17 @@ def find(store: stores.Store, instances_path: str) -> Iterator[Stray]:
             f'There is no directory {instances_path}; mount it, or pass the '
             '--config-file that sets instances_path'
         )
+    # A build or a move has its first volumes while the next is being zeroed.
+    changing = store.changing()
     for held in store.held():
         directory = os.path.join(instances_path, held.owner.instance)
         try:
             verdict = _judge(store, held, directory)
         except exceptions.Error as error:
             verdict = UNSURE, str(error)
+        generation = (held.owner.instance, held.owner.generation)
+        if verdict and verdict[0] == ORPHAN and generation in changing:
+            verdict = UNSURE, "the server's disks are being made or erased"
         if verdict:
             yield Stray(held, *verdict)
 

@@ -155,6 +155,34 @@ class Store:
             time.sleep(_BUSY_SECONDS)
         library.delete(name, missing_ok=True)
 
+    def condemn(self, held: Held) -> None:
+        """Mark a plain volume, so that its erase outlives a restart."""
+        if not held.mirrored:
+            # One that QEMU has yet to close is left to the erase.
+            with contextlib.suppress(errors.Busy):
+                self.groups.delete(held.name, missing_ok=True, wait=False)
+
+    def check_usable(self, names: Iterable[str], to_create: bool) -> None:
+        """Refuse a broken group, whose volumes a scan may not even list."""
+        wanted = {name.lower() for name in names}
+        for group in self.groups.scan() if wanted else ():
+            closed = to_create and group.pooled and group.problem
+            if group.name.lower() in wanted and (group.broken or closed):
+                raise errors.Unavailable(
+                    f'Disk group {group.name} must be mended first: '
+                    f'{group.problem}'
+                )
+
+    def changing(self) -> set[tuple[str, str]]:
+        """Return each instance and generation with an erase under way."""
+        names = (
+            replicas.owner_of(volume.name) or volume.name
+            for volume in self.groups.volumes()
+            if volume.state == model.ERASING
+        )
+        owners = filter(None, map(manifests.owner_of, names))
+        return {(owner.instance, owner.generation) for owner in owners}
+
     def discard(self, manifest: manifests.Manifest) -> None:
         """Erase what a failure left, without hiding that failure."""
         for disk in manifest.values():

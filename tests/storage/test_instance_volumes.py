@@ -211,6 +211,21 @@ def test_only_orphans_are_erased_and_only_by_name(host, store):
     assert len(host.groups.volumes()) == 5
 
 
+def test_the_volumes_of_a_build_under_way_are_no_orphans(host, store):
+    manifest = disks(MIB)
+    store.create(manifest)
+    made = manifest['disk'].volume
+    host.groups.create(f'{made}.swap', 'fast', MIB)
+    host.groups.delete(f'{made}.swap', wait=False)
+
+    code, _, err = host.cli('volume', 'orphans', '--erase', made)
+
+    assert code == 1
+    assert 'being made or erased' in err
+    host.groups.apply()
+    assert [volume.name for volume in host.groups.volumes()] == [made]
+
+
 def test_doctor_names_what_is_wrong_with_the_groups(host, store):
     def doctor():
         rows = json.loads(host.cli('doctor', '-f', 'json')[1])

@@ -94,7 +94,8 @@ class MovesTest(_Moves):
         self.computes['host1'].manager._cleanup_running_deleted_instances(
             self.context
         )
-        self.assertEqual([], self.volumes('host1') + self.volumes('host2'))
+        self.wait(lambda: not self.volumes('host1'), 'the erase')
+        self.assertEqual([], self.volumes('host2'))
 
     def test_a_copy_blocks_no_green_thread_and_a_delete_stops_it(self):
         server = self.start()
@@ -170,6 +171,14 @@ class RefusalsTest(_Moves):
             self.fault_of(server, 'migrate', {'host': 'host2'}),
         )
         others.delete('other')
+
+        aside = os.path.join(CONF.instances_path, f'{server.id}_resize')
+        os.mkdir(aside)
+        self.assertIn(
+            'An earlier move has left',
+            self.fault_of(server, 'migrate', {'host': 'host2'}),
+        )
+        os.rmdir(aside)
 
         self.assertIn('cannot move disk between', resize(self.flavor(1, 0, 8)))
         wrong = self.grouped_flavor(

@@ -13,7 +13,10 @@ from nova.virt.libvirt import guest
 from oslo_utils import uuidutils
 
 from nova_serials.db import cells
+from nova_serials.groups import errors
+from nova_serials.groups import raw
 from nova_serials.scheduler import filters
+from nova_serials.virt import store
 from tests.rigs import fake_server
 from tests.rigs import grouped_cloud
 from tests.rigs import loop_devices
@@ -150,6 +153,25 @@ class LifeTest(grouped_cloud.GroupedCloud):
         server.unshelve()
         self.assertEqual({'disk.eph0': 1024}, server.sizes)
 
+    def test_a_rebuild_or_a_delete_that_cannot_finish_says_so(self):
+        self.add_host(fast=[ONE_GIB])
+        server = self.boot(self.grouped_flavor(root_in='fast'))
+        server.write(b'mine')
+        failure = OSError('no answer')
+
+        with mock.patch.object(raw.RawBackend, 'scan', side_effect=failure):
+            self.assertIn('must be mended', server.attempt(server.rebuild))
+            self.assertTrue(server.domain.isActive())
+            server.attempt(lambda: self.api.delete_server(server.id))
+        self.assertEqual('ERROR', server.show()['status'])
+        self.assertEqual(1, len(self.volumes()))
+
+        full = errors.NoSpace('Another build took the room')
+        with mock.patch.object(store.Store, 'create', side_effect=full):
+            self.assertEqual(str(full), server.attempt(server.rebuild))
+        self.assertEqual('ERROR', server.show()['status'])
+        self.assertEqual([], self.volumes())
+
     def test_an_evacuation_makes_new_disks_and_the_old_host_erases(self):
         self.add_host(fast=[ONE_GIB])
         self.add_host('host2', fast=[ONE_GIB])
@@ -158,7 +180,7 @@ class LifeTest(grouped_cloud.GroupedCloud):
 
         server.evacuate()
 
-        self.assertEqual([], self.volumes('host1'))
+        self.wait(lambda: not self.volumes('host1'), 'the erase')
         self.assertEqual(1, len(self.volumes('host2')))
         self.assertEqual(serials, server.block_serials)
         self.assertNotIn('Recovered', self.log.output)
