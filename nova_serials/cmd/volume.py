@@ -81,9 +81,14 @@ def _state(mirrored: replicas_model.ReplicaSet) -> str:
     return model.READY if whole else 'degraded'
 
 
+def _replica_names(*mirrored: replicas_model.ReplicaSet) -> set[str]:
+    return {r.volume for found in mirrored for r in found.status.replicas}
+
+
 def _refuse_replica(sets: replicas_api.ReplicaSets, name: str) -> None:
     owner = replicas_model.owner_of(name)
-    if owner and sets.find(owner):
+    found = sets.find(owner) if owner else None
+    if found and name in _replica_names(found):
         raise errors.InvalidRequest(
             f'{name} is a replica; name the volume {owner}, or use '
             '"nova-serials replica remove" and "replica delete"'
@@ -164,16 +169,17 @@ class List(group.Lister):
     def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
         sets, wanted = group.open_sets(parsed_args), parsed_args.group
         groups = group.select(sets.groups, wanted)
-        mirrored = {found.name: found for found in sets.sets()}
+        mirrored = sets.sets()
+        replicas = _replica_names(*mirrored)
         volumes: list[_Volume] = [
             volume
             for each in groups
             for volume in each.volumes
-            if replicas_model.owner_of(volume.name) not in mirrored
+            if volume.name not in replicas
         ]
         volumes += (
             found
-            for found in mirrored.values()
+            for found in mirrored
             if not wanted or found.group.lower() == wanted.lower()
         )
         return _COLUMNS, [_row(parsed_args, volume) for volume in volumes]

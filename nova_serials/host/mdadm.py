@@ -164,11 +164,27 @@ def _member(array: str, entry: str) -> Member:
 
 def _is_present(device: str, holder: str) -> bool:
     # A drive that came back under its old name has no holder.
-    if not os.path.lexists(f'{device}/holders/{holder}'):
-        return False
+    held = os.path.lexists(f'{device}/holders/{holder}')
+    return held and _has_drives(device)
+
+
+def has_lost_a_drive(name: str) -> bool:
+    """Tell whether a mapped device points at a drive that was pulled."""
+    return not _has_drives(f'{sysfs.BLOCK}/{name}')
+
+
+def _has_drives(device: str) -> bool:
     name = os.path.basename(os.path.realpath(device))
     slaves = sysfs.entries(device, 'slaves')
     return all(_is_present(f'{device}/slaves/{s}', name) for s in slaves)
+
+
+def bad_blocks(array: str) -> str:
+    """Return the members' lists of bad blocks, which /proc/mdstat omits."""
+    entries = sysfs.entries(sysfs.BLOCK, array, 'md')
+    return ';'.join(
+        _get(array, e, 'bad_blocks') for e in entries if e.startswith('dev-')
+    )
 
 
 def progress(array: str) -> int:

@@ -56,10 +56,32 @@ class Inventory:
             and volume.state != groups_model.FOREIGN
         }
 
+    def removed(self, record: model.ReplicaSet) -> set[str]:
+        """Return the ids of the replicas that a set no longer knows.
+
+        A drive from another host may bring those of a set of the same name.
+        """
+        unknown = {
+            replica_id: volume
+            for replica_id, volume in self.volumes(record.name).items()
+            if replica_id not in record.states
+        }
+        headers = keeper.read_headers(self._activate(unknown).values())
+        return unknown.keys() - {
+            model.id_of(header.volume)
+            for header in headers.values()
+            if header.uid != record.uid
+        }
+
     def devices(self, name: str) -> dict[str, str]:
         """Activate the replicas that are present, and return their paths."""
+        return self._activate(self.volumes(name))
+
+    def _activate(
+        self, replicas: dict[str, groups_model.Volume]
+    ) -> dict[str, str]:
         devices = {}
-        for replica_id, volume in self.volumes(name).items():
+        for replica_id, volume in replicas.items():
             if volume.state != groups_model.READY:
                 continue
             if not volume.device:
@@ -73,6 +95,14 @@ class Inventory:
             if volume.device:
                 devices[replica_id] = volume.device
         return devices
+
+    def unmap_dead(self, name: str) -> None:
+        """Deactivate the logical volumes whose drives have been out."""
+        for device in self.devices(name).values():
+            mapped = mdadm.kernel_name(device)
+            if mdadm.has_lost_a_drive(mapped):
+                self.outdate()
+                process.run(['dmsetup', 'remove', sysfs.node(mapped)])
 
     def headers(self, name: str) -> keeper.Headers:
         return keeper.read_headers(self.devices(name).values())
@@ -111,7 +141,7 @@ class Inventory:
         found = self.volumes(record.name)
         removed = (
             model.Replica(replica_id, model.REMOVED)
-            for replica_id in sorted(found.keys() - record.states.keys())
+            for replica_id in sorted(self.removed(record))
         )
         replicas = tuple(
             _described(replica, kept, found.get(replica.id))

@@ -11,10 +11,6 @@ from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
 from nova_serials.host import locks
-from nova_serials.host import mdadm
-from nova_serials.host import process
-from nova_serials.host import sysfs
-from nova_serials.host import usage
 from nova_serials.replicas import inventory
 from nova_serials.replicas import keeper
 from nova_serials.replicas import model
@@ -100,7 +96,7 @@ def activate(
         roll_forward(work)
         if force:
             work.kept.refresh(_waive)
-        elif work.record.status.waived and not _user(work.record):
+        elif work.record.status.waived and not reconciler.user_of(work.record):
             # The waiver was for the last user, and this call is for the next.
             work.kept.refresh(lambda r: r.with_status(waived=False))
         return work.host.describe(work.kept)
@@ -117,12 +113,7 @@ def resume(settings: keeper.SetSettings, name: str) -> None:
 
 
 def in_use(settings: keeper.SetSettings, name: str) -> str | None:
-    return _user(inventory.Inventory(settings).get(name).record)
-
-
-def _user(record: model.ReplicaSet) -> str | None:
-    process.settle()
-    return usage.user_of(sysfs.node(record.array))
+    return reconciler.user_of(inventory.Inventory(settings).get(name).record)
 
 
 def create(
@@ -258,17 +249,9 @@ def delete(settings: keeper.SetSettings, name: str) -> None:
 
 def _destroy(host: inventory.Inventory, kept: keeper.Keeper) -> None:
     record = kept.record
-    try:
-        mdadm.stop(record.array)
-    except process.HostError:
-        user = _user(record)
-        if user is None:
-            raise
-        raise errors.Busy(
-            f'Volume {record.name} is {user}; stop using it first'
-        ) from None
+    reconciler.stop(record, 'stop using it first')
     host.outdate()
-    doomed = host.volumes(record.name).keys() | record.states.keys()
+    doomed = host.removed(record) | record.states.keys()
     replicas = tuple(model.Replica(i, model.REMOVED) for i in sorted(doomed))
     kept.commit(
         record.with_status(phase=model.DELETING, replicas=replicas),

@@ -12,6 +12,8 @@ from nova_serials.groups import errors as groups_errors
 from nova_serials.groups import volumes
 from nova_serials.host import mdadm
 from nova_serials.host import process
+from nova_serials.host import sysfs
+from nova_serials.host import usage
 from nova_serials.replicas import assembly
 from nova_serials.replicas import errors
 from nova_serials.replicas import inventory
@@ -31,6 +33,24 @@ def require_md() -> None:
         raise groups_errors.Unavailable(
             'This kernel has no md, which replicas need; run "modprobe raid1"'
         )
+
+
+def user_of(record: model.ReplicaSet) -> str | None:
+    process.settle()
+    return usage.user_of(sysfs.node(record.array))
+
+
+def stop(record: model.ReplicaSet, advice: str) -> None:
+    """Stop a set's array, or raise ``Busy`` with this advice."""
+    try:
+        mdadm.stop(record.array)
+    except process.HostError:
+        user = user_of(record)
+        if user is None:
+            raise
+        raise groups_errors.Busy(
+            f'Volume {record.name} is {user}; {advice}'
+        ) from None
 
 
 class Reconciler:
@@ -211,9 +231,16 @@ class Reconciler:
         self.kept.refresh()
 
     def start(self, force: bool = False) -> None:
-        """Assemble the set, unless it is running."""
-        if self.kept.array or self.record.status.phase == model.INIT:
+        """Assemble the set, unless it is running and has a drive."""
+        array = self.kept.array
+        if self.record.status.phase == model.INIT:
             return
+        if array:
+            if any(m.in_sync and m.present for m in array.members):
+                return
+            # md holds on to its last member, even after the drive is back.
+            stop(self.record, 'it has lost its drives, so stop using it first')
+            self.host.outdate()
         require_md()
         try:
             for attempts_left in reversed(range(_ASSEMBLY_ATTEMPTS)):
@@ -228,12 +255,14 @@ class Reconciler:
             event = (time.time(), model.WARNING, 'FailStart', str(error))
             self.kept.refresh(lambda record: record.with_event(*event))
             raise
-        self.kept.refresh()
+        # A waiver of the quorum lasts for one run of the array.
+        self.kept.refresh(lambda record: record.with_status(waived=False))
 
     def _assemble(self, force: bool) -> None:
         record = self.record
-        devices = self.host.devices(record.name)
         mdadm.stop(record.array)
+        self.host.unmap_dead(record.name)
+        devices = self.host.devices(record.name)
         inventory.stop_strays(devices.values())
         headers = keeper.read_headers(devices.values())
         found = _superblocks(headers)

@@ -133,19 +133,29 @@ def _check_scale_down(
 def _mend(record: model.ReplicaSet) -> str:
     if record.status.phase == model.OFFLINE:
         return f'run "nova-serials replica start {record.name}"'
-    if len(record.spec.known) - record.healthy > 1:
+    if not record.healthy:
+        return f'run "nova-serials replica add {record.name}" first'
+    if len(record.spec.known) - record.healthy == 1:
+        return 'remove that one first'
+    if model.FAILED in record.states.values():
         return (
             'drop the failed ones with "nova-serials replica remove --failed"'
         )
-    return 'remove that one first'
+    return 'remove the degraded ones first'
 
 
 def unhealthy_beside(record: model.ReplicaSet, leaving: str) -> str:
-    """Say which of the other known replicas are not healthy, if any."""
+    """Say which of the other known replicas forbid a removal, if any."""
+    states = record.states
+    others = {i: states[i] for i, _ in record.spec.known if i != leaving}
+    harmless = {model.HEALTHY}
+    # Or two with bad blocks would each forbid the other's removal for ever.
+    if states[leaving] == model.DEGRADED and model.HEALTHY in others.values():
+        harmless.add(model.DEGRADED)
     return ', '.join(
-        f'{replica_id} is {record.states[replica_id]}'
-        for replica_id, _ in record.spec.known
-        if replica_id != leaving and record.states[replica_id] != model.HEALTHY
+        f'{replica_id} is {state}'
+        for replica_id, state in others.items()
+        if state not in harmless
     )
 
 

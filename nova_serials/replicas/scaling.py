@@ -120,7 +120,7 @@ def delete_replica(
                 f'Replica {replica_id} is still known to {name}; run '
                 f'"nova-serials replica remove {name} {replica_id}" first'
             )
-        if replica_id not in work.host.volumes(name):
+        if replica_id not in work.host.removed(work.record):
             raise groups_errors.VolumeNotFound(
                 f'No drive that is present has a replica {replica_id[:64]} '
                 f'of {name}; see "nova-serials replica list"'

@@ -118,6 +118,16 @@ def is_dead(error: OSError) -> bool:
     return errno.errorcode.get(error.errno or 0) in _DEAD
 
 
+def _read_slot(descriptor: int, offset: int) -> Copy | None:
+    """One bad sector must not cost the other slot, or the replica."""
+    try:
+        return _unpack(_read(descriptor, offset, _SLOT_SIZE))
+    except OSError as error:
+        if is_dead(error):
+            return None
+        raise
+
+
 def read_header(device: str) -> Header | None:
     """Return a replica's header, or None if it has none or cannot be read."""
     try:
@@ -125,16 +135,15 @@ def read_header(device: str) -> Header | None:
             block = _read(
                 descriptor, mdadm.SUPERBLOCK_OFFSET, mdadm.SUPERBLOCK_SIZE
             )
-            area = _read(descriptor, _LABEL, _BLOCK + 2 * _SLOT_SIZE)
+            label = _unframe(_read(descriptor, _LABEL, _BLOCK))
+            if not label:
+                return None
+            first, second = (_read_slot(descriptor, s) for s in _SLOTS)
     except OSError as error:
         if is_dead(error):
             return None
         raise
-    label = _unframe(area[:_BLOCK])
-    if not label:
-        return None
     uid, _, volume = label.decode().partition(' ')
-    first, second = (_unpack(area[s - _LABEL :][:_SLOT_SIZE]) for s in _SLOTS)
     first_is_newer = first and (not second or first.version > second.version)
     return Header(
         uid,

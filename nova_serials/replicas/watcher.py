@@ -26,7 +26,8 @@ from nova_serials.replicas import store
 
 LOG = logging.getLogger(__name__)
 
-# md wakes us for a failure, but not for a drive pulled from an idle array.
+# md wakes us for a failure, but not for a bad block, nor for a drive that is
+# pulled from an idle array.
 _TICK_MS = 250
 _SWEEP_SECONDS = 60
 
@@ -76,6 +77,13 @@ def arrays_in(mdstat: str) -> dict[str, str]:
     }
 
 
+def _states(mdstat: str) -> dict[str, str]:
+    return {
+        array: said + mdadm.bad_blocks(array)
+        for array, said in arrays_in(mdstat).items()
+    }
+
+
 class Watcher:
     def __init__(
         self,
@@ -103,7 +111,7 @@ class Watcher:
             poller.register(mdstat, select.POLLPRI)
             while not stop.is_set():
                 mdstat.seek(0)
-                before, arrays = arrays, arrays_in(mdstat.read().decode())
+                before, arrays = arrays, _states(mdstat.read().decode())
                 had, disks = disks, sysfs.entries(sysfs.BLOCK)
                 pulled = any(
                     not name.startswith(('md', 'dm-'))

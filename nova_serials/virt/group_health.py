@@ -22,7 +22,7 @@ from nova_serials.virt import store as stores
 Result = tuple[str, Literal['ok', 'warning', 'failed'], str]
 
 _UDEV_DIRECTORIES = ('/etc/udev', '/usr/lib/udev', '/lib/udev')
-_UDEV_RULES = '61-nova-serials.rules'
+_UDEV_RULES = '63-nova-serials.rules'
 _WATCH_UNIT = 'nova-serials-replica-watch.service'
 
 

@@ -57,7 +57,7 @@ def install(host):
     drop_in = pathlib.Path('/etc/systemd/system', f'{unit.name}.d')
     drop_in.mkdir()
     (drop_in / 'rig.conf').write_text('[Unit]\nDefaultDependencies=no\n')
-    shutil.copy(etc / 'udev/61-nova-serials.rules', '/etc/udev/rules.d')
+    shutil.copy(etc / 'udev/63-nova-serials.rules', '/etc/udev/rules.d')
     os.makedirs('/etc/nova', exist_ok=True)
     shutil.copy(host.config_file, '/etc/nova/nova.conf')
     command = pathlib.Path('/usr/local/bin/nova-serials')

@@ -14,12 +14,13 @@ from nova_serials.host import blockio
 from nova_serials.host import sysfs
 from tests.rigs import kernel_devices
 from tests.rigs import kills
+from tests.rigs import mirrors
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import read
 from tests.rigs.loop_devices import run
 from tests.rigs.loop_devices import write
 
-RULES = pathlib.Path(__file__).parents[2] / 'etc/udev/61-nova-serials.rules'
+RULES = pathlib.Path(__file__).parents[2] / 'etc/udev/63-nova-serials.rules'
 
 
 @pytest.fixture
@@ -199,6 +200,23 @@ def test_with_udev_a_guests_signatures_start_nothing(
     groups.delete('l')
     assert sysfs.partitions(a.name) == sysfs.mapped_devices() == {}
     assert read(groups.create('q', 'fast', 6 * MIB).device) == bytes(6 * MIB)
+
+
+def test_with_udev_a_mirrors_signatures_start_nothing(
+    rules, udev, scratch_disks, tmp_path
+):
+    scratch_disks(8 * MIB)
+    host = mirrors.Host(tmp_path)
+    found = host.create(1)
+    run('mkswap', '--label', 'guest', found.device)
+    run('udevadm', 'trigger', '--settle', found.device)
+
+    said = run('udevadm', 'info', found.device)
+    assert 'ID_FS_LABEL=guest' in said and 'ID_FS_TYPE=swap' not in said
+    assert not os.path.lexists('/dev/disk/by-label/guest')
+    assert os.path.exists(found.device.replace('md_', 'md/'))
+    host.sets.delete('v')
+    assert host.groups.volumes() == []
 
 
 def test_held_swap_and_multipath_disks_are_not_claimed(scratch_disks, claim):

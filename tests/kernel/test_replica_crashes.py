@@ -1,5 +1,6 @@
 """A kill after each step of each change, and power cuts."""
 
+import errno
 import itertools
 import json
 import os
@@ -118,7 +119,9 @@ def test_a_killed_create_extend_or_delete_is_rolled_forward(
     assert step > 8
 
 
-def test_a_torn_record_leaves_the_one_before(scratch_disks, tmp_path):
+def test_a_torn_or_unreadable_record_leaves_the_one_before(
+    scratch_disks, tmp_path, monkeypatch
+):
     scratch_disks(8 * MiB)
     host = mirrors.Host(tmp_path)
     found = host.create(1)
@@ -128,6 +131,14 @@ def test_a_torn_record_leaves_the_one_before(scratch_disks, tmp_path):
 
     store._write(device, before.spare_slot, torn[:4096])
 
+    assert store.read_header(device) == before
+
+    def read(descriptor, offset, size, real=store._read):
+        if offset <= before.spare_slot < offset + size:
+            raise OSError(errno.EIO, 'A bad sector')
+        return real(descriptor, offset, size)
+
+    monkeypatch.setattr(store, '_read', read)
     assert store.read_header(device) == before
 
 

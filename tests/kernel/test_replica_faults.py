@@ -8,8 +8,10 @@ import time
 
 import pytest
 
+from nova_serials.groups import errors as groups_errors
 from nova_serials.host import mdadm
 from nova_serials.replicas import errors
+from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
 from tests.rigs import kernel_devices
 from tests.rigs import loop_devices
@@ -121,6 +123,94 @@ def test_a_removed_replica_never_comes_back(udev, scratch_disks, host):
     assert len(mdadm.read(found.array).members) == 1
     host.sets.delete('v')
     assert host.groups.volumes() == []
+
+
+@pytest.mark.parametrize('policy', ['RAW', 'LVM'])
+def test_a_set_starts_again_once_its_last_drive_is_back(
+    scratch_disks, tmp_path, policy
+):
+    (disk,) = scratch_disks(8 * MiB)
+    host = mirrors.Host(tmp_path, policy)
+    found = host.create(1)
+    loop_devices.write(found.device, b'old')
+
+    with open(found.device, 'rb'):
+        disk.unplug()
+        disk.plug()
+        with pytest.raises(groups_errors.Busy, match='lost its drives'):
+            host.sets.activate('v')
+
+    found = host.sets.activate('v')
+    assert (found.healthy, first_bytes(found)) == (1, b'old')
+
+
+def test_another_hosts_set_of_the_same_name_is_kept(scratch_disks, host):
+    (moved,) = scratch_disks(8 * MiB)
+    theirs = host.create(1)
+    (stranger,) = theirs.status.replicas
+    loop_devices.write(theirs.device, b'far')
+    host.reboot()
+    moved.unplug()
+    shutil.rmtree(host.state_path)
+    scratch_disks(8 * MiB)
+    ours = host.create(1)
+    moved.plug()
+
+    assert host.sets.get('v').states == ours.states
+    assert stranger.volume in host.cli('volume', 'list', '-f', 'json')[1]
+    with pytest.raises(groups_errors.VolumeNotFound):
+        host.sets.delete_replica('v', stranger.id)
+    host.sets.delete('v')
+    assert first_bytes(host.sets.activate('v')) == b'far'
+
+    host.reboot()
+    moved.unplug()
+    shutil.rmtree(host.state_path)
+    ours = host.create(1)
+    moved.plug()
+    assert host.cli('volume', 'delete', stranger.volume)[0] == 0
+    (left,) = host.groups.volumes()
+    assert left.name == ours.status.replicas[0].volume
+
+
+def test_bad_blocks_are_noticed_and_their_replicas_can_leave(
+    scratch_disks, host, monkeypatch
+):
+    monkeypatch.setattr('nova_serials.replicas.watcher._SWEEP_SECONDS', 9999)
+    scratch_disks(8 * MiB, 8 * MiB, 8 * MiB)
+    found = host.create(3)
+    *sick, sound = found.status.replicas
+
+    host.reboot()
+    with mirrors.watching(host) as watcher:
+        kernel_devices.wait_for(
+            lambda: mdadm.read(found.array), 'a start', 120
+        )
+        for replica in sick:
+            member = mdadm.kernel_name(host.groups.get(replica.volume).device)
+            listed = mirrors.md_file(found, f'dev-{member}/bad_blocks')
+            listed.write_text('4096 8\n')
+            assert replica.id in mirrors.next_event(watcher, 'ReplicaDegraded')
+
+    for replica in sick:
+        found = host.sets.remove('v', replica.id)
+    assert model.ids(found.status.known) == {sound.id}
+
+
+def test_a_waiver_ends_with_a_reboot(scratch_disks, tmp_path):
+    dead, _ = scratch_disks(8 * MiB, 8 * MiB)
+    host = mirrors.Host(tmp_path, on_quorum_loss='pause')
+    found = host.create(2)
+    dead.unplug()
+    host.sets.resume('v')
+    assert not mdadm.read(found.array).writes_held
+    host.reboot()
+
+    # As the watcher starts it.
+    with lifecycle.opened(host.sets.settings(), 'v') as work:
+        work.start()
+
+    assert mdadm.read(found.array).writes_held
 
 
 def test_two_dead_replicas_do_not_block_each_other(scratch_disks, host):

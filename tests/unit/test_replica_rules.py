@@ -362,6 +362,28 @@ def test_a_removal_is_undone_if_the_other_replica_dies_first():
     assert world.record.spec.desired == 2
 
 
+@pytest.mark.parametrize(
+    ('states', 'advice'),
+    [
+        ('Degraded Degraded Healthy', None),
+        ('Degraded Degraded', 'replica add'),
+        ('Degraded Failed Healthy', 'remove --failed'),
+        ('Healthy Degraded Healthy', 'remove that one first'),
+        ('Healthy Degraded Degraded', 'remove the degraded ones first'),
+    ],
+)
+def test_removing_the_first_of_replicas_with_bad_blocks(states, advice):
+    record = World(len(states.split())).record
+    for number, state in enumerate(states.split()):
+        record = record.with_replica(f'R{number}', state=state)
+    edit = rules.removal(record, 'R0')
+    if advice:
+        with pytest.raises(errors.Refused, match=advice):
+            rules.check(record, edit)
+    else:
+        assert rules.accept(record, edit, [], 0).leaving == 'R0'
+
+
 def test_a_majority_is_no_proof():
     world = World(3)
     world.drives['R0'].present = world.drives['R1'].present = False
