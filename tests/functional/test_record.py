@@ -1,5 +1,6 @@
 """The record: stored first, obeyed, recovered when lost, refused when bad."""
 
+import threading
 from unittest import mock
 import uuid
 
@@ -81,9 +82,12 @@ class RecordTest(_TwoHosts):
         server = Server.boot(self)
         context = self.cell_context(server.id)
         statements = []
+        this_thread = threading.get_ident()
 
         def count(connection, cursor, statement, *args):
-            statements.append(statement)
+            # The services' heartbeats come from other threads.
+            if threading.get_ident() == this_thread:
+                statements.append(statement)
 
         def queries_of_a_hard_reboot():
             compute = self.computes[server.host]

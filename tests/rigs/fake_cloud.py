@@ -59,7 +59,7 @@ class FakeCloud(base.ServersTestBase):
             allow_resize_to_same_host=True,
             resume_guests_state_on_host_boot=True,
             shutdown_timeout=1,
-            # Services send no heartbeats here.
+            # On a busy machine the heartbeats come late.
             service_down_time=86400,
             cpu_allocation_ratio=16.0,
             ram_allocation_ratio=16.0,
