@@ -46,6 +46,12 @@ def go_on(host, count):
     start_writing(found.device, count)
     assert host.rebuilt().healthy == 3
     say('whole')
+
+    def working():
+        return sum(m.in_sync for m in mdadm.read(found.array).members)
+
+    kernel_devices.wait_for(lambda: working() == 2, 'a drive to fail', 200)
+    say('degraded')
     os.wait()
 
 

@@ -142,12 +142,10 @@ def test_a_torn_or_unreadable_record_leaves_the_one_before(
     assert store.read_header(device) == before
 
 
-def until_power_cut(machine, command, cue, then=lambda: None):
+def until_power_cut(machine, guest, cue):
     """Cut the power at a cue, and return how many writes were acknowledged."""
-    guest = machine.start(command)
     lines = guest.lines()
     assert cue in lines, guest.stderr
-    then()
     assert len(list(itertools.islice(lines, 20))) == 20, guest.stderr
     machine.cut_power()
     guest.wait()
@@ -162,17 +160,16 @@ def test_no_acknowledged_write_is_lost_in_a_power_cut(boot, tmp_path):
     def guest(*args):
         return mirrors.module('tests.kernel.replica_guest', *args)
 
-    count = until_power_cut(machine, guest('scale'), 'rebuilding')
+    writing = machine.start(guest('scale'))
+    count = until_power_cut(machine, writing, 'rebuilding')
     machine.disks.reverse()
     machine.boot()
 
     # The first drive misses the last writes, and is back after the cut.
-    count = until_power_cut(
-        machine,
-        guest('go-on', count),
-        'whole',
-        lambda: machine.detach(disks[0]),
-    )
+    writing = machine.start(guest('go-on', count))
+    assert 'whole' in writing.lines(), writing.stderr
+    machine.detach(disks[0])
+    count = until_power_cut(machine, writing, 'degraded')
     machine.disks.insert(0, disks[0])
     machine.boot()
 

@@ -26,6 +26,13 @@ def host(tmp_path):
     return mirrors.Host(tmp_path)
 
 
+def wait_for_start(host, found):
+    kernel_devices.wait_for(lambda: mdadm.read(found.array), 'a start', 120)
+    # Whoever started it holds the lock until mdadm has finished.
+    with lifecycle.opened(host.sets.settings(), found.name):
+        pass
+
+
 def first_bytes(found):
     return writer.read(found.device)[:3]
 
@@ -183,9 +190,7 @@ def test_bad_blocks_are_noticed_and_their_replicas_can_leave(
 
     host.reboot()
     with mirrors.watching(host) as watcher:
-        kernel_devices.wait_for(
-            lambda: mdadm.read(found.array), 'a start', 120
-        )
+        wait_for_start(host, found)
         for replica in sick:
             member = mdadm.kernel_name(host.groups.get(replica.volume).device)
             listed = mirrors.md_file(found, f'dev-{member}/bad_blocks')
@@ -242,9 +247,7 @@ def test_the_watcher_starts_records_pauses_and_resumes(
     host.reboot()
 
     with mirrors.watching(host) as watcher:
-        kernel_devices.wait_for(
-            lambda: mdadm.read(found.array), 'a start', 120
-        )
+        wait_for_start(host, found)
         # From an idle array, where md notices nothing.
         first.unplug()
         assert failing.id in mirrors.next_event(watcher, 'ReplicaFailed')

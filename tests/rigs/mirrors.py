@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pathlib
+import shutil
 import sys
 import time
 
@@ -27,6 +28,8 @@ class Host(loop_devices.Host):
         self.state_path = pathlib.Path(directory, 'state')
         self.on_quorum_loss = on_quorum_loss
         super().__init__(directory)
+        # LVM will not reuse a name while an earlier test's links are left.
+        shutil.rmtree(f'/dev/{GROUP}', ignore_errors=True)
         self.write_groups(**{GROUP: (policy, ['vd[a-z]+'])})
         with self.config_file.open('a') as file:
             file.write(
@@ -45,7 +48,7 @@ class Host(loop_devices.Host):
         return {**super().options, 'devices': ['vd[a-z]+', 'md_.*']}
 
     def create(self, replicas, size=4 * MiB, name='v'):
-        self.groups.apply()
+        assert self.groups.apply().failures == ()
         return self.sets.create(name, GROUP, size, replicas)
 
     def rebuilt(self, name='v'):
