@@ -1,6 +1,8 @@
 import gc
 
-# Before anything else: Nova may monkey-patch the standard library.
+# Before anything else: one of these monkey-patches the standard library,
+# depending on the release.
+import nova.test
 import nova.tests.functional  # noqa: F401
 import pytest
 

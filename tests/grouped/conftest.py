@@ -1,2 +1,2 @@
-# Before anything else: Nova may monkey-patch the standard library.
-import nova.tests.functional  # noqa: F401
+# For its imports, which must come before anything else.
+import tests.functional.conftest  # noqa: F401
