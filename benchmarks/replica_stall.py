@@ -4,8 +4,9 @@
 
 It runs in the kernel rig. A real-time process writes 4 KiB blocks, direct and
 synchronous, to a new three-way mirror, and a sample is its slowest write while
-one replica is taken out. The peers take turns. Then a member of a two-way
-mirror is failed under ``replica watch`` with ``on_quorum_loss = pause``.
+one replica is taken out. The peers take turns. Before that a member of a
+two-way mirror is failed under ``replica watch`` with ``on_quorum_loss =
+pause``.
 """
 
 import contextlib
@@ -116,6 +117,11 @@ def report(what, samples):
 
 def measure(rounds):
     host = mirrors.Host('/var/tmp/benchmark', on_quorum_loss='pause')
+    with mirrors.watching(host) as watcher:
+        # The first round waits for the watcher to start.
+        _, *samples = (window(host, watcher) for _ in range(rounds + 1))
+    report('Failure to stored event:', [event for event, _ in samples])
+    report('Failure to last acknowledgement:', [last for _, last in samples])
     stalls = {with_us: [], with_mdadm: [], with_nothing: []}
     for _ in range(rounds):
         for remove, samples in stalls.items():
@@ -123,12 +129,7 @@ def measure(rounds):
     ours = report('Longest stall, replica remove:', stalls[with_us])
     bare = report('Longest stall, bare mdadm:', stalls[with_mdadm])
     report('Longest stall, no removal:', stalls[with_nothing])
-    print(f'Ratio of the medians: {ours / bare:.2f}', flush=True)
-    with mirrors.watching(host) as watcher:
-        # The first round waits for the watcher to start.
-        _, *samples = (window(host, watcher) for _ in range(rounds + 1))
-    report('Failure to stored event:', [event for event, _ in samples])
-    report('Failure to last acknowledgement:', [last for _, last in samples])
+    print(f'Ratio of the medians: {ours / bare:.2f}')
 
 
 def main(rounds='9'):
@@ -141,8 +142,12 @@ def main(rounds='9'):
             for name in 'abc'
         ]
         with kernel.Machine(disks) as machine:
-            command = ['python', os.path.abspath(__file__), rounds]
-            print(machine.run(command, timeout=1800).stdout, end='')
+            command = ['python', '-u', os.path.abspath(__file__), rounds]
+            guest = machine.start(command)
+            for line in guest.lines(timeout=3600):
+                print(line, flush=True)
+            if guest.returncode:
+                sys.exit(guest.stderr)
 
 
 if __name__ == '__main__':
