@@ -1,7 +1,6 @@
 """``doctor``'s checks of the disk groups. None of them changes anything."""
 
 from collections.abc import Iterator
-import configparser
 import glob
 import os
 import shlex
@@ -32,7 +31,6 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         wanted = list(filter(store.groups.applies, store.groups.file.groups))
         yield _names(wanted)
         yield from _nova_settings(config)
-        yield _privileges(config)
         yield _links(config.grouped_disks.links_path)
         yield _receiver(config.grouped_disks.receive_command)
         yield _udev()
@@ -70,35 +68,6 @@ def _nova_settings(config: cfg.ConfigOpts) -> Iterator[Result]:
             f'With images_type = {images_type}, {refused[images_type]} of '
             'grouped disks will be refused.',
         )
-
-
-def _privileges(config: cfg.ConfigOpts) -> Result:
-    helper = nova_options.root_helper(config)
-    if nova_options.privsep_helper(config) or helper == ['sudo']:
-        return 'privsep', 'ok', 'The helper is started without rootwrap.'
-    if _has_filter(helper[-1]):
-        return 'privsep', 'ok', 'The rootwrap filter is installed.'
-    return (
-        'privsep',
-        'warning',
-        'Unless nova-compute is root, it cannot reach the drives. Install '
-        f'nova-serials.filters in the filters_path of {helper[-1]}.',
-    )
-
-
-def _has_filter(rootwrap_config: str) -> bool:
-    parser = configparser.RawConfigParser()
-    try:
-        parser.read(rootwrap_config)
-        for directory in parser.defaults().get('filters_path', '').split(','):
-            pattern = os.path.join(glob.escape(directory.strip()), '*.filters')
-            for path in glob.glob(pattern) if directory else ():
-                with open(path) as filters:
-                    if 'nova_serials' in filters.read():
-                        return True
-    except (configparser.Error, OSError, UnicodeError):
-        pass
-    return False
 
 
 def _links(path: str) -> Result:

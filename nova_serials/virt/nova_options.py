@@ -25,11 +25,6 @@ def images_type(config: cfg.ConfigOpts) -> str:
     return str(_get(config, option, 'libvirt'))
 
 
-def privsep_helper(config: cfg.ConfigOpts) -> str | None:
-    option = cfg.StrOpt('helper_command')
-    return str(_get(config, option, 'nova_serials_privsep') or '') or None
-
-
 def root_helper(config: cfg.ConfigOpts) -> list[str]:
     if _get(config, cfg.BoolOpt('disable_rootwrap'), 'workarounds'):
         return ['sudo']
