@@ -1,11 +1,18 @@
 """Moves of grouped disks, between hosts that share their instances_path."""
 
+import contextlib
+import io
 import os
+import shutil
 import threading
 from unittest import mock
 
 import fixtures
+from nova import objects
+from nova.cmd import manage
+from nova.compute import manager
 import nova.conf
+from nova.policies import servers as server_policies
 from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.virt import transfer
@@ -13,6 +20,7 @@ from nova_serials.virt import transfer_stream
 from tests.rigs import grouped_cloud
 
 CONF = nova.conf.CONF
+STOCK = libvirt_driver.LibvirtDriver
 
 
 class _Moves(grouped_cloud.GroupedCloud):
@@ -73,30 +81,6 @@ class MovesTest(_Moves):
         groups = [v.group for v in self.drives['host1'].groups.volumes()]
         self.assertEqual(['slow', 'slow'], groups)
 
-    def test_a_later_failure_keeps_the_copy_for_the_documented_recovery(self):
-        server = self.start(fast=[2200])
-        volumes = self.volumes()
-
-        with mock.patch.object(
-            libvirt_driver.LibvirtDriver, '_create_guest', side_effect=OSError
-        ):
-            server.attempt(server.migrate)
-
-        self.assertEqual('ERROR', server.show()['status'])
-        self.assertEqual(volumes, self.volumes('host1'))
-        aside = os.path.join(CONF.instances_path, f'{server.id}_resize')
-        self.assertIn('disk.groups', os.listdir(aside))
-
-        server.hard_reboot()
-        self.assertEqual(('host2', b'before'), (server.host, server.read()))
-
-        server.delete()
-        self.computes['host1'].manager._cleanup_running_deleted_instances(
-            self.context
-        )
-        self.wait(lambda: not self.volumes('host1'), 'the erase')
-        self.assertEqual([], self.volumes('host2'))
-
     def test_a_copy_blocks_no_green_thread_and_a_delete_stops_it(self):
         server = self.start()
         readers = set()
@@ -128,6 +112,115 @@ class MovesTest(_Moves):
         self.assertEqual([], self.volumes())
 
 
+class RecoveryTest(_Moves):
+    """The procedures of docs/moves.rst, for a failure after the copy."""
+
+    def fail_a_move(self, owner, method):
+        server = self.start(fast=[2200])
+        volumes = self.volumes()
+        with mock.patch.object(owner, method, side_effect=OSError):
+            server.attempt(server.migrate)
+        self.assertEqual('ERROR', server.show()['status'])
+        self.assertEqual(volumes, self.volumes('host1'))
+        return server, volumes
+
+    def put_the_directory_back(self, server):
+        directory = os.path.join(CONF.instances_path, server.id)
+        shutil.rmtree(directory, ignore_errors=True)
+        os.rename(f'{directory}_resize', directory)
+
+    def test_on_the_destination(self):
+        server, _ = self.fail_a_move(STOCK, '_create_guest')
+
+        server.hard_reboot()
+        shutil.rmtree(os.path.join(CONF.instances_path, f'{server.id}_resize'))
+        self.erase_orphans('host1')
+
+        self.assertEqual(('host2', b'before'), (server.host, server.read()))
+        self.assertEqual([], self.volumes('host1'))
+
+    def test_a_delete_erases_both_copies(self):
+        server, _ = self.fail_a_move(STOCK, '_create_guest')
+
+        server.delete()
+        self.computes['host1'].manager._cleanup_running_deleted_instances(
+            self.context
+        )
+
+        self.wait(lambda: not self.volumes('host1'), 'the erase')
+        self.assertEqual([], self.volumes('host2'))
+
+    def test_on_the_source(self):
+        server, volumes = self.fail_a_move(
+            manager.ComputeManager, '_terminate_volume_connections'
+        )
+        self.assertEqual('host1', server.host)
+
+        self.put_the_directory_back(server)
+        server.hard_reboot()
+        self.erase_orphans('host2')
+
+        self.assert_untouched(server, volumes)
+
+    def test_from_a_destination_that_is_beyond_repair(self):
+        server, volumes = self.fail_a_move(STOCK, '_create_guest')
+        self.assertEqual('host2', server.host)
+
+        self.put_the_directory_back(server)
+        instance = server.instance
+        source = objects.ComputeNode.get_by_uuid(
+            instance.obj_context, self.compute_rp_uuids['host1']
+        )
+        instance.host = source.host
+        instance.node = source.hypervisor_hostname
+        instance.compute_id = source.id
+        instance.save()
+        server.hard_reboot()
+        self.placement.delete(f'/allocations/{server.id}')
+        with contextlib.redirect_stdout(io.StringIO()):
+            healed = manage.PlacementCommands().heal_allocations(
+                instance_uuid=server.id, force=True
+            )
+
+        self.assertEqual(0, healed)
+        allocations = self._get_allocations_by_server_uuid(server.id)
+        self.assertEqual([source.uuid], list(allocations))
+        self.assertEqual(
+            2, allocations[source.uuid]['resources']['CUSTOM_DISK_GROUP_FAST']
+        )
+        self.erase_orphans('host2')
+        self.assert_untouched(server, volumes)
+
+
+class CrossCellTest(_Moves):
+    NUMBER_OF_CELLS = 2
+
+    def test_the_source_keeps_its_disks_until_the_resize_is_confirmed(self):
+        self.flags(allow_resize_to_same_host=False, long_rpc_timeout=600)
+        self.policy.set_rules(
+            {server_policies.CROSS_CELL_RESIZE: '@'}, overwrite=False
+        )
+        self.add_host(cell='cell1', fast=[1100])
+        self.add_host('host2', cell='cell2', fast=[2200])
+        server = self.boot(self.grouped_flavor(root_in='fast'), host='host1')
+        server.write(b'before')
+        volumes, serials = self.volumes(), server.block_serials
+        larger = self.grouped_flavor(2, root_in='fast')
+
+        server.resize_to(larger)
+        self.assertEqual(volumes, self.volumes('host1'))
+        server.write(b'after')
+        server.revert()
+        self.assert_untouched(server, volumes)
+
+        server.resize_to(larger)
+        server.confirm()
+        self.assertEqual('host2', server.host)
+        self.assertEqual({'disk': 2048}, server.sizes)
+        self.assertEqual(serials, server.block_serials)
+        self.wait(lambda: not self.volumes('host1'), 'the erase')
+
+
 class RefusalsTest(_Moves):
     # As a call, the failure would reach prep_resize, which sets ERROR.
     CAST_AS_CALL = False
@@ -153,7 +246,7 @@ class RefusalsTest(_Moves):
         server = self.start(fast=[2200])
         volumes = self.volumes()
         power_off = self.useFixture(
-            fixtures.MockPatchObject(libvirt_driver.LibvirtDriver, 'power_off')
+            fixtures.MockPatchObject(STOCK, 'power_off')
         ).mock
 
         def resize(flavor):
@@ -187,6 +280,23 @@ class RefusalsTest(_Moves):
         self.assertIn('resources:DISK_GB=0', resize(wrong))
 
         power_off.assert_not_called()
+        self.assert_untouched(server, volumes)
+
+    def test_live_migration_is_refused_where_only_ceph_is_shared(self):
+        server = self.start(fast=[2200])
+        volumes = self.volumes()
+        self.flags(images_type='rbd', group='libvirt')
+
+        with (
+            mock.patch('nova.storage.rbd_utils.RBDDriver'),
+            mock.patch.object(
+                STOCK, '_check_shared_storage_test_file', return_value=False
+            ),
+        ):
+            live = {'host': 'host2', 'block_migration': 'auto'}
+            self.fault_of(server, 'os-migrateLive', live)
+
+        self.assertIn('cannot migrate live', self.stdlog.logger.output)
         self.assert_untouched(server, volumes)
 
     def test_a_failed_copy_leaves_the_guest_running_on_its_source(self):

@@ -13,6 +13,7 @@ from unittest import mock
 
 import fixtures
 from lxml import etree
+import nova.conf
 import nova.privsep
 from nova.tests import fixtures as nova_fixtures
 from nova.virt.libvirt import driver as libvirt_driver
@@ -23,6 +24,8 @@ from nova_serials.virt import group_moves
 from tests.rigs import fake_cloud
 from tests.rigs import fake_server
 from tests.rigs import loop_devices
+
+CONF = nova.conf.CONF
 
 IMAGE = b'the image ' * 1000 + bytes(240)
 #: A RAW drive of so many MiB has just 1 GiB for volumes.
@@ -109,7 +112,9 @@ class GroupedCloud(fake_cloud.FakeCloud):
             fixtures.MonkeyPatch('nova.utils.ssh_execute', _ssh_execute)
         )
 
-    def add_host(self, name='host1', strategy='spreadout', **groups):
+    def add_host(
+        self, name='host1', strategy='spreadout', cell=None, **groups
+    ):
         """Start a host with RAW groups: ``fast=[MiB, MiB]``."""
         address = f'127.0.0.{len(self.drives) + 1}'
         drives = self.drives[name] = loop_devices.Host(
@@ -123,7 +128,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         }
         self.write_groups(name, drives.members, strategy)
         self._configure(name)
-        self.start_host(name)
+        self.start_host(name, cell_name=cell)
         self._give_address(name)
 
     def write_groups(self, name, members, strategy='spreadout'):
@@ -174,6 +179,18 @@ class GroupedCloud(fake_cloud.FakeCloud):
 
     def volumes(self, name='host1'):
         return sorted(v.name for v in self.drives[name].groups.volumes())
+
+    def erase_orphans(self, name):
+        """Do as an operator would, with ``volume orphans``."""
+        drives = self.drives[name]
+        config = drives.directory / 'instances.conf'
+        config.write_text(f'[DEFAULT]\ninstances_path={CONF.instances_path}')
+        # In this process, the last host's overrides would apply.
+        command = [_NOVA_SERIALS, 'volume', 'orphans', '-f', 'value']
+        command += ['--config-file', drives.config_file]
+        command += ['--config-file', config]
+        names, _ = processutils.execute(*command, '-c', 'name')
+        processutils.execute(*command, '--erase', *names.split())
 
     def inventory(self, group='fast', name='host1'):
         """Return the total and reserved gigabytes in placement."""
