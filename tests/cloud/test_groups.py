@@ -180,6 +180,36 @@ def test_a_copy_that_breaks_off_leaves_the_guest_on_its_source(guest):
     guest.wait_for_volumes(host1=BOTH, host2=[])
 
 
+def test_an_aborted_live_migration_leaves_the_guest_on_its_source(guest):
+    source = guest.cloud.hosts['host1']
+    compute = guest.cloud.client.compute
+    path = f'/servers/{guest.id}/migrations'
+
+    def copying():
+        migrations = compute.get(path).json()['migrations']
+        return [m['id'] for m in migrations if m['disk_processed_bytes']]
+
+    # In MiB a second, so that the copy is still under way at the abort.
+    source.restart(
+        'nova-compute', {'libvirt': {'live_migration_bandwidth': 1}}
+    )
+    try:
+        guest._post(
+            'os-migrateLive', {'host': None, 'block_migration': 'auto'}
+        )
+        node.wait_until(copying, 'the copy to begin', interval=1)
+        guest.wait_for_volumes(host1=BOTH, host2=BOTH)
+        compute.delete(f'{path}/{copying()[0]}')
+        # Stock Nova 34 rolls an abort back, and then reports it as an error.
+        guest.wait('ERROR')
+        guest.wait_for_volumes(host1=BOTH, host2=[])
+        assert 'running' in source.libvirtd.virsh('domstate', guest.id)
+    finally:
+        source.restart('nova-compute')
+    guest.act('reboot', {'type': 'HARD'})
+    guest.check('host1')
+
+
 def test_live_migration(guest):
     guest.act('os-migrateLive', {'host': None, 'block_migration': 'auto'})
     guest.act('reboot', {'type': 'SOFT'})
