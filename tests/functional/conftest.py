@@ -1,9 +1,11 @@
 import gc
 
-# Before anything else: one of these monkey-patches the standard library,
-# depending on the release.
-import nova.test
-import nova.tests.functional  # noqa: F401
+# Before anything else, and in this order: the first monkey-patches the
+# standard library, except in Nova 32, where the second does.
+import nova.tests.functional
+
+# isort: split
+import nova.test  # noqa: F401
 import pytest
 
 
