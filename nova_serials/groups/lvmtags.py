@@ -99,12 +99,13 @@ def as_group(
         broken = f'volume group {vg.name} is exported, shared or read-only'
     elif MIB % vg.extent_size and vg.extent_size % MIB:
         broken = f'the extent size of {vg.name} does not divide into MiB'
+    paths = {pv.uuid: pv.path for pv in vg.pvs}
     return model.Group(
         name,
         'LVM',
         pooled=True,
         drives=tuple(_drive(vg, pv) for pv in vg.pvs),
-        volumes=tuple(_volume(name, vg, lv, devices) for lv in vg.lvs),
+        volumes=tuple(_volume(name, vg, lv, paths, devices) for lv in vg.lvs),
         adopted=bool(value(vg.tags, GROUP)) and vg.extent_size <= MIB,
         broken=broken,
     )
@@ -135,9 +136,9 @@ def _volume(
     group: str,
     vg: lvm.VolumeGroup,
     lv: lvm.LogicalVolume,
+    paths: Mapping[str, str | None],
     devices: Mapping[str, str],
 ) -> model.Volume:
-    paths = {pv.uuid: pv.path for pv in vg.pvs}
     disks = dict.fromkeys(paths[segment.pv_uuid] for segment in lv.segments)
     name = value(lv.tags, NAME)
     if name is None:
