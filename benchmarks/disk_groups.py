@@ -175,6 +175,9 @@ def one_round(watch, groups, bare):
     watch.time('erase and remove', lambda: (erase(), bare.remove()))
     watch.time('create, after a delete', groups.create, *request)
     watch.time('create', bare.create)
+    # A group's directory in /dev would keep the next round from making it.
+    groups.delete('v')
+    bare.remove()
 
 
 def lvm_volumes(directory):
