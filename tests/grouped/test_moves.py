@@ -122,18 +122,22 @@ class RecoveryTest(_Moves):
             server.attempt(server.migrate)
         self.assertEqual('ERROR', server.show()['status'])
         self.assertEqual(volumes, self.volumes('host1'))
+        self.assertIn('disk.groups', os.listdir(self.aside(server)))
         return server, volumes
+
+    def aside(self, server):
+        return os.path.join(CONF.instances_path, f'{server.id}_resize')
 
     def put_the_directory_back(self, server):
         directory = os.path.join(CONF.instances_path, server.id)
         shutil.rmtree(directory, ignore_errors=True)
-        os.rename(f'{directory}_resize', directory)
+        os.rename(self.aside(server), directory)
 
     def test_on_the_destination(self):
         server, _ = self.fail_a_move(STOCK, '_create_guest')
 
         server.hard_reboot()
-        shutil.rmtree(os.path.join(CONF.instances_path, f'{server.id}_resize'))
+        shutil.rmtree(self.aside(server))
         self.erase_orphans('host1')
 
         self.assertEqual(('host2', b'before'), (server.host, server.read()))
