@@ -37,7 +37,13 @@ def test_virtiofsd_is_wanted_where_it_is_a_package(platform, separate):
 
 @pytest.mark.parametrize(
     'command',
-    ['demo --jsno', 'test --al', 'test --all unit', 'test unit -k'],
+    [
+        'demo --jsno',
+        'test --al',
+        'test --all unit',
+        'test --periodic unit',
+        'test unit -k',
+    ],
 )
 def test_a_bad_argument_gets_one_line(command):
     tool, *arguments = command.split()
