@@ -55,12 +55,12 @@ class DiskGroups:
             key, _, value = label.partition('=')
             self._labels[key.strip()] = value.strip()
         self._devices = tuple(devices)
-        for pattern in self._devices:
-            fault = patterns.fault(pattern)
-            if fault:
-                raise errors.InvalidRequest(
-                    f'"{pattern}" in [disk_groups] devices {fault}'
-                )
+        with patterns.budget():
+            for pattern in self._devices:
+                if fault := patterns.fault(pattern):
+                    raise errors.InvalidRequest(
+                        f'"{pattern}" in [disk_groups] devices {fault}'
+                    )
         self._unlisted = unlisted
         self._loaded: tuple[object, model.GroupsFile] | None = None
 

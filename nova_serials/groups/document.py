@@ -1,20 +1,51 @@
 """Reading YAML or JSON as people save it, and knowing each value's line."""
 
-import codecs
 from collections.abc import Collection
+from collections.abc import Iterator
 import dataclasses
 import difflib
+import json
 import os
 import re
+from typing import Any
 
 import yaml
 
 from nova_serials.groups import errors
 
 MAX_BYTES = 256 * 1024
+MAX_MERGED = 1024
 # Word processors and web pages put these where a space, or nothing, was meant.
-_INVISIBLE = {0xA0: ' ', 0x202F: ' ', 0x200B: '', 0xFEFF: ''}
+# The last is how read() spells a code page's no-break space.
+_NO_BREAK_SPACE = re.compile(r'[\xa0\u202f]|\\xa0')
+_ZERO_WIDTH = re.compile(r'[\u200b\ufeff]')
+_CONTROL = re.compile(r'[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]')
 _NULL = 'tag:yaml.org,2002:null'
+_MERGE = 'tag:yaml.org,2002:merge'
+_JSON_START = re.compile(r'(?:\s|(?:#|//|---).*\n|/\*(?:[^*]|\*(?!/))*\*/)*\{')
+_JSON_TOKEN = re.compile(
+    r"""
+      "(?:\\[\s\S]|[^"\\])*"?
+    | (?<![^\s,:\[{])'[^']*'?
+    | (?<!\S)\#.*
+    | (?<![^\s,\]{}"])(?P<comment>//.*|/\*[\s\S]*?(?:\*/|(?P<open>\Z)))
+    """,
+    re.VERBOSE,
+)
+
+
+class _Loader(yaml.SafeLoader):
+    # Only ASCII's control characters are refused. A comment in a code page
+    # such as Shift JIS can hold the UTF-8 of the others by chance.
+    NON_PRINTABLE = _CONTROL  # type: ignore[misc]
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Mark each node that defines an anchor, or holds one that does."""
+        before = len(self.anchors)
+        node = super().compose_node(parent, index)
+        if len(self.anchors) > before:
+            vars(node)['has_anchor'] = True
+        return node
 
 
 def quote(text: str) -> str:
@@ -70,29 +101,83 @@ class Value:
         return [self._child(node) for node in self.node.value]
 
     def fields(
-        self, what: str, known: Collection[str] | None = None
+        self,
+        what: str,
+        known: Collection[str] | None = None,
+        templates: bool = False,
     ) -> dict[str, 'Value']:
-        """Return a mapping's values, by their keys in lower case."""
+        """Return a mapping's values, by their keys in lower case.
+
+        With ``templates``, an unknown key may hold anchors for the others.
+        """
         if not self.is_mapping:
             raise self.error(f'{what} must be a mapping of keys to values')
         spelling = {key.lower(): key for key in known or ()}
         found: dict[str, Value] = {}
-        for key_node, node in self.node.value:
-            key = self._child(key_node)
+        for key, value in self._pairs(what):
             written = key.text('a key')
             name = written.lower()
-            if name in found:
-                raise key.error(
-                    f'duplicate key {quote(written)} in {what}; keep one'
-                )
-            if known is not None and name not in spelling:
-                close = difflib.get_close_matches(name[:60], spelling, 1)
+            if known is None or name in spelling:
+                found.setdefault(name, value)
+                continue
+            close = difflib.get_close_matches(name[:60], spelling, 1)
+            # An anchor must not hide a misspelt key.
+            misspelt = difflib.get_close_matches(name[:60], close, 1, 0.85)
+            if misspelt or not (
+                templates and hasattr(value.node, 'has_anchor')
+            ):
                 hint = ', '.join(spelling[k] for k in close or spelling)
                 raise key.error(
                     f'unknown key {quote(written)} in {what}; use {hint}'
                 )
-            found[name] = self._child(node)
         return found
+
+    def _pairs(self, what: str) -> Iterator[tuple['Value', 'Value']]:
+        """Yield the mapping's own entries, then those that it merges in.
+
+        Of two with one key the first counts. PyYAML's own merging copies the
+        entries, and so lets a few lines of aliases fill the memory.
+        """
+        waiting, seen, merged = [self], set(), -len(self.node.value)
+        while waiting:
+            mapping = waiting.pop()
+            if mapping.node in seen:
+                continue
+            seen.add(mapping.node)
+            merged += len(mapping.node.value)
+            if merged > MAX_MERGED:
+                raise self.error(
+                    f'{what} merges more than {MAX_MERGED} keys with "<<"; '
+                    'merge fewer'
+                )
+            for key, value in mapping._own_pairs(what):
+                if key.node.tag == _MERGE:
+                    sources = value._merged()
+                    merged += len(sources)
+                    waiting += reversed(sources)
+                else:
+                    yield key, value
+
+    def _own_pairs(self, what: str) -> Iterator[tuple['Value', 'Value']]:
+        names = set()
+        for key_node, node in self.node.value:
+            key = self._child(key_node)
+            written = key.text('a key')
+            if written.lower() in names:
+                mend = (
+                    'write "<<: [*a, *b]"' if written == '<<' else 'keep one'
+                )
+                raise key.error(
+                    f'duplicate key {quote(written)} in {what}; {mend}'
+                )
+            names.add(written.lower())
+            yield key, self._child(node)
+
+    def _merged(self) -> list['Value']:
+        sources = self.items('"<<"', MAX_MERGED) if self.is_list else [self]
+        if not all(source.is_mapping for source in sources):
+            raise self.error('"<<" merges only mappings; write "<<: *anchor"')
+        return sources
 
     def embedded(self, what: str) -> list['Value']:
         """Return the documents that this string holds."""
@@ -116,47 +201,32 @@ def read(path: str, kind: str = 'groups file') -> list[Value]:
             f'{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a '
             f'{kind}; is it the right file?'
         )
-    return parse(_decode(data, path), path)
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return 'utf-32'
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return 'utf-16'
-    if data[:1] == b'\0':
-        return 'utf-16-be'
-    return 'utf-16-le' if data[1:2] == b'\0' else 'utf-8'
-
-
-def _decode(data: bytes, source: str) -> str:
-    encoding = _encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding == 'utf-8':
-            # All that matters is ASCII, so this can only garble a comment.
-            return data.decode('cp1252', 'replace')
-        raise errors.InvalidGroupsFile(
-            f'{source}, byte {error.start}: not valid {encoding.upper()}; '
-            'save the file as UTF-8'
-        ) from None
+    # All that matters is ASCII. A byte of an old code page is spelt out as
+    # \xNN, which is harmless in a comment and plain to see anywhere else.
+    text = data.decode(json.detect_encoding(data), 'backslashreplace')
+    return parse(text, path)
 
 
 def _tidy(text: str) -> str:
-    text = text.translate(_INVISIBLE).rstrip('\x1a\0')
-    lines = [line.rstrip(' \t') for line in re.split(r'\r*\n|\r', text)]
-    if text.lstrip().startswith('{'):
+    text = _ZERO_WIDTH.sub('', _NO_BREAK_SPACE.sub(' ', text))
+    lines = re.split(r'\r*\n|\r', text.rstrip('\x1a\0'))
+    text = '\n'.join(line.rstrip(' \t') for line in lines)
+    if _JSON_START.match(text):
         # JSON may be laid out with tabs, and YAML may not.
-        kept = (re.sub(r'^\s*//.*', '', line) for line in lines)
-        return '\n'.join(kept).replace('\t', ' ')
-    return '\n'.join(re.sub(r'(?<=[:,-])\t', ' ', line) for line in lines)
+        return _JSON_TOKEN.sub(_unless_comment, text).replace('\t', ' ')
+    return re.sub(r'(?<=[:,-])\t', ' ', text)
+
+
+def _unless_comment(token: re.Match[str]) -> str:
+    if token['comment'] and token['open'] is None:
+        return '\n' * token[0].count('\n')
+    return token[0]
 
 
 def parse(text: str, source: str, offset: int = 0) -> list[Value]:
     text = _tidy(text)
     try:
-        nodes = list(yaml.compose_all(text, Loader=yaml.SafeLoader))
+        nodes = list(yaml.compose_all(text, Loader=_Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         cause = ', '.join(filter(None, (error.context, error.problem)))

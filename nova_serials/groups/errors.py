@@ -11,6 +11,10 @@ class InvalidRequest(exceptions.Error):
     """The request could not be met on any host."""
 
 
+class SlowPattern(exceptions.Error):
+    """It is not known which disks match, since finding out took too long."""
+
+
 class NoSpace(exceptions.Error):
     """The group has no room for this."""
 

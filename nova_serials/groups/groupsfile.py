@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Mapping
+import itertools
 import re
 from typing import Any
 
@@ -33,7 +34,12 @@ def load(
     path: str, policies: Collection[str] = ('LVM', 'RAW')
 ) -> model.GroupsFile:
     """Read a groups file, or raise ``InvalidGroupsFile``."""
-    return _Reader(policies).read(_settings_in(document.read(path), path))
+    settings = _settings_in(document.read(path), path)
+    try:
+        with patterns.budget():
+            return _Reader(policies).read(settings)
+    except errors.SlowPattern as error:
+        raise errors.InvalidGroupsFile(f'{path}: {error}') from None
 
 
 def dump(file: model.GroupsFile) -> dict[str, Any]:
@@ -64,7 +70,9 @@ def applies(spec: model.GroupSpec, labels: Mapping[str, str]) -> bool:
 
 
 def _settings_in(roots: list[document.Value], path: str) -> document.Value:
-    found = [value for root in roots for value in _unwrap(root)]
+    every = (value for root in roots for value in _unwrap(root))
+    # Aliases can repeat a ConfigMap many times, and each would be parsed.
+    found = list(itertools.islice(every, 2))
     if len(found) > 1:
         raise found[1].error('a second set of disk groups; keep one')
     if found:
@@ -98,12 +106,13 @@ def _from_config_map(
     fields: Mapping[str, document.Value],
 ) -> Iterator[document.Value]:
     data = fields.get('data')
-    if data and data.is_mapping:
-        inner = data.fields('data').get('config.json')
-        if inner and inner.is_mapping:
-            yield inner
-        elif inner:
-            yield from inner.embedded('config.json') or [inner]
+    # Carina's manual prints the entry without the lines above it.
+    entries = data.fields('data') if data and data.is_mapping else fields
+    inner = entries.get('config.json')
+    if inner and inner.is_mapping:
+        yield inner
+    elif inner:
+        yield from inner.embedded('config.json') or [inner]
 
 
 class _Reader:
@@ -113,7 +122,7 @@ class _Reader:
         self._lines: dict[str, int] = {}
 
     def read(self, root: document.Value) -> model.GroupsFile:
-        fields = root.fields('the settings', _TOP_KEYS)
+        fields = root.fields('the settings', _TOP_KEYS, templates=True)
         selectors = [fields[key] for key in _SELECTORS if key in fields]
         if not selectors:
             raise root.error('diskSelector is missing; list the groups there')
@@ -190,11 +199,21 @@ class _Reader:
                 f'use {" or ".join(sorted(self._policies))}'
             )
         if 're' not in fields:
-            raise entry.error(f'group {name} has no re; list its disks there')
+            raise entry.error(
+                f'group {name} has no re; list its disks there, or write '
+                '"re: []" to claim none'
+            )
+        found = _patterns(fields['re'], f're of group {name}')
+        if not found:
+            self._warnings.append(
+                fields['re'].remark(
+                    f'group {name} claims no new disk, because its re is empty'
+                )
+            )
         return model.GroupSpec(
             name,
             policy,
-            _patterns(fields['re'], f're of group {name}'),
+            found,
             _label(fields.get('nodelabel')),
             _rotational(fields.get('rotational')),
         )
@@ -230,10 +249,10 @@ class _Reader:
 
 
 def _patterns(value: document.Value, what: str) -> tuple[str, ...]:
-    listed = value.is_list or value.is_null
-    items = value.items(what, MAX_PATTERNS) if listed else [value]
-    if not items:
-        raise value.error(f'{what} is empty; list at least one pattern')
+    if value.is_list:
+        items = value.items(what, MAX_PATTERNS)
+    else:
+        items = [value] if value.text(f'a pattern in {what}') else []
     found = []
     for item in items:
         pattern = item.text(f'a pattern in {what}')

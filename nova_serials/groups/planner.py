@@ -1,4 +1,4 @@
-"""Deciding which disk joins which group. Pure."""
+"""Deciding which disk joins which group. Changes nothing."""
 
 from collections.abc import Iterator
 from collections.abc import Mapping
@@ -94,7 +94,7 @@ def _member(
         reason += f', and {drive.problem}'
     elif spec.policy != group.policy:
         reason += f', with the policy {group.policy} and not {spec.policy}'
-    elif spec not in matching(specs, disk):
+    elif spec.patterns and not matching([spec], disk):
         reason += ', and stays one although it no longer matches'
     return model.KEEP, spec.name, reason
 
@@ -137,14 +137,13 @@ def _looser_matches(
     specs: Sequence[model.GroupSpec], disk: sysfs.Disk
 ) -> Iterator[str]:
     for spec in specs:
-        if patterns.matches(spec.patterns, disk.aliases):
+        other_kind = spec.rotational not in (None, disk.rotational)
+        if other_kind or patterns.matches(spec.patterns, disk.aliases):
             continue
-        loose = [
-            p for p in spec.patterns if patterns.carina_matches(p, disk.path)
-        ]
-        if loose and spec.rotational in (None, disk.rotational):
+        loose = patterns.carina_match(spec.patterns, disk.path)
+        if loose:
             yield (
-                f'Carina would match {disk.path} with "{loose[0]}" of group '
+                f'Carina would match {disk.path} with "{loose}" of group '
                 f'{spec.name}; here a pattern must match a whole name, so '
                 'the disk is left'
             )

@@ -19,8 +19,11 @@ _LOCK_SECONDS = 600
 
 @contextlib.contextmanager
 def locked(settings: model.Settings, shared: bool = False) -> Iterator[None]:
-    with locks.named(
-        settings.lock_path, 'drives', shared=shared, timeout=_LOCK_SECONDS
+    with (
+        locks.named(
+            settings.lock_path, 'drives', shared=shared, timeout=_LOCK_SECONDS
+        ),
+        patterns.budget(),
     ):
         yield
 

@@ -215,6 +215,31 @@ def test_a_spoilt_file_stops_claims_and_not_volumes(host, raw):
     assert groups.activate('v').size == MIB
 
 
+ENDLESS = '.?' * 100 + '!'
+
+
+def test_a_slow_pattern_stops_claims_and_not_volumes(host, raw):
+    (member,) = raw(16)
+    blank = host.add_disk()
+    host.write_groups(fast=('RAW', [member, blank]), slow=('RAW', [ENDLESS]))
+
+    code, _, err = host.cli('group', 'apply')
+
+    assert (code, err.count('\n')) == (1, 1)
+    assert f'The slowest is "{ENDLESS}"' in err
+    assert [d.disk for d in host.groups.group('fast').drives] == [member]
+    assert host.groups.create('v', 'fast', MIB).disks == (member,)
+
+
+def test_a_slow_pattern_in_devices_makes_no_drive_look_missing(host, raw):
+    (disk,) = raw(16)
+    # The look-ahead keeps it off every disk but ours.
+    slow = f'(?={disk}$){ENDLESS}'
+    groups = api.DiskGroups(**host.options | {'devices': [slow, disk]})
+    with pytest.raises(errors.SlowPattern):
+        groups.scan()
+
+
 def test_a_drive_stays_when_it_stops_matching_and_is_renamed(host, raw):
     a, b = raw(64, 128)
     loop_devices.write(host.groups.create('v', 'fast', MIB).device, b'kept')

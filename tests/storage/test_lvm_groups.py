@@ -69,6 +69,24 @@ def test_a_volume_group_is_adopted_and_its_volumes_left_alone(host):
     assert groups.get('theirs').size == 8 * MIB
 
 
+def test_a_group_with_no_patterns_adopts_and_claims_nothing(host):
+    old, blank = host.add_disk(), host.add_disk()
+    make_vg('pool', old, 'theirs')
+    host.write_groups(pool=('LVM', []))
+    groups = host.groups
+
+    actions = {step.disk: step.action for step in groups.apply().steps}
+
+    assert actions == {old: 'adopt', blank: 'skip'}
+    plan = groups.plan()
+    assert {step.disk: step.reason for step in plan.steps} == {
+        old: 'is a member',
+        blank: 'matches no group',
+    }
+    assert not plan.warnings
+    assert groups.group('pool').capacity.free == 51 * MIB
+
+
 def test_another_volume_group_is_not_adopted(host):
     disk = host.add_disk()
     make_vg('system', disk, 'root')

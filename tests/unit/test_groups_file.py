@@ -34,6 +34,24 @@ EXPECTED = model.GroupsFile(
     60,
     'binpack',
 )
+MERGED = """\
+x-templates:
+  - &lvm {policy: LVM, nodeLabel: rack=a, re: [wrong]}
+  - &raw {<<: *lvm, Policy: RAW, nodeLabel: ""}
+defaults: &defaults
+  diskScanInterval: 60
+  schedulerStrategy: spreadout
+diskSelector:
+  - name: bulk
+    re: ["sd[b-f]", "sd[m-o]"]
+    <<: *lvm
+  - &self
+    <<: [*self, *raw, *lvm]
+    name: Fast
+    re: nvme*
+schedulerStrategy: binpack
+<<: *defaults
+"""
 OLD = """\
 {"diskSelector": ["loop+", "vd+"], "diskScanInterval": "300",
  "diskGroupPolicy": "type", "schedulerStrategy": "spradout"}
@@ -51,7 +69,15 @@ FORMS = {
     'compact json': json.dumps(json.loads(JSON), separators=(',', ':')),
     'json with tabs': JSON.replace('  ', '\t'),
     'json with a comment': JSON.replace('\n', '\n // note: x\n', 1),
+    'json after a comment': f'// the "rack"\n\n// it\'s 4\n{JSON}',
+    'json with tabs after a #': '# rack\n---\n' + JSON.replace('  ', '\t'),
+    'json with comments in its lines': '/* a\n * b */ '
+    + JSON.replace('"LVM",', '"LVM", // "slow').replace(': [', ': /**/ ['),
     'config map': config_map(JSON),
+    'config map with a comment': config_map(f'// rack\n{JSON}'),
+    'entry of a config map': config_map(JSON).partition('data:\n')[2],
+    'entry as a mapping': 'config.json:\n' + textwrap.indent(YAML, '  '),
+    'merged': MERGED,
     'config map in json': json.dumps({'data': {'config.json': JSON}}),
     'manifests': f'kind: Namespace\n---\n{config_map(JSON)}\n---\n',
     'list': json.dumps({'items': [{'data': {'config.json': JSON}}]}),
@@ -75,6 +101,19 @@ SAVINGS = {
     'cr': lambda text: text.replace('\n', '\r').encode(),
     'utf-16': lambda text: text.encode('utf-16'),
     'utf-16-be, no bom': lambda text: text.encode('utf-16-be'),
+    'utf-16-le, no bom': lambda text: text.encode('utf-16-le'),
+    'utf-16-be': lambda text: f'\ufeff{text}'.encode('utf-16-be'),
+    'utf-32': lambda text: text.encode('utf-32'),
+    'utf-32-be': lambda text: f'\ufeff{text}'.encode('utf-32-be'),
+    'utf-32-le, no bom': lambda text: text.encode('utf-32-le'),
+    'cp1252, no-break spaces': lambda text: text.replace(' ', '\xa0').encode(
+        'cp1252'
+    ),
+    # Two of its bytes are a control character in UTF-8.
+    'shift jis': lambda text: text.encode() + '\n# 二つの'.encode('sjis'),
+    'bom, and a stray byte': lambda text: (
+        text.encode('utf-8-sig') + b'\n# caf\xe9'
+    ),
     'trailing blanks': lambda text: text.replace('\n', ' \t\n').encode(),
     'cp1252': lambda text: (text + '\n# caf\xe9').encode('cp1252'),
 }
@@ -112,10 +151,18 @@ def test_every_form_reads_the_same_however_it_was_saved(load, form):
         ('RAW', 'ZFS', 'line 10: unknown policy "ZFS" .* use LVM or RAW'),
         ('    policy: RAW\n', '', 'line 8: the group has no policy'),
         ('    re: [nvme*]\n', '', 'line 8: group Fast has no re'),
-        ('[nvme*]', '[]', 'line 9: re of group Fast is empty'),
+        ('policy: RAW', '<<: RAW', 'line 10: "<<" merges only mappings'),
+        ('policy: RAW', '<<: {polcy: RAW}', 'line 10: unknown key "polcy"'),
+        ('policy: RAW', '<<: {}\n    <<: {}', r'line 11: .*\[\*a, \*b\]'),
+        ('policy: RAW', '<<: *raw', 'line 10: .* undefined alias'),
+        ('nodeLabel:', 'label: &a', 'line 7: unknown key "label"'),
+        ('Strategy:', 'Stratgy: &a', 'line 12: .* use schedulerStrategy$'),
+        ('schedulerStrategy', 'extra', 'line 12: unknown key "extra"'),
+        (YAML, f'/* open\n{JSON}', 'not valid YAML or JSON'),
+        (YAML, f'/* a\nb */{JSON}'.replace('RAW', 'x'), 'line 18: unknown'),
         ('[nvme*]', '[" "]', 'line 9: pattern "" .* is empty'),
         ('m-o', 'h-g', 'line 5: .* bad character range h-g'),
-        ('nvme*', '(.*)*x', 'line 9: .* for ever'),
+        ('nvme*', '"(?a)(?u)x"', 'line 9: .* not a valid regular'),
         ('nvme*', 'x' * 257, 'line 9: .* longer than 256'),
         ('    policy: RAW', '\tpolicy: RAW', 'line 10: .* indent with spaces'),
         ('Fast', '../x', 'line 8: invalid group name'),
@@ -141,6 +188,40 @@ def test_a_fault_is_named_with_its_place(load, path, old, new, message):
         load(YAML.replace(old, new))
     assert str(error.value).startswith(str(path))
     assert '\n' not in str(error.value)
+
+
+def test_a_byte_of_a_code_page_is_not_dropped_from_a_value(load):
+    with pytest.raises(errors.InvalidGroupsFile, match=r'name "caf.xe9"'):
+        load(YAML.replace('Fast', 'caf\xe9').encode('cp1252'))
+
+
+def test_what_looks_like_a_comment_in_a_pattern_stays(load):
+    found = ('a // b', '/* c */', '/dev/x/*', '/dev//y')
+    text = """{diskSelector: [{name: g, policy: raw, # it's
+        re: ["%s", '%s', %s, %s]}]} // end"""
+    assert load(text % found).groups[0].patterns == found
+
+
+@pytest.mark.parametrize('empty', ['[]', '', '""', 'null'])
+def test_an_empty_re_is_a_group_with_no_patterns(load, empty):
+    file = load(YAML.replace('[nvme*]', empty))
+    assert file.groups[1] == model.GroupSpec('Fast', 'RAW', ())
+    assert 'line 9: group Fast claims no new disk' in file.warnings[0]
+    assert load(json.dumps(groupsfile.dump(file))).groups == file.groups
+
+
+def test_merges_that_multiply_are_read_once_each(load):
+    lines = ['m0: &m0 {policy: RAW}']
+    for n in range(60):
+        lines.append(f'm{n + 1}: &m{n + 1} {{<<: [*m{n}, *m{n}, *m{n}]}}')
+    lines.append(YAML.replace('policy: RAW', '<<: *m60'))
+    assert load('\n'.join(lines)) == EXPECTED
+
+
+def test_merging_has_a_limit(load):
+    chain = ''.join(f'- &m{n + 1} {{<<: *m{n}}}\n' for n in range(600))
+    with pytest.raises(errors.InvalidGroupsFile, match='more than 1024 keys'):
+        load(f'chain:\n- &m0 {{}}\n{chain}<<: *m600\n{YAML}')
 
 
 def test_scalars_stay_text(load):
