@@ -10,33 +10,70 @@ from typing import NoReturn
 
 from cliff import command
 from cliff import lister
+from cliff import show
 from oslo_config import cfg
 
 from nova_serials import conf
 from nova_serials import exceptions
 from nova_serials.cmd import terminal
+from nova_serials.virt import nova_options
+
+_CONFIG_FLAGS = {
+    '--config-file': (
+        'FILE',
+        "one of Nova's configuration files (default: nova.conf, "
+        'nova-compute.conf and nova-manage.conf, where Nova looks for them)',
+    ),
+    '--config-dir': (
+        'DIR',
+        'a directory whose *.conf files are read in order of name (default: '
+        'nova.conf.d and the like). Both options may be repeated, and the '
+        'last value that is read counts',
+    ),
+}
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        '--config-file',
-        action='append',
-        default=[],
-        metavar='FILE',
-        help="Nova's configuration file; may be repeated "
-        '(default: nova.conf, where Nova looks for it)',
-    )
+    """Gather oslo.config's arguments, in their order, in ``config_file``."""
+
+    def add(*flags: str, meaning: str, **details: Any) -> None:
+        parser.add_argument(
+            *flags,
+            action='append',
+            default=[],
+            dest='config_file',
+            type=lambda path: f'{meaning}={path}',
+            **details,
+        )
+
+    for flag, (metavar, text) in _CONFIG_FLAGS.items():
+        add(flag, meaning=flag, metavar=metavar, help=text)
+    # As abbreviations these would be ambiguous, and scripts use them.
+    short = ('--conf', '--confi', '--config', '--config-')
+    add(*short, meaning='--config-file', help=argparse.SUPPRESS)
+
+
+def split_config_arguments(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Return the configuration's arguments at the start, and the rest."""
+    end = 0
+    while end < len(argv) and argv[end].partition('=')[0] in _CONFIG_FLAGS:
+        end += 1 if '=' in argv[end] else 2
+    return argv[:end], argv[end:]
 
 
 def load_config(
     args: argparse.Namespace, config: cfg.ConfigOpts | None = None
 ) -> cfg.ConfigOpts:
     """Read the files that ``add_config_arguments`` asked for."""
-    config = cfg.ConfigOpts() if config is None else config
+    config = nova_options.Config() if config is None else config
     conf.register_opts(config)
-    options = [f'--config-file={path}' for path in args.config_file]
     try:
-        config(options, project='nova', prog='nova-compute')
+        config(
+            args.config_file,
+            project='nova',
+            default_config_files=nova_options.default_paths('.conf'),
+            default_config_dirs=nova_options.default_paths('.conf.d'),
+        )
     except cfg.ConfigFileParseError as error:
         # Its message ends with the line, which may hold a password.
         cause = re.split(r': [\'"]', error.msg or '')[0]
@@ -50,6 +87,12 @@ def load_config(
     return config
 
 
+class _HelpFormatter(argparse.HelpFormatter):
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        fill = super()._fill_text
+        return '\n\n'.join(fill(p, width, indent) for p in text.split('\n\n'))
+
+
 class Command(command.Command):
     """A command that prints no table."""
 
@@ -57,6 +100,8 @@ class Command(command.Command):
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
+        # Keep the paragraphs of the class's docstring.
+        parser.formatter_class = _HelpFormatter
         vars(parser)['error'] = functools.partial(
             _usage_error, parser, self.usage_exit_code
         )
@@ -87,6 +132,10 @@ class Lister(Command, lister.Lister):
                 for row in data
             ]
         return super().produce_output(parsed_args, column_names, data)
+
+
+class ShowOne(Command, show.ShowOne):
+    """A command that shows one thing."""
 
 
 def _usage_error(

@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--connection',
         metavar='URL',
-        help="one cell's database, in place of every cell that the "
-        'configuration leads to',
+        help="one cell's database, such as mysql+pymysql://USER:PASSWORD@"
+        'HOST/nova (default: every cell that the configuration leads to)',
     )
     base.add_config_arguments(parser)
 
@@ -23,12 +23,12 @@ def find(args: argparse.Namespace) -> list[cells.Cell]:
     _quieten_libraries()
     if args.connection is None:
         config = base.load_config(args)
-        cells.register_opts(config)
+        cells.register_database_opts(config)
         return cells.from_config(config)
     if args.config_file:
         raise exceptions.Error(
-            'Give --connection for one cell or --config-file for every cell, '
-            'not both.'
+            'Give --connection for one cell or --config-file or --config-dir '
+            'for every cell, not both.'
         )
     return [cells.from_url(args.connection)]
 

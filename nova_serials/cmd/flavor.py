@@ -23,7 +23,12 @@ def _size(text: str) -> int:
 
 
 class Specs(base.Command):
-    """Print a flavor's extra specs, as options of "openstack flavor set"."""
+    """Print a flavor's extra specs, as options of "openstack flavor set".
+
+    Give the flavor's sizes, and a group for at least one disk. It changes no
+    flavor. For example: openstack flavor set FLAVOR $(nova-serials flavor
+    specs --disk 20 --root-group fast)
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -32,7 +37,7 @@ class Specs(base.Command):
             type=_size,
             required=True,
             metavar='GB',
-            help="the flavor's root disk",
+            help="the size of the flavor's root disk",
         )
         for option, unit in (('ephemeral', 'GB'), ('swap', 'MB')):
             parser.add_argument(

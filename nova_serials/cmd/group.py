@@ -7,6 +7,7 @@ import logging
 import os
 from typing import Any
 
+from oslo_config import cfg
 import yaml
 
 from nova_serials import exceptions
@@ -27,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--groups-file',
         metavar='FILE',
-        help='the groups file (default: [disk_groups] groups_file)',
+        help='the YAML or JSON file that sorts drives into groups '
+        '(default: [disk_groups] groups_file)',
     )
     parser.add_argument(
         '--unlisted',
@@ -39,7 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def open_groups(
     args: argparse.Namespace, needs_root: bool = True
 ) -> api.DiskGroups:
-    config = base.load_config(args)
+    return _open_groups(args, base.load_config(args), needs_root)
+
+
+def _open_groups(
+    args: argparse.Namespace, config: cfg.ConfigOpts, needs_root: bool = True
+) -> api.DiskGroups:
     if not (args.groups_file or config.disk_groups.groups_file):
         raise exceptions.Error(
             'There is no groups file, so nothing was touched; pass '
@@ -51,8 +58,9 @@ def open_groups(
 
 
 def open_sets(args: argparse.Namespace) -> replicas_api.ReplicaSets:
-    groups = open_groups(args)
-    return replicas_api.ReplicaSets.from_config(base.load_config(args), groups)
+    config = base.load_config(args)
+    groups = _open_groups(args, config)
+    return replicas_api.ReplicaSets.from_config(config, groups)
 
 
 def size_cell(args: argparse.Namespace, size: int) -> int | str:
@@ -80,7 +88,15 @@ class Command(base.Command):
 
 
 class Validate(Lister):
-    """Check the groups file and list its groups. Reads no drive."""
+    """Check the groups file and list its groups. Reads no drive.
+
+    The file is YAML or JSON, such as: diskSelector: [{name: fast, re:
+    ["nvme[1-4]n1"], policy: RAW}]. The policy is RAW (partitions) or LVM. Each
+    pattern in "re" must match the whole of a disk's name, path or by-id name.
+
+    Exits with 1 if the file is not valid. "group plan" shows which disks
+    match.
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
         groups = open_groups(parsed_args, needs_root=False)
@@ -118,7 +134,11 @@ class Printer(Command):
 
 
 class Convert(Printer):
-    """Print the groups file in today's form."""
+    """Print the groups file in today's form.
+
+    It reads any form that Carina has had, such as a ConfigMap, and prints the
+    bare settings. The file is not changed.
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         file = open_groups(parsed_args, needs_root=False).file
@@ -137,14 +157,24 @@ def _plan_table(args: argparse.Namespace, plan: model.Plan) -> Table:
 
 
 class Plan(Lister):
-    """Show which group each disk would join, or why none. Changes nothing."""
+    """Show which group each disk would join, or why none. Changes nothing.
+
+    The action is "claim" (a blank disk joins the group), "adopt" (its LVM
+    volume group becomes the group), "keep" (it is a member) or "skip". "group
+    apply" carries the plan out. Needs root.
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
         return _plan_table(parsed_args, open_groups(parsed_args).plan())
 
 
 class Apply(Lister):
-    """Claim the disks of the plan, and activate every volume."""
+    """Claim the disks of the plan, and activate every volume.
+
+    This writes to each disk that it claims, and does not ask. A disk that
+    holds data with no signature looks blank, so read "group plan" first. It is
+    safe to repeat. Needs root, and exits with 1 if any step fails.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -167,7 +197,11 @@ class Apply(Lister):
 
 
 class List(Lister):
-    """List the groups, and the room in each."""
+    """List the groups, and the room in each.
+
+    "largest" is the largest volume that can be made now. Sizes are rounded in
+    a table, and are bytes in the other formats. Needs root.
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
         rows: list[Sequence[Any]] = []
@@ -213,7 +247,11 @@ def _warn_about(group: model.Group) -> None:
 
 
 class Show(Lister):
-    """Draw the layout of each drive of a group."""
+    """Draw the layout of each drive of a group.
+
+    A letter is a volume, "." is free space, and "~" is being erased. Needs
+    root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -242,12 +280,17 @@ class Show(Lister):
 
 
 class Release(Command):
-    """Take an empty drive out of its group, or forget a missing one."""
+    """Take an empty drive out of its group, or forget a missing one.
+
+    The drive is left blank. Take it out of the patterns in the groups file
+    first, or the next rescan claims it again. Needs root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
         parser.add_argument(
-            'drive', help='a disk, or the id that "group show" prints'
+            'drive',
+            help='a disk such as /dev/sdb, or the id that "group show" prints',
         )
         return parser
 

@@ -11,10 +11,18 @@ from cliff import app
 from cliff import commandmanager
 
 from nova_serials import exceptions
+from nova_serials.cmd import base
 from nova_serials.cmd import terminal
 
 _USAGE = 2
 _INTERRUPTED = 130
+_EPILOG = """
+"nova-serials COMMAND --help" explains a command. On a compute host, start
+with "nova-serials doctor". Commands read Nova's configuration as nova-manage
+does, and take its --config-file FILE and --config-dir DIR before or after
+their name. The group, volume and replica commands read this host's drives,
+and need root.
+"""
 
 
 class _OneLineFormatter(logging.Formatter):
@@ -36,6 +44,8 @@ class App(app.App):
             ),
             deferred_help=True,
         )
+        self.parser.usage = '%(prog)s [OPTION...] COMMAND [ARGUMENT...]'
+        self.parser.epilog = _EPILOG
         self._exit_code: int | None = None
 
     def configure_logging(self) -> None:
@@ -60,15 +70,21 @@ class App(app.App):
             self._exit_code = err.exit_code
 
     def run_subcommand(self, argv: list[str]) -> int:
+        if argv[0] == 'help':
+            # "--help" may be added to a whole command line.
+            _, argv = base.split_config_arguments(argv[1:])
+            argv = ['help', *itertools.takewhile(str.isalpha, argv[:2])]
+        # nova-manage takes these before the command's name.
+        early, argv = base.split_config_arguments(argv)
         try:
-            self.command_manager.find_command(argv)
+            _, name, rest = self.command_manager.find_command(argv)
         except ValueError:
             # cliff would repeat the whole command line, passwords included.
             words = itertools.takewhile(str.isalpha, argv[:2])
             super().run_subcommand(list(words) or ['help'])
             return _USAGE
         self._exit_code = None
-        result = super().run_subcommand(argv)
+        result = super().run_subcommand([*name.split(), *early, *rest])
         return result if self._exit_code is None else self._exit_code
 
 

@@ -6,9 +6,17 @@ import logging
 import sys
 from typing import Any
 
+from nova_serials.cmd import wrappers
+
 LOG = logging.getLogger(__name__)
 
 _NAME = 'populate_uuids'
+_HELP = """\
+nova-serials-manage is nova-manage with one change: "db online_data_migrations"
+gives block device mappings their uuids as "nova-serials db migrate" does, in
+every cell. It takes the arguments of nova-manage, and reads the same
+configuration files.
+"""
 
 
 class _PopulateUuids:
@@ -64,6 +72,7 @@ def _with_our_migration(
 
 
 def main() -> int | None:
+    wrappers.introduce(_HELP)
     try:
         from nova.cmd import manage
     except ModuleNotFoundError as error:
@@ -78,5 +87,6 @@ def main() -> int | None:
     manage.DbCommands.online_data_migrations = _with_our_migration(
         manage.DbCommands.online_data_migrations, manage.CONF
     )
+    wrappers.read_files_of('nova-manage')
     exit_code: int | None = manage.main()
     return exit_code

@@ -15,7 +15,11 @@ _COLUMNS = ('name', 'group', 'size', 'instance', 'disk', 'state', 'reason')
 
 
 class Orphans(base.Lister):
-    """List the volumes that servers have left on this host."""
+    """List the volumes that servers have left on this host.
+
+    Only a volume in the state "orphan" can be erased; "reason" says why
+    another is "kept" or "unsure". Nothing changes without --erase. Needs root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)

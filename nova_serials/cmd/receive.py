@@ -16,7 +16,12 @@ from nova_serials.virt import transfer_stream
 
 
 class Receive(base.Command):
-    """Take in the disks of a server. Another host's nova-compute runs this."""
+    """Take in the disks of a server. Another host's nova-compute runs this.
+
+    It reads the disks from standard input during a cold migration or a resize,
+    and is not for use by hand. The source host names it in [grouped_disks]
+    receive_command.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -29,10 +34,10 @@ class Receive(base.Command):
                 'This command reads disks from nova-compute; to move a '
                 'server, use "openstack server migrate"'
             )
-        # privsep reads the global configuration.
-        is_root = os.geteuid() == 0
-        config = base.load_config(args, None if is_root else cfg.CONF)
-        if not is_root:
+        config = base.load_config(args)
+        if os.geteuid() != 0:
+            # privsep reads the global configuration.
+            base.load_config(args, cfg.CONF)
             priv_context.init(nova_options.root_helper(config))
         if nova_options.encrypts(config):
             raise stores.EncryptionWanted()

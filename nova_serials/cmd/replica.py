@@ -67,7 +67,10 @@ def _summary(found: model.ReplicaSet) -> str:
 
 
 class Show(_OnVolume, group.Printer):
-    """Print a mirrored volume's spec and status, as "apply" reads them."""
+    """Print a mirrored volume's spec and status, as "apply" reads them.
+
+    "volume create --replicas N" makes such a volume. Needs root.
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         found = group.open_sets(parsed_args).get(parsed_args.name)
@@ -75,7 +78,10 @@ class Show(_OnVolume, group.Printer):
 
 
 class List(_Listing):
-    """List the replicas, with those that are removed and not yet deleted."""
+    """List the replicas, with those that are removed and not yet deleted.
+
+    A replica is one copy of a mirrored volume, on one drive. Needs root.
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
         columns = ('volume', 'phase', 'id', 'state', 'progress', 'group')
@@ -96,7 +102,10 @@ class List(_Listing):
 
 
 class Events(_Listing):
-    """List what has happened to mirrored volumes, oldest first."""
+    """List what has happened to mirrored volumes, oldest first.
+
+    Times are in UTC. Needs root.
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
         rows: list[Sequence[Any]] = [
@@ -109,7 +118,12 @@ class Events(_Listing):
 
 
 class Apply(group.Command):
-    """Take back the edited output of "replica show"."""
+    """Take back the edited output of "replica show".
+
+    Only the spec is read. If the volume has changed since "replica show", the
+    file is refused. "replica add" and "replica remove" make the usual changes
+    without a file. Needs root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -126,7 +140,10 @@ class Apply(group.Command):
 
 
 class Add(_OnVolume):
-    """Add a replica, which counts once it is rebuilt."""
+    """Add a replica, which counts once it is rebuilt.
+
+    The volume stays in use, and "replica list" shows the progress. Needs root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -177,7 +194,11 @@ def _rebuilt(
 
 
 class Remove(_OnVolume):
-    """Take a replica out of a volume that is in use. Its data stays."""
+    """Take a replica out of a volume that is in use. Its data stays.
+
+    "replica list" has the ids, and "replica delete" frees the space
+    afterwards. Needs root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -200,7 +221,10 @@ class Remove(_OnVolume):
 
 
 class Delete(_OnVolume):
-    """Erase a replica that has been removed, and free its space."""
+    """Erase a replica that has been removed, and free its space.
+
+    Run "replica remove" first. This cannot be undone. Needs root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -213,7 +237,11 @@ class Delete(_OnVolume):
 
 
 class Start(group.Command):
-    """Assemble mirrored volumes from their current replicas."""
+    """Assemble mirrored volumes from their current replicas.
+
+    Use it after a reboot if "replica watch" does not run. Needs root, and
+    exits with 1 if a volume cannot start.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -244,7 +272,12 @@ class Start(group.Command):
 
 
 class Watch(group.Command):
-    """Start mirrored volumes, record failures, and finish changes."""
+    """Start mirrored volumes, record failures, and finish changes.
+
+    It runs until it is stopped, and prints each event. Run it as a service on
+    every host that has mirrored volumes: see
+    nova-serials-replica-watch.service. Needs root.
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         from nova_serials.replicas import watcher

@@ -9,8 +9,7 @@ import math
 import re
 from typing import Any
 
-from cliff import show
-
+from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.groups import document
 from nova_serials.groups import errors
@@ -31,7 +30,10 @@ _COLUMNS = (
     'replicas',
 )
 _SIZE = re.compile(r'([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGTP])I?)?(B?)')
-_SIZE_HELP = 'such as 100M, 10G or 10GiB; all units are binary'
+_SIZE_HELP = (
+    "the volume's whole size, such as 100M, 10G or 10GiB; all units are "
+    'binary, and it is rounded up to a MiB'
+)
 
 _Volume = model.Volume | replicas_model.ReplicaSet
 
@@ -95,21 +97,31 @@ def _refuse_replica(sets: replicas_api.ReplicaSets, name: str) -> None:
         )
 
 
-class _Sizing(show.ShowOne):
+class _Sizing(base.ShowOne):
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
         group.add_arguments(parser)
-        parser.add_argument('name', help="the volume's name")
+        parser.add_argument(
+            'name',
+            help="the volume's name: letters, digits, '-', '_' and '.'",
+        )
         parser.add_argument('--size', required=True, help=_SIZE_HELP)
         return parser
 
 
 class Create(_Sizing):
-    """Create a volume of zeros, unless the same one exists already."""
+    """Create a volume of zeros, unless the same one exists already.
+
+    This is for your own use: Nova makes the volumes of servers itself. Space
+    that was never used is zeroed first, which can take long on a hard disk.
+    Needs root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
-        parser.add_argument('--group', required=True, help='the disk group')
+        parser.add_argument(
+            '--group', required=True, help='a group from "group list"'
+        )
         parser.add_argument(
             '--exclusive',
             action='store_true',
@@ -146,7 +158,11 @@ class Create(_Sizing):
 
 
 class Extend(_Sizing):
-    """Grow a volume to a new size, even while it is in use."""
+    """Grow a volume to a new size, even while it is in use.
+
+    A volume cannot shrink, and a RAW volume grows only into the free space
+    right after it. To grow a server's disk, resize the server. Needs root.
+    """
 
     def take_action(
         self, parsed_args: argparse.Namespace
@@ -159,11 +175,15 @@ class Extend(_Sizing):
 
 
 class List(group.Lister):
-    """List the volumes. "replica list" has the replicas of mirrored ones."""
+    """List the volumes. "replica list" has the replicas of mirrored ones.
+
+    Sizes are rounded in a table, and are bytes in the other formats. Needs
+    root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
-        parser.add_argument('--group', help='only those of this group')
+        parser.add_argument('--group', help='only the volumes of this group')
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
@@ -186,7 +206,12 @@ class List(group.Lister):
 
 
 class Delete(group.Command):
-    """Erase a volume that is not in use, and free its space."""
+    """Erase a volume that is not in use, and free its space.
+
+    This does not ask, and cannot be undone. It waits until the volume is
+    zeroed, which can take long on a hard disk. A mirrored volume loses all its
+    replicas. Needs root.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)

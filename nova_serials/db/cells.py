@@ -231,6 +231,11 @@ def _create_engine(settings: Settings, slow_statements: bool) -> sa.Engine:
 def register_opts(conf: cfg.ConfigOpts) -> None:
     """Register what ``from_config`` reads; Nova's own ``CONF`` has it."""
     conf.register_opts(_SUBSTITUTED_OPTS)
+    register_database_opts(conf)
+
+
+def register_database_opts(conf: cfg.ConfigOpts) -> None:
+    """The same, for a configuration that finds Nova's variables itself."""
     conf.register_opts(_OPTS, group='database')
     conf.register_opts(_OPTS, group='api_database')
 
@@ -261,8 +266,8 @@ def from_config(conf: cfg.ConfigOpts, with_own: bool = False) -> list[Cell]:
     if not found:
         raise exceptions.Error(
             'The configuration leads to no cell. Give --connection URL, or a '
-            '--config-file that sets connection in [api_database] or '
-            '[database].'
+            '--config-file or --config-dir that sets connection in '
+            '[api_database] or [database].'
         )
     return found
 
@@ -278,8 +283,8 @@ def _settings(conf: cfg.ConfigOpts, section: str) -> Settings:
     except (cfg.Error, ValueError):
         # oslo.config's message would quote what follows a "$" in a password.
         raise exceptions.Error(
-            f'Cannot read the options in [{section}]. Check their values, and '
-            'write a "$" in a password as "$$".'
+            f'Cannot read the options in [{section}]. Check their values and '
+            '$variables, and write a "$" in a password as "$$".'
         ) from None
 
 

@@ -12,6 +12,7 @@ from typing import Literal
 from oslo_config import cfg
 
 from nova_serials import exceptions
+from nova_serials.virt import nova_options
 
 DRIVER = 'serials.LibvirtDriver'
 
@@ -110,17 +111,17 @@ def _libvirt_bindings() -> Finding:
 
 def _configuration(config: cfg.ConfigOpts) -> Finding:
     mend = f'Set "compute_driver = {DRIVER}" under [DEFAULT].'
-    if not config.config_file and not config.config_dirs:
+    if not (config.config_file or config.config_dir):
         return Finding(
             'configuration',
             'warning',
-            f'No nova.conf was found; name it with --config-file. {mend}',
+            'No nova.conf was found; name it with --config-file or '
+            f'--config-dir. {mend}',
         )
-    config.register_opt(cfg.StrOpt('compute_driver'))
     try:
-        driver = config.compute_driver
+        driver = nova_options.compute_driver(config)
         policy = config.serials.existing_instances
-    except cfg.Error as error:
+    except (cfg.Error, exceptions.Error) as error:
         return Finding('configuration', 'failed', str(error))
     if driver != DRIVER:
         return Finding(

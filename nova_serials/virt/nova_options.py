@@ -1,18 +1,137 @@
-"""A few of Nova's own options, for commands that do not import Nova."""
+"""Nova's configuration, for commands that also work without Nova."""
 
+from collections.abc import Iterator
 import contextlib
+import functools
+import logging
+import os
+import socket
 from typing import Any
 
 from oslo_config import cfg
 
 from nova_serials import exceptions
 
+LOG = logging.getLogger(__name__)
+
+# Where distributions keep it, some by changing Nova's default.
+_USUAL_STATE_PATH = '/var/lib/nova'
+
+
+def default_paths(extension: str) -> list[str]:
+    """Return what nova-compute reads unasked, then what nova-manage adds."""
+    paths: list[str] = cfg.find_config_files('nova', 'nova-compute', extension)
+    return paths + [
+        path
+        for path in cfg.find_config_files('nova', 'nova-manage', extension)
+        # Nova's own user need not be able to read the administrator's file.
+        if path not in paths and os.access(path, os.R_OK)
+    ]
+
+
+class Config(cfg.ConfigOpts):
+    """A configuration in which any option of Nova's is a ``$variable``.
+
+    Importing Nova's options takes longer than most commands do, so each is
+    registered only when a value refers to it.
+    """
+
+    class StrSubWrapper(cfg.ConfigOpts.StrSubWrapper):
+        def __getitem__(self, key: str) -> Any:
+            with self.conf.resolving(key, self.group):
+                return super().__getitem__(key)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._resolving: set[tuple[str | None, str]] = set()
+        self._undeclared: set[tuple[str | None, str]] = set()
+
+    @contextlib.contextmanager
+    def resolving(self, key: str, used_in: Any) -> Iterator[None]:
+        section, name = self._define(key, getattr(used_in, 'name', used_in))
+        if (section, name) in self._resolving:
+            raise ValueError(f'${key} refers to itself; write the value out')
+        self._resolving.add((section, name))
+        try:
+            options = self[section] if section else self
+            if (section, name) in self._undeclared and options[name] is None:
+                raise ValueError(
+                    f'${key} is not set; set it, or write a "$" as "$$"'
+                )
+            yield
+        finally:
+            self._resolving.remove((section, name))
+
+    def _define(self, key: str, used_in: str | None) -> tuple[str | None, str]:
+        """Register the option that a variable means, and say which it is."""
+        named, _, name = key.rpartition('.')
+        sections = [named] if named else [used_in, None]
+        for section in sections:
+            if self._has(section, name):
+                return section, name
+            if option := _novas_options().get((section, name)):
+                self.register_opt(option, section)
+                return section, name
+        # It may belong to one of Nova's libraries, or Nova is not here.
+        self.register_opt(cfg.StrOpt(name), section)
+        self._undeclared.add((section, name))
+        return section, name
+
+    def _has(self, section: str | None, name: str) -> bool:
+        if section is None:
+            return name in self
+        return section in self and name in self[section]
+
+
+@functools.cache
+def _novas_options() -> dict[tuple[str | None, str], cfg.Opt]:
+    try:
+        from nova.conf import opts
+
+        listed = opts.list_opts()
+    except Exception as error:
+        # "doctor" must get far enough to report a Nova that is broken.
+        LOG.debug("Cannot import Nova's options: %r", error)
+        listed = [('DEFAULT', _usual_options())]
+    found = {}
+    for group, options in listed:
+        name = getattr(group, 'name', group)
+        section = None if name == 'DEFAULT' else name
+        found.update({(section, option.dest): option for option in options})
+    return found
+
+
+def _usual_options() -> list[cfg.Opt]:
+    from oslo_utils import netutils
+
+    defaults = {
+        'host': socket.gethostname(),
+        'instances_path': '$state_path/instances',
+        'my_block_storage_ip': '$my_ip',
+        'my_ip': netutils.get_my_ipv4(),
+        'my_shared_fs_storage_ip': '$my_ip',
+        'state_path': _USUAL_STATE_PATH,
+    }
+    return [cfg.StrOpt(name, default=text) for name, text in defaults.items()]
+
+
+def compute_driver(config: cfg.ConfigOpts) -> str | None:
+    return _get(config, cfg.StrOpt('compute_driver')) or None
+
 
 def instances_path(config: cfg.ConfigOpts) -> str:
-    # Nova's own default is inside its package, where no deployment has it.
-    _get(config, cfg.StrOpt('state_path', default='/var/lib/nova'))
     option = cfg.StrOpt('instances_path', default='$state_path/instances')
-    return str(_get(config, option))
+    path = str(_get(config, option))
+    # Nova's own default is inside its package, where few deployments have it.
+    names = ('instances_path', 'state_path', 'pybasedir')
+    sources = [config.get_location(name) for name in names if name in config]
+    is_default = all(
+        source and source.location == cfg.Locations.opt_default
+        for source in sources
+    )
+    if is_default and not os.path.isdir(path):
+        return f'{_USUAL_STATE_PATH}/instances'
+    return path
 
 
 def encrypts(config: cfg.ConfigOpts) -> bool:

@@ -1,9 +1,11 @@
+from importlib import metadata
 import pathlib
 import subprocess
 import sys
 
 import pytest
 
+from nova_serials.cmd import main
 from nova_serials.cmd import terminal
 
 URL = 'mysql+pymysql://nova:SEC@RET@db/nova'
@@ -60,6 +62,49 @@ def test_a_mistyped_audit_is_not_taken_for_a_finding():
 
 def test_no_arguments_list_the_commands():
     assert 'db migrate' in run().stdout
+
+
+@pytest.mark.parametrize(
+    'entry',
+    metadata.entry_points(group='nova_serials.commands'),
+    ids=lambda entry: entry.name,
+)
+def test_every_command_and_argument_has_help(entry):
+    parser = entry.load()(main.App(), None).get_parser(entry.name)
+    assert parser.description
+    assert [action.dest for action in parser._actions if not action.help] == []
+    text = parser.format_help()
+    assert ('--config-dir DIR' in text) == (entry.name != 'flavor_specs')
+
+
+def test_the_first_help_says_how_to_go_on():
+    words = ' '.join(run('--help').stdout.split())
+    assert 'COMMAND --help' in words
+    assert '--config-dir' in words
+
+
+def test_help_may_be_added_to_a_whole_command_line():
+    result = run('--config-dir=d', 'volume', 'create', 'v', '--size=1G', '-h')
+    assert result.stdout.startswith('usage: nova-serials volume create')
+
+
+@pytest.mark.parametrize('name', ['compute', 'manage'])
+def test_a_wrapper_says_what_it_is_even_without_nova(name):
+    code = (
+        "import sys; sys.modules['nova'] = None\n"
+        f'from nova_serials.cmd import {name}; {name}.main()'
+    )
+    result = subprocess.run(
+        [sys.executable, '-c', code, '--help'], capture_output=True, text=True
+    )
+    assert f'arguments of nova-{name}' in ' '.join(result.stdout.split())
+    assert 'Traceback' not in result.stderr
+
+
+def test_a_mistake_in_a_volume_command_is_one_line():
+    result = run('volume', 'create', 'v', '--size=1G', '--group=g', URL)
+    assert (result.returncode, result.stderr.count('\n')) == (2, 1)
+    assert 'RET' not in result.stderr
 
 
 def test_text_stays_text():
