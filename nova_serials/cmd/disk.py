@@ -37,6 +37,10 @@ _CANNOT_AUDIT = 3
 
 _CHANGE_COLUMNS = ('instance', 'disk', 'action', 'serial')
 _THIS_HOST = '[libvirt] connection_uri, or qemu:///system'
+_NO_HOST = 'use only the database'
+_INSTANCE = (
+    'the uuid of a server, as "openstack server list" shows it; not its name'
+)
 
 
 class _DiskCommand(base.Lister):
@@ -51,26 +55,35 @@ class _DiskCommand(base.Lister):
 
 
 class List(_DiskCommand):
-    """Show an instance's disks, and how its guest can name them."""
+    """Show an instance's disks, and how its guest can name them.
+
+    Each row has a disk's tag, serial and bus, and its /dev/disk/by-id path in
+    a Linux guest. The state is "recorded" (the guest has the serial, or gets
+    it at its next hard reboot), "unrecorded" (the driver has not started the
+    guest yet), "held" (hidden until "disk adopt") or "volume". Reads Nova's
+    databases, and changes nothing.
+    """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument('instance', metavar='INSTANCE', help='its uuid')
-        _add_libvirt_argument(parser, 'the database alone')
+        parser.add_argument('instance', metavar='INSTANCE', help=_INSTANCE)
+        _add_libvirt_argument(parser, _NO_HOST)
         _add_policy_argument(parser)
 
     def take_action(self, args: argparse.Namespace) -> _Table:
         instance = _locate(args).instance
+        guests = _guests_if_asked(args, [instance.uuid])
         outlook = forecast.make(
             instance,
             records.load(instance.system_metadata),
-            _domain(instance, _guests_if_asked(args, [instance.uuid])),
+            _domain(instance, guests),
             _policy(args),
+            guests[instance.uuid].qemu_version if guests else 0,
         )
         disks = [*outlook.local_disks.values(), *forecast.volumes(instance)]
         columns = ('disk', 'tag', 'serial', 'bus', 'by_id', 'state')
         return (*columns, 'group', 'device'), [
             (
-                *(d.name, d.tag, d.serial, d.bus, d.by_id_path, d.state),
+                *(d.name, d.tag, d.given_serial, d.bus, d.by_id_path, d.state),
                 *_group_and_device(args, instance, d.name),
             )
             for d in disks
@@ -79,19 +92,26 @@ class List(_DiskCommand):
 
 
 class Find(_DiskCommand):
-    """Name the cell, instance, host and disk that a serial belongs to."""
+    """Name the cell, instance, host and disk that a serial belongs to.
+
+    Finds local disks and volumes in Nova's databases, and changes nothing.
+    Exits with 1 if no disk has the serial. Example: nova-serials disk find
+    virtio-5b0e3c1d-96a4-4f6e-8
+    """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             'text',
             metavar='TEXT',
-            help='a serial, its first 20 characters, or a /dev/disk/by-id '
-            'path, in any letter case',
+            help='a serial, its first 20 characters, a /dev/disk/by-id path, '
+            "or a line of the guest's log that names one, in any letter "
+            'case; put a line in single quotes',
         )
         parser.add_argument(
             '--exhaustive',
             action='store_true',
-            help='read every record even if a mapping has the serial',
+            help='go on after the first match, to find every instance that '
+            'has this serial; slow in a large cloud',
         )
         _add_policy_argument(parser)
 
@@ -114,17 +134,22 @@ class Find(_DiskCommand):
         ), [
             (
                 *(place.cell.name, place.instance.uuid, place.instance.host),
-                *(disk.name, disk.tag, disk.serial, disk.state),
+                *(disk.name, disk.tag, disk.given_serial, disk.state),
             )
             for place, disk in found
         ]
 
 
 class Audit(_DiskCommand):
-    """Compare a host's domains with the database. Changes nothing.
+    """Check the serials of a compute host's guests against the database.
 
-    Exits with 0 if no serial is due to change, 1 if one is pending, 2 if one
-    is mismatched, and 3 if the audit could not be done.
+    Run it on the compute host, with --connection if its nova.conf names no
+    database. It changes nothing. Each disk is "ok", "held" (no serial until
+    "disk adopt"), "pending" (its serial changes at the next hard reboot) or
+    "mismatched" (see "disk repair"). It also warns of USB disks that QEMU 9.1
+    and later refuse, so run it before you upgrade QEMU. Exits with 0 if no
+    serial is due to change, 1 if one is pending, 2 if one is mismatched, and 3
+    if the audit could not be done.
     """
 
     usage_exit_code = _CANNOT_AUDIT
@@ -160,13 +185,20 @@ class Audit(_DiskCommand):
 
 
 class Adopt(_DiskCommand):
-    """Let held-back disks take their serials at the next hard reboot."""
+    """Let held-back disks take their serials at the next hard reboot.
+
+    An instance that is older than the driver may have disks that show no
+    serial yet; "disk audit" calls them "held". Adopting changes their
+    /dev/disk/by-id paths, so check first that the guest does not use the old
+    ones. It writes to the database, reboots nothing, and cannot be undone.
+    Exits with 1 if an instance was refused; the others are still adopted.
+    """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
-            'instances', metavar='INSTANCE', nargs='+', help='its uuid'
+            'instances', metavar='INSTANCE', nargs='+', help=_INSTANCE
         )
-        _add_libvirt_argument(parser, 'the database alone')
+        _add_libvirt_argument(parser, _NO_HOST)
         _add_dry_run_argument(parser)
 
     def take_action(self, args: argparse.Namespace) -> _Table:
@@ -195,16 +227,23 @@ class Adopt(_DiskCommand):
 
 
 class Repair(_DiskCommand):
-    """Rewrite an instance's record of serials from its domain."""
+    """Rewrite an instance's record of serials from what its guest has.
+
+    Use it when a fault says that the record is damaged, or "disk audit" says
+    "mismatched". Run it on the instance's compute host, with --connection if
+    its nova.conf names no database. It reads the libvirt domain and writes to
+    the database, and does not touch the guest.
+    """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument('instance', metavar='INSTANCE', help='its uuid')
+        parser.add_argument('instance', metavar='INSTANCE', help=_INSTANCE)
         _add_libvirt_argument(parser, _THIS_HOST)
         parser.add_argument(
             '--no-domain',
             action='store_true',
-            help='for an instance that is shelved, or whose host is dead: '
-            'keep the sound entries and derive the others',
+            help='do not ask libvirt, because the instance is shelved or its '
+            'host is dead; keep the readable entries and make the others '
+            'again',
         )
         _add_policy_argument(parser)
         _add_dry_run_argument(parser)
@@ -235,7 +274,8 @@ def _add_libvirt_argument(
     parser.add_argument(
         '--libvirt-uri',
         metavar='URI',
-        help=f'where to read domains (default: {default})',
+        help="the compute host's libvirt, such as qemu+ssh://HOST/system; it "
+        f'is only read (default: {default})',
     )
 
 
@@ -243,14 +283,18 @@ def _add_policy_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--existing-instances',
         choices=('safe', 'all', 'none'),
-        help="the compute host's [serials] existing_instances (default: as "
-        'in the configuration)',
+        help='which disks of an instance that is older than the driver gain '
+        'a serial: only virtio disks (safe), all or none. Give the compute '
+        "host's [serials] existing_instances (default: as in the "
+        'configuration, or safe)',
     )
 
 
 def _add_dry_run_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        '--dry-run', action='store_true', help='show the changes only'
+        '--dry-run',
+        action='store_true',
+        help='show the changes, and do not make them',
     )
 
 

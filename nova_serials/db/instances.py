@@ -46,7 +46,7 @@ class Instance:
 
 
 def load(
-    connection: sa.Connection, uuids: Collection[str], key_prefix: str
+    connection: sa.Connection, uuids: Collection[str], *key_prefixes: str
 ) -> dict[str, Instance]:
     """Return those of the instances that live in this cell, by uuid."""
     rows = connection.execute(
@@ -62,7 +62,9 @@ def load(
     for mapping in _live_rows(connection, _MAPPINGS, found):
         mappings[mapping.instance_uuid].append(mapping)
     metadata: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    keys = _has_prefix(key_prefix) | (_METADATA.c.key == _IMAGE_BUS)
+    keys = sa.or_(
+        _METADATA.c.key == _IMAGE_BUS, *map(_has_prefix, key_prefixes)
+    )
     for item in _live_rows(connection, _METADATA, found, keys):
         metadata[item.instance_uuid][item.key] = item.value or ''
     return {
@@ -118,9 +120,9 @@ def replace_metadata(
     key_prefix: str,
     items: Mapping[str, str],
 ) -> None:
-    """Make ``items`` the instance's only metadata under a prefix."""
+    """Make an instance's metadata under a prefix what ``items`` has there."""
     now = timeutils.utcnow()
-    left = dict(items)
+    left = {key: items[key] for key in items if key.startswith(key_prefix)}
     rows = _live_rows(connection, _METADATA, [uuid], _has_prefix(key_prefix))
     for row in rows:
         # LIKE ignores letter case on MySQL and SQLite.

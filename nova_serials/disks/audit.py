@@ -15,12 +15,22 @@ from nova_serials.identity import domain as domains
 from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import serial as serials
+from nova_serials.identity import usb
 
 LOG = logging.getLogger(__name__)
 
 Status = Literal['ok', 'pending', 'held', 'mismatched']
 
 _REPAIR = '"nova-serials disk repair" keeps what the guest has.'
+_WHOLE_ON_USB = (
+    'Warning: on QEMU 9.1 or later, this USB disk starts with only the first '
+    '20 characters of its serial. The guest cannot live-migrate to such a '
+    'QEMU, or resume on it.'
+)
+_VOLUME_ON_USB = (
+    'Warning: QEMU 9.1 and later do not start a guest with a volume on USB. '
+    'Move the volume to another bus.'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,24 +62,48 @@ def run(
         elif guest.is_left_behind(located[uuid].instance):
             LOG.info('Instance %s has moved away: skipping its domain.', uuid)
         else:
-            findings += compare(
-                located[uuid].instance, guest.domain, existing_instances
-            )
-    return findings
+            instance = located[uuid].instance
+            findings += compare(instance, guest, existing_instances)
+    if at_risk := {f.instance for f in findings if _is_at_risk(f)}:
+        LOG.warning(
+            'QEMU 9.1 and later refuse the USB serials of these instances; '
+            'see "detail": %s',
+            ', '.join(sorted(at_risk)),
+        )
+    return [_warned(f) if _is_at_risk(f) else f for f in findings]
+
+
+def _is_at_risk(finding: Finding) -> bool:
+    """Tell a USB disk that has, or is due to get, a serial of 36."""
+    due = dataclasses.replace(finding.disk, serial=finding.verdict.next_serial)
+    return finding.disk.name != names.RESCUE and (
+        usb.is_whole(finding.disk) or usb.is_whole(due)
+    )
+
+
+def _warned(finding: Finding) -> Finding:
+    """Add to the detail only: programs act on the status."""
+    verdict = finding.verdict
+    warning = _WHOLE_ON_USB if finding.disk.name else _VOLUME_ON_USB
+    detail = f'{verdict.detail} {warning}' if verdict.detail else warning
+    return dataclasses.replace(
+        finding, verdict=dataclasses.replace(verdict, detail=detail)
+    )
 
 
 def compare(
     instance: instances.Instance,
-    domain: domains.Domain,
+    guest: hypervisor.Guest,
     existing_instances: str,
 ) -> list[Finding]:
+    domain = guest.domain
     attached = forecast.volumes(instance)
     findings = [
         Finding(instance.uuid, disk, _judge_volume(disk, attached))
         for disk in _volumes(domain)
     ]
     try:
-        local = list(_local(instance, domain, existing_instances))
+        local = list(_local(instance, guest, existing_instances))
     except exceptions.Error as error:
         # The driver would refuse to reboot it, local disks or none.
         broken = Verdict('mismatched', detail=str(error))
@@ -99,28 +133,47 @@ def _orphan(domain: domains.Domain) -> list[Finding]:
 
 def _local(
     instance: instances.Instance,
-    domain: domains.Domain,
+    guest: hypervisor.Guest,
     existing_instances: str,
 ) -> Iterator[Finding]:
+    domain = guest.domain
     stored = records.load(instance.system_metadata)
-    outlook = forecast.make(instance, stored, domain, existing_instances)
+    outlook = forecast.make(
+        instance, stored, domain, existing_instances, guest.qemu_version
+    )
     for name, disk in domain.local_disks.items():
-        verdict = _judge_local(disk, outlook.local_disks.get(name))
-        if disk.serial and verdict.status == 'ok' and name not in stored:
+        next_ = outlook.local_disks.get(name)
+        verdict = _judge_local(disk, next_, domain.is_rescue)
+        lost = name not in stored or (
+            usb.is_short(disk)
+            and not (stored[name].short_on_usb or domain.is_rescue)
+        )
+        if disk.serial and verdict.status == 'ok' and lost:
             # An evacuation has no domain to recover the record from.
             blind = forecast.make(instance, stored, None, existing_instances)
             verdict = _judge_lost(disk, blind.local_disks.get(name))
         yield Finding(instance.uuid, disk, verdict)
 
 
-def _judge_local(disk: domains.Disk, next_: forecast.Disk | None) -> Verdict:
+def _judge_local(
+    disk: domains.Disk, next_: forecast.Disk | None, in_rescue: bool
+) -> Verdict:
     if next_ is None:
         return Verdict('mismatched', detail='The database has no such disk.')
-    serial = None if next_.state == 'held' else next_.serial
+    serial = None if next_.state == 'held' else next_.given_serial
     if disk.serial:
         if disk.serial == serial:
             return Verdict('ok', serial)
-        if disk.serial != serials.canonical(disk.serial):
+        whole = next_.serial if serial else None
+        if whole and disk.serial in (whole, serials.short(whole)):
+            # A rescue has a disk of its own, and may move the root's bus.
+            if in_rescue and (disk.name == names.RESCUE or not next_.is_short):
+                return Verdict('ok', serial)
+            if usb.is_whole(disk):
+                return Verdict('pending', serial, 'Its serial is shortened.')
+        if not usb.is_short(disk) and (
+            disk.serial != serials.canonical(disk.serial)
+        ):
             detail = 'Its serial is not from nova-serials, and will be lost.'
         else:
             detail = f'The record has another serial. {_REPAIR}'
@@ -137,7 +190,11 @@ def _judge_local(disk: domains.Disk, next_: forecast.Disk | None) -> Verdict:
 
 
 def _judge_lost(disk: domains.Disk, derived: forecast.Disk | None) -> Verdict:
-    if derived and derived.serial == disk.serial and derived.state != 'held':
+    if (
+        derived
+        and derived.given_serial == disk.serial
+        and derived.state != 'held'
+    ):
         return Verdict('ok', disk.serial, 'The record is yet to be restored.')
     detail = f'The record is lost: only the domain has this serial. {_REPAIR}'
     return Verdict('mismatched', disk.serial, detail)

@@ -29,6 +29,9 @@ _SERIAL = re.compile(
     r'(?<![0-9a-f])[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-'
     r'(?:[0-9a-f]{4}-[0-9a-f]{1,12}|[0-9a-f]{1,4})(?![0-9a-f])'
 )
+# systemd writes a hyphen in a unit's name as \x2d. Each JSON log or quoted
+# string on the way doubles the backslash, and a shell may drop it.
+_SYSTEMD_ESCAPE = re.compile(r'\\+x([0-9a-f]{2})|x(2d)')
 
 _Search = Callable[[sa.Connection], Collection[str]]
 
@@ -112,7 +115,7 @@ class Directory:
 def load(
     connection: sa.Connection, uuids: Collection[str]
 ) -> dict[str, instances.Instance]:
-    return instances.load(connection, uuids, records.KEY_PREFIX)
+    return instances.load(connection, uuids, *records.KEY_PREFIXES)
 
 
 def not_found(uuid: str) -> exceptions.Error:
@@ -139,7 +142,10 @@ def serial_in(text: str) -> str:
             f'The text is over {MAX_TEXT_LENGTH} characters. Give one serial '
             'or one path.'
         )
-    text = serials.canonical(text.strip()) or text.lower()
+    text = _SYSTEMD_ESCAPE.sub(
+        lambda match: chr(int(match[1] or match[2], 16)), text.lower()
+    )
+    text = serials.canonical(text.strip()) or text
     found: list[str] = sorted(_SERIAL.findall(text), key=len)
     if not found:
         raise exceptions.Error(

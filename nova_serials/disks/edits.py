@@ -13,6 +13,7 @@ from nova_serials.disks import forecast
 from nova_serials.identity import domain as domains
 from nova_serials.identity import record as records
 from nova_serials.identity import serial as serials
+from nova_serials.identity import usb
 from nova_serials.objects import disk_mapping
 
 # Gives the record to store, or None to leave the instance alone.
@@ -68,23 +69,51 @@ def plan_repair(
 ) -> forecast.Forecast | None:
     """Plan a record that agrees with the domain, keeping all that is sound."""
     values = records.stored_values(instance.system_metadata)
-    salvaged = _salvage(forecast.sound_entries(values), domain)
+    salvaged = _salvage(instance, domain)
     if not values and not salvaged:
         # The driver has never seen it, and has yet to choose.
         return None
-    domain = dataclasses.replace(domain, mirror={})
-    return forecast.make(instance, salvaged, domain, existing_instances)
+    short = records.short_on_usb(instance.system_metadata)
+    short |= domain.short_on_usb
+    bare = dataclasses.replace(domain, mirror={}, short_on_usb=frozenset())
+    remade = forecast.make(instance, salvaged, bare, existing_instances).record
+    # A disk whose entry was damaged is not new, and keeps its length on USB.
+    for name in (values.keys() - salvaged) & remade.keys():
+        remade[name] = dataclasses.replace(remade[name], short_on_usb=False)
+    remade = usb.as_in_domain(usb.shorten(remade, short), domain)
+    return forecast.make(instance, remade, bare, existing_instances)
 
 
-def _salvage(stored: records.Record, domain: domains.Domain) -> records.Record:
-    """Trust what the guest sees, then the domain's copy, then the database."""
-    mirror = forecast.sound_entries(domain.mirror)
-    seen = {
-        name: records.Entry(disk.serial)
-        for name, disk in domain.local_disks.items()
-        if disk.serial and disk.serial == serials.canonical(disk.serial)
-    }
+def _stored(instance: instances.Instance) -> records.Record:
+    return forecast.sound_entries(
+        records.stored_values(instance.system_metadata),
+        records.short_on_usb(instance.system_metadata),
+    )
+
+
+def _seen(domain: domains.Domain, known: list[str]) -> records.Record:
+    """Read the guest's serials. A short one is completed from ``known``."""
+    seen = {}
+    for name, disk in domain.local_disks.items():
+        if disk.serial and usb.is_short(disk):
+            fitting = (s for s in known if serials.short(s) == disk.serial)
+            made_up = serials.lengthen(disk.serial, domain.uuid, name)
+            seen[name] = records.Entry(next(fitting, made_up))
+        elif disk.serial and disk.serial == serials.canonical(disk.serial):
+            seen[name] = records.Entry(disk.serial)
     records.check_distinct(seen)
+    return seen
+
+
+def _salvage(
+    instance: instances.Instance, domain: domains.Domain
+) -> records.Record:
+    """Trust what the guest sees, then the domain's copy, then the database."""
+    stored = _stored(instance)
+    mirror = forecast.sound_entries(domain.mirror, domain.short_on_usb)
+    known = [entry.serial for entry in (*mirror.values(), *stored.values())]
+    known += [bdm.uuid for bdm in forecast.local_bdms(instance) if bdm.uuid]
+    seen = _seen(domain, known)
     salvaged: records.Record = {}
     taken = set()
     for name, entry in (*seen.items(), *mirror.items(), *stored.items()):
@@ -106,7 +135,7 @@ def changes(
     if outlook is None:
         return []
     values = records.stored_values(instance.system_metadata)
-    before = forecast.sound_entries(values)
+    before = _stored(instance)
     found = [
         Change(name, 'remove')
         for name in sorted(values.keys() - outlook.record)
@@ -116,11 +145,11 @@ def changes(
         if entry == before.get(name):
             continue
         if entry.held:
-            found.append(Change(name, 'hold', disk.serial))
+            found.append(Change(name, 'hold', disk.given_serial))
         elif disk.state == 'held':
-            found.append(Change(name, 'adopt', disk.serial))
+            found.append(Change(name, 'adopt', disk.given_serial))
         else:
-            found.append(Change(name, 'record', disk.serial))
+            found.append(Change(name, 'record', disk.given_serial))
     return found
 
 
@@ -143,9 +172,8 @@ def apply(
         outlook = planner(_idle(instance))
         if outlook is not None:
             items = records.dump(outlook.record)
-            instances.replace_metadata(
-                connection, uuid, records.KEY_PREFIX, items
-            )
+            for prefix in records.KEY_PREFIXES:
+                instances.replace_metadata(connection, uuid, prefix, items)
         return changes(instance, outlook)
 
     return cell.write(store)

@@ -4,6 +4,7 @@ This feeds rows of the database to the rules that the driver feeds with Nova's
 objects.
 """
 
+from collections.abc import Collection
 from collections.abc import Mapping
 import contextlib
 import dataclasses
@@ -16,6 +17,7 @@ from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial as serials
+from nova_serials.identity import usb
 
 State = Literal[
     'recorded', 'unrecorded', 'held', 'absent', 'damaged', 'volume'
@@ -35,14 +37,23 @@ class Disk:
     tag: str | None = None
     # udev names a CD-ROM or a passed-through LUN in other ways.
     is_hard_disk: bool = True
+    # It is on USB, and is given only the first 20 characters.
+    is_short: bool = False
+
+    @property
+    def given_serial(self) -> str | None:
+        """The serial as the domain and the device metadata have it."""
+        if self.serial and self.is_short:
+            return serials.short(self.serial)
+        return self.serial
 
     @property
     def by_id_path(self) -> str | None:
-        if not (self.serial and self.bus and self.is_hard_disk):
+        if not (self.given_serial and self.bus and self.is_hard_disk):
             return None
         if self.state in ('held', 'absent'):
             return None
-        return serials.by_id_path(self.serial, self.bus)
+        return serials.by_id_path(self.given_serial, self.bus)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +68,7 @@ def make(
     stored: records.Record,
     domain: domains.Domain | None,
     existing_instances: str,
+    qemu_version: int = 0,
 ) -> Forecast:
     """:raises exceptions.Error: where the driver would fail the reboot."""
     known = rules.recover(stored, domain)
@@ -75,6 +87,10 @@ def make(
         [disk.serial for disk in volumes(instance) if disk.serial],
         held if instance.launched else (),
     )
+    on_usb = {name for name in buses if buses[name] == 'usb'} - {names.RESCUE}
+    if not usb.refuses_whole_serials(qemu_version):
+        on_usb = usb.never_shown_whole(on_usb, known, domain)
+    record = usb.shorten(record, on_usb)
 
     def describe(name: str) -> Disk:
         entry, row = record[name], rows.get(name)
@@ -89,6 +105,8 @@ def make(
             buses[name],
             (row.tag if row else None) or entry.tag,
             _is_hard_disk(row),
+            buses[name] == 'usb'
+            and (entry.short_on_usb or name == names.RESCUE),
         )
 
     return Forecast(record, {name: describe(name) for name in sorted(record)})
@@ -123,7 +141,9 @@ def local_bdms(instance: instances.Instance) -> list[rules.Bdm]:
     ]
 
 
-def sound_entries(values: Mapping[str, str]) -> records.Record:
+def sound_entries(
+    values: Mapping[str, str], short_on_usb: Collection[str]
+) -> records.Record:
     """Read what can be read of a record. Two entries may share a serial.
 
     :raises records.NewerRecord: since that is no damage.
@@ -132,7 +152,7 @@ def sound_entries(values: Mapping[str, str]) -> records.Record:
     for name, value in values.items():
         with contextlib.suppress(records.DamagedRecord):
             sound |= records.parse({name: value})
-    return sound
+    return usb.shorten(sound, short_on_usb)
 
 
 def _kind(row: Any) -> rules.Kind | None:

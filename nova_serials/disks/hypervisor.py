@@ -17,6 +17,8 @@ class Guest:
     running: bool
     # The host's name for itself, which Nova calls the node.
     node: str
+    # Of the QEMU that would start it now, as libvirt numbers versions.
+    qemu_version: int = 0
 
     def is_left_behind(self, instance: instances.Instance) -> bool:
         """Tell a domain that a move or an evacuation has not cleaned up."""
@@ -53,6 +55,7 @@ def _guests(
     libvirt: Any, connection: Any, uuids: Collection[str] | None
 ) -> dict[str, Guest]:
     node = connection.getHostname()
+    version = connection.getVersion()
     guests = {}
     for handle in connection.listAllDomains():
         if uuids is not None and handle.UUIDString() not in uuids:
@@ -64,5 +67,6 @@ def _guests(
             if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
                 raise
         else:
-            guests[domain.uuid] = Guest(domain, handle.ID() >= 0, node)
+            running = handle.ID() >= 0
+            guests[domain.uuid] = Guest(domain, running, node, version)
     return guests

@@ -10,6 +10,8 @@ from nova_serials.identity import names
 MIRROR_NAMESPACE = 'urn:nova-serials:record'
 MIRROR_TAG = f'{{{MIRROR_NAMESPACE}}}record'
 MIRROR_ENTRY_TAG = f'{{{MIRROR_NAMESPACE}}}disk'
+# On the entry of a disk that is short on USB. Older releases ignore it.
+MIRROR_USB_ATTRIBUTE = 'usb-length'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Domain:
     disks: tuple[Disk, ...]
     # Each disk's text in the copy of the record, unchecked.
     mirror: Mapping[str, str]
+    # The disks that the copy says are short on USB.
+    short_on_usb: frozenset[str] = frozenset()
+
+    @property
+    def is_rescue(self) -> bool:
+        return any(disk.name == names.RESCUE for disk in self.disks)
 
     @property
     def local_disks(self) -> dict[str, Disk]:
@@ -42,15 +50,19 @@ class Domain:
 def parse(xml: str) -> Domain:
     root = ElementTree.fromstring(xml)
     uuid = root.findtext('uuid', '')
+    entries = root.findall(f'metadata/{MIRROR_TAG}/{MIRROR_ENTRY_TAG}')
     return Domain(
         uuid,
         tuple(_disk(uuid, disk) for disk in root.iterfind('devices/disk')),
         {
             entry.get('name', ''): urllib.parse.unquote(entry.get('entry', ''))
-            for entry in root.iterfind(
-                f'metadata/{MIRROR_TAG}/{MIRROR_ENTRY_TAG}'
-            )
+            for entry in entries
         },
+        frozenset(
+            entry.get('name', '')
+            for entry in entries
+            if entry.get(MIRROR_USB_ATTRIBUTE)
+        ),
     )
 
 

@@ -3,6 +3,11 @@
 It is stored in the instance's ``system_metadata``, one key for each disk::
 
     nova_serials:disk.eph0 = v=1;serial=<uuid>;bdm=<uuid or ->;state=shown
+
+A USB disk that shows only 20 characters has a second key. It is outside the
+prefix of the first, under which older releases refuse all they do not know::
+
+    nova_serials_usb:disk.eph0 = v=1;length=20
 """
 
 from collections.abc import Mapping
@@ -17,10 +22,13 @@ VERSION = 1
 
 # A snapshot brings the keys back as image_<key>, which this does not match.
 KEY_PREFIX = 'nova_serials:'
+USB_KEY_PREFIX = 'nova_serials_usb:'
+KEY_PREFIXES = (KEY_PREFIX, USB_KEY_PREFIX)
 
 # What is left of the 255 characters of a value.
 MAX_TAG_LENGTH = 150
 
+_SHORT_ON_USB = f'v={VERSION};length={serial.SHORT_LENGTH}'
 _VERSION = re.compile(r'v=([0-9]{1,9})(?:;|$)')
 _VALUE = re.compile(
     rf'v={VERSION};serial=({serial.PATTERN});bdm=(?:({serial.PATTERN})|-)'
@@ -37,10 +45,14 @@ class Entry:
     held: bool = False
     # Only for swap, whose mapping a resize deletes along with its tag.
     tag: str | None = None
+    short_on_usb: bool = False
 
-    @property
-    def shown_serial(self) -> str | None:
-        return None if self.held else self.serial
+    def shown_on(self, bus: str | None) -> str | None:
+        """Return what goes into the domain's ``<serial>``."""
+        if self.held:
+            return None
+        short = self.short_on_usb and bus == 'usb'
+        return serial.short(self.serial) if short else self.serial
 
 
 Record = dict[str, Entry]
@@ -69,16 +81,22 @@ class NewerRecord(RecordError):
 
 def stored_values(system_metadata: Mapping[str, str]) -> dict[str, str]:
     """Return each disk's stored text, unchecked."""
-    return {
-        key[len(KEY_PREFIX) :]: value
-        for key, value in system_metadata.items()
-        if key.startswith(KEY_PREFIX)
-    }
+    return _under(KEY_PREFIX, system_metadata)
+
+
+def short_on_usb(system_metadata: Mapping[str, str]) -> set[str]:
+    """Name the disks that have the second key, whatever its value."""
+    return set(_under(USB_KEY_PREFIX, system_metadata))
 
 
 def load(system_metadata: Mapping[str, str]) -> Record:
     """Read the record, which is empty if the instance has none."""
-    return parse(stored_values(system_metadata))
+    marks = _under(USB_KEY_PREFIX, system_metadata)
+    _refuse_newer(marks)
+    record = parse(stored_values(system_metadata))
+    for name in marks.keys() & record:
+        record[name] = dataclasses.replace(record[name], short_on_usb=True)
+    return record
 
 
 def dump(record: Record) -> dict[str, str]:
@@ -86,6 +104,10 @@ def dump(record: Record) -> dict[str, str]:
     return {
         KEY_PREFIX + name: format_entry(entry)
         for name, entry in record.items()
+    } | {
+        USB_KEY_PREFIX + name: _SHORT_ON_USB
+        for name, entry in record.items()
+        if entry.short_on_usb
     }
 
 
@@ -110,6 +132,11 @@ def format_entry(entry: Entry) -> str:
     )
 
 
+def says_held(value: str) -> bool:
+    match = _VALUE.fullmatch(value)
+    return match is not None and match[3] == 'held'
+
+
 def check_distinct(record: Record) -> None:
     owners: dict[str, str] = {}
     for name, entry in record.items():
@@ -123,6 +150,14 @@ def adopt(record: Record) -> Record:
     return {
         name: dataclasses.replace(entry, held=False)
         for name, entry in record.items()
+    }
+
+
+def _under(prefix: str, items: Mapping[str, str]) -> dict[str, str]:
+    return {
+        key[len(prefix) :]: value
+        for key, value in items.items()
+        if key.startswith(prefix)
     }
 
 

@@ -1,6 +1,7 @@
 """The rules that decide each local disk's serial.
 
 They apply in this order: ``recover``, ``bind``, ``held_back``, ``complete``.
+Those for USB disks, in ``usb``, come last.
 """
 
 from collections.abc import Collection
@@ -17,6 +18,7 @@ from nova_serials.identity import domain as domains
 from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import serial
+from nova_serials.identity import usb
 
 Kind = Literal['root', 'ephemeral', 'swap']
 
@@ -55,14 +57,22 @@ def recover(
             if name not in record
         }
     )
+    short = set(domain.short_on_usb)
     for name, disk in domain.local_disks.items():
-        if not disk.serial or disk.serial != serial.canonical(disk.serial):
+        if disk.serial and usb.is_short(disk):
+            whole = serial.lengthen(disk.serial, domain.uuid, name)
+            # A rescue also shortens disks that are on USB only meanwhile.
+            if not domain.is_rescue:
+                short.add(name)
+        elif disk.serial and disk.serial == serial.canonical(disk.serial):
+            whole = disk.serial
+        else:
             continue
-        entry = recovered.setdefault(name, records.Entry(disk.serial))
-        if entry.held and entry.serial == disk.serial:
+        entry = recovered.setdefault(name, records.Entry(whole))
+        if entry.held and entry.serial.startswith(disk.serial):
             recovered[name] = dataclasses.replace(entry, held=False)
     records.check_distinct(recovered)
-    return recovered
+    return usb.shorten(recovered, short) if short else recovered
 
 
 def bind(

@@ -9,6 +9,7 @@ SHORT_LENGTH = 20
 PATTERN = '[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}'
 
 _CANONICAL = re.compile(PATTERN)
+_SHORT = re.compile('[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]')
 _BY_ID = {
     'virtio': 'virtio-{short}',
     'scsi': 'scsi-0QEMU_QEMU_HARDDISK_{whole}',
@@ -45,8 +46,14 @@ def short(serial: str) -> str:
     return serial[:SHORT_LENGTH].lower()
 
 
-def seen_by_guest(serial: str, bus: str) -> str:
-    return serial if bus in ('scsi', 'usb') else serial[:SHORT_LENGTH]
+def is_short(text: str | None) -> bool:
+    """Tell the first 20 characters of a canonical serial."""
+    return _SHORT.fullmatch(text or '') is not None
+
+
+def lengthen(start: str, instance_uuid: str, disk: str) -> str:
+    """Make up a serial for a disk of which only the start is known."""
+    return start + derived(instance_uuid, disk)[SHORT_LENGTH:]
 
 
 def by_id_path(serial: str, bus: str) -> str | None:

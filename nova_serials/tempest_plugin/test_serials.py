@@ -14,7 +14,7 @@ from nova_serials.tempest_plugin import probe
 CONF = config.CONF
 
 _SWAP_MIB = 16
-# Virtio, SATA and IDE show this many characters of a serial.
+# Virtio, SATA, IDE and USB show this many characters of a serial.
 _SHORT_LENGTH = 20
 # QEMU makes up serials such as QM00001, which must not pass for ours.
 _UUID_START = r'^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]'

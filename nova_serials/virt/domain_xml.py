@@ -1,5 +1,6 @@
 """Edits to a finished domain XML document."""
 
+from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Mapping
 import contextlib
@@ -14,7 +15,9 @@ from nova_serials.identity import record as records
 from nova_serials.identity import serial
 
 
-def with_mirror(xml: str, values: Mapping[str, str]) -> str:
+def with_mirror(
+    xml: str, values: Mapping[str, str], short_on_usb: Collection[str] = ()
+) -> str:
     """Return the XML with a copy of the record in its ``<metadata>``."""
     if not values:
         return xml
@@ -28,24 +31,28 @@ def with_mirror(xml: str, values: Mapping[str, str]) -> str:
         metadata, domain.MIRROR_TAG, nsmap={'serials': domain.MIRROR_NAMESPACE}
     )
     for name, value in sorted(values.items()):
-        etree.SubElement(
-            mirror,
-            domain.MIRROR_ENTRY_TAG,
-            domain.mirror_attributes(name, value),
-        )
+        attributes = domain.mirror_attributes(name, value)
+        if name in short_on_usb:
+            attributes[domain.MIRROR_USB_ATTRIBUTE] = str(serial.SHORT_LENGTH)
+        etree.SubElement(mirror, domain.MIRROR_ENTRY_TAG, attributes)
     return etree.tostring(root, encoding='unicode')
 
 
-def add_serials_to_file(path: str, record: records.Record) -> None:
-    """Give saved XML the recorded serials that its disks lack."""
+def update_serials_in_file(path: str, record: records.Record) -> None:
+    """Give saved XML the serials that it lacks, and shorten those on USB."""
     with open(path) as saved:
         root = etree.fromstring(saved.read())
     before = etree.tostring(root)
     for name, disk in _local_disks(root):
-        shown = record[name].shown_serial if name in record else None
-        buses = {target.get('bus') for target in disk.iterfind('target')}
-        if shown and buses <= serial.BUSES and disk.find('serial') is None:
+        bus = str(disk.xpath('string(target/@bus)'))
+        shown = record[name].shown_on(bus) if name in record else None
+        if not shown or bus not in serial.BUSES:
+            continue
+        element = disk.find('serial')
+        if element is None:
             etree.SubElement(disk, 'serial').text = shown
+        elif element.text == record[name].serial:
+            element.text = shown
     after = etree.tostring(root)
     if after != before:
         # The file is the only way back from a rescue: never leave it cut off.

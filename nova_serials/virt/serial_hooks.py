@@ -7,18 +7,23 @@ differ between releases. ``compat.check_hooks`` checks the rest.
 import os
 from typing import Any
 
+from nova import block_device
 from nova import exception
 from nova.compute import task_states
+from nova.virt.libvirt import config as libvirt_config
 from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import utils as libvirt_utils
 
 from nova_serials.identity import domain as domains
+from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import serial
+from nova_serials.identity import usb
 from nova_serials.virt import device_metadata
 from nova_serials.virt import domain_xml
 from nova_serials.virt import errors
 from nova_serials.virt import serials
+from nova_serials.virt import usb_disks
 
 # Nova powers the guest off for these before the driver hears of them, and
 # then replaces or removes the domain.
@@ -29,6 +34,9 @@ _TASKS_THAT_LOSE_THE_DOMAIN = (
     task_states.SHELVING_IMAGE_PENDING_UPLOAD,
     task_states.SHELVING_OFFLOADING,
 )
+
+# The key, in a disk's entry of Nova's disk mapping, of what has its serial.
+_HOLDER = 'serial_holder'
 
 
 class SerialHooks(libvirt_driver.LibvirtDriver):
@@ -140,6 +148,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        serials.revert(instance, _domain(self, instance))
         info = _prepare(self, instance, block_device_info)
         super().finish_revert_migration(
             context, instance, network_info, migration, info, *args, **kwargs
@@ -168,18 +177,20 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
     ) -> None:
         domain = _domain(self, instance)
         serials.restore(instance, domain)
+        with errors.as_rollback():
+            usb_disks.check_saved_memory(domain, self._host.get_version)
         super().resume(context, instance, *args, **kwargs)
         if domain is None:
             _refresh_metadata(self, context, instance)
 
     def unrescue(self, context: Any, instance: Any) -> None:
-        record = serials.restore(instance, _domain(self, instance))
-        # An older instance keeps the serials that it gained in the rescue.
-        domain_xml.add_serials_to_file(
+        serials.update_saved_xml(
+            instance,
             os.path.join(
                 libvirt_utils.get_instance_path(instance), 'unrescue.xml'
             ),
-            record,
+            _domain(self, instance),
+            self._host.get_version,
         )
         super().unrescue(context, instance)
         _refresh_metadata(self, context, instance)
@@ -211,6 +222,24 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         with errors.as_rollback():
             serials.secure(instance, _domain(self, instance))
         return super().migrate_disk_and_power_off(
+            context, instance, *args, **kwargs
+        )
+
+    def suspend(self, context: Any, instance: Any) -> None:
+        # Nova also suspends a guest for a snapshot that is not live.
+        with errors.as_rollback():
+            usb_disks.check_saved_memory(
+                _domain(self, instance), self._host.get_version
+            )
+        super().suspend(context, instance)
+
+    def check_can_live_migrate_destination(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if usb.refuses_whole_serials(self._host.get_version()):
+            info = serials.load_block_device_info(instance)
+            usb_disks.check_live_arrival(instance, info)
+        return super().check_can_live_migrate_destination(
             context, instance, *args, **kwargs
         )
 
@@ -270,10 +299,12 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> Any:
         mapping = disk_info['mapping']
-        shown = serials.for_guest(instance, block_device_info, mapping)
-        for name in shown.keys() & mapping.keys():
-            mapping[name]['serial'] = shown[name]
-        return super()._get_guest_storage_config(
+        holders = serials.for_guest(
+            instance, block_device_info, mapping, self._host.get_version
+        )
+        for name in filter(names.takes_serial, holders):
+            mapping[name][_HOLDER] = holders[name]
+        configs = super()._get_guest_storage_config(
             context,
             instance,
             image_meta,
@@ -283,6 +314,12 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
             *args,
             **kwargs,
         )
+        for disk in configs:
+            if isinstance(disk, libvirt_config.LibvirtConfigGuestDisk):
+                volume = holders.get(block_device.prepend_dev(disk.target_dev))
+                if volume is not None:
+                    disk.serial = volume.serial
+        return configs
 
     def _get_guest_disk_config(
         self,
@@ -295,8 +332,9 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         disk = super()._get_guest_disk_config(
             instance, name, disk_mapping, *args, **kwargs
         )
-        if disk.target_bus in serial.BUSES:
-            disk.serial = disk_mapping[name].get('serial')
+        holder = disk_mapping[name].get(_HOLDER)
+        if holder is not None and disk.target_bus in serial.BUSES:
+            disk.serial = holder.serial
         return disk
 
     def _create_guest(
@@ -304,7 +342,9 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
     ) -> Any:
         # Here and not where the XML is made, so that saved XML gets it too.
         xml = domain_xml.with_mirror(
-            xml, records.stored_values(instance.system_metadata)
+            xml,
+            records.stored_values(instance.system_metadata),
+            records.short_on_usb(instance.system_metadata),
         )
         return super()._create_guest(context, xml, instance, *args, **kwargs)
 
@@ -328,7 +368,9 @@ def _prepare(
     driver: SerialHooks, instance: Any, block_device_info: Any
 ) -> Any:
     info = block_device_info or serials.load_block_device_info(instance)
-    serials.prepare(instance, info, _domain(driver, instance))
+    serials.prepare(
+        instance, info, _domain(driver, instance), driver._host.get_version
+    )
     return info
 
 

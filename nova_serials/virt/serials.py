@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from collections.abc import Mapping
 import contextlib
 from typing import Any
+from typing import NamedTuple
 
 from nova import block_device
 from nova import objects
 import nova.conf
 from nova.virt import block_device as driver_block_device
 from nova.virt import driver
-from nova.virt.libvirt import blockinfo
 from oslo_log import log as logging
 
 from nova_serials.identity import domain as domains
@@ -18,11 +18,14 @@ from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial
+from nova_serials.identity import usb
 from nova_serials.virt import block_device as devices
 from nova_serials.virt import compat
 from nova_serials.virt import device_metadata
+from nova_serials.virt import domain_xml
 from nova_serials.virt import errors
 from nova_serials.virt import swap
+from nova_serials.virt import usb_disks
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -32,6 +35,12 @@ _KINDS: dict[type, rules.Kind] = {
     driver_block_device.DriverEphemeralBlockDevice: 'ephemeral',
     driver_block_device.DriverSwapBlockDevice: 'swap',
 }
+
+
+class Unmapped(NamedTuple):
+    """Stands in for the device of a disk for which Nova passes none."""
+
+    serial: str | None
 
 
 @errors.as_fault()
@@ -53,11 +62,14 @@ def prepare(
     instance: Any,
     info: devices.BlockDeviceInfo,
     domain: domains.Domain | None,
+    qemu_version: usb_disks.QemuVersion | None = None,
 ) -> records.Record:
     """Settle every serial before Nova lays out the guest's disks.
 
     The record is completed and saved, and the ephemerals in ``info`` take
     their recorded order.
+
+    :param qemu_version: given if the guest is to start on this host.
     """
     record = restore(instance, domain)
     local = {_bdm(device): device for device in devices.local_devices(info)}
@@ -75,6 +87,12 @@ def prepare(
         [volume.volume_id for volume in _volumes(info) if volume.volume_id],
         _held_back(instance, info, disks, record, domain),
     )
+    on_usb = usb_disks.local_names(instance, info)
+    completed = usb_disks.settle(instance, on_usb, completed, record, domain)
+    if qemu_version is not None:
+        completed = usb_disks.fit_qemu(
+            instance, on_usb, completed, qemu_version
+        )
     if completed != record:
         _save(instance, completed)
     if domain is not None:
@@ -92,6 +110,33 @@ def secure(instance: Any, domain: domains.Domain | None) -> records.Record:
     )
 
 
+@errors.as_fault()
+def revert(instance: Any, domain: domains.Domain | None) -> None:
+    """Undo what the QEMU of a resize's destination did to USB serials."""
+    record = restore(instance, domain)
+    if domain and (reverted := usb.as_in_domain(record, domain)) != record:
+        _save(instance, reverted)
+
+
+@errors.as_fault()
+def update_saved_xml(
+    instance: Any,
+    path: str,
+    domain: domains.Domain | None,
+    qemu_version: usb_disks.QemuVersion,
+) -> None:
+    """Bring the XML that a rescue put aside up to date with the record."""
+    record = restore(instance, domain)
+    with open(path) as file:
+        saved = domains.parse(file.read()).local_disks
+    on_usb = [name for name in saved if saved[name].bus == 'usb']
+    fitted = usb_disks.fit_qemu(instance, on_usb, record, qemu_version)
+    if fitted != record:
+        _save(instance, fitted)
+    # An older instance keeps the serials that it gained in the rescue.
+    domain_xml.update_serials_in_file(path, fitted)
+
+
 @contextlib.contextmanager
 def rebuilding(
     instance: Any,
@@ -107,9 +152,16 @@ def rebuilding(
     except NotImplementedError:
         # That tells Nova to do the rebuild itself, which it then does unless
         # it was asked to preserve the ephemerals.
-        adopted = records.adopt(record)
-        if adopted != record and not (evacuate or preserve_ephemeral):
-            _save(instance, adopted)
+        if not (evacuate or preserve_ephemeral):
+            # The new image may move disks to USB, which only the old domain
+            # can tell.
+            info = load_block_device_info(instance)
+            on_usb = usb_disks.local_names(instance, info)
+            adopted = records.adopt(
+                usb_disks.settle(instance, on_usb, record, record, domain)
+            )
+            if adopted != record:
+                _save(instance, adopted)
         raise
 
 
@@ -118,28 +170,45 @@ def for_guest(
     instance: Any,
     info: devices.BlockDeviceInfo | None,
     mapping: Mapping[str, Any],
-) -> dict[str, str | None]:
-    """Return the serial of each local disk in Nova's disk mapping.
+    qemu_version: usb_disks.QemuVersion,
+) -> dict[str, devices.Device | Unmapped]:
+    """Return what holds the ``serial`` of each disk in Nova's disk mapping.
 
-    The devices in ``info`` get their ``serial`` field here, not earlier: Nova
-    first formats and masks all of them for its debug log, which is slow.
+    That is the disk's device in ``info``, if it has one. The devices get the
+    field here, not earlier: Nova first formats and masks all of them for its
+    debug log, which is slow.
     """
     record = records.load(instance.system_metadata)
     unrecorded = list(filter(names.takes_serial, mapping.keys() - record))
     if unrecorded:
         # Nova has come by a way that does not lead through prepare().
         whole = dict(info) if info else load_block_device_info(instance)
-        record = prepare(instance, whole, None)
+        record = prepare(instance, whole, None, qemu_version)
         record = rules.complete(
             instance.uuid, dict.fromkeys(unrecorded), record
         )
         _save(instance, record)
 
-    serials = {name: entry.shown_serial for name, entry in record.items()}
-    for name, device in _named(devices.add_serials(info)) if info else ():
-        if name in record:
-            device.update(serial=serials[name])
-    return serials
+    local = {name: mapping[name]['bus'] for name in record if name in mapping}
+    if on_usb := {name for name in local if local[name] == 'usb'}:
+        record = usb.shorten(record, _only_for_rescue(instance, info, local))
+        record = usb_disks.fit_qemu(instance, on_usb, record, qemu_version)
+
+    named = dict(_named(devices.add_serials(info))) if info else {}
+    holders: dict[str, devices.Device | Unmapped] = {}
+    for name, bus in local.items():
+        shown = record[name].shown_on(bus)
+        if name in named:
+            named[name].update(serial=shown)
+            holders[name] = named[name]
+        else:
+            holders[name] = Unmapped(shown)
+    for volume in _volumes(info) if info else ():
+        # Nova finds a volume's disk again by the serial of its connection.
+        if connected := (volume['connection_info'] or {}).get('serial'):
+            volume.update(serial=connected)
+        holders[block_device.prepend_dev(volume['mount_device'])] = volume
+    return holders
 
 
 @errors.as_fault()
@@ -192,6 +261,20 @@ def _named(
         yield names.SWAP, info['swap']
 
 
+def _only_for_rescue(
+    instance: Any,
+    info: devices.BlockDeviceInfo | None,
+    buses: Mapping[str, str],
+) -> set[str]:
+    """Name the disks that are not on USB outside a rescue."""
+    if names.RESCUE in buses and buses.get(names.ROOT) == 'usb':
+        # A legacy rescue moves the root disk to the rescue image's bus.
+        usual = info or load_block_device_info(instance)
+        if names.ROOT not in usb_disks.local_names(instance, usual):
+            return {names.RESCUE, names.ROOT}
+    return {names.RESCUE}
+
+
 def _bdm(device: devices.Device) -> rules.Bdm:
     bdm = compat.bdm_of(device)
     return rules.Bdm(
@@ -226,13 +309,7 @@ def _held_back(
 ) -> set[str]:
     if record.keys() >= disks.keys() or instance.launched_at is None:
         return set()
-    # A copy, since Nova writes a device name into a swap device with none.
-    layout = blockinfo.get_disk_info(
-        CONF.libvirt.virt_type,
-        instance,
-        instance.image_meta,
-        info | {'swap': info.get('swap') and dict(info['swap'])},
-    )
+    layout = usb_disks.layout(instance, info)
     buses = {
         name: layout['mapping'].get(name, {}).get('bus', layout['disk_bus'])
         for name in disks
@@ -245,8 +322,12 @@ def _held_back(
         )
         # If the record was lost, the device metadata may still prove that
         # the disks of a bus were not held back.
-        listed = device_metadata.listed_serials(instance)
-        shown = {buses[n] for n, b in disks.items() if b and b.uuid in listed}
+        listed = {*map(serial.short, device_metadata.listed_serials(instance))}
+        shown = {
+            buses[name]
+            for name, bdm in disks.items()
+            if bdm and bdm.uuid and serial.short(bdm.uuid) in listed
+        }
         buses = {n: bus for n, bus in buses.items() if bus not in shown}
     held = rules.held_back(
         buses, record, domain, CONF.serials.existing_instances
@@ -265,8 +346,8 @@ def _warn_of_changes(
     instance: Any, record: records.Record, domain: domains.Domain
 ) -> None:
     for name, disk in domain.local_disks.items():
-        recorded = record[name].shown_serial if name in record else None
-        if disk.serial and disk.serial != recorded:
+        recorded = record[name].shown_on(disk.bus) if name in record else None
+        if disk.serial and not (recorded or '').startswith(disk.serial):
             LOG.warning(
                 'The serial of %s changes from %s in the domain to %s in the '
                 'record.',
@@ -278,5 +359,7 @@ def _warn_of_changes(
 
 
 def _save(instance: Any, record: records.Record) -> None:
+    for name in record:
+        instance.system_metadata.pop(records.USB_KEY_PREFIX + name, None)
     instance.system_metadata.update(records.dump(record))
     instance.save()

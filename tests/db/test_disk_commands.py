@@ -1,6 +1,8 @@
 """``nova-serials disk`` on Nova's schema, and libvirt's own test driver."""
 
+import json
 import logging
+import pathlib
 import subprocess
 import sys
 import uuid
@@ -11,6 +13,7 @@ import pytest
 from nova_serials.cmd import main
 from tests.db import servers
 from tests.db import support
+from tests.rigs import released_record
 
 OTHER = 'cccccccc-3333-4333-8333-333333333333'
 TWO_EPHEMERALS = ('disk', 'disk.eph0', 'disk.eph1')
@@ -146,6 +149,37 @@ def test_find_takes_what_a_tenant_would_paste(db, disk):
         assert not any('value LIKE' in statement for statement in sent)
 
 
+@one_kind
+@pytest.mark.parametrize(
+    ('link', 'length'),
+    [
+        ('virtio-{}', 20),
+        ('ata-QEMU_HARDDISK_{}', 20),
+        ('scsi-0QEMU_QEMU_HARDDISK_{}', 36),
+        ('usb-QEMU_QEMU_HARDDISK_{}-0:0', 20),
+        ('usb-QEMU_QEMU_HARDDISK_{}-0:0', 36),
+    ],
+)
+def test_find_reads_the_names_of_systemds_units(db, disk, link, length):
+    server = servers.Server(db)
+    serial = server.serials['disk.eph0']
+
+    for part in '', '-part1':
+        name = f'by-id/{link.format(serial[:length])}{part}'
+        unit = 'dev-disk-' + name.replace('-', r'\x2d').replace('/', '-')
+        line = f'systemd[1]: Timed out waiting for device {unit}.device.'
+        for text in (
+            line,
+            line.upper(),
+            f'Failed to start systemd-fsck@{unit}.service - /dev/disk/{name}.',
+            json.dumps({'MESSAGE': line}),
+            json.dumps({'log': json.dumps({'MESSAGE': line})}),
+            # As a shell passes it on without quotes.
+            unit.replace('\\', ''),
+        ):
+            assert column(disk(db, 'find', text), 'serial') == [serial], text
+
+
 def test_find_knows_volumes_and_serials_from_no_mapping(db, disk):
     server = servers.Server(db, ephemeral_gb=1, disks=['disk'])
     volume = server.attach()
@@ -245,6 +279,31 @@ def test_audit_gives_each_status_and_its_exit_code(db, disk, host):
     assert audit(damaged, damaged.xml()) == (2, ['mismatched'] * 2)
     gone = servers.Server(db, deleted=1)
     assert audit(gone, gone.xml()) == (2, ['mismatched'] * 2)
+
+
+@one_kind
+def test_audit_warns_of_a_whole_usb_serial_and_still_passes(db, disk, host):
+    server = servers.Server(db, 'usb')
+    server.store(server.entries())
+
+    result = disk(db, 'audit', host(server.xml(server.serials)))
+
+    assert (result.code, column(result, 'status')) == (0, ['ok'] * 2)
+    assert all('QEMU 9.1' in detail for detail in column(result, 'detail'))
+    assert server.uuid in result.err
+
+
+def test_an_adopted_usb_disk_is_short_and_the_release_reads_it(db, disk):
+    server = servers.Server(db, 'usb')
+    server.store(server.entries(held=True))
+    short = [serial[:20] for serial in server.serials.values()]
+
+    assert column(disk(db, 'adopt', server.uuid), 'serial') == short
+
+    assert column(disk(db, 'list', server.uuid), 'serial') == short
+    assert disk(db, 'adopt', server.uuid).json == []
+    stored = released_record.read(server.metadata)
+    assert stored.items() >= server.serials.items()
 
 
 @one_kind
@@ -431,6 +490,24 @@ def test_a_newer_record_is_never_rewritten(db, disk, host):
     disk(db, 'repair', server.uuid, uri).assert_refused('newer release')
     assert disk(db, 'adopt', server.uuid).code == 1
     assert server.metadata == newer
+
+
+@pytest.mark.parametrize(
+    ('command', 'words'),
+    [
+        ('list', 'not its name'),
+        ('find', 'single quotes'),
+        ('audit', 'Run it on the compute host'),
+        ('adopt', 'cannot be undone'),
+        ('repair', 'does not touch the guest'),
+    ],
+)
+def test_the_help_says_what_a_newcomer_must_know(command, words):
+    script = pathlib.Path(sys.executable).with_name('nova-serials')
+    out = subprocess.check_output(
+        [script, 'disk', command, '--help'], text=True
+    )
+    assert words in ' '.join(out.split())
 
 
 def test_the_commands_import_neither_nova_nor_libvirt():

@@ -2,12 +2,14 @@
 
 import re
 from unittest import mock
+import uuid
 
 import ddt
 import fixtures
 from lxml import etree
 from nova import objects
 from nova.virt.libvirt import blockinfo
+from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import imagebackend
 from nova.virt.libvirt import migration
 
@@ -73,7 +75,8 @@ class GuestXmlTest(fake_cloud.FakeCloud):
         server = Server.boot(self, bus, host='ours')
         volumes = [server.attach()] if bus == 'virtio' else []
         by_tag = {bdm.tag: bdm.uuid for bdm in server.bdms}
-        local = [by_tag[tag] for tag in contract.TAGS.values()]
+        length = 20 if bus == 'usb' else 36
+        local = [by_tag[tag][:length] for tag in contract.TAGS.values()]
 
         for images_type in IMAGES_TYPES:
             ours = self.generate(server, 'ours', images_type)
@@ -90,6 +93,41 @@ class GuestXmlTest(fake_cloud.FakeCloud):
                     ours, *(f"devices/disk/serial[.='{s}']" for s in local)
                 ),
             )
+
+    def test_each_serial_comes_from_the_disks_device(self):
+        server = Server.boot(self, host='ours')
+        volume = server.attach()
+        key, recorded = 'nova_serials:disk.eph0', str(uuid.uuid4())
+        edited = server.record[key].replace(
+            server.serials['disk.eph0'], recorded, 1
+        )
+        server.store_record(server.record | {key: edited})
+        expected = server.serials | {'disk.eph0': recorded}
+        stock = libvirt_driver.LibvirtDriver._get_guest_storage_config
+
+        def change_the_fields(*args):
+            info = args[6]
+            for device in (
+                *info['image'],
+                *info['ephemerals'],
+                info['swap'],
+                *info['block_device_mapping'],
+            ):
+                device.serial = device.serial.upper()
+            return stock(*args)
+
+        with mock.patch.object(
+            libvirt_driver.LibvirtDriver,
+            '_get_guest_storage_config',
+            change_the_fields,
+        ):
+            server.hard_reboot()
+
+        self.assertIn(volume, expected.values())
+        self.assertEqual(
+            {name: serial.upper() for name, serial in expected.items()},
+            server.serials,
+        )
 
     def test_the_defined_domain_adds_only_the_copy_of_the_record(self):
         server = Server.boot(self, host='ours')

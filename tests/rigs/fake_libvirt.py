@@ -24,6 +24,22 @@ class Domain(fakelibvirt.Domain):
         self._disks = {_target(d): d for d in root.iterfind('devices/disk')}
         self._copying_to = None
 
+    def createWithFlags(self, flags):
+        # As QEMU does; tests/newqemu shows it on the real one.
+        if self._connection.getVersion() >= 9_001_000 and any(
+            disk.xpath('target/@bus = "usb" and string-length(serial) > 20')
+            for disk in self._disks.values()
+        ):
+            raise fakelibvirt.make_libvirtError(
+                fakelibvirt.libvirtError,
+                "The serial number can't be longer than 20 characters",
+            )
+        return super().createWithFlags(flags)
+
+    def managedSaveRemove(self, flags=0):
+        # The fake's own undefineFlags() passes no flags.
+        return super().managedSaveRemove(flags)
+
     def XMLDesc(self, flags=0):
         root = etree.fromstring(super().XMLDesc(flags))
         devices = root.find('devices')

@@ -8,7 +8,7 @@ _BUSES = {
     'scsi': (36, 'scsi-0QEMU_QEMU_HARDDISK_{}'),
     'sata': (20, 'ata-QEMU_HARDDISK_{}'),
     'ide': (20, 'ata-QEMU_HARDDISK_{}'),
-    'usb': (36, 'usb-QEMU_QEMU_HARDDISK_{}-0:0'),
+    'usb': (20, 'usb-QEMU_QEMU_HARDDISK_{}-0:0'),
 }
 
 
@@ -85,8 +85,10 @@ def _problems(seen):
     length, link_form = _BUSES[seen.bus]
     serial = seen.bdm_uuid[:length]
     link = link_form.format(serial)
-    if seen.tag and seen.metadata_serial != seen.bdm_uuid:
-        yield f'the metadata has {seen.metadata_serial}, not {seen.bdm_uuid}'
+    # On USB the driver cuts the serial; on other buses QEMU does.
+    listed = serial if seen.bus == 'usb' else seen.bdm_uuid
+    if seen.tag and seen.metadata_serial != listed:
+        yield f'the metadata has {seen.metadata_serial}, not {listed}'
     if not seen.guest_device:
         yield 'the guest has no such disk'
         return

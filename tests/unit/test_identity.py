@@ -10,6 +10,7 @@ from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial
 from nova_serials.virt import domain_xml
+from tests.rigs import released_record
 
 INSTANCE = '6f1c2a34-0b5d-4e6f-8a7b-9c0d1e2f3a4b'
 A = 'aaaaaaaa-1111-4111-8111-111111111111'
@@ -110,6 +111,38 @@ def test_any_tag_fits_a_value_and_survives_the_domain(tag, held):
     assert records.load(stored) == record
     assert rules.recover({}, domains.parse(xml)) == record
     assert record['disk.swap'].tag == (tag if len(tag) <= 150 else None)
+
+
+@quick
+@hypothesis.given(st.text(max_size=150), st.booleans(), st.booleans())
+def test_the_first_release_reads_all_that_is_written(tag, held, short):
+    record = {'disk.swap': records.Entry(A, B, held, tag or None, short)}
+    stored = records.dump(record)
+    xml = domain_xml.with_mirror(
+        '<domain/>',
+        records.stored_values(stored),
+        records.short_on_usb(stored),
+    )
+
+    assert released_record.read(stored) == {'disk.swap': A}
+    assert released_record.read_copy(xml) == {'disk.swap': A}
+    assert records.load(stored) == record
+    assert rules.recover({}, domains.parse(xml)) == record
+
+
+def test_a_newer_usb_key_is_refused():
+    stored = {'nova_serials:disk': GOOD, 'nova_serials_usb:disk': 'v=2;x'}
+    with pytest.raises(records.NewerRecord):
+        records.load(stored)
+
+
+def test_a_short_usb_serial_is_recovered_with_no_copy():
+    disk = domains.Disk('disk', 'sda', 'usb', A[:20], None)
+    (entry,) = rules.recover(
+        {}, domains.Domain(INSTANCE, (disk,), {})
+    ).values()
+    assert entry.shown_on('usb') == A[:20]
+    assert entry.serial == serial.canonical(entry.serial)
 
 
 def test_the_longest_tag_fits_a_value():
