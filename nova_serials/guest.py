@@ -41,7 +41,7 @@ _MAX_DOCUMENT = 4 << 20
 _NETWORK_GRACE = 30
 _MAX_SECONDS = 86400
 _NAME_MAX = 255
-#: virtio, SATA and IDE cut a serial to this length.
+#: On virtio, SATA, IDE and USB, a serial is cut to this length.
 _SHORT_SERIAL = 20
 _NOT_DISKS = re.compile(r'(loop|z?ram|dm-|md|sr|fd|nbd)\d')
 
@@ -303,8 +303,10 @@ def _node(kernel_name: str) -> str:
 
 def _shows(disk: Disk, serial: str) -> bool:
     seen, serial = disk.serial.lower(), serial.lower()
-    if len(seen) >= _SHORT_SERIAL:
-        return serial.startswith(seen)
+    if min(len(seen), len(serial)) >= _SHORT_SERIAL:
+        # Either may be the cut one: a config drive is not rewritten when a
+        # USB disk's serial changes its length.
+        return serial.startswith(seen) or seen.startswith(serial)
     return bool(seen) and seen == serial
 
 
@@ -597,39 +599,79 @@ def _parser() -> argparse.ArgumentParser:
         '--metadata',
         action='append',
         metavar='FILE_OR_URL',
-        help=f'a meta_data.json, or "{CONFIG_DRIVE}"; if repeated, the first '
-        'that answers is used (default: $NOVA_SERIALS_METADATA, or the '
-        'metadata service and then the config drive)',
+        help='where to read the tags: a URL, a meta_data.json, the directory '
+        f'of a mounted config drive, or the word "{CONFIG_DRIVE}" (needs '
+        'root); if repeated, the first that answers is used (default: '
+        '$NOVA_SERIALS_METADATA, or the metadata service and then the config '
+        'drive)',
     )
-    shared.add_argument('--sysfs', metavar='DIR', help=f'default: {SYSFS}')
+    shared.add_argument(
+        '--sysfs',
+        metavar='DIR',
+        help=f'where to read the disks (default: {SYSFS})',
+    )
     shared.add_argument(
         '--timeout',
         type=_seconds,
         metavar='SECONDS',
-        help='how long to wait for each source (default: 10)',
+        help='how long to wait for each source of tags (default: 10)',
     )
     parser = argparse.ArgumentParser(
-        prog='nova-serials-guest', description=__doc__, parents=[shared]
+        prog='nova-serials-guest',
+        description=f'{__doc__} Run this inside the guest. A tag is a name '
+        'that was given to a disk when the server was created or the volume '
+        'was attached.',
+        epilog='Start with "%(prog)s list". "%(prog)s COMMAND --help" tells '
+        'more.',
+        parents=[shared],
     )
     commands = parser.add_subparsers(dest='command', metavar='COMMAND')
     commands.required = True
 
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, parents=[shared])
+    def add(name: str, summary: str, details: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=f'{summary[0].upper()}{summary[1:]}. {details}',
+            parents=[shared],
+        )
 
-    add('list', 'show each disk with its serial and tags').add_argument(
-        '-f', '--format', choices=('table', 'json'), default='table'
+    add(
+        'list',
+        'show each disk with its serial and tags',
+        'A tag that leads to no disk, or to more than one, gets a warning.',
+    ).add_argument(
+        '-f',
+        '--format',
+        choices=('table', 'json'),
+        default='table',
+        help='how to print the list (default: table)',
     )
-    add('resolve', "print the path of a tag's disk").add_argument('tag')
-    link = add('link', f'bring {LINKS} up to date')
-    link.add_argument('--directory', default=LINKS, help=f'default: {LINKS}')
+    add(
+        'resolve',
+        "print the path of a tag's disk, such as /dev/vdb",
+        'Exits with 1 unless exactly one attached disk has the tag.',
+    ).add_argument('tag', metavar='TAG', help='a tag, as "list" shows it')
+    link = add(
+        'link',
+        f'make a link in {LINKS} for each tag',
+        'Partitions get TAG-part1 and so on, and outdated links are removed. '
+        'Needs root. Exits with 1 if the tags cannot be read or one is '
+        'ambiguous; a disk that is not attached only gets a warning.',
+    )
+    link.add_argument(
+        '--directory',
+        default=LINKS,
+        metavar='DIR',
+        help=f'where to make the links (default: {LINKS})',
+    )
     link.add_argument(
         '--follow',
         type=_seconds,
         default=0,
         metavar='SECONDS',
         help='go on updating for so long, since the metadata learns of a '
-        'volume some time after the kernel does',
+        'volume some time after the kernel does (default: update once)',
     )
     return parser
 

@@ -130,6 +130,32 @@ def test_resolves_whole_and_truncated_serials(vm, bus, spelling):
     assert vm.run('resolve', 'a') == (0, '/dev/sdb\n', '')
 
 
+@pytest.mark.parametrize('shown', [A, A[:20]])
+@pytest.mark.parametrize('listed', [A, A[:20]])
+def test_a_usb_serial_may_have_changed_its_length(vm, shown, listed):
+    vm.describe(disk(listed, 'a'), disk(A[:19], 'too short'))
+    vm.plug('sda', B, 'usb')
+    vm.plug('sdb', shown, 'usb')
+
+    assert vm.run('resolve', 'a') == (0, '/dev/sdb\n', '')
+    assert 'not attached' in vm.refuses('resolve', 'too short')
+
+
+@pytest.mark.parametrize(
+    ('command', 'words'),
+    [
+        ([], 'inside the guest'),
+        (['list'], 'gets a warning'),
+        (['resolve'], 'Exits with 1'),
+        (['link'], 'Needs root'),
+    ],
+)
+def test_the_help_says_what_a_command_does(capsys, command, words):
+    with pytest.raises(SystemExit):
+        guest.main([*command, '--help'])
+    assert words in ' '.join(capsys.readouterr().out.split())
+
+
 def test_lists_every_disk_and_ignores_what_is_no_tagged_disk(vm):
     vm.describe(
         disk(A, 'a', 'also'),
