@@ -84,6 +84,12 @@ class ColdMoves:
             yield departure
             if departure.copy:
                 raise errors.Refused(reason='Nova skipped the grouped disks')
+            if departure.cancelled:
+                # No server will arrive to take up the volumes. A failure
+                # here has the destination erase them.
+                raise exception.InstanceFaultRollback(
+                    errors.Refused(reason=transfer.DELETED)
+                )
 
     def powered_off(self, instance: Any) -> None:
         departure = self._departures.get(instance.uuid)

@@ -16,6 +16,7 @@ from nova_serials.virt import manifest as manifests
 from nova_serials.virt import store as stores
 
 CHUNK = 4 << 20
+DELETED = 'The server was deleted during the copy'
 _ZEROS = bytes(CHUNK)
 
 #: Calls a function that blocks, where that stops nothing else.
@@ -87,7 +88,7 @@ def copy(
         reader = _Reader(disk, descriptor, size)
         for offset, data in reader.chunks(offload):
             if cancelled():
-                raise CopyFailed('The server was deleted during the copy')
+                raise CopyFailed(DELETED)
             if data:
                 destination.write(disk, offset, data)
     destination.verify(disk, size, reader.digest.hexdigest())

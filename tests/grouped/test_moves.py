@@ -21,6 +21,7 @@ from tests.rigs import grouped_cloud
 
 CONF = nova.conf.CONF
 STOCK = libvirt_driver.LibvirtDriver
+MIGRATE = {'migrate': {'host': 'host2'}}
 
 
 class _Moves(grouped_cloud.GroupedCloud):
@@ -81,35 +82,80 @@ class MovesTest(_Moves):
         groups = [v.group for v in self.drives['host1'].groups.volumes()]
         self.assertEqual(['slow', 'slow'], groups)
 
-    def test_a_copy_blocks_no_green_thread_and_a_delete_stops_it(self):
-        server = self.start()
-        readers = set()
-        read = transfer._Reader._read
 
-        def note_the_thread(*args):
-            readers.add(threading.get_native_id())
+class DeleteTest(_Moves):
+    # The API must answer while the copy goes on.
+    CAST_AS_CALL = False
+
+    def delete_during(self, server, move, owner, method):
+        """Hold a move in a method, until the driver is told to delete."""
+        held, told = threading.Event(), threading.Event()
+        driver = self.computes['host1'].driver
+        step, destroy = getattr(owner, method), driver.destroy
+
+        def hold(*args, **kwargs):
+            held.set()
+            self.wait(told.is_set, 'the delete to reach the driver')
+            return step(*args, **kwargs)
+
+        def tell(*args, **kwargs):
+            told.set()
+            return destroy(*args, **kwargs)
+
+        with (
+            mock.patch.object(owner, method, hold),
+            mock.patch.object(driver, 'destroy', tell),
+        ):
+            self.api.post_server_action(server.id, move)
+            self.wait(held.is_set, f'the move to reach {method}')
+            self.api.delete_server(server.id)
+            self.wait(lambda: not self.api.get_servers(), 'the delete')
+
+        for host, provider in self.compute_rp_uuids.items():
+            self.assertEqual([], self.volumes(host))
+            self.assertEqual([], self.connection(host).listAllDomains())
+            self.wait(
+                lambda p=provider: (
+                    not self._get_allocations_by_provider_uuid(p)
+                ),
+                'the allocations to go',
+            )
+
+    def note_reads(self):
+        """Return a list that gains the thread of each chunk that is read."""
+        threads, read = [], os.preadv
+
+        def note(*args):
+            if len(args[1][0]) == transfer.CHUNK:
+                threads.append(threading.get_native_id())
             return read(*args)
 
-        self.useFixture(
-            fixtures.MockPatchObject(
-                transfer._Reader, '_read', note_the_thread
-            )
-        )
-        write = transfer.Intake.write
-        cold_moves = self.computes['host1'].driver._cold_moves
+        self.useFixture(fixtures.MockPatchObject(os, 'preadv', note))
+        return threads
 
-        def write_and_cancel(intake, *args):
-            write(intake, *args)
-            cold_moves._departures[server.id].cancelled = True
+    def test_a_copy_blocks_no_green_thread_and_a_delete_stops_it(self):
+        server = self.start()
+        resize = {'resize': {'flavorRef': self.grouped_flavor(root_in='slow')}}
+        threads = self.note_reads()
 
-        with mock.patch.object(transfer.Intake, 'write', write_and_cancel):
-            flavor = self.grouped_flavor(root_in='slow')
-            fault = server.attempt(lambda: server.resize_to(flavor))
+        self.delete_during(server, resize, transfer.Intake, 'write')
 
-        self.assertIn('deleted during the copy', fault)
-        self.assertNotIn(threading.get_native_id(), readers)
-        server.delete()
-        self.assertEqual([], self.volumes())
+        # The disk has 256 chunks, and the first was being written.
+        self.assertEqual(2, len(threads))
+        self.assertNotIn(threading.get_native_id(), threads)
+
+    def test_a_delete_stops_a_copy_to_another_host(self):
+        server = self.start(fast=[2200])
+        threads = self.note_reads()
+
+        self.delete_during(server, MIGRATE, transfer_stream.Sender, 'write')
+
+        self.assertEqual(2, len(threads))
+
+    def test_a_delete_while_the_copy_is_verified_erases_it(self):
+        server = self.start(fast=[2200])
+
+        self.delete_during(server, MIGRATE, transfer_stream.Sender, 'verify')
 
 
 class RecoveryTest(_Moves):
