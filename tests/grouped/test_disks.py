@@ -115,7 +115,13 @@ class LifeTest(grouped_cloud.GroupedCloud):
         self.assertEqual(serials, server.block_serials)
         self.assertEqual(4, len(set(self.volumes()) - set(volumes)))
 
+        server.write(b'secret')
+        groups = self.drives['host1'].groups
+        [root] = [v for v in groups.volumes() if v.name.endswith('-disk')]
+        place = root.disks[0], root.parts[0].start, 8 << 20
+        self.assertTrue(b'secret' in loop_devices.read(*place))
         server.delete()
+        self.assertFalse(any(loop_devices.read(*place)))
         self.assertEqual([], self.volumes())
         self.assertFalse(any(map(os.path.lexists, paths.values())))
 
@@ -162,7 +168,9 @@ class LifeTest(grouped_cloud.GroupedCloud):
         with mock.patch.object(raw.RawBackend, 'scan', side_effect=failure):
             self.assertIn('must be mended', server.attempt(server.rebuild))
             self.assertTrue(server.domain.isActive())
-            server.attempt(lambda: self.api.delete_server(server.id))
+            failure.args = ('still no answer',)
+            fault = server.attempt(lambda: self.api.delete_server(server.id))
+        self.assertIn('still no answer', fault)
         self.assertEqual('ERROR', server.show()['status'])
         self.assertEqual(1, len(self.volumes()))
 

@@ -122,7 +122,10 @@ def test_a_dead_drive_is_replaced(scratch_disks, claim):
         groups.create('new', 'pool', MIB)
     groups.delete('lost')
     groups.release(dead)
+    (new,) = scratch_disks(12 * MIB)
+    groups = claim(dirty=False, pool=('LVM', [b, new]))
     assert groups.group('pool').state == 'ok'
+    assert groups.create('new', 'pool', 4 * MIB).disks == (new.path,)
     assert read(groups.get('kept').device, 0, 4) == b'kept'
 
 

@@ -75,6 +75,8 @@ def test_an_exclusive_drive_takes_nothing_else_until_it_is_empty(host, raw):
     groups.delete('own')
     assert groups.group('fast').capacity.empty_disks == 1
     assert partitions(small) == []
+    second = groups.create('second', 'fast', MIB, exclusive=True)
+    assert second.disks == (small,)
 
 
 def test_a_request_that_fits_no_single_disk_says_so(host, raw):

@@ -133,7 +133,8 @@ def test_unreadable_capacity_is_refused(text):
 
 def test_the_scheduler_imports_nothing_that_touches_a_host():
     code = (
-        'import sys, nova_serials.groups.allocator;'
+        'import sys;'
+        'from nova_serials.scheduler import filters, validators, weights;'
         'assert "nova_serials.host" not in sys.modules'
     )
     subprocess.run([sys.executable, '-c', code], check=True)

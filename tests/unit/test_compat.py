@@ -2,6 +2,7 @@
 
 from importlib import metadata
 import json
+from unittest import mock
 
 from nova import exception
 from nova.virt import driver as virt_driver
@@ -10,7 +11,6 @@ import pytest
 
 from nova_serials.cmd import main
 from nova_serials.virt import compat
-from nova_serials.virt import driver
 
 STOCK = libvirt_driver.LibvirtDriver
 
@@ -65,8 +65,16 @@ def test_changed_hooks_stop_the_service(monkeypatch, doctor, change, cause):
 
 
 def test_an_added_argument_passes_through(monkeypatch):
-    monkeypatch.setattr(STOCK, 'power_off', lambda self, instance, new: None)
-    assert compat.check_hooks(driver.LibvirtDriver) is None
+    received = []
+    monkeypatch.setattr(
+        STOCK, 'power_off', lambda self, instance, new: received.append(new)
+    )
+    ours = virt_driver.load_compute_driver(None, 'serials.LibvirtDriver')
+
+    ours.power_off(mock.Mock(), 'by place')
+    ours.power_off(mock.Mock(), new='by name')
+
+    assert received == ['by place', 'by name']
 
 
 def test_a_healthy_host(doctor):
