@@ -32,7 +32,10 @@ add --config-file if the destination's nova.conf is in an unusual place.
         help="""
 How much DiskGroupWeigher counts beside the scheduler's other weighers.
 
-The aggregate property disk_group_weight_multiplier overrides it.
+It puts the hosts in the order of their schedulerStrategy, and each place in
+that order is worth 10 times this value. 0 leaves the choice to the other
+weighers, and a negative value reverses the order. The aggregate property
+disk_group_weight_multiplier overrides it.
 """,
     ),
 ]

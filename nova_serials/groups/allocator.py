@@ -111,6 +111,13 @@ def place(
 
 def fits(capacity: Capacity, requests: Iterable[Request]) -> bool:
     """Tell whether all the volumes could be created, in this order."""
+    return remaining(capacity, requests) is not None
+
+
+def remaining(
+    capacity: Capacity, requests: Iterable[Request]
+) -> Capacity | None:
+    """Return the room that the volumes leave, or None if they do not fit."""
     drives = {drive.id: drive for drive in capacity.drives}
     first = operator.itemgetter(0)
     for request in requests:
@@ -118,13 +125,13 @@ def fits(capacity: Capacity, requests: Iterable[Request]) -> bool:
         for _ in range(request.copies):
             pieces = _place(capacity.pooled, allowed.values(), request, first)
             if not pieces:
-                return False
+                return None
             for piece in pieces:
                 allowed.pop(piece.drive, None)
                 drives[piece.drive] = _after(
                     drives[piece.drive], piece, request.exclusive
                 )
-    return True
+    return Capacity(capacity.total, capacity.pooled, tuple(drives.values()))
 
 
 def _after(drive: DriveSpace, piece: Piece, exclusive: bool) -> DriveSpace:

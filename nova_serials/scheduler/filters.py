@@ -34,30 +34,19 @@ class DiskGroupFilter(filters.BaseHostFilter):
         return [
             host
             for host in filter_obj_list
-            if _fits(host, needs(1 + _chosen_already(host)))
+            if _fits(host, needs(1 + room.chosen_already(host)))
         ]
 
     def host_passes(self, host_state: Any, spec_obj: Any) -> bool:
         return bool(self.filter_all([host_state], spec_obj))
 
 
-def _stats(host: Any) -> Mapping[str, str]:
-    # A host that has not reported yet lacks the attribute.
-    return getattr(host, 'stats', {})
-
-
 def _has_groups(host: Any) -> bool:
-    return any(key.startswith(flavors.PREFIX) for key in _stats(host))
-
-
-def _chosen_already(host: Any) -> int:
-    """Count this request's earlier instances that went to the host."""
-    reported = int(_stats(host).get('num_instances', 0))
-    return max(0, int(host.num_instances) - reported)
+    return any(key.startswith(flavors.PREFIX) for key in room.stats_of(host))
 
 
 def _fits(host: Any, needs: Mapping[str, room.Need]) -> bool:
-    stats = _stats(host)
+    stats = room.stats_of(host)
     for key, need in needs.items():
         try:
             if key not in stats or not need.fits(stats[key]):

@@ -8,6 +8,7 @@ Most questions are settled by the two numbers, without parsing the capacity.
 """
 
 from collections.abc import Iterable
+from collections.abc import Mapping
 import functools
 from typing import Any
 
@@ -73,10 +74,21 @@ class Need:
             return True
         return _fits(capacity, self.requests)
 
-    def score(self, text: str) -> float:
-        """Return 0 to 1, the higher the better by the host's strategy."""
-        strategy, free, _, _ = _fields(text)
-        taken = self._mib / max(int(free), self._mib)
+    def score(self, text: str, earlier: int = 0) -> float:
+        """Return 0 to 1, the higher the better by the host's strategy.
+
+        The host has been chosen for ``earlier`` such instances since it
+        reported.
+        """
+        strategy, reported, _, capacity = _fields(text)
+        free = int(reported)
+        if earlier:
+            # An exclusive disk takes more than its size.
+            left = allocator.remaining(
+                allocator.Capacity.loads(capacity), self.requests * earlier
+            )
+            free = left.free // allocator.MIB if left else 0
+        taken = self._mib / max(free, self._mib)
         return taken if strategy == 'binpack' else 1 - taken
 
 
@@ -98,6 +110,17 @@ def needs(spec: Any, instances: int = 1) -> dict[str, Need]:
                 [request(size, wish.exclusive, wish.replicas)] * instances
             )
     return {name: Need(each) for name, each in requests.items()}
+
+
+def stats_of(host: Any) -> Mapping[str, str]:
+    # A host that has not reported yet lacks the attribute.
+    return getattr(host, 'stats', {})
+
+
+def chosen_already(host: Any) -> int:
+    """Count this request's earlier instances that went to the host."""
+    reported = int(stats_of(host).get('num_instances', 0))
+    return max(0, int(host.num_instances) - reported)
 
 
 def wish_of(flavor: Any) -> flavors.Wish | None:

@@ -1,5 +1,6 @@
 """The scheduler weigher."""
 
+from collections.abc import Iterable
 from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,10 @@ from typing import Any
 import nova.conf
 from nova.scheduler import utils
 from nova.scheduler import weights
+from nova.scheduler.weights import affinity
+from nova.scheduler.weights import disk
+from nova.scheduler.weights import ram
+import nova.weights
 
 from nova_serials import conf
 from nova_serials.groups import flavors
@@ -16,16 +21,31 @@ CONF = nova.conf.CONF
 
 conf.register_opts(CONF)
 
+# By default Nova's weighers of RAM, CPU, disk, I/O, PCI and hypervisor version
+# give one point each. One place in our order must be worth more than all six.
+_POINTS_PER_PLACE = 10.0
+# A failed build and a move to another cell cost a million points.
+_MAX_POINTS = 100_000.0
+
 
 class DiskGroupWeigher(weights.BaseHostWeigher):
-    """Scores each host by the ``schedulerStrategy`` of its groups file.
+    """Puts the hosts in order, by the ``schedulerStrategy`` of their groups.
 
-    For binpack that is the share of the group's free space that the request
-    would take, and for spreadout the share that it would leave.
+    With binpack the least free space comes first, and with spreadout the most.
+    Points go by the place in that order, because one disk is too small a share
+    of a large group to count beside Nova's weighers.
     """
 
+    # With these bounds, Nova's normalization leaves our points as they are.
     minval = 0.0
     maxval = 1.0
+
+    def __init__(self) -> None:
+        self._soft_policies = _enabled(
+            affinity.ServerGroupSoftAffinityWeigher,
+            affinity.ServerGroupSoftAntiAffinityWeigher,
+        )
+        self._unbounded = _enabled(disk.DiskWeigher, ram.RAMWeigher)
 
     def weight_multiplier(self, host_state: Any) -> Any:
         return utils.get_weight_multiplier(
@@ -37,11 +57,84 @@ class DiskGroupWeigher(weights.BaseHostWeigher):
     def weigh_objects(
         self, weighed_obj_list: Sequence[Any], weight_properties: Any
     ) -> list[float]:
-        needs = _needs(weight_properties)
-        return [_score(host.obj, needs) for host in weighed_obj_list]
+        hosts, spec = weighed_obj_list, weight_properties
+        needs = _needs(spec)
+        multipliers = [self.weight_multiplier(h.obj) for h in hosts if needs]
+        if not any(multipliers):
+            return [0.0] * len(hosts)
+        points = _points(
+            [_score(host.obj, needs) for host in hosts],
+            self._affinities(hosts, spec),
+            multipliers,
+        )
+        return [
+            ours - excess / multiplier if multiplier else 0.0
+            for ours, excess, multiplier in zip(
+                points, self._excesses(hosts, spec), multipliers, strict=True
+            )
+        ]
 
     def _weigh_object(self, obj: Any, weight_properties: Any) -> float:
         return _score(obj, _needs(weight_properties))
+
+    def _affinities(self, hosts: Sequence[Any], spec: Any) -> list[float]:
+        """Return Nova's points for the soft policy of the server's group."""
+        points = [0.0] * len(hosts)
+        if 'instance_group' in spec and spec.instance_group:
+            for weigher in self._soft_policies:
+                for i, weight in enumerate(_normalized(weigher, hosts, spec)):
+                    multiplier = weigher.weight_multiplier(hosts[i].obj)
+                    points[i] += weight * multiplier
+        return points
+
+    def _excesses(self, hosts: Sequence[Any], spec: Any) -> list[float]:
+        """Return the points that Nova gives for weights outside 0 to 1.
+
+        Nova charges grouped disks to the default storage, whose free space
+        then falls far below zero. Its weigher has no floor, and can put
+        hundreds of points between two hosts. Overcommitted RAM does the same.
+        """
+        points = [0.0] * len(hosts)
+        for weigher in self._unbounded:
+            for i, weight in enumerate(_normalized(weigher, hosts, spec)):
+                if not 0 <= weight <= 1:
+                    excess = weight if weight < 0 else weight - 1
+                    multiplier = weigher.weight_multiplier(hosts[i].obj)
+                    points[i] += excess * multiplier
+        return points
+
+
+def _enabled(*wanted: type) -> list[Any]:
+    classes = weights.HostWeightHandler().get_matching_classes(
+        CONF.filter_scheduler.weight_classes
+    )
+    return [each() for each in classes if issubclass(each, wanted)]
+
+
+def _normalized(weigher: Any, hosts: Sequence[Any], spec: Any) -> list[float]:
+    raw = weigher.weigh_objects(hosts, spec)
+    return list(nova.weights.normalize(raw, weigher.minval, weigher.maxval))
+
+
+def _points(
+    scores: Iterable[float],
+    affinities: Sequence[float],
+    multipliers: Sequence[float],
+) -> list[float]:
+    """Order the hosts by the tenant's soft policy, and then by their score."""
+    if len(set(affinities)) > 1 and len(set(multipliers)) > 1:
+        # Unequal multipliers would upset the order, and overrule the tenant.
+        return [0.0] * len(multipliers)
+    # A negative multiplier reverses the strategy, but not the policy.
+    sign = -1 if multipliers[0] < 0 else 1
+    keys = [
+        (sign * wish, score)
+        for wish, score in zip(affinities, scores, strict=True)
+    ]
+    places = {key: place for place, key in enumerate(sorted(set(keys)), 1)}
+    highest = len(places) * max(map(abs, multipliers))
+    step = min(_POINTS_PER_PLACE, _MAX_POINTS / highest)
+    return [places[key] * step for key in keys]
 
 
 def _needs(spec: Any) -> dict[str, room.Need]:
@@ -52,10 +145,12 @@ def _needs(spec: Any) -> dict[str, room.Need]:
 
 
 def _score(host: Any, needs: Mapping[str, room.Need]) -> float:
+    stats = room.stats_of(host)
+    earlier = room.chosen_already(host)
     total = 0.0
     try:
         for key, need in needs.items():
-            total += need.score(host.stats[key]) / len(needs)
-    except (AttributeError, KeyError, ValueError):
+            total += need.score(stats[key], earlier) / len(needs)
+    except (KeyError, ValueError):
         return 0.0
     return total

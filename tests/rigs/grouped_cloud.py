@@ -24,6 +24,7 @@ from nova_serials.virt import group_moves
 from tests.rigs import fake_cloud
 from tests.rigs import fake_server
 from tests.rigs import loop_devices
+from tests.rigs import manual_settings
 
 CONF = nova.conf.CONF
 
@@ -70,15 +71,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         self._fake_ssh()
 
     def _setup_scheduler_service(self):
-        self.flags(
-            available_filters=[
-                'nova.scheduler.filters.all_filters',
-                'nova_serials.scheduler.filters.DiskGroupFilter',
-            ],
-            enabled_filters=['ComputeFilter', 'DiskGroupFilter'],
-            weight_classes=['nova_serials.scheduler.weights.DiskGroupWeigher'],
-            group='filter_scheduler',
-        )
+        manual_settings.apply(self, 'flavors', 'filter_scheduler')
         return self.start_service('scheduler')
 
     def _fake_storage(self):

@@ -19,7 +19,6 @@ from nova_serials.groups import model
 from nova_serials.replicas import model as replicas
 from nova_serials.scheduler import filters
 from nova_serials.scheduler import room
-from nova_serials.scheduler import weights
 from nova_serials.virt import group_inventory
 from nova_serials.virt import layouts
 from nova_serials.virt import manifest as manifests
@@ -170,9 +169,10 @@ def test_the_filter_allows_for_volumes_and_for_earlier_instances():
 
 @pytest.mark.parametrize('text', ['2;x', '', '1;binpack;x', '1;b;9999;0;[]'])
 def test_stats_that_cannot_be_read_exclude_only_their_host(text):
-    state = host(capacity(9))
-    state.stats['disk_group:fast'] = text
-    assert not passes(state, root_in='fast')
+    unreadable, other = hosts = [host(capacity(9)), host(capacity(9))]
+    unreadable.stats['disk_group:fast'] = text
+    spec = request_spec(root_in='fast')
+    assert filters.DiskGroupFilter().filter_all(hosts, spec) == [other]
 
 
 @quick
@@ -204,18 +204,10 @@ def test_the_shortcuts_agree_with_the_allocator(drives, pooled, sizes):
     )
 
 
-@pytest.mark.parametrize(
-    ('strategy', 'expected'),
-    [('binpack', [0.5, 0.125]), ('spreadout', [0.5, 0.875])],
-)
-def test_the_weigher_follows_the_hosts_strategy(strategy, expected):
-    hosts = [
-        types.SimpleNamespace(obj=host(capacity(gib), strategy))
-        for gib in (2, 8)
-    ]
-    weigh = weights.DiskGroupWeigher().weigh_objects
-    assert weigh(hosts, request_spec(root_in='fast')) == expected
-    assert weigh(hosts, request_spec()) == [0, 0]
+def test_a_host_reports_in_the_format_that_every_release_reads():
+    assert room.dumps(capacity(1, 2), 'binpack') == (
+        '1;binpack;3072;2048;[1,3072,0,[[[1024],1,null],[[2048],1,null]]]'
+    )
 
 
 def test_replicas_beyond_the_flavors_count_are_reserved():
