@@ -64,7 +64,14 @@ class RawBackend(backend.Backend):
         if drive is None or drive.table.sound:
             return drive
         # Either we were killed, or somebody has formatted the disk over us.
-        found = blockio.signatures([disk.path]).get(disk.path, {'unreadable'})
+        # Some signatures lie so far in that a guest could have written them.
+        volumes = [
+            range(entry.start, entry.start + entry.size)
+            for entry in drive.table.entries
+            if entry.number in drive.volume_records
+        ]
+        probed = blockio.signatures([disk.path], ignored=volumes)
+        found = probed.get(disk.path, {'unreadable'})
         foreign = ', '.join(sorted(found - {'gpt', 'PMBR'}))
         if foreign:
             self.refused[disk.path] = (

@@ -48,10 +48,13 @@ def zero(descriptor: int, start: int, size: int) -> None:
     os.fsync(descriptor)
 
 
-def signatures(paths: Sequence[str]) -> dict[str, set[str]]:
+def signatures(
+    paths: Sequence[str], ignored: Sequence[range] = ()
+) -> dict[str, set[str]]:
     """Return the kinds of signature on each device that could be probed.
 
     lsblk needs udev to know them, and blkid reports none where two conflict.
+    One whose offset is in an ``ignored`` range is left out.
     """
     if not paths:
         return {}
@@ -60,9 +63,11 @@ def signatures(paths: Sequence[str]) -> dict[str, set[str]]:
     except process.HostError:
         if len(paths) == 1:
             return {}
-        return {k: v for p in paths for k, v in signatures([p]).items()}
+        singly = (signatures([path], ignored) for path in paths)
+        return {k: v for found in singly for k, v in found.items()}
     rows = json.loads(output)['signatures'] if output.strip() else []
     found: dict[str, set[str]] = {os.path.basename(p): set() for p in paths}
     for row in rows:
-        found[row['device']].add(row['type'])
+        if not any(int(row['offset'], 16) in each for each in ignored):
+            found[row['device']].add(row['type'])
     return {path: found[os.path.basename(path)] for path in paths}
