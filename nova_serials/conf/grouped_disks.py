@@ -26,6 +26,17 @@ Give the full path if the command is not on the PATH of Nova's SSH user, and
 add --config-file if the destination's nova.conf is in an unusual place.
 """,
     ),
+    cfg.IntOpt(
+        'snapshot_floor_mb',
+        default=2048,
+        min=0,
+        help="""
+How many MiB must stay free in [libvirt] snapshots_directory.
+
+A snapshot of a grouped root that would leave less is stopped and fails. The
+server is not harmed.
+""",
+    ),
     cfg.FloatOpt(
         'weight_multiplier',
         default=1.0,

@@ -12,7 +12,6 @@ from nova import context
 from nova import utils
 from nova.compute import resource_tracker
 from nova.virt.libvirt import driver as libvirt_driver
-from nova.virt.libvirt import guest as libvirt_guest
 from nova.virt.libvirt import migration
 from oslo_utils import eventletutils
 
@@ -32,6 +31,7 @@ _CALLS = {
     'reboot': '_hard_reboot',
     'spawn': '_create_image',
     'finish_migration': '_create_image',
+    'snapshot': '_create_snapshot_metadata',
     'destroy': 'cleanup',
     'confirm_migration': '_cleanup_resize',
     'migrate_disk_and_power_off': 'power_off',
@@ -47,17 +47,6 @@ class UnsupportedNova(exceptions.Error):
             f'{"; ".join(changes)}. It supports unpatched {SUPPORTED}. '
             'Install one of those, or a nova-serials that supports this one.'
         )
-
-
-class GuestWithBlockSources(libvirt_guest.Guest):
-    """Lets a live snapshot see that its copy of a block device is done.
-
-    Nova looks the disk up by its source file, and would wait for ever.
-    """
-
-    def get_block_device(self, disk: str) -> Any:
-        targets = {d.source_path: d.target_dev for d in self.get_all_disks()}
-        return super().get_block_device(targets.get(disk, disk))
 
 
 def nova_version() -> str:

@@ -3,7 +3,6 @@
 As in ``serial_hooks``, arguments that are not read pass through untouched.
 """
 
-import contextlib
 import copy
 from typing import Any
 
@@ -11,14 +10,13 @@ import nova.conf
 from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.groups import flavors
-from nova_serials.virt import compat
-from nova_serials.virt import device_access
 from nova_serials.virt import errors
 from nova_serials.virt import group_cleanup
 from nova_serials.virt import group_disks
 from nova_serials.virt import group_image
 from nova_serials.virt import group_inventory
 from nova_serials.virt import group_moves
+from nova_serials.virt import group_snapshots
 from nova_serials.virt import links
 from nova_serials.virt import store as stores
 
@@ -39,8 +37,9 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
         self._cold_moves = group_moves.ColdMoves(self, self._grouped)
         self._live_moves = group_moves.LiveMoves(self, self._grouped)
+        self._snapshots = group_snapshots.Snapshots(self)
         self.image_backend = group_image.Backend(
-            CONF.use_cow_images, self._grouped.links_path
+            CONF.use_cow_images, self._grouped.links_path, self._snapshots
         )
 
     # Placement and the scheduler.
@@ -145,7 +144,17 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._grouped.attach(instance, self._grouped.manifest(instance))
-        super().snapshot(context, instance, *args, **kwargs)
+        with self._snapshots.taking(instance):
+            super().snapshot(context, instance, *args, **kwargs)
+
+    def _create_snapshot_metadata(
+        self, image_meta: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        metadata = super()._create_snapshot_metadata(
+            image_meta, instance, *args, **kwargs
+        )
+        self._snapshots.described(instance, metadata)
+        return metadata
 
     def _live_snapshot(
         self,
@@ -153,16 +162,17 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         instance: Any,
         guest: Any,
         disk_path: str,
-        *args: Any,
-        **kwargs: Any,
+        out_path: str,
+        source_format: str,
+        image_format: str,
+        image_meta: Any,
     ) -> None:
-        with contextlib.ExitStack() as stack:
-            if links.is_link(self._grouped.links_path, disk_path):
-                # Nova runs qemu-img on it as its own user.
-                stack.enter_context(device_access.borrowed(disk_path))
-                guest = compat.GuestWithBlockSources(guest._domain)
+        given = (context, instance, guest, disk_path, out_path)
+        if links.is_link(self._grouped.links_path, disk_path):
+            self._snapshots.extract_live(*given, image_meta)
+        else:
             super()._live_snapshot(
-                context, instance, guest, disk_path, *args, **kwargs
+                *given, source_format, image_format, image_meta
             )
 
     def _get_instance_disk_info_from_config(

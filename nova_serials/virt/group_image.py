@@ -4,18 +4,19 @@ from collections.abc import Callable
 from collections.abc import Collection
 from collections.abc import Mapping
 import contextlib
+import functools
 import os
 from typing import Any
 from typing import NamedTuple
 
-from nova import exception
 import nova.privsep.fs
 import nova.privsep.path
-from nova.virt import images
 from nova.virt.image import model as image_model
 from nova.virt.libvirt import imagebackend
 
 from nova_serials.identity import names
+from nova_serials.virt import cached_image
+from nova_serials.virt import group_snapshots
 from nova_serials.virt import links
 
 _KEY = 'disk_group'
@@ -40,15 +41,22 @@ def route(
 class Backend(imagebackend.Backend):
     """Leaves every disk that ``route`` has not marked to Nova."""
 
-    def __init__(self, use_cow: bool, links_path: str) -> None:
+    def __init__(
+        self,
+        use_cow: bool,
+        links_path: str,
+        snapshots: group_snapshots.Snapshots,
+    ) -> None:
         super().__init__(use_cow)
         self._links_path = links_path
+        self._snapshots = snapshots
 
     def by_libvirt_path(
         self, instance: Any, path: str, image_type: str | None = None
     ) -> Any:
         if links.is_link(self._links_path, path):
-            return Volume(_Route(os.path.basename(path), path, blank=False))
+            found = _Route(os.path.basename(path), path, blank=False)
+            return Volume(instance, found, self._snapshots)
         return super().by_libvirt_path(instance, path, image_type)
 
     def by_name(
@@ -61,14 +69,20 @@ class Backend(imagebackend.Backend):
         found = disk_info_mapping and disk_info_mapping.get(_KEY)
         # A rescue asks for disk.swap.rescue with the mapping of disk.swap.
         if found and found.name == name:
-            return Volume(found, disk_info_mapping)
+            return Volume(instance, found, self._snapshots, disk_info_mapping)
         return super().by_name(instance, name, image_type, disk_info_mapping)
 
 
 class Volume(imagebackend.Image):
     """A volume that exists. It is filled only if it was made just now."""
 
-    def __init__(self, found: _Route, disk_info_mapping: Any = None) -> None:
+    def __init__(
+        self,
+        instance: Any,
+        found: _Route,
+        snapshots: group_snapshots.Snapshots,
+        disk_info_mapping: Any = None,
+    ) -> None:
         super().__init__(
             found.path,
             'block',
@@ -77,6 +91,8 @@ class Volume(imagebackend.Image):
             disk_info_mapping=disk_info_mapping,
         )
         self.driver_io = 'native'
+        self._instance = instance
+        self._snapshots = snapshots
         self._name = found.name
         self._blank = found.blank
         self._filling = False
@@ -110,33 +126,26 @@ class Volume(imagebackend.Image):
         elif self._name != names.ROOT:
             prepare_template(self.path, *args, **kwargs)
         else:
-            if not os.path.exists(base):
-                prepare_template(base, *args, **kwargs)
-            self._copy_image(base, size)
+            # Even if the file is there, since it may be half downloaded.
+            prepare_template(base, *args, **kwargs)
+            # So that the image cache keeps it; NFS may refuse.
+            with contextlib.suppress(PermissionError):
+                nova.privsep.path.utime(base)
+            check_size = functools.partial(self.verify_base_size, base, size)
+            cached_image.copy(base, self.path, check_size)
 
-    def _copy_image(self, base: str, size: int) -> None:
-        # So that the image cache keeps it; NFS may refuse.
-        with contextlib.suppress(PermissionError):
-            nova.privsep.path.utime(base)
-        info = images.qemu_img_info(base)
-        # Nova checked it when it was fetched, but root is about to read it.
-        details = (info.format_specific or {}).get('data', {})
-        if info.backing_file or 'data-file' in details:
-            raise exception.InvalidDiskInfo(
-                reason='The cached image refers to another file'
-            )
-        self.verify_base_size(base, size, info.virtual_size)
-        images.convert_image(
-            base, self.path, info.file_format, 'raw', run_as_root=True
-        )
+    def get_disk_size(self, name: str) -> int:
+        """Return 0, where Nova would have qemu-img probe the cached image.
+
+        Nova asks only to decide on ``resize_image``.
+        """
+        return 0
 
     def resize_image(self, size: int) -> None:
         """Do nothing: the volume was made in its final size."""
 
     def snapshot_extract(self, target: str, out_format: str) -> None:
-        images.convert_image(
-            self.path, target, 'raw', out_format, run_as_root=True
-        )
+        self._snapshots.extract_idle(self._instance, self.path, target)
 
     def get_model(self, connection: Any) -> Any:
         return image_model.LocalBlockImage(self.path)

@@ -1,0 +1,86 @@
+"""Copying an image from Nova's cache, where a tenant may have put anything.
+
+Nova caches kernels and ramdisks unchecked, under the name that a root image
+would have. qemu-img is always told the format, and so never guesses it.
+"""
+
+from collections.abc import Callable
+import os
+from typing import Any
+
+from nova import exception
+from nova.virt import images
+from oslo_log import log as logging
+from oslo_utils.imageutils import format_inspector
+
+LOG = logging.getLogger(__name__)
+
+# From the inspector's name for a format to QEMU's.
+_FORMATS = {
+    'raw': 'raw',
+    'gpt': 'raw',
+    'iso': 'raw',
+    'luks': 'raw',
+    'qcow2': 'qcow2',
+    'vdi': 'vdi',
+    'vhd': 'vpc',
+    'vhdx': 'vhdx',
+    'vmdk': 'vmdk',
+}
+
+
+def copy(path: str, device: str, check_size: Callable[[int], None]) -> None:
+    """Write what a guest would see of an image, and of no other file."""
+    # While the file is open, no other can get its inode's number.
+    with open(path, 'rb') as checked:
+        image_format = _safe_format(path)
+        info = images.qemu_img_info(path, image_format)
+        _refuse_references(path, info)
+        check_size(info.virtual_size)
+        images.convert_image(
+            path, device, image_format, 'raw', run_as_root=True
+        )
+        if not os.path.samestat(os.fstat(checked.fileno()), os.stat(path)):
+            raise _refusal('was replaced while it was being copied')
+
+
+def passes_as_raw(path: str) -> bool:
+    """Tell whether Nova would take this file from Glance as a raw image."""
+    try:
+        images.do_image_deep_inspection({'disk_format': 'raw'}, path, path)
+    except exception.ImageUnacceptable:
+        return False
+    return True
+
+
+def _safe_format(path: str) -> str:
+    try:
+        inspector = images.get_image_format(path)
+        try:
+            inspector.safety_check()
+        except format_inspector.SafetyCheckFailed:
+            # The check refuses a hybrid MBR, which Nova accepts inside qcow2
+            # and then caches as raw. Bytes that are read as raw name no file.
+            if _FORMATS.get(str(inspector)) != 'raw':
+                raise
+    except Exception as error:
+        # The inspectors raise errors of any kind on a malformed header.
+        LOG.warning('The cached image %s is refused: %s', path, error)
+        raise _refusal("failed Nova's safety check") from error
+    if str(inspector) not in _FORMATS:
+        raise _refusal(f'has the format {inspector}, which cannot be copied')
+    return _FORMATS[str(inspector)]
+
+
+def _refuse_references(path: str, info: Any) -> None:
+    """Ask QEMU too, since it reads some headers unlike the inspector."""
+    details = (info.format_specific or {}).get('data', {})
+    extents = {extent['filename'] for extent in details.get('extents', ())}
+    if info.backing_file or 'data-file' in details or extents - {path}:
+        raise _refusal('refers to another file')
+    if info.file_format == 'vmdk':
+        images.check_vmdk_image(os.path.basename(path), info)
+
+
+def _refusal(fault: str) -> Any:
+    return exception.InvalidDiskInfo(reason=f'The image {fault}')

@@ -1,0 +1,127 @@
+"""Snapshots of grouped roots, in scratch space that follows the data.
+
+The disk is first copied to a qcow2 file, which is usually the image itself.
+"""
+
+from collections.abc import Iterator
+import contextlib
+import os
+from typing import Any
+
+from nova import exception
+from nova.compute import utils as compute_utils
+import nova.conf
+from oslo_log import log as logging
+
+from nova_serials.host import process
+from nova_serials.host import scratch
+from nova_serials.virt import cached_image
+from nova_serials.virt import device_access
+from nova_serials.virt import errors
+from nova_serials.virt import live_copy
+
+CONF = nova.conf.CONF
+LOG = logging.getLogger(__name__)
+
+_OPEN_ATTEMPTS = 5
+
+
+class Snapshots:
+    def __init__(self, driver: Any) -> None:
+        self._driver = driver
+        self._scratch = scratch.Scratch(
+            CONF.grouped_disks.snapshot_floor_mb << 20
+        )
+        # What Nova will tell Glance, by instance. It has one snapshot at most.
+        self._metadata: dict[str, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def taking(self, instance: Any) -> Iterator[None]:
+        try:
+            with errors.as_fault():
+                yield
+        finally:
+            self._metadata.pop(instance.uuid, None)
+
+    def described(self, instance: Any, metadata: dict[str, Any]) -> None:
+        """Keep the image's metadata, whose format is settled only later."""
+        self._metadata[instance.uuid] = metadata
+
+    def extract_idle(self, instance: Any, device: str, image: str) -> None:
+        argv = ['qemu-img', 'convert', '-f', 'raw', '-O', 'qcow2', device]
+        copy = f'{image}.qcow2'
+        for attempts_left in reversed(range(_OPEN_ATTEMPTS)):
+            try:
+                with device_access.borrowed(device):
+                    self._convert(argv, copy)
+                break
+            except process.HostError as error:
+                # udev takes the device back just after QEMU has closed it.
+                if not attempts_left or 'Permission denied' not in str(error):
+                    raise
+        self._finish(instance, copy, image)
+
+    def extract_live(
+        self,
+        context: Any,
+        instance: Any,
+        guest: Any,
+        device: str,
+        image: str,
+        image_meta: Any,
+    ) -> None:
+        required = self._driver._requires_quiesce(image_meta)
+        if required:
+            self._driver._can_quiesce(instance, image_meta)
+
+        @contextlib.contextmanager
+        def frozen() -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                arguments = (context, instance, image_meta)
+                try:
+                    self._driver.quiesce(*arguments)
+                    stack.callback(self._driver.unquiesce, *arguments)
+                except exception.NovaException as error:
+                    LOG.info('Not quiescing: %s', error, instance=instance)
+                yield
+
+        copy = f'{image}.qcow2'
+        live_copy.copy(guest, device, copy, self._scratch, frozen)
+        self._finish(instance, copy, image)
+
+    def _finish(self, instance: Any, copy: str, image: str) -> None:
+        image_format = _wanted_format()
+        argv = ['qemu-img', 'convert', '-f', 'qcow2', '-O', image_format, copy]
+        if image_format == 'raw':
+            self._convert(argv, image, sparse_bytes=os.path.getsize(copy))
+            if not cached_image.passes_as_raw(image):
+                # Or a server with a hybrid MBR could never be unshelved.
+                LOG.warning(
+                    'The snapshot is made as qcow2, because Nova would refuse '
+                    'to boot this disk from a raw image.',
+                    instance=instance,
+                )
+                image_format = 'qcow2'
+                os.replace(copy, image)
+        elif image_format != 'qcow2':
+            self._convert(argv, image)
+        elif CONF.libvirt.snapshot_compression:
+            self._convert([*argv, '-c'], image)
+        else:
+            os.replace(copy, image)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(copy)
+        self._metadata[instance.uuid]['disk_format'] = image_format
+
+    def _convert(
+        self, argv: list[str], path: str, sparse_bytes: int | None = None
+    ) -> None:
+        with compute_utils.disk_ops_semaphore:
+            self._scratch.run([*argv, path], path, sparse_bytes)
+
+
+def _wanted_format() -> str:
+    # A raw image carries every zero to Glance, and back into a host's cache.
+    # But Ceph can clone no other kind, and its clouds may admit no other.
+    default = 'raw' if CONF.libvirt.images_type == 'rbd' else 'qcow2'
+    return str(CONF.libvirt.snapshot_image_format or default)

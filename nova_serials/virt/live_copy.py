@@ -1,0 +1,124 @@
+"""Copying a running guest's disk into a qcow2 file, without its zeros.
+
+QEMU cannot tell which parts of a block device are unused, and libvirt has no
+way to make a block copy look for zeros. So the copy goes through qemu-nbd,
+which does. The guest's own writes never wait for it, nor fail with it.
+"""
+
+from collections.abc import Callable
+from collections.abc import Iterator
+import contextlib
+import os
+import socket
+import time
+from typing import Any
+
+from lxml import etree
+from nova.virt.libvirt import guest as libvirt_guest
+from oslo_concurrency import processutils
+
+from nova_serials import exceptions
+from nova_serials.host import scratch as scratches
+
+# The longest path that fits in a socket's address.
+_MAX_SOCKET_PATH = 107
+# qemu-nbd takes a listening socket in the way that systemd passes one.
+_PASS_SOCKET = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
+
+
+class CopyFailed(exceptions.Error):
+    def __init__(self) -> None:
+        super().__init__(
+            'QEMU could not copy the root disk for the snapshot. An operator '
+            "can find the cause in libvirt's log and the kernel's"
+        )
+
+
+def copy(
+    guest: Any,
+    source: str,
+    path: str,
+    scratch: scratches.Scratch,
+    frozen: Callable[[], contextlib.AbstractContextManager[None]],
+) -> None:
+    """Make ``path`` hold the disk as it was at a moment inside ``frozen``."""
+    (target,) = (
+        disk.target_dev
+        for disk in guest.get_all_disks()
+        if disk.source_path == source
+    )
+    job = guest.get_block_device(target)
+    # A copy may be left from a nova-compute that was killed.
+    _abort(job)
+    size, _, _ = guest._domain.blockInfo(target)
+    processutils.execute('qemu-img', 'create', '-f', 'qcow2', path, size)
+    confined = is_confined(guest.get_xml_desc())
+    with _serving(path, scratch, confined) as (server, destination):
+        try:
+            job.copy(destination, reuse_ext=True, transient=True)
+            while not job.is_job_complete():
+                scratch.check(server)
+                time.sleep(scratches.POLL_SECONDS)
+            with frozen():
+                # Nova takes a job that has failed and gone for complete.
+                in_step = job.get_job_info() is not None
+                if in_step:
+                    job.abort_job()
+        finally:
+            _abort(job)
+        scratch.check(server)
+        if not in_step:
+            raise CopyFailed()
+        # It ends when QEMU has let go, and only then is the file whole.
+        scratch.wait(server)
+
+
+def is_confined(domain_xml: str) -> bool:
+    labels = 'seclabel[@model="apparmor" or @model="selinux"]/label'
+    return bool(etree.fromstring(domain_xml).xpath(labels))
+
+
+def _abort(job: Any) -> None:
+    with contextlib.suppress(libvirt_guest.libvirt.libvirtError):
+        if job.get_job_info():
+            job.abort_job()
+
+
+@contextlib.contextmanager
+def _serving(
+    path: str, scratch: scratches.Scratch, confined: bool
+) -> Iterator[tuple[scratches.Writer, str]]:
+    """Yield the server, and the XML of a disk that it serves.
+
+    It admits one client, once. Whoever comes before QEMU finds an empty file
+    and makes the snapshot fail, and nobody is admitted after QEMU.
+    """
+    argv = [
+        *('sh', '-c', _PASS_SOCKET, 'sh', 'qemu-nbd', '--format=qcow2'),
+        *('--shared=1', '--discard=unmap', '--detect-zeroes=unmap', path),
+    ]
+    listener, address = _listen(f'{os.path.dirname(path)}/nbd', confined)
+    with contextlib.ExitStack() as stack:
+        # Only the server keeps it open, or QEMU could wait for a dead one.
+        with listener:
+            server = stack.enter_context(
+                scratch.writing(argv, path, stdin=listener.fileno())
+            )
+        disk = etree.Element('disk', type='network')
+        etree.SubElement(disk, 'driver', type='raw')
+        source = etree.SubElement(disk, 'source', protocol='nbd')
+        etree.SubElement(source, 'host', address)
+        yield server, etree.tostring(disk, encoding='unicode')
+
+
+def _listen(path: str, confined: bool) -> tuple[socket.socket, dict[str, str]]:
+    # libvirt's AppArmor and SELinux rules let QEMU use TCP, and no socket file
+    # of ours.
+    if confined or len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        listener = socket.create_server(('127.0.0.1', 0))
+        name, port = listener.getsockname()
+        return listener, {'name': name, 'port': str(port)}
+    listener = socket.create_server(path, family=socket.AF_UNIX)
+    # QEMU runs as another user.
+    os.chmod(path, 0o666)
+    return listener, {'transport': 'unix', 'socket': path}

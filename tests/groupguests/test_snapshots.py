@@ -1,0 +1,168 @@
+"""Snapshots of a root disk that is larger than the room for snapshots."""
+
+import itertools
+import os
+import signal
+from unittest import mock
+
+from nova import exception
+from nova.virt.libvirt import guest
+import psutil
+import pytest
+
+from nova_serials.virt import live_copy
+from tests.groupguests import rig
+from tests.rigs import loop_devices
+from tests.rigs import small_disk
+from tests.rigs import tiny_guest
+from tests.rigs.loop_devices import MIB
+
+DATA_AT = 200 * MIB
+# A copy passes the second place long before the first.
+COUNTERS = (900 * MIB, 100 * MIB)
+COUNT = f"""#!/bin/sh
+n=0
+while n=$((n + 1)); do
+    for place in {' '.join(str(place // 512) for place in COUNTERS)}; do
+        printf %-512s $n | dd of=/dev/vda bs=512 seek=$place conv=fsync
+    done 2>/dev/null
+    sleep 0.1
+done
+"""
+
+
+def counters(path):
+    found = (loop_devices.read(path, place, 512) for place in COUNTERS)
+    return [int(count.strip(b'\0 ') or 0) for count in found]
+
+
+def wait_for_writes(server):
+    before = counters(server.root)[1]
+    rig.wait_for('a write', lambda: counters(server.root)[1] > before + 1)
+
+
+def counting_server(host):
+    server = host.boot(
+        host.upload(tiny_guest.image().read_bytes()), script=COUNT
+    )
+    wait_for_writes(server)
+    return server
+
+
+def assert_failed_cleanly(host, server, image_id, message):
+    with pytest.raises(exception.ImageNotFound):
+        host.glance.show(None, image_id)
+    assert message in server.last_fault()
+    assert list(host.scratch.iterdir()) == []
+    assert servers_of_copies() == []
+
+
+def assert_unharmed(host, server):
+    assert server.settle() == 'ACTIVE'
+    wait_for_writes(server)
+    assert '<mirror' not in host.daemon.virsh('dumpxml', server.id)
+    assert server.id in host.daemon.virsh('list', '--persistent', '--uuid')
+
+
+def servers_of_copies():
+    children = psutil.Process().children()
+    return [child for child in children if child.name() == 'qemu-nbd']
+
+
+@pytest.mark.parametrize('confined', [False, True])
+def test_a_live_snapshot_takes_the_room_of_the_data(host, tmp_path, confined):
+    server = counting_server(host)
+    data = os.urandom(20 * MIB)
+    loop_devices.write(server.root, data, DATA_AT)
+    before = counters(server.root)[1]
+
+    with (
+        # There is no AppArmor here, so its way of connecting is forced.
+        mock.patch.object(live_copy, 'is_confined', return_value=confined),
+        small_disk.Watch(host.scratch) as watch,
+    ):
+        image_id = server.snapshot()
+
+    disk = tmp_path / 'disk'
+    assert host.download(image_id, disk) == 'qcow2'
+    assert disk.stat().st_size == 1024 * MIB
+    assert loop_devices.read(disk, DATA_AT, len(data)) == data
+    boot = tiny_guest.image().stat().st_size
+    assert loop_devices.read(disk, 0, boot) == loop_devices.read(
+        server.root, 0, boot
+    )
+    first, second = counters(disk)
+    assert before <= second <= first <= second + 1
+    assert len(data) < watch.most_used < len(data) + boot
+    assert_unharmed(host, server)
+
+
+def test_a_snapshot_stops_above_the_floor(host):
+    server = counting_server(host)
+    data = os.urandom(MIB)
+    loop_devices.write(server.root, data * rig.SCRATCH_MIB, DATA_AT)
+
+    with small_disk.Watch(host.scratch) as watch:
+        image_id = server.snapshot()
+        assert_failed_cleanly(host, server, image_id, 'too little free space')
+        assert_unharmed(host, server)
+
+        with host.setting(None, shutdown_timeout=0):
+            server.act('shelve')
+
+    assert server.settle() == 'ACTIVE'
+    assert list(host.scratch.iterdir()) == []
+    server.act('reboot', {'type': 'HARD'})
+    assert 'running' in host.daemon.virsh('domstate', server.id)
+    assert loop_devices.read(server.root, DATA_AT, MIB) == data
+    assert watch.most_used > 100 * MIB
+    assert watch.least_free >= rig.FLOOR_MIB * MIB
+
+
+@pytest.mark.parametrize('fault', ['server killed', 'job cancelled'])
+def test_a_copy_that_breaks_off_makes_no_image(host, fault):
+    server = host.boot(host.upload(bytes(MIB)))
+    is_complete = guest.BlockDevice.is_job_complete
+    looks = itertools.count()
+
+    def break_off(job):
+        if next(looks) == 0:
+            if fault == 'server killed':
+                servers_of_copies()[0].send_signal(signal.SIGKILL)
+            else:
+                job.abort_job()
+        return is_complete(job)
+
+    with mock.patch.object(guest.BlockDevice, 'is_job_complete', break_off):
+        image_id = server.snapshot()
+
+    assert_failed_cleanly(host, server, image_id, 'the snapshot')
+    assert host.glance.show(None, server.snapshot())['status'] == 'active'
+
+
+@pytest.mark.parametrize(
+    ('options', 'expected'),
+    [
+        ({}, 'qcow2'),
+        ({'snapshot_compression': True}, 'qcow2'),
+        ({'snapshot_image_format': 'raw'}, 'raw'),
+        ({'snapshot_image_format': 'vmdk'}, 'vmdk'),
+    ],
+)
+def test_a_stopped_server_gives_the_format_that_is_set(
+    host, tmp_path, options, expected
+):
+    server = host.boot(host.upload(bytes(MIB)))
+    with host.setting(None, shutdown_timeout=0):
+        server.act('os-stop')
+    data = b'the tenant wrote ' * MIB
+    loop_devices.write(server.root, data, DATA_AT)
+
+    with host.setting('libvirt', **options):
+        image_id = server.snapshot()
+
+    disk = tmp_path / 'disk'
+    assert host.download(image_id, disk) == expected
+    assert loop_devices.read(disk, DATA_AT, len(data)) == data
+    stored = len(host.glance._imagedata.pop(image_id))
+    assert (stored < len(data)) == ('snapshot_compression' in options)
