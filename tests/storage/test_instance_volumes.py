@@ -205,7 +205,8 @@ def test_only_orphans_are_erased_and_only_by_name(host, store):
         volumes['open']: 'unsure',
         volumes['orphan']: 'orphan',
     }
-    assert host.cli('volume', 'orphans', '--erase')[0] != 0
+    with pytest.raises(SystemExit, match='2'):
+        host.cli('volume', 'orphans', '--erase')
     assert len(store.held()) == 5
     assert host.cli('volume', 'orphans', '--erase', volumes['orphan'])[0] == 0
     assert volumes['orphan'] not in [held.name for held in store.held()]
