@@ -49,6 +49,8 @@ def make_host(number, rng):
     capacity = allocator.Capacity(8000 * GIB, False, tuple(drives))
     host = host_manager.HostState(f'host{number}', 'node', 'cell')
     host.free_ram_mb = rng.randrange(1 << 18)
+    # Nova charges the grouped disks to the default storage.
+    host.free_disk_mb = (400 - 8000) * 1024 + capacity.free // allocator.MIB
     host.stats = {room.key('fast'): room.dumps(capacity, 'spreadout')}
     return host
 

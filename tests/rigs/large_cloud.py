@@ -46,7 +46,8 @@ class _Driver(fake.FakeDriver):
         capacity = json.dumps([1, sum(self.drives) * 1024, 0, drives])
         text = f'1;{self.strategy};{sum(free)};{max(free, default=0)}'
         return super().get_available_resource(nodename) | {
-            'stats': {'disk_group:fast': f'{text};{capacity}'}
+            'disk_available_least': self.local_gb,
+            'stats': {'disk_group:fast': f'{text};{capacity}'},
         }
 
     def update_provider_tree(self, provider_tree, nodename, allocations=None):
