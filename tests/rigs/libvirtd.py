@@ -67,6 +67,7 @@ class Libvirtd:
         arguments, such as ``nsenter``. Without one, root's daemons get an
         empty network namespace.
     :param detach: outlive this process, until SIGTERM is sent to ``pid``.
+    :param path: directories in which the daemons look for QEMU first.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Libvirtd:
         qemu_settings=None,
         prefix=(),
         detach=False,
+        path=(),
     ):
         self.directory = pathlib.Path(directory).absolute()
         self.log = self.directory / 'daemons.log'
@@ -88,6 +90,7 @@ class Libvirtd:
         }
         self._prefix = list(prefix)
         self._detach = detach
+        self._path = [*map(str, path), *os.get_exec_path(), '/usr/sbin:/sbin']
         self._keeper = None
 
     @property
@@ -183,7 +186,7 @@ class Libvirtd:
         # On the real bus, libvirtd would register guests with systemd.
         no_bus = f'unix:path={self.directory}/no-bus'
         return {
-            'PATH': os.pathsep.join([*os.get_exec_path(), '/usr/sbin:/sbin']),
+            'PATH': os.pathsep.join(self._path),
             'HOME': str(self.directory),
             'XDG_CONFIG_HOME': str(self.directory / 'etc'),
             'XDG_RUNTIME_DIR': str(self.directory / 'run'),

@@ -173,6 +173,13 @@ class Cloud:
         self.api.post_server_action(server.id, {'reboot': {'type': 'HARD'}})
         self._wait_until_active(server)
 
+    def suspend(self, server):
+        self.api.post_server_action(server.id, {'suspend': None})
+        _wait_for(
+            'the server to be SUSPENDED',
+            lambda: self.api.get_server(server.id)['status'] == 'SUSPENDED',
+        )
+
     def delete_server(self, server):
         self.api.delete_server(server.id)
         _wait_for(

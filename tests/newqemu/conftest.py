@@ -1,0 +1,45 @@
+import contextlib
+import dataclasses
+import pathlib
+import tempfile
+
+import libvirt
+import pytest
+
+from tests.rigs import libvirtd
+from tests.rigs import new_qemu
+from tests.rigs import real_guests
+
+
+@dataclasses.dataclass
+class Host:
+    cloud: real_guests.Cloud
+    daemon: libvirtd.Libvirtd
+    emulator: new_qemu.Emulator
+
+    @property
+    def qemu(self):
+        """The major and minor version that libvirt reports."""
+        with contextlib.closing(libvirt.open(self.daemon.uri)) as connection:
+            return divmod(connection.getVersion() // 1000, 1000)
+
+
+@pytest.fixture(scope='session')
+def _host():
+    with tempfile.TemporaryDirectory(prefix='serials-') as directory:
+        emulator = new_qemu.Emulator(pathlib.Path(directory, 'bin'))
+        emulator.use_qemu_10()
+        with (
+            libvirtd.Libvirtd(directory, path=[emulator.directory]) as daemon,
+            real_guests.running(directory, daemon.uri) as cloud,
+        ):
+            yield Host(cloud, daemon, emulator)
+
+
+@pytest.fixture
+def host(_host):
+    """A host with QEMU 10 and no guests."""
+    assert _host.qemu[0] == 10
+    yield _host
+    for server in _host.cloud.api.get_servers():
+        _host.cloud.delete_server(real_guests.Server(server['id'], '', ()))

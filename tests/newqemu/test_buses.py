@@ -1,0 +1,19 @@
+"""What a real guest sees on each bus, on QEMU 10."""
+
+import pytest
+
+from tests.rigs import sightings
+
+DISKS = (
+    sightings.LocalDisk('root', 1024, 'system'),
+    sightings.LocalDisk('ephemeral', 2048, 'data'),
+    sightings.LocalDisk('swap', 64, 'paging'),
+)
+
+
+@pytest.mark.parametrize('bus', ['virtio', 'scsi', 'sata', 'ide', 'usb'])
+def test_serials_are_the_bdm_uuids(host, bus):
+    seen = host.cloud.observe(host.cloud.create_server(DISKS, bus))
+
+    assert len(seen) == len(DISKS)
+    assert sightings.mismatches(seen) == []
