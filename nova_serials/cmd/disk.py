@@ -60,8 +60,9 @@ class List(_DiskCommand):
     Each row has a disk's tag, serial and bus, and its /dev/disk/by-id path in
     a Linux guest. The state is "recorded" (the guest has the serial, or gets
     it at its next hard reboot), "unrecorded" (the driver has not started the
-    guest yet), "held" (hidden until "disk adopt") or "volume". Reads Nova's
-    databases, and changes nothing.
+    guest yet), "held" (hidden until "disk adopt") or "volume".
+
+    Reads Nova's databases, and changes nothing.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -95,8 +96,9 @@ class Find(_DiskCommand):
     """Name the cell, instance, host and disk that a serial belongs to.
 
     Finds local disks and volumes in Nova's databases, and changes nothing.
-    Exits with 1 if no disk has the serial. Example: nova-serials disk find
-    virtio-5b0e3c1d-96a4-4f6e-8
+    Exits with 1 if no disk has the serial.
+
+    Example: nova-serials disk find virtio-5b0e3c1d-96a4-4f6e-8
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -144,12 +146,15 @@ class Audit(_DiskCommand):
     """Check the serials of a compute host's guests against the database.
 
     Run it on the compute host, with --connection if its nova.conf names no
-    database. It changes nothing. Each disk is "ok", "held" (no serial until
-    "disk adopt"), "pending" (its serial changes at the next hard reboot) or
-    "mismatched" (see "disk repair"). It also warns of USB disks that QEMU 9.1
-    and later refuse, so run it before you upgrade QEMU. Exits with 0 if no
-    serial is due to change, 1 if one is pending, 2 if one is mismatched, and 3
-    if the audit could not be done.
+    database. It changes nothing.
+
+    Each disk is "ok", "held" (no serial until "disk adopt"), "pending" (its
+    serial changes at the next hard reboot) or "mismatched" (see "disk
+    repair"). It also warns of USB serials that QEMU 9.1 and later refuse, so
+    run it before you upgrade QEMU.
+
+    Exits with 0 if no serial is due to change, 1 if one is pending, 2 if one
+    is mismatched, and 3 if the audit could not be done.
     """
 
     usage_exit_code = _CANNOT_AUDIT
@@ -191,6 +196,7 @@ class Adopt(_DiskCommand):
     serial yet; "disk audit" calls them "held". Adopting changes their
     /dev/disk/by-id paths, so check first that the guest does not use the old
     ones. It writes to the database, reboots nothing, and cannot be undone.
+
     Exits with 1 if an instance was refused; the others are still adopted.
     """
 

@@ -75,10 +75,9 @@ def run(
 
 def _is_at_risk(finding: Finding) -> bool:
     """Tell a USB disk that has, or is due to get, a serial of 36."""
-    due = dataclasses.replace(finding.disk, serial=finding.verdict.next_serial)
-    return finding.disk.name != names.RESCUE and (
-        usb.is_whole(finding.disk) or usb.is_whole(due)
-    )
+    serial = finding.disk.serial or finding.verdict.next_serial
+    disk = dataclasses.replace(finding.disk, serial=serial)
+    return disk.name != names.RESCUE and usb.is_whole(disk)
 
 
 def _warned(finding: Finding) -> Finding:
@@ -142,8 +141,7 @@ def _local(
         instance, stored, domain, existing_instances, guest.qemu_version
     )
     for name, disk in domain.local_disks.items():
-        next_ = outlook.local_disks.get(name)
-        verdict = _judge_local(disk, next_, domain.is_rescue)
+        verdict = _judge_local(disk, outlook.local_disks.get(name))
         lost = name not in stored or (
             usb.is_short(disk)
             and not (stored[name].short_on_usb or domain.is_rescue)
@@ -155,9 +153,7 @@ def _local(
         yield Finding(instance.uuid, disk, verdict)
 
 
-def _judge_local(
-    disk: domains.Disk, next_: forecast.Disk | None, in_rescue: bool
-) -> Verdict:
+def _judge_local(disk: domains.Disk, next_: forecast.Disk | None) -> Verdict:
     if next_ is None:
         return Verdict('mismatched', detail='The database has no such disk.')
     serial = None if next_.state == 'held' else next_.given_serial
@@ -166,11 +162,10 @@ def _judge_local(
             return Verdict('ok', serial)
         whole = next_.serial if serial else None
         if whole and disk.serial in (whole, serials.short(whole)):
-            # A rescue has a disk of its own, and may move the root's bus.
-            if in_rescue and (disk.name == names.RESCUE or not next_.is_short):
-                return Verdict('ok', serial)
-            if usb.is_whole(disk):
+            if usb.is_whole(disk) and disk.name != names.RESCUE:
                 return Verdict('pending', serial, 'Its serial is shortened.')
+            # A rescue has moved it to or from USB, or it is the rescue's own.
+            return Verdict('ok', serial)
         if not usb.is_short(disk) and (
             disk.serial != serials.canonical(disk.serial)
         ):

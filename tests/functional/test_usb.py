@@ -146,7 +146,13 @@ class NewDiskTest(_UsbCloud):
         self.rescue(server, hw_disk_bus='usb')
         self.assertEqual({'usb'}, {d.bus for d in server.disks.values()})
         self.assert_shows(server, 20)
-        self.assertEqual({'ok'}, disk_command.statuses(server))
+        self.assertEqual(
+            {('ok', None)},
+            {
+                (row['status'], row['detail'])
+                for row in disk_command.run(server, 'audit').values()
+            },
+        )
         server.unrescue()
 
         self.set_qemu(NEW_QEMU)
@@ -156,6 +162,15 @@ class NewDiskTest(_UsbCloud):
         server.unrescue()
         self.assert_shows(server, 36)
         self.assertNotIn('Recovered', self.log.output)
+
+    def test_a_rescue_that_moves_the_root_off_usb(self):
+        self.start_hosts(NEW_QEMU)
+        server = self.boot()
+        self.rescue(server, hw_disk_bus='virtio')
+        self.assertEqual('virtio', server.disks['disk'].bus)
+        self.assertEqual({'ok'}, disk_command.statuses(server))
+        server.unrescue()
+        self.assert_shows(server, 20)
 
     def test_a_rebuild_that_moves_a_disk_to_usb(self):
         self.start_hosts(OLD_QEMU)
