@@ -331,6 +331,8 @@ class Machine:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(directory / 'fs'))
             listener.listen()
+            # Under eventlet no socket blocks, and virtiofsd needs it to.
+            os.set_blocking(listener.fileno(), True)
             server = kernel_boot.share_host(
                 kernel, listener, directory / 'view', log
             )
