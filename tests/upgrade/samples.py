@@ -1,0 +1,83 @@
+"""The stored samples: ``releases/<release>/<kind>/``.
+
+Each has its drives in ``drives.tar.xz``, and in ``sample.json`` all else that
+the release stored, with what the release itself said of it.
+"""
+
+import errno
+import json
+import os
+import pathlib
+import subprocess
+import tarfile
+
+DIRECTORY = pathlib.Path(__file__).with_name('releases')
+MIB = 1 << 20
+
+
+def releases():
+    found = sorted(path.name for path in DIRECTORY.iterdir())
+    assert found, f'{DIRECTORY} has no samples'
+    return found
+
+
+def load(release, kind, directory):
+    """Unpack the drives; return the sample, and each drive's image."""
+    stored = DIRECTORY / release / kind
+    with tarfile.open(stored / 'drives.tar.xz') as archive:
+        archive.extraction_filter = getattr(tarfile, 'data_filter', None)
+        archive.extractall(directory)
+        images = {n: pathlib.Path(directory, n) for n in archive.getnames()}
+    return json.loads((stored / 'sample.json').read_text()), images
+
+
+def save_drives(directory, images):
+    """Store images as they are now, under their drives' names."""
+    for name, image in images.items():
+        with open(directory / name, 'xb') as file:
+            file.truncate(image.stat().st_size)
+        copy(image, directory / name)
+    subprocess.run(
+        [
+            *('tar', '--create', '--sparse', '--xz', '--remove-files'),
+            *('--owner=0', '--group=0', '--numeric-owner', '--mtime=@0'),
+            *('--file=drives.tar.xz', *images),
+        ],
+        cwd=directory,
+        check=True,
+    )
+
+
+def save(directory, sample):
+    (directory / 'sample.json').write_text(json.dumps(sample, indent=1) + '\n')
+
+
+def chunks(image):
+    """Yield each MiB of a sparse file that is not zeros, after its offset."""
+    with open(image, 'rb', buffering=0) as file:
+        offset = 0
+        while True:
+            try:
+                offset = file.seek(offset, os.SEEK_DATA) // MIB * MIB
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    return
+                raise
+            data = os.pread(file.fileno(), MIB, offset)
+            if data != bytes(len(data)):
+                yield offset, data
+            offset += MIB
+
+
+def copy(image, blank):
+    with open(blank, 'r+b') as file:
+        for offset, data in chunks(image):
+            file.seek(offset)
+            file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def find(image, text):
+    """Return the offset of each MiB that holds a text."""
+    return [offset for offset, data in chunks(image) if text.encode() in data]
