@@ -10,12 +10,10 @@ from typing import Any
 from nova import block_device
 from nova import exception
 from nova.compute import task_states
-from nova.virt.libvirt import config as libvirt_config
 from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import utils as libvirt_utils
 
 from nova_serials.identity import domain as domains
-from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import serial
 from nova_serials.identity import usb
@@ -302,8 +300,13 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         holders = serials.for_guest(
             instance, block_device_info, mapping, self._host.get_version
         )
-        for name in filter(names.takes_serial, holders):
-            mapping[name][_HOLDER] = holders[name]
+        volumes = {}
+        for name, holder in holders.items():
+            # Nova's mapping has each volume under its device name.
+            if name.startswith('/dev/'):
+                volumes[block_device.strip_dev(name)] = holder
+            else:
+                mapping[name][_HOLDER] = holder
         configs = super()._get_guest_storage_config(
             context,
             instance,
@@ -314,11 +317,9 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
             *args,
             **kwargs,
         )
-        for disk in configs:
-            if isinstance(disk, libvirt_config.LibvirtConfigGuestDisk):
-                volume = holders.get(block_device.prepend_dev(disk.target_dev))
-                if volume is not None:
-                    disk.serial = volume.serial
+        for disk in configs if volumes else ():
+            if getattr(disk, 'target_dev', None) in volumes:
+                disk.serial = volumes[disk.target_dev].serial
         return configs
 
     def _get_guest_disk_config(
