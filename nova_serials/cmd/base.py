@@ -77,8 +77,16 @@ def load_config(
     except cfg.ConfigFileParseError as error:
         # Its message ends with the line, which may hold a password.
         cause = re.split(r': [\'"]', error.msg or '')[0]
+        if r'\ufeff' in (error.msg or ''):
+            cause = 'Nova cannot read a byte order mark; save it without one'
         raise exceptions.Error(
             f'Cannot parse {error.config_file}: {cause}'
+        ) from None
+    except UnicodeDecodeError as error:
+        raise exceptions.Error(
+            f'A configuration file is not {error.encoding.upper()} text, '
+            'which this locale expects. Save it as UTF-8, and use a UTF-8 '
+            'locale such as LC_ALL=C.UTF-8.'
         ) from None
     except (cfg.Error, OSError, UnicodeError) as error:
         raise exceptions.Error(

@@ -232,6 +232,8 @@ def parse(text: str, source: str, offset: int = 0) -> list[Value]:
         cause = ', '.join(filter(None, (error.context, error.problem)))
         if r"character '\t'" in cause:
             cause = 'it has a tab; indent with spaces'
+        elif "character '`'" in cause:
+            cause = 'it has a "`"; remove the lines of a Markdown fence'
     except yaml.reader.ReaderError as error:
         line = text.count('\n', 0, error.position)
         cause = 'it holds a control character'

@@ -1,8 +1,10 @@
 """The groups file, in each of the forms that Carina's users have."""
 
+from collections.abc import Callable
 from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Mapping
+import functools
 import itertools
 import re
 from typing import Any
@@ -28,6 +30,8 @@ _TOP_KEYS = (
 )
 _GROUP_KEYS = ('name', 're', 'policy', 'nodeLabel', 'rotational')
 _DEFAULTS = model.GroupsFile()
+
+_Fields = Mapping[str, document.Value]
 
 
 def load(
@@ -89,7 +93,9 @@ def _unwrap(root: document.Value) -> Iterator[document.Value]:
     """Find the settings in a bare file, Helm values or a ConfigMap."""
     if not root.is_mapping:
         return
-    fields = root.fields('the file')
+    # Aliases can make every item of a list the same large mapping.
+    fields_of = functools.cache(document.Value.fields)
+    fields = fields_of(root, 'the file')
     if fields.keys() & _SELECTORS:
         yield root
     elif 'config' in fields:
@@ -97,17 +103,19 @@ def _unwrap(root: document.Value) -> Iterator[document.Value]:
     elif 'items' in fields:
         for item in fields['items'].items('items', MAX_PATTERNS):
             if item.is_mapping:
-                yield from _from_config_map(item.fields('an item'))
+                yield from _from_config_map(
+                    fields_of(item, 'an item'), fields_of
+                )
     else:
-        yield from _from_config_map(fields)
+        yield from _from_config_map(fields, fields_of)
 
 
 def _from_config_map(
-    fields: Mapping[str, document.Value],
+    fields: _Fields, fields_of: Callable[[document.Value, str], _Fields]
 ) -> Iterator[document.Value]:
     data = fields.get('data')
     # Carina's manual prints the entry without the lines above it.
-    entries = data.fields('data') if data and data.is_mapping else fields
+    entries = fields_of(data, 'data') if data and data.is_mapping else fields
     inner = entries.get('config.json')
     if inner and inner.is_mapping:
         yield inner

@@ -46,9 +46,15 @@ def _fault(pattern: str, names: Sequence[str]) -> str | None:
     return None
 
 
+@functools.cache
+def _widened(pattern: str) -> re.Pattern[str]:
+    if _OPEN_ENDED.search(pattern):
+        pattern = pattern[:-1] + '.*'
+    return _compile(pattern)
+
+
 def _whole(pattern: str, names: Sequence[str]) -> str | None:
-    widened = pattern[:-1] + '.*' if _OPEN_ENDED.search(pattern) else pattern
-    return pattern if any(map(_compile(widened).fullmatch, names)) else None
+    return pattern if any(map(_widened(pattern).fullmatch, names)) else None
 
 
 def _anywhere(pattern: str, names: Sequence[str]) -> str | None:

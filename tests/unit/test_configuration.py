@@ -197,6 +197,16 @@ def test_a_mistake_is_named(capsys, value, flags, message):
     assert message in line
 
 
+@pytest.mark.parametrize(
+    ('encoding', 'message'),
+    [('utf-8-sig', 'byte order mark'), ('utf-16', 'Save it as UTF-8')],
+)
+def test_an_encoding_that_nova_cannot_read(home, capsys, encoding, message):
+    (home / 'nova.conf').write_text('[DEFAULT]\n', encoding=encoding)
+    assert main.main(['group', 'validate']) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_a_mistake_in_an_option_that_is_not_used_does_no_harm(home):
     (home / 'groups').write_text(GROUPS)
     write('nova.conf', f'{database("$x")}\n[disk_groups]\ngroups_file=groups')

@@ -175,6 +175,7 @@ def test_every_form_reads_the_same_however_it_was_saved(load, form):
         ('Fast', '"\\UFFFFFFFF"', 'impossible escape'),
         ('Fast', '[' * 1000, 'nested too deeply'),
         (YAML, '# nothing\n', 'is empty'),
+        (YAML, f'```yaml\n{YAML}```', 'line 1: .* Markdown fence'),
         (YAML, 'text', 'line 1: the settings must be a mapping'),
         (YAML, 'diskSelector: [sd*]', 'lists patterns, not groups'),
         (YAML, f'{YAML}---\n{YAML}', 'line 14: a second set'),
