@@ -1,6 +1,7 @@
 """Random sequences of operations, with the contract checked at every step.
 
 NOVA_SERIALS_SEED and NOVA_SERIALS_STEPS choose other and longer sequences.
+Several seeds may be given, as in NOVA_SERIALS_SEED="$(seq 50)".
 A plain seeded walk is used, as shrinking would replay minutes of operations.
 """
 
@@ -14,7 +15,7 @@ from tests.functional import contract
 from tests.rigs import fake_cloud
 from tests.rigs.fake_server import Server
 
-SEED = int(os.environ.get('NOVA_SERIALS_SEED', '1'))
+SEEDS = list(map(int, os.environ.get('NOVA_SERIALS_SEED', '1').split()))
 STEPS = int(os.environ.get('NOVA_SERIALS_STEPS', '30'))
 
 # What may come next in each status.
@@ -77,21 +78,25 @@ class Life:
 
 @ddt.ddt
 class RandomLivesTest(fake_cloud.FakeCloud):
-    @ddt.data(('virtio', True), ('scsi', False))
+    @ddt.idata(
+        (seed, *disks)
+        for seed in SEEDS
+        for disks in [('virtio', True), ('scsi', False)]
+    )
     @ddt.unpack
-    def test_the_contract_holds(self, bus, tagged):
+    def test_the_contract_holds(self, seed, bus, tagged):
         self.start_host('host1')
         self.start_host('host2')
-        self.useFixture(bdm_order.shuffled(SEED))
+        self.useFixture(bdm_order.shuffled(seed))
         if tagged:
             server, tags = Server.boot(self, bus), contract.TAGS
         else:
             flavor = self.flavor(ephemeral=0, swap=0)
             server, tags = Server.boot(self, bus, [], flavorRef=flavor), {}
-        life = Life(server, tags, f'{SEED} {bus}')
+        life = Life(server, tags, f'{seed} {bus}')
 
         try:
             for _ in range(STEPS):
                 life.step()
         except Exception as error:
-            raise AssertionError(f'Seed {SEED}: {life.history}') from error
+            raise AssertionError(f'Seed {seed}: {life.history}') from error
