@@ -17,6 +17,7 @@ from nova_serials.db import errors
 from nova_serials.db import migration
 from nova_serials.db import pacing
 from nova_serials.db import schema
+from nova_serials.db import state
 
 LOG = logging.getLogger(__name__)
 
@@ -46,7 +47,14 @@ def _report(failures: Sequence[errors.DatabaseError], cell_count: int) -> None:
 
 
 class Status(base.Lister):
-    """Show each cell's phase, the rows left and the next step."""
+    """Show how many of Nova's block device mappings lack a uuid.
+
+    A mapping's uuid is its disk's serial, and old mappings may have none. For
+    each cell this shows the phase, the rows without a uuid, and the next
+    step: "db expand", then "db migrate". The work is done in the phase
+    "migrated", since "db contract" is optional. Nothing is changed. The exit
+    code is 1 if a cell cannot be read, and otherwise 0 in every phase.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -59,7 +67,11 @@ class Status(base.Lister):
             values: tuple[str, int | None, str | None]
             try:
                 found = schema.status(cell)
-                values = found.phase.value, found.rows_left, found.next_step
+                next_step = found.next_step
+                # Scripts run or compare the value in the other formats.
+                if parsed_args.formatter == 'table':
+                    next_step = _next_step_for_people(found)
+                values = found.phase.value, found.rows_left, next_step
             except errors.DatabaseError as error:
                 failures.append(error)
                 values = 'unreachable', None, None
@@ -69,6 +81,16 @@ class Status(base.Lister):
         return ('cell', 'cell_uuid', 'phase', 'rows_left', 'next_step'), rows
 
 
+def _next_step_for_people(found: state.State) -> str | None:
+    if found.phase not in (state.Phase.MIGRATED, state.Phase.CONTRACTING):
+        return found.next_step
+    if found.upgrade_needed:
+        return f'optional, before db contract: {found.next_step}'
+    if found.phase is state.Phase.CONTRACTING:
+        return f'optional: {found.next_step} to finish, or with --undo'
+    return f'optional: {found.next_step}'
+
+
 class _SchemaCommand(base.Command):
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -76,15 +98,17 @@ class _SchemaCommand(base.Command):
         parser.add_argument(
             '--sql',
             action='store_true',
-            help='print the statements that each cell needs, and run none',
+            help='print the SQL that each cell needs, and change nothing',
         )
         parser.add_argument(
             '--lock-timeout',
             type=_number_up_to(3600),
             default=schema.LOCK_TIMEOUT,
             metavar='SECONDS',
-            help="how long to wait for a table's lock, while Nova's queries "
-            'wait behind us (default: %(default)s)',
+            help="give up after waiting this long for the table's lock, from "
+            "1 to 3600; Nova's queries on the table wait too. Galera does "
+            'not wait, but aborts the transactions that hold the lock '
+            '(default: %(default)s)',
         )
         return parser
 
@@ -113,19 +137,33 @@ def _take_in(
 
 
 class Expand(_SchemaCommand):
-    """Add the uuid column and its unique constraint where they are missing."""
+    """Add the uuid column to Nova's block device mappings, if it is missing.
+
+    This adds the column and its unique constraint in each cell. A database of
+    Nova Queens or later has both already. It is safe to repeat, and cannot be
+    undone. Nova can keep running, but Galera stops all writes meanwhile. The
+    exit code is 1 if a cell fails. The next step is "db migrate".
+    """
 
     def take_action(self, parsed_args: argparse.Namespace) -> int:
         return self._take(schema.EXPAND, 'expanded', parsed_args)
 
 
 class Contract(_SchemaCommand):
-    """Make the uuid column NOT NULL, once every mapping has a uuid."""
+    """Optional: make the uuid of Nova's block device mappings NOT NULL.
+
+    Serials work without this step. It only makes the database refuse a
+    mapping that has no uuid. Run "db migrate" first. It is safe to repeat.
+    Nova can keep running, but Galera stops all writes meanwhile. The exit
+    code is 1 if a cell fails or is not ready.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
         parser.add_argument(
-            '--undo', action='store_true', help='allow NULL again'
+            '--undo',
+            action='store_true',
+            help='allow NULL again; every uuid is kept',
         )
         return parser
 
@@ -136,11 +174,12 @@ class Contract(_SchemaCommand):
 
 
 class Migrate(base.Lister):
-    """Give a uuid to every mapping that lacks one, while Nova runs.
+    """Give a uuid to each of Nova's block device mappings that lacks one.
 
-    The exit code is nova-manage's: 0 when done, 1 when --max-count was given
-    and rows were migrated, so that more may be left, 2 when a cell failed,
-    and 127 for a bad --max-count.
+    Nova can keep running. No uuid is replaced, so it is safe to interrupt and
+    to repeat. No further step is required. The exit code is nova-manage's: 0
+    when done, 1 when --max-count was given and rows were migrated, so that
+    more may be left, 2 when a cell failed, and 127 for a bad --max-count.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -149,13 +188,15 @@ class Migrate(base.Lister):
         parser.add_argument(
             '--max-count',
             metavar='ROWS',
-            help='stop after this many rows, in all cells together',
+            help='stop after this many rows, in all cells together '
+            '(default: all rows)',
         )
         parser.add_argument(
             '--max-rate',
             type=_number_up_to(10**9),
             metavar='ROWS',
-            help='migrate at most this many rows a second',
+            help='migrate at most this many rows a second, to spare the '
+            "database's replicas (default: no limit)",
         )
         parser.add_argument(
             '--dry-run',
