@@ -14,6 +14,12 @@ from tests.rigs import databases
 SERVERS = ['mariadb', 'postgresql']
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        'markers', 'not_on(*kinds): tests/dbservers leaves the test out there'
+    )
+
+
 @pytest.fixture(scope='session')
 def mariadb():
     with databases.mariadb('--log-bin=binlog', '--server-id=1') as server:

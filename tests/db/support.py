@@ -91,9 +91,12 @@ def statements():
 
 
 @contextlib.contextmanager
-def just_before(words, action):
-    """Act once, as this process is about to send a statement."""
-    pending = [action]
+def just_before(words, action, skip=0):
+    """Act once, as this process is about to send a statement.
+
+    :param skip: how many statements with these words to let pass first.
+    """
+    pending = [action] + [lambda: None] * skip
 
     def check(connection, cursor, statement, *_):
         if pending and words in statement:

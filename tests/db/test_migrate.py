@@ -228,13 +228,15 @@ def test_a_row_that_stays_locked_is_reported(cli, db, monkeypatch):
         cli('migrate', *db.args).assert_refused('in the way', code=2)
 
 
+# Galera replicates rows only.
+@pytest.mark.not_on('galera')
 @support.only('mariadb')
 def test_a_statement_based_replica_gets_the_same_uuids(cli, server, db):
     with contextlib.closing(support.CellDatabase(server)) as replica:
         for each in db, replica:
             each.add(ids=[*range(1, 700), *range(1000, 90_000, 100)])
         db.sql('FLUSH BINARY LOGS')
-        log = db.sql('SHOW MASTER STATUS')[0][0]
+        log = db.sql('SHOW BINARY LOGS')[-1][0]
         url = f'{db.url}&init_command=SET binlog_format = STATEMENT'
         assert cli('migrate', '--connection', url).code == 0
 
@@ -245,4 +247,4 @@ def test_a_statement_based_replica_gets_the_same_uuids(cli, server, db):
 
         db.assert_filled()
         assert replica.uuids() == db.uuids()
-        assert 'Unsafe' not in (server.directory / 'log').read_text()
+        assert 'Unsafe' not in server.log.read_text()

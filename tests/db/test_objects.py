@@ -139,6 +139,8 @@ def test_the_victim_of_a_real_deadlock_tries_again(db):
     assert sum('SET uuid' in statement for statement in seen) == 2
 
 
+# MySQL has no sequences, and Galera's own tests cause real conflicts.
+@pytest.mark.not_on('mysql', 'galera')
 @pytest.mark.parametrize(
     ('server', 'code'),
     [

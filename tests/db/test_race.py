@@ -12,9 +12,10 @@ ROUNDS = 10
 @pytest.mark.parametrize('level', ['REPEATABLE READ', 'READ COMMITTED'])
 def test_every_reader_sees_the_uuid_that_is_stored(db, level, tmp_path):
     url = db.url
-    if db.kind == 'mariadb':
+    if db.kind != 'postgresql':
         url += f'&init_command=SET SESSION TRANSACTION ISOLATION LEVEL {level}'
-        show = 'SELECT @@tx_isolation'
+        prefix = 'transaction' if db.kind == 'mysql' else 'tx'
+        show = f'SELECT @@{prefix}_isolation'
     else:
         db.sql(
             f'ALTER DATABASE {db.name} '

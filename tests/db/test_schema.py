@@ -92,6 +92,50 @@ def test_status_leads_through_every_step_and_back(cli, db):
     assert (db.rows(), db.uuids()) == before
 
 
+@support.only('sqlite')
+def test_status_tells_people_that_contract_is_optional(cli, db):
+    db.add()
+    assert 'optional' not in cli('status', *db.args).out
+    cli('migrate', *db.args)
+    assert 'optional: nova-serials db contract' in cli('status', *db.args).out
+
+    db.set_legacy_version(362)
+    assert 'optional, before db contract: up' in cli('status', *db.args).out
+
+    db.sql('UPDATE migrate_version SET version = 378')
+    cli('contract', *db.args)
+    assert 'optional' not in cli('status', *db.args).out
+
+
+@support.only('sqlite')
+def test_status_gives_scripts_the_bare_command(cli, db):
+    step = 'nova-serials db contract'
+    result = cli('status', *db.args, '-f', 'json')
+    assert (result.code, result.err) == (0, '')
+    assert result.json == [
+        {
+            'cell': db.name,
+            'cell_uuid': None,
+            'phase': 'migrated',
+            'rows_left': 0,
+            'next_step': step,
+        }
+    ]
+    for output, ending in (
+        ('value', f' 0 {step}\n'),
+        ('csv', f',0,"{step}"\n'),
+        ('yaml', f'next_step: {step}\n'),
+    ):
+        assert ending in cli('status', *db.args, '-f', output).out
+
+
+@pytest.mark.parametrize('command', ['status', 'contract'])
+def test_the_help_says_that_contract_is_optional(command):
+    result = support.finish(support.start('db', command, '--help'))
+    description = result.out.split('\n\n')[1]
+    assert 'optional' in description.lower()
+
+
 @pytest.mark.parametrize(
     'row', [{}, {'uuid': ''}, {'deleted': 1}], ids=['null', 'empty', 'deleted']
 )
@@ -158,6 +202,7 @@ def test_a_half_done_contract_is_finished_or_undone(cli, db, more, phase):
         'CHECK (uuid IS NOT NULL) NOT VALID'
     )
     assert status(cli, db)[0] == 'contracting'
+    assert 'to finish, or with --undo' in cli('status', *db.args).out
     assert cli('contract', *db.args, *more).code == 0
     assert status(cli, db)[0] == phase
     assert db.describe()[LIVE, 'check_constraints'] == []
@@ -187,6 +232,8 @@ def test_sql_changes_nothing_and_does_the_step_when_run(cli, db):
         assert db.describe() == wanted
 
 
+# Galera aborts the other transaction instead.
+@pytest.mark.not_on('galera')
 @pytest.mark.parametrize('command', ['expand', 'contract'])
 def test_a_step_gives_up_behind_a_lock_and_a_rerun_finishes(cli, db, command):
     db.add(uuid=str(uuid.uuid4()))

@@ -52,7 +52,7 @@ def sync_schema(url, schema):
     with tempfile.TemporaryDirectory() as directory:
         conf = write_nova_conf(pathlib.Path(directory, 'nova.conf'), url, url)
         manage = pathlib.Path(sys.executable).with_name('nova-manage')
-        _run([manage, '--config-file', conf, *_SYNC_ARGUMENTS[schema]])
+        run_to_end([manage, '--config-file', conf, *_SYNC_ARGUMENTS[schema]])
 
 
 @contextlib.contextmanager
@@ -68,6 +68,7 @@ def connect(url):
 class _Server:
     def __init__(self, directory):
         self.directory = directory
+        self.log = directory / 'log'
         self._numbers = itertools.count(1)
         self._templates = set()
 
@@ -112,6 +113,12 @@ class MariaDB(_Server):
         return (
             f'mysql+pymysql://{USER}:{PASSWORD}@localhost/{name}'
             f'?unix_socket={self.socket}'
+        )
+
+    def create_account(self):
+        self.execute(
+            f"CREATE USER {USER}@localhost IDENTIFIED BY '{PASSWORD}'",
+            f'GRANT ALL ON *.* TO {USER}@localhost',
         )
 
     def _clone(self, template, name):
@@ -165,7 +172,7 @@ def mariadb(*options, durable=False):
     :param options: more arguments for mariadbd.
     :param durable: sync commits to disk, as a production server does.
     """
-    with _directory() as directory, _data_directory(durable) as data:
+    with private_directory() as directory, data_directory(durable) as data:
         server = MariaDB(directory)
         common = [
             '--no-defaults',
@@ -182,15 +189,15 @@ def mariadb(*options, durable=False):
                 '--innodb-stats-persistent=0',
             ]
         install = [
-            _program('mariadb-install-db', 'mariadb-server'),
+            program('mariadb-install-db', 'mariadb-server'),
             *common,
             '--auth-root-authentication-method=normal',
             '--skip-name-resolve',
             '--skip-test-db',
         ]
-        _run(install)
+        run_to_end(install)
         command = [
-            _program('mariadbd', 'mariadb-server'),
+            program('mariadbd', 'mariadb-server'),
             *common,
             f'--socket={server.socket}',
             '--skip-networking',
@@ -198,29 +205,21 @@ def mariadb(*options, durable=False):
             '--max-connections=500',
             *options,
         ]
-        with _serving(server, command, signal.SIGKILL):
-            server.execute(
-                f"CREATE USER {USER}@localhost IDENTIFIED BY '{PASSWORD}'",
-                f'GRANT ALL ON *.* TO {USER}@localhost',
-            )
+        with serving(server, command, signal.SIGKILL):
+            server.create_account()
             yield server
 
 
 @contextlib.contextmanager
 def postgresql(*options, durable=False):
     """Run a PostgreSQL server; the arguments are those of ``mariadb``."""
-    with _directory() as directory, _data_directory(durable) as data:
+    with private_directory() as directory, data_directory(durable) as data:
         server = PostgreSQL(directory)
         (directory / 'password').write_text(PASSWORD)
-        account = {'cwd': directory}
-        if os.geteuid() == 0:
-            # PostgreSQL refuses to run as root.
-            nobody = pwd.getpwnam('nobody')
-            account.update(user=nobody.pw_uid, group=nobody.pw_gid)
-            for path in directory, data, directory / 'password':
-                os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        # PostgreSQL refuses to run as root.
+        account = unprivileged(directory, data, directory / 'password')
         install = [
-            _program('initdb', 'postgresql'),
+            program('initdb', 'postgresql'),
             f'--pgdata={data}',
             f'--username={USER}',
             f'--pwfile={directory}/password',
@@ -229,27 +228,27 @@ def postgresql(*options, durable=False):
             '--no-locale',
             '--no-sync',
         ]
-        _run(install, **account)
+        run_to_end(install, **account)
         command = [
-            _program('postgres', 'postgresql'),
+            program('postgres', 'postgresql'),
             *('-D', data, '-k', directory, '-p', '5432'),
             '--listen_addresses=',
             f'--fsync={"on" if durable else "off"}',
             *options,
         ]
-        with _serving(server, command, signal.SIGQUIT, **account):
+        with serving(server, command, signal.SIGQUIT, **account):
             yield server
 
 
 @contextlib.contextmanager
 def sqlite():
     """Offer SQLite files through the interface of the servers."""
-    with _data_directory(durable=False) as directory:
+    with data_directory(durable=False) as directory:
         yield SQLite(directory)
 
 
 @contextlib.contextmanager
-def _directory(parent=None):
+def private_directory(parent=None):
     # Not pytest's tmp_path: a socket's path holds about 100 bytes.
     with tempfile.TemporaryDirectory(
         prefix='nova-serials-db-', dir=parent
@@ -257,13 +256,23 @@ def _directory(parent=None):
         yield pathlib.Path(name)
 
 
-def _data_directory(durable):
+def data_directory(durable):
     # Making and removing thousands of files on a disk is most of a test run.
     roomy = shutil.disk_usage('/dev/shm').free > 4 * 2**30
-    return _directory('/dev/shm' if roomy and not durable else None)
+    return private_directory('/dev/shm' if roomy and not durable else None)
 
 
-def _program(name, package):
+def unprivileged(directory, *paths):
+    """Return Popen's arguments for an owner of these paths who is not root."""
+    if os.geteuid() != 0:
+        return {'cwd': directory}
+    nobody = pwd.getpwnam('nobody')
+    for path in directory, *paths:
+        os.chown(path, nobody.pw_uid, nobody.pw_gid)
+    return {'cwd': directory, 'user': nobody.pw_uid, 'group': nobody.pw_gid}
+
+
+def program(name, package):
     directories = [
         *os.get_exec_path(),
         '/usr/sbin',
@@ -275,7 +284,7 @@ def _program(name, package):
     return path
 
 
-def _run(command, **kwargs):
+def run_to_end(command, **kwargs):
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=_TIMEOUT, **kwargs
     )
@@ -286,13 +295,12 @@ def _run(command, **kwargs):
 
 
 @contextlib.contextmanager
-def _serving(server, command, stop_signal, **kwargs):
+def serving(server, command, stop_signal, **kwargs):
     # A killed test run takes its servers with it. The kernel ties that to
     # the starting thread, so only the main thread may ask for it.
     if threading.current_thread() is threading.main_thread():
         command = ['setpriv', '--pdeathsig', stop_signal.name[3:], *command]
-    log = server.directory / 'log'
-    with log.open('w') as output:
+    with server.log.open('w') as output:
         process = subprocess.Popen(
             command, stdout=output, stderr=output, **kwargs
         )
@@ -301,10 +309,10 @@ def _serving(server, command, stop_signal, **kwargs):
         while not _answers(server):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(
-                    f'{server.kind} did not start:\n{log.read_text()}'
+                    f'{server.kind} did not start:\n{server.log.read_text()}'
                 )
             time.sleep(0.1)
-        yield
+        yield process
     finally:
         process.send_signal(stop_signal)
         process.wait(_TIMEOUT)
