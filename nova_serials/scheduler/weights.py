@@ -9,8 +9,6 @@ import nova.conf
 from nova.scheduler import utils
 from nova.scheduler import weights
 from nova.scheduler.weights import affinity
-from nova.scheduler.weights import disk
-from nova.scheduler.weights import ram
 import nova.weights
 
 from nova_serials import conf
@@ -45,7 +43,6 @@ class DiskGroupWeigher(weights.BaseHostWeigher):
             affinity.ServerGroupSoftAffinityWeigher,
             affinity.ServerGroupSoftAntiAffinityWeigher,
         )
-        self._unbounded = _enabled(disk.DiskWeigher, ram.RAMWeigher)
 
     def weight_multiplier(self, host_state: Any) -> Any:
         return utils.get_weight_multiplier(
@@ -62,17 +59,11 @@ class DiskGroupWeigher(weights.BaseHostWeigher):
         multipliers = [self.weight_multiplier(h.obj) for h in hosts if needs]
         if not any(multipliers):
             return [0.0] * len(hosts)
-        points = _points(
+        return _points(
             [_score(host.obj, needs) for host in hosts],
             self._affinities(hosts, spec),
             multipliers,
         )
-        return [
-            ours - excess / multiplier if multiplier else 0.0
-            for ours, excess, multiplier in zip(
-                points, self._excesses(hosts, spec), multipliers, strict=True
-            )
-        ]
 
     def _weigh_object(self, obj: Any, weight_properties: Any) -> float:
         return _score(obj, _needs(weight_properties))
@@ -85,22 +76,6 @@ class DiskGroupWeigher(weights.BaseHostWeigher):
                 for i, weight in enumerate(_normalized(weigher, hosts, spec)):
                     multiplier = weigher.weight_multiplier(hosts[i].obj)
                     points[i] += weight * multiplier
-        return points
-
-    def _excesses(self, hosts: Sequence[Any], spec: Any) -> list[float]:
-        """Return the points that Nova gives for weights outside 0 to 1.
-
-        Nova charges grouped disks to the default storage, whose free space
-        then falls far below zero. Its weigher has no floor, and can put
-        hundreds of points between two hosts. Overcommitted RAM does the same.
-        """
-        points = [0.0] * len(hosts)
-        for weigher in self._unbounded:
-            for i, weight in enumerate(_normalized(weigher, hosts, spec)):
-                if not 0 <= weight <= 1:
-                    excess = weight if weight < 0 else weight - 1
-                    multiplier = weigher.weight_multiplier(hosts[i].obj)
-                    points[i] += excess * multiplier
         return points
 
 
