@@ -6,6 +6,7 @@ would have. qemu-img is always told the format, and so never guesses it.
 
 from collections.abc import Callable
 import os
+import tempfile
 from typing import Any
 
 from nova import exception
@@ -15,6 +16,8 @@ from oslo_utils.imageutils import format_inspector
 
 LOG = logging.getLogger(__name__)
 
+# More than any inspector needs to recognize its format.
+_HEAD_SIZE = 2 << 20
 # From the inspector's name for a format to QEMU's.
 _FORMATS = {
     'raw': 'raw',
@@ -46,10 +49,16 @@ def copy(path: str, device: str, check_size: Callable[[int], None]) -> None:
 
 def passes_as_raw(path: str) -> bool:
     """Tell whether Nova would take this file from Glance as a raw image."""
-    try:
-        images.do_image_deep_inspection({'disk_format': 'raw'}, path, path)
-    except exception.ImageUnacceptable:
-        return False
+    # A VMDK header would have the inspector read every byte, and never yield.
+    with open(path, 'rb') as file, tempfile.NamedTemporaryFile() as head:
+        head.write(file.read(_HEAD_SIZE))
+        head.flush()
+        try:
+            images.do_image_deep_inspection(
+                {'disk_format': 'raw'}, path, head.name
+            )
+        except exception.ImageUnacceptable:
+            return False
     return True
 
 

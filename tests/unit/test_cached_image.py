@@ -128,6 +128,16 @@ def test_a_hybrid_mbr_is_copied_though_nova_refuses_it_raw(copy, tmp_path):
     assert cached_image.passes_as_raw('whole')
 
 
+def test_a_header_cannot_make_a_whole_snapshot_be_read(tmp_path):
+    # It says that the directory is at the end, 1 TiB away.
+    header = struct.pack('<4sIIQQQQIQq', b'KDMV', 1, 0, 1, 1, 1, 1, 1, 0, -1)
+    with open(tmp_path / 'image', 'wb') as image:
+        image.write(header)
+        image.truncate(1 << 40)
+
+    assert not cached_image.passes_as_raw(str(tmp_path / 'image'))
+
+
 def test_an_image_replaced_after_its_check_fails(copy, tmp_path, monkeypatch):
     (tmp_path / 'image').write_bytes(DISK)
     convert = images.convert_image
