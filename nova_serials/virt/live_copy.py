@@ -8,6 +8,8 @@ which does. The guest's own writes never wait for it, nor fail with it.
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
+import importlib
+import json
 import os
 import socket
 import time
@@ -19,9 +21,11 @@ from oslo_concurrency import processutils
 
 from nova_serials import exceptions
 from nova_serials.host import scratch as scratches
+from nova_serials.virt import compat
 
 # The longest path that fits in a socket's address.
 _MAX_SOCKET_PATH = 107
+_EVENT_SECONDS = 60
 # qemu-nbd takes a listening socket in the way that systemd passes one.
 _PASS_SOCKET = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
 
@@ -53,7 +57,10 @@ def copy(
     size, _, _ = guest._domain.blockInfo(target)
     processutils.execute('qemu-img', 'create', '-f', 'qcow2', path, size)
     confined = is_confined(guest.get_xml_desc())
-    with _serving(path, scratch, confined) as (server, destination):
+    with (
+        _serving(path, scratch, confined) as (server, destination),
+        _outcome(guest._domain, target) as succeeded,
+    ):
         try:
             job.copy(destination, reuse_ext=True, transient=True)
             while not job.is_job_complete():
@@ -67,10 +74,47 @@ def copy(
         finally:
             _abort(job)
         scratch.check(server)
-        if not in_step:
+        if not (in_step and succeeded()):
             raise CopyFailed()
         # It ends when QEMU has let go, and only then is the file whole.
         scratch.wait(server)
+
+
+@contextlib.contextmanager
+def _outcome(domain: Any, target: str) -> Iterator[Callable[[], bool]]:
+    """Yield a way to learn whether a disk's copy ended without an error.
+
+    Ending the job copies the guest's last writes. libvirt reports the same
+    whether that works or fails, so QEMU's own event is read.
+    """
+    libvirt_qemu = importlib.import_module('libvirt_qemu')
+    connection = domain.connect()
+    endings: list[dict[str, Any]] = []
+
+    def note(*event: Any) -> None:
+        # This runs in a native thread, which must take no green lock.
+        *_, details, _opaque = event
+        ending = json.loads(details)
+        if ending['device'].startswith(f'copy-{target}-'):
+            endings.append(ending)
+
+    def succeeded() -> bool:
+        deadline = time.monotonic() + _EVENT_SECONDS
+        while not endings and time.monotonic() < deadline:
+            time.sleep(scratches.POLL_SECONDS)
+        return bool(endings) and not any('error' in each for each in endings)
+
+    callback = compat.offload(
+        libvirt_qemu.qemuMonitorEventRegister,
+        *(connection, domain, 'BLOCK_JOB_COMPLETED', note, None),
+    )
+    try:
+        yield succeeded
+    finally:
+        with contextlib.suppress(libvirt_guest.libvirt.libvirtError):
+            compat.offload(
+                libvirt_qemu.qemuMonitorEventDeregister, connection, callback
+            )
 
 
 def is_confined(domain_xml: str) -> bool:

@@ -2,10 +2,12 @@
 
 import itertools
 import os
+import resource
 import signal
 from unittest import mock
 
 from nova import exception
+from nova.virt.libvirt import driver
 from nova.virt.libvirt import guest
 import psutil
 import pytest
@@ -138,6 +140,34 @@ def test_a_copy_that_breaks_off_makes_no_image(host, fault):
 
     assert_failed_cleanly(host, server, image_id, 'the snapshot')
     assert host.glance.show(None, server.snapshot())['status'] == 'active'
+
+
+def test_a_failure_of_the_last_writes_makes_no_image(host):
+    server = host.boot(host.upload(bytes(MIB)))
+    abort_job = guest.BlockDevice.abort_job
+    device = '/machine/peripheral/virtio-disk0/virtio-backend'
+
+    def flush_the_guest(*args):
+        (nbd,) = servers_of_copies()
+        nbd.suspend()
+        nbd.rlimit(resource.RLIMIT_FSIZE, (MIB, resource.RLIM_INFINITY))
+        write = f'qemu-io -d {device} "write -P 7 {DATA_AT} 8M"'
+        host.daemon.virsh('qemu-monitor-command', server.id, '--hmp', write)
+
+    def end_and_then_fail(job):
+        abort_job(job, async_=True)
+        servers_of_copies()[0].resume()
+        rig.wait_for('the job to end', lambda: not job.get_job_info())
+
+    with (
+        mock.patch.object(driver.LibvirtDriver, 'quiesce', flush_the_guest),
+        mock.patch.object(driver.LibvirtDriver, 'unquiesce') as thaw,
+        mock.patch.object(guest.BlockDevice, 'abort_job', end_and_then_fail),
+    ):
+        image_id = server.snapshot()
+
+    assert_failed_cleanly(host, server, image_id, 'could not copy')
+    thaw.assert_called_once()
 
 
 @pytest.mark.parametrize(

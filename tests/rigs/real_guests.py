@@ -7,6 +7,7 @@ import nova.tests.functional  # isort: skip
 
 import contextlib
 import dataclasses
+import functools
 import io
 import logging
 import os
@@ -17,7 +18,9 @@ import time
 import uuid
 import warnings
 
+import eventlet.patcher
 import fixtures
+import libvirt
 from nova import context
 from nova import objects
 import nova.conf
@@ -50,6 +53,19 @@ class Server:
     boot_ids: set[str] = dataclasses.field(default_factory=set)
 
 
+@functools.cache
+def _start_event_loop():
+    """Run libvirt's loop as Nova would, but dispatch none of Nova's events."""
+
+    def loop():
+        while True:
+            libvirt.virEventRunDefaultImpl()
+
+    libvirt.virEventRegisterDefaultImpl()
+    native = eventlet.patcher.original('threading')
+    native.Thread(target=loop, daemon=True).start()
+
+
 class _Services(integrated_helpers._IntegratedTestBase):
     """Nova's own test case, used only for the services that it starts."""
 
@@ -69,7 +85,8 @@ class _Services(integrated_helpers._IntegratedTestBase):
             )
         # Its threads never end, and tearing down waits for them.
         self.stub_out(
-            'nova.virt.libvirt.host.Host._init_events', lambda _: None
+            'nova.virt.libvirt.host.Host._init_events',
+            lambda _: _start_event_loop(),
         )
         nova.privsep.sys_admin_pctxt.set_client_mode(False)
         super().setUp()
