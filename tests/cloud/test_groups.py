@@ -11,43 +11,11 @@ from oslo_utils import units
 from oslo_utils import uuidutils
 import pytest
 
+from tests.cloud import groups
 from tests.cloud import guest as guests
-from tests.rigs import loop_devices
 from tests.rigs import tiny_guest
 from tests.rigs.cloud import node
-from tests.rigs.cloud import nova_node
 from tests.rigs.cloud import server
-
-SCHEDULER = {
-    'filter_scheduler': {
-        'available_filters': [
-            'nova.scheduler.filters.all_filters',
-            'nova_serials.scheduler.filters.DiskGroupFilter',
-        ],
-        'enabled_filters': 'ComputeFilter,DiskGroupFilter',
-        'weight_classes': 'nova.scheduler.weights.all_weighers,'
-        'nova_serials.scheduler.weights.DiskGroupWeigher',
-    }
-}
-
-
-@contextlib.contextmanager
-def with_groups(host, directory):
-    with loop_devices.Host(directory) as drives:
-        drives.write_groups(
-            fast=('RAW', [drives.add_disk(1100), drives.add_disk(1100)]),
-            roomy=('RAW', [drives.add_disk(2100)]),
-        )
-        conf = host.path(nova_node.NOVA_CONF).read_text()
-        host.write(nova_node.NOVA_CONF, conf + drives.config_file.read_text())
-        # A raw snapshot would upload every zero.
-        host.configure({'libvirt': {'snapshot_image_format': 'qcow2'}})
-        try:
-            host.restart('nova-compute')
-            yield
-        finally:
-            host.write(nova_node.NOVA_CONF, conf)
-            host.restart('nova-compute')
 
 
 class Guest(server.Server):
@@ -118,16 +86,7 @@ class Guest(server.Server):
         )
 
     def wait_for_volumes(self, **expected):
-        def groups_on(name):
-            listed = self.cloud.hosts[name].run(
-                'nova-serials', 'volume', 'list', '-f', 'value', '-c', 'group'
-            )
-            return sorted(listed.stdout.split())
-
-        node.wait_until(
-            lambda: all(groups_on(h) == g for h, g in expected.items()),
-            f'the volumes to be {expected}',
-        )
+        groups.wait_for_volumes(self.cloud, expected)
 
 
 BOTH = ['fast', 'fast']
@@ -138,9 +97,9 @@ def guest(cloud, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         for name, host in cloud.hosts.items():
             directory = tmp_path_factory.mktemp(name)
-            stack.enter_context(with_groups(host, directory))
+            stack.enter_context(groups.with_groups(host, directory))
         stack.callback(cloud.control.restart, 'nova-scheduler')
-        cloud.control.restart('nova-scheduler', SCHEDULER)
+        cloud.control.restart('nova-scheduler', groups.SCHEDULER)
         guest = Guest(cloud)
         stack.callback(
             lambda: (

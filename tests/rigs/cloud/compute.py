@@ -75,6 +75,12 @@ class Host(nova_node.NovaNode):
         self._libvirtd = self.libvirtd
         self._libvirtd.start()
 
+    def set_variables(self, variables):
+        """Set them for commands, for SSH, and for the next nova-compute."""
+        self.variables = variables
+        self.stop('sshd')
+        ssh.start(self, self.directory.parent / 'key')
+
     def power_on(self):
         """Come back from ``power_off``, with the same files."""
         self.boot(self._control.is_detached)

@@ -6,6 +6,7 @@ A node's state is in its directory, and any process can take it over.
 """
 
 import contextlib
+import json
 import pathlib
 import subprocess
 import sysconfig
@@ -162,9 +163,20 @@ class Node:
         target.write_text(text)
         target.chmod(mode)
 
+    @property
+    def variables(self):
+        """More environment variables, for the processes that start later."""
+        file = self.directory / 'variables'
+        return json.loads(file.read_text()) if file.exists() else {}
+
+    @variables.setter
+    def variables(self, values):
+        (self.directory / 'variables').write_text(json.dumps(values))
+
     def command(self, *argv):
         """Return a command line that runs ``argv`` in the node."""
-        variables = [f'{key}={value}' for key, value in _ENVIRONMENT.items()]
+        environment = _ENVIRONMENT | self.variables
+        variables = [f'{key}={value}' for key, value in environment.items()]
         enter = ['nsenter', f'--target={self.pid}', *_NAMESPACES]
         return [*enter, 'env', '-i', *variables, *map(str, argv)]
 

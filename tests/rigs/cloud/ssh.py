@@ -11,7 +11,7 @@ _SSHD_CONFIG = """\
 HostKey /etc/ssh/key
 AuthorizedKeysFile /etc/ssh/key.pub
 PasswordAuthentication no
-SetEnv PATH={path}
+SetEnv {variables}
 Subsystem sftp internal-sftp
 """
 # With a home of its own, root's real keys and shell profile stay out of it.
@@ -32,8 +32,10 @@ def start(machine, key, path=node.PATH):
     machine.write('/etc/ssh/key.pub', public)
     machine.write('/etc/ssh/known_hosts', f'* {public}')
     machine.write('/etc/ssh/ssh_config', _SSH_CONFIG)
-    machine.write('/etc/ssh/sshd_config', _SSHD_CONFIG.format(path=path))
+    variables = {'PATH': path} | machine.variables
+    words = ' '.join(f'"{key}={value}"' for key, value in variables.items())
+    machine.write('/etc/ssh/sshd_config', _SSHD_CONFIG.format(variables=words))
     machine.write('/etc/passwd', _PASSWD)
-    machine.path('/run/sshd').mkdir()
+    machine.path('/run/sshd').mkdir(exist_ok=True)
     machine.start('sshd', kernel_package.which('sshd'), '-D', '-e')
     machine.wait_for_port('sshd', 22)

@@ -1,0 +1,53 @@
+"""Disk groups for the cloud's hosts, and the scheduler that they need."""
+
+import contextlib
+
+from tests.rigs import loop_devices
+from tests.rigs.cloud import node
+from tests.rigs.cloud import nova_node
+
+SCHEDULER = {
+    'filter_scheduler': {
+        'available_filters': [
+            'nova.scheduler.filters.all_filters',
+            'nova_serials.scheduler.filters.DiskGroupFilter',
+        ],
+        'enabled_filters': 'ComputeFilter,DiskGroupFilter',
+        'weight_classes': 'nova.scheduler.weights.all_weighers,'
+        'nova_serials.scheduler.weights.DiskGroupWeigher',
+    }
+}
+
+
+@contextlib.contextmanager
+def with_groups(host, directory):
+    with loop_devices.Host(directory) as drives:
+        drives.write_groups(
+            fast=('RAW', [drives.add_disk(1100), drives.add_disk(1100)]),
+            roomy=('RAW', [drives.add_disk(2100)]),
+        )
+        conf = host.path(nova_node.NOVA_CONF).read_text()
+        host.write(nova_node.NOVA_CONF, conf + drives.config_file.read_text())
+        # A raw snapshot would upload every zero.
+        host.configure({'libvirt': {'snapshot_image_format': 'qcow2'}})
+        try:
+            host.restart('nova-compute')
+            yield
+        finally:
+            host.write(nova_node.NOVA_CONF, conf)
+            host.restart('nova-compute')
+
+
+def wait_for_volumes(cloud, expected):
+    """Wait until each host's volumes are in these groups, sorted."""
+
+    def groups_on(name):
+        listed = cloud.hosts[name].run(
+            'nova-serials', 'volume', 'list', '-f', 'value', '-c', 'group'
+        )
+        return sorted(listed.stdout.split())
+
+    node.wait_until(
+        lambda: all(groups_on(h) == g for h, g in expected.items()),
+        f'the volumes to be {expected}',
+    )

@@ -1,0 +1,79 @@
+"""Servers move both ways between a released host and a current one.
+
+The tests run in order on each of four servers: built on either host, with
+Nova's own disks or with grouped ones.
+"""
+
+import pytest
+
+from tests.fleet import guest as guests
+from tests.fleet import hosts
+
+SERVERS = {
+    'released-grouped': (hosts.RELEASED, True),
+    'current-grouped': (hosts.CURRENT, True),
+    'released-default': (hosts.RELEASED, False),
+    'current-default': (hosts.CURRENT, False),
+}
+
+
+@pytest.fixture(scope='module', params=SERVERS)
+def guest(request, fleet, image):
+    home, grouped = SERVERS[request.param]
+    with guests.booted(fleet, image, home, grouped) as guest:
+        yield guest
+
+
+def migrate(guest, to):
+    guest.act('migrate', status='VERIFY_RESIZE')
+    guest.check(to)
+    guest.wait_for_volumes(guest.home, guest.away)
+
+
+def migrate_live(guest, to, defined_on):
+    guest.act('os-migrateLive', {'host': None, 'block_migration': 'auto'})
+    # A guest reports when it boots, and this starts the domain as it stands.
+    guest.act('reboot', {'type': 'SOFT'})
+    guest.check(to, defined_on)
+    guest.wait_for_volumes(to)
+
+
+def test_cold_away_and_revert(guest):
+    migrate(guest, guest.away)
+    guest.act('revertResize')
+    guest.check(guest.home)
+    guest.wait_for_volumes(guest.home)
+
+
+def test_live_away(guest):
+    migrate_live(guest, guest.away, defined_on=guest.home)
+
+
+def test_cold_home_and_confirm(guest):
+    migrate(guest, guest.home)
+    guest.act('confirmResize')
+    guest.wait_for_volumes(guest.home)
+
+
+def test_cold_away_and_confirm(guest):
+    migrate(guest, guest.away)
+    guest.act('confirmResize')
+    guest.wait_for_volumes(guest.away)
+
+
+def test_live_home(guest):
+    migrate_live(guest, guest.home, defined_on=guest.away)
+
+
+def test_hard_reboot_at_home(guest):
+    guest.act('reboot', {'type': 'HARD'})
+    guest.check(guest.home)
+
+
+def test_each_host_ran_its_own_code(guest, sites):
+    commands = ['nova-compute']
+    if guest.grouped:
+        commands.append('nova-serials volume receive')
+    for name, host in guest.cloud.hosts.items():
+        for command in commands:
+            assert hosts.sites_used(host, command) == {sites[name]}, command
