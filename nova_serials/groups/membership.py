@@ -166,8 +166,12 @@ def _release(
         raise errors.Busy(f'{what} holds data that is not ours; move it first')
     host.backend_of(group).release(group, drive)
     LOG.info('Released %s from disk group %s', what, group.name)
-    for disk in host.disks:
-        if disk.path == what and planner.matching(host.settings.groups, disk):
+    specs = host.settings.groups
+    # The drive is released, and a slow pattern must not say otherwise.
+    with contextlib.suppress(errors.SlowPattern):
+        if any(
+            d.path == what and planner.matching(specs, d) for d in host.disks
+        ):
             LOG.warning(
                 '%s still matches a group, so the next rescan will claim it; '
                 'change the groups file',

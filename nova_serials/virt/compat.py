@@ -32,6 +32,7 @@ _CALLS = {
     'spawn': '_create_image',
     'finish_migration': '_create_image',
     'snapshot': '_create_snapshot_metadata',
+    '_suspend_guest_for_snapshot': 'suspend',
     'destroy': 'cleanup',
     'confirm_migration': '_cleanup_resize',
     'migrate_disk_and_power_off': 'power_off',

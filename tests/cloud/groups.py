@@ -3,19 +3,12 @@
 import contextlib
 
 from tests.rigs import loop_devices
+from tests.rigs import manual_settings
 from tests.rigs.cloud import node
 from tests.rigs.cloud import nova_node
 
 SCHEDULER = {
-    'filter_scheduler': {
-        'available_filters': [
-            'nova.scheduler.filters.all_filters',
-            'nova_serials.scheduler.filters.DiskGroupFilter',
-        ],
-        'enabled_filters': 'ComputeFilter,DiskGroupFilter',
-        'weight_classes': 'nova.scheduler.weights.all_weighers,'
-        'nova_serials.scheduler.weights.DiskGroupWeigher',
-    }
+    'filter_scheduler': manual_settings.read('flavors', 'filter_scheduler')
 }
 
 
@@ -28,8 +21,6 @@ def with_groups(host, directory):
         )
         conf = host.path(nova_node.NOVA_CONF).read_text()
         host.write(nova_node.NOVA_CONF, conf + drives.config_file.read_text())
-        # A raw snapshot would upload every zero.
-        host.configure({'libvirt': {'snapshot_image_format': 'qcow2'}})
         try:
             host.restart('nova-compute')
             yield

@@ -244,9 +244,10 @@ def test_a_drive_stays_when_it_stops_matching_and_is_renamed(host, raw):
     a, b = raw(64, 128)
     loop_devices.write(host.groups.create('v', 'fast', MIB).device, b'kept')
     host.unplug(a)
-    blank = host.add_disk()
-    renamed = host.replug(a)
-    assert renamed != blank
+    # Another disk takes the name, and a suite beside this one may too.
+    while (renamed := host.replug(a)) == a:
+        host.unplug(a)
+        host.add_disk()
     host.write_groups(fast=('RAW', [b]), other=('LVM', [renamed]))
 
     step = steps(host.groups.apply())[renamed]

@@ -14,7 +14,7 @@ LEAVING_MIB = 260
 LONG_NAME = 'Long-' * 25 + 'end'
 
 _RAW = {
-    'Main': ('RAW', {'main-a': 12, 'main-b': 14, 'main-4k': 7}),
+    'Main': ('RAW', {'main-a': 12, 'main-b': 14, 'main-4k': 8}),
     'spare': ('RAW', {'spare': 10}),
     'big': ('RAW', {'big': 264}),
 }
