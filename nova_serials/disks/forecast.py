@@ -90,7 +90,7 @@ def make(
     on_usb = {name for name in buses if buses[name] == 'usb'} - {names.RESCUE}
     if not usb.refuses_whole_serials(qemu_version):
         on_usb = usb.never_shown_whole(on_usb, known, domain)
-    record = usb.shorten(record, on_usb)
+    record = usb.shorten(usb.undo_forced(record, domain), on_usb)
 
     def describe(name: str) -> Disk:
         entry, row = record[name], rows.get(name)

@@ -8,6 +8,8 @@ A USB disk that shows only 20 characters has a second key. It is outside the
 prefix of the first, under which older releases refuse all they do not know::
 
     nova_serials_usb:disk.eph0 = v=1;length=20
+
+The value ends in ``;was=36`` if a QEMU forced a longer serial down to that.
 """
 
 from collections.abc import Mapping
@@ -29,6 +31,7 @@ KEY_PREFIXES = (KEY_PREFIX, USB_KEY_PREFIX)
 MAX_TAG_LENGTH = 150
 
 _SHORT_ON_USB = f'v={VERSION};length={serial.SHORT_LENGTH}'
+_WAS_WHOLE = ';was=36'
 _VERSION = re.compile(r'v=([0-9]{1,9})(?:;|$)')
 _VALUE = re.compile(
     rf'v={VERSION};serial=({serial.PATTERN});bdm=(?:({serial.PATTERN})|-)'
@@ -46,6 +49,8 @@ class Entry:
     # Only for swap, whose mapping a resize deletes along with its tag.
     tag: str | None = None
     short_on_usb: bool = False
+    # It is short only because a QEMU refused the 36 characters that it had.
+    was_whole: bool = False
 
     def shown_on(self, bus: str | None) -> str | None:
         """Return what goes into the domain's ``<serial>``."""
@@ -95,7 +100,11 @@ def load(system_metadata: Mapping[str, str]) -> Record:
     _refuse_newer(marks)
     record = parse(stored_values(system_metadata))
     for name in marks.keys() & record:
-        record[name] = dataclasses.replace(record[name], short_on_usb=True)
+        record[name] = dataclasses.replace(
+            record[name],
+            short_on_usb=True,
+            was_whole=_WAS_WHOLE in (marks[name] or ''),
+        )
     return record
 
 
@@ -106,6 +115,7 @@ def dump(record: Record) -> dict[str, str]:
         for name, entry in record.items()
     } | {
         USB_KEY_PREFIX + name: _SHORT_ON_USB
+        + (_WAS_WHOLE if entry.was_whole else '')
         for name, entry in record.items()
         if entry.short_on_usb
     }

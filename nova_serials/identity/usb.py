@@ -62,12 +62,37 @@ def shorten(record: records.Record, disks: Collection[str]) -> records.Record:
     }
 
 
+def force_short(
+    record: records.Record, disks: Collection[str]
+) -> records.Record:
+    """Shorten serials that the guest has seen whole."""
+    return record | {
+        name: dataclasses.replace(
+            record[name], short_on_usb=True, was_whole=True
+        )
+        for name in disks
+    }
+
+
+def undo_forced(
+    record: records.Record, domain: domains.Domain | None
+) -> records.Record:
+    """Follow a guest that went back to its 36 characters, as in a revert.
+
+    A disk that began with 20 stays so, whatever a released host showed.
+    """
+    forced = {name: entry for name, entry in record.items() if entry.was_whole}
+    return record | as_in_domain(forced, domain) if domain else record
+
+
 def as_in_domain(
     record: records.Record, domain: domains.Domain
 ) -> records.Record:
     """Give the disks that a domain shows with 36 characters those again."""
     whole = {
-        name: dataclasses.replace(record[name], short_on_usb=False)
+        name: dataclasses.replace(
+            record[name], short_on_usb=False, was_whole=False
+        )
         for name, disk in domain.local_disks.items()
         if name in record and is_whole(disk)
     }

@@ -90,6 +90,8 @@ def prepare(
     on_usb = usb_disks.local_names(instance, info)
     completed = usb_disks.settle(instance, on_usb, completed, record, domain)
     if qemu_version is not None:
+        # A released host does not tell the record of a revert.
+        completed = usb.undo_forced(completed, domain)
         completed = usb_disks.fit_qemu(
             instance, on_usb, completed, qemu_version
         )
@@ -114,7 +116,7 @@ def secure(instance: Any, domain: domains.Domain | None) -> records.Record:
 def revert(instance: Any, domain: domains.Domain | None) -> None:
     """Undo what the QEMU of a resize's destination did to USB serials."""
     record = restore(instance, domain)
-    if domain and (reverted := usb.as_in_domain(record, domain)) != record:
+    if (reverted := usb.undo_forced(record, domain)) != record:
         _save(instance, reverted)
 
 

@@ -97,7 +97,7 @@ def fit_qemu(
         ', '.join(sorted(whole)),
         instance=instance,
     )
-    return usb.shorten(record, whole)
+    return usb.force_short(record, whole)
 
 
 def check_saved_memory(

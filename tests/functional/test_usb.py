@@ -214,6 +214,14 @@ class NewDiskTest(_UsbCloud):
 
         self.assert_shows(server, 20)
 
+    def test_a_revert_does_not_keep_what_a_released_host_showed(self):
+        self.start_hosts(OLD_QEMU, OLD_QEMU)
+        server = self.boot()
+        self.reboot_as_released(server)
+        server.migrate()
+        server.revert()
+        self.assert_shows(server, 20)
+
     def test_a_trip_through_a_released_host(self):
         self.start_hosts(OLD_QEMU, NEW_QEMU)
         server = self.boot()
@@ -286,6 +294,19 @@ class ShownWholeTest(_UsbCloud):
         server.revert()
         self.assert_shows(server, 36)
         server.hard_reboot()
+        self.assert_shows(server, 36)
+
+    def test_a_revert_by_a_released_host_keeps_36_after_its_upgrade(self):
+        self.start_hosts(OLD_QEMU)
+        server = self.boot_released()
+        self.set_qemu(NEW_QEMU)
+        server.hard_reboot()
+        self.assert_shows(server, 20)
+        self.set_qemu(OLD_QEMU)
+        self.reboot_as_released(server)
+
+        server.hard_reboot()
+
         self.assert_shows(server, 36)
 
     @ddt.data('boot_released', 'boot_untagged_released')
