@@ -62,17 +62,22 @@ def split_config_arguments(argv: list[str]) -> tuple[list[str], list[str]]:
 
 
 def load_config(
-    args: argparse.Namespace, config: cfg.ConfigOpts | None = None
+    args: argparse.Namespace,
+    config: cfg.ConfigOpts | None = None,
+    like: str = 'nova-compute',
 ) -> cfg.ConfigOpts:
-    """Read the files that ``add_config_arguments`` asked for."""
+    """Read the files that ``add_config_arguments`` asked for.
+
+    :param like: the program of Nova's whose default files win.
+    """
     config = nova_options.Config() if config is None else config
     conf.register_opts(config)
     try:
         config(
             args.config_file,
             project='nova',
-            default_config_files=nova_options.default_paths('.conf'),
-            default_config_dirs=nova_options.default_paths('.conf.d'),
+            default_config_files=nova_options.default_paths('.conf', like),
+            default_config_dirs=nova_options.default_paths('.conf.d', like),
         )
     except cfg.ConfigFileParseError as error:
         # Its message ends with the line, which may hold a password.

@@ -22,7 +22,7 @@ def find(args: argparse.Namespace) -> list[cells.Cell]:
     """Return the cells that ``add_arguments`` asked for, not yet connected."""
     _quieten_libraries()
     if args.connection is None:
-        config = base.load_config(args)
+        config = base.load_config(args, like='nova-manage')
         cells.register_database_opts(config)
         return cells.from_config(config)
     if args.config_file:

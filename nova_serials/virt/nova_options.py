@@ -18,15 +18,19 @@ LOG = logging.getLogger(__name__)
 _USUAL_STATE_PATH = '/var/lib/nova'
 
 
-def default_paths(extension: str) -> list[str]:
-    """Return what nova-compute reads unasked, then what nova-manage adds."""
-    paths: list[str] = cfg.find_config_files('nova', 'nova-compute', extension)
-    return paths + [
+def default_paths(extension: str, program: str) -> list[str]:
+    """Return what ``program`` reads unasked, after what the other one adds.
+
+    The last value counts, so the other's files only fill gaps.
+    """
+    other = 'nova-compute' if program == 'nova-manage' else 'nova-manage'
+    own: list[str] = cfg.find_config_files('nova', program, extension)
+    return [
         path
-        for path in cfg.find_config_files('nova', 'nova-manage', extension)
+        for path in cfg.find_config_files('nova', other, extension)
         # Nova's own user need not be able to read the administrator's file.
-        if path not in paths and os.access(path, os.R_OK)
-    ]
+        if path not in own and os.access(path, os.R_OK)
+    ] + own
 
 
 class Config(cfg.ConfigOpts):

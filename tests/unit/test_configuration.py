@@ -149,6 +149,20 @@ def test_the_default_files_and_directories(home):
     assert opened_by('nova-serials-manage').name == 'file-directory-last.db'
 
 
+def test_the_file_of_nova_compute_does_not_choose_the_database(home):
+    write('.nova/nova.conf', database(f'{home}/right'))
+    write('.nova/nova-compute.conf', database(f'{home}/wrong'))
+    assert_both_open('right')
+
+
+def test_the_file_of_nova_manage_does_not_choose_the_groups(home):
+    (home / 'right.yaml').write_text(GROUPS)
+    write('.nova/nova.conf', f'[disk_groups]\ngroups_file = {home}/right.yaml')
+    write('.nova/nova-manage.conf', '[disk_groups]\ngroups_file = /wrong.yaml')
+    result = run('nova-serials', 'group', 'validate', '-fvalue', '-cname')
+    assert (result.stdout, result.stderr) == ('found\n', '')
+
+
 def test_the_compute_wrapper_reads_the_files_of_nova_compute():
     write('.nova/nova.conf', host='x', compute_driver='x')
     write('.nova/nova-compute.conf', host='x', compute_driver='ours')
