@@ -95,7 +95,7 @@ class Validate(Lister):
     pattern in "re" must match the whole of a disk's name, path or by-id name.
 
     Exits with 1 if the file is not valid. "group plan" shows which disks
-    match.
+    match, and finds a pattern that is too slow for them.
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:

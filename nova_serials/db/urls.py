@@ -77,10 +77,15 @@ def validate(text: str) -> sa.URL:
         )
     if url.get_backend_name() == 'sqlite':
         # SQLite would create the file.
-        if not os.path.isfile(url.database or ''):
+        path = url.database or ''
+        if not os.path.isfile(path):
+            fix = (
+                'Check the path.'
+                if os.path.isabs(path)
+                else 'Write the URL as sqlite:////ABSOLUTE/PATH.'
+            )
             raise errors.DatabaseError(
-                f'there is no SQLite file {url.database or ""!r}. Write the '
-                'URL as sqlite:////ABSOLUTE/PATH.'
+                f'there is no SQLite file {path!r}. {fix}'
             )
     elif _password_spills(url):
         raise errors.DatabaseError(
