@@ -132,7 +132,7 @@ def test_status_gives_scripts_the_bare_command(cli, db):
 @pytest.mark.parametrize('command', ['status', 'contract'])
 def test_the_help_says_that_contract_is_optional(command):
     result = support.finish(support.start('db', command, '--help'))
-    description = result.out.split('\n\n')[1]
+    description = result.out.partition('\n\n')[2].partition('options:')[0]
     assert 'optional' in description.lower()
 
 
