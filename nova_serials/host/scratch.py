@@ -95,6 +95,7 @@ class Scratch:
                     restore_signals=False,
                 )
                 writer = Writer(path, child, errors, limit)
+                _wait_for_first_limit(writer)
                 self._writers.add(writer)
             try:
                 self.check(writer)
@@ -109,9 +110,11 @@ class Scratch:
         """Tell whether the tool still runs. Raise if it failed or is full."""
         status = writer.child.poll()
         with self._lock:
-            share = self._share(writer.path, len(self._writers))
-            for each in self._writers:
-                _allot(each, share)
+            # Sizes come first, or bytes written meanwhile would count twice.
+            sizes = {each: _size(each.path) for each in self._writers}
+            share = self._share(writer.path, len(sizes))
+            for each, size in sizes.items():
+                _allot(each, size, share)
         if writer.full:
             raise Full()
         if status:
@@ -138,8 +141,18 @@ def _size(path: str) -> int:
         return 0
 
 
-def _allot(writer: Writer, share: int) -> None:
-    size = _size(writer.path)
+def _wait_for_first_limit(writer: Writer) -> None:
+    """The child sets it, and would undo a lower one that came earlier."""
+    child = writer.child
+    with contextlib.suppress(ProcessLookupError):
+        while writer.limit and child.poll() is None:
+            limit, _ = resource.prlimit(child.pid, resource.RLIMIT_FSIZE)
+            if limit == writer.limit:
+                return
+            time.sleep(POLL_SECONDS / 10)
+
+
+def _allot(writer: Writer, size: int, share: int) -> None:
     room = min(share, writer.limit - size) if writer.limit else share
     writer.full |= room < _MARGIN
     if writer.limit and not writer.full and writer.child.returncode is None:

@@ -30,6 +30,18 @@ def test_a_file_that_fits_is_written(directory):
     assert path.stat().st_size == 200 * MIB
 
 
+@pytest.fixture
+def slow_start(tmp_path, monkeypatch):
+    """A busy host, where a tool takes a while to get its first limit."""
+    slow = tmp_path / 'prlimit'
+    slow.write_text(
+        f'#!/bin/sh\nsleep 0.3\nexec {shutil.which("prlimit")} "$@"\n'
+    )
+    slow.chmod(0o755)
+    monkeypatch.setenv('PATH', str(tmp_path), prepend=':')
+
+
+@pytest.mark.usefixtures('slow_start')
 def test_writers_that_nobody_watches_stop_at_the_floor_together(directory):
     room = scratch.Scratch(FLOOR)
     one, two, go = (directory / name for name in ('one', 'two', 'go'))
