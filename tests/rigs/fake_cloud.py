@@ -66,7 +66,6 @@ class FakeCloud(base.ServersTestBase):
         )
         self.flags(enabled=False, group='vnc')
         self.useFixture(fake_libvirt.FaithfulDomains(self._destination))
-        self._fake_saved_memory()
         self._fake_storage()
         self.log = self.useFixture(
             fixtures.FakeLogger('nova_serials', level=logging.INFO)
@@ -86,18 +85,6 @@ class FakeCloud(base.ServersTestBase):
             group='wsgi',
         )
         super()._setup_services()
-
-    def _fake_saved_memory(self):
-        # The flags are optional in libvirt. Nova's fake demands them, yet
-        # gives none itself when it undefines a suspended domain.
-        remove = fake_libvirt.Domain.managedSaveRemove
-        self.useFixture(
-            fixtures.MockPatchObject(
-                fake_libvirt.Domain,
-                'managedSaveRemove',
-                lambda domain, flags=0: remove(domain, flags),
-            )
-        )
 
     def _fake_storage(self):
         # For each instance, the mappings that each ephemeral was made from.

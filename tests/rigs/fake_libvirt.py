@@ -34,6 +34,9 @@ class Domain(fakelibvirt.Domain):
                 fakelibvirt.libvirtError,
                 "The serial number can't be longer than 20 characters",
             )
+        # Nova waits for the id to change in a soft reboot, and the fake
+        # gives none to a domain that starts again.
+        self._id = self._connection._id_counter
         return super().createWithFlags(flags)
 
     def managedSaveRemove(self, flags=0):
