@@ -23,7 +23,7 @@ import sqlalchemy
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
-from nova_serials.virt import serials
+from nova_serials.virt.serials import guest_disks
 from tests.rigs import fake_cloud
 from tests.rigs import fake_server
 
@@ -48,7 +48,7 @@ class Contender:
         info = virt_driver.get_block_device_info(instance, self.bdms)
         start = time.thread_time()
         if self.ours:
-            serials.prepare(instance, info, None)
+            guest_disks.prepare(instance, info, None)
         checked = time.thread_time()
         image_meta = instance.image_meta
         layout = blockinfo.get_disk_info('kvm', instance, image_meta, info)

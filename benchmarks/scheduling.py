@@ -20,10 +20,10 @@ from nova.scheduler import weights as nova_weights
 from nova.scheduler.filters import num_instances_filter
 from nova.scheduler.weights import ram
 
-from nova_serials.groups import allocator
-from nova_serials.groups import flavors
+from nova_serials.flavors import allocator
+from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
 from nova_serials.scheduler import filters
-from nova_serials.scheduler import room
 from nova_serials.scheduler import weights
 
 ROUNDS = 7
@@ -31,8 +31,8 @@ GIB = 1 << 30
 BOTH = {'disk_group:root': 'fast', 'disk_group:ephemeral': 'fast'}
 FLAVORS = {
     'plain': BOTH,
-    'exclusive': BOTH | {flavors.EXCLUSIVE: 'true'},
-    'mirrored': BOTH | {flavors.REPLICAS: '2'},
+    'exclusive': BOTH | {flavor_specs.EXCLUSIVE: 'true'},
+    'mirrored': BOTH | {flavor_specs.REPLICAS: '2'},
 }
 
 

@@ -20,15 +20,20 @@ import tempfile
 import time
 from unittest import mock
 
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
 from nova_serials.virt import driver
 from tests.demo import groups
 from tests.demo import scenario
 from tests.rigs import libvirtd
 
 ROUNDS = 5
-ALL_GROUPED = {flavors.PREFIX + role: groups.GROUP for role in flavors.ROLES}
-PEERS = {'files': None, 'group': flavors.parse(ALL_GROUPED, 1, 5, 64).specs()}
+ALL_GROUPED = {
+    flavor_specs.PREFIX + role: groups.GROUP for role in flavor_specs.ROLES
+}
+PEERS = {
+    'files': None,
+    'group': flavor_specs.parse(ALL_GROUPED, 1, 5, 64).specs(),
+}
 
 
 def measure(cloud):

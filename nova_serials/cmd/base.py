@@ -16,7 +16,7 @@ from oslo_config import cfg
 from nova_serials import conf
 from nova_serials import exceptions
 from nova_serials.cmd import terminal
-from nova_serials.virt import nova_options
+from nova_serials.host import nova_options
 
 _CONFIG_FLAGS = {
     '--config-file': (

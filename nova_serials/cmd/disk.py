@@ -20,12 +20,12 @@ from nova_serials.disks import directory
 from nova_serials.disks import edits
 from nova_serials.disks import forecast
 from nova_serials.disks import hypervisor
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
 from nova_serials.identity import record as records
-from nova_serials.virt import links
-from nova_serials.virt import manifest
+from nova_serials.servers import disk_lists
+from nova_serials.servers import links
 
 LOG = logging.getLogger(__name__)
 
@@ -325,7 +325,9 @@ def _group_and_device(
 ) -> tuple[str | None, str | None]:
     """Away from its host, a device is known only by the domain's link."""
     grouped = names.takes_serial(disk) and disk != names.RESCUE
-    group = instance.extra_specs.get(flavors.PREFIX + manifest.role_of(disk))
+    group = instance.extra_specs.get(
+        flavor_specs.PREFIX + disk_lists.role_of(disk)
+    )
     if not (grouped and group):
         return None, None
     directory = _setting(args, 'grouped_disks', 'links_path')

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from nova_serials.cmd import base
-from nova_serials.virt import health
+from nova_serials.health import doctor
 
 
 class Doctor(base.Lister):
@@ -22,7 +22,7 @@ class Doctor(base.Lister):
     def take_action(
         self, parsed_args: argparse.Namespace
     ) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
-        findings = list(health.examine(base.load_config(parsed_args)))
+        findings = list(doctor.examine(base.load_config(parsed_args)))
         if any(finding.status == 'failed' for finding in findings):
             self.exit_code = 1
         return (

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from nova_serials.cmd import base
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
 
 # What Nova's API takes for a size.
 _MAX_SIZE = 2**31 - 1
@@ -47,7 +47,7 @@ class Specs(base.Command):
                 metavar=unit,
                 help=f"the flavor's {option} space (default: 0)",
             )
-        for role in flavors.ROLES:
+        for role in flavor_specs.ROLES:
             parser.add_argument(
                 f'--{role}-group',
                 metavar='GROUP',
@@ -62,7 +62,7 @@ class Specs(base.Command):
             '--replicas',
             metavar='N',
             help='mirror each grouped disk on so many drives, 1 to '
-            f'{flavors.MAX_REPLICAS}',
+            f'{flavor_specs.MAX_REPLICAS}',
         )
         parser.add_argument(
             '-f',
@@ -74,7 +74,7 @@ class Specs(base.Command):
         return parser
 
     def take_action(self, args: argparse.Namespace) -> None:
-        specs = _wish(args).specs()
+        specs = _flavor_disks(args).specs()
         if args.format == 'json':
             text = json.dumps(specs, indent=2)
         elif args.format == 'yaml':
@@ -84,28 +84,28 @@ class Specs(base.Command):
         print(text, file=self.app.stdout)
 
 
-def _wish(args: argparse.Namespace) -> flavors.Wish:
-    asked = {
-        flavors.PREFIX + role: vars(args)[f'{role}_group']
-        for role in flavors.ROLES
+def _flavor_disks(args: argparse.Namespace) -> flavor_specs.FlavorDisks:
+    given = {
+        flavor_specs.PREFIX + role: vars(args)[f'{role}_group']
+        for role in flavor_specs.ROLES
     }
-    asked[flavors.EXCLUSIVE] = str(args.exclusive)
-    asked[flavors.REPLICAS] = args.replicas
-    wish = flavors.parse(
-        {key: value for key, value in asked.items() if value is not None},
+    given[flavor_specs.EXCLUSIVE] = str(args.exclusive)
+    given[flavor_specs.REPLICAS] = args.replicas
+    asked = flavor_specs.parse(
+        {key: value for key, value in given.items() if value is not None},
         args.disk,
         args.ephemeral,
         args.swap,
     )
-    if wish is None:
-        raise flavors.InvalidFlavor(
+    if asked is None:
+        raise flavor_specs.InvalidFlavor(
             'No disk has a group; give --root-group, --ephemeral-group or '
             '--swap-group'
         )
-    for role in wish.groups.keys() - {flavors.ROOT}:
-        if not wish.sizes[role]:
-            raise flavors.InvalidFlavor(
+    for role in asked.groups.keys() - {flavor_specs.ROOT}:
+        if not asked.sizes[role]:
+            raise flavor_specs.InvalidFlavor(
                 f'The flavor has no {role} space to put on a group; give its '
                 f'size with --{role}'
             )
-    return wish
+    return asked

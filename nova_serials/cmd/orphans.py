@@ -7,9 +7,9 @@ from typing import Any
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import group
-from nova_serials.virt import nova_options
-from nova_serials.virt import orphans
-from nova_serials.virt import store as stores
+from nova_serials.host import nova_options
+from nova_serials.servers import orphans
+from nova_serials.servers import store as stores
 
 _COLUMNS = ('name', 'group', 'size', 'instance', 'disk', 'state', 'reason')
 

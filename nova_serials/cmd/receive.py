@@ -10,9 +10,9 @@ from oslo_privsep import priv_context
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
-from nova_serials.virt import nova_options
-from nova_serials.virt import store as stores
-from nova_serials.virt import transfer_stream
+from nova_serials.host import nova_options
+from nova_serials.servers import store as stores
+from nova_serials.servers import transfer_stream
 
 
 class Receive(base.Command):

@@ -15,8 +15,8 @@ from nova_serials import exceptions
 from nova_serials.cmd import group
 from nova_serials.cmd import terminal
 from nova_serials.replicas import api
-from nova_serials.replicas import manifest
 from nova_serials.replicas import model
+from nova_serials.replicas import spec_file
 
 LOG = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Show(_OnVolume, group.Printer):
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         found = group.open_sets(parsed_args).get(parsed_args.name)
-        self.write(parsed_args, manifest.dump(found))
+        self.write(parsed_args, spec_file.dump(found))
 
 
 class List(_Listing):
@@ -132,7 +132,7 @@ class Apply(group.Command):
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         path = '/dev/stdin' if parsed_args.file == '-' else parsed_args.file
-        name, edit = manifest.load(path)
+        name, edit = spec_file.load(path)
         found = group.open_sets(parsed_args).apply(name, edit)
         if found.revision == edit.revision:
             LOG.warning('The spec in %s is unchanged', parsed_args.file)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from nova_serials.groups import allocator
+from nova_serials.flavors import allocator
 from nova_serials.groups import extents
 
 MIB = allocator.MIB

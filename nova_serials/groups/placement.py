@@ -3,7 +3,7 @@
 from collections.abc import Collection
 import dataclasses
 
-from nova_serials.groups import allocator
+from nova_serials.flavors import allocator
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model

@@ -15,9 +15,9 @@ import uuid
 from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import extents
+from nova_serials.groups import marks
 from nova_serials.groups import model
 from nova_serials.groups import rawdrive
-from nova_serials.groups import records
 from nova_serials.host import blockio
 from nova_serials.host import gpt
 from nova_serials.host import process
@@ -99,9 +99,9 @@ class RawBackend(backend.Backend):
         for drive in members:
             if not drive.problem:
                 with drive.opened() as descriptor:
-                    records.write(
+                    marks.write(
                         descriptor,
-                        records.ROSTER,
+                        marks.ROSTER,
                         drive.id,
                         generation=generation,
                         drives=sorted(roster),
@@ -124,9 +124,7 @@ class RawBackend(backend.Backend):
             if blockio.signatures([disk.path]).get(disk.path) != set():
                 raise errors.Busy(f'{disk.path} is no longer blank')
             blockio.zero(descriptor, 0, MIB)
-            records.write(
-                descriptor, records.LABEL, drive.id, group=drive.group
-            )
+            marks.write(descriptor, marks.LABEL, drive.id, group=drive.group)
             drive.write_table(descriptor, ())
         process.settle()
 
@@ -178,9 +176,9 @@ class RawBackend(backend.Backend):
             drive.write_clean(
                 descriptor, extents.subtract(drive.clean, [part])
             )
-            records.write(
+            marks.write(
                 descriptor,
-                records.volume(entry.number),
+                marks.volume(entry.number),
                 entry.uuid,
                 name=blueprint.name,
                 exclusive=blueprint.exclusive,
@@ -244,4 +242,4 @@ class RawBackend(backend.Backend):
             drive.write_table(descriptor, others)
             if erased:
                 drive.write_clean(descriptor, (*drive.clean, *volume.parts))
-            blockio.zero(descriptor, *records.volume(entry.number))
+            blockio.zero(descriptor, *marks.volume(entry.number))

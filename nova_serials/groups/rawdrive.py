@@ -10,8 +10,8 @@ from typing import Any
 
 from nova_serials.groups import errors
 from nova_serials.groups import extents
+from nova_serials.groups import marks
 from nova_serials.groups import model
-from nova_serials.groups import records
 from nova_serials.host import blockio
 from nova_serials.host import gpt
 from nova_serials.host import process
@@ -137,7 +137,7 @@ class RawDrive:
             (extent.start // MIB, extent.size // MIB)
             for extent in extents.largest(clean, _MAX_CLEAN_RANGES)
         ]
-        records.write(descriptor, records.CLEAN, self.id, mib=ranges)
+        marks.write(descriptor, marks.CLEAN, self.id, mib=ranges)
 
     def add_node(self, entry: gpt.Entry) -> str:
         """Give the kernel a partition just as the table has it."""
@@ -205,17 +205,15 @@ def read(disk: sysfs.Disk) -> RawDrive | None:
         table = gpt.read(descriptor, disk)
         if table is None:
             return None
-        label = records.read(descriptor, records.LABEL, table.guid)
+        label = marks.read(descriptor, marks.LABEL, table.guid)
         if not label:
             if any(entry.type in _STATES for entry in table.entries):
                 raise errors.Unavailable('has our volumes, and lost its label')
             return None
-        clean = records.read(descriptor, records.CLEAN, table.guid)
-        roster = records.read(descriptor, records.ROSTER, table.guid)
+        clean = marks.read(descriptor, marks.CLEAN, table.guid)
+        roster = marks.read(descriptor, marks.ROSTER, table.guid)
         volumes = {
-            e.number: records.read(
-                descriptor, records.volume(e.number), e.uuid
-            )
+            e.number: marks.read(descriptor, marks.volume(e.number), e.uuid)
             for e in table.entries
             if e.type in _STATES and not (e.start % MIB or e.size % MIB)
         }

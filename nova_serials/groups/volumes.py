@@ -14,7 +14,7 @@ import dataclasses
 import logging
 
 from nova_serials import exceptions
-from nova_serials.groups import allocator
+from nova_serials.flavors import allocator
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
@@ -327,7 +327,7 @@ def finish_abandoned(settings: model.Settings, name: str) -> bool:
     with contextlib.ExitStack() as name_lock, contextlib.ExitStack() as lock:
         try:
             name_lock.enter_context(_name_lock(settings, name, timeout=0))
-        except locks.Held:
+        except locks.Timeout:
             return False
         lock.enter_context(survey.locked(settings))
         _finish(survey.Survey(settings), name, lock)

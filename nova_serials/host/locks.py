@@ -19,7 +19,7 @@ _SHORTEST_NAP = 0.005
 _LONGEST_NAP = 0.25
 
 
-class Held(process.HostError):
+class Timeout(process.HostError):
     """Somebody else has the lock."""
 
 
@@ -43,7 +43,7 @@ def named(
     shared: bool = False,
     timeout: float | None = None,
 ) -> Iterator[None]:
-    """Hold the lock of a name, or raise ``Held`` after ``timeout``."""
+    """Hold the lock of a name, or raise ``Timeout`` after ``timeout``."""
     os.makedirs(directory, mode=0o700, exist_ok=True)
     path = os.path.join(directory, 'locks')
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -53,7 +53,7 @@ def named(
         while not _try(descriptor, name, shared):
             waited = time.monotonic() - start
             if timeout is not None and waited >= timeout:
-                raise Held(
+                raise Timeout(
                     f'Another process has held the lock "{name}" in {path} '
                     f'for {timeout:g} seconds; look for a hung drive'
                 )

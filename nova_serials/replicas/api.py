@@ -11,10 +11,10 @@ from oslo_config import cfg
 from nova_serials.groups import api as groups_api
 from nova_serials.groups import errors
 from nova_serials.replicas import inventory
-from nova_serials.replicas import keeper
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
 from nova_serials.replicas import operations
+from nova_serials.replicas import records
 from nova_serials.replicas import scaling
 
 _T = TypeVar('_T')
@@ -49,8 +49,8 @@ class ReplicaSets:
             on_quorum_loss=conf.replicas.on_quorum_loss,
         )
 
-    def settings(self) -> keeper.SetSettings:
-        return keeper.SetSettings(
+    def settings(self) -> records.SetSettings:
+        return records.SetSettings(
             self.groups.settings(), self._state_path, self._pause
         )
 

@@ -12,10 +12,10 @@ from nova_serials.groups import volumes
 from nova_serials.host import mdadm
 from nova_serials.host import process
 from nova_serials.host import sysfs
-from nova_serials.replicas import keeper
+from nova_serials.replicas import copies
 from nova_serials.replicas import model
+from nova_serials.replicas import records
 from nova_serials.replicas import status
-from nova_serials.replicas import store
 
 LOG = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ LOG = logging.getLogger(__name__)
 class Inventory:
     """The groups as they were when last scanned."""
 
-    def __init__(self, settings: keeper.SetSettings) -> None:
+    def __init__(self, settings: records.SetSettings) -> None:
         self.settings = settings
         self._groups: tuple[groups_model.Group, ...] | None = None
 
@@ -44,7 +44,7 @@ class Inventory:
 
     def names(self) -> list[str]:
         owners = (model.owner_of(v.name) for v in self.all_volumes())
-        on_host = store.HostCopies(self.settings.state_path).names()
+        on_host = copies.HostCopies(self.settings.state_path).names()
         return sorted(on_host.union(filter(None, owners)))
 
     def volumes(self, name: str) -> dict[str, groups_model.Volume]:
@@ -66,7 +66,7 @@ class Inventory:
             for replica_id, volume in self.volumes(record.name).items()
             if replica_id not in record.states
         }
-        headers = keeper.read_headers(self._activate(unknown).values())
+        headers = records.read_headers(self._activate(unknown).values())
         return unknown.keys() - {
             model.id_of(header.volume)
             for header in headers.values()
@@ -104,22 +104,22 @@ class Inventory:
                 self.outdate()
                 process.run(['dmsetup', 'remove', sysfs.node(mapped)])
 
-    def headers(self, name: str) -> keeper.Headers:
-        return keeper.read_headers(self.devices(name).values())
+    def headers(self, name: str) -> records.Headers:
+        return records.read_headers(self.devices(name).values())
 
-    def find(self, name: str) -> keeper.Keeper | None:
-        on_host = store.HostCopies(self.settings.state_path).read(name)
+    def find(self, name: str) -> records.StoredSet | None:
+        on_host = copies.HostCopies(self.settings.state_path).read(name)
         record = on_host.record() if on_host else None
         # A running set's members are enough, and a failed drive may hang.
         if record is None or not mdadm.read(record.array):
-            record = keeper.newest(on_host, self.headers(name))
+            record = records.newest(on_host, self.headers(name))
         if record is None:
             return None
-        found = keeper.Keeper(self.settings, record)
+        found = records.StoredSet(self.settings, record)
         found.refresh()
         return found
 
-    def get(self, name: str) -> keeper.Keeper:
+    def get(self, name: str) -> records.StoredSet:
         found = self.find(name)
         if found is None:
             raise not_found(name)
@@ -135,23 +135,25 @@ class Inventory:
                 _take_from_md(devices[replica_id])
             volumes.delete(self.settings.groups, found[replica_id].name, None)
 
-    def describe(self, kept: keeper.Keeper) -> model.ReplicaSet:
+    def describe(self, stored: records.StoredSet) -> model.ReplicaSet:
         """Return the record, with all that is not stored."""
-        record = kept.record if kept.array else status.stopped(kept.record)
+        record = (
+            stored.record if stored.array else status.stopped(stored.record)
+        )
         found = self.volumes(record.name)
         removed = (
             model.Replica(replica_id, model.REMOVED)
             for replica_id in sorted(self.removed(record))
         )
         replicas = tuple(
-            _described(replica, kept, found.get(replica.id))
+            _described(replica, stored, found.get(replica.id))
             for replica in (*record.status.replicas, *removed)
         )
-        running = kept.array and record.status.phase != model.INIT
+        running = stored.array and record.status.phase != model.INIT
         return dataclasses.replace(
             record.with_status(replicas=replicas),
             device=sysfs.node(record.array) if running else None,
-            size=kept.array.size if kept.array else record.size,
+            size=stored.array.size if stored.array else record.size,
         )
 
 
@@ -168,7 +170,7 @@ def _take_from_md(device: str) -> None:
     """Keep udev from assembling a replica again while it is being erased."""
     stop_strays([device])
     if not mdadm.holding(device):
-        store.retire(device)
+        copies.retire(device)
         stop_strays([device])
 
 
@@ -181,14 +183,14 @@ def not_found(name: str) -> errors.VolumeNotFound:
 
 def _described(
     replica: model.Replica,
-    kept: keeper.Keeper,
+    stored: records.StoredSet,
     volume: groups_model.Volume | None,
 ) -> model.Replica:
     replica = dataclasses.replace(
         replica,
-        volume=model.volume_name(kept.record.name, replica.id),
-        group=volume.group if volume else kept.record.group,
-        progress=_progress(replica, kept),
+        volume=model.volume_name(stored.record.name, replica.id),
+        group=volume.group if volume else stored.record.group,
+        progress=_progress(replica, stored),
     )
     if volume is None:
         return replica
@@ -200,13 +202,13 @@ def _described(
     )
 
 
-def _progress(replica: model.Replica, kept: keeper.Keeper) -> int | None:
+def _progress(replica: model.Replica, stored: records.StoredSet) -> int | None:
     if replica.state in (model.HEALTHY, model.DEGRADED):
         return 100
     if replica.state not in (model.PENDING, model.REBUILDING):
         return None
-    leg = kept.mirror.leg(replica.id) if kept.mirror else None
-    members = kept.array.members if kept.array else ()
+    leg = stored.mirror.leg(replica.id) if stored.mirror else None
+    members = stored.array.members if stored.array else ()
     if leg and any(m.rebuilding and m.name == leg.member for m in members):
-        return mdadm.progress(kept.record.array)
+        return mdadm.progress(stored.record.array)
     return 0

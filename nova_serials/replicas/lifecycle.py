@@ -12,17 +12,17 @@ from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
 from nova_serials.host import locks
 from nova_serials.replicas import inventory
-from nova_serials.replicas import keeper
 from nova_serials.replicas import model
 from nova_serials.replicas import placing
 from nova_serials.replicas import reconciler
+from nova_serials.replicas import records
 
 LOG = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def _changing(
-    settings: keeper.SetSettings, name: str, timeout: float | None = None
+    settings: records.SetSettings, name: str, timeout: float | None = None
 ) -> Iterator[inventory.Inventory]:
     with locks.named(
         settings.groups.lock_path, f'replica set {name}', timeout=timeout
@@ -30,26 +30,26 @@ def _changing(
         yield inventory.Inventory(settings)
 
 
-def _find(host: inventory.Inventory, name: str) -> keeper.Keeper | None:
+def _find(host: inventory.Inventory, name: str) -> records.StoredSet | None:
     """Return a set, unless a killed run had begun to delete it."""
-    kept = host.find(name)
-    if kept and kept.record.status.phase == model.DELETING:
-        host.delete(name, kept.record.states)
-        kept.forget()
+    stored = host.find(name)
+    if stored and stored.record.status.phase == model.DELETING:
+        host.delete(name, stored.record.states)
+        stored.forget()
         return None
-    return kept
+    return stored
 
 
 @contextlib.contextmanager
 def opened(
-    settings: keeper.SetSettings, name: str, timeout: float | None = None
+    settings: records.SetSettings, name: str, timeout: float | None = None
 ) -> Iterator[reconciler.Reconciler]:
     """Lock a set against other changes."""
     with _changing(settings, name, timeout) as host:
-        kept = _find(host, name)
-        if kept is None:
+        stored = _find(host, name)
+        if stored is None:
             raise inventory.not_found(name)
-        yield reconciler.Reconciler(host, kept)
+        yield reconciler.Reconciler(host, stored)
 
 
 def roll_forward(work: reconciler.Reconciler) -> None:
@@ -64,20 +64,20 @@ def roll_forward(work: reconciler.Reconciler) -> None:
         )
 
 
-def get(settings: keeper.SetSettings, name: str) -> model.ReplicaSet:
+def get(settings: records.SetSettings, name: str) -> model.ReplicaSet:
     # Whoever holds the lock is rolling it forward already.
     with (
-        contextlib.suppress(locks.Held),
+        contextlib.suppress(locks.Timeout),
         opened(settings, name, timeout=0) as work,
     ):
         if work.record.status.phase != model.INIT:
             roll_forward(work)
-        return work.host.describe(work.kept)
+        return work.host.describe(work.stored)
     host = inventory.Inventory(settings)
     return host.describe(host.get(name))
 
 
-def sets(settings: keeper.SetSettings) -> tuple[model.ReplicaSet, ...]:
+def sets(settings: records.SetSettings) -> tuple[model.ReplicaSet, ...]:
     host = inventory.Inventory(settings)
     found = []
     for name in host.names():
@@ -85,39 +85,39 @@ def sets(settings: keeper.SetSettings) -> tuple[model.ReplicaSet, ...]:
             found.append(host.find(name))
         except (exceptions.Error, OSError) as error:
             LOG.warning('Cannot read the replica set %s: %s', name, error)
-    return tuple(host.describe(kept) for kept in found if kept)
+    return tuple(host.describe(stored) for stored in found if stored)
 
 
 def activate(
-    settings: keeper.SetSettings, name: str, force: bool
+    settings: records.SetSettings, name: str, force: bool
 ) -> model.ReplicaSet:
     with opened(settings, name) as work:
         work.start(force)
         roll_forward(work)
         if force:
-            work.kept.refresh(_waive)
+            work.stored.refresh(_waive)
         elif work.record.status.waived and not reconciler.user_of(work.record):
             # The waiver was for the last user, and this call is for the next.
-            work.kept.refresh(lambda r: r.with_status(waived=False))
-        return work.host.describe(work.kept)
+            work.stored.refresh(lambda r: r.with_status(waived=False))
+        return work.host.describe(work.stored)
 
 
 def _waive(record: model.ReplicaSet) -> model.ReplicaSet:
     return record.with_status(waived=record.status.phase == model.DEGRADED)
 
 
-def resume(settings: keeper.SetSettings, name: str) -> None:
-    kept = inventory.Inventory(settings).get(name)
-    if kept.array:
-        kept.refresh(_waive)
+def resume(settings: records.SetSettings, name: str) -> None:
+    stored = inventory.Inventory(settings).get(name)
+    if stored.array:
+        stored.refresh(_waive)
 
 
-def in_use(settings: keeper.SetSettings, name: str) -> str | None:
+def in_use(settings: records.SetSettings, name: str) -> str | None:
     return reconciler.user_of(inventory.Inventory(settings).get(name).record)
 
 
 def create(
-    settings: keeper.SetSettings,
+    settings: records.SetSettings,
     name: str,
     group: str,
     size: int,
@@ -126,24 +126,24 @@ def create(
 ) -> model.ReplicaSet:
     reconciler.require_md()
     with _changing(settings, name) as host:
-        kept = _find(host, name)
+        stored = _find(host, name)
         wanted = _blank(
             name, host.group(group).name, size, replicas, exclusive
         )
-        if kept:
-            _check_same(kept.record, wanted)
+        if stored:
+            _check_same(stored.record, wanted)
         else:
             _check_free(host, wanted)
-            kept = keeper.Keeper(settings, wanted)
-            kept.commit(wanted, {})
-        work = reconciler.Reconciler(host, kept)
+            stored = records.StoredSet(settings, wanted)
+            stored.commit(wanted, {})
+        work = reconciler.Reconciler(host, stored)
         work.start()
         try:
             roll_forward(work)
         except (exceptions.Error, OSError):
-            _destroy(host, kept)
+            _destroy(host, stored)
             raise
-        return host.describe(kept)
+        return host.describe(stored)
 
 
 def _blank(
@@ -199,16 +199,16 @@ def _check_free(host: inventory.Inventory, wanted: model.ReplicaSet) -> None:
 
 
 def extend(
-    settings: keeper.SetSettings, name: str, size: int
+    settings: records.SetSettings, name: str, size: int
 ) -> model.ReplicaSet:
     with opened(settings, name) as work:
         work.start()
         roll_forward(work)
         if size != work.record.size:
             _check_extend(work, size)
-            work.kept.refresh(lambda r: dataclasses.replace(r, size=size))
+            work.stored.refresh(lambda r: dataclasses.replace(r, size=size))
             work.run()
-        described = work.host.describe(work.kept)
+        described = work.host.describe(work.stored)
         if described.size != size:
             raise errors.Busy(
                 f'Volume {name} will grow when md has finished a resync; try '
@@ -218,7 +218,7 @@ def extend(
 
 
 def _check_extend(work: reconciler.Reconciler, size: int) -> None:
-    record, mirror = work.record, work.kept.mirror
+    record, mirror = work.record, work.stored.mirror
     if size < record.size:
         has = groups_model.format_size(record.size)
         raise errors.InvalidRequest(
@@ -235,11 +235,11 @@ def _check_extend(work: reconciler.Reconciler, size: int) -> None:
     placing.check_growth(work.host.group(record.group), live, size)
 
 
-def delete(settings: keeper.SetSettings, name: str) -> None:
+def delete(settings: records.SetSettings, name: str) -> None:
     with _changing(settings, name) as host:
-        kept = host.find(name)
-        if kept:
-            _destroy(host, kept)
+        stored = host.find(name)
+        if stored:
+            _destroy(host, stored)
         elif host.volumes(name):
             host.delete(name, host.volumes(name))
         else:
@@ -247,13 +247,13 @@ def delete(settings: keeper.SetSettings, name: str) -> None:
     LOG.info('Deleted volume %s and its replicas', name)
 
 
-def _destroy(host: inventory.Inventory, kept: keeper.Keeper) -> None:
-    record = kept.record
+def _destroy(host: inventory.Inventory, stored: records.StoredSet) -> None:
+    record = stored.record
     reconciler.stop(record, 'stop using it first')
     host.outdate()
     doomed = host.removed(record) | record.states.keys()
     replicas = tuple(model.Replica(i, model.REMOVED) for i in sorted(doomed))
-    kept.commit(
+    stored.commit(
         record.with_status(phase=model.DELETING, replicas=replicas),
         {
             d: h
@@ -262,4 +262,4 @@ def _destroy(host: inventory.Inventory, kept: keeper.Keeper) -> None:
         },
     )
     host.delete(record.name, doomed)
-    kept.forget()
+    stored.forget()

@@ -1,11 +1,13 @@
-"""A replica set, in cStor's terms. Imports only the standard library."""
+"""A replica set, in cStor's terms."""
 
 import dataclasses
 import re
 
-MAX_REPLICAS = 5
-#: The start of each replica, for md's superblock and bitmap and our record.
-HEADER_SIZE = 1 << 20
+from nova_serials.flavors import allocator
+from nova_serials.flavors import flavor_specs
+
+MAX_REPLICAS = flavor_specs.MAX_REPLICAS
+HEADER_SIZE = allocator.REPLICA_HEADER
 #: What is left of a volume's 128 characters beside a replica's id.
 MAX_NAME_LENGTH = 93
 ARRAY_PREFIX = 'md_nova_'

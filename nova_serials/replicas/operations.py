@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nova_serials.groups import operations
-from nova_serials.replicas import keeper
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
+from nova_serials.replicas import records
 from nova_serials.replicas import scaling
 
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
@@ -29,7 +29,7 @@ _OPERATIONS = {function.__name__: function for function in _FUNCTIONS}
 _CLASSES = operations.CLASSES | {
     cls.__name__: cls
     for cls in (
-        keeper.SetSettings,
+        records.SetSettings,
         model.Edit,
         model.Event,
         model.Replica,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import os
 import uuid
 
-from nova_serials.groups import allocator
+from nova_serials.flavors import allocator
 from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
 from nova_serials.groups import placement

@@ -15,14 +15,14 @@ from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host import usage
 from nova_serials.replicas import assembly
+from nova_serials.replicas import copies
 from nova_serials.replicas import errors
 from nova_serials.replicas import inventory
-from nova_serials.replicas import keeper
 from nova_serials.replicas import model
+from nova_serials.replicas import records
 from nova_serials.replicas import rules
 from nova_serials.replicas import status
 from nova_serials.replicas import steps
-from nova_serials.replicas import store
 
 _MAX_STEPS = 50
 _ASSEMBLY_ATTEMPTS = 3
@@ -54,31 +54,33 @@ def stop(record: model.ReplicaSet, advice: str) -> None:
 
 
 class Reconciler:
-    def __init__(self, host: inventory.Inventory, kept: keeper.Keeper) -> None:
+    def __init__(
+        self, host: inventory.Inventory, stored: records.StoredSet
+    ) -> None:
         self.host = host
-        self.kept = kept
+        self.stored = stored
         self._groups = host.settings.groups
 
     @property
     def record(self) -> model.ReplicaSet:
-        return self.kept.record
+        return self.stored.record
 
     def run(self) -> None:
         """Do all that can be done now. A stopped set stays stopped."""
         if self.record.status.phase == model.INIT:
             self._create()
         for _ in range(_MAX_STEPS):
-            mirror = self.kept.mirror
+            mirror = self.stored.mirror
             if mirror is None:
                 return
             mdadm.make_writable(self.record.array)
             step = steps.next_step(self.record, mirror)
             if step is None:
                 for device in self._unretired():
-                    store.retire(device)
+                    copies.retire(device)
                 return
             self._take(step)
-            self.kept.refresh()
+            self.stored.refresh()
         raise groups_errors.Unavailable(
             f'{self.record.array} does not follow its changes; see the '
             'kernel log'
@@ -87,10 +89,10 @@ class Reconciler:
     def _take(self, step: steps.Step) -> None:
         match step:
             case steps.Evict(member):
-                if self.kept.fail(member):
+                if self.stored.fail(member):
                     mdadm.remove(self.record.array, member)
             case steps.KeepLeaving():
-                self.kept.refresh(
+                self.stored.refresh(
                     lambda r: status.keep_leaving(r, time.time())
                 )
             case steps.Grow(size):
@@ -102,7 +104,7 @@ class Reconciler:
 
     def is_settled(self) -> bool:
         """Tell whether the set runs, and there is nothing to do for it."""
-        mirror = self.kept.mirror
+        mirror = self.stored.mirror
         return bool(
             mirror
             and self.record.status.phase != model.INIT
@@ -120,7 +122,7 @@ class Reconciler:
         )
         return [
             device
-            for device, header in keeper.read_headers(removed).items()
+            for device, header in records.read_headers(removed).items()
             if header.superblock
             and header.uid == self.record.uid
             and not mdadm.holding(device)
@@ -143,8 +145,8 @@ class Reconciler:
         )
         assert volume.device
         inventory.stop_strays([volume.device])
-        store.wipe_superblock(volume.device)
-        store.write_label(volume.device, record.uid, volume.name)
+        copies.wipe_superblock(volume.device)
+        copies.write_label(volume.device, record.uid, volume.name)
         process.settle()
         return volume.device, volume.drives[0]
 
@@ -160,11 +162,11 @@ class Reconciler:
             mdadm.add(record.array, device)
         except (exceptions.Error, OSError) as error:
             why = str(error)
-            self.kept.refresh(
+            self.stored.refresh(
                 lambda r: status.give_up(r, replica_id, why, time.time())
             )
             raise
-        self.kept.refresh(
+        self.stored.refresh(
             lambda r: (
                 r.with_replica(replica_id, state=model.REBUILDING)
                 if r.states.get(replica_id) == model.PENDING
@@ -173,7 +175,7 @@ class Reconciler:
         )
 
     def _grow(self, size: int) -> None:
-        array, mirror = self.kept.array, self.kept.mirror
+        array, mirror = self.stored.array, self.stored.mirror
         assert array and mirror
         self.host.outdate()
         try:
@@ -191,7 +193,7 @@ class Reconciler:
         except (exceptions.Error, OSError) as error:
             why = f'Cannot extend the volume: {error}'
             now = mdadm.read(array.name) or array
-            self.kept.refresh(
+            self.stored.refresh(
                 lambda r: rules.refuse(
                     dataclasses.replace(r, size=now.size), why, time.time()
                 )
@@ -217,7 +219,7 @@ class Reconciler:
         mdadm.create(
             record.array, record.uid, paths, record.size, model.HEADER_SIZE
         )
-        headers = keeper.read_headers(paths)
+        headers = records.read_headers(paths)
         found = _superblocks(headers)
         if found.keys() != devices.keys():
             raise process.HostError(
@@ -227,12 +229,12 @@ class Reconciler:
         record = rules.with_known(record, known).with_event(
             time.time(), model.NORMAL, 'Created', f'Replicas: {len(known)}'
         )
-        self.kept.commit(record.with_status(phase=model.HEALTHY), headers)
-        self.kept.refresh()
+        self.stored.commit(record.with_status(phase=model.HEALTHY), headers)
+        self.stored.refresh()
 
     def start(self, force: bool = False) -> None:
         """Assemble the set, unless it is running and has a drive."""
-        array = self.kept.array
+        array = self.stored.array
         if self.record.status.phase == model.INIT:
             return
         if array:
@@ -253,10 +255,10 @@ class Reconciler:
                         raise
         except exceptions.Error as error:
             event = (time.time(), model.WARNING, 'FailStart', str(error))
-            self.kept.refresh(lambda record: record.with_event(*event))
+            self.stored.refresh(lambda record: record.with_event(*event))
             raise
         # A waiver of the quorum lasts for one run of the array.
-        self.kept.refresh(lambda record: record.with_status(waived=False))
+        self.stored.refresh(lambda record: record.with_status(waived=False))
 
     def _assemble(self, force: bool) -> None:
         record = self.record
@@ -264,7 +266,7 @@ class Reconciler:
         self.host.unmap_dead(record.name)
         devices = self.host.devices(record.name)
         inventory.stop_strays(devices.values())
-        headers = keeper.read_headers(devices.values())
+        headers = records.read_headers(devices.values())
         found = _superblocks(headers)
         try:
             chosen = assembly.current(record, found)
@@ -272,7 +274,7 @@ class Reconciler:
             if not force:
                 raise
             chosen = assembly.best(record, found)
-            self.kept.commit(
+            self.stored.commit(
                 assembly.forced(record, chosen, time.time()),
                 {devices[i]: headers[devices[i]] for i in chosen},
             )
@@ -280,7 +282,7 @@ class Reconciler:
         mdadm.assemble(record.array, record.uid, [devices[i] for i in chosen])
 
 
-def _superblocks(headers: keeper.Headers) -> assembly.Found:
+def _superblocks(headers: records.Headers) -> assembly.Found:
     return {
         model.id_of(header.volume): header.superblock
         for header in headers.values()

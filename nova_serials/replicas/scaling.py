@@ -8,18 +8,18 @@ import time
 from nova_serials import exceptions
 from nova_serials.groups import errors as groups_errors
 from nova_serials.replicas import errors
-from nova_serials.replicas import keeper
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
 from nova_serials.replicas import placing
 from nova_serials.replicas import reconciler
+from nova_serials.replicas import records
 from nova_serials.replicas import rules
 from nova_serials.replicas import status
 
 
 @contextlib.contextmanager
 def _editing(
-    settings: keeper.SetSettings, name: str
+    settings: records.SetSettings, name: str
 ) -> Iterator[reconciler.Reconciler]:
     """Yield a running set, and record a refusal as an event."""
     with lifecycle.opened(settings, name) as work:
@@ -31,7 +31,9 @@ def _editing(
             why = str(error)
             # The reconciler reports what it had to undo by itself.
             if not _reported(work.record, why):
-                work.kept.refresh(lambda r: rules.refuse(r, why, time.time()))
+                work.stored.refresh(
+                    lambda r: rules.refuse(r, why, time.time())
+                )
             raise
 
 
@@ -48,49 +50,53 @@ def _apply(
     newcomers = []
     if more > 0:
         group = work.host.group(work.record.group)
-        described = work.host.describe(work.kept)
+        described = work.host.describe(work.stored)
         newcomers = placing.newcomers(group, described, more, drive)
     # Checked again, in the one step that saves it.
-    work.kept.refresh(lambda r: rules.accept(r, edit, newcomers, time.time()))
+    work.stored.refresh(
+        lambda r: rules.accept(r, edit, newcomers, time.time())
+    )
     work.run()
     if dropped & work.record.states.keys():
         raise errors.Refused(
             'A remaining replica failed meanwhile, so none was removed; see '
             f'"nova-serials replica show {work.record.name}"'
         )
-    return work.host.describe(work.kept)
+    return work.host.describe(work.stored)
 
 
 def apply(
-    settings: keeper.SetSettings, name: str, edit: model.Edit
+    settings: records.SetSettings, name: str, edit: model.Edit
 ) -> model.ReplicaSet:
     with _editing(settings, name) as work:
         return _apply(work, edit)
 
 
 def add(
-    settings: keeper.SetSettings, name: str, drive: str | None
+    settings: records.SetSettings, name: str, drive: str | None
 ) -> model.ReplicaSet:
     with _editing(settings, name) as work:
         return _apply(work, rules.addition(work.record), drive)
 
 
 def remove(
-    settings: keeper.SetSettings, name: str, replica: str
+    settings: records.SetSettings, name: str, replica: str
 ) -> model.ReplicaSet:
     with _editing(settings, name) as work:
         replica_id = _resolve(work, replica, removed=False)
         return _apply(work, rules.removal(work.record, replica_id))
 
 
-def remove_failed(settings: keeper.SetSettings, name: str) -> model.ReplicaSet:
+def remove_failed(
+    settings: records.SetSettings, name: str
+) -> model.ReplicaSet:
     with _editing(settings, name) as work:
-        work.kept.refresh(lambda r: rules.drop_failed(r, time.time()))
+        work.stored.refresh(lambda r: rules.drop_failed(r, time.time()))
         work.run()
-        return work.host.describe(work.kept)
+        return work.host.describe(work.stored)
 
 
-def cancel(settings: keeper.SetSettings, name: str) -> model.ReplicaSet:
+def cancel(settings: records.SetSettings, name: str) -> model.ReplicaSet:
     """Give up the newcomers that are not rebuilt yet."""
 
     def give_up(record: model.ReplicaSet) -> model.ReplicaSet:
@@ -105,13 +111,13 @@ def cancel(settings: keeper.SetSettings, name: str) -> model.ReplicaSet:
         return record
 
     with _editing(settings, name) as work:
-        work.kept.refresh(give_up)
+        work.stored.refresh(give_up)
         work.run()
-        return work.host.describe(work.kept)
+        return work.host.describe(work.stored)
 
 
 def delete_replica(
-    settings: keeper.SetSettings, name: str, replica: str
+    settings: records.SetSettings, name: str, replica: str
 ) -> None:
     with _editing(settings, name) as work:
         replica_id = _resolve(work, replica, removed=True)
@@ -127,7 +133,7 @@ def delete_replica(
             )
         work.host.delete(name, [replica_id])
         message = f'Erased replica {replica_id}'
-        work.kept.refresh(
+        work.stored.refresh(
             lambda r: r.with_event(
                 time.time(), model.NORMAL, 'Deleted', message
             )
@@ -138,7 +144,7 @@ def _resolve(work: reconciler.Reconciler, text: str, removed: bool) -> str:
     """Return the id of a replica that is named by its id or by its disk."""
     if not text.startswith('/'):
         return text.upper()
-    replicas = work.host.describe(work.kept).status.replicas
+    replicas = work.host.describe(work.stored).status.replicas
     there = [r for r in replicas if r.disk == os.path.realpath(text)]
     there.sort(key=lambda replica: (replica.state == model.REMOVED) != removed)
     return there[0].id if there else text

@@ -16,13 +16,13 @@ from nova_serials.host import sysfs
 
 # Imported now, or the first failure would wait for it.
 from nova_serials.replicas import codec  # noqa: F401
+from nova_serials.replicas import copies
 from nova_serials.replicas import inventory
-from nova_serials.replicas import keeper
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
 from nova_serials.replicas import reconciler
+from nova_serials.replicas import records
 from nova_serials.replicas import steps
-from nova_serials.replicas import store
 
 LOG = logging.getLogger(__name__)
 
@@ -87,13 +87,13 @@ def _states(mdstat: str) -> dict[str, str]:
 class Watcher:
     def __init__(
         self,
-        settings: Callable[[], keeper.SetSettings],
+        settings: Callable[[], records.SetSettings],
         report: Callable[[str, model.Event], None],
     ) -> None:
         self._read_settings = settings
         self._settings = settings()
         self._report = report
-        self._host = store.HostCopies(self._settings.state_path)
+        self._host = copies.HostCopies(self._settings.state_path)
         self._jobs = _Jobs()
         self._names: dict[str, str] = {}
         self._started: set[str] = set()
@@ -133,17 +133,17 @@ class Watcher:
         running = mdadm.read(array)
         if running is None:
             return
-        headers = keeper.member_headers(running)
+        headers = records.member_headers(running)
         for header in headers.values():
             self._names[array] = model.owner_of(header.volume) or ''
         name = self._names.get(array)
-        record = name and keeper.newest(self._host.read(name), headers)
+        record = name and records.newest(self._host.read(name), headers)
         if name and record:
-            kept = keeper.Keeper(self._settings, record)
-            kept.refresh()
-            self._tell(kept.record)
+            stored = records.StoredSet(self._settings, record)
+            stored.refresh()
+            self._tell(stored.record)
             self._started.add(name)
-            if kept.mirror and steps.next_step(kept.record, kept.mirror):
+            if stored.mirror and steps.next_step(stored.record, stored.mirror):
                 self._jobs.request(
                     f'update {name}', lambda: self._update(name)
                 )
@@ -162,15 +162,15 @@ class Watcher:
         for name in host.names():
             try:
                 self._visit(host, name)
-            except (locks.Held, errors.VolumeNotFound):
+            except (locks.Timeout, errors.VolumeNotFound):
                 continue
             except (exceptions.Error, OSError) as error:
                 LOG.warning('%s: %s', name, error)
 
     def _visit(self, host: inventory.Inventory, name: str) -> None:
-        kept = host.get(name)
-        self._tell(kept.record)
-        if reconciler.Reconciler(host, kept).is_settled():
+        stored = host.get(name)
+        self._tell(stored.record)
+        if reconciler.Reconciler(host, stored).is_settled():
             return
         with lifecycle.opened(self._settings, name, timeout=0) as work:
             # One that was running has been stopped on purpose.

@@ -9,8 +9,8 @@ from nova.scheduler import filters
 from nova.scheduler import utils
 from oslo_log import log as logging
 
-from nova_serials.groups import flavors
-from nova_serials.scheduler import room
+from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
 
 LOG = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class DiskGroupFilter(filters.BaseHostFilter):
         try:
             if not needs(1):
                 return filter_obj_list
-        except flavors.InvalidFlavor as error:
+        except flavor_specs.InvalidFlavor as error:
             # A filter cannot tell the user why. The driver will.
             LOG.warning('%s', error, instance_uuid=spec_obj.instance_uuid)
             return [host for host in filter_obj_list if _has_groups(host)]
@@ -42,7 +42,9 @@ class DiskGroupFilter(filters.BaseHostFilter):
 
 
 def _has_groups(host: Any) -> bool:
-    return any(key.startswith(flavors.PREFIX) for key in room.stats_of(host))
+    return any(
+        key.startswith(flavor_specs.PREFIX) for key in room.stats_of(host)
+    )
 
 
 def _fits(host: Any, needs: Mapping[str, room.Need]) -> bool:

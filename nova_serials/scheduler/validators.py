@@ -4,36 +4,36 @@ from typing import Any
 
 from nova.api.validation.extra_specs import base
 
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
 
 
 def register() -> list[Any]:
     return [
         *(
             base.ExtraSpecValidator(
-                name=flavors.PREFIX + role,
+                name=flavor_specs.PREFIX + role,
                 description=f'The disk group that holds the {role} storage.',
                 value={
                     'type': str,
                     'description': "The group's name",
-                    'pattern': flavors.GROUP_NAME,
+                    'pattern': flavor_specs.GROUP_NAME,
                 },
             )
-            for role in flavors.ROLES
+            for role in flavor_specs.ROLES
         ),
         base.ExtraSpecValidator(
-            name=flavors.EXCLUSIVE,
+            name=flavor_specs.EXCLUSIVE,
             description='Give each grouped disk a whole drive.',
             value={'type': bool, 'description': 'Whether to do so'},
         ),
         base.ExtraSpecValidator(
-            name=flavors.REPLICAS,
+            name=flavor_specs.REPLICAS,
             description='Mirror each grouped disk on distinct drives.',
             value={
                 'type': int,
                 'description': 'The number of copies',
                 'min': 1,
-                'max': flavors.MAX_REPLICAS,
+                'max': flavor_specs.MAX_REPLICAS,
             },
         ),
     ]

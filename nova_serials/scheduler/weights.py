@@ -12,8 +12,8 @@ from nova.scheduler.weights import affinity
 import nova.weights
 
 from nova_serials import conf
-from nova_serials.groups import flavors
-from nova_serials.scheduler import room
+from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
 
 CONF = nova.conf.CONF
 
@@ -115,7 +115,7 @@ def _points(
 def _needs(spec: Any) -> dict[str, room.Need]:
     try:
         return room.needs(spec)
-    except flavors.InvalidFlavor:
+    except flavor_specs.InvalidFlavor:
         return {}
 
 

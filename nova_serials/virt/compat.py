@@ -16,7 +16,7 @@ from nova.virt.libvirt import migration
 from oslo_utils import eventletutils
 
 from nova_serials import exceptions
-from nova_serials.virt import domain_xml
+from nova_serials.identity import domain_xml
 
 SUPPORTED_RELEASES = range(31, 35)
 SUPPORTED = f'Nova {SUPPORTED_RELEASES[0]} to {SUPPORTED_RELEASES[-1]}'

@@ -8,8 +8,8 @@ from oslo_log import log as logging
 from nova_serials import conf
 from nova_serials.virt import compat
 from nova_serials.virt import errors
-from nova_serials.virt import group_hooks
-from nova_serials.virt import serial_hooks
+from nova_serials.virt.grouped import hooks as group_hooks
+from nova_serials.virt.serials import hooks as serial_hooks
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import json
 import os
 import tempfile
 
-from nova_serials.groups import flavors
-from nova_serials.virt import manifest
+from nova_serials.flavors import flavor_specs
+from nova_serials.servers import disk_lists
 from tests.demo import scenario
 from tests.rigs import kernel_package
 
@@ -20,7 +20,7 @@ def extra_specs():
     def mib(kind):
         return sum(d.size_mb for d in scenario.DISKS if d.kind == kind)
 
-    return flavors.parse(
+    return flavor_specs.parse(
         {'disk_group:ephemeral': GROUP},
         mib('root') >> 10,
         mib('ephemeral') >> 10,
@@ -60,7 +60,7 @@ def run(progress):
         volumes = json.loads(host.cli('volume', 'list', '-f', 'json')[1])
         columns = ('-c', 'disk', '-c', 'layout', '-c', 'volumes')
         layout = host.cli('group', 'show', GROUP, *columns, '-f', 'value')[1]
-    held = sorted(manifest.owner_of(v['name']).disk for v in volumes)
+    held = sorted(disk_lists.owner_of(v['name']).disk for v in volumes)
     if held != ['disk.eph0', 'disk.eph1']:
         raise kernel_package.RigError(f'the group holds {held}')
     return *boots, {

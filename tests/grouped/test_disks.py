@@ -16,7 +16,7 @@ from nova_serials.db import cells
 from nova_serials.groups import errors
 from nova_serials.groups import raw
 from nova_serials.scheduler import filters
-from nova_serials.virt import store
+from nova_serials.servers import store
 from tests.rigs import fake_server
 from tests.rigs import grouped_cloud
 from tests.rigs import loop_devices

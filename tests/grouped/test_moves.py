@@ -15,8 +15,8 @@ import nova.conf
 from nova.policies import servers as server_policies
 from nova.virt.libvirt import driver as libvirt_driver
 
-from nova_serials.virt import transfer
-from nova_serials.virt import transfer_stream
+from nova_serials.servers import transfer
+from nova_serials.servers import transfer_stream
 from tests.rigs import grouped_cloud
 
 CONF = nova.conf.CONF

@@ -16,7 +16,7 @@ from nova import context
 from nova import objects
 import nova.conf
 
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
 from tests.rigs import libvirtd
 from tests.rigs import loop_devices
 from tests.rigs import real_guests
@@ -85,7 +85,7 @@ class Host:
         }
         flavor_id = self.api.post_flavor({'flavor': flavor})['id']
         if specs:
-            specs = flavors.parse(specs, 1, 0, 0).specs()
+            specs = flavor_specs.parse(specs, 1, 0, 0).specs()
             self.api.post_extra_spec(flavor_id, {'extra_specs': specs})
         return flavor_id
 

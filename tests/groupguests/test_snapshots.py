@@ -12,7 +12,7 @@ from nova.virt.libvirt import guest
 import psutil
 import pytest
 
-from nova_serials.virt import live_copy
+from nova_serials.virt.grouped import live_copy
 from tests.groupguests import rig
 from tests.rigs import loop_devices
 from tests.rigs import small_disk

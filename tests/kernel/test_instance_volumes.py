@@ -67,7 +67,7 @@ def host(scratch_disks, tmp_path):
 def flavor(root, ephemeral, swap, **specs):
     from nova import objects
 
-    from nova_serials.groups import flavors
+    from nova_serials.flavors import flavor_specs
 
     asked = {
         f'disk_group:{k.removesuffix("_in")}': v for k, v in specs.items()
@@ -76,7 +76,7 @@ def flavor(root, ephemeral, swap, **specs):
         root_gb=root,
         ephemeral_gb=ephemeral,
         swap=swap,
-        extra_specs=flavors.parse(asked, root, ephemeral, swap).specs(),
+        extra_specs=flavor_specs.parse(asked, root, ephemeral, swap).specs(),
     )
 
 
@@ -112,7 +112,7 @@ def fill(host, instance):
     host._create_image(None, instance, mapping, block_device_info=INFO)
     disks = {
         name: host.image_backend.by_name(instance, name, None, mapping[name])
-        for name in host._grouped.manifest(instance)
+        for name in host._grouped.disk_list(instance)
     }
     assert {disk.source_type for disk in disks.values()} == {'block'}
     return {name: disk.path for name, disk in disks.items()}
@@ -133,7 +133,7 @@ def describe(path):
 
 def reboot(host, instance):
     kernel_devices.wait_for(kernel_devices.dismantle, 'the volumes to stop')
-    host._grouped.attach(instance, host._grouped.manifest(instance))
+    host._grouped.attach(instance, host._grouped.disk_list(instance))
 
 
 def delete(host, instance):
@@ -184,16 +184,16 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     paths = build(host, instance)
     assert describe(paths['disk.local']) == (1024, 'ext4')
     store = host._grouped.store
-    manifest = host._grouped.manifest(instance)
+    disk_list = host._grouped.disk_list(instance)
 
     def offered():
         host._reporter.changed()
         return host._reporter._supplies['CUSTOM_DISK_GROUP_FAST'].offered
 
     assert offered() == 6
-    store.mirrors.add(manifest['disk.local'].volume)
+    store.mirrors.add(disk_list['disk.local'].volume)
     assert offered() == 5
-    assert host._grouped.manifest(instance) == manifest
+    assert host._grouped.disk_list(instance) == disk_list
 
     # What a live migration's destination makes of the source's word.
     word = host._live_moves.announce(instance, '[]')

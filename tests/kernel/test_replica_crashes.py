@@ -11,8 +11,8 @@ import pytest
 
 from nova_serials.groups import volumes
 from nova_serials.host import mdadm
+from nova_serials.replicas import copies
 from nova_serials.replicas import model
-from nova_serials.replicas import store
 from tests.rigs import kernel
 from tests.rigs import mirrors
 from tests.rigs import writer
@@ -22,8 +22,8 @@ MiB = mirrors.MiB
 STEPS = (
     (mdadm, '_mdadm'),
     (mdadm, '_set'),
-    (store, '_write'),
-    (store.HostCopies, 'write'),
+    (copies, '_write'),
+    (copies.HostCopies, 'write'),
     (volumes, 'create'),
     (volumes, 'delete'),
     (volumes, 'extend'),
@@ -79,7 +79,7 @@ def test_a_killed_scaling_is_rolled_forward(scratch_disks, tmp_path):
             found = host.sets.get('v')
             check_settled(found, 1)
             device = host.groups.get(f'v.r-{leaving}').device
-            assert store.read_header(device).superblock is None
+            assert copies.read_header(device).superblock is None
 
             up = killed(step, host.sets.add, 'v')
             found = host.rebuilt()
@@ -126,20 +126,20 @@ def test_a_torn_or_unreadable_record_leaves_the_one_before(
     host = mirrors.Host(tmp_path)
     found = host.create(1)
     device = host.groups.get(found.status.replicas[0].volume).device
-    before = store.read_header(device)
-    torn = store._pack(store.Copy((found.epoch, 99), os.urandom(9000)))
+    before = copies.read_header(device)
+    torn = copies._pack(copies.Copy((found.epoch, 99), os.urandom(9000)))
 
-    store._write(device, before.spare_slot, torn[:4096])
+    copies._write(device, before.spare_slot, torn[:4096])
 
-    assert store.read_header(device) == before
+    assert copies.read_header(device) == before
 
-    def read(descriptor, offset, size, real=store._read):
+    def read(descriptor, offset, size, real=copies._read):
         if offset <= before.spare_slot < offset + size:
             raise OSError(errno.EIO, 'A bad sector')
         return real(descriptor, offset, size)
 
-    monkeypatch.setattr(store, '_read', read)
-    assert store.read_header(device) == before
+    monkeypatch.setattr(copies, '_read', read)
+    assert copies.read_header(device) == before
 
 
 def until_power_cut(machine, guest, cue):

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from nova_serials.groups import errors as groups_errors
+from nova_serials.replicas import copies
 from nova_serials.replicas import errors
 from nova_serials.replicas import model
-from nova_serials.replicas import store
 from tests.rigs import loop_devices
 from tests.rigs import mirrors
 from tests.rigs import writer
@@ -100,7 +100,7 @@ def test_the_procedure_by_its_commands(scratch_disks, host, tmp_path):
     assert events[3]['message'].endswith('desiredReplicationFactor to 2')
     assert writer.lost(data_of(host, leaving), before) == []
     device = host.groups.get(leaving.volume).device
-    assert store.read_header(device).superblock is None
+    assert copies.read_header(device).superblock is None
     rows = json.loads(host.cli('replica', 'list', '-f', 'json')[1])
     assert [row['state'] for row in rows] == ['Healthy', 'Healthy', 'Removed']
 

@@ -19,8 +19,8 @@ from nova.tests import fixtures as nova_fixtures
 from nova.virt.libvirt import driver as libvirt_driver
 from oslo_concurrency import processutils
 
-from nova_serials.groups import flavors
-from nova_serials.virt import group_moves
+from nova_serials.flavors import flavor_specs
+from nova_serials.virt.grouped import moves as group_moves
 from tests.rigs import fake_cloud
 from tests.rigs import fake_server
 from tests.rigs import loop_devices
@@ -159,10 +159,10 @@ class GroupedCloud(fake_cloud.FakeCloud):
     def grouped_flavor(self, root=1, ephemeral=0, swap=0, specs=None, **roles):
         """Make a flavor with the right accounting: ``root_in='fast'``."""
         asked = {
-            flavors.PREFIX + role.removesuffix('_in'): value
+            flavor_specs.PREFIX + role.removesuffix('_in'): value
             for role, value in roles.items()
         }
-        right = flavors.parse(asked, root, ephemeral, swap).specs()
+        right = flavor_specs.parse(asked, root, ephemeral, swap).specs()
         return self.flavor(
             root, ephemeral, swap, extra_spec=right | (specs or {})
         )
@@ -188,7 +188,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
     def inventory(self, group='fast', name='host1'):
         """Return the total and reserved gigabytes in placement."""
         found = self._get_provider_inventory(self.compute_rp_uuids[name])
-        ours = found[flavors.resource_class(group)]
+        ours = found[flavor_specs.resource_class(group)]
         return ours['total'], ours['reserved']
 
 

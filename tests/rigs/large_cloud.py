@@ -10,7 +10,7 @@ import uuid
 import fixtures
 from nova.virt import fake
 
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
 from tests.rigs import fake_cloud
 from tests.rigs import fake_server
 from tests.rigs import manual_settings
@@ -87,10 +87,10 @@ class LargeCloud(fake_cloud.FakeCloud):
     def grouped_flavor(self, gigabytes, **more):
         """Make a flavor whose ephemeral disk is on the group."""
         asked = {
-            flavors.PREFIX + key: value
+            flavor_specs.PREFIX + key: value
             for key, value in (more | {'ephemeral': 'fast'}).items()
         }
-        specs = flavors.parse(asked, 20, gigabytes, 0).specs()
+        specs = flavor_specs.parse(asked, 20, gigabytes, 0).specs()
         return self.flavor(20, gigabytes, 0, extra_spec=specs)
 
     def boot(self, flavor, count=1, hints=None, **request):

@@ -13,8 +13,8 @@ import uuid
 
 from nova_serials.cmd import main
 from nova_serials.groups import api
+from nova_serials.groups import marks
 from nova_serials.groups import rawdrive
-from nova_serials.groups import records
 from nova_serials.host import gpt
 from nova_serials.host import sysfs
 
@@ -172,9 +172,9 @@ def populate(disk, count):
     ]
     with drive.opened() as descriptor:
         for entry in entries:
-            records.write(
+            marks.write(
                 descriptor,
-                records.volume(entry.number),
+                marks.volume(entry.number),
                 entry.uuid,
                 name=f'{found.name}.{entry.number}',
                 exclusive=False,

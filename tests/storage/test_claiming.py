@@ -8,8 +8,8 @@ import pytest
 
 from nova_serials.groups import api
 from nova_serials.groups import errors
+from nova_serials.groups import marks
 from nova_serials.groups import membership
-from nova_serials.groups import records
 from nova_serials.host import sysfs
 from tests.rigs import loop_devices
 from tests.rigs.loop_devices import MIB
@@ -369,7 +369,7 @@ def test_neither_of_two_copies_of_a_drive_is_used(host, raw):
 
 def test_a_newer_format_is_refused(host, raw):
     (disk,) = raw(16)
-    loop_devices.write(disk, b'\x02', records.LABEL.offset + 12)
+    loop_devices.write(disk, b'\x02', marks.LABEL.offset + 12)
     before = digest(disk)
     assert 'format 2; upgrade' in host.groups.apply().steps[0].reason
     assert digest(disk) == before

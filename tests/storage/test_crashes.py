@@ -197,7 +197,7 @@ def test_a_tool_that_outlives_its_parent_keeps_the_lock(tmp_path):
     assert kills.wait(kills.spawn(orphan_a_tool)) == -signal.SIGKILL
     try:
         with (
-            pytest.raises(locks.Held),
+            pytest.raises(locks.Timeout),
             locks.named(str(tmp_path), 'x', timeout=0),
         ):
             pass

@@ -13,10 +13,10 @@ import pytest
 from nova_serials import conf
 from nova_serials import exceptions
 from nova_serials.groups import errors
-from nova_serials.virt import manifest as manifests
-from nova_serials.virt import store as stores
-from nova_serials.virt import transfer
-from nova_serials.virt import transfer_stream
+from nova_serials.servers import disk_lists
+from nova_serials.servers import store as stores
+from nova_serials.servers import transfer
+from nova_serials.servers import transfer_stream
 from tests.rigs import loop_devices
 from tests.rigs.loop_devices import MIB
 
@@ -27,7 +27,7 @@ DATA = os.urandom(5 * MIB) + bytes(8 * MIB) + os.urandom(MIB)
 def disks(size=16 * MIB, *names):
     instance = str(uuid.uuid4())
     return {
-        name: manifests.Disk(f'nova-{instance}-0123abcd-{name}', 'fast', size)
+        name: disk_lists.Disk(f'nova-{instance}-0123abcd-{name}', 'fast', size)
         for name in names or ['disk']
     }
 
@@ -62,18 +62,18 @@ def original(host, store):
     return device
 
 
-def sender(host, manifest):
+def sender(host, disk_list):
     argv = [BIN / 'nova-serials', 'volume', 'receive']
     argv.append(f'--config-file={host.config_file}')
-    return transfer_stream.Sender(argv, 'there', manifest)
+    return transfer_stream.Sender(argv, 'there', disk_list)
 
 
 def test_a_disk_arrives_whole_in_a_larger_volume(host, store, original):
-    manifest = disks()
-    with sender(host, manifest) as destination:
+    disk_list = disks()
+    with sender(host, disk_list) as destination:
         transfer.copy('disk', original, len(DATA), destination)
         destination.keep()
-    device, _ = store.activate(manifest['disk'])
+    device, _ = store.activate(disk_list['disk'])
     assert loop_devices.read(device) == DATA + bytes(2 * MIB)
 
 
@@ -107,20 +107,20 @@ def test_a_host_that_encrypts_takes_no_plaintext(host, store):
     ],
 )
 def test_a_broken_stream_leaves_nothing(store, rest, message):
-    stream = lines(manifests.to_document(disks().values())) + rest
+    stream = lines(disk_lists.to_document(disks().values())) + rest
     with pytest.raises(exceptions.Error, match=message):
         transfer_stream.receive(store, io.BytesIO(stream), io.BytesIO())
     assert store.held() == []
 
 
 def test_a_volume_that_exists_is_neither_written_nor_erased(store):
-    manifest = disks()
-    store.create(manifest)
-    device, _ = store.activate(manifest['disk'])
+    disk_list = disks()
+    store.create(disk_list)
+    device, _ = store.activate(disk_list['disk'])
     loop_devices.write(device, b'mine')
 
     with pytest.raises(errors.Conflict):
-        transfer.Intake(store, manifest).__enter__()
+        transfer.Intake(store, disk_list).__enter__()
 
     assert loop_devices.read(device, 0, 4) == b'mine'
 
@@ -138,7 +138,7 @@ from nova_serials import conf
 from nova_serials.groups import privileged
 from nova_serials.host import privsep
 from nova_serials.replicas import privileged
-from nova_serials.virt import device_access, manifest, store, transfer
+from nova_serials.servers import device_access, disk_lists, store, transfer
 
 config_file, original, size, links = sys.argv[1:]
 conf.register_opts(cfg.CONF)
@@ -151,7 +151,7 @@ os.setgid(65534)
 os.setuid(65534)
 
 instance = str(uuid.uuid4())
-disk = manifest.Disk(f'nova-{instance}-0123abcd-disk', 'fast', int(size))
+disk = disk_lists.Disk(f'nova-{instance}-0123abcd-disk', 'fast', int(size))
 with transfer.Intake(volumes, {'disk': disk}) as intake:
     transfer.copy('disk', original, int(size), intake)
     intake.keep()
@@ -182,13 +182,13 @@ def test_only_orphans_are_erased_and_only_by_name(host, store):
         ('open', 'other', False),
         ('orphan', 'other', False),
     ):
-        manifest = disks(MIB)
-        store.create(manifest)
-        volumes[state] = manifest['disk'].volume
-        owner = manifests.owner_of(volumes[state])
+        disk_list = disks(MIB)
+        store.create(disk_list)
+        volumes[state] = disk_list['disk'].volume
+        owner = disk_lists.owner_of(volumes[state])
         path = host.directory / directory.format(owner.instance)
         path.mkdir(exist_ok=True)
-        manifests.save(path, manifest if listed else {})
+        disk_lists.save(path, disk_list if listed else {})
     host.groups.create('by-hand', 'fast', MIB)
 
     with open(host.groups.get(volumes['open']).device):
@@ -214,9 +214,9 @@ def test_only_orphans_are_erased_and_only_by_name(host, store):
 
 
 def test_the_volumes_of_a_build_under_way_are_no_orphans(host, store):
-    manifest = disks(MIB)
-    store.create(manifest)
-    made = manifest['disk'].volume
+    disk_list = disks(MIB)
+    store.create(disk_list)
+    made = disk_list['disk'].volume
     host.groups.create(f'{made}.swap', 'fast', MIB)
     host.groups.delete(f'{made}.swap', wait=False)
 

@@ -8,7 +8,7 @@ import hypothesis
 from hypothesis import strategies as st
 import pytest
 
-from nova_serials.groups import allocator
+from nova_serials.flavors import allocator
 from nova_serials.groups import extents
 
 MIB = allocator.MIB

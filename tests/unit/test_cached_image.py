@@ -9,8 +9,8 @@ import nova.privsep
 from nova.virt import images
 import pytest
 
-from nova_serials.virt import cached_image
-from nova_serials.virt import live_copy
+from nova_serials.virt.grouped import cached_image
+from nova_serials.virt.grouped import live_copy
 
 MIB = 1 << 20
 SECRET = b'a file of the host'.ljust(512)

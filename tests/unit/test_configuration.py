@@ -14,7 +14,7 @@ import pytest
 
 from nova_serials.cmd import base
 from nova_serials.cmd import main
-from nova_serials.virt import nova_options
+from nova_serials.host import nova_options
 
 WITHOUT_NOVA = """
 import sys

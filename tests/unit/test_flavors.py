@@ -12,16 +12,16 @@ from nova.scheduler import utils as scheduler_utils
 import pytest
 
 from nova_serials.cmd import main
-from nova_serials.groups import allocator
+from nova_serials.flavors import allocator
+from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
 from nova_serials.groups import extents
-from nova_serials.groups import flavors
 from nova_serials.groups import model
 from nova_serials.replicas import model as replicas
 from nova_serials.scheduler import filters
-from nova_serials.scheduler import room
-from nova_serials.virt import group_inventory
-from nova_serials.virt import layouts
-from nova_serials.virt import manifest as manifests
+from nova_serials.servers import disk_lists
+from nova_serials.servers import layouts
+from nova_serials.virt.grouped import inventory as group_inventory
 
 objects.register_all()
 
@@ -32,10 +32,10 @@ quick = hypothesis.settings(derandomize=True, deadline=None, max_examples=150)
 
 def wish(root=1, ephemeral=0, swap=0, **specs):
     specs = {
-        flavors.PREFIX + key.removesuffix('_in'): value
+        flavor_specs.PREFIX + key.removesuffix('_in'): value
         for key, value in specs.items()
     }
-    return flavors.parse(specs, root, ephemeral, swap)
+    return flavor_specs.parse(specs, root, ephemeral, swap)
 
 
 def request_spec(root=1, ephemeral=0, swap=0, is_bfv=False, **specs):
@@ -129,14 +129,14 @@ def test_nova_asks_placement_for_each_gigabyte_once(sizes, groups):
         )
 
     grouped = request_spec(*sizes, **groups)
-    room.wish_of(grouped.flavor).check(grouped.flavor.extra_specs)
+    room.disks_of(grouped.flavor).check(grouped.flavor.extra_specs)
     assert gigabytes(grouped) == gigabytes(request_spec(*sizes))
 
 
 def test_a_stale_resource_class_is_named():
     right = wish(root_in='a')
     stale = right.specs() | {'resources:CUSTOM_DISK_GROUP_B': '1'}
-    with pytest.raises(flavors.InvalidFlavor, match=r'unset .*GROUP_B'):
+    with pytest.raises(flavor_specs.InvalidFlavor, match=r'unset .*GROUP_B'):
         right.check(stale)
 
 
@@ -211,7 +211,7 @@ def test_a_host_reports_in_the_format_that_every_release_reads():
 
 
 def test_replicas_beyond_the_flavors_count_are_reserved():
-    name = manifests.volume_name(manifests.Owner(UUID, 'a' * 8, 'disk'))
+    name = disk_lists.volume_name(disk_lists.Owner(UUID, 'a' * 8, 'disk'))
     taken = replicas.replica_size(2 * GIB)
     drives = tuple(
         model.Drive(
@@ -290,12 +290,12 @@ def test_the_manifest_has_a_fixed_format_and_refuses_a_newer(tmp_path):
             }
         ],
     }
-    manifest = {'disk.eph0': manifests.Disk(volume, 'fast', GIB, False, 2)}
+    manifest = {'disk.eph0': disk_lists.Disk(volume, 'fast', GIB, False, 2)}
     path = tmp_path / 'disk.groups'
 
-    manifests.save(tmp_path, manifest)
+    disk_lists.save(tmp_path, manifest)
     assert json.loads(path.read_text()) == stored
-    assert manifests.load(tmp_path) == manifest
+    assert disk_lists.load(tmp_path) == manifest
 
     for text, message in (
         (json.dumps(stored | {'version': 2}), 'upgrade nova-serials'),
@@ -303,5 +303,5 @@ def test_the_manifest_has_a_fixed_format_and_refuses_a_newer(tmp_path):
         ('', 'move it away'),
     ):
         path.write_text(text)
-        with pytest.raises(manifests.InvalidManifest, match=message):
-            manifests.load(tmp_path)
+        with pytest.raises(disk_lists.InvalidDiskList, match=message):
+            disk_lists.load(tmp_path)

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 import pytest
 
 from nova_serials.identity import domain as domains
+from nova_serials.identity import domain_xml
 from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial
-from nova_serials.virt import domain_xml
 from tests.rigs import released_record
 
 INSTANCE = '6f1c2a34-0b5d-4e6f-8a7b-9c0d1e2f3a4b'

@@ -9,11 +9,11 @@ import yaml
 
 from nova_serials.groups import errors as groups_errors
 from nova_serials.replicas import codec
+from nova_serials.replicas import copies
 from nova_serials.replicas import errors
-from nova_serials.replicas import keeper
-from nova_serials.replicas import manifest
 from nova_serials.replicas import model
-from nova_serials.replicas import store
+from nova_serials.replicas import records
+from nova_serials.replicas import spec_file
 from nova_serials.replicas import watcher
 
 # YAML would read these as an octal and as a floating-point number.
@@ -34,13 +34,13 @@ RECORD = model.ReplicaSet(
     epoch=7,
     generation=3,
 ).with_event(1.5, model.NORMAL, 'Created', 'Replicas: 2')
-TEXT = yaml.safe_dump(manifest.dump(RECORD), sort_keys=False)
+TEXT = yaml.safe_dump(spec_file.dump(RECORD), sort_keys=False)
 
 
 def load(tmp_path, data):
     path = tmp_path / 'edit'
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    return manifest.load(str(path))
+    return spec_file.load(str(path))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def load(tmp_path, data):
         TEXT.replace('\n', '\r\n').encode('utf-16'),
         TEXT.partition('status:')[0],
         TEXT.replace('phase: Healthy', 'phase: Anything'),
-        json.dumps(manifest.dump(RECORD), indent='\t'),
+        json.dumps(spec_file.dump(RECORD), indent='\t'),
     ],
     ids=range(8),
 )
@@ -117,32 +117,32 @@ def test_a_newer_record_is_refused():
 
 
 def test_a_damaged_host_copy_is_no_copy(tmp_path):
-    copies = store.HostCopies(str(tmp_path))
-    copies.write('v', store.Copy.of(RECORD))
-    assert (copies.names(), copies.read('v').record()) == ({'v'}, RECORD)
+    on_host = copies.HostCopies(str(tmp_path))
+    on_host.write('v', copies.Copy.of(RECORD))
+    assert (on_host.names(), on_host.read('v').record()) == ({'v'}, RECORD)
     path = tmp_path / 'replicas' / 'v.record'
     whole = path.read_bytes()
 
     path.write_bytes(whole[:-1])
-    assert copies.read('v') is None
+    assert on_host.read('v') is None
     path.write_bytes(whole[:12] + b'\2' + whole[13:])
     with pytest.raises(groups_errors.Unavailable, match='format 2'):
-        copies.read('v')
+        on_host.read('v')
 
 
 def test_which_record_is_the_newest():
     def on_drive(**changes):
         record = dataclasses.replace(RECORD, **changes)
-        return store.Header(record.uid, '', None, store.Copy.of(record), 0)
+        return copies.Header(record.uid, '', None, copies.Copy.of(record), 0)
 
     busy = on_drive(generation=90)
     forced = on_drive(epoch=8, generation=4)
     namesake = on_drive(uid='0' * 32, epoch=9)
     headers = {'a': busy, 'b': forced, 'c': namesake}
 
-    assert keeper.newest(store.Copy.of(RECORD), headers).version == (8, 4)
-    assert keeper.newest(None, headers).uid == namesake.uid
-    assert keeper.newest(None, {}) is None
+    assert records.newest(copies.Copy.of(RECORD), headers).version == (8, 4)
+    assert records.newest(None, headers).uid == namesake.uid
+    assert records.newest(None, {}) is None
 
 
 def test_the_watcher_is_not_woken_by_progress_or_by_other_arrays():

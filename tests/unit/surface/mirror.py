@@ -8,8 +8,8 @@ NAME = 'mirror'
 
 def record():
     """Write it with the release's private names, which later code may lack."""
+    from nova_serials.replicas import copies
     from nova_serials.replicas import model
-    from nova_serials.replicas import store
 
     replica = model.Replica('A' * 32, model.HEALTHY, 'gone')
     known = ((replica.id, '1'),)
@@ -18,4 +18,4 @@ def record():
         model.Spec(1, 1, 1, known),
         model.Status(model.HEALTHY, known, (replica,)),
     ).with_event(0.0, model.NORMAL, 'Created', 'Created with 1 replica')
-    store.HostCopies(str(STATE_PATH)).write(NAME, store.Copy.of(mirror))
+    copies.HostCopies(str(STATE_PATH)).write(NAME, copies.Copy.of(mirror))

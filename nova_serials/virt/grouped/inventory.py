@@ -14,14 +14,14 @@ import nova.conf
 from oslo_log import log as logging
 
 from nova_serials import exceptions
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
 from nova_serials.groups import model
 from nova_serials.replicas import model as replicas
-from nova_serials.scheduler import room
+from nova_serials.servers import disk_lists
+from nova_serials.servers import orphans
+from nova_serials.servers import store as stores
 from nova_serials.virt import compat
-from nova_serials.virt import manifest as manifests
-from nova_serials.virt import orphans
-from nova_serials.virt import store as stores
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -57,11 +57,13 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
         mirror = replicas.owner_of(volume.name)
         if volume.state == model.LOST:
             continue
-        if mirror and manifests.owner_of(mirror):
+        if mirror and disk_lists.owner_of(mirror):
             counted[mirror] = counted.get(mirror, 0) + 1
-            if counted[mirror] <= (copies.get(mirror) or flavors.MAX_REPLICAS):
+            if counted[mirror] <= (
+                copies.get(mirror) or flavor_specs.MAX_REPLICAS
+            ):
                 charged += volume.size
-        elif manifests.owner_of(volume.name):
+        elif disk_lists.owner_of(volume.name):
             charged += volume.size
     return Supply(total, min(total, (group.capacity.free + charged) // _GIB))
 
@@ -123,7 +125,7 @@ class Reporter:
         supplies = {
             name: Supply()
             for name in before
-            if name.startswith(flavors.CLASS_PREFIX)
+            if name.startswith(flavor_specs.CLASS_PREFIX)
         }
         supplies |= {n: s for n, s in self._supplies.items() if s.total}
         if not supplies:
@@ -154,10 +156,10 @@ class Reporter:
         for failure in plan.failures:
             LOG.error('%s', failure)
         groups = self._store.groups.scan()
-        for names in flavors.collisions(
+        for names in flavor_specs.collisions(
             g.name for g in groups if g.configured
         ):
-            LOG.error('%s', flavors.describe_collision(names))
+            LOG.error('%s', flavor_specs.describe_collision(names))
         for group in groups:
             if group.problem:
                 LOG.warning('Disk group %s: %s', group.name, group.problem)
@@ -210,7 +212,7 @@ class Reporter:
             copies = _flavor_counts(groups)
             strategy = (self._applied or model.GroupsFile()).strategy
             self._supplies = {
-                flavors.resource_class(group.name): supply(group, copies)
+                flavor_specs.resource_class(group.name): supply(group, copies)
                 for group in groups
             }
             self._stats = {
@@ -223,11 +225,11 @@ def _distinct(groups: Iterable[model.Group]) -> list[model.Group]:
     """Leave out the groups that a resource class would not name alone."""
     groups = list(groups)
     listed = [group.name.lower() for group in groups if group.configured]
-    classes = [flavors.resource_class(name) for name in listed]
+    classes = [flavor_specs.resource_class(name) for name in listed]
     return [
         group
         for group in groups
-        if classes.count(flavors.resource_class(group.name))
+        if classes.count(flavor_specs.resource_class(group.name))
         == int(group.configured)
     ]
 
@@ -237,15 +239,15 @@ def _flavor_counts(groups: Iterable[model.Group]) -> dict[str, int | None]:
         owner.instance
         for group in groups
         for volume in group.volumes
-        if (owner := manifests.owner_of(replicas.owner_of(volume.name) or ''))
+        if (owner := disk_lists.owner_of(replicas.owner_of(volume.name) or ''))
     }
     counts: dict[str, int | None] = {}
     for instance in instances:
-        for suffix in ('', manifests.SET_ASIDE):
+        for suffix in ('', disk_lists.SET_ASIDE):
             directory = os.path.join(CONF.instances_path, instance + suffix)
             try:
-                disks = manifests.load(directory).values()
-            except manifests.InvalidManifest as error:
+                disks = disk_lists.load(directory).values()
+            except disk_lists.InvalidDiskList as error:
                 LOG.warning('%s', error)
             else:
                 counts |= {disk.volume: disk.replicas for disk in disks}

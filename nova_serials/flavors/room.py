@@ -12,9 +12,8 @@ from collections.abc import Mapping
 import functools
 from typing import Any
 
-from nova_serials.groups import allocator
-from nova_serials.groups import flavors
-from nova_serials.replicas import model as replicas
+from nova_serials.flavors import allocator
+from nova_serials.flavors import flavor_specs
 
 _FORMAT = '1'
 # So many volumes surely fit on a drive that counts towards "sure".
@@ -24,7 +23,7 @@ Requests = tuple[allocator.Request, ...]
 
 
 def key(group: str) -> str:
-    return flavors.PREFIX + group.lower()
+    return flavor_specs.PREFIX + group.lower()
 
 
 def dumps(capacity: allocator.Capacity, strategy: str) -> str:
@@ -46,7 +45,7 @@ def request(
     if not replica_count:
         return allocator.Request(size, exclusive)
     return allocator.Request(
-        replicas.replica_size(size), exclusive, replica_count, True
+        size + allocator.REPLICA_HEADER, exclusive, replica_count, True
     )
 
 
@@ -98,16 +97,16 @@ def needs(spec: Any, instances: int = 1) -> dict[str, Need]:
     The scheduler is not told how the ephemeral space is split, and takes it
     for one disk.
     """
-    wish = wish_of(spec.flavor)
-    if wish is None:
+    asked = disks_of(spec.flavor)
+    if asked is None:
         return {}
     from_volume = 'is_bfv' in spec and spec.is_bfv
     requests: dict[str, list[allocator.Request]] = {}
-    for role, group in wish.groups.items():
-        size = wish.sizes[role] * allocator.MIB
-        if size and not (from_volume and role == flavors.ROOT):
+    for role, group in asked.groups.items():
+        size = asked.sizes[role] * allocator.MIB
+        if size and not (from_volume and role == flavor_specs.ROOT):
             requests.setdefault(key(group), []).extend(
-                [request(size, wish.exclusive, wish.replicas)] * instances
+                [request(size, asked.exclusive, asked.replicas)] * instances
             )
     return {name: Need(each) for name, each in requests.items()}
 
@@ -123,10 +122,10 @@ def chosen_already(host: Any) -> int:
     return max(0, int(host.num_instances) - reported)
 
 
-def wish_of(flavor: Any) -> flavors.Wish | None:
+def disks_of(flavor: Any) -> flavor_specs.FlavorDisks | None:
     if 'extra_specs' not in flavor:
         return None
-    return flavors.parse(
+    return flavor_specs.parse(
         flavor.extra_specs, flavor.root_gb, flavor.ephemeral_gb, flavor.swap
     )
 

@@ -1,9 +1,9 @@
 """A destination at the other end of a pipe: ``nova-serials volume receive``.
 
-The sender writes lines of JSON. The first is the manifest, whose version is
+The sender writes lines of JSON. The first is the disk list, whose version is
 the stream's too. The others are ``["write", disk, offset, length]`` followed
 by the data, ``["verify", disk, size, digest]``, ``["keep"]`` and
-``["abort"]``. The receiver answers the manifest, verify and keep with ``ok``.
+``["abort"]``. The receiver answers the disk list, verify and keep with ``ok``.
 It fails by saying why on standard error, erasing its volumes and exiting.
 """
 
@@ -15,9 +15,9 @@ import tempfile
 from typing import IO
 from typing import Any
 
-from nova_serials.virt import manifest as manifests
-from nova_serials.virt import store as stores
-from nova_serials.virt import transfer
+from nova_serials.servers import disk_lists
+from nova_serials.servers import store as stores
+from nova_serials.servers import transfer
 
 _OK = b'ok\n'
 _MAX_LINE = 1 << 16
@@ -25,8 +25,8 @@ _EXIT_SECONDS = 30
 
 
 def receive(store: stores.Store, source: IO[bytes], sink: IO[bytes]) -> None:
-    manifest = manifests.from_document(_read_message(source))
-    with transfer.Intake(store, manifest) as intake:
+    disk_list = disk_lists.from_document(_read_message(source))
+    with transfer.Intake(store, disk_list) as intake:
         _acknowledge(sink)
         while (message := _read_message(source)) != ['keep']:
             _obey(message, intake, source, sink)
@@ -92,11 +92,11 @@ class Sender:
     """Runs a receiver. Enter it to reserve the volumes there."""
 
     def __init__(
-        self, argv: Sequence[str], host: str, manifest: manifests.Manifest
+        self, argv: Sequence[str], host: str, disk_list: disk_lists.DiskList
     ) -> None:
         self._argv = argv
         self._host = host
-        self._manifest = manifest
+        self._disk_list = disk_list
 
     def __enter__(self) -> 'Sender':
         with contextlib.ExitStack() as stack:
@@ -113,7 +113,7 @@ class Sender:
                     f'Cannot run {self._argv[0]}: {error.strerror}; install it'
                 ) from error
             stack.callback(self._hang_up)
-            self._ask(manifests.to_document(self._manifest.values()))
+            self._ask(disk_lists.to_document(self._disk_list.values()))
             self._cleanup = stack.pop_all()
         return self
 

@@ -15,9 +15,9 @@ from nova.virt.image import model as image_model
 from nova.virt.libvirt import imagebackend
 
 from nova_serials.identity import names
-from nova_serials.virt import cached_image
-from nova_serials.virt import group_snapshots
-from nova_serials.virt import links
+from nova_serials.servers import links
+from nova_serials.virt.grouped import cached_image
+from nova_serials.virt.grouped import snapshots as group_snapshots
 
 _KEY = 'disk_group'
 

@@ -18,10 +18,10 @@ from nova_serials.host import mdadm
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.replicas import assembly
+from nova_serials.replicas import copies
 from nova_serials.replicas import model
 from nova_serials.replicas import status
 from nova_serials.replicas import steps
-from nova_serials.replicas import store
 
 LOG = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _LOCK_SECONDS = 120
 
 Change = Callable[[model.ReplicaSet], model.ReplicaSet]
 #: By the path of each replica's device.
-Headers = Mapping[str, store.Header]
+Headers = Mapping[str, copies.Header]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class SetSettings:
 
 
 def read_headers(devices: Iterable[str]) -> Headers:
-    headers = {device: store.read_header(device) for device in devices}
+    headers = {device: copies.read_header(device) for device in devices}
     return {device: header for device, header in headers.items() if header}
 
 
@@ -55,7 +55,7 @@ def member_headers(array: mdadm.Array) -> Headers:
 
 
 def newest(
-    on_host: store.Copy | None, headers: Headers
+    on_host: copies.Copy | None, headers: Headers
 ) -> model.ReplicaSet | None:
     """Return the newest record. The host's copy says which set is meant."""
     uid = on_host.record().uid if on_host else None
@@ -67,7 +67,7 @@ def newest(
     return best.record() if best else None
 
 
-class Keeper:
+class StoredSet:
     def __init__(
         self, settings: SetSettings, record: model.ReplicaSet
     ) -> None:
@@ -77,7 +77,7 @@ class Keeper:
         self.array: mdadm.Array | None = None
         self.mirror: model.Mirror | None = None
         self._headers: Headers = {}
-        self._host = store.HostCopies(settings.state_path)
+        self._host = copies.HostCopies(settings.state_path)
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
         return locks.named(
@@ -97,13 +97,13 @@ class Keeper:
         self.mirror = (
             _mirror(self.array, self._headers) if self.array else None
         )
-        stored = newest(self._host.read(self.record.name), self._headers)
+        latest = newest(self._host.read(self.record.name), self._headers)
         if (
-            stored
-            and stored.uid == self.record.uid
-            and stored.version >= self.record.version
+            latest
+            and latest.uid == self.record.uid
+            and latest.version >= self.record.version
         ):
-            self.record = stored
+            self.record = latest
 
     def refresh(self, change: Change | None = None) -> None:
         """Observe the array, make a change, and store what is new."""
@@ -193,7 +193,7 @@ class Keeper:
         old = self._host.read(self.record.name)
         try:
             if old is None or old.record() != self.record:
-                self._host.write(self.record.name, store.Copy.of(self.record))
+                self._host.write(self.record.name, copies.Copy.of(self.record))
         except OSError as error:
             trouble = (
                 f'Cannot write in {self.settings.state_path}: '
@@ -214,9 +214,9 @@ class Keeper:
             if header.copy and header.copy.version >= self.record.version:
                 continue
             try:
-                store.write_copy(device, header, store.Copy.of(self.record))
+                copies.write_copy(device, header, copies.Copy.of(self.record))
             except OSError as error:
-                if not store.is_dead(error):
+                if not copies.is_dead(error):
                     raise
                 dead.append(device)
         return dead

@@ -6,8 +6,8 @@ import os
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
-from nova_serials.virt import manifest as manifests
-from nova_serials.virt import store as stores
+from nova_serials.servers import disk_lists
+from nova_serials.servers import store as stores
 
 ORPHAN = 'orphan'
 KEPT = 'kept'
@@ -64,17 +64,17 @@ def erase(store: stores.Store, instances_path: str, names: list[str]) -> None:
 def _judge(
     store: stores.Store, held: stores.Held, directory: str
 ) -> tuple[str, str] | None:
-    current = manifests.load(directory)
-    if held.name in manifests.volumes(current):
+    current = disk_lists.load(directory)
+    if held.name in disk_lists.volumes(current):
         return None
-    set_aside = directory + manifests.SET_ASIDE
-    if held.name in manifests.volumes(manifests.load(set_aside)):
+    set_aside = directory + disk_lists.SET_ASIDE
+    if held.name in disk_lists.volumes(disk_lists.load(set_aside)):
         return KEPT, f'the move that left {set_aside} was not confirmed'
     if user := store.in_use(held):
         return UNSURE, f'it is {user}'
     if not current and os.path.isdir(directory):
         return UNSURE, (
-            f'{directory} has no {manifests.FILE_NAME}, so the server may be '
+            f'{directory} has no {disk_lists.FILE_NAME}, so the server may be '
             'arriving, or may have lost that file'
         )
     return ORPHAN, 'no server on this host has it'

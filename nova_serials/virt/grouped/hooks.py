@@ -9,16 +9,16 @@ from typing import Any
 import nova.conf
 from nova.virt.libvirt import driver as libvirt_driver
 
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
+from nova_serials.servers import links
+from nova_serials.servers import store as stores
 from nova_serials.virt import errors
-from nova_serials.virt import group_cleanup
-from nova_serials.virt import group_disks
-from nova_serials.virt import group_image
-from nova_serials.virt import group_inventory
-from nova_serials.virt import group_moves
-from nova_serials.virt import group_snapshots
-from nova_serials.virt import links
-from nova_serials.virt import store as stores
+from nova_serials.virt.grouped import cleanup as group_cleanup
+from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import image as group_image
+from nova_serials.virt.grouped import inventory as group_inventory
+from nova_serials.virt.grouped import moves as group_moves
+from nova_serials.virt.grouped import snapshots as group_snapshots
 
 CONF = nova.conf.CONF
 
@@ -106,9 +106,9 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
 
     def instance_on_disk(self, instance: Any) -> Any:
         # No other host has the grouped disks of an evacuated instance.
-        return super().instance_on_disk(instance) and not flavors.names_groups(
-            instance.flavor.extra_specs
-        )
+        return super().instance_on_disk(
+            instance
+        ) and not flavor_specs.names_groups(instance.flavor.extra_specs)
 
     # Using them.
 
@@ -136,14 +136,14 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
         # A missing disk is to be found out while the guest still runs.
-        self._grouped.attach(instance, self._grouped.manifest(instance))
+        self._grouped.attach(instance, self._grouped.disk_list(instance))
         with self._group_cleanup.rebooting(instance):
             super()._hard_reboot(context, instance, *args, **kwargs)
 
     def snapshot(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self._grouped.attach(instance, self._grouped.manifest(instance))
+        self._grouped.attach(instance, self._grouped.disk_list(instance))
         with self._snapshots.taking(instance):
             super().snapshot(context, instance, *args, **kwargs)
 
@@ -296,7 +296,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self, instance: Any, *args: Any, **kwargs: Any
     ) -> Any:
         # Nova says yes for a server on a volume that it sees no disk of.
-        return not self._grouped.manifest(
+        return not self._grouped.disk_list(
             instance
         ) and super()._is_shared_block_storage(instance, *args, **kwargs)
 

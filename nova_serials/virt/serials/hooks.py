@@ -14,14 +14,14 @@ from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import utils as libvirt_utils
 
 from nova_serials.identity import domain as domains
+from nova_serials.identity import domain_xml
 from nova_serials.identity import record as records
 from nova_serials.identity import serial
 from nova_serials.identity import usb
-from nova_serials.virt import device_metadata
-from nova_serials.virt import domain_xml
 from nova_serials.virt import errors
-from nova_serials.virt import serials
-from nova_serials.virt import usb_disks
+from nova_serials.virt.serials import device_metadata
+from nova_serials.virt.serials import guest_disks
+from nova_serials.virt.serials import usb_disks
 
 # Nova powers the guest off for these before the driver hears of them, and
 # then replaces or removes the domain.
@@ -146,7 +146,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        serials.revert(instance, _domain(self, instance))
+        guest_disks.revert(instance, _domain(self, instance))
         info = _prepare(self, instance, block_device_info)
         super().finish_revert_migration(
             context, instance, network_info, migration, info, *args, **kwargs
@@ -174,7 +174,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
         domain = _domain(self, instance)
-        serials.restore(instance, domain)
+        guest_disks.restore(instance, domain)
         with errors.as_rollback():
             usb_disks.check_saved_memory(domain, self._host.get_version)
         super().resume(context, instance, *args, **kwargs)
@@ -182,7 +182,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
             _refresh_metadata(self, context, instance)
 
     def unrescue(self, context: Any, instance: Any) -> None:
-        serials.update_saved_xml(
+        guest_disks.update_saved_xml(
             instance,
             os.path.join(
                 libvirt_utils.get_instance_path(instance), 'unrescue.xml'
@@ -206,7 +206,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
     def rebuild(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        with serials.rebuilding(
+        with guest_disks.rebuilding(
             instance,
             _domain(self, instance),
             evacuate=kwargs.get('evacuate', False),
@@ -218,7 +218,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> Any:
         with errors.as_rollback():
-            serials.secure(instance, _domain(self, instance))
+            guest_disks.secure(instance, _domain(self, instance))
         return super().migrate_disk_and_power_off(
             context, instance, *args, **kwargs
         )
@@ -235,7 +235,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if usb.refuses_whole_serials(self._host.get_version()):
-            info = serials.load_block_device_info(instance)
+            info = guest_disks.load_block_device_info(instance)
             usb_disks.check_live_arrival(instance, info)
         return super().check_can_live_migrate_destination(
             context, instance, *args, **kwargs
@@ -243,7 +243,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
 
     def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
         if instance.task_state in _TASKS_THAT_LOSE_THE_DOMAIN:
-            serials.secure(instance, _domain(self, instance))
+            guest_disks.secure(instance, _domain(self, instance))
         super().power_off(instance, *args, **kwargs)
 
     def attach_volume(
@@ -256,7 +256,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> None:
         domain = _domain(self, instance)
-        serials.check_volume(instance, domain, connection_info, mountpoint)
+        guest_disks.check_volume(instance, domain, connection_info, mountpoint)
         super().attach_volume(
             context, connection_info, instance, mountpoint, *args, **kwargs
         )
@@ -272,7 +272,9 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> None:
         domain = _domain(self, instance)
-        serials.check_volume(instance, domain, new_connection_info, mountpoint)
+        guest_disks.check_volume(
+            instance, domain, new_connection_info, mountpoint
+        )
         super().swap_volume(
             context,
             old_connection_info,
@@ -297,7 +299,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> Any:
         mapping = disk_info['mapping']
-        holders = serials.for_guest(
+        holders = guest_disks.for_guest(
             instance, block_device_info, mapping, self._host.get_version
         )
         volumes = {}
@@ -368,8 +370,8 @@ def _domain(driver: SerialHooks, instance: Any) -> domains.Domain | None:
 def _prepare(
     driver: SerialHooks, instance: Any, block_device_info: Any
 ) -> Any:
-    info = block_device_info or serials.load_block_device_info(instance)
-    serials.prepare(
+    info = block_device_info or guest_disks.load_block_device_info(instance)
+    guest_disks.prepare(
         instance, info, _domain(driver, instance), driver._host.get_version
     )
     return info

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import dataclasses
 
 from nova_serials import exceptions
-from nova_serials.groups import allocator
-from nova_serials.groups import flavors
+from nova_serials.flavors import allocator
+from nova_serials.flavors import flavor_specs
 from nova_serials.identity import names
-from nova_serials.virt import manifest as manifests
+from nova_serials.servers import disk_lists
 
 _MIB = allocator.MIB
 
@@ -31,55 +31,59 @@ class Mappings:
     swap_mb: int | None = None
 
 
-def sizes(wish: flavors.Wish, mappings: Mappings) -> dict[str, int]:
+def sizes(
+    asked: flavor_specs.FlavorDisks, mappings: Mappings
+) -> dict[str, int]:
     """Return the bytes of each grouped disk, by Nova's rules for files."""
     mib = {
         names.ephemeral(index): gb << 10
         for index, gb in enumerate(mappings.ephemeral_gb)
-    } or {names.UNMAPPED_EPHEMERAL: wish.sizes[flavors.EPHEMERAL]}
-    mib[names.ROOT] = wish.sizes[flavors.ROOT] if mappings.local_root else 0
-    mib[names.SWAP] = mappings.swap_mb or wish.sizes[flavors.SWAP]
+    } or {names.UNMAPPED_EPHEMERAL: asked.sizes[flavor_specs.EPHEMERAL]}
+    mib[names.ROOT] = (
+        asked.sizes[flavor_specs.ROOT] if mappings.local_root else 0
+    )
+    mib[names.SWAP] = mappings.swap_mb or asked.sizes[flavor_specs.SWAP]
     return {
         name: size * _MIB
         for name, size in mib.items()
-        if size and manifests.role_of(name) in wish.groups
+        if size and disk_lists.role_of(name) in asked.groups
     }
 
 
 def lay_out(
     instance_uuid: str,
-    wish: flavors.Wish,
+    asked: flavor_specs.FlavorDisks,
     disk_sizes: Mapping[str, int],
     generation: str | None = None,
-) -> manifests.Manifest:
-    generation = generation or manifests.new_generation()
+) -> disk_lists.DiskList:
+    generation = generation or disk_lists.new_generation()
     return {
-        name: manifests.Disk(
-            manifests.volume_name(
-                manifests.Owner(instance_uuid, generation, name)
+        name: disk_lists.Disk(
+            disk_lists.volume_name(
+                disk_lists.Owner(instance_uuid, generation, name)
             ),
-            wish.groups[manifests.role_of(name)],
+            asked.groups[disk_lists.role_of(name)],
             size,
-            wish.exclusive,
-            wish.replicas,
+            asked.exclusive,
+            asked.replicas,
         )
         for name, size in disk_sizes.items()
     }
 
 
 def renewed(
-    instance_uuid: str, manifest: manifests.Manifest
-) -> manifests.Manifest:
+    instance_uuid: str, disk_list: disk_lists.DiskList
+) -> disk_lists.DiskList:
     """Return the same disks under names that no host has seen."""
-    generation = manifests.new_generation()
+    generation = disk_lists.new_generation()
     return {
         name: dataclasses.replace(
             disk,
-            volume=manifests.volume_name(
-                manifests.Owner(instance_uuid, generation, name)
+            volume=disk_lists.volume_name(
+                disk_lists.Owner(instance_uuid, generation, name)
             ),
         )
-        for name, disk in manifest.items()
+        for name, disk in disk_list.items()
     }
 
 
@@ -87,47 +91,47 @@ def after_cold_move(
     instance_uuid: str,
     held: Mapping[str, int],
     files: Iterable[str],
-    wish: flavors.Wish | None,
+    asked: flavor_specs.FlavorDisks | None,
     mappings: Mappings,
-) -> manifests.Manifest:
+) -> disk_lists.DiskList:
     """Lay out the destination's volumes.
 
     ``held`` has the sizes of the volumes at the source, and ``files`` names
     the disks on Nova's own backend. Swap is made anew, in the flavor's size.
     """
     unswapped = dataclasses.replace(mappings, swap_mb=None)
-    wanted = sizes(wish, unswapped) if wish else {}
+    wanted = sizes(asked, unswapped) if asked else {}
     crossing = (held.keys() - wanted.keys()) | (wanted.keys() & set(files))
     for name in sorted(crossing - {names.SWAP}):
         raise CannotMove(
             f'A resize cannot move {name} between a disk group and the '
             "host's default storage; choose a flavor that "
             f'{"sets" if name in held else "has no"} '
-            f'{flavors.PREFIX}{manifests.role_of(name)}'
+            f'{flavor_specs.PREFIX}{disk_lists.role_of(name)}'
         )
     for name in held.keys() - {names.SWAP}:
         # Mappings come in no fixed order, and an ephemeral never grows.
         grows = not names.is_ephemeral(name)
         wanted[name] = max(held[name], wanted[name] if grows else 0)
-    return lay_out(instance_uuid, wish, wanted) if wish else {}
+    return lay_out(instance_uuid, asked, wanted) if asked else {}
 
 
 def recovered(
     instance_uuid: str,
-    wish: flavors.Wish,
+    asked: flavor_specs.FlavorDisks,
     wanted: Iterable[str],
     found: Mapping[str, int],
-) -> manifests.Manifest:
-    """Make a lost manifest again from the volumes found, if it is plain."""
+) -> disk_lists.DiskList:
+    """Make a lost disk list again from the volumes found, if it is plain."""
     owners = {
         owner: size
         for name, size in found.items()
-        if (owner := manifests.owner_of(name))
+        if (owner := disk_lists.owner_of(name))
     }
     generations = {owner.generation for owner in owners}
     if len(generations) > 1:
         raise MissingDisk(
-            f'The file {manifests.FILE_NAME} is lost, and this host has '
+            f'The file {disk_lists.FILE_NAME} is lost, and this host has '
             "several copies of the server's disks; delete the stale volumes"
         )
     held = {owner.disk: size for owner, size in owners.items()}
@@ -137,4 +141,4 @@ def recovered(
             f'this host has {", ".join(sorted(held)) or "none"}; bring the '
             'drive back, or rebuild the server'
         )
-    return lay_out(instance_uuid, wish, held, generations.pop())
+    return lay_out(instance_uuid, asked, held, generations.pop())

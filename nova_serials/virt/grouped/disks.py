@@ -1,7 +1,7 @@
 """The life of an instance's grouped disks on this host.
 
 Volumes are made in one place, ``arriving``, under names that are new. All else
-goes by the manifest, so a volume that is missing is never made again.
+goes by the disk list, so a volume that is missing is never made again.
 """
 
 from collections.abc import Callable
@@ -21,17 +21,17 @@ from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
 from nova_serials import exceptions
+from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
-from nova_serials.groups import flavors
-from nova_serials.scheduler import room
-from nova_serials.virt import device_access
+from nova_serials.servers import device_access
+from nova_serials.servers import disk_lists
+from nova_serials.servers import layouts
+from nova_serials.servers import links
+from nova_serials.servers import store as stores
 from nova_serials.virt import errors
-from nova_serials.virt import group_image
-from nova_serials.virt import layouts
-from nova_serials.virt import links
-from nova_serials.virt import manifest as manifests
-from nova_serials.virt import serials
-from nova_serials.virt import store as stores
+from nova_serials.virt.grouped import image as group_image
+from nova_serials.virt.serials import guest_disks
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ _ELSEWHERE = (
 
 @dataclasses.dataclass(frozen=True)
 class _Arrival:
-    manifest: manifests.Manifest
+    disk_list: disk_lists.DiskList
     blank: frozenset[str]
 
 
@@ -65,17 +65,19 @@ class GroupedDisks:
         self._allocating = threading.Lock()
 
     @errors.as_fault()
-    def manifest(self, instance: Any) -> manifests.Manifest:
-        manifest = manifests.load(directory_of(instance))
-        if manifest or not flavors.names_groups(instance.flavor.extra_specs):
-            return manifest
+    def disk_list(self, instance: Any) -> disk_lists.DiskList:
+        disk_list = disk_lists.load(directory_of(instance))
+        if disk_list or not flavor_specs.names_groups(
+            instance.flavor.extra_specs
+        ):
+            return disk_list
         return self._recover(instance)
 
-    def _recover(self, instance: Any) -> manifests.Manifest:
-        wish = room.wish_of(instance.flavor)
-        assert wish
-        info = serials.load_block_device_info(instance)
-        wanted = layouts.sizes(wish, mappings_of(self._driver, info))
+    def _recover(self, instance: Any) -> disk_lists.DiskList:
+        asked = room.disks_of(instance.flavor)
+        assert asked
+        info = guest_disks.load_block_device_info(instance)
+        wanted = layouts.sizes(asked, mappings_of(self._driver, info))
         if not wanted:
             return {}
         found = {h.name: h.size for h in self.store.held(instance.uuid)}
@@ -85,13 +87,13 @@ class GroupedDisks:
             stock.by_name(instance, name).exists() for name in wanted
         ):
             return {}
-        manifest = layouts.recovered(instance.uuid, wish, wanted, found)
-        manifests.save(directory_of(instance), manifest)
+        disk_list = layouts.recovered(instance.uuid, asked, wanted, found)
+        disk_lists.save(directory_of(instance), disk_list)
         LOG.warning(
             'Recovered the list of grouped disks from the drives.',
             instance=instance,
         )
-        return manifest
+        return disk_list
 
     def paths(self, instance: Any, disks: Iterable[str]) -> dict[str, str]:
         return {
@@ -101,13 +103,13 @@ class GroupedDisks:
 
     @errors.as_fault()
     def attach(
-        self, instance: Any, manifest: manifests.Manifest
+        self, instance: Any, disk_list: disk_lists.DiskList
     ) -> dict[str, tuple[str, int]]:
         """Link volumes, which must exist; return each device and size."""
-        if not manifest:
+        if not disk_list:
             return {}
         active = {}
-        for name, disk in manifest.items():
+        for name, disk in disk_list.items():
             try:
                 active[name] = self.store.activate(disk)
             except group_errors.NotFound as error:
@@ -126,20 +128,20 @@ class GroupedDisks:
         """Link the disks of a domain; a rescue may need only the root."""
         if self.links_path not in xml:
             return
-        manifest = self.manifest(instance)
-        paths = self.paths(instance, manifest)
+        disk_list = self.disk_list(instance)
+        paths = self.paths(instance, disk_list)
         self.attach(
             instance,
             {
                 name: disk
-                for name, disk in manifest.items()
+                for name, disk in disk_list.items()
                 if f'"{paths[name]}"' in xml or f"'{paths[name]}'" in xml
             },
         )
 
     def route(self, instance: Any, disk_mapping: Any) -> None:
-        if manifest := self.manifest(instance):
-            group_image.route(disk_mapping, self.paths(instance, manifest))
+        if disk_list := self.disk_list(instance):
+            group_image.route(disk_mapping, self.paths(instance, disk_list))
 
     def without_grouped(self, devices: Iterable[Any]) -> list[Any]:
         return [
@@ -153,7 +155,7 @@ class GroupedDisks:
     def let_writes_end(self, instance: Any) -> None:
         """QEMU cannot die while a mirror without quorum holds its write."""
         try:
-            for disk in manifests.load(directory_of(instance)).values():
+            for disk in disk_lists.load(directory_of(instance)).values():
                 if disk.replicas:
                     with contextlib.suppress(group_errors.NotFound):
                         self.store.mirrors.resume(disk.volume)
@@ -162,19 +164,19 @@ class GroupedDisks:
 
     def plan(
         self, instance: Any, image_meta: Any, info: Any
-    ) -> manifests.Manifest:
+    ) -> disk_lists.DiskList:
         """Lay out new disks, or refuse a flavor that cannot have them."""
-        wish = checked_wish(instance, instance.flavor, image_meta)
-        if wish is None:
+        asked = checked_disks(instance, instance.flavor, image_meta)
+        if asked is None:
             return {}
-        sizes = layouts.sizes(wish, mappings_of(self._driver, info))
-        return layouts.lay_out(instance.uuid, wish, sizes)
+        sizes = layouts.sizes(asked, mappings_of(self._driver, info))
+        return layouts.lay_out(instance.uuid, asked, sizes)
 
     @errors.as_fault()
     def check_rebuild(self, instance: Any, image_meta: Any) -> None:
         """Refuse now what would fail once the old disks are erased."""
-        if wish := checked_wish(instance, instance.flavor, image_meta):
-            names = [wish.groups[r] for r in wish.groups if wish.sizes[r]]
+        if asked := checked_disks(instance, instance.flavor, image_meta):
+            names = [asked.groups[r] for r in asked.groups if asked.sizes[r]]
             self.store.open_groups(names)
             self.store.check_usable(names, to_create=True)
 
@@ -184,40 +186,45 @@ class GroupedDisks:
     ) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with errors.as_fault(), _as_build_failure(instance, self._host):
-                manifest = self.plan(instance, image_meta, info)
-                stack.enter_context(self.arriving(instance, manifest))
-            stack.enter_context(self.expecting(instance, manifest, manifest))
+                disk_list = self.plan(instance, image_meta, info)
+                stack.enter_context(self.arriving(instance, disk_list))
+            stack.enter_context(self.expecting(instance, disk_list, disk_list))
             yield
 
     @contextlib.contextmanager
     def arriving(
-        self, instance: Any, manifest: manifests.Manifest
+        self, instance: Any, disk_list: disk_lists.DiskList
     ) -> Iterator[None]:
         """Make and link blank volumes, which a failure takes away again."""
-        if not manifest:
+        if not disk_list:
             yield
             return
         try:
             with self._allocating:
-                self.store.create(manifest)
+                self.store.create(disk_list)
         finally:
             self.changed()
         try:
-            self.attach(instance, manifest)
+            self.attach(instance, disk_list)
             yield
         except BaseException:
             try:
-                self.erase(instance, manifests.volumes(manifest).__contains__)
+                self.erase(
+                    instance, disk_lists.volumes(disk_list).__contains__
+                )
             except exceptions.Error as error:
                 LOG.error('%s', error, instance=instance)
             raise
 
     @contextlib.contextmanager
     def expecting(
-        self, instance: Any, manifest: manifests.Manifest, blank: Iterable[str]
+        self,
+        instance: Any,
+        disk_list: disk_lists.DiskList,
+        blank: Iterable[str],
     ) -> Iterator[None]:
         """Have ``filling`` use these volumes, and fill the blank ones."""
-        self._arrivals[instance.uuid] = _Arrival(manifest, frozenset(blank))
+        self._arrivals[instance.uuid] = _Arrival(disk_list, frozenset(blank))
         try:
             yield
         finally:
@@ -229,11 +236,11 @@ class GroupedDisks:
         if arrival is None:
             yield
             return
-        paths = self.paths(instance, arrival.manifest)
+        paths = self.paths(instance, arrival.disk_list)
         group_image.route(disk_mapping, paths, arrival.blank)
         yield
         # Only now, since Nova cleans up a directory only if it has made it.
-        manifests.save(directory_of(instance), arrival.manifest)
+        disk_lists.save(directory_of(instance), arrival.disk_list)
 
     def erase(
         self,
@@ -247,9 +254,9 @@ class GroupedDisks:
             # First, or a link could come to lead to another tenant's volume.
             device_access.set_links(self.links_path, instance.uuid, {})
         directory = directory_of(instance)
-        listed: manifests.Manifest = {}
-        with contextlib.suppress(manifests.InvalidManifest):
-            listed = manifests.load(directory)
+        listed: disk_lists.DiskList = {}
+        with contextlib.suppress(disk_lists.InvalidDiskList):
+            listed = disk_lists.load(directory)
         doomed = [h for h in self.store.held(instance.uuid) if chosen(h.name)]
         if wait:
             self._erase(doomed)
@@ -263,9 +270,9 @@ class GroupedDisks:
             (disk.group for disk in listed.values() if chosen(disk.volume)),
             to_create=False,
         )
-        # On shared storage the manifest may be another host's by now.
-        if manifests.volumes(listed) & {held.name for held in doomed}:
-            manifests.save(directory, {})
+        # On shared storage the disk list may be another host's by now.
+        if disk_lists.volumes(listed) & {held.name for held in doomed}:
+            disk_lists.save(directory, {})
 
     def _erase(self, doomed: list[stores.Held]) -> None:
         failures = []
@@ -302,14 +309,14 @@ def mappings_of(driver: Any, info: Any) -> layouts.Mappings:
     )
 
 
-def checked_wish(
+def checked_disks(
     instance: Any, flavor: Any, image_meta: Any
-) -> flavors.Wish | None:
+) -> flavor_specs.FlavorDisks | None:
     """Return a flavor's wish, unless it is wrong or this host must refuse."""
-    wish = room.wish_of(flavor)
-    if wish is None:
+    asked = room.disks_of(flavor)
+    if asked is None:
         return None
-    wish.check(flavor.extra_specs)
+    asked.check(flavor.extra_specs)
     if (
         CONF.ephemeral_storage_encryption.enabled
         or instance.ephemeral_key_uuid
@@ -317,18 +324,18 @@ def checked_wish(
     ):
         raise stores.EncryptionWanted()
     if CONF.libvirt.virt_type not in ('kvm', 'qemu'):
-        raise flavors.InvalidFlavor(
+        raise flavor_specs.InvalidFlavor(
             'Disk groups need [libvirt] virt_type kvm or qemu; use a flavor '
             'without groups'
         )
-    return wish
+    return asked
 
 
 @contextlib.contextmanager
 def _as_build_failure(instance: Any, host: str) -> Iterator[None]:
     try:
         yield
-    except flavors.InvalidFlavor as error:
+    except flavor_specs.InvalidFlavor as error:
         raise exception.BuildAbortException(
             instance_uuid=instance.uuid, reason=str(error)
         ) from error

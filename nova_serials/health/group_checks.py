@@ -10,12 +10,12 @@ from typing import Literal
 from oslo_config import cfg
 
 from nova_serials import exceptions
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
 from nova_serials.groups import model
+from nova_serials.host import nova_options
 from nova_serials.replicas import model as replicas
-from nova_serials.virt import nova_options
-from nova_serials.virt import orphans
-from nova_serials.virt import store as stores
+from nova_serials.servers import orphans
+from nova_serials.servers import store as stores
 
 #: The check, its status, and the detail.
 Result = tuple[str, Literal['ok', 'warning', 'failed'], str]
@@ -45,8 +45,12 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
 
 
 def _names(groups: list[model.GroupSpec]) -> Result:
-    for names in flavors.collisions(group.name for group in groups):
-        return 'groups file', 'failed', f'{flavors.describe_collision(names)}.'
+    for names in flavor_specs.collisions(group.name for group in groups):
+        return (
+            'groups file',
+            'failed',
+            f'{flavor_specs.describe_collision(names)}.',
+        )
     if not groups:
         return (
             'groups file',
@@ -136,7 +140,7 @@ def _group(group: model.Group) -> Result:
         check,
         'ok',
         f'{capacity.free >> 30} of {capacity.total >> 30} GiB are free, as '
-        f'{flavors.resource_class(group.name)}.',
+        f'{flavor_specs.resource_class(group.name)}.',
     )
 
 

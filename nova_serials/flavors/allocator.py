@@ -11,6 +11,8 @@ import random
 from typing import NamedTuple
 
 MIB = 1 << 20
+#: The start of each replica, for md's superblock and bitmap and our record.
+REPLICA_HEADER = MIB
 _FORMAT = 1
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from typing import Protocol
 
 from nova_serials import exceptions
-from nova_serials.virt import device_access
-from nova_serials.virt import manifest as manifests
-from nova_serials.virt import store as stores
+from nova_serials.servers import device_access
+from nova_serials.servers import disk_lists
+from nova_serials.servers import store as stores
 
 CHUNK = 4 << 20
 DELETED = 'The server was deleted during the copy'
@@ -103,11 +103,11 @@ class Intake:
     def __init__(
         self,
         store: stores.Store,
-        manifest: manifests.Manifest,
+        disk_list: disk_lists.DiskList,
         offload: Offload = directly,
     ) -> None:
         self._store = store
-        self._manifest = manifest
+        self._disk_list = disk_list
         self._offload = offload
         self._descriptors: dict[str, int] = {}
         self._open = contextlib.ExitStack()
@@ -116,8 +116,8 @@ class Intake:
 
     def __enter__(self) -> 'Intake':
         # Open devices also tell "volume orphans" that a move is under way.
-        with self._store.creating(self._manifest), self._open as stack:
-            for name, disk in self._manifest.items():
+        with self._store.creating(self._disk_list), self._open as stack:
+            for name, disk in self._disk_list.items():
                 device, _ = self._store.activate(disk)
                 self._descriptors[name] = stack.enter_context(
                     device_access.opened(device, os.O_RDWR)
@@ -128,7 +128,7 @@ class Intake:
     def __exit__(self, failure: object, *_: object) -> None:
         self._open.close()
         if failure or not self._kept:
-            self._store.discard(self._manifest)
+            self._store.discard(self._disk_list)
 
     def write(self, disk: str, offset: int, data: bytes) -> None:
         descriptor = self._descriptor(disk, offset, len(data))
@@ -155,9 +155,9 @@ class Intake:
         self._kept = True
 
     def _descriptor(self, disk: str, offset: int, size: int) -> int:
-        if self._kept or disk not in self._manifest:
+        if self._kept or disk not in self._disk_list:
             raise CopyFailed(f'No volume is waiting for {disk!r}')
-        if not 0 <= offset <= offset + size <= self._manifest[disk].size:
+        if not 0 <= offset <= offset + size <= self._disk_list[disk].size:
             raise CopyFailed(f'The data is larger than the volume of {disk}')
         return self._descriptors[disk]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 import contextlib
 import functools
+from importlib import metadata
 import logging
 import os
 import socket
@@ -90,9 +91,10 @@ class Config(cfg.ConfigOpts):
 @functools.cache
 def _novas_options() -> dict[tuple[str | None, str], cfg.Opt]:
     try:
-        from nova.conf import opts
-
-        listed = opts.list_opts()
+        (entry_point,) = metadata.entry_points(
+            group='oslo.config.opts', name='nova.conf'
+        )
+        listed = entry_point.load()()
     except Exception as error:
         # "doctor" must get far enough to report a Nova that is broken.
         LOG.debug("Cannot import Nova's options: %r", error)

@@ -18,8 +18,8 @@ from nova_serials.identity import record as records
 from nova_serials.identity import serial
 from nova_serials.identity import usb
 from nova_serials.virt import block_device as devices
-from nova_serials.virt import device_metadata
 from nova_serials.virt import errors
+from nova_serials.virt.serials import device_metadata
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)

@@ -21,17 +21,17 @@ from oslo_concurrency import processutils
 from oslo_log import log as logging
 
 from nova_serials import exceptions
+from nova_serials.flavors import room
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
-from nova_serials.scheduler import room
+from nova_serials.servers import disk_lists
+from nova_serials.servers import layouts
+from nova_serials.servers import transfer
+from nova_serials.servers import transfer_stream
 from nova_serials.virt import compat
 from nova_serials.virt import errors
-from nova_serials.virt import group_disks
-from nova_serials.virt import layouts
-from nova_serials.virt import manifest as manifests
-from nova_serials.virt import serials
-from nova_serials.virt import transfer
-from nova_serials.virt import transfer_stream
+from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.serials import guest_disks
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ _SSH = (
 class Departure:
     """A cold move, as its source sees it."""
 
-    arriving: manifests.Manifest
+    arriving: disk_lists.DiskList
     #: The device and size of each disk whose data goes along.
     sources: dict[str, tuple[str, int]]
     #: Set until the copy has begun.
@@ -104,25 +104,27 @@ class ColdMoves:
             departure.ended.wait()
 
     def _plan(self, instance: Any, flavor: Any, info: Any) -> Departure:
-        manifest = self._disks.manifest(instance)
-        wish = group_disks.checked_wish(instance, flavor, instance.image_meta)
-        if not (manifest or wish):
+        disk_list = self._disks.disk_list(instance)
+        asked = group_disks.checked_disks(
+            instance, flavor, instance.image_meta
+        )
+        if not (disk_list or asked):
             return Departure({}, {})
-        set_aside = group_disks.directory_of(instance) + manifests.SET_ASIDE
+        set_aside = group_disks.directory_of(instance) + disk_lists.SET_ASIDE
         if os.path.exists(set_aside):
             # After a restart during the copy, Nova would put it back in use.
             raise layouts.CannotMove(
                 f'An earlier move has left {os.path.basename(set_aside)} in '
                 'the instances directory; an operator must remove it first'
             )
-        sources = self._disks.attach(instance, manifest)
+        sources = self._disks.attach(instance, disk_list)
         sources.pop(names.SWAP, None)
         xml = self._driver._host.get_guest(instance).get_xml_desc()
         arriving = layouts.after_cold_move(
             instance.uuid,
             {name: size for name, (_, size) in sources.items()},
-            domains.parse(xml).local_disks.keys() - manifest.keys(),
-            wish,
+            domains.parse(xml).local_disks.keys() - disk_list.keys(),
+            asked,
             group_disks.mappings_of(self._driver, info),
         )
         return Departure(arriving, sources)
@@ -195,21 +197,21 @@ class ColdMoves:
     def finishing(self, instance: Any, disk_info: str) -> Iterator[str]:
         """Take up the volumes that the source has filled; yield the rest."""
         with errors.as_fault():
-            files, manifest, blank = _split(json.loads(disk_info))
-            if not manifest and _wanted(self._disks, instance):
+            files, disk_list, blank = _split(json.loads(disk_info))
+            if not disk_list and _wanted(self._disks, instance):
                 raise layouts.CannotMove(
                     'The source did not copy the grouped disks; install '
                     'nova-serials there'
                 )
-            manifests.save(group_disks.directory_of(instance), manifest)
-        if manifest:
-            self._disks.attach(instance, manifest)
+            disk_lists.save(group_disks.directory_of(instance), disk_list)
+        if disk_list:
+            self._disks.attach(instance, disk_list)
             self._disks.changed()
             # Swap may have been a file, which Nova would try to convert.
             disk_info = json.dumps(
-                [f for f in files if f['path'].split('/')[-1] not in manifest]
+                [f for f in files if f['path'].split('/')[-1] not in disk_list]
             )
-        with self._disks.expecting(instance, manifest, blank):
+        with self._disks.expecting(instance, disk_list, blank):
             yield disk_info
 
 
@@ -225,8 +227,8 @@ class LiveMoves:
 
     def check_source(self, instance: Any, data: Any) -> None:
         with _as_precheck():
-            manifest = self._disks.manifest(instance)
-            if not manifest:
+            disk_list = self._disks.disk_list(instance)
+            if not disk_list:
                 return
             default_backend = self._driver.image_backend.backend()
             # Nova would copy no disk, or delete the shared ones afterwards.
@@ -241,22 +243,22 @@ class LiveMoves:
                     'Grouped disks cannot migrate live between hosts with '
                     'shared instance storage (NFS, Ceph); migrate it cold'
                 )
-            self._disks.attach(instance, manifest)
+            self._disks.attach(instance, disk_list)
 
     def announce(self, instance: Any, disk_info: str) -> str:
         return _with_entry(disk_info, self._as_they_are(instance))
 
     def gigabytes(self, instance: Any) -> float:
-        manifest = self._disks.manifest(instance)
-        return sum(disk.size for disk in manifest.values()) / (1 << 30)
+        disk_list = self._disks.disk_list(instance)
+        return sum(disk.size for disk in disk_list.values()) / (1 << 30)
 
-    def _as_they_are(self, instance: Any) -> manifests.Manifest:
+    def _as_they_are(self, instance: Any) -> disk_lists.DiskList:
         """QEMU needs equal sizes, and an operator may have grown a volume."""
-        manifest = self._disks.manifest(instance)
+        disk_list = self._disks.disk_list(instance)
         return {
-            name: dataclasses.replace(manifest[name], size=size)
+            name: dataclasses.replace(disk_list[name], size=size)
             for name, (_, size) in self._disks.attach(
-                instance, manifest
+                instance, disk_list
             ).items()
         }
 
@@ -267,33 +269,33 @@ class LiveMoves:
         """Make the volumes that QEMU will fill; yield the other disks."""
         with errors.as_fault():
             files, theirs, _ = _split(json.loads(disk_info or '[]'))
-            manifest = layouts.renewed(instance.uuid, theirs)
-            if not manifest:
+            disk_list = layouts.renewed(instance.uuid, theirs)
+            if not disk_list:
                 yield disk_info
                 return
-            with self._disks.arriving(instance, manifest):
+            with self._disks.arriving(instance, disk_list):
                 yield json.dumps(files)
-                manifests.save(group_disks.directory_of(instance), manifest)
+                disk_lists.save(group_disks.directory_of(instance), disk_list)
 
 
 def _wanted(
     disks: group_disks.GroupedDisks, instance: Any
-) -> manifests.Manifest:
-    if room.wish_of(instance.flavor) is None:
+) -> disk_lists.DiskList:
+    if room.disks_of(instance.flavor) is None:
         return {}
-    info = serials.load_block_device_info(instance)
+    info = guest_disks.load_block_device_info(instance)
     return disks.plan(instance, instance.image_meta, info)
 
 
 def _with_entry(
     disk_info: str,
-    manifest: manifests.Manifest,
+    disk_list: disk_lists.DiskList,
     blank: list[str] | None = None,
 ) -> str:
-    if not manifest:
+    if not disk_list:
         return disk_info
     entry = {
-        _ENTRY: manifests.to_document(manifest.values()),
+        _ENTRY: disk_lists.to_document(disk_list.values()),
         'blank': blank or [],
     }
     return json.dumps([*json.loads(disk_info), entry])
@@ -301,14 +303,14 @@ def _with_entry(
 
 def _split(
     entries: list[dict[str, Any]],
-) -> tuple[list[dict[str, Any]], manifests.Manifest, list[str]]:
-    """Return Nova's own entries, the manifest, and its blank disks."""
+) -> tuple[list[dict[str, Any]], disk_lists.DiskList, list[str]]:
+    """Return Nova's own entries, the disk list, and its blank disks."""
     files = [entry for entry in entries if _ENTRY not in entry]
     for entry in entries:
         if _ENTRY in entry:
             return (
                 files,
-                manifests.from_document(entry[_ENTRY]),
+                disk_lists.from_document(entry[_ENTRY]),
                 entry['blank'],
             )
     return files, {}, []

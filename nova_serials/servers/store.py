@@ -10,15 +10,15 @@ import time
 from oslo_config import cfg
 
 from nova_serials import exceptions
-from nova_serials.groups import allocator
+from nova_serials.flavors import allocator
+from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
 from nova_serials.groups import api
 from nova_serials.groups import errors
-from nova_serials.groups import flavors
 from nova_serials.groups import model
 from nova_serials.replicas import api as replicas_api
 from nova_serials.replicas import model as replicas
-from nova_serials.scheduler import room
-from nova_serials.virt import manifest as manifests
+from nova_serials.servers import disk_lists
 
 LOG = logging.getLogger(__name__)
 
@@ -27,12 +27,12 @@ _BUSY_ATTEMPTS = 10
 _BUSY_SECONDS = 0.5
 
 
-class EncryptionWanted(flavors.InvalidFlavor):
+class EncryptionWanted(flavor_specs.InvalidFlavor):
     def __init__(self) -> None:
         super().__init__(
             'Ephemeral encryption is on, and disk groups cannot encrypt; '
-            f'unset the {flavors.PREFIX} specs, or use a host, flavor and '
-            'image without encryption'
+            f'unset the {flavor_specs.PREFIX} specs, or use a host, flavor '
+            'and image without encryption'
         )
 
 
@@ -41,7 +41,7 @@ class Held:
     """A volume, or a mirror, that is named after an instance's disk."""
 
     name: str
-    owner: manifests.Owner
+    owner: disk_lists.Owner
     group: str
     size: int
     mirrored: bool
@@ -66,7 +66,7 @@ class Store:
         return [
             Held(name, owner, group, size, mirrored)
             for name, group, size, mirrored in dict.fromkeys(found)
-            if (owner := manifests.owner_of(name))
+            if (owner := disk_lists.owner_of(name))
             and instance_uuid in (None, owner.instance)
         ]
 
@@ -81,15 +81,15 @@ class Store:
                     f'This host has no disk group {name}; add it to the '
                     'groups file, or use another host'
                 )
-            for names in flavors.collisions(groups):
+            for names in flavor_specs.collisions(groups):
                 if name in names:
-                    raise flavors.InvalidFlavor(
-                        flavors.describe_collision(names)
+                    raise flavor_specs.InvalidFlavor(
+                        flavor_specs.describe_collision(names)
                     )
         return groups
 
-    def check_room(self, manifest: manifests.Manifest) -> None:
-        disks = _largest_first(manifest)
+    def check_room(self, disk_list: disk_lists.DiskList) -> None:
+        disks = _largest_first(disk_list)
         groups = self.open_groups(disk.group for disk in disks)
         for name in {disk.group for disk in disks}:
             requests = [
@@ -104,32 +104,32 @@ class Store:
                 )
 
     @contextlib.contextmanager
-    def creating(self, manifest: manifests.Manifest) -> Iterator[None]:
+    def creating(self, disk_list: disk_lists.DiskList) -> Iterator[None]:
         """Make blank volumes, and erase them again if the block fails."""
-        self.create(manifest)
+        self.create(disk_list)
         try:
             yield
         except BaseException:
-            self.discard(manifest)
+            self.discard(disk_list)
             raise
 
-    def create(self, manifest: manifests.Manifest) -> None:
+    def create(self, disk_list: disk_lists.DiskList) -> None:
         """Make all the volumes, blank, or none."""
-        self.open_groups(disk.group for disk in manifest.values())
-        taken = manifests.volumes(manifest) & {h.name for h in self.held()}
+        self.open_groups(disk.group for disk in disk_list.values())
+        taken = disk_lists.volumes(disk_list) & {h.name for h in self.held()}
         for name in sorted(taken):
             raise errors.Conflict(
                 f'Volume {name} exists already, and was left alone; start '
                 'the operation again'
             )
         try:
-            for disk in _largest_first(manifest):
+            for disk in _largest_first(disk_list):
                 self._create(disk)
         except BaseException:
-            self.discard(manifest)
+            self.discard(disk_list)
             raise
 
-    def _create(self, disk: manifests.Disk) -> None:
+    def _create(self, disk: disk_lists.Disk) -> None:
         arguments = (disk.volume, disk.group, disk.size)
         if disk.replicas:
             self.mirrors.create(
@@ -138,7 +138,7 @@ class Store:
         else:
             self.groups.create(*arguments, exclusive=disk.exclusive)
 
-    def activate(self, disk: manifests.Disk) -> tuple[str, int]:
+    def activate(self, disk: disk_lists.Disk) -> tuple[str, int]:
         """Return the device of a volume that exists, and its present size."""
         volume = self._library(bool(disk.replicas)).activate(disk.volume)
         assert volume.device
@@ -180,12 +180,12 @@ class Store:
             for volume in self.groups.volumes()
             if volume.state == model.ERASING
         )
-        owners = filter(None, map(manifests.owner_of, names))
+        owners = filter(None, map(disk_lists.owner_of, names))
         return {(owner.instance, owner.generation) for owner in owners}
 
-    def discard(self, manifest: manifests.Manifest) -> None:
+    def discard(self, disk_list: disk_lists.DiskList) -> None:
         """Erase what a failure left, without hiding that failure."""
-        for disk in manifest.values():
+        for disk in disk_list.values():
             try:
                 self.erase(disk.volume, bool(disk.replicas))
             except exceptions.Error as error:
@@ -197,5 +197,5 @@ class Store:
         return self.mirrors if mirrored else self.groups
 
 
-def _largest_first(manifest: manifests.Manifest) -> list[manifests.Disk]:
-    return sorted(manifest.values(), key=lambda disk: -disk.size)
+def _largest_first(disk_list: disk_lists.DiskList) -> list[disk_lists.Disk]:
+    return sorted(disk_list.values(), key=lambda disk: -disk.size)

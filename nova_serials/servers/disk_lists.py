@@ -1,6 +1,6 @@
 """Which volumes are an instance's disks on this host.
 
-The manifest is a file in the instance's directory, so it goes where Nova puts
+The disk list is a file in the instance's directory, so it goes where Nova puts
 disk files: a cold move sets it aside in ``<uuid>_resize`` together with the
 source's copy, and a revert brings both back. No database write can undo it.
 """
@@ -15,7 +15,7 @@ from typing import Any
 from typing import NamedTuple
 
 from nova_serials import exceptions
-from nova_serials.groups import flavors
+from nova_serials.flavors import flavor_specs
 from nova_serials.identity import names
 from nova_serials.identity import serial
 
@@ -27,7 +27,7 @@ SET_ASIDE = '_resize'
 _VOLUME = re.compile(rf'nova-({serial.PATTERN})-([0-9a-f]{{8}})-(disk.*)')
 
 
-class InvalidManifest(exceptions.Error):
+class InvalidDiskList(exceptions.Error):
     """A list of grouped disks cannot be read."""
 
 
@@ -51,7 +51,7 @@ class Disk:
 
 
 #: By Nova's name for the disk.
-Manifest = dict[str, Disk]
+DiskList = dict[str, Disk]
 
 
 def new_generation() -> str:
@@ -70,12 +70,12 @@ def owner_of(volume: str) -> Owner | None:
 
 
 def role_of(disk: str) -> str:
-    roles = {names.ROOT: flavors.ROOT, names.SWAP: flavors.SWAP}
-    return roles.get(disk, flavors.EPHEMERAL)
+    roles = {names.ROOT: flavor_specs.ROOT, names.SWAP: flavor_specs.SWAP}
+    return roles.get(disk, flavor_specs.EPHEMERAL)
 
 
-def volumes(*manifests: Manifest) -> set[str]:
-    return {disk.volume for each in manifests for disk in each.values()}
+def volumes(*lists: DiskList) -> set[str]:
+    return {disk.volume for each in lists for disk in each.values()}
 
 
 def to_document(disks: Iterable[Disk]) -> dict[str, Any]:
@@ -85,48 +85,49 @@ def to_document(disks: Iterable[Disk]) -> dict[str, Any]:
     }
 
 
-def from_document(document: Any) -> Manifest:
+def from_document(document: Any) -> DiskList:
     try:
         if document['version'] != VERSION:
-            raise InvalidManifest(
+            raise InvalidDiskList(
                 f'The list of grouped disks has format {document["version"]}, '
                 f'and this release reads format {VERSION}; upgrade '
                 'nova-serials on this host'
             )
         disks = [Disk(**fields) for fields in document['disks']]
-        manifest = {_checked_name(disk): disk for disk in disks}
-        if len(manifest) != len(disks):
+        disk_list = {_checked_name(disk): disk for disk in disks}
+        if len(disk_list) != len(disks):
             raise ValueError('a disk is there twice')
     except (KeyError, TypeError, ValueError) as error:
-        raise InvalidManifest(
+        raise InvalidDiskList(
             f'The list of grouped disks is damaged ({error})'
         ) from None
-    return manifest
+    return disk_list
 
 
 def _checked_name(disk: Disk) -> str:
     owner = owner_of(disk.volume)
     if (
         owner is None
-        or not re.fullmatch(flavors.GROUP_NAME, disk.group)
+        or not re.fullmatch(flavor_specs.GROUP_NAME, disk.group)
         or type(disk.size) is not int
         or type(disk.exclusive) is not bool
-        or disk.replicas not in (None, *range(1, flavors.MAX_REPLICAS + 1))
+        or disk.replicas
+        not in (None, *range(1, flavor_specs.MAX_REPLICAS + 1))
     ):
         raise ValueError(f'{disk.volume!r} is not valid')
     return owner.disk
 
 
-def load(directory: str) -> Manifest:
-    """Return the manifest in a directory, which is empty if there is none."""
+def load(directory: str) -> DiskList:
+    """Return the disk list in a directory, which is empty if there is none."""
     path = os.path.join(directory, FILE_NAME)
     try:
         with open(path) as file:
             return from_document(json.load(file))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, InvalidManifest) as error:
-        raise InvalidManifest(
+    except (OSError, ValueError, InvalidDiskList) as error:
+        raise InvalidDiskList(
             f'Cannot read {path}: {error}. If it is damaged, move it away and '
             'hard reboot the server'
         ) from None
@@ -136,17 +137,17 @@ def exists(directory: str) -> bool:
     return os.path.exists(os.path.join(directory, FILE_NAME))
 
 
-def save(directory: str, manifest: Manifest) -> None:
-    """Replace the manifest at once, or remove it for an empty one."""
+def save(directory: str, disk_list: DiskList) -> None:
+    """Replace the disk list at once, or remove it for an empty one."""
     path = os.path.join(directory, FILE_NAME)
-    if not manifest:
+    if not disk_list:
         if exists(directory):
             os.unlink(path)
         return
     os.makedirs(directory, exist_ok=True)
     draft = f'{path}.{secrets.token_hex(4)}'
     with open(draft, 'w') as file:
-        json.dump(to_document(manifest.values()), file, indent=2)
+        json.dump(to_document(disk_list.values()), file, indent=2)
         file.flush()
         os.fsync(file.fileno())
     os.replace(draft, path)

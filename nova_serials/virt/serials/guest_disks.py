@@ -14,6 +14,7 @@ from nova.virt import driver
 from oslo_log import log as logging
 
 from nova_serials.identity import domain as domains
+from nova_serials.identity import domain_xml
 from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
@@ -21,11 +22,10 @@ from nova_serials.identity import serial
 from nova_serials.identity import usb
 from nova_serials.virt import block_device as devices
 from nova_serials.virt import compat
-from nova_serials.virt import device_metadata
-from nova_serials.virt import domain_xml
 from nova_serials.virt import errors
-from nova_serials.virt import swap
-from nova_serials.virt import usb_disks
+from nova_serials.virt.serials import device_metadata
+from nova_serials.virt.serials import swap
+from nova_serials.virt.serials import usb_disks
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)

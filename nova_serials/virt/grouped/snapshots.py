@@ -15,10 +15,10 @@ from oslo_log import log as logging
 
 from nova_serials.host import process
 from nova_serials.host import scratch
-from nova_serials.virt import cached_image
-from nova_serials.virt import device_access
+from nova_serials.servers import device_access
 from nova_serials.virt import errors
-from nova_serials.virt import live_copy
+from nova_serials.virt.grouped import cached_image
+from nova_serials.virt.grouped import live_copy
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)

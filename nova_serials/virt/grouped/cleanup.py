@@ -14,11 +14,11 @@ import nova.conf
 from oslo_log import log as logging
 
 from nova_serials import exceptions
+from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors as group_errors
-from nova_serials.groups import flavors
+from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
-from nova_serials.virt import group_disks
-from nova_serials.virt import manifest as manifests
+from nova_serials.virt.grouped import disks as group_disks
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Cleanup:
         )
         if instance.task_state == task_states.RESIZE_REVERTING:
             with _logged(instance):
-                current, set_aside = _manifests(instance)
+                current, set_aside = _disk_lists(instance)
                 self._disks.erase(instance, (current - set_aside).__contains__)
         elif has_left and (destroy_disks or instance.host != self._host):
             # A failure here would break off a live migration that is past
@@ -68,7 +68,7 @@ class Cleanup:
             if instance.host != self._host:
                 self._erase_all(instance)
             else:
-                current, set_aside = _manifests(instance)
+                current, set_aside = _disk_lists(instance)
                 self._disks.erase(
                     instance,
                     (set_aside - current).__contains__,
@@ -87,11 +87,11 @@ class Cleanup:
 
     def _concerns(self, instance: Any) -> bool:
         """Tell without the drives or the database if there may be volumes."""
-        if _has_manifest(instance):
+        if _has_disk_list(instance):
             return True
         return self._disks.store.configured and (
             'flavor' not in instance
-            or flavors.names_groups(instance.flavor.extra_specs)
+            or flavor_specs.names_groups(instance.flavor.extra_specs)
         )
 
     def _erase_all(self, instance: Any, wait: bool = True) -> None:
@@ -105,16 +105,16 @@ class Cleanup:
 
 def _directories(instance: Any) -> tuple[str, str]:
     directory = group_disks.directory_of(instance)
-    return directory, directory + manifests.SET_ASIDE
+    return directory, directory + disk_lists.SET_ASIDE
 
 
-def _has_manifest(instance: Any) -> bool:
-    return any(map(manifests.exists, _directories(instance)))
+def _has_disk_list(instance: Any) -> bool:
+    return any(map(disk_lists.exists, _directories(instance)))
 
 
-def _manifests(instance: Any) -> list[set[str]]:
+def _disk_lists(instance: Any) -> list[set[str]]:
     return [
-        manifests.volumes(manifests.load(directory))
+        disk_lists.volumes(disk_lists.load(directory))
         for directory in _directories(instance)
     ]
 

@@ -32,7 +32,7 @@ class InvalidFlavor(exceptions.Error):
 
 
 @dataclasses.dataclass(frozen=True)
-class Wish:
+class FlavorDisks:
     """A flavor's local disks."""
 
     #: The group of each role that has one, in lower case.
@@ -103,7 +103,7 @@ def parse(
     root_gb: int,
     ephemeral_gb: int,
     swap_mb: int,
-) -> Wish | None:
+) -> FlavorDisks | None:
     """Read a flavor's wish, or None if it has nothing to do with groups."""
     ours = {k: v for k, v in extra_specs.items() if k.startswith(PREFIX)}
     if not ours:
@@ -134,7 +134,7 @@ def parse(
         EPHEMERAL: (ephemeral_gb or 0) * _MIB_PER_GIB,
         SWAP: swap_mb or 0,
     }
-    return Wish(groups, sizes, exclusive, replicas)
+    return FlavorDisks(groups, sizes, exclusive, replicas)
 
 
 def resource_class(group: str) -> str:

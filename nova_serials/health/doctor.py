@@ -12,7 +12,7 @@ from typing import Literal
 from oslo_config import cfg
 
 from nova_serials import exceptions
-from nova_serials.virt import nova_options
+from nova_serials.host import nova_options
 
 DRIVER = 'serials.LibvirtDriver'
 
@@ -34,9 +34,9 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Finding]:
         yield _libvirt_bindings()
     yield _configuration(config)
     if config.disk_groups.groups_file:
-        from nova_serials.virt import group_health
+        from nova_serials.health import group_checks
 
-        yield from (Finding(*each) for each in group_health.examine(config))
+        yield from (Finding(*each) for each in group_checks.examine(config))
 
 
 def _nova() -> Finding:

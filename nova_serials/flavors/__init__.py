@@ -1,0 +1,1 @@
+"""Extra specs, and the arithmetic of room. No I/O."""

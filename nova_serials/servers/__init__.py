@@ -1,0 +1,1 @@
+"""One server's disks on this host. Nothing here imports Nova."""

@@ -1,0 +1,1 @@
+"""The driver's part for serials and device metadata."""
