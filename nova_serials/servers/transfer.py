@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from collections.abc import Iterator
+from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 import contextlib
+import dataclasses
 import fcntl
+from functools import partial
 import hashlib
 import mmap
 import os
-from typing import Any
+from typing import NamedTuple
 from typing import Protocol
 
 from nova_serials import exceptions
@@ -16,21 +20,25 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers import store as stores
 
 CHUNK = 4 << 20
-DELETED = 'The server was deleted during the copy'
 _ZEROS = bytes(CHUNK)
 
 #: Calls a function that blocks, where that stops nothing else.
-Offload = Callable[..., Any]
+Offload = Callable[[Callable[[], object]], object]
 
 
 class CopyFailed(exceptions.Error):
     """A disk did not arrive whole."""
 
 
+class Source(NamedTuple):
+    device: str
+    size: int
+
+
 class Destination(Protocol):
     """Blank volumes that are erased again unless they are kept."""
 
-    def write(self, disk: str, offset: int, data: bytes) -> None: ...
+    def write(self, disk: str, offset: int, data: memoryview) -> None: ...
 
     def verify(self, disk: str, size: int, digest: str) -> None:
         """Compare the first ``size`` bytes on the drives with a digest."""
@@ -38,60 +46,70 @@ class Destination(Protocol):
     def keep(self) -> None: ...
 
 
-def directly(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def directly(function: Callable[[], object]) -> object:
+    return function()
 
 
-class _Reader:
-    """Reads the chunks of a device that are not zeros, and sums them up."""
+@dataclasses.dataclass
+class Stream:
+    """The copier of a cold move. It leaves out the chunks that are zeros."""
 
-    def __init__(self, disk: str, descriptor: int, size: int) -> None:
-        self._disk = disk
-        self._descriptor = descriptor
-        self._size = size
-        # Direct reads need whole pages.
-        self._buffer = memoryview(mmap.mmap(-1, CHUNK))
-        self.digest = hashlib.sha256(f'{size}'.encode())
+    sources: dict[str, Source]
+    destination: Destination
+    offload: Offload = directly
+    _digests: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def chunks(self, offload: Offload) -> Iterator[tuple[int, bytes]]:
-        """Yield every offset, with no data where there are only zeros."""
-        with _io(f'read {self._disk}'):
-            # The drives are to be read, not the page cache.
-            offload(os.fsync, self._descriptor)
-            flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-            for offset in range(0, self._size, CHUNK):
-                yield offset, offload(self._read, offset)
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags)
+    def copy(self, check: Callable[[], None]) -> None:
+        for disk, (device, size) in self.sources.items():
+            with device_access.opened(device, os.O_RDONLY) as descriptor:
+                self._digests[disk] = _read(
+                    *(disk, descriptor, size, self.offload),
+                    *(check, self.destination.write),
+                )
 
-    def _read(self, offset: int) -> bytes:
-        data = self._buffer[: self._size - offset]
-        count = os.preadv(self._descriptor, [data], offset)
-        if count != len(data):
-            raise OSError(f'it ends or fails at byte {offset + count}')
-        if _ZEROS.startswith(data):
-            return b''
-        self.digest.update(offset.to_bytes(8, 'big'))
-        self.digest.update(data)
-        return bytes(data)
+    def verify(self, check: Callable[[], None]) -> None:
+        for disk, (_, size) in self.sources.items():
+            self.destination.verify(disk, size, self._digests[disk])
+            check()
+        self.destination.keep()
 
 
-def copy(
+def _read(
     disk: str,
-    device: str,
+    descriptor: int,
     size: int,
-    destination: Destination,
-    offload: Offload = directly,
-    cancelled: Callable[[], bool] = bool,
-) -> None:
-    with device_access.opened(device, os.O_RDONLY) as descriptor:
-        reader = _Reader(disk, descriptor, size)
-        for offset, data in reader.chunks(offload):
-            if cancelled():
-                raise CopyFailed(DELETED)
-            if data:
-                destination.write(disk, offset, data)
-    destination.verify(disk, size, reader.digest.hexdigest())
+    offload: Offload,
+    check: Callable[[], object] = bool,
+    send: Callable[[str, int, memoryview], None] | None = None,
+) -> str:
+    """Return the digest of a disk, as its drives and not a cache have it."""
+    digest = hashlib.sha256(f'{size}'.encode())
+    # One is filled while the other is summed up and sent.
+    buffers = [_buffer(), _buffer()]
+
+    def chunk(offset: int) -> memoryview:
+        return buffers[offset // CHUNK % 2][: size - offset]
+
+    def fill(offset: int) -> bool:
+        _whole(os.preadv, descriptor, chunk(offset), offset)
+        return not _ZEROS.startswith(chunk(offset))
+
+    with _io(f'read {disk}'), ThreadPoolExecutor(2) as pool:
+        offload(lambda: os.fsync(descriptor))
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        filling = pool.submit(offload, partial(fill, 0))
+        for offset in range(0, size, CHUNK):
+            has_data, data = filling.result(), chunk(offset)
+            check()
+            if offset + CHUNK < size:
+                filling = pool.submit(offload, partial(fill, offset + CHUNK))
+            if has_data:
+                digest.update(offset.to_bytes(8, 'big'))
+                summing = pool.submit(offload, partial(digest.update, data))
+                if send:
+                    send(disk, offset, data)
+                summing.result()
+    return digest.hexdigest()
 
 
 class Intake:
@@ -110,18 +128,23 @@ class Intake:
         self._disk_list = disk_list
         self._offload = offload
         self._descriptors: dict[str, int] = {}
-        self._open = contextlib.ExitStack()
+        self._buffer = _buffer()
+        self._writer = ThreadPoolExecutor(1)
+        self._writes: list[Future[object]] = []
         self._unverified: set[str] = set()
         self._kept = False
 
     def __enter__(self) -> 'Intake':
         # Open devices also tell "volume orphans" that a move is under way.
-        with self._store.creating(self._disk_list), self._open as stack:
+        stack = contextlib.ExitStack()
+        with self._store.creating(self._disk_list), stack:
             for name, disk in self._disk_list.items():
                 device, _ = self._store.activate(disk)
                 self._descriptors[name] = stack.enter_context(
                     device_access.opened(device, os.O_RDWR)
                 )
+            # The last write must end before its device is closed or erased.
+            stack.enter_context(self._writer)
             self._open = stack.pop_all()
         return self
 
@@ -130,19 +153,25 @@ class Intake:
         if failure or not self._kept:
             self._store.discard(self._disk_list)
 
-    def write(self, disk: str, offset: int, data: bytes) -> None:
-        descriptor = self._descriptor(disk, offset, len(data))
+    def write(self, disk: str, offset: int, data: memoryview) -> None:
+        """Start a write. If it fails, the next write or verify says so."""
+        descriptor = self._ready(disk, offset, len(data))
         self._unverified.add(disk)
-        with _io(f'write {disk}'):
-            written = self._offload(os.pwrite, descriptor, data, offset)
-            if written != len(data):
-                raise OSError(f'it fails at byte {offset + written}')
+        chunk = self._buffer[: len(data)]
+        chunk[:] = data
+
+        def write() -> None:
+            # The page cache would put the drive's work off until the end.
+            flags = 0 if (offset | len(chunk)) % mmap.PAGESIZE else os.O_DIRECT
+            with _io(f'write {disk}'):
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+                _whole(os.pwritev, descriptor, chunk, offset)
+
+        self._writes.append(self._writer.submit(self._offload, write))
 
     def verify(self, disk: str, size: int, digest: str) -> None:
-        reader = _Reader(disk, self._descriptor(disk, 0, size), size)
-        for _ in reader.chunks(self._offload):
-            pass
-        if reader.digest.hexdigest() != digest:
+        descriptor = self._ready(disk, 0, size)
+        if _read(disk, descriptor, size, self._offload) != digest:
             raise CopyFailed(
                 f'The copy of {disk} differs from the original; check the '
                 "destination's drives and the network"
@@ -154,12 +183,30 @@ class Intake:
             raise CopyFailed(f'The copy of {disk} was not verified')
         self._kept = True
 
-    def _descriptor(self, disk: str, offset: int, size: int) -> int:
+    def _ready(self, disk: str, offset: int, size: int) -> int:
+        """Return the descriptor for a range, once the last write is done."""
+        if self._writes:
+            self._writes.pop().result()
         if self._kept or disk not in self._disk_list:
             raise CopyFailed(f'No volume is waiting for {disk!r}')
         if not 0 <= offset <= offset + size <= self._disk_list[disk].size:
             raise CopyFailed(f'The data is larger than the volume of {disk}')
         return self._descriptors[disk]
+
+
+def _buffer() -> memoryview:
+    # Direct I/O needs whole pages.
+    return memoryview(mmap.mmap(-1, CHUNK))
+
+
+def _whole(
+    call: Callable[[int, list[memoryview], int], int],
+    descriptor: int,
+    data: memoryview,
+    offset: int,
+) -> None:
+    if (count := call(descriptor, [data], offset)) != len(data):
+        raise OSError(f'it ends or fails at byte {offset + count}')
 
 
 @contextlib.contextmanager

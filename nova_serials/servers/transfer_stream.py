@@ -9,11 +9,11 @@ It fails by saying why on standard error, erasing its volumes and exiting.
 
 from collections.abc import Sequence
 import contextlib
+import fcntl
 import json
 import subprocess
 import tempfile
 from typing import IO
-from typing import Any
 
 from nova_serials.servers import disk_lists
 from nova_serials.servers import store as stores
@@ -25,6 +25,7 @@ _EXIT_SECONDS = 30
 
 
 def receive(store: stores.Store, source: IO[bytes], sink: IO[bytes]) -> None:
+    _widen(source)
     disk_list = disk_lists.from_document(_read_message(source))
     with transfer.Intake(store, disk_list) as intake:
         _acknowledge(sink)
@@ -38,7 +39,10 @@ def receive(store: stores.Store, source: IO[bytes], sink: IO[bytes]) -> None:
 
 
 def _obey(
-    message: Any, intake: transfer.Intake, source: IO[bytes], sink: IO[bytes]
+    message: object,
+    intake: transfer.Intake,
+    source: IO[bytes],
+    sink: IO[bytes],
 ) -> None:
     match message:
         case ['write', str(disk), int(offset), int(length)] if (
@@ -47,7 +51,7 @@ def _obey(
             data = source.read(length)
             if len(data) != length:
                 raise _given_up()
-            intake.write(disk, offset, data)
+            intake.write(disk, offset, memoryview(data))
         case ['verify', str(disk), int(size), str(digest)]:
             intake.verify(disk, size, digest)
             _acknowledge(sink)
@@ -57,7 +61,7 @@ def _obey(
             raise _not_a_stream()
 
 
-def _read_message(source: IO[bytes]) -> Any:
+def _read_message(source: IO[bytes]) -> object:
     line = source.readline(_MAX_LINE)
     if not line:
         raise _given_up()
@@ -67,12 +71,18 @@ def _read_message(source: IO[bytes]) -> Any:
         raise _not_a_stream() from None
 
 
+def _widen(pipe: IO[bytes]) -> None:
+    # In a pipe of the usual size, a chunk takes 64 turns with SSH.
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
 def _acknowledge(sink: IO[bytes]) -> None:
     sink.write(_OK)
     sink.flush()
 
 
-def _encode(message: Any) -> bytes:
+def _encode(message: object) -> bytes:
     return json.dumps(message).encode() + b'\n'
 
 
@@ -113,6 +123,8 @@ class Sender:
                     f'Cannot run {self._argv[0]}: {error.strerror}; install it'
                 ) from error
             stack.callback(self._hang_up)
+            assert self._process.stdin
+            _widen(self._process.stdin)
             self._ask(disk_lists.to_document(self._disk_list.values()))
             self._cleanup = stack.pop_all()
         return self
@@ -123,7 +135,7 @@ class Sender:
                 with contextlib.suppress(transfer.CopyFailed):
                     self._send(['abort'])
 
-    def write(self, disk: str, offset: int, data: bytes) -> None:
+    def write(self, disk: str, offset: int, data: memoryview) -> None:
         self._send(['write', disk, offset, len(data)], data)
 
     def verify(self, disk: str, size: int, digest: str) -> None:
@@ -132,13 +144,13 @@ class Sender:
     def keep(self) -> None:
         self._ask(['keep'])
 
-    def _ask(self, message: Any) -> None:
+    def _ask(self, message: object) -> None:
         self._send(message)
         assert self._process.stdout
         if self._process.stdout.readline(_MAX_LINE) != _OK:
             raise self._failure()
 
-    def _send(self, message: Any, data: bytes = b'') -> None:
+    def _send(self, message: object, data: memoryview | bytes = b'') -> None:
         assert self._process.stdin
         try:
             for part in (_encode(message), data):

@@ -1,8 +1,11 @@
 """Moves of grouped disks, between hosts that share their instances_path."""
 
 import contextlib
+import errno
+import hashlib
 import io
 import os
+import re
 import shutil
 import threading
 from unittest import mock
@@ -18,6 +21,7 @@ from nova.virt.libvirt import driver as libvirt_driver
 from nova_serials.servers import transfer
 from nova_serials.servers import transfer_stream
 from tests.rigs import grouped_cloud
+from tests.rigs import loop_devices
 
 CONF = nova.conf.CONF
 STOCK = libvirt_driver.LibvirtDriver
@@ -33,6 +37,10 @@ class _Moves(grouped_cloud.GroupedCloud):
         server = self.boot(flavor, host='host1')
         server.write(b'before')
         return server
+
+    def states(self, server):
+        pattern = rf'The move of server {server.id} is (\w+)'
+        return ' '.join(re.findall(pattern, self.stdlog.logger.output))
 
     def assert_untouched(self, server, volumes):
         self.assertEqual('ACTIVE', server.show()['status'])
@@ -61,6 +69,46 @@ class MovesTest(_Moves):
         self.assertEqual([], self.volumes('host1'))
         self.assertEqual(b'before', server.read())
         self.assertEqual(serials, server.block_serials)
+        steps = 'reserved copying verified switched'
+        self.assertEqual(f'{steps} {steps} released', self.states(server))
+
+    def test_the_stream_is_as_released(self):
+        server = self.start()
+        size, destination = 3 * transfer.CHUNK - 4096, mock.Mock()
+        data = bytes(transfer.CHUNK) + os.urandom(size - transfer.CHUNK)
+        loop_devices.write(server.paths['disk'], data)
+        source = transfer.Source(server.paths['disk'], size)
+        stream = transfer.Stream({'disk': source}, destination)
+
+        stream.copy(bool)
+        stream.verify(bool)
+
+        digest = hashlib.sha256(str(size).encode())
+        for offset in (4 << 20, 8 << 20):
+            digest.update(offset.to_bytes(8, 'big') + data[offset:][: 4 << 20])
+        destination.verify.assert_called_once_with(
+            'disk', size, digest.hexdigest()
+        )
+
+    def test_a_live_move_releases_the_source_only_if_qemu_succeeds(self):
+        server = self.start()
+        driver = self.computes['host1'].driver
+        seen = []
+
+        def migrate(qemu):
+            with mock.patch.object(STOCK, 'live_migration', qemu):
+                driver.live_migration(
+                    *(self.context, server.instance, 'host2'),
+                    lambda: seen.append(self.states(server)),
+                    mock.Mock(),
+                )
+
+        migrate(lambda *args: args[5]())
+        migrate(lambda *args: args[4]())
+
+        steps = 'copying abandoned copying verified switched'
+        self.assertEqual([steps], seen)
+        self.assertEqual(f'{steps} released', self.states(server))
 
     def test_a_resize_on_one_host_grows_into_another_group(self):
         server = self.start()
@@ -140,7 +188,8 @@ class DeleteTest(_Moves):
 
         self.delete_during(server, resize, transfer.Intake, 'write')
 
-        # The disk has 256 chunks, and the first was being written.
+        # The disk has 256 chunks. The first was being written, and the
+        # second read ahead.
         self.assertEqual(2, len(threads))
         self.assertNotIn(threading.get_native_id(), threads)
 
@@ -361,4 +410,21 @@ class RefusalsTest(_Moves):
             fault = self.fault_of(server, 'migrate', {'host': 'host2'})
 
         self.assertIn('The copy of disk differs from the original', fault)
+        self.assert_untouched(server, volumes)
+        self.assertEqual('reserved copying abandoned', self.states(server))
+
+    def test_a_failure_of_the_last_write_is_not_missed(self):
+        server = self.start(fast=[64])
+        volumes, write = self.volumes(), os.pwritev
+        resize = {'flavorRef': self.grouped_flavor(root_in='slow')}
+
+        def fail(descriptor, buffers, offset):
+            if offset == len(buffers[0]) == transfer.CHUNK:
+                raise OSError(errno.EIO, 'Input/output error')
+            return write(descriptor, buffers, offset)
+
+        with mock.patch.object(os, 'pwritev', fail):
+            fault = self.fault_of(server, 'resize', resize)
+
+        self.assertIn('Cannot write disk: Input/output error', fault)
         self.assert_untouched(server, volumes)

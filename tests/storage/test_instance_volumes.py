@@ -68,19 +68,24 @@ def sender(host, disk_list):
     return transfer_stream.Sender(argv, 'there', disk_list)
 
 
+def copy(device, destination):
+    sources = {'disk': transfer.Source(device, len(DATA))}
+    stream = transfer.Stream(sources, destination)
+    stream.copy(bool)
+    stream.verify(bool)
+
+
 def test_a_disk_arrives_whole_in_a_larger_volume(host, store, original):
     disk_list = disks()
     with sender(host, disk_list) as destination:
-        transfer.copy('disk', original, len(DATA), destination)
-        destination.keep()
+        copy(original, destination)
     device, _ = store.activate(disk_list['disk'])
     assert loop_devices.read(device) == DATA + bytes(2 * MIB)
 
 
 def test_a_failure_after_the_copy_takes_it_back(host, store, original):
     with pytest.raises(KeyError), sender(host, disks()) as destination:
-        transfer.copy('disk', original, len(DATA), destination)
-        destination.keep()
+        copy(original, destination)
         raise KeyError
     assert store.held() == []
 
@@ -153,8 +158,9 @@ os.setuid(65534)
 instance = str(uuid.uuid4())
 disk = disk_lists.Disk(f'nova-{instance}-0123abcd-disk', 'fast', int(size))
 with transfer.Intake(volumes, {'disk': disk}) as intake:
-    transfer.copy('disk', original, int(size), intake)
-    intake.keep()
+    stream = transfer.Stream({'disk': (original, int(size))}, intake)
+    stream.copy(bool)
+    stream.verify(bool)
 device_access.set_links(links, instance, {'disk': volumes.activate(disk)[0]})
 print(os.path.join(links, instance, 'disk'))
 """

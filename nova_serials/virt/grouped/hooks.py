@@ -243,11 +243,11 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> Any:
         move = (context, instance, dest, flavor)
-        with self._cold_moves.leaving(*move, block_device_info) as departure:
+        with self._cold_moves.leaving(*move, block_device_info) as arrival:
             disk_info = super().migrate_disk_and_power_off(
                 *move, network_info, block_device_info, *args, **kwargs
             )
-        return departure.announce(disk_info)
+        return arrival.announce(disk_info)
 
     def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
         super().power_off(instance, *args, **kwargs)
@@ -268,6 +268,18 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             super().finish_migration(
                 context, migration, instance, files, *args, **kwargs
             )
+
+    def confirm_migration(
+        self,
+        context: Any,
+        migration: Any,
+        instance: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        given = (context, migration, instance)
+        with self._cold_moves.confirming(instance):
+            super().confirm_migration(*given, *args, **kwargs)
 
     # Live migration.
 
@@ -319,6 +331,20 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         given = (context, instance, block_device_info, network_info)
         with self._live_moves.receiving(instance, disk_info) as files:
             return super().pre_live_migration(*given, files, *args, **kwargs)
+
+    def live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        post_method: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        with self._live_moves.leaving(instance, post_method) as post:
+            super().live_migration(
+                context, instance, dest, post, *args, **kwargs
+            )
 
     def _live_migration_data_gb(self, instance: Any, disk_paths: Any) -> Any:
         # It sets the time-out, and takes a block device for an empty file.
