@@ -19,6 +19,7 @@ from sqlalchemy import exc as sqlalchemy_exc
 
 from nova_serials import conf
 from tests.rigs import fake_libvirt
+from tests.rigs import fake_shortcuts
 
 CONF = nova.conf.CONF
 conf.register_opts(CONF)
@@ -52,6 +53,9 @@ class FakeCloud(base.ServersTestBase):
                 nova_fixtures, 'WarningsFixture', _Warnings
             )
         )
+        self.useFixture(fake_shortcuts.SharedStatements())
+        self.useFixture(fake_shortcuts.PromptMessages())
+        self.useFixture(fake_shortcuts.SharedControllers())
         self.context = nova_context.get_admin_context()
         super().setUp()
         self.flags(
