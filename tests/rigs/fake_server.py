@@ -9,6 +9,7 @@ import os
 import uuid
 
 from lxml import etree
+from nova import exception
 from nova import objects
 from nova.tests.functional.api import client
 
@@ -86,9 +87,15 @@ class Server:
     def show(self):
         return self.cloud.api.get_server(self.id)
 
+    def _row(self):
+        """The bare instance, which is much quicker to get than ``show()``."""
+        return objects.Instance.get_by_uuid(
+            self.cloud.cell_context(self.id), self.id, expected_attrs=[]
+        )
+
     @property
     def host(self):
-        return self.show()['OS-EXT-SRV-ATTR:host']
+        return self._row().host
 
     @property
     def instance(self):
@@ -161,6 +168,10 @@ class Server:
 
     def settle(self, status=None):
         def idle():
+            # A new server is in no cell yet.
+            with contextlib.suppress(exception.NotFound):
+                if self._row().task_state:
+                    return False
             shown = self.show()
             busy = shown['OS-EXT-STS:task_state'] or shown['status'] == 'BUILD'
             return not busy and shown
