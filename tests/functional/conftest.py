@@ -9,6 +9,12 @@ import nova.test  # noqa: F401
 import pytest
 
 
+@pytest.fixture(autouse=True, scope='session')
+def _rare_collections():
+    """At the default threshold, collecting takes an eighth of the time."""
+    gc.set_threshold(100_000)
+
+
 @pytest.fixture(autouse=True)
 def _frozen_leftovers():
     """Nova's fixtures leak, and scanning the leaks slows every later test."""
