@@ -1,6 +1,7 @@
 """The real driver does what ``nova-serials disk`` foretells and records."""
 
 import ddt
+import pytest
 
 from nova_serials.identity import serial as serials
 from tests.functional import contract
@@ -15,6 +16,7 @@ class DiskCommandsTest(fake_cloud.FakeCloud):
         self.start_host(driver=fake_cloud.STOCK)
         return fake_server.Server.boot(self, bus, **request)
 
+    @pytest.mark.slow
     @ddt.data(
         ('virtio', 'safe', 'pending'),
         ('scsi', 'safe', 'held'),

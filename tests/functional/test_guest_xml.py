@@ -12,6 +12,7 @@ from nova.virt.libvirt import blockinfo
 from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import imagebackend
 from nova.virt.libvirt import migration
+import pytest
 
 from tests.functional import contract
 from tests.rigs import fake_cloud
@@ -143,6 +144,7 @@ class GuestXmlTest(fake_cloud.FakeCloud):
         )
         self.assertEqual(5, len(etree.fromstring(ours).find(mirror)))
 
+    @pytest.mark.slow
     @ddt.data(*IMAGES_TYPES[3:])
     def test_metadata_finds_the_disks_of_a_backend(self, images_type):
         server = Server.boot(self, host='ours')

@@ -1,6 +1,7 @@
 """Instances that are older than the driver, and hosts that lack it."""
 
 import ddt
+import pytest
 
 from tests.functional import bdm_order
 from tests.functional import contract
@@ -149,6 +150,7 @@ class StockHostTest(fake_cloud.FakeCloud):
         self.start_host('ours')
         self.start_host('stock', fake_cloud.STOCK)
 
+    @pytest.mark.slow
     def test_moves_from_a_stock_host(self):
         cold = Server.boot(self, host='stock')
         cold.migrate()
@@ -160,6 +162,7 @@ class StockHostTest(fake_cloud.FakeCloud):
         live.hard_reboot()
         contract.Contract(live).check(ALL)
 
+    @pytest.mark.slow
     def test_moves_to_a_stock_host_and_back(self):
         server = Server.boot(self, 'scsi', host='ours')
         promise = contract.Contract(server)

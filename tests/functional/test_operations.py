@@ -5,6 +5,7 @@ The database returns mappings in reverse throughout.
 
 import ddt
 from nova.policies import servers as server_policies
+import pytest
 
 from tests import operations
 from tests.functional import bdm_order
@@ -115,6 +116,7 @@ class OneCellTest(fake_cloud.FakeCloud):
         promise.check({'disk', 'disk.swap'})
         self.assertEqual('vdc', server.disks['disk.swap'].target)
 
+    @pytest.mark.slow
     def test_disks_added_by_a_resize(self):
         flavor = self.flavor(ephemeral=0, swap=0)
         server = Server.boot(self, 'scsi', bdms=[], flavorRef=flavor)
@@ -194,6 +196,7 @@ class OneCellTest(fake_cloud.FakeCloud):
         self.assertEqual(3 * len(ALL), len(serials))
 
 
+@pytest.mark.slow
 @ddt.ddt
 class CrossCellTest(fake_cloud.FakeCloud):
     NUMBER_OF_CELLS = 2

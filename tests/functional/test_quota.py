@@ -1,5 +1,7 @@
 """What docs/quota.rst says, through Nova's API."""
 
+import pytest
+
 from tests.rigs import large_cloud
 from tests.rigs import limits
 from tests.rigs.large_cloud import TB
@@ -42,6 +44,7 @@ class QuotaTest(large_cloud.LargeCloud):
         )
         self.boot(self.grouped_flavor(4600))
 
+    @pytest.mark.slow
     def test_a_move_counts_both_copies_and_a_shelved_server_none(self):
         self.limits.register(FAST, 1000)
         [server] = self.boot(self.grouped_flavor(400))

@@ -9,6 +9,7 @@ import os
 import random
 
 import ddt
+import pytest
 
 from tests.functional import bdm_order
 from tests.functional import contract
@@ -78,6 +79,7 @@ class Life:
 
 @ddt.ddt
 class RandomLivesTest(fake_cloud.FakeCloud):
+    @pytest.mark.slow
     @ddt.idata(
         (seed, *disks)
         for seed in SEEDS

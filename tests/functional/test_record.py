@@ -10,6 +10,7 @@ from nova import objects
 from nova.db.main import api as db
 from nova.tests import fixtures as nova_fixtures
 from nova.tests.fixtures import libvirt as fakelibvirt
+import pytest
 import sqlalchemy
 
 from tests.functional import bdm_order
@@ -115,6 +116,7 @@ class RecordTest(_TwoHosts):
         self.assertEqual(queries_of_a_hard_reboot(), ours)
         self.assertGreater(ours[1], 0)
 
+    @pytest.mark.slow
     def test_a_lost_record_comes_back_from_the_domain(self):
         server = Server.boot(self, 'scsi')
         promise = contract.Contract(server)
@@ -172,6 +174,7 @@ class RecordTest(_TwoHosts):
 
 @ddt.ddt
 class UnreadableRecordTest(_TwoHosts):
+    @pytest.mark.slow
     @ddt.data(
         ('v=1;serial=cut-off', 'is damaged'),
         ('v=2;anything', 'from a newer release'),
@@ -235,6 +238,7 @@ class MariaDBTest(_TwoHosts):
         )
         super().setUp()
 
+    @pytest.mark.slow
     def test_twenty_disks(self):
         tags = {'disk': 'root', 'disk.swap': 'é;tag= ' * 8}
         tags |= {f'disk.eph{index}': f'e{index}' for index in range(18)}

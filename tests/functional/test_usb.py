@@ -3,6 +3,7 @@
 import uuid
 
 import ddt
+import pytest
 
 from tests.functional import contract
 from tests.functional import disk_command
@@ -94,6 +95,7 @@ class _UsbCloud(fake_cloud.FakeCloud):
 
 @ddt.ddt
 class NewDiskTest(_UsbCloud):
+    @pytest.mark.slow
     def test_it_has_20_characters_for_life_on_an_old_qemu_too(self):
         self.start_hosts(OLD_QEMU, OLD_QEMU)
         server = self.boot()
@@ -184,6 +186,7 @@ class NewDiskTest(_UsbCloud):
         self.assertEqual('usb', server.disks['disk'].bus)
         self.assert_shows(server, 20)
 
+    @pytest.mark.slow
     @ddt.data('adopt', 'adopt unrecorded', 'released adopt', 'rebuild', 'all')
     def test_a_disk_that_is_older_than_the_driver(self, way):
         self.start_host(driver=fake_cloud.STOCK, qemu_version=OLD_QEMU)
@@ -238,6 +241,7 @@ class NewDiskTest(_UsbCloud):
 
 @ddt.ddt
 class ShownWholeTest(_UsbCloud):
+    @pytest.mark.slow
     def test_it_keeps_36_characters_while_qemu_allows(self):
         self.start_hosts(OLD_QEMU, OLD_QEMU)
         server = self.boot_released()
@@ -248,6 +252,7 @@ class ShownWholeTest(_UsbCloud):
             {name: len(serial) for name, serial in server.serials.items()},
         )
 
+    @pytest.mark.slow
     def test_it_starts_with_20_on_a_new_qemu_and_keeps_them(self):
         self.start_hosts(OLD_QEMU, OLD_QEMU)
         for before, start in (

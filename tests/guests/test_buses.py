@@ -28,6 +28,7 @@ def cloud(request):
         yield cloud
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ('cloud', 'bus', 'disks'),
     [

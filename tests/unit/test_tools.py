@@ -1,6 +1,8 @@
 """What tools/demo and tools/test decide before they install anything."""
 
+import os
 import pathlib
+import shutil
 import subprocess
 
 import pytest
@@ -55,3 +57,34 @@ def test_a_bad_argument_gets_one_line(command):
     assert (result.returncode, result.stdout) == (2, '')
     (line,) = result.stderr.splitlines()
     assert repr(arguments[-1]) in line
+
+
+@pytest.mark.parametrize(
+    ('arguments', 'for_pytest'),
+    [
+        ('', ['-m', 'not slow']),
+        ('--all', []),
+        ('--periodic', []),
+        ('guests', []),
+        ('guests -- -k usb', ['-k', 'usb']),
+    ],
+)
+def test_only_the_plain_run_leaves_tests_out(tmp_path, arguments, for_pytest):
+    tool = shutil.copy(TOOLS / 'test', tmp_path)
+    (tmp_path / 'setup.sh').write_text(
+        'toolbox=.; set_up() { :; }; run_last() { printf "%s\\n" "$@"; }'
+    )
+    tox = tmp_path / 'bin/tox'
+    tox.parent.mkdir()
+    tox.write_text('#!/bin/sh\necho guests')
+    tox.chmod(0o755)
+
+    output = subprocess.check_output(
+        [tool, *arguments.split()],
+        cwd=tmp_path,
+        # Bash believes this, so the tool does not turn to sudo.
+        env={**os.environ, 'EUID': '0'},
+        text=True,
+    )
+
+    assert output.partition('\n--\n')[2].splitlines() == for_pytest
