@@ -8,6 +8,7 @@ in and the volume is reserved. Contenders take turns, and each figure is a
 median.
 """
 
+import dataclasses
 import sys
 
 if sys.argv[1:2] == ['--send']:
@@ -31,10 +32,14 @@ import uuid
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
-from nova_serials.servers import disk_lists
+from oslo_config import cfg
+
+from nova_serials import conf
+from nova_serials.groups import spec
 from nova_serials.servers import transfer
 from nova_serials.servers import transfer_stream
 from nova_serials.servers.move import Move
+from nova_serials.volumes import api
 from tests.rigs import loop_devices
 from tests.rigs.cloud import ssh as ssh_rig
 from tests.rigs.loop_devices import MIB
@@ -99,23 +104,26 @@ def peak_mib(pid):
     return int(re.search(r'VmHWM:\s*(\d+)', status)[1]) / 1024
 
 
-def send(device, mib, config_file, *ssh):
+def send(mib, config_file, *ssh):
     """Be the source, in a process whose peak memory is this move's alone."""
-    from eventlet import tpool
-
     size, pid_file = int(mib) * MIB, pathlib.Path(f'{config_file}.pid')
     receive = f'{NOVA_SERIALS} volume receive --config-file {config_file}'
     sender = transfer_stream.Sender(
         [*ssh, f'echo $$ >{pid_file}; exec {receive}'],
         '127.0.0.1',
-        {'disk': disk_lists.Disk(VOLUME, 'g', size)},
+        {'disk': spec.VolumeSpec(VOLUME, 'g', size)},
     )
-    sources = {'disk': transfer.Source(device, size)}
+    config = cfg.ConfigOpts()
+    conf.register_opts(config)
+    config([f'--config-file={config_file}'])
+    volumes = api.Volumes(config)
+    (source,) = volumes.activate(['source'])
+    sources = {'disk': dataclasses.replace(source, size=size)}
     start = time.perf_counter()
     with Move('benchmark') as move:
         move.reserve(sender)
         reserved = time.perf_counter()
-        move.copy(transfer.Stream(sources, sender, tpool.execute))
+        move.copy(transfer.Stream(volumes, sources, sender))
         move.verify()
         figures = {
             'move': time.perf_counter() - reserved,
@@ -126,8 +134,8 @@ def send(device, mib, config_file, *ssh):
     print(json.dumps(figures))
 
 
-def ours(host, ssh, source, mib):
-    argv = (sys.executable, __file__, '--send', source, mib, host.config_file)
+def ours(host, ssh, mib):
+    argv = (sys.executable, __file__, '--send', mib, host.config_file)
     return json.loads(run(*argv, *ssh))
 
 
@@ -150,21 +158,20 @@ def peer(host, ssh, source, at_source, at_read_back):
 
 
 def measure(host, ssh):
-    source, drive = host.add_disk(LARGE_MIB), host.add_disk(LARGE_MIB + 8)
-    for disk in (source, drive):
+    drives = [host.add_disk(LARGE_MIB + 8) for _ in range(2)]
+    for disk in drives:
         # Or a read from the drive would be one from its file's page cache.
         run('losetup', '--direct-io=on', disk)
+    host.write_groups(old=('RAW', drives[:1]), g=('RAW', drives[1:]))
+    assert not host.groups.apply().failures
+    source = host.groups.create('source', 'old', LARGE_MIB * MIB).device
     for offset in range(0, LARGE_MIB, 64):
         loop_devices.write(source, os.urandom(64 * MIB), offset * MIB)
-    host.write_groups(g=('RAW', [drive]))
-    assert not host.groups.apply().failures
-    with host.config_file.open('a') as file:
-        file.write(f'[replicas]\nstate_path = {host.directory}\n')
 
     samples = collections.defaultdict(list)
     for _ in range(ROUNDS):
         for mib in (SMALL_MIB, LARGE_MIB):
-            for name, figure in ours(host, ssh, source, mib).items():
+            for name, figure in ours(host, ssh, mib).items():
                 samples[name, mib].append(figure)
             host.groups.delete(VOLUME)
         for name, additions in PEERS.items():

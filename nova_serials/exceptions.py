@@ -2,9 +2,9 @@
 
 
 class Error(Exception):
-    """A failure that a person can mend.
+    """A failure that a person can fix.
 
-    The message is one line that names the cause and the mend. Commands print
+    The message is one line that names the cause and the fix. Commands print
     it without a traceback and exit with ``exit_code``.
     """
 

@@ -47,7 +47,7 @@ _NOT_DISKS = re.compile(r'(loop|z?ram|dm-|md|sr|fd|nbd)\d')
 
 
 class Error(Exception):
-    """One line for the user: the cause and the mend."""
+    """One line for the user: the cause and the fix."""
 
 
 class Missing(Error):

@@ -310,7 +310,9 @@ def _setting(args: argparse.Namespace, section: str, name: str) -> Any:
     try:
         return config[section][name]
     except (cfg.Error, ValueError) as error:
-        raise exceptions.Error(f'Mend [{section}] {name}: {error}') from None
+        raise exceptions.Error(
+            f'Correct [{section}] {name}: {error}'
+        ) from None
 
 
 def _policy(args: argparse.Namespace) -> str:

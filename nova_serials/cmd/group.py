@@ -2,21 +2,22 @@
 
 import argparse
 from collections.abc import Sequence
+import datetime
 import json
 import logging
 import os
 from typing import Any
 
-from oslo_config import cfg
 import yaml
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
-from nova_serials.groups import api
+from nova_serials.groups import extents
 from nova_serials.groups import groupsfile
 from nova_serials.groups import layout
 from nova_serials.groups import model
-from nova_serials.replicas import api as replicas_api
+from nova_serials.volumes import api
+from nova_serials.volumes import snapshot as snapshots
 
 LOG = logging.getLogger(__name__)
 
@@ -38,15 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_groups(
+def open_volumes(
     args: argparse.Namespace, needs_root: bool = True
-) -> api.DiskGroups:
-    return _open_groups(args, base.load_config(args), needs_root)
-
-
-def _open_groups(
-    args: argparse.Namespace, config: cfg.ConfigOpts, needs_root: bool = True
-) -> api.DiskGroups:
+) -> api.Volumes:
+    config = base.load_config(args)
     if not (args.groups_file or config.disk_groups.groups_file):
         raise exceptions.Error(
             'There is no groups file, so nothing was touched; pass '
@@ -54,13 +50,7 @@ def _open_groups(
         )
     if needs_root and os.geteuid() != 0:
         raise exceptions.Error('Reading the drives needs root; use sudo')
-    return api.DiskGroups.from_config(config, args.groups_file, args.unlisted)
-
-
-def open_sets(args: argparse.Namespace) -> replicas_api.ReplicaSets:
-    config = base.load_config(args)
-    groups = _open_groups(args, config)
-    return replicas_api.ReplicaSets.from_config(config, groups)
+    return api.Volumes(config, args.groups_file, args.unlisted)
 
 
 def size_cell(args: argparse.Namespace, size: int) -> int | str:
@@ -99,7 +89,7 @@ class Validate(Lister):
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
-        groups = open_groups(parsed_args, needs_root=False)
+        groups = open_volumes(parsed_args, needs_root=False).groups
         return ('name', 'policy', 're', 'node_label', 'on_this_host'), [
             (
                 spec.name,
@@ -141,7 +131,7 @@ class Convert(Printer):
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        file = open_groups(parsed_args, needs_root=False).file
+        file = open_volumes(parsed_args, needs_root=False).groups.file
         self.write(parsed_args, groupsfile.dump(file))
 
 
@@ -165,15 +155,18 @@ class Plan(Lister):
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
-        return _plan_table(parsed_args, open_groups(parsed_args).plan())
+        return _plan_table(
+            parsed_args, open_volumes(parsed_args).groups.plan()
+        )
 
 
 class Apply(Lister):
     """Claim the disks of the plan, and activate every volume.
 
     This writes to each disk that it claims, and does not ask. A disk that
-    holds data with no signature looks blank, so read "group plan" first. It is
-    safe to repeat. Needs root, and exits with 1 if any step fails.
+    holds data with no signature looks blank, so read "group plan" first. It
+    also finishes the erases that nobody else is working on, which can take
+    long. It is safe to repeat. Needs root, and exits with 1 if any step fails.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -187,7 +180,7 @@ class Apply(Lister):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
-        groups = open_groups(parsed_args)
+        groups = open_volumes(parsed_args).groups
         plan = groups.apply()
         self.exit_code = 1 if plan.failures else 0
         table = _plan_table(parsed_args, plan)
@@ -205,7 +198,7 @@ class List(Lister):
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
         rows: list[Sequence[Any]] = []
-        for group in select(open_groups(parsed_args), None):
+        for group in select(open_volumes(parsed_args).snapshot(), None):
             room = group.capacity
             sizes = (room.total, room.free, room.largest)
             rows.append(
@@ -224,9 +217,11 @@ class List(Lister):
         return (*columns, 'total', 'free', 'largest'), rows
 
 
-def select(groups: api.DiskGroups, name: str | None) -> Sequence[model.Group]:
+def select(
+    snapshot: snapshots.Snapshot, name: str | None
+) -> Sequence[model.Group]:
     """Return one group or all, and warn of what is wrong with them."""
-    chosen = [groups.group(name)] if name else groups.scan()
+    chosen = [snapshot.group(name)] if name else snapshot.groups
     for group in chosen:
         _warn_about(group)
     return chosen
@@ -249,8 +244,10 @@ def _warn_about(group: model.Group) -> None:
 class Show(Lister):
     """Draw the layout of each drive of a group.
 
-    A letter is a volume, "." is free space, and "~" is being erased. Needs
-    root.
+    A letter is a volume, "." is free space, and "~" is being erased.
+    "to_erase" is what is left to zero on the drive. While it is being zeroed,
+    "erase_rate" and "erase_time_left" are filled in. Outside a table they are
+    bytes a second, and seconds. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -262,21 +259,34 @@ class Show(Lister):
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
         rows: list[Sequence[Any]] = []
-        for group in select(open_groups(parsed_args), parsed_args.name):
+        snapshot = open_volumes(parsed_args).snapshot()
+        for group in select(snapshot, parsed_args.name):
             for drive in group.drives:
-                free = sum(part.size for part in drive.free)
                 rows.append(
                     (
                         group.name,
                         drive.disk,
                         size_cell(parsed_args, drive.size),
-                        size_cell(parsed_args, free),
+                        size_cell(parsed_args, extents.total(drive.free)),
                         *layout.draw(group, drive),
                         drive.id,
+                        *_erase_cells(parsed_args, snapshot.backlog(drive.id)),
                     )
                 )
         columns = ('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id')
-        return columns, rows
+        return (*columns, 'to_erase', 'erase_rate', 'erase_time_left'), rows
+
+
+def _erase_cells(
+    args: argparse.Namespace, backlog: snapshots.Backlog
+) -> tuple[object, ...]:
+    if args.formatter != 'table' or not (backlog.rate and backlog.seconds):
+        return size_cell(args, backlog.size), backlog.rate, backlog.seconds
+    return (
+        size_cell(args, backlog.size),
+        f'{size_cell(args, backlog.rate)}/s',
+        str(datetime.timedelta(seconds=backlog.seconds)),
+    )
 
 
 class Release(Command):
@@ -295,4 +305,4 @@ class Release(Command):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        open_groups(parsed_args).release(parsed_args.drive)
+        open_volumes(parsed_args).groups.release(parsed_args.drive)

@@ -90,7 +90,7 @@ class App(app.App):
 
 def main(argv: Sequence[str] | None = None) -> int:
     if not sys.warnoptions:
-        # The libraries' deprecation warnings are nothing that a user can mend.
+        # The libraries' deprecation warnings are nothing that a user can fix.
         warnings.simplefilter('ignore')
     try:
         return App().run(list(sys.argv[1:] if argv is None else argv))

@@ -9,7 +9,7 @@ from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.host import nova_options
 from nova_serials.servers import orphans
-from nova_serials.servers import store as stores
+from nova_serials.volumes import api
 
 _COLUMNS = ('name', 'group', 'size', 'instance', 'disk', 'state', 'reason')
 
@@ -35,8 +35,8 @@ class Orphans(base.Lister):
 
     def take_action(self, args: argparse.Namespace) -> group.Table:
         config = base.load_config(args)
-        store = stores.Store(config)
-        if not store.configured:
+        volumes = api.Volumes(config)
+        if not volumes.groups.enabled:
             raise exceptions.Error(
                 'This host has no disk groups; pass the --config-file that '
                 'sets [disk_groups] groups_file'
@@ -45,16 +45,18 @@ class Orphans(base.Lister):
             raise exceptions.Error('Reading the drives needs root; use sudo')
         instances_path = nova_options.instances_path(config)
         if args.erase:
-            orphans.erase(store, instances_path, args.erase)
+            orphans.erase(volumes, instances_path, args.erase)
         return _COLUMNS, [
             (
-                stray.held.name,
-                stray.held.group,
-                group.size_cell(args, stray.held.size),
-                stray.held.owner.instance,
-                stray.held.owner.disk,
+                stray.volume.name,
+                stray.volume.group,
+                group.size_cell(args, stray.volume.size),
+                stray.owner.instance,
+                stray.owner.disk,
                 stray.state,
                 stray.reason,
             )
-            for stray in orphans.find(store, instances_path)
+            for stray in orphans.find(
+                volumes, volumes.snapshot(), instances_path
+            )
         ]

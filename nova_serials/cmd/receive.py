@@ -11,8 +11,9 @@ from oslo_privsep import priv_context
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.host import nova_options
-from nova_serials.servers import store as stores
+from nova_serials.servers import admission
 from nova_serials.servers import transfer_stream
+from nova_serials.volumes import api
 
 
 class Receive(base.Command):
@@ -40,7 +41,7 @@ class Receive(base.Command):
             base.load_config(args, cfg.CONF)
             priv_context.init(nova_options.root_helper(config))
         if nova_options.encrypts(config):
-            raise stores.EncryptionWanted()
+            raise admission.EncryptionWanted()
         transfer_stream.receive(
-            stores.Store(config), sys.stdin.buffer, sys.stdout.buffer
+            api.Volumes(config), sys.stdin.buffer, sys.stdout.buffer
         )

@@ -14,7 +14,9 @@ import tqdm
 from nova_serials import exceptions
 from nova_serials.cmd import group
 from nova_serials.cmd import terminal
+from nova_serials.groups import spec as specs
 from nova_serials.replicas import api
+from nova_serials.replicas import inventory
 from nova_serials.replicas import model
 from nova_serials.replicas import spec_file
 
@@ -45,8 +47,13 @@ class _Listing(group.Lister):
 
     @staticmethod
     def chosen(args: argparse.Namespace) -> Sequence[model.ReplicaSet]:
-        sets = group.open_sets(args)
-        return [sets.get(args.name)] if args.name else sets.sets()
+        mirrors = group.open_volumes(args).snapshot().mirrors
+        if not args.name:
+            return mirrors
+        specs.check_name(args.name)
+        if found := [each for each in mirrors if each.name == args.name]:
+            return found
+        raise inventory.not_found(args.name)
 
 
 def _summary(found: model.ReplicaSet) -> str:
@@ -73,7 +80,7 @@ class Show(_OnVolume, group.Printer):
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        found = group.open_sets(parsed_args).get(parsed_args.name)
+        (found,) = _Listing.chosen(parsed_args)
         self.write(parsed_args, spec_file.dump(found))
 
 
@@ -133,7 +140,7 @@ class Apply(group.Command):
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         path = '/dev/stdin' if parsed_args.file == '-' else parsed_args.file
         name, edit = spec_file.load(path)
-        found = group.open_sets(parsed_args).apply(name, edit)
+        found = group.open_volumes(parsed_args).mirrors.apply(name, edit)
         if found.revision == edit.revision:
             LOG.warning('The spec in %s is unchanged', parsed_args.file)
         self.app.stdout.write(_summary(found))
@@ -162,7 +169,7 @@ class Add(_OnVolume):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = group.open_sets(parsed_args)
+        sets = group.open_volumes(parsed_args).mirrors
         if parsed_args.cancel:
             found = sets.cancel_add(parsed_args.name)
         else:
@@ -182,7 +189,7 @@ def _rebuilt(
     ) as bar:
         while found.device and awaited.intersection(found.newcomers):
             time.sleep(1)
-            found = sets.get(found.name)
+            found = sets.advance(found.name)
             replicas = (r for r in found.status.replicas if r.id in awaited)
             bar.update(sum(r.progress or 0 for r in replicas) - bar.n)
     if not awaited <= model.ids(found.status.known):
@@ -212,7 +219,7 @@ class Remove(_OnVolume):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = group.open_sets(parsed_args)
+        sets = group.open_volumes(parsed_args).mirrors
         if parsed_args.failed:
             found = sets.remove_failed(parsed_args.name)
         else:
@@ -232,7 +239,7 @@ class Delete(_OnVolume):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = group.open_sets(parsed_args)
+        sets = group.open_volumes(parsed_args).mirrors
         sets.delete_replica(parsed_args.name, parsed_args.replica)
 
 
@@ -260,9 +267,11 @@ class Start(group.Command):
         name, force = parsed_args.name, parsed_args.force
         if force and not name:
             raise exceptions.Error('--force can lose writes; name one volume')
-        sets = group.open_sets(parsed_args)
-        status = 0
-        for each in [name] if name else [found.name for found in sets.sets()]:
+        volumes = group.open_volumes(parsed_args)
+        sets, status = volumes.mirrors, 0
+        for each in (
+            [name] if name else [m.name for m in volumes.snapshot().mirrors]
+        ):
             try:
                 self.app.stdout.write(_summary(sets.activate(each, force)))
             except exceptions.Error as error:
@@ -285,7 +294,7 @@ class Watch(group.Command):
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         watcher.Watcher(
-            group.open_sets(parsed_args).settings, self._print
+            group.open_volumes(parsed_args).mirrors.settings, self._print
         ).run(stop)
 
     def _print(self, name: str, event: model.Event) -> None:

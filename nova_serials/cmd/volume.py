@@ -2,20 +2,21 @@
 
 import argparse
 from collections.abc import Sequence
-import contextlib
 import fractions
 import logging
 import math
 import re
 from typing import Any
 
+import tqdm
+
 from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.groups import document
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.replicas import api as replicas_api
-from nova_serials.replicas import model as replicas_model
+from nova_serials.groups import spec as specs
+from nova_serials.volumes import snapshot
 
 LOG = logging.getLogger(__name__)
 
@@ -34,8 +35,6 @@ _SIZE_HELP = (
     "the volume's whole size, such as 100M, 10G or 10GiB; all units are "
     'binary, and it is rounded up to a MiB'
 )
-
-_Volume = model.Volume | replicas_model.ReplicaSet
 
 
 def parse_size(text: str) -> int:
@@ -59,11 +58,7 @@ def parse_size(text: str) -> int:
     return size
 
 
-def _row(args: argparse.Namespace, volume: _Volume) -> Sequence[Any]:
-    if isinstance(volume, model.Volume):
-        state, replicas = volume.state, None
-    else:
-        state, replicas = _state(volume), volume.spec.replication_factor
+def _row(args: argparse.Namespace, volume: snapshot.Volume) -> Sequence[Any]:
     return (
         volume.name,
         volume.group,
@@ -71,30 +66,9 @@ def _row(args: argparse.Namespace, volume: _Volume) -> Sequence[Any]:
         ','.join(volume.disks) or None,
         group.size_cell(args, volume.size),
         volume.exclusive,
-        state,
-        replicas,
+        volume.state,
+        volume.replicas,
     )
-
-
-def _state(mirrored: replicas_model.ReplicaSet) -> str:
-    if not mirrored.device:
-        return mirrored.status.phase.lower()
-    whole = mirrored.healthy == len(mirrored.spec.known)
-    return model.READY if whole else 'degraded'
-
-
-def _replica_names(*mirrored: replicas_model.ReplicaSet) -> set[str]:
-    return {r.volume for found in mirrored for r in found.status.replicas}
-
-
-def _refuse_replica(sets: replicas_api.ReplicaSets, name: str) -> None:
-    owner = replicas_model.owner_of(name)
-    found = sets.find(owner) if owner else None
-    if found and name in _replica_names(found):
-        raise errors.InvalidRequest(
-            f'{name} is a replica; name the volume {owner}, or use '
-            '"nova-serials replica remove" and "replica delete"'
-        )
 
 
 class _Sizing(base.ShowOne):
@@ -139,21 +113,16 @@ class Create(_Sizing):
     def take_action(
         self, parsed_args: argparse.Namespace
     ) -> tuple[Sequence[str], Sequence[Any]]:
-        sets = group.open_sets(parsed_args)
-        name, exclusive = parsed_args.name, parsed_args.exclusive
-        wish = (name, parsed_args.group, parse_size(parsed_args.size))
-        volume: _Volume
-        if parsed_args.replicas is not None:
-            volume = sets.create(
-                *wish, parsed_args.replicas, exclusive=exclusive
+        volumes = group.open_volumes(parsed_args)
+        volume = volumes.ensure(
+            specs.VolumeSpec(
+                parsed_args.name,
+                parsed_args.group,
+                parse_size(parsed_args.size),
+                parsed_args.exclusive,
+                parsed_args.replicas,
             )
-        elif replicas_model.owner_of(name) or sets.find(name):
-            raise errors.Conflict(
-                f'The name {name} belongs to a mirrored volume; pass '
-                '--replicas, or choose another'
-            )
-        else:
-            volume = sets.groups.create(*wish, exclusive=exclusive)
+        )
         return _COLUMNS, _row(parsed_args, volume)
 
 
@@ -167,10 +136,8 @@ class Extend(_Sizing):
     def take_action(
         self, parsed_args: argparse.Namespace
     ) -> tuple[Sequence[str], Sequence[Any]]:
-        sets, name = group.open_sets(parsed_args), parsed_args.name
-        size = parse_size(parsed_args.size)
-        _refuse_replica(sets, name)
-        volume = (sets if sets.find(name) else sets.groups).extend(name, size)
+        volumes = group.open_volumes(parsed_args)
+        volume = volumes.extend(parsed_args.name, parse_size(parsed_args.size))
         return _COLUMNS, _row(parsed_args, volume)
 
 
@@ -187,22 +154,14 @@ class List(group.Lister):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
-        sets, wanted = group.open_sets(parsed_args), parsed_args.group
-        groups = group.select(sets.groups, wanted)
-        mirrored = sets.sets()
-        replicas = _replica_names(*mirrored)
-        volumes: list[_Volume] = [
-            volume
-            for each in groups
-            for volume in each.volumes
-            if volume.name not in replicas
+        found = group.open_volumes(parsed_args).snapshot()
+        wanted = (parsed_args.group or '').lower()
+        group.select(found, parsed_args.group)
+        return _COLUMNS, [
+            _row(parsed_args, volume)
+            for volume in found.volumes
+            if wanted in ('', volume.group.lower())
         ]
-        volumes += (
-            found
-            for found in mirrored
-            if not wanted or found.group.lower() == wanted.lower()
-        )
-        return _COLUMNS, [_row(parsed_args, volume) for volume in volumes]
 
 
 class Delete(group.Command):
@@ -220,13 +179,28 @@ class Delete(group.Command):
             '--drive',
             help='the disk or drive id, if two volumes have this name',
         )
+        parser.add_argument(
+            '--no-wait',
+            action='store_true',
+            help='only mark it for erasing; nova-compute or "group apply" '
+            'erases it',
+        )
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets, name = group.open_sets(parsed_args), parsed_args.name
-        _refuse_replica(sets, name)
-        if parsed_args.drive is None:
-            with contextlib.suppress(errors.VolumeNotFound):
-                sets.delete(name)
-                return
-        sets.groups.delete(name, drive=parsed_args.drive)
+        volumes = group.open_volumes(parsed_args)
+        with tqdm.tqdm(
+            desc='Erased',
+            unit='B',
+            unit_scale=True,
+            unit_divisor=1024,
+            delay=1,
+            disable=None,
+            leave=False,
+        ) as bar:
+            volumes.delete(
+                parsed_args.name,
+                parsed_args.drive,
+                wait=not parsed_args.no_wait,
+                on_step=bar.update,
+            )

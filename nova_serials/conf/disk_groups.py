@@ -35,6 +35,16 @@ out counts as missing. Use this to hide disks whose contents a tenant controls,
 or when several compute services share one kernel.
 """,
     ),
+    cfg.BoolOpt(
+        'erase_ahead',
+        default=True,
+        help="""
+Whether nova-compute zeroes the free space of new drives in the background.
+
+Space is always zeroed before a server gets it. With this off, the first server
+on a new drive waits for that. Deleted disks are erased in either case.
+""",
+    ),
     cfg.StrOpt(
         'lock_path',
         default='/run/nova-serials',

@@ -19,7 +19,6 @@ import threading
 from typing import TypeVar
 
 from oslo_config import cfg
-from oslo_db import api as db_api
 from oslo_db.sqlalchemy import enginefacade
 import sqlalchemy as sa
 
@@ -27,6 +26,7 @@ from nova_serials import exceptions
 from nova_serials.db import errors
 from nova_serials.db import tables
 from nova_serials.db import urls
+from nova_serials.host import retry
 
 _T = TypeVar('_T')
 
@@ -163,7 +163,9 @@ class Database:
                 return result
 
         with self.reporting():
-            return retrying(attempt, errors.is_conflict)
+            return retry.call(
+                attempt, when=errors.is_conflict, attempts=13, longest_pause=1
+            )
 
     @contextlib.contextmanager
     def _transaction(self, writing: bool) -> Iterator[sa.Connection]:
@@ -194,21 +196,6 @@ class Cell(Database):
 class _ApiDatabase(Database):
     _KIND = 'API'
     _TELLTALE = tables.CELL_MAPPINGS
-
-
-def retrying(
-    attempt: Callable[[], _T], is_passing: Callable[[Exception], bool]
-) -> _T:
-    """Call ``attempt`` until it works, pausing some seconds in all."""
-    retry = db_api.wrap_db_retry(
-        max_retries=12,
-        retry_interval=0.01,
-        max_retry_interval=1,
-        jitter=True,
-        exception_checker=is_passing,
-    )
-    result: _T = retry(attempt)()
-    return result
 
 
 def _create_engine(settings: Settings, slow_statements: bool) -> sa.Engine:

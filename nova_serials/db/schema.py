@@ -31,7 +31,7 @@ class Step:
     revision: str
     direction: str
     is_done: Callable[[state.Schema], bool]
-    #: Says why the step must not run, and how to mend that.
+    #: Says why the step must not run, and how to fix that.
     objection: Callable[[sa.Connection], str | None] = lambda connection: None
 
 

@@ -1,1 +1,1 @@
-"""Finding, auditing and mending the disks of instances, without Nova."""
+"""Finding, auditing and repairing the disks of instances, without Nova."""

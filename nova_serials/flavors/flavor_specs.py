@@ -87,10 +87,10 @@ class FlavorDisks:
         if wrong or stale:
             # Nova cuts a fault's message short, so the specs come early.
             pairs = ' '.join(f'{key}={value}' for key, value in right.items())
-            mends = [f'set {pairs}'] if wrong else []
-            mends += [f'unset {" ".join(stale)}'] if stale else []
+            fixes = [f'set {pairs}'] if wrong else []
+            fixes += [f'unset {" ".join(stale)}'] if stale else []
             raise InvalidFlavor(
-                f"The flavor's disk accounting is wrong; {' and '.join(mends)}"
+                f"The flavor's disk accounting is wrong; {' and '.join(fixes)}"
             )
 
 

@@ -5,6 +5,9 @@ Each group is one item of the compute node's ``stats``::
     disk_group:fast = 1;<strategy>;<free MiB>;<sure MiB>;<capacity>
 
 Most questions are settled by the two numbers, without parsing the capacity.
+The room includes what is being erased. While that makes a difference, the item
+``disk_group_ready:fast`` has the same form, and only the room that needs no
+wait. Otherwise it is empty.
 """
 
 from collections.abc import Iterable
@@ -24,6 +27,10 @@ Requests = tuple[allocator.Request, ...]
 
 def key(group: str) -> str:
     return flavor_specs.PREFIX + group.lower()
+
+
+def ready_key(group_key: str) -> str:
+    return group_key.replace(':', '_ready:', 1)
 
 
 def dumps(capacity: allocator.Capacity, strategy: str) -> str:
@@ -72,6 +79,12 @@ class Need:
         if self._simple and self._mib <= int(sure):
             return True
         return _fits(capacity, self.requests)
+
+    def waits(self, ready: str, earlier: int = 0) -> bool:
+        """Tell whether the disks would have to wait for an erase."""
+        return bool(ready) and not Need(self.requests * (earlier + 1)).fits(
+            ready
+        )
 
     def score(self, text: str, earlier: int = 0) -> float:
         """Return 0 to 1, the higher the better by the host's strategy.

@@ -47,7 +47,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def repair(self, group: model.Group) -> None:
-        """Adopt the group, and mend what a kill left. Often does nothing."""
+        """Adopt the group, and finish what a kill left. Often does nothing."""
 
     @abc.abstractmethod
     def release(self, group: model.Group, drive: model.Drive) -> None:
@@ -87,6 +87,23 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def remove(self, volume: model.Volume, erased: bool) -> None:
         """Free a volume's extents. If erased, they become clean."""
+
+
+class Resumable(Backend):
+    """A policy that records how far an erase has come.
+
+    ``scan`` reports that in ``Volume.erased``, and it stays true of the space
+    when the volume is removed, or another ``ERASING`` one is added there.
+    """
+
+    #: A drive's volumes can be read and changed without the other drives.
+    drives_stand_alone = False
+
+    @abc.abstractmethod
+    def record_erased(
+        self, volume: model.Volume, parts: Sequence[extents.Extent]
+    ) -> None:
+        """Note that these parts of an ``ERASING`` volume read as zeros."""
 
 
 @functools.cache

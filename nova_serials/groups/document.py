@@ -164,11 +164,9 @@ class Value:
             key = self._child(key_node)
             written = key.text('a key')
             if written.lower() in names:
-                mend = (
-                    'write "<<: [*a, *b]"' if written == '<<' else 'keep one'
-                )
+                fix = 'write "<<: [*a, *b]"' if written == '<<' else 'keep one'
                 raise key.error(
-                    f'duplicate key {quote(written)} in {what}; {mend}'
+                    f'duplicate key {quote(written)} in {what}; {fix}'
                 )
             names.add(written.lower())
             yield key, self._child(node)

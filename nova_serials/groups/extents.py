@@ -53,14 +53,26 @@ def largest(extents: Iterable[Extent], count: int) -> list[Extent]:
     return sorted(merge(extents), key=lambda extent: -extent.size)[:count]
 
 
+def within(
+    extents: Iterable[Extent], bounds: Iterable[Extent]
+) -> tuple[Extent, ...]:
+    """Return what the extents have in common with the bounds."""
+    extents = tuple(extents)
+    return subtract(extents, subtract(extents, bounds))
+
+
+def total(extents: Iterable[Extent]) -> int:
+    return sum(extent.size for extent in extents)
+
+
 def offsets_outside(
     volume: Sequence[Extent], holes: Sequence[Extent]
-) -> list[tuple[int, int]]:
-    """Return (offset in the volume, size) of each part that is in no hole."""
+) -> list[tuple[int, Extent]]:
+    """Return each part that is in no hole, after its offset in the volume."""
     found = []
     offset = 0
     for extent in volume:
         for part in subtract([extent], holes):
-            found.append((offset + part.start - extent.start, part.size))
+            found.append((offset + part.start - extent.start, part))
         offset += extent.size
     return found

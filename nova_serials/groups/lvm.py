@@ -26,7 +26,7 @@ LOG = logging.getLogger(__name__)
 _EXTENT_SIZE = '--physicalextentsize=1m'
 
 
-class LvmBackend(backend.Backend):
+class LvmBackend(backend.Resumable):
     pooled = True
 
     def __init__(self) -> None:
@@ -146,7 +146,8 @@ class LvmBackend(backend.Backend):
             vg.name,
             *_ranges(vg, blueprint.parts),
         )
-        _record_clean(vg, taken=blueprint.parts)
+        erasing = lvmtags.ERASING in tags
+        _record_clean(vg, taken=() if erasing else blueprint.parts)
 
     def _holding(
         self, volume: model.Volume
@@ -203,7 +204,7 @@ class LvmBackend(backend.Backend):
         _refuse_open(vg, lv, volume)
         tag = f'--addtag={lvmtags.ERASING}'
         lvm.run('lvchange', vg.devices, tag, f'{vg.name}/{lv.name}')
-        _record_clean(vg)
+        _record_clean(vg, taken=volume.parts)
 
     @contextlib.contextmanager
     def open_for_erasing(self, volume: model.Volume) -> Iterator[int]:
@@ -218,6 +219,11 @@ class LvmBackend(backend.Backend):
                     f'Something else has changed {device}; try again'
                 )
             yield descriptor
+
+    def record_erased(
+        self, volume: model.Volume, parts: Sequence[extents.Extent]
+    ) -> None:
+        _record_clean(self._holding(volume)[0], erased=parts, changes=0)
 
     def remove(self, volume: model.Volume, erased: bool) -> None:
         vg, lv = self._plain(volume)
@@ -286,19 +292,21 @@ def _record_clean(
     taken: Iterable[extents.Extent] = (),
     erased: Iterable[extents.Extent] = (),
     devices: Sequence[str] = (),
+    changes: int = 1,
 ) -> None:
-    """Carry the clean ranges over the one change made since ``vg`` was read.
+    """Carry the clean ranges over our changes since ``vg`` was read.
 
     If anybody else made a change too, the tags are void from the start.
     """
     clean = extents.subtract([*lvmtags.clean_extents(vg), *erased], taken)
     stale = [tag for tag in vg.tags if tag.startswith(lvmtags.CLEAN)]
-    changes = [
+    seqno = vg.seqno + changes + 1
+    options = [
         *(f'--deltag={tag}' for tag in stale),
-        *(f'--addtag={t}' for t in lvmtags.clean_tags(clean, vg.seqno + 2)),
+        *(f'--addtag={t}' for t in lvmtags.clean_tags(clean, seqno)),
     ]
     if clean and all(pv.path for pv in vg.pvs):
         try:
-            lvm.run('vgchange', devices or vg.devices, *changes, vg.name)
+            lvm.run('vgchange', devices or vg.devices, *options, vg.name)
         except process.HostError as error:
             LOG.warning('Free space will be erased once more: %s', error)

@@ -129,6 +129,7 @@ def _drive(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> model.Drive:
         clean=extents.subtract(free, unknown),
         slots=None if pv.allocatable else 0,
         problem=None if pv.path else 'is missing',
+        start=pv.start,
     )
 
 
@@ -147,14 +148,17 @@ def _volume(
         state = model.ERASING
     else:
         state = model.LOST if None in disks else model.READY
+    parts = _extents(vg, lv.segments)
+    clean = clean_extents(vg) if state == model.ERASING else ()
     return model.Volume(
         name or lv.name,
         group,
         lv.size,
         devices.get(lv.uuid),
         tuple(filter(None, disks)),
-        _extents(vg, lv.segments),
+        parts,
         state,
         single_drive=SINGLE_DRIVE in lv.tags,
         id=lv.uuid,
+        erased=extents.within(parts, clean),
     )

@@ -7,17 +7,14 @@ Each is a header and JSON, and is bound to the GUID of what it describes.
 
 import json
 import os
-import struct
 from typing import Any
 from typing import NamedTuple
-import zlib
 
 from nova_serials.groups import errors
+from nova_serials.groups import frames
 from nova_serials.host import blockio
 
 _MAGIC = b'nova-serials'
-_VERSION = 1
-_HEADER = struct.Struct('<12sIII')
 _KIB = 1024
 
 
@@ -41,20 +38,9 @@ def volume(number: int) -> Place:
 
 def read(descriptor: int, place: Place, guid: str) -> dict[str, Any]:
     """Return a record, or nothing if it is torn or about something else."""
-    header = os.pread(descriptor, _HEADER.size, place.offset)
-    if len(header) < _HEADER.size:
-        return {}
-    magic, version, length, crc = _HEADER.unpack(header)
-    if magic != _MAGIC:
-        return {}
-    if version > _VERSION:
-        raise errors.Unavailable(
-            f'has records in format {version}; upgrade nova-serials'
-        )
-    length = min(length, place.size - _HEADER.size)
-    body = os.pread(descriptor, length, place.offset + _HEADER.size)
+    data = os.pread(descriptor, place.size, place.offset)
     try:
-        record = json.loads(body) if zlib.crc32(body) == crc else None
+        record = json.loads(frames.unpack(_MAGIC, data, 'has records') or '')
     except ValueError:
         return {}
     bound = isinstance(record, dict) and record.get('guid') == guid
@@ -63,7 +49,7 @@ def read(descriptor: int, place: Place, guid: str) -> dict[str, Any]:
 
 def write(descriptor: int, place: Place, guid: str, **fields: Any) -> None:
     body = json.dumps({'guid': guid, **fields}, separators=(',', ':')).encode()
-    data = _HEADER.pack(_MAGIC, _VERSION, len(body), zlib.crc32(body)) + body
+    data = frames.pack(_MAGIC, body)
     if len(data) > place.size:
         raise errors.NoSpace(
             'The group has more drives than it can record; use a second group'

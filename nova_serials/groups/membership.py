@@ -7,11 +7,14 @@ import logging
 import os
 
 from nova_serials import exceptions
+from nova_serials.groups import allocation
+from nova_serials.groups import erasing
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import planner
+from nova_serials.groups import pool as pools
+from nova_serials.groups import space
 from nova_serials.groups import survey
-from nova_serials.groups import volumes
 from nova_serials.host import blockio
 from nova_serials.host import process
 from nova_serials.host import sysfs
@@ -22,8 +25,9 @@ LOG = logging.getLogger(__name__)
 
 def plan(settings: model.Settings) -> model.Plan:
     # Not shared: two plans would each find the other using the disks.
-    with survey.locked(settings):
-        return _plan(survey.Survey(settings))
+    host = survey.Survey(settings)
+    with host.locked():
+        return _plan(host)
 
 
 def _plan(host: survey.Survey, only: str | None = None) -> model.Plan:
@@ -46,7 +50,9 @@ def _examine(
     """Return what is in the way of claiming each disk, or None."""
     if not disks:
         return {}
-    found: dict[str, str | None] = {}
+    found: dict[str, str | None] = dict.fromkeys(
+        host.silent, 'does not answer'
+    )
     leftovers: set[str] = set()
     for driver in host.backends.values():
         found.update(driver.refused)
@@ -85,8 +91,8 @@ def apply(settings: model.Settings, sweep: bool) -> model.Plan:
         except (exceptions.Error, OSError) as error:
             failures.append(f'Cannot {what}: {error}')
 
-    with survey.locked(settings):
-        host = survey.Survey(settings)
+    host = survey.Survey(settings)
+    with host.locked():
         planned = _plan(host)
         steps = list(planned.steps)
         for index, step in enumerate(steps):
@@ -95,10 +101,10 @@ def apply(settings: model.Settings, sweep: bool) -> model.Plan:
                     step, action=model.SKIP, group=None, reason='failed'
                 )
                 with noting(f'claim {step.disk} for {step.group}'):
-                    _claim(settings, step)
+                    _claim(host, step)
                     steps[index] = step
         if any(step.action == model.CLAIM for step in planned.steps):
-            host = survey.Survey(settings)
+            host.read()
         for group in host.groups:
             with noting(f'refresh group {group.name}'):
                 driver = host.backend_of(group)
@@ -107,16 +113,17 @@ def apply(settings: model.Settings, sweep: bool) -> model.Plan:
                 for volume in group.volumes:
                     if volume.state == model.READY and not volume.device:
                         with noting(f'activate volume {volume.name}'):
-                            driver.activate(volume)
-    for name in volumes.being_erased(host.groups) if sweep else ():
+                            host.backend_of(group).activate(volume)
+    retired = {v.name for g in host.groups for v in space.retired(g)}
+    for name in sorted(retired) if sweep else ():
         with noting(f'finish erasing volume {name}'):
-            volumes.finish_abandoned(settings, name)
+            erasing.finish(host, name, wait=False)
     return model.Plan(tuple(steps), planned.warnings, tuple(failures))
 
 
-def _claim(settings: model.Settings, step: model.Step) -> None:
+def _claim(host: survey.Survey, step: model.Step) -> None:
     # The plan is as old as the claims before this one.
-    host = survey.Survey(settings)
+    host.read()
     if _plan(host, only=step.disk).steps != (step,) or step.group is None:
         raise errors.Busy('it has changed since the plan was made')
     group = host.group(step.group)
@@ -126,21 +133,24 @@ def _claim(settings: model.Settings, step: model.Step) -> None:
 
 
 def release(settings: model.Settings, name: str) -> None:
-    with survey.locked(settings):
-        host = survey.Survey(dataclasses.replace(settings, unlisted=True))
-        disk = next((d for d in host.disks if name in d.aliases), None)
-        path = disk.path if disk else os.path.realpath(sysfs.node(name))
-        if name.startswith('/'):
-            path = os.path.realpath(name)
-        for group in host.groups:
-            for drive in group.drives:
-                if name == drive.id or path == drive.disk:
-                    _release(host, group, drive)
-                    return
-        for driver in host.backends.values():
-            if path in driver.leftovers:
-                driver.wipe_leftover(path)
+    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    allocation.undisturbed(host, lambda: _release_named(host, name))
+
+
+def _release_named(host: survey.Survey, name: str) -> None:
+    disk = next((d for d in host.disks if name in d.aliases), None)
+    path = disk.path if disk else os.path.realpath(sysfs.node(name))
+    if name.startswith('/'):
+        path = os.path.realpath(name)
+    for group in map(space.now, host.groups):
+        for drive in group.drives:
+            if name == drive.id or path == drive.disk:
+                _release(host, group, drive)
                 return
+    for driver in host.backends.values():
+        if path in driver.leftovers:
+            driver.wipe_leftover(path)
+            return
     raise errors.NotFound(
         f'{name} is in no disk group; "nova-serials group show" lists the '
         'drives'
@@ -151,11 +161,14 @@ def _release(
     host: survey.Survey, group: model.Group, drive: model.Drive
 ) -> None:
     what = drive.disk or drive.id
-    names = [v.name for v in group.volumes if drive.id in v.drives]
-    if names:
+    there = [v for v in group.volumes if drive.id in v.drives]
+    if there:
+        advice = 'delete them first'
+        if all(volume.state == model.ERASING for volume in there):
+            advice = 'wait until "nova-serials group show" has none to erase'
         raise errors.Busy(
-            f'{what} holds {len(names)} volume(s), such as {names[0]}; '
-            'delete them first'
+            f'{what} holds {len(there)} volume(s), such as {there[0].name}; '
+            f'{advice}'
         )
     if not group.adopted:
         raise errors.Unavailable(
@@ -164,7 +177,11 @@ def _release(
         )
     if drive.disk and not drive.empty:
         raise errors.Busy(f'{what} holds data that is not ours; move it first')
-    host.backend_of(group).release(group, drive)
+    pool = pools.Pool(host, group)
+    # The eraser may be zeroing the drive's free space.
+    allocation.require_unlocked(host, pool.in_the_way(drive.free))
+    pool.clear(drive.free)
+    host.backend_of(pool.group).release(pool.group, drive)
     LOG.info('Released %s from disk group %s', what, group.name)
     specs = host.settings.groups
     # The drive is released, and a slow pattern must not say otherwise.

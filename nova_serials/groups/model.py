@@ -51,6 +51,8 @@ class Settings:
     lock_path: str
     #: Also see the groups that are on the drives and not in the file.
     unlisted: bool
+    #: Free space is zeroed before any volume needs it.
+    erase_ahead: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Drive:
     slots: int | None = None
     #: Why it cannot be used.
     problem: str | None = None
+    #: The byte of the device from which extents count, if that is known.
+    start: int | None = None
 
     @property
     def empty(self) -> bool:
@@ -107,6 +111,10 @@ class Volume:
     single_drive: bool = False
     #: The backend's own identifier.
     id: str = ''
+    #: Of a volume that is being erased, the parts that read as zeros by now.
+    erased: tuple[extents.Extent, ...] = ()
+    #: It is being erased for a volume that will take its place.
+    reserved: bool = False
 
     @property
     def drives(self) -> tuple[str, ...]:

@@ -1,14 +1,120 @@
 """Choosing a volume's extents in a group, or saying why there are none."""
 
+import collections
 from collections.abc import Collection
+from collections.abc import Sequence
+import contextlib
 import dataclasses
+import random
 
 from nova_serials.flavors import allocator
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import space
+from nova_serials.groups import spec as specs
 
 _size = model.format_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """A volume that one group is asked for."""
+
+    spec: specs.VolumeSpec
+    #: The orders of one mirror each get a single drive, and no two the same.
+    mirror: str = ''
+    #: The ids of drives that must not be used.
+    avoid: tuple[str, ...] = ()
+
+    def blueprint(self, parts: Sequence[extents.Extent]) -> model.Blueprint:
+        return model.Blueprint(
+            self.spec.name,
+            tuple(parts),
+            self.spec.exclusive,
+            bool(self.mirror),
+        )
+
+
+def place(
+    group: model.Group, orders: Sequence[Order], replaced: Collection[str] = ()
+) -> list[model.Blueprint]:
+    """Place the largest first, and on retired volumes only if need be."""
+    orders = sorted(orders, key=lambda order: -order.spec.size)
+    later = space.later(group)
+    with contextlib.suppress(errors.NoSpace):
+        return _place(orders, [space.now(group), later])
+    try:
+        # This is how the scheduler found that they fit.
+        return _place(orders, [later])
+    except errors.NoSpace:
+        old = [v for v in space.retired(group) if v.name in replaced]
+        if blueprints := _in_old_places(group, orders, old):
+            return blueprints
+        raise
+
+
+def _place(
+    orders: Sequence[Order], views: Sequence[model.Group]
+) -> list[model.Blueprint]:
+    blueprints = []
+    taken: dict[str, list[str]] = collections.defaultdict(list)
+    for order in orders:
+        spec, siblings = order.spec, taken[order.mirror]
+        request = allocator.Request(
+            spec.size, spec.exclusive, single_drive=bool(order.mirror)
+        )
+        try:
+            parts = _first_fit(views, request, [*order.avoid, *siblings])
+        except errors.NoSpace as error:
+            if not order.mirror:
+                raise
+            count = sum(other.mirror == order.mirror for other in orders)
+            raise errors.NoSpace(
+                'Each replica needs a drive of its own, and there is room '
+                f'for {len(siblings)} of {count} new ones: {error}'
+            ) from None
+        siblings += [parts[0].drive] if order.mirror else []
+        blueprints.append(order.blueprint(parts))
+        views = [space.taking(view, blueprints[-1]) for view in views]
+    return blueprints
+
+
+def _first_fit(
+    views: Sequence[model.Group],
+    request: allocator.Request,
+    avoid: Collection[str],
+) -> tuple[extents.Extent, ...]:
+    for view in views[:-1]:
+        with contextlib.suppress(errors.NoSpace):
+            return for_new(view, request, avoid)
+    return for_new(views[-1], request, avoid)
+
+
+def _in_old_places(
+    group: model.Group, orders: Sequence[Order], old: Sequence[model.Volume]
+) -> list[model.Blueprint]:
+    """Disks that fitted once may fit in no order that the rule tries."""
+    usable = {d.id for d in group.drives if not d.problem and group.configured}
+    # By name, so that the replicas of one mirror go to one new mirror.
+    left = sorted(
+        (volume for volume in old if usable.issuperset(volume.drives)),
+        key=lambda volume: volume.name,
+    )
+    blueprints = []
+    taken = set()
+    for order in orders:
+        spec = order.spec
+        for volume in left:
+            place = (order.mirror or spec.name, volume.drives)
+            if volume.size == spec.size and place not in taken:
+                taken.add(place)
+                left.remove(volume)
+                blueprints.append(order.blueprint(volume.parts))
+                break
+        else:
+            return []
+    return blueprints
 
 
 def for_new(
@@ -19,27 +125,57 @@ def for_new(
             f'Only a RAW group gives a whole drive, and {group.name} is '
             f'{group.policy}'
         )
-    pieces = allocator.place(group.capacity, request, avoid)
+    if group.pooled:
+        group = _clean_first(group)
+    drives = {drive.id: drive for drive in group.drives}
+
+    def part(piece: allocator.Piece) -> extents.Extent:
+        free = drives[piece.drive].free[piece.extent]
+        return dataclasses.replace(free, size=piece.size)
+
+    def cleanest(pieces: Sequence[allocator.Piece]) -> allocator.Piece:
+        return min(
+            random.sample(pieces, len(pieces)),
+            key=lambda piece: extents.total(
+                extents.subtract([part(piece)], drives[piece.drive].clean)
+            ),
+        )
+
+    pieces = allocator.place(group.capacity, request, avoid, cleanest)
     if not pieces:
         raise errors.NoSpace(_why_not(group, request, avoid))
-    free = {drive.id: drive.free for drive in group.drives}
-    return tuple(
-        dataclasses.replace(free[piece.drive][piece.extent], size=piece.size)
-        for piece in pieces
-    )
+    return tuple(map(part, pieces))
+
+
+def _clean_first(group: model.Group) -> model.Group:
+    """The rule picks a pool's drives, and leaves their extents to us."""
+    drives = [
+        dataclasses.replace(
+            d,
+            free=(
+                *extents.within(d.free, d.clean),
+                *extents.subtract(d.free, d.clean),
+            ),
+        )
+        for d in group.drives
+    ]
+    drives.sort(key=lambda drive: -extents.total(drive.clean))
+    return dataclasses.replace(group, drives=tuple(drives))
 
 
 def for_growth(
     group: model.Group, volume: model.Volume, more: int
 ) -> tuple[extents.Extent, ...]:
+    later = space.later(group)
     if group.pooled:
         others = {drive.id for drive in group.drives} - set(volume.drives)
         avoid = others if volume.single_drive else ()
-        return for_new(group, allocator.Request(more), avoid)
+        views = [space.now(group), later]
+        return _first_fit(views, allocator.Request(more), avoid)
     (part,) = volume.parts
     room = sum(
         free.size
-        for drive in group.drives
+        for drive in later.drives
         for free in drive.free
         if (free.drive, free.start) == (part.drive, part.end)
     )

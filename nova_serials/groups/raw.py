@@ -27,8 +27,9 @@ MIB = model.MIB
 _GPT_NAME_LENGTH = 36
 
 
-class RawBackend(backend.Backend):
+class RawBackend(backend.Resumable):
     pooled = False
+    drives_stand_alone = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -173,9 +174,9 @@ class RawBackend(backend.Backend):
         )
         drive.drop_stale_nodes()
         with drive.opened() as descriptor:
-            drive.write_clean(
-                descriptor, extents.subtract(drive.clean, [part])
-            )
+            if blueprint.state != model.ERASING:
+                clean = extents.subtract(drive.clean, [part])
+                drive.write_clean(descriptor, clean)
             marks.write(
                 descriptor,
                 marks.volume(entry.number),
@@ -208,7 +209,7 @@ class RawBackend(backend.Backend):
         drive, entry, _ = self._holding(volume)
         if drive.disk.holders:
             raise errors.Unavailable(
-                f'Drive {drive.disk.path} {drive.problem}; mend that first'
+                f'Drive {drive.disk.path} {drive.problem}; fix that first'
             )
         return drive.add_node(entry)
 
@@ -217,7 +218,7 @@ class RawBackend(backend.Backend):
         retired = dataclasses.replace(
             entry, type=rawdrive.TYPES[model.ERASING]
         )
-        with drive.opened() as descriptor:
+        with drive.opened(leaving=entry) as descriptor:
             drive.drop_node(entry.number, f'Volume {volume.name}')
             drive.write_table(descriptor, (*others, retired))
 
@@ -235,9 +236,16 @@ class RawBackend(backend.Backend):
                 )
             yield descriptor
 
+    def record_erased(
+        self, volume: model.Volume, parts: Sequence[extents.Extent]
+    ) -> None:
+        drive, _, _ = self._holding(volume)
+        with drive.opened() as descriptor:
+            drive.write_clean(descriptor, (*drive.clean, *parts))
+
     def remove(self, volume: model.Volume, erased: bool) -> None:
         drive, entry, others = self._holding(volume)
-        with drive.opened() as descriptor:
+        with drive.opened(leaving=entry) as descriptor:
             drive.drop_node(entry.number, f'Volume {volume.name}')
             drive.write_table(descriptor, others)
             if erased:

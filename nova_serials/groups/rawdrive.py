@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import contextlib
 import dataclasses
 import os
-import time
 from typing import Any
 
 from nova_serials.groups import errors
@@ -15,6 +14,7 @@ from nova_serials.groups import model
 from nova_serials.host import blockio
 from nova_serials.host import gpt
 from nova_serials.host import process
+from nova_serials.host import retry
 from nova_serials.host import sysfs
 from nova_serials.host import usage
 
@@ -26,7 +26,7 @@ TYPES = {
 }
 _STATES = {guid: state for state, guid in TYPES.items()}
 _MAX_CLEAN_RANGES = 160
-_NODE_ATTEMPTS = 5
+_NODE_ATTEMPTS = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,12 +82,15 @@ class RawDrive:
             clean=extents.subtract(self.clean, taken),
             slots=0 if exclusive else gpt.ENTRIES - len(taken),
             problem=self.problem,
+            start=0,
         )
 
     def volumes(self) -> Iterator[model.Volume]:
         for entry in self.table.entries:
             record = self.volume_records.get(entry.number)
             if record:
+                erasing = _STATES[entry.type] == model.ERASING
+                clean = self.clean if erasing else ()
                 yield model.Volume(
                     record['name'],
                     self.group,
@@ -99,23 +102,44 @@ class RawDrive:
                     exclusive=record['exclusive'],
                     single_drive=True,
                     id=entry.uuid,
+                    erased=extents.within([self.extent(entry)], clean),
                 )
 
     @contextlib.contextmanager
-    def opened(self, flags: int = os.O_RDWR) -> Iterator[int]:
+    def opened(
+        self, flags: int = os.O_RDWR, leaving: gpt.Entry | None = None
+    ) -> Iterator[int]:
         """Open the drive, once it is proved to be as the scan found it."""
         if flags != os.O_RDONLY and self.problem:
             raise errors.Unavailable(
-                f'Drive {self.disk.path} {self.problem}; mend that first'
+                f'Drive {self.disk.path} {self.problem}; fix that first'
             )
-        with blockio.opened(self.disk.path, flags) as descriptor:
+        with contextlib.ExitStack() as stack:
+            if flags != os.O_RDONLY:
+                self._keep_nodes(stack, leaving)
+            descriptor = stack.enter_context(
+                blockio.opened(self.disk.path, flags)
+            )
             if gpt.read(descriptor, self.disk) != self.table:
                 raise errors.Unavailable(
                     f'Something else has changed {self.disk.path}; try again'
                 )
             yield descriptor
-        if flags != os.O_RDONLY:
-            process.settle()
+
+    def _keep_nodes(
+        self, stack: contextlib.ExitStack, leaving: gpt.Entry | None
+    ) -> None:
+        """Keep a partition open until udev has seen that we wrote the drive.
+
+        If none is open, udev has the kernel read the table again, and every
+        volume's node is gone for a moment.
+        """
+        for entry in self.table.entries:
+            if entry != leaving and (device := _device(entry, self.nodes)):
+                with contextlib.suppress(OSError):
+                    stack.enter_context(blockio.opened(device))
+                    break
+        stack.callback(process.settle)
 
     def write_table(
         self, descriptor: int, entries: Iterable[gpt.Entry]
@@ -141,19 +165,25 @@ class RawDrive:
 
     def add_node(self, entry: gpt.Entry) -> str:
         """Give the kernel a partition just as the table has it."""
-        for attempt in range(_NODE_ATTEMPTS):
-            nodes = sysfs.partitions(self.disk.name)
-            device = _device(entry, nodes)
-            if device and os.path.exists(device):
+
+        def attempt() -> str:
+            device = self._node(entry)
+            if device is None:
+                self.drop_stale_nodes(entry)
+                self._announce(entry)
+                process.settle()
+            if device := device or self._node(entry):
                 return device
-            time.sleep(0.05 * attempt)
-            self.drop_stale_nodes(entry)
-            self._announce(entry)
-            process.settle()
-        raise process.HostError(
-            f'The kernel made no device for partition {entry.number} of '
-            f'{self.disk.path}; check partx, and that /dev is a devtmpfs'
-        )
+            raise process.HostError(
+                f'The kernel made no device for partition {entry.number} of '
+                f'{self.disk.path}; check partx, and that /dev is a devtmpfs'
+            )
+
+        return retry.call(attempt, process.HostError, attempts=_NODE_ATTEMPTS)
+
+    def _node(self, entry: gpt.Entry) -> str | None:
+        device = _device(entry, sysfs.partitions(self.disk.name))
+        return device if device and os.path.exists(device) else None
 
     def _announce(self, entry: gpt.Entry) -> None:
         node = sysfs.partitions(self.disk.name).get(entry.number)
@@ -179,15 +209,17 @@ class RawDrive:
 
     def drop_node(self, number: int, what: str) -> None:
         """Remove a partition from the kernel, which refuses an open one."""
-        node = sysfs.partitions(self.disk.name).get(number)
-        for attempt in range(_NODE_ATTEMPTS):
-            if node is None:
-                return
-            # udev and other scanners open a partition for a moment.
-            time.sleep(0.05 * attempt)
-            gpt.tell_kernel(self.disk, 'delete', number)
-            node = sysfs.partitions(self.disk.name).get(number)
-        if node is not None:
+
+        def attempt() -> None:
+            if number in sysfs.partitions(self.disk.name):
+                gpt.tell_kernel(self.disk, 'delete', number)
+            if number in sysfs.partitions(self.disk.name):
+                raise errors.Busy()
+
+        # udev and other scanners open a partition for a moment.
+        with contextlib.suppress(errors.Busy):
+            retry.call(attempt, errors.Busy, attempts=_NODE_ATTEMPTS)
+        if node := sysfs.partitions(self.disk.name).get(number):
             user = usage.user_of(node.path) or 'in use'
             raise errors.Busy(f'{what} is {user}; stop using it first')
 

@@ -55,7 +55,7 @@ def _nova() -> Finding:
             'nova',
             'failed',
             f'Nova {version} or the driver cannot be imported ({error!r}). '
-            'Mend the installation, or install a supported Nova.',
+            'Repair the installation, or install a supported Nova.',
         )
     return Finding('nova', 'ok', f'Nova {version} is installed.')
 
@@ -110,13 +110,13 @@ def _libvirt_bindings() -> Finding:
 
 
 def _configuration(config: cfg.ConfigOpts) -> Finding:
-    mend = f'Set "compute_driver = {DRIVER}" under [DEFAULT].'
+    fix = f'Set "compute_driver = {DRIVER}" under [DEFAULT].'
     if not (config.config_file or config.config_dir):
         return Finding(
             'configuration',
             'warning',
             'No nova.conf was found; name it with --config-file or '
-            f'--config-dir. {mend}',
+            f'--config-dir. {fix}',
         )
     try:
         driver = nova_options.compute_driver(config)
@@ -127,7 +127,7 @@ def _configuration(config: cfg.ConfigOpts) -> Finding:
         return Finding(
             'configuration',
             'failed',
-            f'compute_driver is {driver or "not set"}. {mend}',
+            f'compute_driver is {driver or "not set"}. {fix}',
         )
     return Finding(
         'configuration',

@@ -1,6 +1,7 @@
 """``doctor``'s checks of the disk groups. None of them changes anything."""
 
 from collections.abc import Iterator
+from collections.abc import Sequence
 import glob
 import os
 import shlex
@@ -14,8 +15,9 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.groups import model
 from nova_serials.host import nova_options
 from nova_serials.replicas import model as replicas
+from nova_serials.servers import admission
 from nova_serials.servers import orphans
-from nova_serials.servers import store as stores
+from nova_serials.volumes import api
 
 #: The check, its status, and the detail.
 Result = tuple[str, Literal['ok', 'warning', 'failed'], str]
@@ -27,8 +29,8 @@ _WATCH_UNIT = 'nova-serials-replica-watch.service'
 
 def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
     try:
-        store = stores.Store(config)
-        wanted = list(filter(store.groups.applies, store.groups.file.groups))
+        volumes = api.Volumes(config)
+        wanted = volumes.groups.settings(strict=True).groups
         yield _names(wanted)
         yield from _nova_settings(config)
         yield _links(config.grouped_disks.links_path)
@@ -37,14 +39,16 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         if os.geteuid() != 0:
             yield 'drives', 'warning', 'Run doctor as root to check them.'
             return
-        yield from map(_group, store.groups.scan())
-        yield from _mirrors(store)
-        yield _orphans(store, nova_options.instances_path(config))
+        snapshot = volumes.snapshot()
+        yield from map(_group, snapshot.groups)
+        yield from _mirrors(snapshot.mirrors)
+        instances_path = nova_options.instances_path(config)
+        yield _orphans(orphans.find(volumes, snapshot, instances_path))
     except (exceptions.Error, cfg.Error) as error:
         yield 'disk groups', 'failed', str(error)
 
 
-def _names(groups: list[model.GroupSpec]) -> Result:
+def _names(groups: Sequence[model.GroupSpec]) -> Result:
     for names in flavor_specs.collisions(group.name for group in groups):
         return (
             'groups file',
@@ -62,7 +66,7 @@ def _names(groups: list[model.GroupSpec]) -> Result:
 
 def _nova_settings(config: cfg.ConfigOpts) -> Iterator[Result]:
     if nova_options.encrypts(config):
-        yield 'encryption', 'failed', f'{stores.EncryptionWanted()}.'
+        yield 'encryption', 'failed', f'{admission.EncryptionWanted()}.'
     refused = {'rbd': 'live migration', 'lvm': 'cold migration and resize'}
     images_type = nova_options.images_type(config)
     if images_type in refused:
@@ -144,8 +148,7 @@ def _group(group: model.Group) -> Result:
     )
 
 
-def _mirrors(store: stores.Store) -> Iterator[Result]:
-    mirrors = store.mirrors.sets()
+def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
     if not mirrors:
         return
     # One that is stopped is offline until its server starts.
@@ -174,8 +177,7 @@ def _is_healthy(mirror: replicas.ReplicaSet) -> bool:
     )
 
 
-def _orphans(store: stores.Store, instances_path: str) -> Result:
-    strays = orphans.find(store, instances_path)
+def _orphans(strays: Iterator[orphans.Stray]) -> Result:
     if count := sum(stray.state == orphans.ORPHAN for stray in strays):
         return (
             'orphans',

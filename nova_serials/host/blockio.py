@@ -3,17 +3,23 @@
 from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
+import ctypes
+import errno
 import fcntl
 import json
 import os
 import struct
-import time
+import threading
+
+import psutil
 
 from nova_serials.host import process
+from nova_serials.host import threads
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _BLKZEROOUT = 0x127F
-# The ioctl cannot be interrupted, so it gets a little at a time.
-_ZERO_STEP = 256 << 20
+# FALLOC_FL_PUNCH_HOLE and FALLOC_FL_KEEP_SIZE.
+_PUNCH_HOLE = 0x3
 
 
 @contextlib.contextmanager
@@ -27,10 +33,6 @@ def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
         os.close(descriptor)
 
 
-def size_of(descriptor: int) -> int:
-    return os.lseek(descriptor, 0, os.SEEK_END)
-
-
 def write(descriptor: int, offset: int, data: bytes) -> None:
     """Write, and wait until the bytes would survive a power cut."""
     if os.pwrite(descriptor, data, offset) != len(data):
@@ -38,14 +40,37 @@ def write(descriptor: int, offset: int, data: bytes) -> None:
     os.fsync(descriptor)
 
 
-def zero(descriptor: int, start: int, size: int) -> None:
-    """Make a range read as zeros, which a discard would not promise."""
-    end = start + size
-    for offset in range(start, end, _ZERO_STEP):
-        step = struct.pack('QQ', offset, min(_ZERO_STEP, end - offset))
-        fcntl.ioctl(descriptor, _BLKZEROOUT, step)
-        time.sleep(0)  # Let green threads run.
-    os.fsync(descriptor)
+def zero(descriptor: int, start: int, size: int, idle: bool = False) -> None:
+    """Make a range read as zeros, for good. This cannot be interrupted.
+
+    With ``idle``, the drive's other users go first.
+    """
+    threads.offload(_zero, descriptor, start, size, idle)
+
+
+def _zero(descriptor: int, start: int, size: int, idle: bool) -> None:
+    with _idle_priority() if idle else contextlib.nullcontext():
+        # The kernel unmaps only if the drive promises zeros. A discard would
+        # not promise them.
+        span = (ctypes.c_int64(start), ctypes.c_int64(size))
+        if _LIBC.fallocate64(descriptor, _PUNCH_HOLE, *span):
+            if (code := ctypes.get_errno()) != errno.EOPNOTSUPP:
+                raise OSError(code, os.strerror(code))
+            request = struct.pack('QQ', start, size)
+            fcntl.ioctl(descriptor, _BLKZEROOUT, request)
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def _idle_priority() -> Iterator[None]:
+    thread = psutil.Process(threading.get_native_id())
+    kind, level = thread.ionice()
+    thread.ionice(psutil.IOPRIO_CLASS_IDLE)
+    try:
+        yield
+    finally:
+        # Other work will run in this thread.
+        thread.ionice(kind, level if kind != psutil.IOPRIO_CLASS_NONE else 0)
 
 
 def signatures(

@@ -11,28 +11,69 @@ import fcntl
 import hashlib
 import os
 import struct
-import time
 
 from nova_serials.host import process
+from nova_serials.host import retry
 
-_SHORTEST_NAP = 0.005
-_LONGEST_NAP = 0.25
+_FLOCK = struct.Struct('hhqqi4x')
 
 
 class Timeout(process.HostError):
-    """Somebody else has the lock."""
+    """Somebody else has kept the lock for too long."""
 
 
-def _try(descriptor: int, name: str, shared: bool) -> bool:
-    digest = hashlib.sha256(name.encode()).digest()
-    kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
-    byte = int.from_bytes(digest[:7], 'big')
-    request = struct.pack('hhqqi4x', kind, os.SEEK_SET, byte, 1, 0)
+class LockFile:
+    """One owner of ranges of the file. No call waits."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def take(self, span: range, shared: bool = False) -> bool:
+        kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
+        try:
+            self._ask(fcntl.F_OFD_SETLK, kind, span)
+        except BlockingIOError:
+            return False
+        return True
+
+    def drop(self, span: range) -> None:
+        self._ask(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, span)
+
+    def rival(self, span: range) -> int | None:
+        """Return where one of the others' locks in this range begins."""
+        kind, _, start, _, _ = _FLOCK.unpack(
+            self._ask(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, span)
+        )
+        return None if kind == fcntl.F_UNLCK else max(int(start), span.start)
+
+    def _ask(self, command: int, kind: int, span: range) -> bytes:
+        request = _FLOCK.pack(kind, os.SEEK_SET, span.start, len(span), 0)
+        return fcntl.fcntl(self.descriptor, command, request)
+
+
+def byte_of(name: str, base: int = 0) -> range:
+    """Return a name's byte, which is less than 2 ** 56 past the base."""
+    digest = hashlib.sha256(name.encode(errors='replace')).digest()
+    start = base + int.from_bytes(digest[:7], 'big')
+    return range(start, start + 1)
+
+
+@contextlib.contextmanager
+def opened(directory: str) -> Iterator[LockFile]:
+    os.makedirs(directory, mode=0o700, exist_ok=True)
+    path = os.path.join(directory, 'locks')
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
-    except BlockingIOError:
-        return False
-    return True
+        yield LockFile(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def timed_out(directory: str, name: str, seconds: float | None) -> Timeout:
+    return Timeout(
+        f'Another process has held the lock "{name}" in {directory} for '
+        f'{seconds or 0:g} seconds; look for a hung drive'
+    )
 
 
 @contextlib.contextmanager
@@ -43,22 +84,15 @@ def named(
     shared: bool = False,
     timeout: float | None = None,
 ) -> Iterator[None]:
-    """Hold the lock of a name, or raise ``Timeout`` after ``timeout``."""
-    os.makedirs(directory, mode=0o700, exist_ok=True)
-    path = os.path.join(directory, 'locks')
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        start = time.monotonic()
+    """Hold the lock of a name, or raise ``Timeout``."""
+    with opened(directory) as file:
         # A blocking call would stop every green thread, the holder included.
-        while not _try(descriptor, name, shared):
-            waited = time.monotonic() - start
-            if timeout is not None and waited >= timeout:
-                raise Timeout(
-                    f'Another process has held the lock "{name}" in {path} '
-                    f'for {timeout:g} seconds; look for a hung drive'
-                )
-            time.sleep(min(_SHORTEST_NAP + waited / 10, _LONGEST_NAP))
-        with process.inheriting(descriptor):
+        if not retry.until(lambda: file.take(byte_of(name), shared), timeout):
+            raise timed_out(directory, name, timeout)
+        with process.inheriting(file.descriptor):
             yield
-    finally:
-        os.close(descriptor)
+
+
+def is_held(directory: str, name: str) -> bool:
+    with opened(directory) as file:
+        return file.rival(byte_of(name)) is not None

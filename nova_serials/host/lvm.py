@@ -13,7 +13,7 @@ from nova_serials.host import process
 _CONFIG = 'devices{issue_discards=0 scan_lvs=0} report{compact_output=0}'
 _REPORTS = {
     'vg': 'vg_name,vg_uuid,vg_tags,vg_seqno,vg_extent_size,vg_attr',
-    'pv': 'pv_uuid,pv_name,pv_pe_count,pv_missing,pv_in_use,pv_allocatable',
+    'pv': 'pv_uuid,pv_name,pv_pe_count,pv_in_use,pv_allocatable,pe_start',
     'lv': 'lv_uuid,lv_name,lv_tags,lv_size,lv_layout,lv_role',
     'pvseg': 'pv_uuid,lv_uuid,pvseg_start,pvseg_size',
     'seg': 'lv_uuid,seg_start_pe,seg_pe_ranges',
@@ -38,6 +38,8 @@ class PhysicalVolume:
     extent_count: int
     in_use: bool
     allocatable: bool
+    #: The byte at which its first extent begins.
+    start: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +147,7 @@ def _physical_volume(row: _Row) -> PhysicalVolume:
         int(row['pv_pe_count']),
         row['pv_in_use'] != '0',
         row['pv_allocatable'] == '1',
+        int(row['pe_start']),
     )
 
 

@@ -5,11 +5,12 @@ import contextlib
 import dataclasses
 import errno
 import os
+import pathlib
 import struct
 import tempfile
-import time
 
 from nova_serials.host import process
+from nova_serials.host import retry
 from nova_serials.host import sysfs
 
 STATUS = '/proc/mdstat'
@@ -18,7 +19,7 @@ SUPERBLOCK_SIZE = 4096
 
 _PREFIX = 'md_'
 _SECTOR = 512
-_BUSY_SECONDS = 30
+_BUSY_ATTEMPTS = 1500
 _RUNNING = ('clean', 'active', 'active-idle', 'write-pending', 'broken')
 _READ_ONLY = ('readonly', 'read-auto')
 # In place of the host's mdadm.conf. An array then has a name, not a number
@@ -109,21 +110,20 @@ def _number(array: str, attribute: str) -> int:
 
 
 def _set(array: str, attribute: str, value: object) -> None:
-    deadline = time.monotonic() + _BUSY_SECONDS
-    path = f'{sysfs.BLOCK}/{array}/md/{attribute}'
-    while True:
-        try:
-            with open(path, 'wb', buffering=0) as file:
-                file.write(str(value).encode())
-            return
-        except OSError as error:
-            # md's own thread needs a moment after each change.
-            if error.errno != errno.EBUSY or time.monotonic() > deadline:
-                raise process.HostError(
-                    f'Cannot write {value} to {path}: {error.strerror}; see '
-                    'the kernel log'
-                ) from error
-        time.sleep(0.02)
+    path = pathlib.Path(sysfs.BLOCK, array, 'md', attribute)
+    try:
+        # md's own thread needs a moment after each change.
+        retry.call(
+            lambda: path.write_bytes(str(value).encode()),
+            when=lambda error: getattr(error, 'errno', 0) == errno.EBUSY,
+            attempts=_BUSY_ATTEMPTS,
+            longest_pause=0.01,
+        )
+    except OSError as error:
+        raise process.HostError(
+            f'Cannot write {value} to {path}: {error.strerror}; see the '
+            'kernel log'
+        ) from error
 
 
 def read(name: str) -> Array | None:

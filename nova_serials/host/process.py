@@ -37,13 +37,18 @@ def inheriting(descriptor: int) -> Iterator[None]:
         _thread.descriptors = before
 
 
-def run(argv: Sequence[str], stdin: str | None = None) -> str:
-    """Run a tool, which can never wait at a prompt, and return its output."""
-    LOG.debug('Running %s', shlex.join(argv))
-    inherited = _inherited()
-    # LVM closes all but the standard descriptors, so the innermost lock, an
-    # empty file, also stands in for /dev/null.
-    no_input = inherited[-1] if inherited else subprocess.DEVNULL
+@contextlib.contextmanager
+def as_host_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HostError(
+            f'Cannot use {error.filename or "a drive"}: '
+            f'{error.strerror or error}; check it, and the kernel log'
+        ) from error
+
+
+def _environment() -> dict[str, str]:
     environment = {
         **os.environ,
         'PATH': f'{os.environ.get("PATH") or _SYSTEM_PATH}:{_SYSTEM_PATH}',
@@ -53,6 +58,28 @@ def run(argv: Sequence[str], stdin: str | None = None) -> str:
     if not os.path.exists(_UDEV_SOCKET):
         # mdadm would wait for links that nothing makes.
         environment['MDADM_NO_UDEV'] = '1'
+    return environment
+
+
+def start(argv: Sequence[str], descriptor: int) -> 'subprocess.Popen[bytes]':
+    """Start a tool that gets this descriptor, and none of the others."""
+    return subprocess.Popen(
+        argv,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=_environment(),
+        pass_fds=[descriptor],
+    )
+
+
+def run(argv: Sequence[str], stdin: str | None = None) -> str:
+    """Run a tool, which can never wait at a prompt, and return its output."""
+    LOG.debug('Running %s', shlex.join(argv))
+    inherited = _inherited()
+    # LVM closes all but the standard descriptors, so the innermost lock, an
+    # empty file, also stands in for /dev/null.
+    no_input = inherited[-1] if inherited else subprocess.DEVNULL
     try:
         result = subprocess.run(
             argv,
@@ -61,7 +88,7 @@ def run(argv: Sequence[str], stdin: str | None = None) -> str:
             capture_output=True,
             encoding='utf-8',
             errors='replace',
-            env=environment,
+            env=_environment(),
             pass_fds=inherited,
         )
     except FileNotFoundError:

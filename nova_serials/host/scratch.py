@@ -15,13 +15,14 @@ import shutil
 import subprocess
 import tempfile
 import threading
-import time
 from typing import IO
 
 from nova_serials import exceptions
 from nova_serials.host import process
+from nova_serials.host import retry
 
 POLL_SECONDS = 0.1
+_START_SECONDS = 60
 # QEMU has less than this in flight, so a file whose write was refused is
 # always within this of its limit.
 _MARGIN = 64 << 20
@@ -126,8 +127,7 @@ class Scratch:
         return status is None
 
     def wait(self, writer: Writer) -> None:
-        while self.check(writer):
-            time.sleep(POLL_SECONDS)
+        retry.until(lambda: not self.check(writer), None, POLL_SECONDS)
 
     def _share(self, path: str, writers: int) -> int:
         free = shutil.disk_usage(os.path.dirname(path)).free
@@ -144,12 +144,14 @@ def _size(path: str) -> int:
 def _wait_for_first_limit(writer: Writer) -> None:
     """The child sets it, and would undo a lower one that came earlier."""
     child = writer.child
+
+    def is_set() -> bool:
+        limit, _ = resource.prlimit(child.pid, resource.RLIMIT_FSIZE)
+        return limit == writer.limit or child.poll() is not None
+
     with contextlib.suppress(ProcessLookupError):
-        while writer.limit and child.poll() is None:
-            limit, _ = resource.prlimit(child.pid, resource.RLIMIT_FSIZE)
-            if limit == writer.limit:
-                return
-            time.sleep(POLL_SECONDS / 10)
+        if writer.limit and not retry.until(is_set, _START_SECONDS, 0.01):
+            child.kill()
 
 
 def _allot(writer: Writer, size: int, share: int) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable
+from collections.abc import Collection
 from collections.abc import Sequence
 import dataclasses
 import os
@@ -161,6 +162,15 @@ def name_of(number: int) -> str:
     """Return the kernel's name for a device number."""
     link = f'/sys/dev/block/{os.major(number)}:{os.minor(number)}'
     return os.path.basename(os.path.realpath(link))
+
+
+def lies_on(name: str, paths: Collection[str]) -> bool:
+    """Tell whether a device is one of these disks, or is built on one."""
+    base = os.path.realpath(f'/sys/class/block/{name}')
+    own = (node(os.path.basename(p)) for p in (base, os.path.dirname(base)))
+    return any(path in paths for path in own) or any(
+        lies_on(slave, paths) for slave in entries(base, 'slaves')
+    )
 
 
 def is_live(path: str, size: int) -> bool:

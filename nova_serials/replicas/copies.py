@@ -8,22 +8,20 @@ The host's copy remembers a set whose drives are missing, and a replica that
 was given up while its drive was out.
 """
 
-import contextlib
 import dataclasses
 import errno
 import mmap
 import os
 import struct
-import zlib
 
 from nova_serials.groups import errors
+from nova_serials.groups import frames
 from nova_serials.host import blockio
+from nova_serials.host import files
 from nova_serials.host import mdadm
 from nova_serials.replicas import model
 
 _MAGIC = b'nova-replica'
-_FORMAT = 1
-_FRAME = struct.Struct('<12sIII')
 _VERSION = struct.Struct('<QQ')
 _BLOCK = 4096
 _LABEL = 512 << 10
@@ -65,27 +63,12 @@ class Header:
     spare_slot: int
 
 
-def _frame(body: bytes) -> bytes:
-    return _FRAME.pack(_MAGIC, _FORMAT, len(body), zlib.crc32(body)) + body
-
-
 def _unframe(data: bytes) -> bytes | None:
-    if len(data) < _FRAME.size:
-        return None
-    magic, version, length, crc = _FRAME.unpack_from(data)
-    body = data[_FRAME.size : _FRAME.size + length]
-    if magic != _MAGIC or zlib.crc32(body) != crc:
-        return None
-    if version > _FORMAT:
-        raise errors.Unavailable(
-            f"A replica set's record is in format {version}; upgrade "
-            'nova-serials'
-        )
-    return body
+    return frames.unpack(_MAGIC, data, "A replica set's record is")
 
 
 def _pack(copy: Copy) -> bytes:
-    return _frame(_VERSION.pack(*copy.version) + copy.data)
+    return frames.pack(_MAGIC, _VERSION.pack(*copy.version) + copy.data)
 
 
 def _unpack(data: bytes) -> Copy | None:
@@ -128,17 +111,19 @@ def _read_slot(descriptor: int, offset: int) -> Copy | None:
         raise
 
 
-def read_header(device: str) -> Header | None:
-    """Return a replica's header, or None if it has none or cannot be read."""
+def read_header(device: str, start: int = 0) -> Header | None:
+    """Return the header at this byte, unless it is absent or unreadable."""
     try:
         with blockio.opened(device, os.O_RDONLY | os.O_DIRECT) as descriptor:
             block = _read(
-                descriptor, mdadm.SUPERBLOCK_OFFSET, mdadm.SUPERBLOCK_SIZE
+                descriptor,
+                start + mdadm.SUPERBLOCK_OFFSET,
+                mdadm.SUPERBLOCK_SIZE,
             )
-            label = _unframe(_read(descriptor, _LABEL, _BLOCK))
+            label = _unframe(_read(descriptor, start + _LABEL, _BLOCK))
             if not label:
                 return None
-            first, second = (_read_slot(descriptor, s) for s in _SLOTS)
+            first, second = (_read_slot(descriptor, start + s) for s in _SLOTS)
     except OSError as error:
         if is_dead(error):
             return None
@@ -155,7 +140,7 @@ def read_header(device: str) -> Header | None:
 
 
 def write_label(device: str, uid: str, volume: str) -> None:
-    _write(device, _LABEL, _frame(f'{uid} {volume}'.encode()))
+    _write(device, _LABEL, frames.pack(_MAGIC, f'{uid} {volume}'.encode()))
 
 
 def write_copy(device: str, header: Header, copy: Copy) -> None:
@@ -170,7 +155,7 @@ def wipe_superblock(device: str) -> None:
     _write(device, mdadm.SUPERBLOCK_OFFSET, bytes(mdadm.SUPERBLOCK_SIZE))
 
 
-def retire(device: str) -> None:
+def try_wipe_superblock(device: str) -> None:
     """Wipe the superblock, unless the drive is too dead to take that."""
     try:
         wipe_superblock(device)
@@ -188,10 +173,13 @@ class HostCopies:
 
     def names(self) -> set[str]:
         try:
-            files = os.listdir(self._directory)
+            found = os.listdir(self._directory)
         except FileNotFoundError:
             return set()
-        return {f.removesuffix(_SUFFIX) for f in files if f.endswith(_SUFFIX)}
+        return {f.removesuffix(_SUFFIX) for f in found if f.endswith(_SUFFIX)}
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self._path(name))
 
     def read(self, name: str) -> Copy | None:
         try:
@@ -202,20 +190,7 @@ class HostCopies:
 
     def write(self, name: str, copy: Copy) -> None:
         os.makedirs(self._directory, mode=0o700, exist_ok=True)
-        temporary = f'{self._path(name)}.new'
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-        with open(os.open(temporary, flags, 0o600), 'wb') as file:
-            file.write(_pack(copy))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, self._path(name))
-        self._sync()
+        files.replace(self._path(name), _pack(copy), 0o600)
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._path(name))
-            self._sync()
-
-    def _sync(self) -> None:
-        with blockio.opened(self._directory) as descriptor:
-            os.fsync(descriptor)
+        files.remove(self._path(name))

@@ -1,14 +1,17 @@
 """Finding a set's volumes in the disk groups, and describing the set."""
 
 from collections.abc import Collection
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Sequence
 import dataclasses
 import logging
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import lookup
 from nova_serials.groups import model as groups_model
 from nova_serials.groups import survey
-from nova_serials.groups import volumes
 from nova_serials.host import mdadm
 from nova_serials.host import process
 from nova_serials.host import sysfs
@@ -21,39 +24,54 @@ LOG = logging.getLogger(__name__)
 
 
 class Inventory:
-    """The groups as they were when last scanned."""
+    """The sets of this host, as one operation sees them."""
 
-    def __init__(self, settings: records.SetSettings) -> None:
+    def __init__(
+        self,
+        settings: records.SetSettings,
+        known: Sequence[groups_model.Group] = (),
+    ) -> None:
         self.settings = settings
-        self._groups: tuple[groups_model.Group, ...] | None = None
+        self.survey = survey.Survey(settings.groups, known)
+        self._on_host = copies.HostCopies(settings.state_path)
 
-    def outdate(self) -> None:
-        self._groups = None
+    def look_again(self, name: str) -> None:
+        """Forget what was read before the set's lock was ours."""
+        on_host = self._on_host.read(name)
+        record = on_host.record() if on_host else None
+        if record and mdadm.read(record.array):
+            known = (v.name for g in self.survey.found for v in g.volumes)
+            near = {v for v in known if model.owner_of(v) == name}
+            near.update(model.volume_name(name, i) for i in record.states)
+            with self.survey.locked(*near, shared=True):
+                return
+        # A set may be started only from all the replicas that there are.
+        self.survey.outdate()
 
-    @property
-    def groups(self) -> tuple[groups_model.Group, ...]:
-        if self._groups is None:
-            self._groups = survey.scan(self.settings.groups)
-        return self._groups
-
-    def group(self, name: str) -> groups_model.Group:
-        return survey.select(self.groups, name)
-
-    def all_volumes(self) -> list[groups_model.Volume]:
-        return [volume for group in self.groups for volume in group.volumes]
+    def _replicas(self) -> Iterator[tuple[str, groups_model.Volume]]:
+        gone = (groups_model.FOREIGN, groups_model.ERASING)
+        for group in self.survey.groups:
+            for volume in group.volumes:
+                owner = model.owner_of(volume.name)
+                if owner and volume.state not in gone:
+                    yield owner, volume
 
     def names(self) -> list[str]:
-        owners = (model.owner_of(v.name) for v in self.all_volumes())
-        on_host = copies.HostCopies(self.settings.state_path).names()
-        return sorted(on_host.union(filter(None, owners)))
+        owners = (owner for owner, _ in self._replicas())
+        return sorted(self._on_host.names().union(owners))
+
+    def has_record(self, name: str) -> bool:
+        return self._on_host.has(name)
+
+    def is_mirror(self, name: str) -> bool:
+        return self.has_record(name) or bool(self.volumes(name))
 
     def volumes(self, name: str) -> dict[str, groups_model.Volume]:
         """Return the volumes of a set's replicas, by the replicas' ids."""
         return {
             model.id_of(volume.name): volume
-            for volume in self.all_volumes()
-            if model.owner_of(volume.name) == name
-            and volume.state != groups_model.FOREIGN
+            for owner, volume in self._replicas()
+            if owner == name
         }
 
     def removed(self, record: model.ReplicaSet) -> set[str]:
@@ -66,33 +84,39 @@ class Inventory:
             for replica_id, volume in self.volumes(record.name).items()
             if replica_id not in record.states
         }
-        headers = records.read_headers(self._activate(unknown).values())
+        headers = self._peek(unknown.values())
         return unknown.keys() - {
             model.id_of(header.volume)
             for header in headers.values()
             if header.uid != record.uid
         }
 
+    def _peek(self, found: Iterable[groups_model.Volume]) -> records.Headers:
+        """Read headers by their volumes' names, and activate nothing."""
+        drives = {d.id: d for g in self.survey.groups for d in g.drives}
+        headers = {}
+        for volume in found:
+            drive, start = drives[volume.drives[0]], volume.parts[0].start
+            if volume.device:
+                header = copies.read_header(volume.device)
+            elif drive.disk and drive.start is not None:
+                header = copies.read_header(drive.disk, drive.start + start)
+            else:
+                header = None
+            if header:
+                headers[volume.name] = header
+        return headers
+
     def devices(self, name: str) -> dict[str, str]:
         """Activate the replicas that are present, and return their paths."""
-        return self._activate(self.volumes(name))
-
-    def _activate(
-        self, replicas: dict[str, groups_model.Volume]
-    ) -> dict[str, str]:
         devices = {}
-        for replica_id, volume in replicas.items():
-            if volume.state != groups_model.READY:
-                continue
-            if not volume.device:
-                self.outdate()
+        for replica_id, volume in self.volumes(name).items():
+            if volume.state == groups_model.READY and not volume.device:
                 try:
-                    volume = volumes.activate(
-                        self.settings.groups, volume.name
-                    )
+                    (volume,) = lookup.activate(self.survey, [volume.name])
                 except (exceptions.Error, OSError) as error:
                     LOG.warning('Cannot activate %s: %s', volume.name, error)
-            if volume.device:
+            if volume.state == groups_model.READY and volume.device:
                 devices[replica_id] = volume.device
         return devices
 
@@ -101,23 +125,47 @@ class Inventory:
         for device in self.devices(name).values():
             mapped = mdadm.kernel_name(device)
             if mdadm.has_lost_a_drive(mapped):
-                self.outdate()
+                self.survey.outdate()
                 process.run(['dmsetup', 'remove', sysfs.node(mapped)])
 
     def headers(self, name: str) -> records.Headers:
         return records.read_headers(self.devices(name).values())
 
-    def find(self, name: str) -> records.StoredSet | None:
-        on_host = copies.HostCopies(self.settings.state_path).read(name)
+    def _stored(self, name: str) -> records.StoredSet | None:
+        on_host = self._on_host.read(name)
         record = on_host.record() if on_host else None
         # A running set's members are enough, and a failed drive may hang.
         if record is None or not mdadm.read(record.array):
-            record = records.newest(on_host, self.headers(name))
-        if record is None:
+            headers = self._peek(self.volumes(name).values())
+            record = records.newest(on_host, headers)
+        return records.StoredSet(self.settings, record) if record else None
+
+    def observe(self, name: str) -> model.ReplicaSet | None:
+        """Describe a set as it is now, and change nothing."""
+        stored = self._stored(name)
+        if stored is None:
             return None
-        found = records.StoredSet(self.settings, record)
-        found.refresh()
-        return found
+        stored.observe(self.survey.silent)
+        return self.describe(stored)
+
+    def observe_all(self) -> tuple[model.ReplicaSet, ...]:
+        found = []
+        for name in self.names():
+            try:
+                found.append(self.observe(name))
+            except (exceptions.Error, OSError) as error:
+                LOG.warning('Cannot read the replica set %s: %s', name, error)
+        return tuple(filter(None, found))
+
+    def find(self, name: str) -> records.StoredSet | None:
+        """Return a set, whose record is brought up to date."""
+        if not self.has_record(name):
+            # Some policies let a header be read only from an active volume.
+            self.devices(name)
+        stored = self._stored(name)
+        if stored:
+            stored.refresh()
+        return stored
 
     def get(self, name: str) -> records.StoredSet:
         found = self.find(name)
@@ -125,15 +173,14 @@ class Inventory:
             raise not_found(name)
         return found
 
-    def delete(self, name: str, replica_ids: Collection[str]) -> None:
-        """Erase and free the volumes of those replicas that are present."""
+    def retire(self, name: str, replica_ids: Collection[str]) -> None:
+        """Retire the volumes of those replicas that are present."""
         found = self.volumes(name)
         devices = self.devices(name)
         for replica_id in sorted(found.keys() & set(replica_ids)):
-            self.outdate()
             if replica_id in devices:
                 _take_from_md(devices[replica_id])
-            volumes.delete(self.settings.groups, found[replica_id].name, None)
+            lookup.retire(self.survey, found[replica_id].name)
 
     def describe(self, stored: records.StoredSet) -> model.ReplicaSet:
         """Return the record, with all that is not stored."""
@@ -170,7 +217,7 @@ def _take_from_md(device: str) -> None:
     """Keep udev from assembling a replica again while it is being erased."""
     stop_strays([device])
     if not mdadm.holding(device):
-        copies.retire(device)
+        copies.try_wipe_superblock(device)
         stop_strays([device])
 
 

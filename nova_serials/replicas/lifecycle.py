@@ -1,4 +1,4 @@
-"""Creating, finding, starting, extending and deleting sets. Needs root."""
+"""Creating, finding, starting, extending and retiring sets. Needs root."""
 
 from collections.abc import Iterator
 import contextlib
@@ -10,6 +10,7 @@ import uuid
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
+from nova_serials.groups import spec as specs
 from nova_serials.host import locks
 from nova_serials.replicas import inventory
 from nova_serials.replicas import model
@@ -20,34 +21,27 @@ from nova_serials.replicas import records
 LOG = logging.getLogger(__name__)
 
 
-@contextlib.contextmanager
-def _changing(
-    settings: records.SetSettings, name: str, timeout: float | None = None
-) -> Iterator[inventory.Inventory]:
-    with locks.named(
-        settings.groups.lock_path, f'replica set {name}', timeout=timeout
-    ):
-        yield inventory.Inventory(settings)
-
-
-def _find(host: inventory.Inventory, name: str) -> records.StoredSet | None:
-    """Return a set, unless a killed run had begun to delete it."""
-    stored = host.find(name)
-    if stored and stored.record.status.phase == model.DELETING:
-        host.delete(name, stored.record.states)
-        stored.forget()
-        return None
-    return stored
+def _locked(
+    host: inventory.Inventory, name: str, timeout: float | None = None
+) -> contextlib.AbstractContextManager[None]:
+    specs.check_name(name)
+    return locks.named(
+        host.settings.groups.lock_path, f'replica set {name}', timeout=timeout
+    )
 
 
 @contextlib.contextmanager
 def opened(
-    settings: records.SetSettings, name: str, timeout: float | None = None
+    host: inventory.Inventory, name: str, timeout: float | None = None
 ) -> Iterator[reconciler.Reconciler]:
     """Lock a set against other changes."""
-    with _changing(settings, name, timeout) as host:
-        stored = _find(host, name)
-        if stored is None:
+    with _locked(host, name, timeout):
+        host.look_again(name)
+        stored = host.get(name)
+        if stored.record.status.phase == model.DELETING:
+            # A killed run had begun to delete it.
+            host.retire(name, stored.record.states)
+            stored.forget()
             raise inventory.not_found(name)
         yield reconciler.Reconciler(host, stored)
 
@@ -64,34 +58,23 @@ def roll_forward(work: reconciler.Reconciler) -> None:
         )
 
 
-def get(settings: records.SetSettings, name: str) -> model.ReplicaSet:
+def advance(host: inventory.Inventory, name: str) -> model.ReplicaSet:
+    """Finish what can be finished now, and describe the set."""
     # Whoever holds the lock is rolling it forward already.
     with (
         contextlib.suppress(locks.Timeout),
-        opened(settings, name, timeout=0) as work,
+        opened(host, name, timeout=0) as work,
     ):
         if work.record.status.phase != model.INIT:
             roll_forward(work)
-        return work.host.describe(work.stored)
-    host = inventory.Inventory(settings)
+        return work.describe()
     return host.describe(host.get(name))
 
 
-def sets(settings: records.SetSettings) -> tuple[model.ReplicaSet, ...]:
-    host = inventory.Inventory(settings)
-    found = []
-    for name in host.names():
-        try:
-            found.append(host.find(name))
-        except (exceptions.Error, OSError) as error:
-            LOG.warning('Cannot read the replica set %s: %s', name, error)
-    return tuple(host.describe(stored) for stored in found if stored)
-
-
 def activate(
-    settings: records.SetSettings, name: str, force: bool
+    host: inventory.Inventory, name: str, force: bool = False
 ) -> model.ReplicaSet:
-    with opened(settings, name) as work:
+    with opened(host, name) as work:
         work.start(force)
         roll_forward(work)
         if force:
@@ -99,77 +82,74 @@ def activate(
         elif work.record.status.waived and not reconciler.user_of(work.record):
             # The waiver was for the last user, and this call is for the next.
             work.stored.refresh(lambda r: r.with_status(waived=False))
-        return work.host.describe(work.stored)
+        return work.describe()
 
 
 def _waive(record: model.ReplicaSet) -> model.ReplicaSet:
     return record.with_status(waived=record.status.phase == model.DEGRADED)
 
 
-def resume(settings: records.SetSettings, name: str) -> None:
-    stored = inventory.Inventory(settings).get(name)
+def resume(host: inventory.Inventory, name: str) -> None:
+    """Let writes go on until the quorum is back, if it is lost."""
+    stored = host.get(name)
     if stored.array:
         stored.refresh(_waive)
 
 
-def in_use(settings: records.SetSettings, name: str) -> str | None:
-    return reconciler.user_of(inventory.Inventory(settings).get(name).record)
+def in_use(host: inventory.Inventory, name: str) -> str | None:
+    return reconciler.user_of(host.get(name).record)
 
 
-def create(
-    settings: records.SetSettings,
-    name: str,
-    group: str,
-    size: int,
-    replicas: int,
-    exclusive: bool,
-) -> model.ReplicaSet:
-    reconciler.require_md()
-    with _changing(settings, name) as host:
-        stored = _find(host, name)
-        wanted = _blank(
-            name, host.group(group).name, size, replicas, exclusive
+@contextlib.contextmanager
+def blank(
+    host: inventory.Inventory, spec: specs.VolumeSpec
+) -> Iterator[reconciler.Reconciler]:
+    """Yield a new set, of which nothing is stored yet."""
+    if len(spec.name) > model.MAX_NAME_LENGTH or model.owner_of(spec.name):
+        raise errors.InvalidRequest(
+            f'The name of a mirrored volume has up to {model.MAX_NAME_LENGTH} '
+            "characters, and is no replica's; choose another"
         )
-        if stored:
-            _check_same(stored.record, wanted)
-        else:
-            _check_free(host, wanted)
-            stored = records.StoredSet(settings, wanted)
-            stored.commit(wanted, {})
-        work = reconciler.Reconciler(host, stored)
-        work.start()
-        try:
-            roll_forward(work)
-        except (exceptions.Error, OSError):
-            _destroy(host, stored)
-            raise
-        return host.describe(stored)
-
-
-def _blank(
-    name: str, group: str, size: int, count: int, exclusive: bool
-) -> model.ReplicaSet:
-    replicas = sorted(placing.new_id() for _ in range(count))
-    return model.ReplicaSet(
-        name,
-        uuid.uuid4().hex,
-        group,
-        size,
-        exclusive,
+    reconciler.require_md()
+    count = spec.replicas or 1
+    ids = sorted(placing.new_id() for _ in range(count))
+    record = model.ReplicaSet(
+        *(spec.name, uuid.uuid4().hex, spec.group, spec.size, spec.exclusive),
         count,
         model.Spec(count, count, model.majority(count)),
-        model.Status(model.INIT, replicas=tuple(map(model.Replica, replicas))),
+        model.Status(model.INIT, replicas=tuple(map(model.Replica, ids))),
         # It outranks what a deleted set of this name left on a missing drive.
         epoch=int(time.time()),
         revision=0,
     )
+    with _locked(host, spec.name):
+        stored = records.StoredSet(host.settings, record)
+        yield reconciler.Reconciler(host, stored)
 
 
-def _check_same(record: model.ReplicaSet, wanted: model.ReplicaSet) -> None:
+def reuse(
+    host: inventory.Inventory, spec: specs.VolumeSpec
+) -> model.ReplicaSet:
+    """Return the set of this name, running, if it is as the spec says."""
+    if host.find(spec.name) is None:
+        for volume in host.volumes(spec.name).values():
+            raise errors.Conflict(
+                f'{volume.name} is a replica whose record cannot be read; '
+                'check its drive, or run "nova-serials volume delete '
+                f'{spec.name}"'
+            )
+    with opened(host, spec.name) as work:
+        _check_same(work.record, spec)
+        work.start()
+        roll_forward(work)
+        return work.describe()
+
+
+def _check_same(record: model.ReplicaSet, wanted: specs.VolumeSpec) -> None:
     if (
         record.group.lower() != wanted.group.lower()
         or (record.size, record.exclusive) != (wanted.size, wanted.exclusive)
-        or wanted.spec.desired
+        or wanted.replicas
         not in (record.initial_replicas, record.spec.desired)
     ):
         kind = 'an exclusive' if record.exclusive else 'a shared'
@@ -181,34 +161,17 @@ def _check_same(record: model.ReplicaSet, wanted: model.ReplicaSet) -> None:
         )
 
 
-def _check_free(host: inventory.Inventory, wanted: model.ReplicaSet) -> None:
-    name = wanted.name
-    for volume in host.all_volumes():
-        if volume.state == groups_model.ERASING:
-            continue
-        if volume.name == name:
-            raise errors.Conflict(
-                f'{name} already exists, without replicas; choose another name'
-            )
-        if model.owner_of(volume.name) == name:
-            raise errors.Conflict(
-                f'{volume.name} is a replica whose record cannot be read; '
-                f'check its drive, or run "nova-serials volume delete {name}"'
-            )
-    placing.drives_for(host.group(wanted.group), wanted, wanted.spec.desired)
-
-
 def extend(
-    settings: records.SetSettings, name: str, size: int
+    host: inventory.Inventory, name: str, size: int
 ) -> model.ReplicaSet:
-    with opened(settings, name) as work:
+    with opened(host, name) as work:
         work.start()
         roll_forward(work)
         if size != work.record.size:
             _check_extend(work, size)
             work.stored.refresh(lambda r: dataclasses.replace(r, size=size))
             work.run()
-        described = work.host.describe(work.stored)
+        described = work.describe()
         if described.size != size:
             raise errors.Busy(
                 f'Volume {name} will grow when md has finished a resync; try '
@@ -232,34 +195,16 @@ def _check_extend(work: reconciler.Reconciler, size: int) -> None:
         )
     found = work.host.volumes(record.name)
     live = [volume for i, volume in found.items() if mirror.leg(i)]
-    placing.check_growth(work.host.group(record.group), live, size)
+    placing.check_growth(work.host.survey.group(record.group), live, size)
 
 
-def delete(settings: records.SetSettings, name: str) -> None:
-    with _changing(settings, name) as host:
-        stored = host.find(name)
-        if stored:
-            _destroy(host, stored)
+def retire(host: inventory.Inventory, name: str) -> None:
+    """Mark the replicas of a set that is not in use for erasing."""
+    with _locked(host, name):
+        host.look_again(name)
+        if stored := host.find(name):
+            reconciler.Reconciler(host, stored).discard()
         elif host.volumes(name):
-            host.delete(name, host.volumes(name))
+            host.retire(name, host.volumes(name))
         else:
             raise inventory.not_found(name)
-    LOG.info('Deleted volume %s and its replicas', name)
-
-
-def _destroy(host: inventory.Inventory, stored: records.StoredSet) -> None:
-    record = stored.record
-    reconciler.stop(record, 'stop using it first')
-    host.outdate()
-    doomed = host.removed(record) | record.states.keys()
-    replicas = tuple(model.Replica(i, model.REMOVED) for i in sorted(doomed))
-    stored.commit(
-        record.with_status(phase=model.DELETING, replicas=replicas),
-        {
-            d: h
-            for d, h in host.headers(record.name).items()
-            if h.uid == record.uid
-        },
-    )
-    host.delete(record.name, doomed)
-    stored.forget()

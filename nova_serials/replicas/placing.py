@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import os
 import uuid
 
-from nova_serials.flavors import allocator
 from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
 from nova_serials.groups import placement
+from nova_serials.groups import spec as specs
 from nova_serials.host import mdadm
 from nova_serials.replicas import model
 
@@ -17,27 +17,23 @@ def new_id() -> str:
     return uuid.uuid4().hex.upper()
 
 
-def drives_for(
-    group: groups_model.Group,
-    record: model.ReplicaSet,
-    count: int,
-    avoid: Collection[str] = (),
-) -> list[str]:
-    """Return so many distinct drives with room for a replica, or raise."""
-    request = allocator.Request(
-        model.replica_size(record.size), record.exclusive, single_drive=True
-    )
-    chosen: list[str] = []
-    for _ in range(count):
-        try:
-            parts = placement.for_new(group, request, [*avoid, *chosen])
-        except errors.NoSpace as error:
-            raise errors.NoSpace(
-                'Each replica needs a drive of its own, and there is room '
-                f'for {len(chosen)} of {count} new ones: {error}'
-            ) from None
-        chosen.append(parts[0].drive)
-    return chosen
+def orders(
+    record: model.ReplicaSet, ids: Sequence[str], avoid: Collection[str] = ()
+) -> list[placement.Order]:
+    """Return what the group is asked for, to hold these replicas."""
+    return [
+        placement.Order(
+            specs.VolumeSpec(
+                model.volume_name(record.name, replica_id),
+                record.group,
+                model.replica_size(record.size),
+                record.exclusive,
+            ),
+            record.name,
+            tuple(avoid),
+        )
+        for replica_id in ids
+    ]
 
 
 def newcomers(
@@ -58,11 +54,15 @@ def newcomers(
         avoid |= {d.id for d in group.drives} - {_drive(group, wanted, avoid)}
     # A drive that a replica was just taken off is the last resort.
     shunned = avoid.union(r.drive for r in replicas if r.drive)
+    ids = [new_id() for _ in range(count)]
     try:
-        drives = drives_for(group, described, count, shunned)
+        placed = placement.place(group, orders(described, ids, shunned))
     except errors.NoSpace:
-        drives = drives_for(group, described, count, avoid)
-    return [model.Replica(new_id(), drive=drive) for drive in drives]
+        placed = placement.place(group, orders(described, ids, avoid))
+    return [
+        model.Replica(model.id_of(each.name), drive=each.parts[0].drive)
+        for each in placed
+    ]
 
 
 def _has_larger_sectors(

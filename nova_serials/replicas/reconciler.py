@@ -8,10 +8,13 @@ import dataclasses
 import time
 
 from nova_serials import exceptions
+from nova_serials.groups import allocation
 from nova_serials.groups import errors as groups_errors
-from nova_serials.groups import volumes
+from nova_serials.groups import lookup
+from nova_serials.groups import model as groups_model
 from nova_serials.host import mdadm
 from nova_serials.host import process
+from nova_serials.host import retry
 from nova_serials.host import sysfs
 from nova_serials.host import usage
 from nova_serials.replicas import assembly
@@ -19,13 +22,13 @@ from nova_serials.replicas import copies
 from nova_serials.replicas import errors
 from nova_serials.replicas import inventory
 from nova_serials.replicas import model
+from nova_serials.replicas import placing
 from nova_serials.replicas import records
 from nova_serials.replicas import rules
 from nova_serials.replicas import status
 from nova_serials.replicas import steps
 
 _MAX_STEPS = 50
-_ASSEMBLY_ATTEMPTS = 3
 
 
 def require_md() -> None:
@@ -59,11 +62,36 @@ class Reconciler:
     ) -> None:
         self.host = host
         self.stored = stored
-        self._groups = host.settings.groups
 
     @property
     def record(self) -> model.ReplicaSet:
         return self.stored.record
+
+    def begin(self) -> None:
+        """Record a new set on the host, before any replica is made."""
+        group = self.host.survey.group(self.record.group).name
+        self.stored.commit(dataclasses.replace(self.record, group=group), {})
+
+    def complete(self) -> model.ReplicaSet:
+        self.run()
+        return self.describe()
+
+    def describe(self) -> model.ReplicaSet:
+        return self.host.describe(self.stored)
+
+    def discard(self) -> None:
+        """Stop the set, and retire its replicas, the removed ones too."""
+        record, host = self.record, self.host
+        stop(record, 'stop using it first')
+        ids = host.removed(record) | record.states.keys()
+        replicas = tuple(model.Replica(i, model.REMOVED) for i in sorted(ids))
+        headers = host.headers(record.name).items()
+        self.stored.commit(
+            record.with_status(phase=model.DELETING, replicas=replicas),
+            {device: h for device, h in headers if h.uid == record.uid},
+        )
+        host.retire(record.name, ids)
+        self.stored.forget()
 
     def run(self) -> None:
         """Do all that can be done now. A stopped set stays stopped."""
@@ -77,7 +105,7 @@ class Reconciler:
             step = steps.next_step(self.record, mirror)
             if step is None:
                 for device in self._unretired():
-                    copies.retire(device)
+                    copies.try_wipe_superblock(device)
                 return
             self._take(step)
             self.stored.refresh()
@@ -128,27 +156,14 @@ class Reconciler:
             and not mdadm.holding(device)
         ]
 
-    def _make_volume(
-        self, replica_id: str, avoid: list[str]
-    ) -> tuple[str, str]:
-        """Return the device and the drive of a replica that md never had."""
-        record = self.record
-        self.host.outdate()
-        volume = volumes.create(
-            self._groups,
-            model.volume_name(record.name, replica_id),
-            record.group,
-            model.replica_size(record.size),
-            record.exclusive,
-            True,
-            avoid,
-        )
+    def _label(self, volume: groups_model.Volume) -> str:
+        """Return the device of a replica that md never had."""
         assert volume.device
         inventory.stop_strays([volume.device])
         copies.wipe_superblock(volume.device)
-        copies.write_label(volume.device, record.uid, volume.name)
+        copies.write_label(volume.device, self.record.uid, volume.name)
         process.settle()
-        return volume.device, volume.drives[0]
+        return volume.device
 
     def _attach(self, replica_id: str) -> None:
         record = self.record
@@ -156,10 +171,11 @@ class Reconciler:
             r.drive for r in record.status.replicas if r.id == replica_id
         )
         try:
-            others = self.host.group(record.group).drives
+            others = self.host.survey.group(record.group).drives
             avoid = [other.id for other in others if other.id != drive]
-            device, _ = self._make_volume(replica_id, avoid)
-            mdadm.add(record.array, device)
+            orders = placing.orders(record, [replica_id], avoid)
+            (volume,) = allocation.create(self.host.survey, orders)
+            mdadm.add(record.array, self._label(volume))
         except (exceptions.Error, OSError) as error:
             why = str(error)
             self.stored.refresh(
@@ -177,18 +193,12 @@ class Reconciler:
     def _grow(self, size: int) -> None:
         array, mirror = self.stored.array, self.stored.mirror
         assert array and mirror
-        self.host.outdate()
         try:
             for leg in mirror.legs:
                 name = model.volume_name(self.record.name, leg.id or '')
-                if volumes.get(self._groups, name).size < model.replica_size(
-                    size
-                ):
-                    volumes.extend(
-                        self._groups, name, model.replica_size(size)
-                    )
-                else:
-                    volumes.activate(self._groups, name)
+                has = lookup.get(self.host.survey, name)[1].size
+                wanted = max(has, model.replica_size(size))
+                allocation.extend(self.host.survey, name, wanted)
             mdadm.grow(array, size)
         except (exceptions.Error, OSError) as error:
             why = f'Cannot extend the volume: {error}'
@@ -205,15 +215,21 @@ class Reconciler:
         require_md()
         record = self.record
         mdadm.stop(record.array)
-        devices = {}
-        drives: list[str] = []
-        # Those that a killed run made come first: they have their drives.
         made = self.host.volumes(record.name)
-        for replica_id in sorted(record.states, key=lambda i: i not in made):
-            devices[replica_id], drive = self._make_volume(replica_id, drives)
-            drives.append(drive)
+        # A killed run may have made some, which have their drives.
+        if missing := [i for i in record.states if i not in made]:
+            taken = [
+                v.drives[0] for i, v in made.items() if i in record.states
+            ]
+            orders = placing.orders(record, missing, taken)
+            allocation.create(self.host.survey, orders)
+        names = [model.volume_name(record.name, i) for i in record.states]
+        devices = {}
+        for volume in lookup.activate(self.host.survey, names):
+            replica_id = model.id_of(volume.name)
+            devices[replica_id] = self._label(volume)
             record = record.with_replica(
-                replica_id, state=model.HEALTHY, drive=drive
+                replica_id, state=model.HEALTHY, drive=volume.drives[0]
             )
         paths = list(devices.values())
         mdadm.create(
@@ -242,17 +258,13 @@ class Reconciler:
                 return
             # md holds on to its last member, even after the drive is back.
             stop(self.record, 'it has lost its drives, so stop using it first')
-            self.host.outdate()
+            self.host.survey.outdate()
         require_md()
         try:
-            for attempts_left in reversed(range(_ASSEMBLY_ATTEMPTS)):
-                try:
-                    self._assemble(force)
-                    break
-                except process.HostError:
-                    # udev may have been quicker to take a replica.
-                    if not attempts_left:
-                        raise
+            # udev may have been quicker to take a replica.
+            retry.call(
+                lambda: self._assemble(force), process.HostError, attempts=3
+            )
         except exceptions.Error as error:
             event = (time.time(), model.WARNING, 'FailStart', str(error))
             self.stored.refresh(lambda record: record.with_event(*event))

@@ -5,6 +5,7 @@ while a slow change holds the set's other lock.
 """
 
 from collections.abc import Callable
+from collections.abc import Collection
 from collections.abc import Iterable
 from collections.abc import Mapping
 import contextlib
@@ -46,11 +47,16 @@ def read_headers(devices: Iterable[str]) -> Headers:
     return {device: header for device, header in headers.items() if header}
 
 
-def member_headers(array: mdadm.Array) -> Headers:
+def member_headers(
+    array: mdadm.Array, silent: Collection[str] = ()
+) -> Headers:
+    """Read the working members, except those on ``silent`` disks."""
     return read_headers(
         sysfs.node(member.name)
         for member in array.members
-        if member.present and not member.faulty
+        if member.present
+        and not member.faulty
+        and not (silent and sysfs.lies_on(member.name, silent))
     )
 
 
@@ -86,9 +92,14 @@ class StoredSet:
             timeout=_LOCK_SECONDS,
         )
 
-    def _look(self) -> None:
+    def observe(self, silent: Collection[str]) -> None:
+        """Bring the record up to date in memory only."""
+        self._look(silent)
+        self.record = status.observe(self.record, self.mirror, time.time())
+
+    def _look(self, silent: Collection[str] = ()) -> None:
         self.array = mdadm.read(self.record.array)
-        headers = member_headers(self.array) if self.array else {}
+        headers = member_headers(self.array, silent) if self.array else {}
         self._headers = {
             device: header
             for device, header in headers.items()
@@ -197,7 +208,7 @@ class StoredSet:
         except OSError as error:
             trouble = (
                 f'Cannot write in {self.settings.state_path}: '
-                f'{error.strerror}; mend it, or set [replicas] state_path'
+                f'{error.strerror}; repair it, or set [replicas] state_path'
             )
             if required:
                 raise process.HostError(trouble) from error

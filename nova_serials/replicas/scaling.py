@@ -6,23 +6,24 @@ import os
 import time
 
 from nova_serials import exceptions
+from nova_serials.groups import erasing
 from nova_serials.groups import errors as groups_errors
 from nova_serials.replicas import errors
+from nova_serials.replicas import inventory
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
 from nova_serials.replicas import placing
 from nova_serials.replicas import reconciler
-from nova_serials.replicas import records
 from nova_serials.replicas import rules
 from nova_serials.replicas import status
 
 
 @contextlib.contextmanager
 def _editing(
-    settings: records.SetSettings, name: str
+    host: inventory.Inventory, name: str
 ) -> Iterator[reconciler.Reconciler]:
     """Yield a running set, and record a refusal as an event."""
-    with lifecycle.opened(settings, name) as work:
+    with lifecycle.opened(host, name) as work:
         try:
             work.start()
             lifecycle.roll_forward(work)
@@ -49,8 +50,8 @@ def _apply(
     dropped = model.ids(work.record.spec.known) - model.ids(edit.spec.known)
     newcomers = []
     if more > 0:
-        group = work.host.group(work.record.group)
-        described = work.host.describe(work.stored)
+        group = work.host.survey.group(work.record.group)
+        described = work.describe()
         newcomers = placing.newcomers(group, described, more, drive)
     # Checked again, in the one step that saves it.
     work.stored.refresh(
@@ -62,41 +63,39 @@ def _apply(
             'A remaining replica failed meanwhile, so none was removed; see '
             f'"nova-serials replica show {work.record.name}"'
         )
-    return work.host.describe(work.stored)
+    return work.describe()
 
 
 def apply(
-    settings: records.SetSettings, name: str, edit: model.Edit
+    host: inventory.Inventory, name: str, edit: model.Edit
 ) -> model.ReplicaSet:
-    with _editing(settings, name) as work:
+    with _editing(host, name) as work:
         return _apply(work, edit)
 
 
 def add(
-    settings: records.SetSettings, name: str, drive: str | None
+    host: inventory.Inventory, name: str, drive: str | None
 ) -> model.ReplicaSet:
-    with _editing(settings, name) as work:
+    with _editing(host, name) as work:
         return _apply(work, rules.addition(work.record), drive)
 
 
 def remove(
-    settings: records.SetSettings, name: str, replica: str
+    host: inventory.Inventory, name: str, replica: str
 ) -> model.ReplicaSet:
-    with _editing(settings, name) as work:
+    with _editing(host, name) as work:
         replica_id = _resolve(work, replica, removed=False)
         return _apply(work, rules.removal(work.record, replica_id))
 
 
-def remove_failed(
-    settings: records.SetSettings, name: str
-) -> model.ReplicaSet:
-    with _editing(settings, name) as work:
+def remove_failed(host: inventory.Inventory, name: str) -> model.ReplicaSet:
+    with _editing(host, name) as work:
         work.stored.refresh(lambda r: rules.drop_failed(r, time.time()))
         work.run()
-        return work.host.describe(work.stored)
+        return work.describe()
 
 
-def cancel(settings: records.SetSettings, name: str) -> model.ReplicaSet:
+def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:
     """Give up the newcomers that are not rebuilt yet."""
 
     def give_up(record: model.ReplicaSet) -> model.ReplicaSet:
@@ -110,16 +109,14 @@ def cancel(settings: records.SetSettings, name: str) -> model.ReplicaSet:
             record = status.give_up(record, newcomer, 'cancelled', time.time())
         return record
 
-    with _editing(settings, name) as work:
+    with _editing(host, name) as work:
         work.stored.refresh(give_up)
         work.run()
-        return work.host.describe(work.stored)
+        return work.describe()
 
 
-def delete_replica(
-    settings: records.SetSettings, name: str, replica: str
-) -> None:
-    with _editing(settings, name) as work:
+def delete_replica(host: inventory.Inventory, name: str, replica: str) -> None:
+    with _editing(host, name) as work:
         replica_id = _resolve(work, replica, removed=True)
         if replica_id in work.record.states:
             raise errors.Refused(
@@ -131,20 +128,22 @@ def delete_replica(
                 f'No drive that is present has a replica {replica_id[:64]} '
                 f'of {name}; see "nova-serials replica list"'
             )
-        work.host.delete(name, [replica_id])
-        message = f'Erased replica {replica_id}'
+        work.host.retire(name, [replica_id])
+        message = f'Deleted replica {replica_id}'
         work.stored.refresh(
             lambda r: r.with_event(
                 time.time(), model.NORMAL, 'Deleted', message
             )
         )
+    # Outside the set's lock, which the start of a server needs.
+    erasing.finish(host.survey, model.volume_name(name, replica_id))
 
 
 def _resolve(work: reconciler.Reconciler, text: str, removed: bool) -> str:
     """Return the id of a replica that is named by its id or by its disk."""
     if not text.startswith('/'):
         return text.upper()
-    replicas = work.host.describe(work.stored).status.replicas
+    replicas = work.describe().status.replicas
     there = [r for r in replicas if r.disk == os.path.realpath(text)]
     there.sort(key=lambda replica: (replica.state == model.REMOVED) != removed)
     return there[0].id if there else text

@@ -1,6 +1,5 @@
 """``replica watch``: noticing failures, and finishing what is under way."""
 
-import collections
 from collections.abc import Callable
 import itertools
 import logging
@@ -13,6 +12,7 @@ from nova_serials.groups import errors
 from nova_serials.host import locks
 from nova_serials.host import mdadm
 from nova_serials.host import sysfs
+from nova_serials.host import threads
 
 # Imported now, or the first failure would wait for it.
 from nova_serials.replicas import codec  # noqa: F401
@@ -30,41 +30,6 @@ LOG = logging.getLogger(__name__)
 # pulled from an idle array.
 _TICK_MS = 250
 _SWEEP_SECONDS = 60
-
-
-class _Jobs:
-    """Runs each job in a thread of its own, so a hung drive stops no other.
-
-    A job that is asked for while it runs is run once more afterwards.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._requests: collections.Counter[str] = collections.Counter()
-
-    def request(self, what: str, job: Callable[[], None]) -> None:
-        with self._lock:
-            self._requests[what] += 1
-            if self._requests[what] > 1:
-                return
-        threading.Thread(
-            target=self._run, args=(what, job), daemon=True
-        ).start()
-
-    def _run(self, what: str, job: Callable[[], None]) -> None:
-        while True:
-            with self._lock:
-                served = self._requests[what]
-            try:
-                job()
-            except (exceptions.Error, OSError) as error:
-                LOG.warning('Cannot %s: %s', what, error)
-            except Exception:
-                LOG.exception('Cannot %s', what)
-            with self._lock:
-                if self._requests[what] == served:
-                    del self._requests[what]
-                    return
 
 
 def arrays_in(mdstat: str) -> dict[str, str]:
@@ -94,7 +59,7 @@ class Watcher:
         self._settings = settings()
         self._report = report
         self._host = copies.HostCopies(self._settings.state_path)
-        self._jobs = _Jobs()
+        self._jobs = threads.Jobs()
         self._names: dict[str, str] = {}
         self._started: set[str] = set()
         self._since = time.time()
@@ -125,6 +90,9 @@ class Watcher:
                     self._jobs.request('look for sets', self._sweep)
                 poller.poll(_TICK_MS)
 
+    def _inventory(self) -> inventory.Inventory:
+        return inventory.Inventory(self._settings)
+
     def _changed(self, array: str) -> None:
         self._jobs.request(f'look at {array}', lambda: self._notice(array))
 
@@ -150,7 +118,7 @@ class Watcher:
 
     def _update(self, name: str) -> None:
         try:
-            with lifecycle.opened(self._settings, name) as work:
+            with lifecycle.opened(self._inventory(), name) as work:
                 work.run()
                 self._tell(work.record)
         except errors.VolumeNotFound:
@@ -158,7 +126,7 @@ class Watcher:
 
     def _sweep(self) -> None:
         self._settings = self._read_settings()
-        host = inventory.Inventory(self._settings)
+        host = self._inventory()
         for name in host.names():
             try:
                 self._visit(host, name)
@@ -172,7 +140,7 @@ class Watcher:
         self._tell(stored.record)
         if reconciler.Reconciler(host, stored).is_settled():
             return
-        with lifecycle.opened(self._settings, name, timeout=0) as work:
+        with lifecycle.opened(self._inventory(), name, timeout=0) as work:
             # One that was running has been stopped on purpose.
             if name not in self._started:
                 work.start()

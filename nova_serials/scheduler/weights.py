@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from collections.abc import Mapping
 from collections.abc import Sequence
 from typing import Any
+from typing import NamedTuple
 
 import nova.conf
 from nova.scheduler import utils
@@ -26,10 +27,17 @@ _POINTS_PER_PLACE = 10.0
 _MAX_POINTS = 100_000.0
 
 
+class _Score(NamedTuple):
+    #: The disks would have to wait for an erase.
+    waits: bool
+    value: float
+
+
 class DiskGroupWeigher(weights.BaseHostWeigher):
     """Puts the hosts in order, by the ``schedulerStrategy`` of their groups.
 
     With binpack the least free space comes first, and with spreadout the most.
+    A host on which the disks would wait for an erase comes after the others.
     Points go by the place in that order, because one disk is too small a share
     of a large group to count beside Nova's weighers.
     """
@@ -66,7 +74,7 @@ class DiskGroupWeigher(weights.BaseHostWeigher):
         )
 
     def _weigh_object(self, obj: Any, weight_properties: Any) -> float:
-        return _score(obj, _needs(weight_properties))
+        return _score(obj, _needs(weight_properties)).value
 
     def _affinities(self, hosts: Sequence[Any], spec: Any) -> list[float]:
         """Return Nova's points for the soft policy of the server's group."""
@@ -92,19 +100,19 @@ def _normalized(weigher: Any, hosts: Sequence[Any], spec: Any) -> list[float]:
 
 
 def _points(
-    scores: Iterable[float],
+    scores: Iterable[_Score],
     affinities: Sequence[float],
     multipliers: Sequence[float],
 ) -> list[float]:
-    """Order the hosts by the tenant's soft policy, and then by their score."""
+    """Order the hosts by the tenant's soft policy, a wait, and the score."""
     if len(set(affinities)) > 1 and len(set(multipliers)) > 1:
         # Unequal multipliers would upset the order, and overrule the tenant.
         return [0.0] * len(multipliers)
-    # A negative multiplier reverses the strategy, but not the policy.
+    # A negative multiplier reverses only the strategy.
     sign = -1 if multipliers[0] < 0 else 1
     keys = [
-        (sign * wish, score)
-        for wish, score in zip(affinities, scores, strict=True)
+        (sign * points, -sign * score.waits, score.value)
+        for points, score in zip(affinities, scores, strict=True)
     ]
     places = {key: place for place, key in enumerate(sorted(set(keys)), 1)}
     highest = len(places) * max(map(abs, multipliers))
@@ -119,13 +127,14 @@ def _needs(spec: Any) -> dict[str, room.Need]:
         return {}
 
 
-def _score(host: Any, needs: Mapping[str, room.Need]) -> float:
+def _score(host: Any, needs: Mapping[str, room.Need]) -> _Score:
     stats = room.stats_of(host)
     earlier = room.chosen_already(host)
-    total = 0.0
+    total, waits = 0.0, False
     try:
         for key, need in needs.items():
             total += need.score(stats[key], earlier) / len(needs)
+            waits |= need.waits(stats.get(room.ready_key(key), ''), earlier)
     except (KeyError, ValueError):
-        return 0.0
-    return total
+        return _Score(waits=False, value=0.0)
+    return _Score(waits, total)

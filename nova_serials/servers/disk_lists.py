@@ -16,14 +16,20 @@ from typing import NamedTuple
 
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import spec as specs
+from nova_serials.host import files
 from nova_serials.identity import names
 from nova_serials.identity import serial
+from nova_serials.volumes import snapshot as snapshots
 
 VERSION = 1
 FILE_NAME = 'disk.groups'
 #: What Nova appends to the directory of the source's copy.
 SET_ASIDE = '_resize'
 
+_KEYS = ('volume', 'group', 'size', 'exclusive', 'replicas')
 _VOLUME = re.compile(rf'nova-({serial.PATTERN})-([0-9a-f]{{8}})-(disk.*)')
 
 
@@ -40,18 +46,8 @@ class Owner(NamedTuple):
     disk: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Disk:
-    volume: str
-    group: str
-    size: int
-    exclusive: bool = False
-    #: The flavor's count, or None for a plain volume.
-    replicas: int | None = None
-
-
 #: By Nova's name for the disk.
-DiskList = dict[str, Disk]
+DiskList = dict[str, specs.VolumeSpec]
 
 
 def new_generation() -> str:
@@ -75,13 +71,29 @@ def role_of(disk: str) -> str:
 
 
 def volumes(*lists: DiskList) -> set[str]:
-    return {disk.volume for each in lists for disk in each.values()}
+    return {disk.name for each in lists for disk in each.values()}
 
 
-def to_document(disks: Iterable[Disk]) -> dict[str, Any]:
+def owned(
+    snapshot: snapshots.Snapshot, instance_uuid: str | None = None
+) -> dict[Owner, snapshots.Volume]:
+    """Return the volumes that are named after an instance's disks."""
+    return {
+        owner: volume
+        for volume in snapshot.volumes
+        if volume.state not in (model.FOREIGN, model.ERASING)
+        and (owner := owner_of(volume.name))
+        and instance_uuid in (None, owner.instance)
+    }
+
+
+def to_document(disks: Iterable[specs.VolumeSpec]) -> dict[str, Any]:
     return {
         'version': VERSION,
-        'disks': [dataclasses.asdict(disk) for disk in disks],
+        'disks': [
+            dict(zip(_KEYS, dataclasses.astuple(disk), strict=True))
+            for disk in disks
+        ],
     }
 
 
@@ -93,28 +105,30 @@ def from_document(document: Any) -> DiskList:
                 f'and this release reads format {VERSION}; upgrade '
                 'nova-serials on this host'
             )
-        disks = [Disk(**fields) for fields in document['disks']]
+        disks = [_disk(**fields) for fields in document['disks']]
         disk_list = {_checked_name(disk): disk for disk in disks}
         if len(disk_list) != len(disks):
             raise ValueError('a disk is there twice')
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, errors.InvalidRequest) as error:
         raise InvalidDiskList(
             f'The list of grouped disks is damaged ({error})'
         ) from None
     return disk_list
 
 
-def _checked_name(disk: Disk) -> str:
-    owner = owner_of(disk.volume)
+def _disk(volume: str, **fields: Any) -> specs.VolumeSpec:
+    return specs.VolumeSpec(volume, **fields)
+
+
+def _checked_name(disk: specs.VolumeSpec) -> str:
+    owner = owner_of(disk.name)
     if (
         owner is None
         or not re.fullmatch(flavor_specs.GROUP_NAME, disk.group)
         or type(disk.size) is not int
         or type(disk.exclusive) is not bool
-        or disk.replicas
-        not in (None, *range(1, flavor_specs.MAX_REPLICAS + 1))
     ):
-        raise ValueError(f'{disk.volume!r} is not valid')
+        raise ValueError(f'{disk.name!r} is not valid')
     return owner.disk
 
 
@@ -141,13 +155,8 @@ def save(directory: str, disk_list: DiskList) -> None:
     """Replace the disk list at once, or remove it for an empty one."""
     path = os.path.join(directory, FILE_NAME)
     if not disk_list:
-        if exists(directory):
-            os.unlink(path)
+        files.remove(path)
         return
     os.makedirs(directory, exist_ok=True)
-    draft = f'{path}.{secrets.token_hex(4)}'
-    with open(draft, 'w') as file:
-        json.dump(to_document(disk_list.values()), file, indent=2)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
+    document = to_document(disk_list.values())
+    files.replace(path, json.dumps(document, indent=2).encode())

@@ -8,6 +8,7 @@ import dataclasses
 from nova_serials import exceptions
 from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
+from nova_serials.groups import spec as specs
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
 
@@ -58,7 +59,7 @@ def lay_out(
 ) -> disk_lists.DiskList:
     generation = generation or disk_lists.new_generation()
     return {
-        name: disk_lists.Disk(
+        name: specs.VolumeSpec(
             disk_lists.volume_name(
                 disk_lists.Owner(instance_uuid, generation, name)
             ),
@@ -79,7 +80,7 @@ def renewed(
     return {
         name: dataclasses.replace(
             disk,
-            volume=disk_lists.volume_name(
+            name=disk_lists.volume_name(
                 disk_lists.Owner(instance_uuid, generation, name)
             ),
         )
@@ -120,14 +121,9 @@ def recovered(
     instance_uuid: str,
     asked: flavor_specs.FlavorDisks,
     wanted: Iterable[str],
-    found: Mapping[str, int],
+    owners: Mapping[disk_lists.Owner, int],
 ) -> disk_lists.DiskList:
     """Make a lost disk list again from the volumes found, if it is plain."""
-    owners = {
-        owner: size
-        for name, size in found.items()
-        if (owner := disk_lists.owner_of(name))
-    }
     generations = {owner.generation for owner in owners}
     if len(generations) > 1:
         raise MissingDisk(

@@ -6,8 +6,11 @@ import os
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.replicas import model as replicas
 from nova_serials.servers import disk_lists
-from nova_serials.servers import store as stores
+from nova_serials.volumes import api
+from nova_serials.volumes import snapshot as snapshots
 
 ORPHAN = 'orphan'
 KEPT = 'kept'
@@ -16,12 +19,15 @@ UNSURE = 'unsure'
 
 @dataclasses.dataclass(frozen=True)
 class Stray:
-    held: stores.Held
+    volume: snapshots.Volume
+    owner: disk_lists.Owner
     state: str
     reason: str
 
 
-def find(store: stores.Store, instances_path: str) -> Iterator[Stray]:
+def find(
+    volumes: api.Volumes, snapshot: snapshots.Snapshot, instances_path: str
+) -> Iterator[Stray]:
     if not os.path.isdir(instances_path):
         # Every disk on the host would pass for an orphan.
         raise exceptions.Error(
@@ -29,23 +35,33 @@ def find(store: stores.Store, instances_path: str) -> Iterator[Stray]:
             '--config-file that sets instances_path'
         )
     # A build or a move has its first volumes while the next is being zeroed.
-    changing = store.changing()
-    for held in store.held():
-        directory = os.path.join(instances_path, held.owner.instance)
+    changing = {
+        (owner.instance, owner.generation)
+        for volume in snapshot.volumes
+        if volume.state == model.ERASING
+        and (
+            owner := disk_lists.owner_of(
+                replicas.owner_of(volume.name) or volume.name
+            )
+        )
+    }
+    for owner, volume in disk_lists.owned(snapshot).items():
+        directory = os.path.join(instances_path, owner.instance)
         try:
-            verdict = _judge(store, held, directory)
+            verdict = _judge(volumes, volume.name, directory)
         except exceptions.Error as error:
             verdict = UNSURE, str(error)
-        generation = (held.owner.instance, held.owner.generation)
+        generation = (owner.instance, owner.generation)
         if verdict and verdict[0] == ORPHAN and generation in changing:
             verdict = UNSURE, "the server's disks are being made or erased"
         if verdict:
-            yield Stray(held, *verdict)
+            yield Stray(volume, owner, *verdict)
 
 
-def erase(store: stores.Store, instances_path: str, names: list[str]) -> None:
+def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:
     """Erase these orphans, or nothing if one of them is not."""
-    strays = {s.held.name: s for s in find(store, instances_path)}
+    found = find(volumes, volumes.snapshot(), instances_path)
+    strays = {s.volume.name: s for s in found}
     for name in names:
         if name not in strays:
             raise errors.InvalidRequest(
@@ -58,19 +74,19 @@ def erase(store: stores.Store, instances_path: str, names: list[str]) -> None:
                 f'{strays[name].reason}'
             )
     for name in names:
-        store.erase(name, strays[name].held.mirrored)
+        volumes.delete(name)
 
 
 def _judge(
-    store: stores.Store, held: stores.Held, directory: str
+    volumes: api.Volumes, name: str, directory: str
 ) -> tuple[str, str] | None:
     current = disk_lists.load(directory)
-    if held.name in disk_lists.volumes(current):
+    if name in disk_lists.volumes(current):
         return None
     set_aside = directory + disk_lists.SET_ASIDE
-    if held.name in disk_lists.volumes(disk_lists.load(set_aside)):
+    if name in disk_lists.volumes(disk_lists.load(set_aside)):
         return KEPT, f'the move that left {set_aside} was not confirmed'
-    if user := store.in_use(held):
+    if user := volumes.in_use(name):
         return UNSURE, f'it is {user}'
     if not current and os.path.isdir(directory):
         return UNSURE, (

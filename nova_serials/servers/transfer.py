@@ -7,32 +7,26 @@ from concurrent.futures import ThreadPoolExecutor
 import contextlib
 import dataclasses
 import fcntl
-from functools import partial
 import hashlib
 import mmap
 import os
-from typing import NamedTuple
+from typing import Any
 from typing import Protocol
 
 from nova_serials import exceptions
+from nova_serials.host.threads import offload
+from nova_serials.servers import admission
 from nova_serials.servers import device_access
 from nova_serials.servers import disk_lists
-from nova_serials.servers import store as stores
+from nova_serials.volumes import api
+from nova_serials.volumes import snapshot
 
 CHUNK = 4 << 20
 _ZEROS = bytes(CHUNK)
 
-#: Calls a function that blocks, where that stops nothing else.
-Offload = Callable[[Callable[[], object]], object]
-
 
 class CopyFailed(exceptions.Error):
     """A disk did not arrive whole."""
-
-
-class Source(NamedTuple):
-    device: str
-    size: int
 
 
 class Destination(Protocol):
@@ -46,30 +40,31 @@ class Destination(Protocol):
     def keep(self) -> None: ...
 
 
-def directly(function: Callable[[], object]) -> object:
-    return function()
-
-
 @dataclasses.dataclass
 class Stream:
     """The copier of a cold move. It leaves out the chunks that are zeros."""
 
-    sources: dict[str, Source]
+    volumes: api.Volumes
+    sources: dict[str, snapshot.Volume]
     destination: Destination
-    offload: Offload = directly
     _digests: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def copy(self, check: Callable[[], None]) -> None:
-        for disk, (device, size) in self.sources.items():
-            with device_access.opened(device, os.O_RDONLY) as descriptor:
+        for disk, source in self.sources.items():
+            with device_access.opened(
+                self.volumes, source.name, os.O_RDONLY
+            ) as descriptor:
                 self._digests[disk] = _read(
-                    *(disk, descriptor, size, self.offload),
-                    *(check, self.destination.write),
+                    disk,
+                    descriptor,
+                    source.size,
+                    check,
+                    self.destination.write,
                 )
 
     def verify(self, check: Callable[[], None]) -> None:
-        for disk, (_, size) in self.sources.items():
-            self.destination.verify(disk, size, self._digests[disk])
+        for disk, source in self.sources.items():
+            self.destination.verify(disk, source.size, self._digests[disk])
             check()
         self.destination.keep()
 
@@ -78,7 +73,6 @@ def _read(
     disk: str,
     descriptor: int,
     size: int,
-    offload: Offload,
     check: Callable[[], object] = bool,
     send: Callable[[str, int, memoryview], None] | None = None,
 ) -> str:
@@ -95,17 +89,17 @@ def _read(
         return not _ZEROS.startswith(chunk(offset))
 
     with _io(f'read {disk}'), ThreadPoolExecutor(2) as pool:
-        offload(lambda: os.fsync(descriptor))
+        offload(os.fsync, descriptor)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        filling = pool.submit(offload, partial(fill, 0))
+        filling = pool.submit(offload, fill, 0)
         for offset in range(0, size, CHUNK):
             has_data, data = filling.result(), chunk(offset)
             check()
             if offset + CHUNK < size:
-                filling = pool.submit(offload, partial(fill, offset + CHUNK))
+                filling = pool.submit(offload, fill, offset + CHUNK)
             if has_data:
                 digest.update(offset.to_bytes(8, 'big'))
-                summing = pool.submit(offload, partial(digest.update, data))
+                summing = pool.submit(offload, digest.update, data)
                 if send:
                     send(disk, offset, data)
                 summing.result()
@@ -119,14 +113,10 @@ class Intake:
     """
 
     def __init__(
-        self,
-        store: stores.Store,
-        disk_list: disk_lists.DiskList,
-        offload: Offload = directly,
+        self, volumes: api.Volumes, disk_list: disk_lists.DiskList
     ) -> None:
-        self._store = store
+        self._volumes = volumes
         self._disk_list = disk_list
-        self._offload = offload
         self._descriptors: dict[str, int] = {}
         self._buffer = _buffer()
         self._writer = ThreadPoolExecutor(1)
@@ -135,23 +125,27 @@ class Intake:
         self._kept = False
 
     def __enter__(self) -> 'Intake':
-        # Open devices also tell "volume orphans" that a move is under way.
-        stack = contextlib.ExitStack()
-        with self._store.creating(self._disk_list), stack:
+        admission.create(self._volumes, self._disk_list)
+        with contextlib.ExitStack() as stack:
+            stack.push(self._retire_unless_kept)
+            # Open devices also tell "volume orphans" that a move is under way.
             for name, disk in self._disk_list.items():
-                device, _ = self._store.activate(disk)
                 self._descriptors[name] = stack.enter_context(
-                    device_access.opened(device, os.O_RDWR)
+                    device_access.opened(self._volumes, disk.name, os.O_RDWR)
                 )
             # The last write must end before its device is closed or erased.
             stack.enter_context(self._writer)
             self._open = stack.pop_all()
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        self._open.close()
+    def __exit__(self, *failure: Any) -> None:
+        self._open.__exit__(*failure)
+
+    def _retire_unless_kept(self, failure: object, *_: object) -> None:
         if failure or not self._kept:
-            self._store.discard(self._disk_list)
+            # It has logged its own error, which must not hide the first.
+            with contextlib.suppress(exceptions.Error):
+                self._volumes.retire(disk_lists.volumes(self._disk_list))
 
     def write(self, disk: str, offset: int, data: memoryview) -> None:
         """Start a write. If it fails, the next write or verify says so."""
@@ -167,11 +161,11 @@ class Intake:
                 fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
                 _whole(os.pwritev, descriptor, chunk, offset)
 
-        self._writes.append(self._writer.submit(self._offload, write))
+        self._writes.append(self._writer.submit(offload, write))
 
     def verify(self, disk: str, size: int, digest: str) -> None:
         descriptor = self._ready(disk, 0, size)
-        if _read(disk, descriptor, size, self._offload) != digest:
+        if _read(disk, descriptor, size) != digest:
             raise CopyFailed(
                 f'The copy of {disk} differs from the original; check the '
                 "destination's drives and the network"

@@ -4,7 +4,7 @@ The sender writes lines of JSON. The first is the disk list, whose version is
 the stream's too. The others are ``["write", disk, offset, length]`` followed
 by the data, ``["verify", disk, size, digest]``, ``["keep"]`` and
 ``["abort"]``. The receiver answers the disk list, verify and keep with ``ok``.
-It fails by saying why on standard error, erasing its volumes and exiting.
+It fails by saying why on standard error, retiring its volumes and exiting.
 """
 
 from collections.abc import Sequence
@@ -16,18 +16,18 @@ import tempfile
 from typing import IO
 
 from nova_serials.servers import disk_lists
-from nova_serials.servers import store as stores
 from nova_serials.servers import transfer
+from nova_serials.volumes import api
 
 _OK = b'ok\n'
 _MAX_LINE = 1 << 16
 _EXIT_SECONDS = 30
 
 
-def receive(store: stores.Store, source: IO[bytes], sink: IO[bytes]) -> None:
+def receive(volumes: api.Volumes, source: IO[bytes], sink: IO[bytes]) -> None:
     _widen(source)
     disk_list = disk_lists.from_document(_read_message(source))
-    with transfer.Intake(store, disk_list) as intake:
+    with transfer.Intake(volumes, disk_list) as intake:
         _acknowledge(sink)
         while (message := _read_message(source)) != ['keep']:
             _obey(message, intake, source, sink)
@@ -169,7 +169,7 @@ class Sender:
         try:
             self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
-            # This ends ssh alone. A receiver that is erasing goes on.
+            # This ends ssh alone. The receiver still retires its volumes.
             self._process.kill()
             self._process.wait()
         self._process.stdout.close()

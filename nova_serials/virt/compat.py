@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from collections.abc import Mapping
 import functools
-import importlib
 from importlib import metadata
 import inspect
 from typing import Any
@@ -13,7 +12,6 @@ from nova import utils
 from nova.compute import resource_tracker
 from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import migration
-from oslo_utils import eventletutils
 
 from nova_serials import exceptions
 from nova_serials.identity import domain_xml
@@ -83,15 +81,6 @@ def check_hooks(driver_class: type) -> None:
 def bdm_of(device: Any) -> Any:
     """Return the mapping behind a driver block device, for its id and tag."""
     return device._bdm_obj
-
-
-def offload(function: Callable[..., Any], *args: Any) -> Any:
-    """Make a blocking call without stopping the green threads, if any."""
-    if eventletutils.is_monkey_patched('thread'):
-        return importlib.import_module('eventlet.tpool').execute(
-            function, *args
-        )
-    return function(*args)
 
 
 def publish_stats(driver: Any, stats: Callable[[], Mapping[str, str]]) -> None:

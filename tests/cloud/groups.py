@@ -17,13 +17,13 @@ def with_groups(host, directory):
     with loop_devices.Host(directory) as drives:
         drives.write_groups(
             fast=('RAW', [drives.add_disk(1100), drives.add_disk(1100)]),
-            roomy=('RAW', [drives.add_disk(2100)]),
+            roomy=('RAW', [drives.add_disk(2100, slow=True)]),
         )
         conf = host.path(nova_node.NOVA_CONF).read_text()
         host.write(nova_node.NOVA_CONF, conf + drives.config_file.read_text())
         try:
             host.restart('nova-compute')
-            yield
+            yield drives
         finally:
             host.write(nova_node.NOVA_CONF, conf)
             host.restart('nova-compute')

@@ -94,13 +94,17 @@ BOTH = ['fast', 'fast']
 
 @pytest.fixture(scope='module')
 def guest(cloud, tmp_path_factory):
+    drives = {}
     with contextlib.ExitStack() as stack:
         for name, host in cloud.hosts.items():
             directory = tmp_path_factory.mktemp(name)
-            stack.enter_context(groups.with_groups(host, directory))
+            drives[name] = stack.enter_context(
+                groups.with_groups(host, directory)
+            )
         stack.callback(cloud.control.restart, 'nova-scheduler')
         cloud.control.restart('nova-scheduler', groups.SCHEDULER)
         guest = Guest(cloud)
+        guest.drives = drives
         stack.callback(
             lambda: (
                 cloud.client.exists(f'/servers/{guest.id}') and guest.delete()
@@ -218,6 +222,29 @@ def test_shelve_keeps_the_root_and_blanks_the_ephemeral(guest):
     assert markers['data'] != guest.markers['data']
 
 
-def test_delete_leaves_no_volume(guest):
+def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(guest):
+    guest.act(
+        'resize',
+        {'flavorRef': guest.flavor('roomy', 2)},
+        status='VERIFY_RESIZE',
+    )
+    guest.act('confirmResize')
+    host = guest.cloud.hosts[guest.host]
+    (slow,) = guest.drives[guest.host].slow.values()
+
+    def to_erase():
+        shown = host.run(
+            'nova-serials', 'group', 'show', 'roomy', '-f', 'json'
+        )
+        return json.loads(shown.stdout)[0]['to_erase']
+
+    slow.throttle(4 * units.Mi)
     guest.delete()
+    node.wait_until(lambda: to_erase() < 2000 * units.Mi, 'the erase to begin')
+    host.restart('nova-compute')
+
+    left = to_erase()
+    assert 0 < left < 2 * units.Gi
+    node.wait_until(lambda: to_erase() < left, 'the erase to go on')
+    slow.throttle(0)
     guest.wait_for_volumes(host1=[], host2=[])

@@ -13,10 +13,10 @@ from nova.virt.libvirt import guest
 from oslo_utils import uuidutils
 
 from nova_serials.db import cells
+from nova_serials.groups import allocation
 from nova_serials.groups import errors
 from nova_serials.groups import raw
 from nova_serials.scheduler import filters
-from nova_serials.servers import store
 from tests.rigs import fake_server
 from tests.rigs import grouped_cloud
 from tests.rigs import loop_devices
@@ -121,11 +121,11 @@ class LifeTest(grouped_cloud.GroupedCloud):
         place = root.disks[0], root.parts[0].start, 8 << 20
         self.assertTrue(b'secret' in loop_devices.read(*place))
         server.delete()
-        self.assertFalse(any(loop_devices.read(*place)))
         self.assertEqual([], self.volumes())
+        self.assertFalse(any(loop_devices.read(*place)))
         self.assertFalse(any(map(os.path.lexists, paths.values())))
 
-    def test_a_lost_manifest_is_recovered_and_a_lost_volume_is_not(self):
+    def test_a_lost_disk_list_is_recovered_and_a_lost_volume_is_not(self):
         self.add_host(fast=[ONE_GIB])
         server = self.boot(self.grouped_flavor(root_in='fast'))
         server.write(b'mine')
@@ -166,7 +166,7 @@ class LifeTest(grouped_cloud.GroupedCloud):
         failure = OSError('no answer')
 
         with mock.patch.object(raw.RawBackend, 'scan', side_effect=failure):
-            self.assertIn('must be mended', server.attempt(server.rebuild))
+            self.assertIn('must be repaired', server.attempt(server.rebuild))
             self.assertTrue(server.domain.isActive())
             failure.args = ('still no answer',)
             fault = server.attempt(lambda: self.api.delete_server(server.id))
@@ -175,7 +175,7 @@ class LifeTest(grouped_cloud.GroupedCloud):
         self.assertEqual(1, len(self.volumes()))
 
         full = errors.NoSpace('Another build took the room')
-        with mock.patch.object(store.Store, 'create', side_effect=full):
+        with mock.patch.object(allocation, 'reserve', side_effect=full):
             self.assertEqual(str(full), server.attempt(server.rebuild))
         self.assertEqual('ERROR', server.show()['status'])
         self.assertEqual([], self.volumes())
@@ -193,7 +193,7 @@ class LifeTest(grouped_cloud.GroupedCloud):
         self.assertEqual(serials, server.block_serials)
         self.assertNotIn('Recovered', self.log.output)
 
-    def test_wrong_flavors_fail_with_the_mend(self):
+    def test_wrong_flavors_fail_with_the_fix(self):
         self.add_host(**{'fast': [2200], 'a-b': [1100], 'a_b': [1100]})
         for root, specs, message in (
             (

@@ -1,6 +1,7 @@
 """Moves of grouped disks, between hosts that share their instances_path."""
 
 import contextlib
+import dataclasses
 import errno
 import hashlib
 import io
@@ -77,8 +78,10 @@ class MovesTest(_Moves):
         size, destination = 3 * transfer.CHUNK - 4096, mock.Mock()
         data = bytes(transfer.CHUNK) + os.urandom(size - transfer.CHUNK)
         loop_devices.write(server.paths['disk'], data)
-        source = transfer.Source(server.paths['disk'], size)
-        stream = transfer.Stream({'disk': source}, destination)
+        door = self.drives['host1'].groups.door
+        root = max(door.snapshot().volumes, key=lambda volume: volume.size)
+        source = dataclasses.replace(root, size=size)
+        stream = transfer.Stream(door, {'disk': source}, destination)
 
         stream.copy(bool)
         stream.verify(bool)

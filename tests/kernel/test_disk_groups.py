@@ -8,12 +8,12 @@ import shutil
 
 import pytest
 
-from nova_serials.groups import api
 from nova_serials.groups import errors
 from nova_serials.host import blockio
 from nova_serials.host import sysfs
 from tests.rigs import kernel_devices
 from tests.rigs import kills
+from tests.rigs import library
 from tests.rigs import mirrors
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import read
@@ -37,9 +37,9 @@ def claim(tmp_path):
                 write(disk, b'x' * (disk.size - MIB), MIB)
         path = tmp_path / 'groups.json'
         path.write_text(json.dumps({'diskSelector': selector}))
-        library = api.DiskGroups(str(path), lock_path=str(tmp_path / 'lock'))
-        assert not library.apply().failures
-        return library
+        made = library.Groups(str(path), lock_path=str(tmp_path / 'lock'))
+        assert not made.apply().failures
+        return made
 
     yield apply
     # LVM will not reuse a name while links of it are left.
@@ -86,7 +86,7 @@ def test_the_life_of_lvm_volumes(scratch_disks, claim, monkeypatch):
     with open(volume.device, 'rb') as held:
         groups.extend('v', 7 * MIB)
         assert held.read() == b'v' * MIB + bytes(6 * MIB)
-    assert zeroed == [4 * MIB]
+    assert sum(zeroed) == 4 * MIB
 
     reboot()
     assert groups.get('v').device is None

@@ -6,6 +6,7 @@ driver's parts as its hooks do. Filling the disks is Nova's own code.
 
 import json
 import pathlib
+import shutil
 from unittest import mock
 import uuid
 
@@ -37,7 +38,8 @@ def host(scratch_disks, tmp_path):
 
     from nova_serials.virt import driver
 
-    disks = [str(disk) for disk in scratch_disks(*[2 * GIB + 64 * MIB] * 5)]
+    drives = scratch_disks(*[2 * GIB + 64 * MIB] * 5)
+    disks = list(map(str, drives))
     selector = [
         {'name': 'pool', 'policy': 'LVM', 're': disks[:2]},
         {'name': 'fast', 'policy': 'RAW', 're': disks[2:]},
@@ -47,7 +49,7 @@ def host(scratch_disks, tmp_path):
     (tmp_path / 'nova.conf').write_text(
         f'[DEFAULT]\ninstances_path = {tmp_path}\nmy_ip = 127.0.0.1\n'
         'default_ephemeral_format = ext4\n'
-        f'[disk_groups]\ngroups_file = {groups_file}\n'
+        f'[disk_groups]\ngroups_file = {groups_file}\nerase_ahead = false\n'
         f'[replicas]\nstate_path = {tmp_path}\n'
     )
     nova.conf.CONF([f'--config-file={tmp_path}/nova.conf'])
@@ -59,9 +61,19 @@ def host(scratch_disks, tmp_path):
         mock.patch('nova_serials.virt.compat.publish_stats'),
     ):
         host = driver.LibvirtDriver(virtapi)
-        assert not host._grouped.store.groups.apply().failures
-        yield host
+        host.drives = drives
+        assert not host._grouped.volumes.rescan().failures
+        try:
+            yield host
+        finally:
+            throttle(host, 0)
+            host._reporter.eraser.stop()
     nova.conf.CONF.reset()
+
+
+def throttle(host, rate):
+    for drive in host.drives:
+        drive.throttle(rate)
 
 
 def flavor(root, ephemeral, swap, **specs):
@@ -136,9 +148,21 @@ def reboot(host, instance):
     host._grouped.attach(instance, host._grouped.disk_list(instance))
 
 
+def erasing(host):
+    volumes = host._grouped.volumes.snapshot().volumes
+    return [volume for volume in volumes if volume.state == 'erasing']
+
+
+def wait_for_eraser(host):
+    throttle(host, 0)
+    assert host._reporter.eraser._jobs.wait(300)
+    assert erasing(host) == []
+
+
 def delete(host, instance):
     host._group_cleanup.domain_destroyed(instance, destroy_disks=True)
-    assert host._grouped.store.groups.volumes() == []
+    wait_for_eraser(host)
+    assert host._grouped.volumes.snapshot().volumes == []
 
 
 def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
@@ -162,13 +186,13 @@ def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
     with moves.finishing(instance, departure.announce('[]')):
         assert fill(host, instance) == paths
     host._group_cleanup.move_confirmed(instance)
+    wait_for_eraser(host)
 
-    store = host._grouped.store
-    assert {(h.owner.disk, h.group, h.mirrored) for h in store.held()} == {
-        ('disk', 'fast', True),
-        ('disk.swap', 'pool', True),
-    }
-    assert [len(set(m.disks)) for m in store.mirrors.sets()] == [2, 2]
+    volumes = host._grouped.volumes.snapshot().volumes
+    assert sorted((v.group, len(set(v.disks))) for v in volumes) == [
+        ('fast', 2),
+        ('pool', 2),
+    ]
     reboot(host, instance)
     assert describe(paths['disk']) == (1024, '')
     assert describe(paths['disk.swap']) == (8, 'swap')
@@ -183,7 +207,7 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     )
     paths = build(host, instance)
     assert describe(paths['disk.local']) == (1024, 'ext4')
-    store = host._grouped.store
+    volumes = host._grouped.volumes
     disk_list = host._grouped.disk_list(instance)
 
     def offered():
@@ -191,7 +215,7 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
         return host._reporter._supplies['CUSTOM_DISK_GROUP_FAST'].offered
 
     assert offered() == 6
-    store.mirrors.add(disk_list['disk.local'].volume)
+    volumes.mirrors.add(disk_list['disk.local'].name)
     assert offered() == 5
     assert host._grouped.disk_list(instance) == disk_list
 
@@ -200,6 +224,80 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     delete(host, instance)
     with host._live_moves.receiving(instance, word) as files:
         assert files == '[]'
-    assert [len(m.disks) for m in store.mirrors.sets()] == [2, 2]
+    assert [len(m.disks) for m in volumes.snapshot().mirrors] == [2, 2]
     assert [describe(path) for path in paths.values()] == [(1024, '')] * 2
     delete(host, instance)
+
+
+def test_nothing_waits_for_the_erase_of_a_mirror(host, tmp_path, monkeypatch):
+    """Each operation ends while the replicas that it gave up are there."""
+    from nova_serials.servers import transfer
+
+    # A copy is not what is on trial, and takes minutes under emulation.
+    monkeypatch.setattr(transfer, '_read', lambda *args: '')
+    # A disk takes four minutes to erase.
+    instance = make_instance(flavor(0, 0, 256, swap_in='fast', replicas='2'))
+    host._host.get_guest().get_xml_desc.return_value = '<domain/>'
+    cleanup, moves = host._group_cleanup, host._cold_moves
+    directory = tmp_path / instance.uuid
+    set_aside = tmp_path / f'{instance.uuid}_resize'
+
+    def spawn():
+        with (
+            host._grouped.building(instance, instance.image_meta, INFO),
+            host._grouped.filling(instance, {}),
+        ):
+            pass
+
+    def destroy(task_state):
+        instance.task_state = task_state
+        cleanup.domain_destroyed(instance, destroy_disks=True)
+        instance.task_state = None
+
+    def rebuild():
+        destroy('rebuilding')
+        spawn()
+
+    def resize():
+        move = (None, instance, '127.0.0.1', instance.flavor, INFO)
+        with moves.leaving(*move) as arrival:
+            moves.powered_off(instance)
+            directory.rename(set_aside)
+        with moves.finishing(instance, arrival.announce('[]')):
+            pass
+
+    def revert():
+        resize()
+        destroy('resize_reverting')
+        shutil.rmtree(directory)
+        set_aside.rename(directory)
+
+    def confirm():
+        resize()
+        cleanup.move_confirmed(instance)
+        shutil.rmtree(set_aside)
+
+    def failed_build():
+        other = make_instance(instance.flavor)
+        with (
+            pytest.raises(KeyError),
+            host._grouped.building(other, other.image_meta, INFO),
+        ):
+            raise KeyError
+
+    host._grouped.volumes.groups.erase_free_space()
+    spawn()
+    throttle(host, MIB)
+    operations = (
+        rebuild,
+        revert,
+        confirm,
+        failed_build,
+        lambda: destroy(None),
+    )
+    for operation in operations:
+        before = {volume.name for volume in erasing(host)}
+        operation()
+        assert len({v.name for v in erasing(host)} - before) == 2
+    assert host._grouped.volumes.snapshot().mirrors == ()
+    wait_for_eraser(host)

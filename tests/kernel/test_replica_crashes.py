@@ -9,7 +9,8 @@ import traceback
 
 import pytest
 
-from nova_serials.groups import volumes
+from nova_serials.groups import allocation
+from nova_serials.groups import lookup
 from nova_serials.host import mdadm
 from nova_serials.replicas import copies
 from nova_serials.replicas import model
@@ -24,9 +25,10 @@ STEPS = (
     (mdadm, '_set'),
     (copies, '_write'),
     (copies.HostCopies, 'write'),
-    (volumes, 'create'),
-    (volumes, 'delete'),
-    (volumes, 'extend'),
+    (allocation, 'reserve'),
+    (allocation, 'prepare'),
+    (allocation, 'extend'),
+    (lookup, 'retire'),
 )
 
 
@@ -113,6 +115,7 @@ def test_a_killed_create_extend_or_delete_is_rolled_forward(
             # Only stopped so far, which decides nothing.
             host.sets.delete('v')
         assert host.sets.find('v') is None
+        assert not host.groups.apply().failures
         assert host.groups.volumes() == []
         if not any(died):
             break

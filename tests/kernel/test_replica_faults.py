@@ -11,6 +11,7 @@ import pytest
 from nova_serials.groups import errors as groups_errors
 from nova_serials.host import mdadm
 from nova_serials.replicas import errors
+from nova_serials.replicas import inventory
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
 from tests.rigs import kernel_devices
@@ -29,7 +30,9 @@ def host(tmp_path):
 def wait_for_start(host, found):
     kernel_devices.wait_for(lambda: mdadm.read(found.array), 'a start', 120)
     # Whoever started it holds the lock until mdadm has finished.
-    with lifecycle.opened(host.sets.settings(), found.name):
+    with lifecycle.opened(
+        inventory.Inventory(host.sets.settings()), found.name
+    ):
         pass
 
 
@@ -212,7 +215,9 @@ def test_a_waiver_ends_with_a_reboot(scratch_disks, tmp_path):
     host.reboot()
 
     # As the watcher starts it.
-    with lifecycle.opened(host.sets.settings(), 'v') as work:
+    with lifecycle.opened(
+        inventory.Inventory(host.sets.settings()), 'v'
+    ) as work:
         work.start()
 
     assert mdadm.read(found.array).writes_held
@@ -278,26 +283,20 @@ import os, sys
 from oslo_config import cfg
 from nova_serials import conf
 from nova_serials.host import privsep
-from nova_serials.replicas import api, codec, errors, privileged
+from nova_serials.groups import spec
+from nova_serials.volumes import api, channel
 
 conf.register_opts(cfg.CONF)
 cfg.CONF(['--config-file', sys.argv[1]])
-sets = api.ReplicaSets.from_config(cfg.CONF)
-sets.settings()
-privsep.CONTEXT.set_client_mode(True)
+volumes = api.Volumes(cfg.CONF)
 privsep.CONTEXT.start()
 os.setgid(65534)
 os.setuid(65534)
 
-found = sets.create('v', 'mirrors', 1 << 20, 2)
-assert sets.sets() == (found,)
-first, second = found.states
-assert sets.remove('v', first).spec.desired == 1
-try:
-    sets.remove('v', second)
-except errors.Refused as error:
-    print(error)
-sets.delete('v')
+(made,) = volumes.create([spec.VolumeSpec('v', 'mirrors', 1 << 20, False, 2)])
+assert volumes.snapshot().volumes == [made]
+print(volumes.snapshot().mirrors[0].status.phase)
+volumes.retire(['v'])
 """
 
 
@@ -310,5 +309,5 @@ def test_a_service_that_is_not_root_goes_through_privsep(scratch_disks, host):
 
     said = loop_devices.run(sys.executable, '-c', SERVICE, host.config_file)
 
-    assert 'last replica' in said
-    assert host.groups.volumes() == []
+    assert said == 'Healthy\n'
+    assert [v.state for v in host.groups.volumes()] == ['erasing'] * 2

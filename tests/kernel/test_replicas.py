@@ -198,12 +198,12 @@ def test_the_volume_commands_act_on_the_whole_set(scratch_disks, host):
 
     scratch_disks(16 * MiB, 16 * MiB)
     host.groups.apply()
-    wish = f'--group {mirrors.GROUP} --size 2M -f json'
-    made = run(f'create v {wish} --replicas 2')
+    options = f'--group {mirrors.GROUP} --size 2M -f json'
+    made = run(f'create v {options} --replicas 2')
     assert (made['size'], made['replicas']) == (2 * MiB, 2)
     assert run('list -f json') == [made]
-    assert 'belongs to a mirrored' in run(f'create v {wish}')
-    assert 'ask for 1 to 5' in run(f'create w {wish} --replicas 0')
+    assert 'belongs to a mirrored' in run(f'create v {options}')
+    assert 'ask for 1 to 5' in run(f'create w {options} --replicas 0')
     assert run('extend v --size 3M -f json') == {**made, 'size': 3 * MiB}
     replica = host.groups.volumes()[0].name
     assert 'is a replica' in run(f'extend {replica} --size 9M')
@@ -213,5 +213,5 @@ def test_the_volume_commands_act_on_the_whole_set(scratch_disks, host):
     assert run('list -f json')[0]['state'] == 'offline'
     assert run('delete v') is None
     assert host.groups.volumes() == []
-    assert run(f'create v {wish}')['replicas'] is None
-    assert 'without replicas' in run(f'create v {wish} --replicas 1')
+    assert run(f'create v {options}')['replicas'] is None
+    assert 'without replicas' in run(f'create v {options} --replicas 1')

@@ -21,6 +21,7 @@ from oslo_concurrency import processutils
 
 from nova_serials.flavors import flavor_specs
 from nova_serials.virt.grouped import moves as group_moves
+from nova_serials.volumes import eraser
 from tests.rigs import fake_cloud
 from tests.rigs import fake_server
 from tests.rigs import loop_devices
@@ -106,9 +107,17 @@ class GroupedCloud(fake_cloud.FakeCloud):
         )
 
     def add_host(
-        self, name='host1', strategy='spreadout', cell=None, **groups
+        self,
+        name='host1',
+        strategy='spreadout',
+        cell=None,
+        throttled=(),
+        **groups,
     ):
-        """Start a host with RAW groups: ``fast=[MiB, MiB]``."""
+        """Start a host with RAW groups: ``fast=[MiB, MiB]``.
+
+        The drives of the groups in ``throttled`` can be made slow.
+        """
         address = f'127.0.0.{len(self.drives) + 1}'
         drives = self.drives[name] = loop_devices.Host(
             self.directory / address
@@ -116,13 +125,26 @@ class GroupedCloud(fake_cloud.FakeCloud):
         drives.address = address
         self.addCleanup(drives.__exit__)
         drives.members = {
-            group: [drives.add_disk(mib) for mib in sizes]
+            group: [
+                drives.add_disk(mib, slow=group in throttled) for mib in sizes
+            ]
             for group, sizes in groups.items()
         }
         self.write_groups(name, drives.members, strategy)
         self._configure(name)
         self.start_host(name, cell_name=cell)
+        # Nova 34's tests do not wait for a service to stop.
+        self.addCleanup(lambda: self._eraser(name).stop())
         self._give_address(name)
+        self.wait_for_eraser(name)
+
+    def _eraser(self, name):
+        """The stock driver has none, and gets one that is idle."""
+        reporter = getattr(self.computes[name].driver, '_reporter', None)
+        return getattr(reporter, 'eraser', None) or eraser.Eraser(None, None)
+
+    def wait_for_eraser(self, name='host1'):
+        self.assertTrue(self._eraser(name)._jobs.wait(60))
 
     def write_groups(self, name, members, strategy='spreadout'):
         selector = [
@@ -141,7 +163,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         self.flags(
             links_path=str(drives.directory / 'links'), group='grouped_disks'
         )
-        self.flags(state_path=str(drives.directory), group='replicas')
+        self.flags(state_path=f'{drives.directory}/state', group='replicas')
 
     def _give_address(self, name):
         self.computes[name].driver.get_host_ip_addr = mock.Mock(
@@ -150,7 +172,9 @@ class GroupedCloud(fake_cloud.FakeCloud):
 
     def restart_host(self, name='host1', driver=fake_cloud.OURS):
         self._configure(name)
+        stopped = self._eraser(name)
         super().restart_host(name, driver)
+        self.assertTrue(stopped._jobs.wait(60))
         self._give_address(name)
 
     def report(self, name='host1'):
@@ -171,7 +195,13 @@ class GroupedCloud(fake_cloud.FakeCloud):
         return Server.boot(self, bdms=list(bdms), flavorRef=flavor, **request)
 
     def volumes(self, name='host1'):
-        return sorted(v.name for v in self.drives[name].groups.volumes())
+        """Return the names of the volumes, once the eraser is idle."""
+        # As the periodic task would, for what another process has retired.
+        groups = self.drives[name].groups
+        if any(volume.state == 'erasing' for volume in groups.volumes()):
+            self.computes[name].driver._reporter.changed()
+        self.wait_for_eraser(name)
+        return sorted(volume.name for volume in groups.volumes())
 
     def erase_orphans(self, name):
         """Do as an operator would, with ``volume orphans``."""

@@ -293,6 +293,16 @@ class Machine:
         self._monitor.wait_until_deleted(name)
         self.disks.remove(disk)
 
+    def throttle(self, disk, rate):
+        """Let a virtio disk take so many bytes a second. 0 is no limit."""
+        limits = dict.fromkeys(
+            ('bps', 'bps_rd', 'iops', 'iops_rd', 'iops_wr'), 0
+        )
+        device = f'{self._attached[disk]}/virtio-backend'
+        self._monitor.call(
+            'block_set_io_throttle', {'id': device, 'bps_wr': rate, **limits}
+        )
+
     def console(self, lines=60):
         """Return the last of what the kernel, QEMU and virtiofsd said."""
         if not self._agent:

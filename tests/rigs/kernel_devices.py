@@ -58,6 +58,10 @@ class ScratchDisk:
         self._ask_host('unplug', self.serial)
         self.path = None
 
+    def throttle(self, rate):
+        """Take so many bytes a second, zeros included. 0 is no limit."""
+        self._ask_host('throttle', self.serial, rate)
+
     def _find(self):
         for entry in _BLOCK.glob('vd*'):
             with contextlib.suppress(OSError):

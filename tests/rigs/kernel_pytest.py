@@ -35,6 +35,9 @@ class ScratchPool:
     def unplug(self, serial):
         self._machine.detach(self._disk(serial))
 
+    def throttle(self, serial, rate):
+        self._machine.throttle(self._disk(serial), rate)
+
     def delete(self, serial):
         (self._directory / serial).unlink()
 

@@ -12,11 +12,13 @@ import subprocess
 import uuid
 
 from nova_serials.cmd import main
-from nova_serials.groups import api
 from nova_serials.groups import marks
 from nova_serials.groups import rawdrive
 from nova_serials.host import gpt
+from nova_serials.host import retry
 from nova_serials.host import sysfs
+from tests.rigs import library
+from tests.rigs import slow_drives
 
 MIB = 1 << 20
 _TOOLS = ('losetup', 'sfdisk', 'partx', 'wipefs', 'lvm')
@@ -56,6 +58,8 @@ class Host:
         self.groups_file = self.directory / 'disk-groups.json'
         self.config_file = self.directory / 'disk-groups.conf'
         self.images = {}
+        #: The ``SlowFile`` of each disk that has one.
+        self.slow = {}
         self._unplugged = {}
         self._sector_sizes = {}
         self._numbers = itertools.count()
@@ -69,8 +73,12 @@ class Host:
         with contextlib.ExitStack() as stack:
             for image in self._sector_sizes:
                 stack.callback(image.unlink)
+            for slow in self.slow.values():
+                stack.callback(slow.close)
             for disk in list(self.images):
                 stack.callback(self.unplug, disk)
+            for slow in self.slow.values():
+                stack.callback(slow.throttle, 0)
 
     @property
     def options(self):
@@ -85,13 +93,16 @@ class Host:
     @property
     def groups(self):
         """The library, for the disks that are attached now."""
-        return api.DiskGroups(**self.options)
+        return library.Groups(**self.options)
 
     def _write_config(self):
         options = self.options
         options['devices'] = ','.join(options['devices'])
         lines = (f'{key} = {value}\n' for key, value in options.items())
-        self.config_file.write_text('[disk_groups]\n' + ''.join(lines))
+        self.config_file.write_text(
+            f'[replicas]\nstate_path = {self.directory}/state\n'
+            f'[disk_groups]\n{"".join(lines)}'
+        )
 
     def write_groups(self, **groups):
         """Write the groups file from ``name=(policy, patterns)``."""
@@ -101,17 +112,25 @@ class Host:
         ]
         self.groups_file.write_text(json.dumps({'diskSelector': selector}))
 
-    def add_disk(self, mib=64, sector_size=512, fill=None):
-        """Attach a new disk, of zeros or else of the byte ``fill``."""
+    def add_disk(self, mib=64, sector_size=512, fill=None, slow=False):
+        """Attach a new disk, of zeros or else of the byte ``fill``.
+
+        A ``slow`` one can be throttled, or made to hang.
+        """
         image = self.directory / f'disk{next(self._numbers)}.img'
         with image.open('wb') as file:
             file.truncate(mib * MIB)
             for _ in range(mib if fill else 0):
                 file.write(fill * MIB)
         self._sector_sizes[image] = sector_size
-        return self._attach(image)
+        if not slow:
+            return self._attach(image)
+        self.slow[image] = file = slow_drives.SlowFile(image)
+        disk = self._attach(image, file.path)
+        self.slow[disk] = self.slow.pop(image)
+        return disk
 
-    def _attach(self, image):
+    def _attach(self, image, through=None):
         # With --partscan the kernel drops the partitions on detaching.
         disk = run(
             'losetup',
@@ -119,7 +138,8 @@ class Host:
             '--show',
             '--partscan',
             f'--sector-size={self._sector_sizes[image]}',
-            image,
+            # The page cache would answer for a drive that hangs.
+            *(['--direct-io=on', through] if through else [image]),
         ).strip()
         self.images[disk] = image
         self._write_config()
@@ -161,6 +181,13 @@ class Host:
         return code, out.getvalue(), err.getvalue()
 
 
+def holds(disk, text):
+    """Tell whether a text is anywhere on a disk, whatever the cache says."""
+    with open(disk, 'rb') as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return any(text in mib for mib in iter(lambda: file.read(MIB), b''))
+
+
 def populate(disk, count):
     """Give an empty RAW drive so many volumes of 1 MiB, in one write."""
     (found,) = sysfs.disks(lambda aliases: disk in aliases)
@@ -197,4 +224,7 @@ def _stop_stack(name):
             mapped = sysfs.read(sysfs.BLOCK, holder, 'dm/name')
             run('dmsetup', 'remove', '--retry', mapped)
     if partitions:
-        run('partx', '--delete', f'/dev/{name}')
+        # The eraser of a service that is stopping may take one more step.
+        retry.call(
+            lambda: run('partx', '--delete', f'/dev/{name}'), attempts=40
+        )

@@ -9,10 +9,10 @@ import sys
 import time
 
 from nova_serials.cmd import main
-from nova_serials.replicas import api
 from nova_serials.replicas import model
 from tests.rigs import kernel
 from tests.rigs import kernel_devices
+from tests.rigs import library
 from tests.rigs import loop_devices
 
 MiB = 1 << 20
@@ -32,15 +32,8 @@ class Host(loop_devices.Host):
         shutil.rmtree(f'/dev/{GROUP}', ignore_errors=True)
         self.write_groups(**{GROUP: (policy, ['vd[a-z]+'])})
         with self.config_file.open('a') as file:
-            file.write(
-                f'[replicas]\nstate_path = {self.state_path}\n'
-                f'on_quorum_loss = {on_quorum_loss}\n'
-            )
-        self.sets = api.ReplicaSets(
-            self.groups,
-            state_path=str(self.state_path),
-            on_quorum_loss=on_quorum_loss,
-        )
+            file.write(f'[replicas]\non_quorum_loss = {on_quorum_loss}\n')
+        self.sets = library.Sets(self.groups, self.state_path, on_quorum_loss)
 
     @property
     def options(self):

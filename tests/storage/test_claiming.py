@@ -6,11 +6,11 @@ import os
 
 import pytest
 
-from nova_serials.groups import api
 from nova_serials.groups import errors
 from nova_serials.groups import marks
 from nova_serials.groups import membership
 from nova_serials.host import sysfs
+from tests.rigs import library
 from tests.rigs import loop_devices
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import run
@@ -168,7 +168,7 @@ def test_a_disk_formatted_after_the_plan_is_not_claimed(host, monkeypatch):
 
 def test_with_no_file_nothing_is_touched(host):
     disk = host.add_disk(16)
-    groups = api.DiskGroups(**{**host.options, 'groups_file': None})
+    groups = library.Groups(**{**host.options, 'groups_file': None})
     assert groups.apply().steps == groups.scan() == ()
     assert loop_devices.read(disk) == bytes(16 * MIB)
 
@@ -191,7 +191,7 @@ def test_a_group_exists_only_where_its_label_is(host):
         f'- {{name: b, re: [{disk}], policy: RAW, nodeLabel: other}}\n'
     )
     assert host.groups.plan().steps[0].action == 'skip'
-    gold = api.DiskGroups(**host.options, node_labels=['tier = gold'])
+    gold = library.Groups(**host.options, node_labels=['tier = gold'])
     assert gold.plan().steps[0].group == 'a'
 
 
@@ -235,7 +235,7 @@ def test_a_slow_pattern_in_devices_makes_no_drive_look_missing(host, raw):
     (disk,) = raw(16)
     # The look-ahead keeps it off every disk but ours.
     slow = f'(?={disk}$){ENDLESS}'
-    groups = api.DiskGroups(**host.options | {'devices': [slow, disk]})
+    groups = library.Groups(**host.options | {'devices': [slow, disk]})
     with pytest.raises(errors.SlowPattern):
         groups.scan()
 
@@ -319,7 +319,7 @@ def test_a_group_that_left_the_file_keeps_its_volumes(host, raw):
     assert 'not configured here' in host.groups.apply().steps[0].reason
     with pytest.raises(errors.NoSpace, match='takes no new volumes'):
         host.groups.create('w', 'fast', MIB)
-    assert api.DiskGroups(**host.options, unlisted=False).find('v') is None
+    assert library.Groups(**host.options, unlisted=False).find('v') is None
     host.groups.delete('v')
 
 

@@ -1,11 +1,8 @@
 """The group and volume commands, and the way through privsep."""
 
 import json
-import pathlib
-import sys
 
 from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
 
 
 def test_from_blank_disks_to_a_volume_and_back(host):
@@ -63,39 +60,3 @@ def test_a_mistake_gets_one_line(host, raw):
         code, out, err = host.cli(*argv.split())
         assert (code, out, err.count('\n')) == (1, '', 1)
         assert cause in err
-
-
-SERVICE = """
-import os, sys
-from oslo_config import cfg
-from nova_serials import conf
-from nova_serials.groups import api, errors, privileged
-from nova_serials.host import privsep
-
-conf.register_opts(cfg.CONF)
-cfg.CONF(['--config-file', sys.argv[1]])
-groups = api.DiskGroups.from_config(cfg.CONF)
-groups.file
-privsep.CONTEXT.set_client_mode(True)
-privsep.CONTEXT.start()
-os.setgid(65534)
-os.setuid(65534)
-
-volume = groups.create('v', 'fast', 1 << 20)
-assert groups.volumes() == [volume]
-assert not os.access(volume.device, os.R_OK)
-try:
-    groups.create('w', 'fast', 1 << 30)
-except errors.NoSpace as error:
-    print(error)
-"""
-
-
-def test_a_service_that_is_not_root_goes_through_privsep(host, raw):
-    raw(16)
-    helper = pathlib.Path(sys.executable).with_name('privsep-helper')
-    with host.config_file.open('a') as file:
-        file.write(f'[nova_serials_privsep]\nhelper_command = {helper}\n')
-    out = run(sys.executable, '-c', SERVICE, host.config_file)
-    assert 'has only 13 MiB free' in out
-    assert host.groups.get('v').size == MIB

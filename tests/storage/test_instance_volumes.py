@@ -13,10 +13,12 @@ import pytest
 from nova_serials import conf
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import spec
+from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
-from nova_serials.servers import store as stores
 from nova_serials.servers import transfer
 from nova_serials.servers import transfer_stream
+from nova_serials.volumes import api
 from tests.rigs import loop_devices
 from tests.rigs.loop_devices import MIB
 
@@ -27,7 +29,7 @@ DATA = os.urandom(5 * MIB) + bytes(8 * MIB) + os.urandom(MIB)
 def disks(size=16 * MIB, *names):
     instance = str(uuid.uuid4())
     return {
-        name: disk_lists.Disk(f'nova-{instance}-0123abcd-{name}', 'fast', size)
+        name: spec.VolumeSpec(f'nova-{instance}-0123abcd-{name}', 'fast', size)
         for name in names or ['disk']
     }
 
@@ -42,24 +44,23 @@ def add_settings(host, text):
 
 
 @pytest.fixture
-def store(host, raw):
+def volumes(host, raw):
     raw(64)
     add_settings(
         host,
-        f'[replicas]\nstate_path = {host.directory}\n'
         f'[DEFAULT]\ninstances_path = {host.directory}\n',
     )
     config = cfg.ConfigOpts()
     conf.register_opts(config)
     config([f'--config-file={host.config_file}'])
-    return stores.Store(config)
+    return api.Volumes(config)
 
 
 @pytest.fixture
-def original(host, store):
-    device = host.groups.create('original', 'fast', len(DATA)).device
-    loop_devices.write(device, DATA)
-    return device
+def original(host, volumes):
+    volume = host.groups.create('original', 'fast', len(DATA))
+    loop_devices.write(volume.device, DATA)
+    return volume
 
 
 def sender(host, disk_list):
@@ -68,33 +69,36 @@ def sender(host, disk_list):
     return transfer_stream.Sender(argv, 'there', disk_list)
 
 
-def copy(device, destination):
-    sources = {'disk': transfer.Source(device, len(DATA))}
-    stream = transfer.Stream(sources, destination)
+def owned(volumes):
+    return [v.name for v in disk_lists.owned(volumes.snapshot()).values()]
+
+
+def copy(volumes, original, destination):
+    stream = transfer.Stream(volumes, {'disk': original}, destination)
     stream.copy(bool)
     stream.verify(bool)
 
 
-def test_a_disk_arrives_whole_in_a_larger_volume(host, store, original):
+def test_a_disk_arrives_whole_in_a_larger_volume(host, volumes, original):
     disk_list = disks()
     with sender(host, disk_list) as destination:
-        copy(original, destination)
-    device, _ = store.activate(disk_list['disk'])
+        copy(volumes, original, destination)
+    device = volumes.device_of(disk_list['disk'].name)
     assert loop_devices.read(device) == DATA + bytes(2 * MIB)
 
 
-def test_a_failure_after_the_copy_takes_it_back(host, store, original):
+def test_a_failure_after_the_copy_takes_it_back(host, volumes, original):
     with pytest.raises(KeyError), sender(host, disks()) as destination:
-        copy(original, destination)
+        copy(volumes, original, destination)
         raise KeyError
-    assert store.held() == []
+    assert owned(volumes) == []
 
 
-def test_a_host_that_encrypts_takes_no_plaintext(host, store):
+def test_a_host_that_encrypts_takes_no_plaintext(host, volumes):
     add_settings(host, '[ephemeral_storage_encryption]\nenabled = true\n')
     with pytest.raises(transfer.CopyFailed, match='there: Ephemeral encryp'):
         sender(host, disks()).__enter__()
-    assert store.held() == []
+    assert owned(volumes) == []
 
 
 @pytest.mark.parametrize(
@@ -111,76 +115,75 @@ def test_a_host_that_encrypts_takes_no_plaintext(host, store):
         (b'\xff\n', 'not a stream'),
     ],
 )
-def test_a_broken_stream_leaves_nothing(store, rest, message):
+def test_a_broken_stream_leaves_nothing(volumes, rest, message):
     stream = lines(disk_lists.to_document(disks().values())) + rest
     with pytest.raises(exceptions.Error, match=message):
-        transfer_stream.receive(store, io.BytesIO(stream), io.BytesIO())
-    assert store.held() == []
+        transfer_stream.receive(volumes, io.BytesIO(stream), io.BytesIO())
+    assert owned(volumes) == []
 
 
-def test_a_volume_that_exists_is_neither_written_nor_erased(store):
+def test_a_volume_that_exists_is_neither_written_nor_erased(volumes):
     disk_list = disks()
-    store.create(disk_list)
-    device, _ = store.activate(disk_list['disk'])
+    admission.create(volumes, disk_list)
+    device = volumes.device_of(disk_list['disk'].name)
     loop_devices.write(device, b'mine')
 
     with pytest.raises(errors.Conflict):
-        transfer.Intake(store, disk_list).__enter__()
+        transfer.Intake(volumes, disk_list).__enter__()
 
     assert loop_devices.read(device, 0, 4) == b'mine'
 
 
-def test_disks_that_fit_in_part_take_no_room(store):
+def test_disks_that_fit_in_part_take_no_room(volumes):
     with pytest.raises(errors.NoSpace):
-        store.create(disks(40 * MIB, 'disk', 'disk.eph0'))
-    assert store.held() == []
+        admission.create(volumes, disks(40 * MIB, 'disk', 'disk.eph0'))
+    assert owned(volumes) == []
 
 
 NOT_ROOT = """
 import os, sys, uuid
 from oslo_config import cfg
 from nova_serials import conf
-from nova_serials.groups import privileged
+from nova_serials.groups import spec
 from nova_serials.host import privsep
-from nova_serials.replicas import privileged
-from nova_serials.servers import device_access, disk_lists, store, transfer
+from nova_serials.servers import links, transfer
+from nova_serials.volumes import api, channel
 
-config_file, original, size, links = sys.argv[1:]
 conf.register_opts(cfg.CONF)
-cfg.CONF(['--config-file', config_file])
-volumes = store.Store(cfg.CONF)
+cfg.CONF(['--config-file', sys.argv[1]])
+volumes = api.Volumes(cfg.CONF)
 volumes.groups.file
-privsep.CONTEXT.set_client_mode(True)
 privsep.CONTEXT.start()
 os.setgid(65534)
 os.setuid(65534)
 
 instance = str(uuid.uuid4())
-disk = disk_lists.Disk(f'nova-{instance}-0123abcd-disk', 'fast', int(size))
+(source,) = volumes.activate(['original'])
+disk = spec.VolumeSpec(f'nova-{instance}-0123abcd-disk', 'fast', source.size)
 with transfer.Intake(volumes, {'disk': disk}) as intake:
-    stream = transfer.Stream({'disk': (original, int(size))}, intake)
+    stream = transfer.Stream(volumes, {'disk': source}, intake)
     stream.copy(bool)
     stream.verify(bool)
-device_access.set_links(links, instance, {'disk': volumes.activate(disk)[0]})
-print(os.path.join(links, instance, 'disk'))
+links.replace(volumes, instance, [disk.name])
+print(links.path(volumes.links_path, instance, 'disk'))
 """
 
 
 def test_a_service_that_is_not_root_copies_and_links(host, original):
     add_settings(
         host,
-        f'[nova_serials_privsep]\nhelper_command = {BIN}/privsep-helper\n',
+        f'[nova_serials_privsep]\nhelper_command = {BIN}/privsep-helper\n'
+        f'[grouped_disks]\nlinks_path = {host.directory}/links\n',
     )
     link = loop_devices.run(
-        *(sys.executable, '-c', NOT_ROOT, host.config_file),
-        *(original, len(DATA), host.directory / 'links'),
+        sys.executable, '-c', NOT_ROOT, host.config_file
     ).strip()
     assert loop_devices.read(link) == DATA
-    assert os.stat(link).st_uid == os.stat(original).st_uid == 0
+    assert os.stat(link).st_uid == os.stat(original.device).st_uid == 0
 
 
-def test_only_orphans_are_erased_and_only_by_name(host, store):
-    volumes = {}
+def test_only_orphans_are_erased_and_only_by_name(host, volumes):
+    names_by_state = {}
     for state, directory, listed in (
         ('current', '{}', True),
         ('kept', '{}_resize', True),
@@ -189,40 +192,43 @@ def test_only_orphans_are_erased_and_only_by_name(host, store):
         ('orphan', 'other', False),
     ):
         disk_list = disks(MIB)
-        store.create(disk_list)
-        volumes[state] = disk_list['disk'].volume
-        owner = disk_lists.owner_of(volumes[state])
+        admission.create(volumes, disk_list)
+        names_by_state[state] = disk_list['disk'].name
+        owner = disk_lists.owner_of(names_by_state[state])
         path = host.directory / directory.format(owner.instance)
         path.mkdir(exist_ok=True)
         disk_lists.save(path, disk_list if listed else {})
     host.groups.create('by-hand', 'fast', MIB)
 
-    with open(host.groups.get(volumes['open']).device):
+    with open(host.groups.get(names_by_state['open']).device):
         _, out, _ = host.cli('volume', 'orphans', '-f', 'json')
-        for state in volumes.keys() - {'orphan'}:
-            names = (volumes['orphan'], volumes[state])
+        for state in names_by_state.keys() - {'orphan'}:
+            names = (names_by_state['orphan'], names_by_state[state])
             code, _, err = host.cli('volume', 'orphans', '--erase', *names)
             assert code == 1
             assert 'nothing was erased' in err
 
     assert {row['name']: row['state'] for row in json.loads(out)} == {
-        volumes['kept']: 'kept',
-        volumes['arriving']: 'unsure',
-        volumes['open']: 'unsure',
-        volumes['orphan']: 'orphan',
+        names_by_state['kept']: 'kept',
+        names_by_state['arriving']: 'unsure',
+        names_by_state['open']: 'unsure',
+        names_by_state['orphan']: 'orphan',
     }
     with pytest.raises(SystemExit, match='2'):
         host.cli('volume', 'orphans', '--erase')
-    assert len(store.held()) == 5
-    assert host.cli('volume', 'orphans', '--erase', volumes['orphan'])[0] == 0
-    assert volumes['orphan'] not in [held.name for held in store.held()]
+    assert len(owned(volumes)) == 5
+    assert (
+        host.cli('volume', 'orphans', '--erase', names_by_state['orphan'])[0]
+        == 0
+    )
+    assert names_by_state['orphan'] not in owned(volumes)
     assert len(host.groups.volumes()) == 5
 
 
-def test_the_volumes_of_a_build_under_way_are_no_orphans(host, store):
+def test_the_volumes_of_a_build_under_way_are_no_orphans(host, volumes):
     disk_list = disks(MIB)
-    store.create(disk_list)
-    made = disk_list['disk'].volume
+    admission.create(volumes, disk_list)
+    made = disk_list['disk'].name
     host.groups.create(f'{made}.swap', 'fast', MIB)
     host.groups.delete(f'{made}.swap', wait=False)
 
@@ -234,7 +240,7 @@ def test_the_volumes_of_a_build_under_way_are_no_orphans(host, store):
     assert [volume.name for volume in host.groups.volumes()] == [made]
 
 
-def test_doctor_names_what_is_wrong_with_the_groups(host, store):
+def test_doctor_names_what_is_wrong_with_the_groups(host, volumes):
     def doctor():
         rows = json.loads(host.cli('doctor', '-f', 'json')[1])
         return {row['check']: row['status'] for row in rows}
@@ -242,7 +248,7 @@ def test_doctor_names_what_is_wrong_with_the_groups(host, store):
     healthy = {'groups file': 'ok', 'group fast': 'ok', 'orphans': 'ok'}
     assert doctor().items() >= healthy.items()
 
-    store.create(disks(MIB))
+    admission.create(volumes, disks(MIB))
     host.write_groups(**{'a-b': ('RAW', ['x']), 'a.b': ('RAW', ['y'])})
     add_settings(host, '[ephemeral_storage_encryption]\nenabled = true\n')
     ailing = {

@@ -25,14 +25,14 @@ def partitions(disk):
 
 @pytest.fixture
 def zeroed(monkeypatch):
-    """The size in MiB of each erase of a volume's space."""
+    """The size in MiB of each step that erases a volume's space."""
     sizes = []
     zero = blockio.zero
 
-    def spy(descriptor, start, size):
+    def spy(descriptor, start, size, *more):
         if size >= MIB:
             sizes.append(size // MIB)
-        zero(descriptor, start, size)
+        zero(descriptor, start, size, *more)
 
     monkeypatch.setattr(blockio, 'zero', spy)
     return sizes
@@ -112,7 +112,7 @@ def test_a_create_does_not_erase_what_a_delete_did(host, raw, zeroed):
     groups.delete('a')
     groups.create('b', 'fast', 6 * MIB)
     volume = groups.extend('b', 11 * MIB)
-    assert zeroed == [8, 8, 3]
+    assert sum(zeroed) == 8 + 8 + 3
     assert loop_devices.read(volume.device) == bytes(11 * MIB)
 
 

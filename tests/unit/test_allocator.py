@@ -165,6 +165,6 @@ def test_extent_arithmetic_is_set_arithmetic(parts, holes):
     ]
     assert [
         at
-        for offset, size in extents.offsets_outside(parts, holes)
-        for at in range(offset, offset + size)
+        for offset, part in extents.offsets_outside(parts, holes)
+        for at in range(offset, offset + part.size)
     ] == [at for at, cell in enumerate(cells) if cell not in gone]

@@ -17,6 +17,7 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import spec
 from nova_serials.replicas import model as replicas
 from nova_serials.scheduler import filters
 from nova_serials.servers import disk_lists
@@ -30,7 +31,7 @@ UUID = '6f1c1f0e-3a52-4c0b-9d6e-0123456789ab'
 quick = hypothesis.settings(derandomize=True, deadline=None, max_examples=150)
 
 
-def wish(root=1, ephemeral=0, swap=0, **specs):
+def flavor_disks(root=1, ephemeral=0, swap=0, **specs):
     specs = {
         flavor_specs.PREFIX + key.removesuffix('_in'): value
         for key, value in specs.items()
@@ -39,7 +40,7 @@ def wish(root=1, ephemeral=0, swap=0, **specs):
 
 
 def request_spec(root=1, ephemeral=0, swap=0, is_bfv=False, **specs):
-    asked = wish(root, ephemeral, swap, **specs)
+    asked = flavor_disks(root, ephemeral, swap, **specs)
     return objects.RequestSpec(
         instance_uuid=UUID,
         is_bfv=is_bfv,
@@ -134,7 +135,7 @@ def test_nova_asks_placement_for_each_gigabyte_once(sizes, groups):
 
 
 def test_a_stale_resource_class_is_named():
-    right = wish(root_in='a')
+    right = flavor_disks(root_in='a')
     stale = right.specs() | {'resources:CUSTOM_DISK_GROUP_B': '1'}
     with pytest.raises(flavor_specs.InvalidFlavor, match=r'unset .*GROUP_B'):
         right.check(stale)
@@ -237,7 +238,7 @@ def test_replicas_beyond_the_flavors_count_are_reserved():
 
 def test_a_cold_move_never_shrinks_and_makes_the_flavors_count():
     held = {'disk': 5 * GIB, 'disk.eph0': 2 * GIB, 'disk.eph1': GIB}
-    new = wish(
+    new = flavor_disks(
         4, 9, 8, root_in='a', ephemeral_in='b', swap_in='b', replicas='2'
     )
     # The mappings come in another order than the disks have.
@@ -253,7 +254,7 @@ def test_a_cold_move_never_shrinks_and_makes_the_flavors_count():
 
 @pytest.mark.parametrize(
     ('held', 'files', 'new'),
-    [({'disk': GIB}, [], None), ({}, ['disk'], wish(root_in='a'))],
+    [({'disk': GIB}, [], None), ({}, ['disk'], flavor_disks(root_in='a'))],
 )
 def test_a_disk_never_crosses_to_or_from_a_file(held, files, new):
     with pytest.raises(layouts.CannotMove):
@@ -269,14 +270,15 @@ def test_a_disk_never_crosses_to_or_from_a_file(held, files, new):
         [('a', 'disk'), ('a', 'disk.eph0'), ('b', 'disk')],
     ],
 )
-def test_a_lost_manifest_is_not_guessed(found):
+def test_a_lost_disk_list_is_not_guessed(found):
     sizes = {f'nova-{UUID}-{gen * 8}-{disk}': GIB for gen, disk in found}
-    both = wish(1, 1, root_in='a', ephemeral_in='a')
+    both = flavor_disks(1, 1, root_in='a', ephemeral_in='a')
+    owners = {disk_lists.owner_of(name): sizes[name] for name in sizes}
     with pytest.raises(layouts.MissingDisk):
-        layouts.recovered(UUID, both, ['disk', 'disk.eph0'], sizes)
+        layouts.recovered(UUID, both, ['disk', 'disk.eph0'], owners)
 
 
-def test_the_manifest_has_a_fixed_format_and_refuses_a_newer(tmp_path):
+def test_the_disk_list_has_a_fixed_format_and_refuses_a_newer(tmp_path):
     volume = f'nova-{UUID}-0123abcd-disk.eph0'
     stored = {
         'version': 1,
@@ -290,12 +292,12 @@ def test_the_manifest_has_a_fixed_format_and_refuses_a_newer(tmp_path):
             }
         ],
     }
-    manifest = {'disk.eph0': disk_lists.Disk(volume, 'fast', GIB, False, 2)}
+    disk_list = {'disk.eph0': spec.VolumeSpec(volume, 'fast', GIB, False, 2)}
     path = tmp_path / 'disk.groups'
 
-    disk_lists.save(tmp_path, manifest)
+    disk_lists.save(tmp_path, disk_list)
     assert json.loads(path.read_text()) == stored
-    assert disk_lists.load(tmp_path) == manifest
+    assert disk_lists.load(tmp_path) == disk_list
 
     for text, message in (
         (json.dumps(stored | {'version': 2}), 'upgrade nova-serials'),

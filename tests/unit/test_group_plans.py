@@ -3,7 +3,6 @@
 import pytest
 
 from nova_serials.cmd import volume
-from nova_serials.groups import api
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import layout
@@ -11,6 +10,7 @@ from nova_serials.groups import model
 from nova_serials.groups import patterns
 from nova_serials.groups import planner
 from nova_serials.host import sysfs
+from tests.rigs import library
 
 MIB = model.MIB
 
@@ -109,7 +109,7 @@ def test_remote_and_multipath_disks_are_known_from_sysfs(
 
 
 def test_the_hostname_label_is_always_there():
-    groups = api.DiskGroups(None, lock_path='unused')
+    groups = library.Groups(None, lock_path='unused')
     spec = model.GroupSpec('g', 'RAW', ('x',), 'kubernetes.io/hostname')
     assert groups.applies(spec)
 

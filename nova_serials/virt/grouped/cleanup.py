@@ -1,4 +1,4 @@
-"""When an instance's volumes are erased.
+"""When an instance's volumes are retired.
 
 Nova's ``destroy_disks`` does not settle it. It is false wherever the default
 storage is shared, which volumes never are; and a host may hold both copies of
@@ -49,39 +49,42 @@ class Cleanup:
         if instance.task_state == task_states.RESIZE_REVERTING:
             with _logged(instance):
                 current, set_aside = _disk_lists(instance)
-                self._disks.erase(instance, (current - set_aside).__contains__)
+                self._disks.retire(
+                    instance, (current - set_aside).__contains__
+                )
         elif has_left and (destroy_disks or instance.host != self._host):
             # A failure here would break off a live migration that is past
-            # its point of no return, or stop the service from starting. So
-            # would a wait of hours, after which Nova might also remove the
-            # files of an instance that has come back meanwhile.
+            # its point of no return, or stop the service from starting.
             with _logged(instance):
-                self._erase_all(instance, wait=False)
+                self._retire_all(instance)
+        elif destroy_disks and instance.task_state == task_states.REBUILDING:
+            with errors.as_fault():
+                self._disks.keep_for_rebuild(instance)
         elif destroy_disks:
             with errors.as_fault():
-                self._erase_all(instance)
+                self._retire_all(instance)
 
     def move_confirmed(self, instance: Any) -> None:
         if not self._concerns(instance):
             return
         with _logged(instance):
             if instance.host != self._host:
-                self._erase_all(instance)
+                self._retire_all(instance)
             else:
                 current, set_aside = _disk_lists(instance)
-                self._disks.erase(
+                self._disks.retire(
                     instance,
                     (set_aside - current).__contains__,
                     unlink=not current,
                 )
 
     def files_deleted(self, instance: Any) -> bool:
-        """Erase what a deleted instance left. False has Nova try again."""
+        """Retire what a deleted instance left. False has Nova try again."""
         deleted = 'deleted' in instance and instance.deleted
         if not (deleted and self._concerns(instance)):
             return True
         with _logged(instance):
-            self._erase_all(instance)
+            self._retire_all(instance)
             return True
         return False
 
@@ -89,18 +92,18 @@ class Cleanup:
         """Tell without the drives or the database if there may be volumes."""
         if _has_disk_list(instance):
             return True
-        return self._disks.store.configured and (
+        return self._disks.volumes.groups.enabled and (
             'flavor' not in instance
             or flavor_specs.names_groups(instance.flavor.extra_specs)
         )
 
-    def _erase_all(self, instance: Any, wait: bool = True) -> None:
-        if not self._disks.store.configured:
+    def _retire_all(self, instance: Any) -> None:
+        if not self._disks.volumes.groups.enabled:
             raise group_errors.GroupNotFound(
                 "The server's grouped disks cannot be erased; set "
                 '[disk_groups] groups_file again'
             )
-        self._disks.erase(instance, wait=wait)
+        self._disks.retire(instance)
 
 
 def _directories(instance: Any) -> tuple[str, str]:

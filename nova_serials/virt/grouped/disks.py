@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
-import threading
 from typing import Any
 
 from nova import exception
@@ -24,14 +23,15 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
-from nova_serials.servers import device_access
+from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import links
-from nova_serials.servers import store as stores
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.serials import guest_disks
+from nova_serials.volumes import api
+from nova_serials.volumes import snapshot as snapshots
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -53,16 +53,16 @@ class GroupedDisks:
     """:param changed: called whenever the room in a group has changed."""
 
     def __init__(
-        self, driver: Any, store: stores.Store, changed: Callable[[], None]
+        self, driver: Any, volumes: api.Volumes, changed: Callable[[], None]
     ) -> None:
         self._driver = driver
         self._host = CONF.host
-        self.store = store
+        self.volumes = volumes
         self.changed = changed
-        self.links_path: str = CONF.grouped_disks.links_path
+        self.links_path = volumes.links_path
         self._arrivals: dict[str, _Arrival] = {}
-        # Or two builds could each get a part of their disks, and both fail.
-        self._allocating = threading.Lock()
+        # By instance: the old volumes of a rebuild, which keep its room.
+        self._replaced: dict[str, list[str]] = {}
 
     @errors.as_fault()
     def disk_list(self, instance: Any) -> disk_lists.DiskList:
@@ -80,7 +80,8 @@ class GroupedDisks:
         wanted = layouts.sizes(asked, mappings_of(self._driver, info))
         if not wanted:
             return {}
-        found = {h.name: h.size for h in self.store.held(instance.uuid)}
+        owned = disk_lists.owned(self.volumes.snapshot(), instance.uuid)
+        found = {owner: volume.size for owner, volume in owned.items()}
         stock = self._driver.image_backend
         # A driver that knew nothing of groups may have built it.
         if not found and all(
@@ -104,40 +105,47 @@ class GroupedDisks:
     @errors.as_fault()
     def attach(
         self, instance: Any, disk_list: disk_lists.DiskList
-    ) -> dict[str, tuple[str, int]]:
-        """Link volumes, which must exist; return each device and size."""
+    ) -> dict[str, snapshots.Volume]:
+        """Activate and link volumes, which must exist."""
         if not disk_list:
             return {}
-        active = {}
-        for name, disk in disk_list.items():
-            try:
-                active[name] = self.store.activate(disk)
-            except group_errors.NotFound as error:
-                raise layouts.MissingDisk(
-                    f'{name} is missing from disk group {disk.group}, and was '
-                    f'not made anew. {error}'
-                ) from error
-        devices = {name: device for name, (device, _) in active.items()}
-        device_access.set_links(self.links_path, instance.uuid, devices)
-        return active
+        names = [disk.name for disk in disk_list.values()]
+        try:
+            active = links.replace(self.volumes, instance.uuid, names)
+        except group_errors.NotFound as error:
+            there = {v.name for v in self.volumes.snapshot().volumes}
+            name = min(disk_list, key=lambda n: disk_list[n].name in there)
+            raise layouts.MissingDisk(
+                f'{name} is missing from disk group {disk_list[name].group}, '
+                f'and was not made anew. {error}'
+            ) from error
+        return dict(zip(disk_list, active, strict=True))
 
     def unlink(self, instance: Any) -> None:
-        device_access.set_links(self.links_path, instance.uuid, {})
+        links.remove(self.volumes, instance.uuid)
 
-    def attach_for(self, instance: Any, xml: str) -> None:
-        """Link the disks of a domain; a rescue may need only the root."""
-        if self.links_path not in xml:
-            return
-        disk_list = self.disk_list(instance)
+    @contextlib.contextmanager
+    def starting(self, instance: Any, xml: str) -> Iterator[None]:
+        """Link the disks of a domain, and keep them there for QEMU."""
+        disk_list = self.disk_list(instance) if self.links_path in xml else {}
         paths = self.paths(instance, disk_list)
-        self.attach(
-            instance,
-            {
-                name: disk
-                for name, disk in disk_list.items()
-                if f'"{paths[name]}"' in xml or f"'{paths[name]}'" in xml
-            },
-        )
+        # A rescue may need only the root.
+        used = {
+            name: disk
+            for name, disk in disk_list.items()
+            if f'"{paths[name]}"' in xml or f"'{paths[name]}'" in xml
+        }
+        self.attach(instance, used)
+        with self._held_open(used):
+            yield
+
+    @contextlib.contextmanager
+    def _held_open(self, disk_list: disk_lists.DiskList) -> Iterator[None]:
+        with (
+            errors.as_fault(),
+            self.volumes.held_open(disk_lists.volumes(disk_list)),
+        ):
+            yield
 
     def route(self, instance: Any, disk_mapping: Any) -> None:
         if disk_list := self.disk_list(instance):
@@ -155,10 +163,8 @@ class GroupedDisks:
     def let_writes_end(self, instance: Any) -> None:
         """QEMU cannot die while a mirror without quorum holds its write."""
         try:
-            for disk in disk_lists.load(directory_of(instance)).values():
-                if disk.replicas:
-                    with contextlib.suppress(group_errors.NotFound):
-                        self.store.mirrors.resume(disk.volume)
+            if disk_list := disk_lists.load(directory_of(instance)):
+                self.volumes.release_writes(disk_lists.volumes(disk_list))
         except exceptions.Error as error:
             LOG.warning('%s', error, instance=instance)
 
@@ -174,11 +180,18 @@ class GroupedDisks:
 
     @errors.as_fault()
     def check_rebuild(self, instance: Any, image_meta: Any) -> None:
-        """Refuse now what would fail once the old disks are erased."""
+        """Refuse now what would fail once the guest is destroyed."""
         if asked := checked_disks(instance, instance.flavor, image_meta):
             names = [asked.groups[r] for r in asked.groups if asked.sizes[r]]
-            self.store.open_groups(names)
-            self.store.check_usable(names, to_create=True)
+            admission.check_listed(names, self.volumes.groups.settings())
+            snapshot = self.volumes.snapshot()
+            admission.check_usable(names, snapshot, to_create=True)
+
+    def keep_for_rebuild(self, instance: Any) -> None:
+        """Leave the old volumes until the new ones take over their room."""
+        self.unlink(instance)
+        owned = disk_lists.owned(self.volumes.snapshot(), instance.uuid)
+        self._replaced[instance.uuid] = [v.name for v in owned.values()]
 
     @contextlib.contextmanager
     def building(
@@ -196,12 +209,12 @@ class GroupedDisks:
         self, instance: Any, disk_list: disk_lists.DiskList
     ) -> Iterator[None]:
         """Make and link blank volumes, which a failure takes away again."""
-        if not disk_list:
+        replaced = self._replaced.pop(instance.uuid, [])
+        if not (disk_list or replaced):
             yield
             return
         try:
-            with self._allocating:
-                self.store.create(disk_list)
+            admission.create(self.volumes, disk_list, replaced)
         finally:
             self.changed()
         try:
@@ -209,7 +222,7 @@ class GroupedDisks:
             yield
         except BaseException:
             try:
-                self.erase(
+                self.retire(
                     instance, disk_lists.volumes(disk_list).__contains__
                 )
             except exceptions.Error as error:
@@ -238,59 +251,38 @@ class GroupedDisks:
             return
         paths = self.paths(instance, arrival.disk_list)
         group_image.route(disk_mapping, paths, arrival.blank)
-        yield
+        with self._held_open(arrival.disk_list):
+            yield
         # Only now, since Nova cleans up a directory only if it has made it.
         disk_lists.save(directory_of(instance), arrival.disk_list)
 
-    def erase(
+    def retire(
         self,
         instance: Any,
         chosen: Callable[[str], bool] = bool,
         unlink: bool = True,
-        wait: bool = True,
     ) -> None:
-        """Erase the instance's volumes on this host, or the chosen ones."""
+        """Hand the instance's volumes, or the chosen ones, to the eraser."""
+        self._replaced.pop(instance.uuid, None)
         if unlink:
             # First, or a link could come to lead to another tenant's volume.
-            device_access.set_links(self.links_path, instance.uuid, {})
+            self.unlink(instance)
         directory = directory_of(instance)
         listed: disk_lists.DiskList = {}
         with contextlib.suppress(disk_lists.InvalidDiskList):
             listed = disk_lists.load(directory)
-        doomed = [h for h in self.store.held(instance.uuid) if chosen(h.name)]
-        if wait:
-            self._erase(doomed)
-        elif doomed:
-            for held in doomed:
-                self.store.condemn(held)
-            threading.Thread(
-                target=self._erase_or_log, args=[doomed], daemon=True
-            ).start()
-        self.store.check_usable(
-            (disk.group for disk in listed.values() if chosen(disk.volume)),
-            to_create=False,
-        )
-        # On shared storage the disk list may be another host's by now.
-        if disk_lists.volumes(listed) & {held.name for held in doomed}:
-            disk_lists.save(directory, {})
-
-    def _erase(self, doomed: list[stores.Held]) -> None:
-        failures = []
-        for held in doomed:
+        snapshot = self.volumes.snapshot()
+        owned = disk_lists.owned(snapshot, instance.uuid).values()
+        if names := {volume.name for volume in owned if chosen(volume.name)}:
             try:
-                self.store.erase(held.name, held.mirrored)
-            except exceptions.Error as error:
-                failures.append(error)
-        if doomed:
-            self.changed()
-        if failures:
-            raise failures[0]
-
-    def _erase_or_log(self, doomed: list[stores.Held]) -> None:
-        try:
-            self._erase(doomed)
-        except exceptions.Error as error:
-            LOG.error('Volumes stay behind: %s', error)
+                self.volumes.retire(names)
+            finally:
+                self.changed()
+        groups = {d.group for d in listed.values() if chosen(d.name)}
+        admission.check_usable(groups, snapshot, to_create=False)
+        # On shared storage the disk list may be another host's by now.
+        if disk_lists.volumes(listed) & names:
+            disk_lists.save(directory, {})
 
 
 def directory_of(instance: Any) -> str:
@@ -322,7 +314,7 @@ def checked_disks(
         or instance.ephemeral_key_uuid
         or hardware.get_ephemeral_encryption_constraint(flavor, image_meta)
     ):
-        raise stores.EncryptionWanted()
+        raise admission.EncryptionWanted()
     if CONF.libvirt.virt_type not in ('kvm', 'qemu'):
         raise flavor_specs.InvalidFlavor(
             'Disk groups need [libvirt] virt_type kvm or qemu; use a flavor '

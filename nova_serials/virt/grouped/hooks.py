@@ -11,7 +11,6 @@ from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.flavors import flavor_specs
 from nova_serials.servers import links
-from nova_serials.servers import store as stores
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cleanup as group_cleanup
 from nova_serials.virt.grouped import disks as group_disks
@@ -19,6 +18,7 @@ from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import inventory as group_inventory
 from nova_serials.virt.grouped import moves as group_moves
 from nova_serials.virt.grouped import snapshots as group_snapshots
+from nova_serials.volumes import api
 
 CONF = nova.conf.CONF
 
@@ -29,18 +29,22 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         with errors.as_fault():
-            store = stores.Store(CONF)
-        self._reporter = group_inventory.Reporter(self, store)
+            volumes = api.Volumes(CONF)
+        self._reporter = group_inventory.Reporter(self, volumes)
         self._grouped = group_disks.GroupedDisks(
-            self, store, self._reporter.changed
+            self, volumes, self._reporter.changed
         )
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
         self._cold_moves = group_moves.ColdMoves(self, self._grouped)
         self._live_moves = group_moves.LiveMoves(self, self._grouped)
-        self._snapshots = group_snapshots.Snapshots(self)
+        self._snapshots = group_snapshots.Snapshots(self, volumes)
         self.image_backend = group_image.Backend(
             CONF.use_cow_images, self._grouped.links_path, self._snapshots
         )
+
+    def cleanup_host(self, host: str) -> None:
+        self._reporter.eraser.stop()
+        super().cleanup_host(host)
 
     # Placement and the scheduler.
 
@@ -129,8 +133,10 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
     def _create_guest(
         self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self._grouped.attach_for(instance, xml)
-        return super()._create_guest(context, xml, instance, *args, **kwargs)
+        with self._grouped.starting(instance, xml):
+            return super()._create_guest(
+                context, xml, instance, *args, **kwargs
+            )
 
     def _hard_reboot(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
@@ -187,7 +193,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             files_only, block_device_info
         )
 
-    # Erasing them.
+    # Retiring them.
 
     def _destroy(self, instance: Any) -> None:
         self._grouped.let_writes_end(instance)

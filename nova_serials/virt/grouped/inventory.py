@@ -17,11 +17,14 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import model
+from nova_serials.groups import space
 from nova_serials.replicas import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.servers import orphans
-from nova_serials.servers import store as stores
 from nova_serials.virt import compat
+from nova_serials.volumes import api
+from nova_serials.volumes import eraser
+from nova_serials.volumes import snapshot as snapshots
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -51,6 +54,7 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     total = group.capacity.total // _GIB
     if not group.configured or group.broken:
         return Supply(total)
+    group = space.later(group)
     charged = 0
     counted: dict[str, int] = {}
     for volume in group.volumes:
@@ -88,25 +92,28 @@ def inventory(offer: Supply, used: int) -> dict[str, Any]:
 class Reporter:
     """Nothing that goes wrong with a group gets past this class."""
 
-    def __init__(self, driver: Any, store: stores.Store) -> None:
+    def __init__(self, driver: Any, volumes: api.Volumes) -> None:
         self._driver = driver
-        self._store = store
+        self._volumes = volumes
         self._host = CONF.host
         self._applied: model.GroupsFile | None = None
         self._applied_at = 0.0
-        self._sweeper: threading.Thread | None = None
+        self.eraser = eraser.Eraser(volumes, self.changed)
         self._surveying = threading.Lock()
         # Both are kept, so that Nova's claims never wait for the drives.
         self._supplies: dict[str, Supply] = {}
         self._stats: dict[str, str] = {}
 
     def periodic_stats(self) -> dict[str, str]:
-        if self._store.configured:
+        if self._volumes.groups.enabled:
+            rescanned = False
             try:
-                self._rescan_if_due()
+                rescanned = self._rescan_if_due()
             except exceptions.Error as error:
                 LOG.error('Cannot rescan the disk groups: %s', error)
-            self._survey()
+            snapshot = self._survey()
+            if rescanned:
+                self._warn(snapshot)
         return self._stats
 
     def changed(self) -> None:
@@ -146,53 +153,39 @@ class Reporter:
                 used[name] = used.get(name, 0) + amount
         return used
 
-    def _rescan_if_due(self) -> None:
-        file = self._store.groups.file
+    def _rescan_if_due(self) -> bool:
+        file = self._volumes.groups.file
         waited = time.monotonic() - self._applied_at
         if file == self._applied and not 0 < file.scan_interval <= waited:
-            return
-        plan = self._store.groups.apply(sweep=False)
+            return False
+        plan = self._volumes.rescan()
         self._applied, self._applied_at = file, time.monotonic()
         for failure in plan.failures:
             LOG.error('%s', failure)
-        groups = self._store.groups.scan()
-        for names in flavor_specs.collisions(
-            g.name for g in groups if g.configured
-        ):
+        return True
+
+    def _warn(self, snapshot: snapshots.Snapshot) -> None:
+        listed = (g.name for g in snapshot.groups if g.configured)
+        for names in flavor_specs.collisions(listed):
             LOG.error('%s', flavor_specs.describe_collision(names))
-        for group in groups:
+        for group in snapshot.groups:
             if group.problem:
                 LOG.warning('Disk group %s: %s', group.name, group.problem)
-        if any(v.state == model.ERASING for g in groups for v in g.volumes):
-            self._sweep()
-        self._warn_of_orphans()
+        try:
+            self._warn_of_orphans(snapshot)
+        except exceptions.Error as error:
+            LOG.error('Cannot look for orphans: %s', error)
 
-    def _sweep(self) -> None:
-        """Finish the erases that a kill left, which can take hours."""
-
-        def sweep() -> None:
-            try:
-                self._store.groups.apply(sweep=True)
-            except exceptions.Error as error:
-                LOG.error('Cannot finish an erase: %s', error)
-
-        if not (self._sweeper and self._sweeper.is_alive()):
-            self._sweeper = threading.Thread(target=sweep, daemon=True)
-            self._sweeper.start()
-
-    def _warn_of_orphans(self) -> None:
-        held = self._store.held()
-        if not held:
+    def _warn_of_orphans(self, snapshot: snapshots.Snapshot) -> None:
+        owned = disk_lists.owned(snapshot)
+        if not owned:
             return
         context = nova_context.get_admin_context()
         here = set(objects.InstanceList.get_uuids_by_host(context, self._host))
-        strays = {
-            each.name for each in held if each.owner.instance not in here
-        }
+        strays = {v.name for o, v in owned.items() if o.instance not in here}
+        found = orphans.find(self._volumes, snapshot, CONF.instances_path)
         strays.update(
-            stray.held.name
-            for stray in orphans.find(self._store, CONF.instances_path)
-            if stray.state == orphans.ORPHAN
+            s.volume.name for s in found if s.state == orphans.ORPHAN
         )
         if strays:
             LOG.warning(
@@ -202,13 +195,14 @@ class Reporter:
                 ', '.join(sorted(strays)),
             )
 
-    def _survey(self) -> None:
+    def _survey(self) -> snapshots.Snapshot:
         with self._surveying:
             try:
-                groups = _distinct(self._store.groups.scan())
+                snapshot = self._volumes.snapshot()
             except exceptions.Error as error:
                 LOG.error('Cannot read the disk groups: %s', error)
-                groups = []
+                snapshot = snapshots.Snapshot()
+            groups = _distinct(snapshot.groups)
             copies = _flavor_counts(groups)
             strategy = (self._applied or model.GroupsFile()).strategy
             self._supplies = {
@@ -216,9 +210,27 @@ class Reporter:
                 for group in groups
             }
             self._stats = {
-                room.key(group.name): room.dumps(group.capacity, strategy)
+                key: text
                 for group in groups
+                for key, text in _stats(snapshot, group, strategy).items()
             }
+        self.eraser.notice(snapshot)
+        return snapshot
+
+
+def _stats(
+    snapshot: snapshots.Snapshot, group: model.Group, strategy: str
+) -> dict[str, str]:
+    erasing = {backlog.drive for backlog in snapshot.backlogs}
+    later = space.later(group)
+    ready = space.ready(later, erasing)
+    key = room.key(group.name)
+    return {
+        key: room.dumps(later.capacity, strategy),
+        room.ready_key(key): ''
+        if ready.capacity == later.capacity
+        else room.dumps(ready.capacity, strategy),
+    }
 
 
 def _distinct(groups: Iterable[model.Group]) -> list[model.Group]:
@@ -250,5 +262,5 @@ def _flavor_counts(groups: Iterable[model.Group]) -> dict[str, int | None]:
             except disk_lists.InvalidDiskList as error:
                 LOG.warning('%s', error)
             else:
-                counts |= {disk.volume: disk.replicas for disk in disks}
+                counts |= {disk.name: disk.replicas for disk in disks}
     return counts

@@ -20,8 +20,9 @@ from nova.virt.libvirt import guest as libvirt_guest
 from oslo_concurrency import processutils
 
 from nova_serials import exceptions
+from nova_serials.host import retry
 from nova_serials.host import scratch as scratches
-from nova_serials.virt import compat
+from nova_serials.host import threads
 
 # The longest path that fits in a socket's address.
 _MAX_SOCKET_PATH = 107
@@ -99,12 +100,10 @@ def _outcome(domain: Any, target: str) -> Iterator[Callable[[], bool]]:
             endings.append(ending)
 
     def succeeded() -> bool:
-        deadline = time.monotonic() + _EVENT_SECONDS
-        while not endings and time.monotonic() < deadline:
-            time.sleep(scratches.POLL_SECONDS)
+        retry.until(lambda: endings, _EVENT_SECONDS, scratches.POLL_SECONDS)
         return bool(endings) and not any('error' in each for each in endings)
 
-    callback = compat.offload(
+    callback = threads.offload(
         libvirt_qemu.qemuMonitorEventRegister,
         *(connection, domain, 'BLOCK_JOB_COMPLETED', note, None),
     )
@@ -112,7 +111,7 @@ def _outcome(domain: Any, target: str) -> Iterator[Callable[[], bool]]:
         yield succeeded
     finally:
         with contextlib.suppress(libvirt_guest.libvirt.libvirtError):
-            compat.offload(
+            threads.offload(
                 libvirt_qemu.qemuMonitorEventDeregister, connection, callback
             )
 

@@ -23,6 +23,7 @@ from nova_serials import exceptions
 from nova_serials.flavors import room
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
+from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import transfer
@@ -30,10 +31,10 @@ from nova_serials.servers import transfer_stream
 from nova_serials.servers.move import Move
 from nova_serials.servers.move import Qemu
 from nova_serials.servers.move import State
-from nova_serials.virt import compat
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.serials import guest_disks
+from nova_serials.volumes import snapshot
 
 CONF = nova.conf.CONF
 
@@ -78,7 +79,7 @@ class Arrival(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    sources: dict[str, transfer.Source]
+    sources: dict[str, snapshot.Volume]
     arriving: disk_lists.DiskList
 
 
@@ -110,7 +111,7 @@ class ColdMoves:
             with errors.as_rollback(), errors.as_fault():
                 destination = self._destination(move, dest, arriving)
                 move.reserve(destination)
-            stream = transfer.Stream(sources, destination, compat.offload)
+            stream = transfer.Stream(self._disks.volumes, sources, destination)
             running = self._driver._host.get_guest(instance).is_active()
             departure = _Departure(move, stream, context, dest, running)
             self._departures[instance.uuid] = departure
@@ -181,7 +182,7 @@ class ColdMoves:
                 f'An earlier move has left {os.path.basename(set_aside)} in '
                 'the instances directory; an operator must remove it first'
             )
-        sources = _attached(self._disks, instance, disk_list)
+        sources = self._disks.attach(instance, disk_list)
         sources.pop(names.SWAP, None)
         xml = self._driver._host.get_guest(instance).get_xml_desc()
         arriving = layouts.after_cold_move(
@@ -198,7 +199,7 @@ class ColdMoves:
     ) -> transfer.Intake | transfer_stream.Sender:
         if dest == self._driver.get_host_ip_addr():
             move.callback(self._disks.changed)
-            return transfer.Intake(self._disks.store, arriving, compat.offload)
+            return transfer.Intake(self._disks.volumes, arriving)
         command = shlex.split(CONF.grouped_disks.receive_command)
         argv = [*_SSH, '--', dest, shlex.join(command)]
         return transfer_stream.Sender(argv, dest, arriving)
@@ -225,7 +226,7 @@ class LiveMoves:
     def check_destination(self, instance: Any) -> None:
         with _as_precheck():
             if wanted := _wanted(self._disks, instance):
-                self._disks.store.check_room(wanted)
+                admission.check_room(self._disks.volumes, wanted)
 
     def check_source(self, instance: Any, data: Any) -> None:
         with _as_precheck():
@@ -250,7 +251,7 @@ class LiveMoves:
     def announce(self, instance: Any, disk_info: str) -> str:
         """QEMU needs equal sizes, and an operator may have grown a volume."""
         disk_list = self._disks.disk_list(instance)
-        sources = _attached(self._disks, instance, disk_list)
+        sources = self._disks.attach(instance, disk_list)
         as_they_are = {
             name: dataclasses.replace(disk, size=sources[name].size)
             for name, disk in disk_list.items()
@@ -298,15 +299,6 @@ class LiveMoves:
 
 def _set_aside(instance: Any) -> str:
     return group_disks.directory_of(instance) + disk_lists.SET_ASIDE
-
-
-def _attached(
-    disks: group_disks.GroupedDisks,
-    instance: Any,
-    disk_list: disk_lists.DiskList,
-) -> dict[str, transfer.Source]:
-    attached = disks.attach(instance, disk_list)
-    return {name: transfer.Source(*each) for name, each in attached.items()}
 
 
 def _wanted(

@@ -11,24 +11,27 @@ from typing import Any
 from nova import exception
 from nova.compute import utils as compute_utils
 import nova.conf
+from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
 from nova_serials.host import process
+from nova_serials.host import retry
 from nova_serials.host import scratch
 from nova_serials.servers import device_access
+from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import live_copy
+from nova_serials.volumes import api
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
 
-_OPEN_ATTEMPTS = 5
-
 
 class Snapshots:
-    def __init__(self, driver: Any) -> None:
+    def __init__(self, driver: Any, volumes: api.Volumes) -> None:
         self._driver = driver
+        self._volumes = volumes
         self._scratch = scratch.Scratch(
             CONF.grouped_disks.snapshot_floor_mb << 20
         )
@@ -50,15 +53,19 @@ class Snapshots:
     def extract_idle(self, instance: Any, device: str, image: str) -> None:
         argv = ['qemu-img', 'convert', '-f', 'raw', '-O', 'qcow2', device]
         copy = f'{image}.qcow2'
-        for attempts_left in reversed(range(_OPEN_ATTEMPTS)):
-            try:
-                with device_access.borrowed(device):
-                    self._convert(argv, copy)
-                break
-            except process.HostError as error:
-                # udev takes the device back just after QEMU has closed it.
-                if not attempts_left or 'Permission denied' not in str(error):
-                    raise
+        directory = libvirt_utils.get_instance_path(instance)
+        volume = disk_lists.load(directory)[os.path.basename(device)].name
+
+        def attempt() -> None:
+            with device_access.borrowed(self._volumes, volume):
+                self._convert(argv, copy)
+
+        # udev takes the device back just after QEMU has closed it.
+        retry.call(
+            attempt,
+            process.HostError,
+            when=lambda error: 'Permission denied' in str(error),
+        )
         self._finish(instance, copy, image)
 
     def extract_live(

@@ -101,7 +101,7 @@ def prepare(
         _warn_of_changes(instance, completed, domain)
 
     if names.SWAP in bound:
-        swap.mend(instance, info, completed[names.SWAP])
+        swap.repair(instance, info, completed[names.SWAP])
     return completed
 
 

@@ -1,4 +1,4 @@
-"""Mending the swap mapping that a resize makes anew."""
+"""Repairing the swap mapping that a resize makes anew."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from nova_serials.virt import compat
 CONF = nova.conf.CONF
 
 
-def mend(
+def repair(
     instance: Any, info: devices.BlockDeviceInfo, entry: records.Entry
 ) -> None:
     """Give the mapping its tag back, and a device name that is free."""

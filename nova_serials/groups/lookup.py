@@ -1,0 +1,96 @@
+"""Finding a group's volume by its name, and using or retiring it."""
+
+from collections.abc import Sequence
+import logging
+
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import pool as pools
+from nova_serials.groups import survey
+from nova_serials.host import process
+from nova_serials.host import usage
+
+LOG = logging.getLogger(__name__)
+
+Found = tuple[model.Group, model.Volume]
+
+
+def find(
+    host: survey.Survey, name: str, drive: str | None = None
+) -> Found | None:
+    """Return a volume that is not retired. ``drive`` picks one of two."""
+    found = [
+        (group, volume)
+        for group, volume in host.named(name)
+        if volume.state != model.ERASING
+        and (drive is None or drive in (*volume.drives, *volume.disks))
+    ]
+    if len(found) > 1:
+        disks = ' and '.join(', '.join(volume.disks) for _, volume in found)
+        raise errors.Conflict(
+            f'There are volumes named {name} on {disks}; remove the stale '
+            'one with "nova-serials volume delete --drive"'
+        )
+    return found[0] if found else None
+
+
+def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
+    ailing = ', '.join(g.name for g in host.groups if g.problem)
+    if ailing:
+        hint = f'it may be on a drive that is missing from {ailing}'
+    else:
+        hint = '"nova-serials volume list" shows those that there are'
+    return errors.VolumeNotFound(f'There is no volume {name}; {hint}')
+
+
+def get(host: survey.Survey, name: str) -> Found:
+    found = find(host, name)
+    if found is None:
+        raise not_found(host, name)
+    return found
+
+
+def refuse_foreign(volume: model.Volume) -> None:
+    if volume.state == model.FOREIGN:
+        raise errors.Conflict(
+            f'Volume {volume.name} in group {volume.group} was not made by '
+            "nova-serials, which leaves it alone; use LVM's own commands"
+        )
+
+
+def usable(host: survey.Survey, name: str) -> Found:
+    group, volume = get(host, name)
+    refuse_foreign(volume)
+    if volume.state == model.LOST:
+        raise errors.Unavailable(
+            f'Volume {name} is on a missing drive; bring the drive back, or '
+            'delete the volume'
+        )
+    return group, volume
+
+
+def activate(host: survey.Survey, names: Sequence[str]) -> list[model.Volume]:
+    """Return the volumes, each with its ``device``."""
+    with host.locked(*names):
+        found = [usable(host, name) for name in names]
+        return [pools.Pool(host, g).activate(volume) for g, volume in found]
+
+
+def in_use(host: survey.Survey, name: str) -> str | None:
+    """Say how a volume is in use, as in "held by md0", if it is."""
+    with host.locked(name):
+        device = get(host, name)[1].device
+        process.settle()
+        return usage.user_of(device) if device else None
+
+
+def retire(host: survey.Survey, name: str, drive: str | None = None) -> None:
+    """Mark a volume for erasing, unless that is done already."""
+    with host.names.holding([name]), host.locked(name):
+        if found := find(host, name, drive):
+            group, volume = found
+            refuse_foreign(volume)
+            pools.Pool(host, group).retire(volume)
+            LOG.info('Retired volume %s', name)
+        elif all(v.state != model.ERASING for _, v in host.named(name)):
+            raise not_found(host, name)

@@ -1,0 +1,125 @@
+"""One group's room, asked for by size. The caller holds the host's lock.
+
+A volume is only ever given bytes that read as zeros. Bytes that may not be
+zeros are first held by a stand-in: a volume of the same name, in the state
+``ERASING``. So whatever a kill leaves is a volume that the eraser finishes.
+"""
+
+from collections.abc import Collection
+from collections.abc import Iterator
+from collections.abc import Sequence
+import contextlib
+import dataclasses
+
+from nova_serials.groups import backend
+from nova_serials.groups import errors
+from nova_serials.groups import extents
+from nova_serials.groups import model
+from nova_serials.groups import space
+from nova_serials.groups import survey
+
+Parts = Sequence[extents.Extent]
+
+
+class Pool:
+    def __init__(self, host: survey.Survey, group: model.Group) -> None:
+        self._host = host
+        self._key = (group.name, group.policy)
+
+    @property
+    def group(self) -> model.Group:
+        for group in self._host.groups:
+            if (group.name, group.policy) == self._key:
+                return group
+        raise self._changed_meanwhile()
+
+    def find(self, name: str, state: str, parts: Parts) -> model.Volume:
+        """Return the volume that has just these bytes, as it is now."""
+        for volume in self.group.volumes:
+            if (volume.name, volume.state) == (name, state) and (
+                extents.merge(volume.parts) == extents.merge(parts)
+            ):
+                return volume
+        raise self._changed_meanwhile()
+
+    def current(self, volume: model.Volume) -> model.Volume:
+        return self.find(volume.name, volume.state, volume.parts)
+
+    def in_the_way(self, parts: Parts) -> list[model.Volume]:
+        """Return the retired volumes that have some of these bytes."""
+        retired = space.retired(self.group)
+        return [v for v in retired if extents.within(v.parts, parts)]
+
+    def clear(self, parts: Parts) -> None:
+        """Take these bytes from retired volumes, which keep the rest."""
+        for volume in self.in_the_way(parts):
+            self.remove(volume, erased=False)
+            rest = extents.subtract(volume.parts, parts)
+            pieces = [rest] if self.group.pooled else [(p,) for p in rest]
+            for piece in () if space.is_free_space(volume) else pieces:
+                if extents.subtract(piece, volume.erased):
+                    self.add_stand_in(model.Blueprint(volume.name, piece))
+
+    def add(self, blueprint: model.Blueprint) -> model.Volume:
+        with self._changing(blueprint.parts) as driver:
+            driver.add(self.group, blueprint)
+        return self.find(blueprint.name, blueprint.state, blueprint.parts)
+
+    def add_stand_in(self, blueprint: model.Blueprint) -> model.Volume:
+        return self.add(dataclasses.replace(blueprint, state=model.ERASING))
+
+    def grow(self, volume: model.Volume, parts: Parts) -> model.Volume:
+        with self._changing([*volume.parts, *parts]) as driver:
+            driver.grow(self.current(volume), parts)
+        return self.find(volume.name, volume.state, [*volume.parts, *parts])
+
+    def activate(self, volume: model.Volume) -> model.Volume:
+        driver = self._host.backend_of(self.group, volume.drives)
+        device = driver.activate(volume)
+        if device != volume.device:
+            self._host.read_again(self.group, volume.drives)
+        return dataclasses.replace(volume, device=device)
+
+    def retire(self, volume: model.Volume) -> None:
+        with self._changing(volume.parts) as driver:
+            driver.retire(volume)
+        if volume.state == model.LOST:
+            erasing = self.find(volume.name, model.ERASING, volume.parts)
+            self.remove(erasing, erased=False)
+
+    def has_drives_of(self, volume: model.Volume) -> bool:
+        present = {drive.id for drive in self.group.drives if drive.disk}
+        return present.issuperset(volume.drives)
+
+    def open_for_erasing(
+        self, volume: model.Volume
+    ) -> contextlib.AbstractContextManager[int]:
+        driver = self._host.backend_of(self.group, volume.drives)
+        return driver.open_for_erasing(volume)
+
+    def record_erased(self, volume: model.Volume, parts: Parts) -> bool:
+        """Store an erase's progress, and tell whether that has worked."""
+        with self._changing(volume.parts) as driver:
+            if isinstance(driver, backend.Resumable):
+                driver.record_erased(volume, parts)
+        return not extents.subtract(parts, self.current(volume).erased)
+
+    def remove(self, volume: model.Volume, erased: bool) -> None:
+        with self._changing(volume.parts) as driver:
+            driver.remove(self.current(volume), erased)
+
+    @contextlib.contextmanager
+    def _changing(self, parts: Parts) -> Iterator[backend.Backend]:
+        group = self.group
+        drives: Collection[str] = {part.drive for part in parts}
+        driver = self._host.backend_of(group, drives)
+        try:
+            yield driver
+        finally:
+            self._host.read_again(group, drives)
+
+    def _changed_meanwhile(self) -> errors.Unavailable:
+        return errors.Unavailable(
+            f'A drive of group {self._key[0]} changed or went missing '
+            'meanwhile; see "nova-serials group list"'
+        )

@@ -1,0 +1,42 @@
+"""How fast each drive is being erased, for other processes to see."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import time
+
+from nova_serials.host import files
+from nova_serials.host import locks
+
+# Older figures are those of an eraser that has stopped.
+_VALID_SECONDS = 15
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    #: In bytes a second.
+    rate: int
+    #: The bytes that are zeroed, and not yet recorded on the drive.
+    unrecorded: int = 0
+
+
+def _path(lock_path: str, drive: str) -> str:
+    return os.path.join(lock_path, f'erasing-{locks.byte_of(drive).start:x}')
+
+
+def publish(lock_path: str, drive: str, progress: Progress) -> None:
+    figures = json.dumps([time.monotonic(), *dataclasses.astuple(progress)])
+    # A full file system must not stop an erase.
+    with contextlib.suppress(OSError):
+        files.replace(_path(lock_path, drive), figures.encode())
+
+
+def read(lock_path: str, drive: str) -> Progress | None:
+    try:
+        with open(_path(lock_path, drive)) as file:
+            written, *figures = json.load(file)
+    except FileNotFoundError:
+        return None
+    fresh = 0 <= time.monotonic() - written < _VALID_SECONDS
+    return Progress(*figures) if fresh else None

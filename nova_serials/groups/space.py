@@ -1,0 +1,108 @@
+"""A group's room, now and once its erases have ended. Pure."""
+
+from collections.abc import Collection
+from collections.abc import Iterable
+import dataclasses
+
+from nova_serials.groups import extents
+from nova_serials.groups import model
+
+#: How the name of a stand-in for free space begins. No volume's name does.
+FREE_SPACE = '+free-space'
+
+
+def retired(group: model.Group) -> list[model.Volume]:
+    """Return the volumes whose room a new one may take."""
+    return [
+        volume
+        for volume in group.volumes
+        if volume.state == model.ERASING and not volume.reserved
+    ]
+
+
+def is_free_space(volume: model.Volume) -> bool:
+    return volume.state == model.ERASING and volume.name.startswith(FREE_SPACE)
+
+
+def now(group: model.Group) -> model.Group:
+    """Return a group in which free space is free even while it is zeroed."""
+    return _without(group, list(filter(is_free_space, group.volumes)))
+
+
+def later(group: model.Group) -> model.Group:
+    """Return a group in which the room of retired volumes is free."""
+    return _without(group, retired(group))
+
+
+def ready(group: model.Group, erasing: Collection[str]) -> model.Group:
+    """Return a group in which these drives offer only what is zeroed."""
+    drives = (
+        dataclasses.replace(d, free=d.clean) if d.id in erasing else d
+        for d in group.drives
+    )
+    return dataclasses.replace(group, drives=tuple(drives))
+
+
+def taking(group: model.Group, blueprint: model.Blueprint) -> model.Group:
+    """Return the room that is left beside a new volume."""
+
+    def left(drive: model.Drive) -> model.Drive:
+        if all(part.drive != drive.id for part in blueprint.parts):
+            return drive
+        return dataclasses.replace(
+            drive,
+            free=extents.subtract(drive.free, blueprint.parts),
+            clean=extents.subtract(drive.clean, blueprint.parts),
+            slots=0
+            if blueprint.exclusive
+            else drive.slots and drive.slots - 1,
+        )
+
+    return dataclasses.replace(group, drives=tuple(map(left, group.drives)))
+
+
+def unerased(volume: model.Volume) -> tuple[extents.Extent, ...]:
+    return extents.subtract(volume.parts, volume.erased)
+
+
+def unzeroed(group: model.Group, drive: str) -> tuple[extents.Extent, ...]:
+    """Return the free space of a drive that is worth zeroing ahead."""
+    found = (d for d in group.open_drives if d.id == drive)
+    return tuple(p for d in found for p in extents.subtract(d.free, d.clean))
+
+
+def backlog(group: model.Group, drive: str, erase_ahead: bool) -> int:
+    """Return the bytes that are left to erase on a drive."""
+    erasing = (v for v in group.volumes if v.state == model.ERASING)
+    parts = [p for v in erasing for p in unerased(v) if p.drive == drive]
+    return extents.total([*parts, *unzeroed(group, drive) * erase_ahead])
+
+
+def _without(group: model.Group, gone: list[model.Volume]) -> model.Group:
+    if not gone:
+        return group
+    staying = tuple(v for v in group.volumes if v not in gone)
+
+    def freed(drive: model.Drive) -> model.Drive:
+        there = [volume for volume in gone if drive.id in volume.drives]
+        if not there:
+            return drive
+
+        def on_drive(parts: Iterable[extents.Extent]) -> list[extents.Extent]:
+            return [part for part in parts if part.drive == drive.id]
+
+        parts = on_drive(part for v in there for part in v.parts)
+        erased = on_drive(part for v in there for part in v.erased)
+        # An exclusive volume hides how many more its drive would take.
+        reopened = any(v.exclusive for v in there) and not any(
+            v.exclusive and drive.id in v.drives for v in staying
+        )
+        return dataclasses.replace(
+            drive,
+            free=extents.merge([*drive.free, *parts]),
+            clean=extents.merge([*drive.clean, *erased]),
+            slots=None if reopened else drive.slots,
+        )
+
+    drives = tuple(map(freed, group.drives))
+    return dataclasses.replace(group, drives=drives, volumes=staying)

@@ -1,0 +1,52 @@
+"""What a volume is to be, from a flavor or a command down to the drive."""
+
+import dataclasses
+import re
+
+from nova_serials.flavors import flavor_specs
+from nova_serials.groups import document
+from nova_serials.groups import errors
+from nova_serials.groups import model
+
+MAX_NAME_LENGTH = 128
+MAX_SIZE = 1 << 60
+_NAME = re.compile(r'[A-Za-z0-9][A-Za-z0-9_.-]*')
+
+
+@dataclasses.dataclass(frozen=True)
+class VolumeSpec:
+    name: str
+    group: str
+    #: In bytes, and a whole number of MiB.
+    size: int
+    #: It shares its drive with no other volume.
+    exclusive: bool = False
+    #: None for a plain volume. A mirror of one can gain replicas later.
+    replicas: int | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        check_size(self.size)
+        most = flavor_specs.MAX_REPLICAS
+        if self.replicas not in (None, *range(1, most + 1)):
+            raise errors.InvalidRequest(
+                f'A volume cannot have {self.replicas} replicas; ask for 1 to '
+                f'{most}'
+            )
+
+
+def check_name(name: str) -> None:
+    if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
+        raise errors.InvalidRequest(
+            f'Invalid volume name {document.quote(name)}; use up to '
+            f'{MAX_NAME_LENGTH} letters, digits, "-", "_" and ".", starting '
+            'with a letter or a digit'
+        )
+
+
+def check_size(size: int) -> None:
+    if not 0 < size <= MAX_SIZE or size % model.MIB:
+        raise errors.InvalidRequest(
+            f'Invalid volume size of {size} bytes; use a whole number of MiB, '
+            'from 1 MiB to 1 EiB'
+        )

@@ -1,0 +1,43 @@
+"""Finding the disks that do not answer, without hanging on them.
+
+A read from a hung drive cannot be interrupted, and its process cannot even
+exit. So a child reads first. While that child hangs it holds a lock, which
+spares everybody else the wait.
+"""
+
+from collections.abc import Iterable
+import contextlib
+
+from nova_serials.host import locks
+from nova_serials.host import process
+from nova_serials.host import retry
+
+#: Enough for a hard disk to spin up.
+ANSWER_SECONDS = 30.0
+
+
+def silent(lock_path: str, paths: Iterable[str]) -> set[str]:
+    found = set()
+    with contextlib.ExitStack() as stack:
+        readers = []
+        for path in paths:
+            file = stack.enter_context(locks.opened(lock_path))
+            byte = locks.byte_of(f'silent {path}')
+            if file.rival(byte) is not None:
+                found.add(path)
+                continue
+            argv = ['dd', f'if={path}', 'iflag=direct', 'bs=4096', 'count=1']
+            child = process.start(argv, file.descriptor)
+            readers.append((path, file, byte, child))
+        children = [child for *_, child in readers]
+        # An error is an answer too.
+        retry.until(
+            lambda: all(child.poll() is not None for child in children),
+            ANSWER_SECONDS,
+            longest_pause=0.01,
+        )
+        for path, file, byte, child in readers:
+            if child.poll() is None:
+                file.take(byte, shared=True)
+                found.add(path)
+    return found

@@ -1,0 +1,81 @@
+"""Whether this host's groups can take a server's disks, and making them."""
+
+from collections.abc import Collection
+from collections.abc import Iterable
+
+from nova_serials.flavors import allocator
+from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import space
+from nova_serials.servers import disk_lists
+from nova_serials.volumes import api
+from nova_serials.volumes import snapshot as snapshots
+
+
+class EncryptionWanted(flavor_specs.InvalidFlavor):
+    def __init__(self) -> None:
+        super().__init__(
+            'Ephemeral encryption is on, and disk groups cannot encrypt; '
+            f'unset the {flavor_specs.PREFIX} specs, or use a host, flavor '
+            'and image without encryption'
+        )
+
+
+def create(
+    volumes: api.Volumes,
+    disk_list: disk_lists.DiskList,
+    replacing: Collection[str] = (),
+) -> None:
+    """Make a server's volumes, blank: all of them, or none."""
+    disks = list(disk_list.values())
+    check_listed((disk.group for disk in disks), volumes.groups.settings())
+    volumes.create(disks, replacing)
+
+
+def check_listed(wanted: Iterable[str], settings: model.Settings) -> None:
+    """Refuse a group that the groups file does not offer to flavors."""
+    listed = [group.name.lower() for group in settings.groups]
+    for name in wanted:
+        if name not in listed:
+            raise errors.GroupNotFound(
+                f'This host has no disk group {name}; add it to the groups '
+                'file, or use another host'
+            )
+        for names in flavor_specs.collisions(listed):
+            if name in names:
+                raise flavor_specs.InvalidFlavor(
+                    flavor_specs.describe_collision(names)
+                )
+
+
+def check_room(volumes: api.Volumes, disk_list: disk_lists.DiskList) -> None:
+    disks = sorted(disk_list.values(), key=lambda disk: -disk.size)
+    check_listed((disk.group for disk in disks), volumes.groups.settings())
+    snapshot = volumes.snapshot()
+    for name in {disk.group for disk in disks}:
+        requests = [
+            room.request(disk.size, disk.exclusive, disk.replicas)
+            for disk in disks
+            if disk.group == name
+        ]
+        capacity = space.later(snapshot.group(name)).capacity
+        if not allocator.fits(capacity, requests):
+            raise errors.NoSpace(
+                f'The disks do not fit on the drives of group {name}; free '
+                'some space, or use another host'
+            )
+
+
+def check_usable(
+    names: Collection[str], snapshot: snapshots.Snapshot, to_create: bool
+) -> None:
+    """Refuse a broken group, whose volumes a snapshot may not even list."""
+    for group in snapshot.groups:
+        closed = to_create and group.pooled and group.problem
+        if group.name.lower() in names and (group.broken or closed):
+            raise errors.Unavailable(
+                f'Disk group {group.name} must be repaired first: '
+                f'{group.problem}'
+            )

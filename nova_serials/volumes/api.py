@@ -1,0 +1,265 @@
+"""``Volumes``: the one way to this host's volumes, plain or mirrored."""
+
+from collections.abc import Callable
+from collections.abc import Collection
+from collections.abc import Iterator
+from collections.abc import Sequence
+import contextlib
+import itertools
+import logging
+import os
+import threading
+
+from oslo_config import cfg
+
+from nova_serials import exceptions
+from nova_serials.groups import allocation
+from nova_serials.groups import api as groups_api
+from nova_serials.groups import erasing
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import names as marks
+from nova_serials.groups import spec as specs
+from nova_serials.host import process
+from nova_serials.host import retry
+from nova_serials.replicas import api as replicas_api
+from nova_serials.replicas import inventory
+from nova_serials.volumes import gate
+from nova_serials.volumes import layers
+from nova_serials.volumes import snapshot as snapshots
+
+LOG = logging.getLogger(__name__)
+
+# QEMU closes its disks a moment after libvirt says that it is gone.
+_BUSY_ATTEMPTS = 12
+
+
+class Volumes:
+    """Every call reads the drives afresh, and may come from any thread.
+
+    A caller that is not root has only the methods that pass the gate.
+    """
+
+    def __init__(
+        self,
+        config: cfg.ConfigOpts,
+        groups_file: str | None = None,
+        unlisted: bool = True,
+    ) -> None:
+        #: The groups file, and the claiming and releasing of drives.
+        self.groups = groups_api.DiskGroups.from_config(
+            config, groups_file, unlisted
+        )
+        #: The changes that only a mirror has, such as one more replica.
+        self.mirrors = replicas_api.ReplicaSets.from_config(
+            config, self.groups
+        )
+        self.links_path: str = config.grouped_disks.links_path
+        # Where the volumes were last seen, so that one can be found again
+        # without reading every drive.
+        self._known: Sequence[model.Group] = ()
+        self._erasers: dict[str, erasing.DriveEraser] = {}
+        self._stopping = threading.Event()
+        self._held_open: dict[int, contextlib.ExitStack] = {}
+        self._tickets = itertools.count()
+
+    @contextlib.contextmanager
+    def _host(self) -> Iterator[inventory.Inventory]:
+        host = inventory.Inventory(self.mirrors.settings(), self._known)
+        try:
+            yield host
+        finally:
+            self._known = host.survey.found
+
+    @gate.privileged
+    def snapshot(self) -> snapshots.Snapshot:
+        if not self.groups.enabled:
+            return snapshots.Snapshot()
+        with self._host() as host:
+            return snapshots.take(host)
+
+    @gate.privileged
+    def rescan(self) -> model.Plan:
+        """Claim new drives, as the groups file says. This erases nothing."""
+        return self.groups.apply(sweep=False)
+
+    @gate.privileged
+    def create(
+        self,
+        wanted: Sequence[specs.VolumeSpec],
+        replacing: Collection[str] = (),
+    ) -> Sequence[snapshots.Volume]:
+        """Make new volumes of zeros: all of them, or none.
+
+        Their room is reserved in one step. This then waits only if that room
+        is not zeroed yet. The volumes in ``replacing`` are retired first, and
+        nobody else can take their room meanwhile.
+        """
+        if len({spec.name for spec in wanted}) < len(wanted):
+            raise errors.InvalidRequest('Two new volumes have the same name')
+        with self._host() as host, contextlib.ExitStack() as stack:
+            drives = host.survey
+            new = {spec: layers.for_new(host, spec) for spec in wanted}
+            creations = [
+                stack.enter_context(layer.creating(spec))
+                for spec, layer in new.items()
+            ]
+            orders = [order for each in creations for order in each.orders]
+            names = [order.spec.name for order in orders]
+            stack.enter_context(allocation.reserving(drives, names))
+
+            def check() -> None:
+                for layer in new.values():
+                    layer.require_new()
+
+            def begin() -> None:
+                for creation in creations:
+                    creation.begin()
+
+            old = [
+                p for name in replacing for p in layers.parts_of(host, name)
+            ]
+            with drives.names.marking(marks.RESERVED, old):
+                _retire_all(host, replacing)
+                claims = allocation.reserve(drives, orders, check, begin, old)
+            allocation.prepare(drives, claims)
+            made = {c.blueprint.name: c.volume for c in claims if c.volume}
+            return [creation.complete(made) for creation in creations]
+
+    @process.as_host_error()
+    def ensure(self, spec: specs.VolumeSpec) -> snapshots.Volume:
+        """Return a new volume, or the same one if it exists already."""
+        with contextlib.suppress(layers.Exists):
+            return self.create([spec])[0]
+        with contextlib.suppress(errors.VolumeNotFound), self._host() as host:
+            return layers.of(host, spec.name).reuse(spec)
+        # A killed run had begun to delete it.
+        return self.create([spec])[0]
+
+    @gate.privileged
+    def activate(self, names: Collection[str]) -> Sequence[snapshots.Volume]:
+        """Return the volumes, each with its device."""
+        with self._host() as host:
+            return [layers.of(host, name).activate() for name in names]
+
+    @process.as_host_error()
+    def extend(self, name: str, size: int) -> snapshots.Volume:
+        """Grow a volume, in use or not, to this size."""
+        specs.check_size(size)
+        with self._host() as host:
+            return layers.of(host, name).extend(size)
+
+    @gate.privileged
+    def in_use(self, name: str) -> str | None:
+        """Say how a volume is in use, as in "held by md0", if it is."""
+        with self._host() as host:
+            return layers.of(host, name).in_use()
+
+    @gate.privileged
+    def release_writes(self, names: Collection[str]) -> None:
+        """Let writes go on that are held back for lack of a quorum."""
+        with self._host() as host:
+            for name in names:
+                with contextlib.suppress(errors.NotFound):
+                    layers.of(host, name).release_writes()
+
+    @gate.privileged
+    def retire(self, names: Collection[str]) -> None:
+        """Mark those that exist for erasing, on their drives. It is quick."""
+        with self._host() as host:
+            _retire_all(host, names)
+
+    @process.as_host_error()
+    def delete(
+        self,
+        name: str,
+        drive: str | None = None,
+        wait: bool = True,
+        on_step: Callable[[int], object] = int,
+    ) -> None:
+        """Retire and erase a volume. ``drive`` picks one of two of a name."""
+        with self._host() as host:
+            host.survey.outdate()
+            parts = layers.parts_of(host, name)
+            layer = (
+                layers.Plain(host, name) if drive else layers.of(host, name)
+            )
+            try:
+                layer.retire(drive)
+            except errors.VolumeNotFound:
+                # All that is left of a retired mirror is its replicas.
+                if drive or not parts:
+                    raise
+            for part in parts if wait else ():
+                erasing.finish(host.survey, part, on_step=on_step)
+
+    @gate.privileged
+    def erase_for(self, drive: str, seconds: float) -> int:
+        """Give a drive's eraser one turn; return an ``erasing.Outcome``."""
+        eraser = self._erasers.setdefault(
+            drive, erasing.DriveEraser(drive, stopping=self._stopping.is_set)
+        )
+        with self._host() as host:
+            return eraser.take_turn(host.survey, seconds).value
+
+    @gate.privileged
+    def stop_erasing(self) -> None:
+        """End the turns that are under way, after their present step."""
+        self._stopping.set()
+
+    @contextlib.contextmanager
+    def held_open(self, names: Collection[str]) -> Iterator[None]:
+        """Keep the volumes' nodes in place, for a tool that opens them.
+
+        udev has the kernel read a drive's table again whenever a writer closes
+        it. Unless a partition is open, all their nodes vanish for a moment.
+        """
+        ticket = self._hold_open(names) if names else None
+        try:
+            yield
+        finally:
+            if ticket is not None:
+                self._let_go(ticket)
+
+    @gate.privileged
+    def _hold_open(self, names: Collection[str]) -> int:
+        def attempt(name: str) -> int:
+            return os.open(self.device_of(name), os.O_RDONLY)
+
+        with contextlib.ExitStack() as stack:
+            for name in names:
+                descriptor = retry.call(lambda: attempt(name), OSError)  # noqa: B023
+                stack.callback(os.close, descriptor)
+            ticket = next(self._tickets)
+            self._held_open[ticket] = stack.pop_all()
+        return ticket
+
+    @gate.privileged
+    def _let_go(self, ticket: int) -> None:
+        if stack := self._held_open.pop(ticket, None):
+            stack.close()
+
+    def device_of(self, name: str) -> str:
+        (volume,) = self.activate([name])
+        assert volume.device
+        return volume.device
+
+
+def _retire_all(host: inventory.Inventory, names: Collection[str]) -> None:
+    """One that fails does not keep the others from being retired."""
+    failures: list[Exception] = []
+    for name in names:
+        try:
+            retry.call(
+                layers.of(host, name).retire,
+                errors.Busy,
+                attempts=_BUSY_ATTEMPTS if not failures else 1,
+                longest_pause=0.5,
+            )
+        except errors.NotFound:
+            continue
+        except (exceptions.Error, OSError) as error:
+            LOG.warning('Volume %s stays behind: %s', name, error)
+            failures.append(error)
+    if failures:
+        raise failures[0]

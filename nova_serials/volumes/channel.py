@@ -1,0 +1,61 @@
+"""Both ends of the privsep channel behind ``gate.privileged``."""
+
+from collections.abc import Callable
+from collections.abc import Sequence
+import inspect
+import pkgutil
+import threading
+from typing import Any
+
+from oslo_privsep import daemon
+
+from nova_serials import conf
+from nova_serials.groups import errors
+from nova_serials.host import nova_options
+from nova_serials.host import privsep
+from nova_serials.host import process
+from nova_serials.volumes import api
+from nova_serials.volumes import wire
+
+_PACKAGES = ('nova_serials.servers.', 'nova_serials.volumes.')
+_opening = threading.Lock()
+_opened: list[api.Volumes] = []
+
+
+def send(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    name = f'{function.__module__}:{function.__qualname__}'
+    try:
+        answer = serve(name, wire.encode(args))
+    except (daemon.FailedToDropPrivileges, OSError) as error:
+        raise process.HostError(
+            f'Cannot reach the privsep helper ({error}); run as root, install '
+            'the rootwrap filter, or set [nova_serials_privsep] helper_command'
+        ) from error
+    return wire.decode(answer, wire.hints_of(function)['return'])
+
+
+@privsep.CONTEXT.entrypoint  # type: ignore[untyped-decorator,unused-ignore]
+def serve(name: str, args: Any) -> Any:
+    function = name.startswith(_PACKAGES) and pkgutil.resolve_name(name)
+    if not (callable(function) and hasattr(function, 'is_privileged')):
+        raise errors.InvalidRequest(f'{name!r} is not a privileged function')
+    hints = wire.hints_of(function)
+    _, *parameters = inspect.signature(function).parameters
+    checked = wire.decode_each(args, [hints[each] for each in parameters])
+    with process.as_host_error():
+        return wire.encode(inspect.unwrap(function)(_volumes(), *checked))
+
+
+def _volumes() -> api.Volumes:
+    with _opening:
+        if not _opened:
+            # The helper's own configuration lacks Nova's $variables.
+            config = nova_options.Config()
+            conf.register_opts(config)
+            config(
+                privsep.config_arguments(),
+                default_config_files=[],
+                default_config_dirs=[],
+            )
+            _opened.append(api.Volumes(config))
+    return _opened[0]

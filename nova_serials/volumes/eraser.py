@@ -1,0 +1,71 @@
+"""nova-compute's eraser: one thread for each drive that has work.
+
+All that it knows is on the drives, so after a restart it goes on from the end
+of its last turn.
+"""
+
+from collections.abc import Callable
+import functools
+import logging
+import threading
+
+from nova_serials.groups import erasing
+from nova_serials.groups import model
+from nova_serials.host import threads
+from nova_serials.volumes import api
+from nova_serials.volumes import snapshot as snapshots
+
+LOG = logging.getLogger(__name__)
+
+_STOP_SECONDS = 20
+
+
+class Eraser:
+    """:param changed: called when an erase has changed a group's room."""
+
+    def __init__(
+        self, volumes: api.Volumes, changed: Callable[[], None]
+    ) -> None:
+        self._volumes = volumes
+        self._changed = changed
+        self._jobs = threads.Jobs()
+        self._stopping = threading.Event()
+        self._has_run = False
+
+    def notice(self, snapshot: snapshots.Snapshot) -> None:
+        """Start on the drives that have something to erase."""
+        drives = {backlog.drive for backlog in snapshot.backlogs}
+        # A kill may come between a volume's last step and its removal.
+        drives.update(
+            volume.drives[0]
+            for group in snapshot.groups
+            for volume in group.volumes
+            if volume.state == model.ERASING and volume.drives
+        )
+        for drive in () if self._stopping.is_set() else drives:
+            self._has_run = True
+            job = functools.partial(self._erase, drive)
+            self._jobs.request(f'erase drive {drive}', job)
+
+    def stop(self) -> None:
+        """Record how far each erase has come, and end it."""
+        self._stopping.set()
+        if self._has_run:
+            self._volumes.stop_erasing()
+        if not self._jobs.wait(_STOP_SECONDS):
+            LOG.warning('An erase does not stop; look for a hung drive.')
+
+    def _erase(self, drive: str) -> None:
+        unreported = False
+
+        def take_turn(seconds: float) -> erasing.Outcome:
+            nonlocal unreported
+            outcome = erasing.Outcome(self._volumes.erase_for(drive, seconds))
+            if outcome is erasing.Outcome.ADVANCED:
+                unreported = True
+            elif outcome is erasing.Outcome.FREED or unreported:
+                unreported = False
+                self._changed()
+            return outcome
+
+        erasing.take_turns(take_turn, self._stopping)

@@ -1,0 +1,213 @@
+"""The same verbs for a group's volume, and for a mirror of such volumes."""
+
+import abc
+from collections.abc import Callable
+from collections.abc import Iterator
+from collections.abc import Mapping
+import contextlib
+import dataclasses
+import logging
+
+from nova_serials import exceptions
+from nova_serials.groups import allocation
+from nova_serials.groups import errors
+from nova_serials.groups import lookup
+from nova_serials.groups import model
+from nova_serials.groups import placement
+from nova_serials.groups import spec as specs
+from nova_serials.replicas import inventory
+from nova_serials.replicas import lifecycle
+from nova_serials.replicas import model as replicas
+from nova_serials.replicas import placing
+from nova_serials.volumes import snapshot
+
+LOG = logging.getLogger(__name__)
+
+
+class Exists(errors.Conflict):
+    """A volume that was to be new is there already."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Creation:
+    """How a layer makes a volume out of those of a group."""
+
+    orders: list[placement.Order]
+    #: Called once there is room for the orders, before any is made.
+    begin: Callable[[], None]
+    #: Gets the volumes by name, once they all are made.
+    complete: Callable[[Mapping[str, model.Volume]], snapshot.Volume]
+
+
+class Layer(abc.ABC):
+    """The volume of one name."""
+
+    def __init__(self, host: inventory.Inventory, name: str) -> None:
+        specs.check_name(name)
+        self.host = host
+        self.name = name
+
+    @abc.abstractmethod
+    def creating(
+        self, spec: specs.VolumeSpec
+    ) -> contextlib.AbstractContextManager[Creation]:
+        """Make a new volume. If the block fails, nothing of it stays."""
+
+    @abc.abstractmethod
+    def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
+        """Activate the volume if it is as the spec says, or else refuse."""
+
+    @abc.abstractmethod
+    def activate(self) -> snapshot.Volume: ...
+
+    @abc.abstractmethod
+    def extend(self, size: int) -> snapshot.Volume: ...
+
+    @abc.abstractmethod
+    def in_use(self) -> str | None: ...
+
+    @abc.abstractmethod
+    def retire(self, drive: str | None = None) -> None: ...
+
+    def release_writes(self) -> None:  # noqa: B027
+        """Let writes end that the layer is holding back."""
+
+    def require_new(self) -> None:
+        if self.host.is_mirror(self.name) or lookup.find(
+            self.host.survey, self.name
+        ):
+            raise Exists(
+                f'Volume {self.name} exists already, and was left alone; '
+                'start the operation again'
+            )
+
+
+class Plain(Layer):
+    @contextlib.contextmanager
+    def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
+        def complete(made: Mapping[str, model.Volume]) -> snapshot.Volume:
+            return snapshot.Volume.of(made[self.name])
+
+        def begin() -> None:
+            # From here on, a volume of this name is ours to take back.
+            undo.callback(_quietly, lambda: lookup.retire(drives, self.name))
+
+        if replicas.owner_of(self.name):
+            raise _mirrored(self.name)
+        drives = self.host.survey
+        with drives.names.holding([self.name]), contextlib.ExitStack() as undo:
+            yield Creation([placement.Order(spec)], begin, complete)
+            undo.pop_all()
+
+    def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
+        if spec.replicas:
+            raise errors.Conflict(
+                f'{self.name} already exists, without replicas; choose '
+                'another name'
+            )
+        orders = [placement.Order(spec)]
+        (volume,) = allocation.create(self.host.survey, orders)
+        return snapshot.Volume.of(volume)
+
+    def activate(self) -> snapshot.Volume:
+        (volume,) = lookup.activate(self.host.survey, [self.name])
+        return snapshot.Volume.of(volume)
+
+    def extend(self, size: int) -> snapshot.Volume:
+        self._refuse_replica()
+        volume = allocation.extend(self.host.survey, self.name, size)
+        return snapshot.Volume.of(volume)
+
+    def in_use(self) -> str | None:
+        return lookup.in_use(self.host.survey, self.name)
+
+    def retire(self, drive: str | None = None) -> None:
+        self._refuse_replica()
+        lookup.retire(self.host.survey, self.name, drive)
+
+    def _refuse_replica(self) -> None:
+        owner = replicas.owner_of(self.name)
+        mirror = self.host.observe(owner) if owner else None
+        if mirror and self.name in (r.volume for r in mirror.status.replicas):
+            raise errors.InvalidRequest(
+                f'{self.name} is a replica; name the volume {owner}, or use '
+                '"nova-serials replica remove" and "replica delete"'
+            )
+
+
+class Mirror(Layer):
+    @contextlib.contextmanager
+    def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
+        def begin() -> None:
+            undo.callback(_quietly, work.discard)
+            work.begin()
+
+        with (
+            lifecycle.blank(self.host, spec) as work,
+            contextlib.ExitStack() as undo,
+        ):
+            yield Creation(
+                placing.orders(work.record, list(work.record.states)),
+                begin,
+                lambda _: snapshot.Volume.of(work.complete()),
+            )
+            undo.pop_all()
+
+    def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
+        if not spec.replicas:
+            raise _mirrored(self.name)
+        return snapshot.Volume.of(lifecycle.reuse(self.host, spec))
+
+    def activate(self) -> snapshot.Volume:
+        return snapshot.Volume.of(lifecycle.activate(self.host, self.name))
+
+    def extend(self, size: int) -> snapshot.Volume:
+        return snapshot.Volume.of(lifecycle.extend(self.host, self.name, size))
+
+    def in_use(self) -> str | None:
+        return lifecycle.in_use(self.host, self.name)
+
+    def retire(self, drive: str | None = None) -> None:
+        lifecycle.retire(self.host, self.name)
+
+    def release_writes(self) -> None:
+        lifecycle.resume(self.host, self.name)
+
+
+def for_new(host: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
+    return (Mirror if spec.replicas else Plain)(host, spec.name)
+
+
+def of(host: inventory.Inventory, name: str) -> Layer:
+    """Return the layer that has a volume, or ``Plain`` if none has."""
+    specs.check_name(name)
+    known = (v for group in host.survey.found for v in group.volumes)
+    if not host.has_record(name) and any(
+        volume.name == name and volume.state != model.ERASING
+        for volume in known
+    ):
+        return Plain(host, name)
+    return (Mirror if host.is_mirror(name) else Plain)(host, name)
+
+
+def parts_of(host: inventory.Inventory, name: str) -> list[str]:
+    """Return the names under which a volume has room in the groups."""
+    every = (v.name for group in host.survey.groups for v in group.volumes)
+    return sorted({v for v in every if name in (v, replicas.owner_of(v))})
+
+
+def _quietly(undo: Callable[[], None]) -> None:
+    """The failure that led here is the one to report."""
+    try:
+        undo()
+    except errors.NotFound:
+        pass
+    except (exceptions.Error, OSError) as error:
+        LOG.error('A volume stays behind: %s', error)
+
+
+def _mirrored(name: str) -> errors.Conflict:
+    return errors.Conflict(
+        f'The name {name} belongs to a mirrored volume; pass --replicas, or '
+        'choose another'
+    )

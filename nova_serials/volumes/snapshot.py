@@ -1,0 +1,96 @@
+"""This host's groups, drives, volumes and mirrors at one moment.
+
+Taking a snapshot changes nothing: it activates no volume, stores no record
+and finishes no change.
+"""
+
+import dataclasses
+
+from nova_serials.groups import model
+from nova_serials.groups import progress
+from nova_serials.groups import space
+from nova_serials.groups import survey
+from nova_serials.replicas import inventory
+from nova_serials.replicas import model as sets
+
+
+@dataclasses.dataclass(frozen=True)
+class Volume:
+    """A volume as its user sees it, whether plain or mirrored."""
+
+    name: str
+    group: str
+    size: int
+    #: The block device, or None until the volume is activated.
+    device: str | None
+    disks: tuple[str, ...]
+    exclusive: bool
+    state: str
+    replicas: int | None = None
+
+    @classmethod
+    def of(cls, found: model.Volume | sets.ReplicaSet) -> 'Volume':
+        if isinstance(found, model.Volume):
+            state, count = found.state, None
+        else:
+            whole = found.healthy == len(found.spec.known)
+            state = model.READY if whole else 'degraded'
+            state = state if found.device else found.status.phase.lower()
+            count = found.spec.replication_factor
+        return cls(
+            *(found.name, found.group, found.size, found.device),
+            *(found.disks, found.exclusive, state, count),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Backlog:
+    """What is left to erase on one drive."""
+
+    drive: str
+    size: int
+    #: In bytes a second, or None while nothing erases the drive.
+    rate: int | None = None
+
+    @property
+    def seconds(self) -> int | None:
+        return -(-self.size // self.rate) if self.rate else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    groups: tuple[model.Group, ...] = ()
+    mirrors: tuple[sets.ReplicaSet, ...] = ()
+    #: Of the drives that have something to erase.
+    backlogs: tuple[Backlog, ...] = ()
+
+    def group(self, name: str) -> model.Group:
+        return survey.select(self.groups, name)
+
+    @property
+    def volumes(self) -> list[Volume]:
+        """The volumes, with each mirror in place of its replicas."""
+        inside = {r.volume for m in self.mirrors for r in m.status.replicas}
+        every = (volume for group in self.groups for volume in group.volumes)
+        plain = [volume for volume in every if volume.name not in inside]
+        return [*map(Volume.of, plain), *map(Volume.of, self.mirrors)]
+
+    def backlog(self, drive: str) -> Backlog:
+        found = (each for each in self.backlogs if each.drive == drive)
+        return next(found, Backlog(drive, 0))
+
+
+def take(host: inventory.Inventory) -> Snapshot:
+    settings = host.settings.groups
+    groups = tuple(map(space.now, host.survey.groups))
+    backlogs = []
+    for group in groups:
+        for drive in (drive.id for drive in group.drives if drive.disk):
+            if size := space.backlog(group, drive, settings.erase_ahead):
+                going = progress.read(settings.lock_path, drive)
+                # An erase is not over until its volume is gone.
+                size = max(size - (going.unrecorded if going else 0), 1)
+                backlogs.append(
+                    Backlog(drive, size, going.rate if going else None)
+                )
+    return Snapshot(groups, host.observe_all(), tuple(backlogs))
