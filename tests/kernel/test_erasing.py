@@ -1,0 +1,100 @@
+"""Erasing LVM volumes on slow drives, and idle volumes' nodes under udev."""
+
+import os
+import subprocess
+
+import pytest
+
+from nova_serials.groups import extents
+from tests.rigs import kernel_devices
+from tests.rigs import mirrors
+from tests.rigs.loop_devices import MIB
+from tests.rigs.loop_devices import read
+from tests.rigs.loop_devices import run
+from tests.rigs.loop_devices import write
+
+
+def test_an_lvm_erase_is_recorded_and_gives_way_to_a_create(
+    scratch_disks, tmp_path
+):
+    (disk,) = scratch_disks(4098 * MIB)
+    groups = mirrors.Host(tmp_path, 'LVM').groups
+    groups.apply()
+    old = groups.create('old', mirrors.GROUP, 4096 * MIB)
+    for offset in (0, 4095 * MIB):
+        write(old.device, b'secret', offset)
+    disk.throttle(16 * MIB)
+    groups.door.retire(['old'])
+
+    groups.door.erase_for(old.drives[0], 0.5)
+    (done,) = groups.volumes()[0].erased
+    new = groups.create('new', mirrors.GROUP, done.size + 2 * MIB)
+
+    assert read(new.device) == bytes(new.size)
+    (rest,) = (v for v in groups.volumes() if v.state == 'erasing')
+    assert rest.parts == extents.subtract(old.parts, new.parts)
+    disk.throttle(0)
+    groups.delete('old')
+    assert read(disk, 4096 * MIB, 6) == bytes(6)
+
+
+@pytest.fixture
+def idle(udev, scratch_disks, tmp_path):
+    """A drive's only volume, which nothing has open."""
+    (disk,) = scratch_disks(16 * MIB)
+    groups = mirrors.Host(tmp_path).groups
+    groups.apply()
+    return disk, groups, groups.create('idle', mirrors.GROUP, MIB).device
+
+
+def is_remade_by(device, action):
+    """A node that udev makes anew loses its second name."""
+    run('udevadm', 'settle')
+    os.link(device, f'{device}.witness')
+    try:
+        action()
+        run('udevadm', 'settle')
+        return os.stat(f'{device}.witness').st_nlink == 1
+    finally:
+        os.unlink(f'{device}.witness')
+
+
+def close_for_writing(disk):
+    os.close(os.open(disk, os.O_RDWR))
+
+
+def test_our_own_changes_leave_an_idle_node_in_place(idle):
+    disk, groups, device = idle
+
+    def change():
+        groups.create('other', mirrors.GROUP, MIB)
+        groups.extend('other', 2 * MIB)
+        groups.delete('other')
+
+    assert not is_remade_by(device, change)
+    assert is_remade_by(device, lambda: close_for_writing(disk))
+
+
+def test_a_writer_keeps_its_node_whoever_closes_the_drive(idle, tmp_path):
+    disk, groups, device = idle
+    image = tmp_path / 'image'
+    image.write_bytes(b'the image'.ljust(512, b'\0'))
+
+    def convert():
+        stranger = subprocess.Popen(
+            ['sh', '-c', 'while sleep 0.05; do : >>"$0"; done', disk]
+        )
+        try:
+            for _ in range(2):
+                run('qemu-img', 'convert', '-fraw', '-Oraw', image, device)
+        finally:
+            stranger.kill()
+            stranger.wait()
+
+    # As if udev were just reading the table.
+    kernel_devices.wait_for(
+        lambda: not subprocess.call(['partx', '--delete', disk]), 'udev'
+    )
+    with groups.door.held_open(['idle']):
+        assert not is_remade_by(device, convert)
+    assert read(disk, MIB, 9) == b'the image'

@@ -1,0 +1,93 @@
+"""What a service that is not root can reach through privsep."""
+
+import json
+import os
+import pathlib
+import sys
+import uuid
+
+from tests.rigs.loop_devices import MIB
+from tests.rigs.loop_devices import run
+
+HELPER = pathlib.Path(sys.executable).with_name('privsep-helper')
+INSTANCE = str(uuid.uuid4())
+DISK = f'nova-{INSTANCE}-0123abcd-disk'
+
+SERVICE = """
+import json, os, sys
+from oslo_config import cfg
+from nova_serials import conf, exceptions
+from nova_serials.groups import spec
+from nova_serials.host import privsep
+from nova_serials.servers import device_access, links
+from nova_serials.volumes import api, channel
+
+conf.register_opts(cfg.CONF)
+cfg.CONF(['--config-file', sys.argv[1]])
+# What the caller's own configuration says must count for nothing.
+cfg.CONF.set_override('groups_file', sys.argv[2], 'disk_groups')
+cfg.CONF.set_override('links_path', sys.argv[2] + '.links', 'grouped_disks')
+volumes = api.Volumes(cfg.CONF)
+privsep.CONTEXT.start()
+os.setgid(65534)
+os.setuid(65534)
+
+def outcome(line):
+    try:
+        return repr(eval(line))
+    except exceptions.Error as error:
+        return f'{type(error).__name__}: {error}'
+
+print(json.dumps([outcome(line) for line in json.loads(sys.argv[3])]))
+"""
+
+
+def test_it_reaches_our_volumes_and_nothing_else(host, raw):
+    (ours,) = raw(16)
+    blank = host.add_disk(16)
+    greedy = host.directory / 'greedy.json'
+    group = {'name': 'more', 'policy': 'RAW', 're': [blank]}
+    greedy.write_text(json.dumps({'diskSelector': [group]}))
+    with host.config_file.open('a') as file:
+        file.write(
+            f'[nova_serials_privsep]\nhelper_command = {HELPER}\n'
+            f'[DEFAULT]\nstate_path = {host.directory}\n'
+            '[grouped_disks]\nlinks_path = $state_path/links\n'
+        )
+    api = 'nova_serials.volumes.api:Volumes'
+    expected = {
+        f'volumes.create([spec.VolumeSpec({DISK!r}, "fast", {MIB})])': ours,
+        'volumes.snapshot().volumes': DISK,
+        f'os.access("{ours}p1", os.R_OK)': 'False',
+        f'links.replace(volumes, {INSTANCE!r}, [{DISK!r}])': ours,
+        f'device_access._set_owner(volumes, {DISK!r}, 65534)': '0',
+        'volumes.create([spec.VolumeSpec("w", "fast", 1 << 30)])': 'NoSpace',
+        'volumes.rescan().steps[1]': 'matches no group',
+        f'device_access._set_owner(volumes, {blank!r}, 65534)': 'Invalid',
+        f'device_access._set_owner(volumes, {blank[5:]!r}, 1)': 'NotFound',
+        f'volumes.activate([{blank!r}])': 'Invalid',
+        'volumes.retire(["../v"])': 'Invalid',
+        'volumes.release_writes(["../v"])': 'Invalid',
+        'links.replace(volumes, "..", [])': 'Invalid',
+        f'links.replace(volumes, "{uuid.uuid4()}", [{DISK!r}])': 'Invalid',
+        'volumes.retire("v")': 'wrong form',
+        f'channel.serve("{api}.create", [[["../v", "fast", {MIB}, False, '
+        'None]], []])': 'Invalid volume name',
+        f'channel.serve("{api}.in_use", [1])': 'wrong form',
+        f'channel.serve("{api}.in_use", [])': 'wrong form',
+        f'channel.serve("{api}.device_of", ["v"])': 'not a privileged',
+        'channel.serve("os:getuid", [])': 'not a privileged',
+        f'volumes.retire([{DISK!r}])': 'None',
+    }
+
+    lines = json.dumps(list(expected))
+    said = run(sys.executable, '-c', SERVICE, host.config_file, greedy, lines)
+
+    for line, outcome in zip(expected, json.loads(said), strict=True):
+        assert expected[line] in outcome, line
+    assert os.readlink(host.directory / 'links' / INSTANCE / 'disk') == (
+        f'{ours}p1'
+    )
+    assert not os.path.exists(f'{greedy}.links')
+    assert os.stat(blank).st_uid == 0
+    assert [volume.state for volume in host.groups.volumes()] == ['erasing']
