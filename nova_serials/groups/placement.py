@@ -144,7 +144,10 @@ def for_new(
     pieces = allocator.place(group.capacity, request, avoid, cleanest)
     if not pieces:
         raise errors.NoSpace(_why_not(group, request, avoid))
-    return tuple(map(part, pieces))
+    # LVM would put two halves of one extent in any order.
+    order = [piece.drive for piece in pieces]
+    parts = extents.merge(map(part, pieces))
+    return tuple(sorted(parts, key=lambda each: order.index(each.drive)))
 
 
 def _clean_first(group: model.Group) -> model.Group:
