@@ -192,8 +192,9 @@ class Apply(Lister):
 class List(Lister):
     """List the groups, and the room in each.
 
-    "largest" is the largest volume that can be made now. Sizes are rounded in
-    a table, and are bytes in the other formats. Needs root.
+    "largest" is the largest volume that fits in the free space. Deleted
+    volumes are not free until they are erased. Sizes are rounded in a table,
+    and are bytes in the other formats. Needs root.
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
@@ -244,8 +245,8 @@ def _warn_about(group: model.Group) -> None:
 class Show(Lister):
     """Draw the layout of each drive of a group.
 
-    A letter is a volume, "." is free space, and "~" is being erased.
-    "to_erase" is what is left to zero on the drive. While it is being zeroed,
+    A letter is a volume, "." is free space, and "~" is to be erased.
+    "to_erase" includes free space that was never zeroed. During an erase,
     "erase_rate" and "erase_time_left" are filled in. Outside a table they are
     bytes a second, and seconds. Needs root.
     """

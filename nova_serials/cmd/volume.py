@@ -87,7 +87,7 @@ class Create(_Sizing):
     """Create a volume of zeros, unless the same one exists already.
 
     This is for your own use: Nova makes the volumes of servers itself. Space
-    that was never used is zeroed first, which can take long on a hard disk.
+    that is not zeroed yet is zeroed first, which can take long on a hard disk.
     Needs root.
     """
 
@@ -182,8 +182,8 @@ class Delete(group.Command):
         parser.add_argument(
             '--no-wait',
             action='store_true',
-            help='only mark it for erasing; nova-compute or "group apply" '
-            'erases it',
+            help='only retire it, that is, mark it for erasing; nova-compute '
+            'or "group apply" erases it later',
         )
         return parser
 
@@ -191,7 +191,7 @@ class Delete(group.Command):
         volumes = group.open_volumes(parsed_args)
         with tqdm.tqdm(
             desc='Erased',
-            unit='B',
+            unit='iB',
             unit_scale=True,
             unit_divisor=1024,
             delay=1,

@@ -77,15 +77,15 @@ def undisturbed(
     host: survey.Survey, action: Callable[[], _T], *near: str
 ) -> _T:
     """Act under the host's lock, once the erasers in the way have let go."""
-    with contextlib.ExitStack() as marks:
+    with contextlib.ExitStack() as flags:
         while True:
             try:
                 with host.locked(*near):
                     return action()
             except _InTheWay as error:
                 wanted = error.args
-            marks.close()
-            marks.enter_context(host.names.marking(names.WANTED, wanted))
+            # Earlier flags stay, or those erasers would be back by now.
+            flags.enter_context(host.names.flagging(names.WANTED, wanted))
             retry.until(
                 lambda: not any(map(host.names.is_locked, wanted)),  # noqa: B023
                 _LET_GO_SECONDS,
@@ -97,7 +97,7 @@ def reserving(host: survey.Survey, volumes: Collection[str]) -> Iterator[None]:
     """Keep the names to ourselves, from ``reserve`` to after ``prepare``."""
     with (
         host.names.holding(volumes),
-        host.names.marking(names.RESERVED, volumes),
+        host.names.flagging(names.RESERVED, volumes),
     ):
         yield
 
@@ -160,10 +160,12 @@ def _take(
     claims: list[Claim],
     approve: Callable[[], None] = lambda: None,
 ) -> list[Claim]:
+    in_the_way = []
     for claim in claims:
         retired = claim.pool.in_the_way(claim.blueprint.parts)
-        require_unlocked(host, retired)
         claim.inherited = not all(map(space.is_free_space, retired))
+        in_the_way += retired
+    require_unlocked(host, in_the_way)
     approve()
     try:
         for claim in claims:
@@ -180,16 +182,21 @@ def _take(
     return claims
 
 
-def prepare(host: survey.Survey, claims: Sequence[Claim]) -> None:
-    """Zero what is not zeros yet, before any other erase on those drives."""
+def prepare(
+    host: survey.Survey, claims: Sequence[Claim], wanted: Collection[str] = ()
+) -> None:
+    """Zero what is not zeros yet, before any other erase on those drives.
+
+    It gives up if one of the ``wanted`` volumes is deleted meanwhile.
+    """
     waiting = [claim for claim in claims if claim.waits]
     if not waiting:
         return
     drives = {p.drive for claim in waiting for p in claim.blueprint.parts}
     near = [claim.blueprint.name for claim in claims]
     try:
-        with host.names.marking(names.URGENT, drives):
-            _zero(host, waiting)
+        with host.names.flagging(names.URGENT, drives):
+            _zero(host, waiting, wanted)
         with host.locked(*near):
             for claim in waiting:
                 claim.hand_over()
@@ -202,8 +209,18 @@ def prepare(host: survey.Survey, claims: Sequence[Claim]) -> None:
         raise
 
 
-def _zero(host: survey.Survey, claims: Sequence[Claim]) -> None:
+def _zero(
+    host: survey.Survey, claims: Sequence[Claim], wanted: Collection[str]
+) -> None:
     failed = threading.Event()
+
+    def must_stop(drive: str) -> bool:
+        for name in wanted:
+            if host.names.is_flagged(names.CANCELLED, name):
+                raise errors.Conflict(
+                    f'Volume {name} was deleted while it waited for zeros'
+                )
+        return failed.is_set()
 
     def on_one_drive(drive: str) -> None:
         own = survey.Survey(host.settings, host.found)
@@ -212,7 +229,7 @@ def _zero(host: survey.Survey, claims: Sequence[Claim]) -> None:
                 LOG.info('Volume %s waits for zeros', claim.volume.name)
                 pool = pools.Pool(own, group)
                 erase = erasing.Erase(own, pool, claim.volume, claim.clean)
-                erase.zero(lambda _: failed.is_set())
+                erase.complete(must_stop)
 
     groups = [claim.pool.group for claim in claims]
     first, *others = {c.volume.drives[0] for c in claims if c.volume}

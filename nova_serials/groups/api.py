@@ -10,7 +10,7 @@ import socket
 from oslo_config import cfg
 
 from nova_serials.groups import backend
-from nova_serials.groups import erasing
+from nova_serials.groups import drive_eraser
 from nova_serials.groups import errors
 from nova_serials.groups import groupsfile
 from nova_serials.groups import membership
@@ -141,8 +141,8 @@ class DiskGroups:
         settings = dataclasses.replace(self.settings(), erase_ahead=True)
         host = survey.Survey(settings)
         for drive in [d.id for g in host.groups for d in g.open_drives]:
-            eraser = erasing.DriveEraser(drive, idle=False)
-            erasing.take_turns(functools.partial(eraser.take_turn, host))
+            eraser = drive_eraser.DriveEraser(drive, idle=False)
+            drive_eraser.take_turns(functools.partial(eraser.take_turn, host))
 
     @process.as_host_error()
     def release(self, drive: str) -> None:

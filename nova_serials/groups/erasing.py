@@ -9,10 +9,9 @@ from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
-import enum
 import logging
 import math
-import threading
+import os
 import time
 
 from nova_serials.groups import extents
@@ -20,28 +19,16 @@ from nova_serials.groups import model
 from nova_serials.groups import names
 from nova_serials.groups import pool as pools
 from nova_serials.groups import progress
-from nova_serials.groups import space
 from nova_serials.groups import survey
 from nova_serials.host import blockio
-from nova_serials.host import locks
+from nova_serials.host import threads
 
 LOG = logging.getLogger(__name__)
 
 # A guest's read may have to wait for one step.
-_STEP_SECONDS = 0.1
-_BUSY_SECONDS = 2
+_IDLE_STEP_SECONDS = 0.1
+_STEP_SECONDS = 0.5
 _LARGEST_STEP = 4 << 30
-# So much free space is held by a stand-in at a time.
-_LARGEST_PIECE = 64 << 30
-
-
-class Outcome(enum.Enum):
-    NOTHING_LEFT = enum.auto()
-    #: Somebody else has the drive or the volume for now.
-    BUSY = enum.auto()
-    ADVANCED = enum.auto()
-    #: A volume is gone.
-    FREED = enum.auto()
 
 
 def turn_length(worked: float) -> float:
@@ -78,6 +65,8 @@ class Erase:
                 descriptor = stack.enter_context(
                     self.pool.open_for_erasing(self.volume)
                 )
+            # Nothing counts as zeroed before the drive's cache is written.
+            stack.callback(threads.offload, os.fsync, descriptor)
             # The wait for the lock must not use the time up.
             deadline, first = time.monotonic() + seconds, True
             for offset, part in extents.offsets_outside(
@@ -90,22 +79,39 @@ class Erase:
                     if not first and (late or stop(part.drive)):
                         return
                     at = offset + start - part.start
-                    blockio.zero(descriptor, at, size, self.idle)
+                    blockio.zero_step(descriptor, at, size, self.idle)
                     step = extents.Extent(part.drive, start, size)
                     self.done = extents.merge([*self.done, step])
                     meter.add(size)
                     self.on_step(size)
                     start, first = step.end, False
 
-    def take_turn(self, seconds: float, stop: Callable[[str], bool]) -> bool:
+    def complete(self, stop: Callable[[str], bool]) -> None:
+        """Zero all of it unless told to stop, and keep the volume."""
+        began = time.monotonic()
+        while True:
+            self.zero(stop, turn_length(time.monotonic() - began))
+            if self.is_complete or any(map(stop, self.volume.drives)):
+                return
+            with self.host.locked(self.volume.name):
+                self.pool.record_erased(self.volume, self.done)
+
+    def take_turn(
+        self,
+        seconds: float,
+        stop: Callable[[str], bool] = lambda drive: False,
+        only: str | None = None,
+    ) -> bool:
         """Zero for a while, and tell whether the volume is gone."""
         name = self.volume.name
 
         def must_stop(drive: str) -> bool:
-            return stop(drive) or self.host.names.is_marked(names.WANTED, name)
+            return stop(drive) or self.host.names.is_flagged(
+                names.WANTED, name
+            )
 
+        self.zero(lambda d: only not in (None, d) or must_stop(d), seconds)
         while True:
-            self.zero(must_stop, seconds)
             with self.host.locked(name):
                 if self.is_complete:
                     self.pool.remove(self.volume, erased=True)
@@ -114,11 +120,11 @@ class Erase:
             if recorded or any(map(must_stop, self.volume.drives)):
                 return False
             # The next turn would begin anew, so this one must not end.
-            seconds = math.inf
+            self.zero(must_stop)
 
     @contextlib.contextmanager
     def _metering(self, drive: str) -> Iterator['_Meter']:
-        meter = _Meter(self.host.settings.lock_path, drive)
+        meter = _Meter(self.host.settings.lock_path, drive, self.idle)
         try:
             yield meter
         finally:
@@ -128,8 +134,9 @@ class Erase:
 class _Meter:
     """Times the steps on one drive, to size the next and to tell the rate."""
 
-    def __init__(self, lock_path: str, drive: str) -> None:
+    def __init__(self, lock_path: str, drive: str, idle: bool) -> None:
         self.step = model.MIB
+        self._seconds = _IDLE_STEP_SECONDS if idle else _STEP_SECONDS
         self._place = (lock_path, drive)
         self._bytes = 0
         self._rate = 0
@@ -139,8 +146,11 @@ class _Meter:
         now = time.monotonic()
         self._bytes += size
         self._rate = int(self._bytes / max(now - self._began, 1e-6))
-        fitting = int(self._rate * _STEP_SECONDS) // model.MIB * model.MIB
-        self.step = max(min(fitting, 2 * self.step, _LARGEST_STEP), model.MIB)
+        # Rounded up, or the time of a seek would keep the steps small.
+        fitting = (
+            int(self._rate * self._seconds) // model.MIB + 1
+        ) * model.MIB
+        self.step = min(fitting, 2 * self.step, _LARGEST_STEP)
         if now - self._published > 1:
             self._published = now
             self.publish(self._bytes)
@@ -150,21 +160,6 @@ class _Meter:
         if self._published > self._began:
             figures = progress.Progress(self._rate, unrecorded)
             progress.publish(*self._place, figures)
-
-
-def take_turns(
-    take_turn: Callable[[float], Outcome],
-    stop: threading.Event | None = None,
-) -> None:
-    """Go on until nothing is left, or until stopped."""
-    stop = stop or threading.Event()
-    began = time.monotonic()
-    while not stop.is_set():
-        outcome = take_turn(turn_length(time.monotonic() - began))
-        if outcome is Outcome.NOTHING_LEFT:
-            return
-        if outcome is Outcome.BUSY:
-            stop.wait(_BUSY_SECONDS)
 
 
 def finish(
@@ -177,19 +172,20 @@ def finish(
 
     Without ``wait``, it is left to whoever else is at it.
     """
+    if not wait and host.names.is_locked(name):
+        LOG.info('Another process is erasing volume %s', name)
+        return
     began = time.monotonic()
-    with contextlib.suppress(*() if wait else [locks.Timeout]):
-        while True:
-            with host.names.erasing(name, wait):
-                with host.locked(name):
-                    erase = _next_of(host, name)
-                if erase is None:
-                    return
-                erase.on_step = on_step
-                seconds = turn_length(time.monotonic() - began)
-                freed = erase.take_turn(seconds, lambda drive: False)
-                if freed and not _erasing(host, name):
-                    return
+    while True:
+        with host.names.erasing(name, wait=True):
+            with host.locked(name):
+                erase = _next_of(host, name)
+            if erase is None:
+                return
+            erase.on_step = on_step
+            freed = erase.take_turn(turn_length(time.monotonic() - began))
+            if freed and not _erasing(host, name):
+                return
 
 
 def _erasing(
@@ -205,100 +201,3 @@ def _next_of(host: survey.Survey, name: str) -> Erase | None:
             return Erase(host, pool, volume)
         pool.remove(volume, erased=False)
     return None
-
-
-@dataclasses.dataclass
-class DriveEraser:
-    """Erases one drive: its retired volumes first, then its free space."""
-
-    drive: str
-    idle: bool = True
-    stopping: Callable[[], bool] = bool
-    # Free space that a policy would not record as clean, and so would be
-    # zeroed again and again.
-    _futile: tuple[extents.Extent, ...] = ()
-
-    def take_turn(self, host: survey.Survey, seconds: float) -> Outcome:
-        if self._must_stop(host, self.drive):
-            return Outcome.BUSY
-        with host.locked(self.drive, shared=True):
-            pool = self._pool(host)
-        if pool is None:
-            return Outcome.NOTHING_LEFT
-        waiting = [
-            volume
-            for volume in pool.group.volumes
-            if volume.state == model.ERASING
-            and pool.has_drives_of(volume)
-            and self._is_next_for(volume)
-        ]
-        # The smallest first, since it frees its room soonest.
-        waiting.sort(key=lambda volume: extents.total(space.unerased(volume)))
-        with contextlib.ExitStack() as stack:
-            for volume in waiting:
-                if not volume.reserved and _lock(stack, host, volume.name):
-                    return self._erase(host, pool, volume, seconds)
-            if waiting:
-                return Outcome.BUSY
-            if not (host.settings.erase_ahead and self._unzeroed(pool)):
-                return Outcome.NOTHING_LEFT
-            name = f'{space.FREE_SPACE}.{locks.byte_of(self.drive).start:x}'
-            if not _lock(stack, host, name):
-                return Outcome.BUSY
-            with host.locked(self.drive):
-                pieces = self._unzeroed(pool)[:1]
-                if not pieces:
-                    return Outcome.NOTHING_LEFT
-                size = min(pieces[0].size, _LARGEST_PIECE)
-                piece = dataclasses.replace(pieces[0], size=size)
-                volume = pool.add_stand_in(model.Blueprint(name, (piece,)))
-            return self._erase(host, pool, volume, seconds)
-
-    def _erase(
-        self,
-        host: survey.Survey,
-        pool: pools.Pool,
-        volume: model.Volume,
-        seconds: float,
-    ) -> Outcome:
-        erase = Erase(host, pool, volume, idle=self.idle)
-        freed = erase.take_turn(
-            seconds, lambda d: d != self.drive or self._must_stop(host, d)
-        )
-        if not space.is_free_space(volume):
-            if freed:
-                LOG.info('Erased volume %s', volume.name)
-            return Outcome.FREED if freed else Outcome.ADVANCED
-        if freed:
-            lost = extents.subtract(volume.parts, pool.group.clean)
-            self._futile = extents.merge([*self._futile, *lost])
-        else:
-            with host.locked(volume.name):
-                pool.remove(volume, erased=False)
-        return Outcome.ADVANCED
-
-    def _must_stop(self, host: survey.Survey, drive: str) -> bool:
-        return self.stopping() or host.names.is_marked(names.URGENT, drive)
-
-    def _pool(self, host: survey.Survey) -> pools.Pool | None:
-        for group in host.groups:
-            usable = (d.id for d in group.drives if d.disk and not d.problem)
-            if self.drive in usable and not group.broken:
-                return pools.Pool(host, group)
-        return None
-
-    def _is_next_for(self, volume: model.Volume) -> bool:
-        """A volume on several drives passes from one eraser to the next."""
-        return (space.unerased(volume) or volume.parts)[0].drive == self.drive
-
-    def _unzeroed(self, pool: pools.Pool) -> tuple[extents.Extent, ...]:
-        unzeroed = space.unzeroed(pool.group, self.drive)
-        return extents.subtract(unzeroed, self._futile)
-
-
-def _lock(stack: contextlib.ExitStack, host: survey.Survey, name: str) -> bool:
-    try:
-        stack.enter_context(host.names.erasing(name, wait=False))
-    except locks.Timeout:
-        return False
-    return True

@@ -36,7 +36,11 @@ def find(
 
 def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
     ailing = ', '.join(g.name for g in host.groups if g.problem)
-    if ailing:
+    if host.named(name):
+        hint = 'it was deleted, and waits to be erased'
+    elif host.silent:
+        hint = f'it may be on {", ".join(sorted(host.silent))}, which hangs'
+    elif ailing:
         hint = f'it may be on a drive that is missing from {ailing}'
     else:
         hint = '"nova-serials volume list" shows those that there are'

@@ -162,13 +162,15 @@ def _release(
 ) -> None:
     what = drive.disk or drive.id
     there = [v for v in group.volumes if drive.id in v.drives]
-    if there:
-        advice = 'delete them first'
-        if all(volume.state == model.ERASING for volume in there):
-            advice = 'wait until "nova-serials group show" has none to erase'
+    if live := [v.name for v in there if v.state != model.ERASING]:
         raise errors.Busy(
-            f'{what} holds {len(there)} volume(s), such as {there[0].name}; '
-            f'{advice}'
+            f'{what} holds {len(live)} volume(s), such as {live[0]}; delete '
+            'them first'
+        )
+    if there:
+        raise errors.Busy(
+            f'{what} has deleted volumes that are not erased yet; wait for '
+            'nova-compute, or run "nova-serials group apply"'
         )
     if not group.adopted:
         raise errors.Unavailable(
@@ -190,7 +192,7 @@ def _release(
             d.path == what and planner.matching(specs, d) for d in host.disks
         ):
             LOG.warning(
-                '%s still matches a group, so the next rescan will claim it; '
-                'change the groups file',
+                '%s is released, but still matches a group, so the next '
+                'rescan will claim it; change the groups file',
                 what,
             )

@@ -1,6 +1,6 @@
 """Who works on which volume.
 
-Whoever changes or erases a volume holds the lock of its name. A mark is a
+Whoever changes or erases a volume holds the lock of its name. A flag is a
 shared lock by which one operation tells the others something. A kill takes
 both away, so none is ever left behind.
 """
@@ -16,6 +16,8 @@ from nova_serials.host import retry
 RESERVED = 'reserved'
 #: On a volume: whoever is erasing it should let go.
 WANTED = 'wanted'
+#: On a volume: it is being deleted, so its create should give up.
+CANCELLED = 'cancelled'
 #: On a drive: a create waits for zeros, so the eraser should pause.
 URGENT = 'urgent'
 # The first release takes this lock too.
@@ -23,7 +25,7 @@ _LOCK = 'volume'
 
 
 class Names:
-    """The locks and marks of one operation."""
+    """The locks and flags of one operation."""
 
     def __init__(self, lock_path: str) -> None:
         self._path = lock_path
@@ -34,7 +36,7 @@ class Names:
         """Lock these names, and have any eraser let go of them."""
         with contextlib.ExitStack() as stack:
             for name in sorted(names):
-                # The mark is needed only until we have the lock.
+                # The flag is needed only until we have the lock.
                 with locks.opened(self._path) as file:
                     file.take(locks.byte_of(f'{WANTED} {name}'), shared=True)
                     stack.enter_context(self._taking(_LOCK, name))
@@ -44,25 +46,25 @@ class Names:
     def erasing(self, name: str, wait: bool) -> Iterator[None]:
         """Lock a name once nobody else wants it, or raise ``Timeout``."""
         timeout = None if wait else 0
-        if not retry.until(lambda: not self.is_marked(WANTED, name), timeout):
+        if not retry.until(lambda: not self.is_flagged(WANTED, name), timeout):
             raise locks.timed_out(self._path, name, timeout)
         with self._taking(_LOCK, name, timeout=timeout):
             yield
 
     @contextlib.contextmanager
-    def marking(self, mark: str, names: Iterable[str]) -> Iterator[None]:
+    def flagging(self, flag: str, names: Iterable[str]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for name in names:
-                stack.enter_context(self._taking(mark, name, shared=True))
+                stack.enter_context(self._taking(flag, name, shared=True))
             yield
 
-    def is_marked(self, mark: str, name: str) -> bool:
-        """Tell whether another operation has set a mark, and we have not."""
-        lock = f'{mark} {name}'
+    def is_flagged(self, flag: str, name: str) -> bool:
+        """Tell whether another operation has set a flag, and we have not."""
+        lock = f'{flag} {name}'
         return lock not in self._own and locks.is_held(self._path, lock)
 
     def is_locked(self, name: str) -> bool:
-        return self.is_marked(_LOCK, name)
+        return self.is_flagged(_LOCK, name)
 
     @contextlib.contextmanager
     def _taking(

@@ -21,6 +21,10 @@ from nova_serials.groups import survey
 Parts = Sequence[extents.Extent]
 
 
+class Changed(errors.Unavailable):
+    """A volume is no longer where it was."""
+
+
 class Pool:
     def __init__(self, host: survey.Survey, group: model.Group) -> None:
         self._host = host
@@ -118,8 +122,8 @@ class Pool:
         finally:
             self._host.read_again(group, drives)
 
-    def _changed_meanwhile(self) -> errors.Unavailable:
-        return errors.Unavailable(
+    def _changed_meanwhile(self) -> Changed:
+        return Changed(
             f'A drive of group {self._key[0]} changed or went missing '
             'meanwhile; see "nova-serials group list"'
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
 import dataclasses
+import logging
 import time
 
 from nova_serials import exceptions
@@ -16,6 +17,8 @@ from nova_serials.groups import patterns
 from nova_serials.host import liveness
 from nova_serials.host import sysfs
 from nova_serials.host import turns
+
+LOG = logging.getLogger(__name__)
 
 # For so long, one operation does not ask a disk again whether it answers.
 _TRUST_SECONDS = 10
@@ -205,7 +208,9 @@ class Survey:
             if not (disk.slaves or disk.path in self.silent)
             and self._answered.get(disk.path, lately) <= lately
         }
-        self.silent |= liveness.silent(self.settings.lock_path, unsure)
+        for path in sorted(liveness.silent(self.settings.lock_path, unsure)):
+            LOG.warning('%s does not answer, and counts as missing', path)
+            self.silent.add(path)
         self._answered |= dict.fromkeys(unsure - self.silent, time.monotonic())
         return _without(disks, self.silent)
 
@@ -247,7 +252,7 @@ class Survey:
         volumes = tuple(
             dataclasses.replace(volume, reserved=True)
             if volume.state == model.ERASING
-            and self.names.is_marked(names.RESERVED, volume.name)
+            and self.names.is_flagged(names.RESERVED, volume.name)
             else volume
             for volume in group.volumes
         )

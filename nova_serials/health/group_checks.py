@@ -41,6 +41,8 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
             return
         snapshot = volumes.snapshot()
         yield from map(_group, snapshot.groups)
+        if silent := ', '.join(snapshot.silent):
+            yield 'drives', 'failed', f'No answer from {silent}.'
         yield from _mirrors(snapshot.mirrors)
         instances_path = nova_options.instances_path(config)
         yield _orphans(orphans.find(volumes, snapshot, instances_path))

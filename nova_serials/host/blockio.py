@@ -40,8 +40,16 @@ def write(descriptor: int, offset: int, data: bytes) -> None:
     os.fsync(descriptor)
 
 
-def zero(descriptor: int, start: int, size: int, idle: bool = False) -> None:
-    """Make a range read as zeros, for good. This cannot be interrupted.
+def zero(descriptor: int, start: int, size: int) -> None:
+    """Make a small range read as zeros, even after a power cut."""
+    zero_step(descriptor, start, size)
+    os.fsync(descriptor)
+
+
+def zero_step(
+    descriptor: int, start: int, size: int, idle: bool = False
+) -> None:
+    """Zero a range, as far as the drive's cache. It cannot be interrupted.
 
     With ``idle``, the drive's other users go first.
     """
@@ -58,7 +66,6 @@ def _zero(descriptor: int, start: int, size: int, idle: bool) -> None:
                 raise OSError(code, os.strerror(code))
             request = struct.pack('QQ', start, size)
             fcntl.ioctl(descriptor, _BLKZEROOUT, request)
-        os.fsync(descriptor)
 
 
 @contextlib.contextmanager

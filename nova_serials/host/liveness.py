@@ -26,7 +26,8 @@ def silent(lock_path: str, paths: Iterable[str]) -> set[str]:
             if file.rival(byte) is not None:
                 found.add(path)
                 continue
-            argv = ['dd', f'if={path}', 'iflag=direct', 'bs=4096', 'count=1']
+            # The first MiB has all that a scan reads of most disks.
+            argv = ['dd', f'if={path}', 'iflag=direct', 'bs=1M', 'count=1']
             child = process.start(argv, file.descriptor)
             readers.append((path, file, byte, child))
         children = [child for *_, child in readers]

@@ -35,6 +35,7 @@ class Turn:
         self._length = int(TURN_SECONDS * 1e9)
         self._began = self._last_seen_taken = time.monotonic_ns()
         self._hung: set[int] = set()
+        self._has_released_lock = True
 
     def wait(self) -> bool:
         came = _QUEUE + self._began
@@ -61,6 +62,7 @@ class Turn:
         # If the time ran out, others may have changed what we have read.
         if not (
             named
+            and (self._has_released_lock or self._has_hung_holder(now))
             and self._file.take(self._span(now), self._shared)
             and time.monotonic_ns() < self._began + self._length
         ):
@@ -90,14 +92,16 @@ class Turn:
         released = locks.byte_of(_RELEASED)
         if self._file.take(released, self._shared):
             return True
-        if self._file.rival(
-            range(_TURNS - self._length - 1, _TURNS + now - self._length + 1)
-        ):
-            # A hung holder has it, and so keeps the first release out.
-            self._file.take(released, shared=True)
+        if self._has_hung_holder(now):
+            # That holder has it, and so keeps the first release out.
+            self._has_released_lock = self._file.take(released, shared=True)
             return True
         self._file.drop(self._span(now))
         return False
+
+    def _has_hung_holder(self, now: int) -> bool:
+        overdue = range(_TURNS, _TURNS + now - self._length + 1)
+        return bool(overdue and self._file.rival(overdue))
 
     def _rivals(self, span: range) -> Iterator[int]:
         if span and (found := self._file.rival(span)):

@@ -16,6 +16,7 @@ import struct
 
 from nova_serials.groups import errors
 from nova_serials.groups import frames
+from nova_serials.groups import spec as specs
 from nova_serials.host import blockio
 from nova_serials.host import files
 from nova_serials.host import mdadm
@@ -169,6 +170,7 @@ class HostCopies:
         self._directory = os.path.join(state_path, 'replicas')
 
     def _path(self, name: str) -> str:
+        specs.check_name(name)
         return os.path.join(self._directory, name + _SUFFIX)
 
     def names(self) -> set[str]:

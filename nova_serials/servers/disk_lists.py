@@ -81,7 +81,10 @@ def owned(
     return {
         owner: volume
         for volume in snapshot.volumes
-        if volume.state not in (model.FOREIGN, model.ERASING)
+        if (
+            volume.reserved
+            or volume.state not in (model.FOREIGN, model.ERASING)
+        )
         and (owner := owner_of(volume.name))
         and instance_uuid in (None, owner.instance)
     }

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -15,10 +16,11 @@ from oslo_config import cfg
 from nova_serials import exceptions
 from nova_serials.groups import allocation
 from nova_serials.groups import api as groups_api
+from nova_serials.groups import drive_eraser
 from nova_serials.groups import erasing
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.groups import names as marks
+from nova_serials.groups import names as flags
 from nova_serials.groups import spec as specs
 from nova_serials.host import process
 from nova_serials.host import retry
@@ -58,7 +60,7 @@ class Volumes:
         # Where the volumes were last seen, so that one can be found again
         # without reading every drive.
         self._known: Sequence[model.Group] = ()
-        self._erasers: dict[str, erasing.DriveEraser] = {}
+        self._erasers: dict[str, drive_eraser.DriveEraser] = {}
         self._stopping = threading.Event()
         self._held_open: dict[int, contextlib.ExitStack] = {}
         self._tickets = itertools.count()
@@ -119,10 +121,10 @@ class Volumes:
             old = [
                 p for name in replacing for p in layers.parts_of(host, name)
             ]
-            with drives.names.marking(marks.RESERVED, old):
+            with drives.names.flagging(flags.RESERVED, old):
                 _retire_all(host, replacing)
                 claims = allocation.reserve(drives, orders, check, begin, old)
-            allocation.prepare(drives, claims)
+            allocation.prepare(drives, claims, [spec.name for spec in wanted])
             made = {c.blueprint.name: c.volume for c in claims if c.volume}
             return [creation.complete(made) for creation in creations]
 
@@ -185,7 +187,7 @@ class Volumes:
                 layers.Plain(host, name) if drive else layers.of(host, name)
             )
             try:
-                layer.retire(drive)
+                _retire(layer, drive)
             except errors.VolumeNotFound:
                 # All that is left of a retired mirror is its replicas.
                 if drive or not parts:
@@ -194,13 +196,14 @@ class Volumes:
                 erasing.finish(host.survey, part, on_step=on_step)
 
     @gate.privileged
-    def erase_for(self, drive: str, seconds: float) -> int:
-        """Give a drive's eraser one turn; return an ``erasing.Outcome``."""
+    def erase_for(self, drive: str, seconds: float) -> drive_eraser.Outcome:
+        """Give a drive's eraser one turn."""
         eraser = self._erasers.setdefault(
-            drive, erasing.DriveEraser(drive, stopping=self._stopping.is_set)
+            drive,
+            drive_eraser.DriveEraser(drive, stopping=self._stopping.is_set),
         )
         with self._host() as host:
-            return eraser.take_turn(host.survey, seconds).value
+            return eraser.take_turn(host.survey, seconds)
 
     @gate.privileged
     def stop_erasing(self) -> None:
@@ -245,13 +248,19 @@ class Volumes:
         return volume.device
 
 
+def _retire(layer: layers.Layer, drive: str | None = None) -> None:
+    # A create that still waits for zeros would keep us waiting too.
+    with layer.host.survey.names.flagging(flags.CANCELLED, [layer.name]):
+        layer.retire(drive)
+
+
 def _retire_all(host: inventory.Inventory, names: Collection[str]) -> None:
     """One that fails does not keep the others from being retired."""
     failures: list[Exception] = []
     for name in names:
         try:
             retry.call(
-                layers.of(host, name).retire,
+                functools.partial(_retire, layers.of(host, name)),
                 errors.Busy,
                 attempts=_BUSY_ATTEMPTS if not failures else 1,
                 longest_pause=0.5,

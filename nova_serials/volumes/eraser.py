@@ -9,7 +9,7 @@ import functools
 import logging
 import threading
 
-from nova_serials.groups import erasing
+from nova_serials.groups import drive_eraser
 from nova_serials.groups import model
 from nova_serials.host import threads
 from nova_serials.volumes import api
@@ -58,14 +58,14 @@ class Eraser:
     def _erase(self, drive: str) -> None:
         unreported = False
 
-        def take_turn(seconds: float) -> erasing.Outcome:
+        def take_turn(seconds: float) -> drive_eraser.Outcome:
             nonlocal unreported
-            outcome = erasing.Outcome(self._volumes.erase_for(drive, seconds))
-            if outcome is erasing.Outcome.ADVANCED:
+            outcome = self._volumes.erase_for(drive, seconds)
+            if outcome is drive_eraser.Outcome.ADVANCED:
                 unreported = True
-            elif outcome is erasing.Outcome.FREED or unreported:
+            elif outcome is drive_eraser.Outcome.FREED or unreported:
                 unreported = False
                 self._changed()
             return outcome
 
-        erasing.take_turns(take_turn, self._stopping)
+        drive_eraser.take_turns(take_turn, self._stopping)

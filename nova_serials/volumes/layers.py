@@ -110,6 +110,9 @@ class Plain(Layer):
         return snapshot.Volume.of(volume)
 
     def activate(self) -> snapshot.Volume:
+        # Whoever can write a replica can forge its mirror's record.
+        if replicas.owner_of(self.name):
+            raise errors.InvalidRequest(f'{self.name} is a replica')
         (volume,) = lookup.activate(self.host.survey, [self.name])
         return snapshot.Volume.of(volume)
 

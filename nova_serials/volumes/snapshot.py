@@ -27,19 +27,28 @@ class Volume:
     exclusive: bool
     state: str
     replicas: int | None = None
+    #: It is new, and waits for zeros.
+    reserved: bool = False
 
     @classmethod
     def of(cls, found: model.Volume | sets.ReplicaSet) -> 'Volume':
         if isinstance(found, model.Volume):
-            state, count = found.state, None
+            state, count, reserved = found.state, None, found.reserved
         else:
             whole = found.healthy == len(found.spec.known)
             state = model.READY if whole else 'degraded'
             state = state if found.device else found.status.phase.lower()
-            count = found.spec.replication_factor
+            count, reserved = found.spec.replication_factor, False
         return cls(
-            *(found.name, found.group, found.size, found.device),
-            *(found.disks, found.exclusive, state, count),
+            found.name,
+            found.group,
+            found.size,
+            found.device,
+            found.disks,
+            found.exclusive,
+            state,
+            count,
+            reserved,
         )
 
 
@@ -63,6 +72,8 @@ class Snapshot:
     mirrors: tuple[sets.ReplicaSet, ...] = ()
     #: Of the drives that have something to erase.
     backlogs: tuple[Backlog, ...] = ()
+    #: The paths of the disks that do not answer.
+    silent: tuple[str, ...] = ()
 
     def group(self, name: str) -> model.Group:
         return survey.select(self.groups, name)
@@ -84,13 +95,26 @@ def take(host: inventory.Inventory) -> Snapshot:
     settings = host.settings.groups
     groups = tuple(map(space.now, host.survey.groups))
     backlogs = []
+    worked_on = {
+        drive
+        for group in host.survey.groups
+        for volume in group.volumes
+        if volume.state == model.ERASING
+        and host.survey.names.is_locked(volume.name)
+        for drive in volume.drives
+    }
     for group in groups:
         for drive in (drive.id for drive in group.drives if drive.disk):
             if size := space.backlog(group, drive, settings.erase_ahead):
-                going = progress.read(settings.lock_path, drive)
+                going = (
+                    progress.read(settings.lock_path, drive)
+                    if drive in worked_on
+                    else None
+                )
                 # An erase is not over until its volume is gone.
                 size = max(size - (going.unrecorded if going else 0), 1)
                 backlogs.append(
                     Backlog(drive, size, going.rate if going else None)
                 )
-    return Snapshot(groups, host.observe_all(), tuple(backlogs))
+    silent = tuple(sorted(host.survey.silent))
+    return Snapshot(groups, host.observe_all(), tuple(backlogs), silent)

@@ -2,6 +2,7 @@
 
 from collections import abc
 import dataclasses
+import enum
 import functools
 import types
 import typing
@@ -15,6 +16,8 @@ hints_of: abc.Callable[[Any], dict[str, Any]] = functools.cache(
 
 
 def encode(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
     if dataclasses.is_dataclass(value):
         value = [getattr(value, f.name) for f in dataclasses.fields(value)]
     if isinstance(value, abc.Collection) and not isinstance(value, str):
@@ -35,6 +38,8 @@ def decode(value: Any, kind: Any) -> Any:
             return decode_each(value, parts)
         if origin in (tuple, abc.Sequence, abc.Collection):
             return tuple(decode(item, parts[0]) for item in value)
+    elif isinstance(kind, enum.EnumMeta):
+        return kind(value)
     elif type(value) is kind or (type(value), kind) == (int, float):
         return value
     raise _refusal()

@@ -18,7 +18,7 @@ upgrade:
     hosts on which a build would not wait for an erase.
   - |
     ``replica list``, ``replica show``, ``replica events``, ``volume list`` and
-    ``doctor`` only read. They no longer finish a change that was interrupted.
+    ``doctor`` are read-only. They no longer finish an interrupted change.
     ``replica watch`` does that, and so does ``replica start``.
   - |
     If ``[nova_serials_privsep] helper_command`` is set, nova-compute adds its
@@ -32,8 +32,9 @@ security:
     volumes of nova-serials.
 fixes:
   - |
-    A drive that hangs no longer blocks the other groups, and processes get the
-    host's lock in the order in which they asked.
+    A drive that hangs blocked the other groups for ever. They now wait once,
+    for 30 seconds to two minutes. Processes get the host's lock in the order
+    in which they asked.
   - |
     With udev, the device node of an idle RAW volume could vanish while another
     volume changed. An image was then copied to a regular file in ``/dev``.

@@ -61,9 +61,11 @@ def test_the_life_of_lvm_volumes(scratch_disks, claim, monkeypatch):
     a, b = scratch_disks(10 * MIB, 12 * MIB)
     groups = claim(pool=('LVM', [a, b]))
     zeroed = []
-    zero = blockio.zero
+    zero = blockio.zero_step
     monkeypatch.setattr(
-        blockio, 'zero', lambda *args: (zeroed.append(args[2]), zero(*args))
+        blockio,
+        'zero_step',
+        lambda *args: (zeroed.append(args[2]), zero(*args)),
     )
 
     wide = groups.create('wide_tmeta' + '-' * 118, 'pool', 13 * MIB)

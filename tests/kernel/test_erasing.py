@@ -38,6 +38,21 @@ def test_an_lvm_erase_is_recorded_and_gives_way_to_a_create(
     assert read(disk, 4096 * MIB, 6) == bytes(6)
 
 
+def test_a_volume_on_two_drives_is_erased_if_progress_is_not_kept(
+    scratch_disks, tmp_path, monkeypatch
+):
+    scratch_disks(8 * MIB, 8 * MIB)
+    groups = mirrors.Host(tmp_path, 'LVM').groups
+    groups.apply()
+    monkeypatch.setattr('nova_serials.groups.lvmtags._MAX_CLEAN_RANGES', 0)
+    wide = groups.create('wide', mirrors.GROUP, 10 * MIB)
+    groups.door.retire(['wide'])
+
+    groups.door.erase_for(wide.drives[0], 3)
+
+    assert len(wide.drives) == 2 and groups.volumes() == []
+
+
 @pytest.fixture
 def idle(udev, scratch_disks, tmp_path):
     """A drive's only volume, which nothing has open."""

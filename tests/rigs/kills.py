@@ -48,7 +48,7 @@ def killed_after(steps, function):
             process.run, lambda argv, *_: not _READERS & set(argv[:2])
         )
         blockio.write = counted(blockio.write)
-        blockio.zero = counted(blockio.zero)
+        blockio.zero_step = counted(blockio.zero_step)
         function()
 
     status = wait(spawn(child))

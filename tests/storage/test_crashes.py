@@ -172,7 +172,7 @@ def test_a_slow_erase_holds_up_nobody(host, raw):
     groups.create('slow', 'fast', 4 * MIB)
 
     def delete_for_ever():
-        blockio.zero = lambda *args: os.kill(os.getpid(), signal.SIGSTOP)
+        blockio.zero_step = lambda *args: os.kill(os.getpid(), signal.SIGSTOP)
         groups.delete('slow')
 
     pid = kills.spawn(delete_for_ever)

@@ -1,5 +1,6 @@
 """Retiring and erasing, on drives that take their time."""
 
+from concurrent import futures
 import contextlib
 import ctypes
 import errno
@@ -12,6 +13,7 @@ import threading
 import psutil
 import pytest
 
+from nova_serials.groups import drive_eraser
 from nova_serials.groups import erasing
 from nova_serials.groups import errors
 from nova_serials.groups import extents
@@ -28,6 +30,7 @@ from tests.rigs import library
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import holds
 from tests.rigs.loop_devices import read
+from tests.rigs.loop_devices import run
 from tests.rigs.loop_devices import write
 
 SECRET = b'a secret'
@@ -57,10 +60,8 @@ def erased(groups, name):
 
 def erase_all(volumes):
     for drive in (d.id for g in volumes.snapshot().groups for d in g.drives):
-        erasing.take_turns(
-            lambda seconds, d=drive: erasing.Outcome(
-                volumes.erase_for(d, seconds)
-            )
+        drive_eraser.take_turns(
+            lambda seconds, d=drive: volumes.erase_for(d, seconds)
         )
 
 
@@ -94,12 +95,13 @@ def test_group_show_tells_how_far_the_erase_is(host, retired):
     assert states(host.groups) == [('old', 'erasing', 4096)]
     assert shown() == (LONG, None, None)
     with eraser(host):
-        wait_for(lambda: shown()[1])
-        left, rate, seconds = shown()
-        table = host.cli('group', 'show')[1]
+        seen = []
+        wait_for(lambda: seen.append(shown()) or seen[-1][1])
+        wait_for(lambda: 'MiB/s' in host.cli('group', 'show')[1])
+    left, rate, seconds = seen[-1]
     assert 0 < left < LONG
     assert seconds == -(-left // rate)
-    assert 'MiB/s' in table
+    assert shown()[1:] == (None, None)
 
     host.slow[retired].throttle(0)
     assert host.cli('group', 'apply')[0] == 0
@@ -160,8 +162,8 @@ def test_a_waiting_create_goes_first_and_holds_up_no_other(host, raw):
             with pytest.raises(errors.NoSpace):
                 groups.create('thief', 'fast', 200 * MIB)
             drive = groups.group('fast').drives[0].id
-            outcome = erasing.Outcome(groups.door.erase_for(drive, 3))
-            assert outcome is erasing.Outcome.BUSY
+            outcome = groups.door.erase_for(drive, 3)
+            assert outcome is drive_eraser.Outcome.BUSY
             assert waiting.is_alive() and not erased(groups, 'small')
 
             host.slow[slow].throttle(0)
@@ -170,6 +172,69 @@ def test_a_waiting_create_goes_first_and_holds_up_no_other(host, raw):
         host.slow[slow].throttle(0)
         waiting.join()
     assert read(groups.get('big').device, LONG // 2, MIB) == bytes(MIB)
+
+
+def test_a_delete_ends_the_wait_of_a_create(host, retired):
+    groups = host.groups
+    with futures.ThreadPoolExecutor() as pool:
+        try:
+            creating = pool.submit(groups.create, 'new', 'fast', LONG)
+            # Its progress would outlive a restart.
+            wait_for(lambda: erased(groups, 'new'))
+            groups.door.retire(['new'])
+            with pytest.raises(errors.Conflict, match='deleted while it wait'):
+                creating.result()
+            assert states(groups) == [('new', 'erasing', 4096)]
+        finally:
+            host.slow[retired].throttle(0)
+
+
+def test_apply_goes_on_after_a_create_has_taken_a_part(host, retired):
+    groups = host.groups
+    with futures.ThreadPoolExecutor() as pool:
+        try:
+            applying = pool.submit(groups.apply)
+            wait_for(lambda: erased(groups, 'old'))
+            groups.create('new', 'fast', MIB)
+        finally:
+            host.slow[retired].throttle(0)
+        assert not applying.result().failures
+    assert states(groups) == [('new', 'ready', 1)]
+
+
+def test_a_create_gets_several_drives_from_their_erasers(
+    host, raw, monkeypatch
+):
+    disks = raw(4098, 4098, 4098, slow=True)
+    for disk in disks:
+        host.slow[disk].throttle()
+    groups, scans = host.groups, []
+    read_all = survey.Survey.read
+
+    def count(self):
+        scans.append(threading.current_thread())
+        read_all(self)
+
+    with eraser(host, erase_ahead=True):
+        wait_for(lambda: all(d.clean for d in groups.group('fast').drives))
+        monkeypatch.setattr(survey.Survey, 'read', count)
+        wanted = [spec.VolumeSpec(n, 'fast', MIB, True) for n in 'abc']
+        assert len(groups.door.create(wanted)) == 3
+    # An eraser that is between two turns can cost one more.
+    assert scans.count(threading.current_thread()) <= 4
+
+
+def test_a_volume_that_cannot_be_erased_stops_no_other(host, raw, caplog):
+    (disk,) = raw(16)
+    groups = host.groups
+    stuck = groups.create('stuck', 'fast', MIB)
+    with_secret(groups, 'other', 4 * MIB)
+    groups.door.retire(['stuck', 'other'])
+    run('partx', '--update', disk)
+    with blockio.opened(stuck.device, os.O_RDONLY | os.O_EXCL):
+        erase_all(groups.door)
+    assert states(groups) == [('stuck', 'erasing', 1)]
+    assert 'Cannot erase volume stuck' in caplog.text
 
 
 def test_drives_are_erased_side_by_side_at_low_priority(
@@ -182,15 +247,14 @@ def test_drives_are_erased_side_by_side_at_low_priority(
     for disk in disks:
         host.slow[disk].throttle()
     groups.door.retire(['a', 'b'])
-    priorities, fsync = set(), os.fsync
+    priorities, unmap = set(), blockio._LIBC.fallocate64
 
-    def note(descriptor):
-        if os.lseek(descriptor, 0, os.SEEK_END) == LONG:
-            thread = psutil.Process(threading.get_native_id())
-            priorities.add(thread.ionice().ioclass)
-        fsync(descriptor)
+    def note(*args):
+        thread = psutil.Process(threading.get_native_id())
+        priorities.add(thread.ionice().ioclass)
+        return unmap(*args)
 
-    monkeypatch.setattr(os, 'fsync', note)
+    monkeypatch.setattr(blockio._LIBC, 'fallocate64', note)
     with eraser(host):
         wait_for(lambda: erased(groups, 'a') and erased(groups, 'b'))
     assert priorities == {psutil.IOPRIO_CLASS_IDLE}
@@ -220,7 +284,10 @@ def test_new_drives_are_zeroed_ahead_and_stay_free(host, raw):
 
 def test_space_that_cannot_be_recorded_is_zeroed_once(host, raw, monkeypatch):
     raw(16)
+    host.groups.create('v', 'fast', 8 * MIB)
     monkeypatch.setattr('nova_serials.groups.rawdrive._MAX_CLEAN_RANGES', 0)
+    monkeypatch.setattr(erasing, 'turn_length', lambda worked: 0)
+    host.groups.delete('v')
     host.groups.erase_free_space()
     assert host.groups.group('fast').clean == ()
 
@@ -321,6 +388,8 @@ def test_a_hung_drive_stops_no_other_group(host, monkeypatch):
         code, out, _ = host.cli('group', 'plan', '-f', 'json')
         reasons = {row['disk']: row['reason'] for row in json.loads(out)}
         assert code == 0 and reasons[hanging].endswith('does not answer')
+        code, _, err = host.cli('volume', 'delete', 'kept')
+        assert code == 1 and f'it may be on {hanging}, which hangs' in err
         host.groups.delete('v')
 
     wait_for(lambda: states(groups) == [('kept', 'ready', 1)])

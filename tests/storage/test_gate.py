@@ -66,6 +66,7 @@ def test_it_reaches_our_volumes_and_nothing_else(host, raw):
         f'device_access._set_owner(volumes, {blank!r}, 65534)': 'Invalid',
         f'device_access._set_owner(volumes, {blank[5:]!r}, 1)': 'NotFound',
         f'volumes.activate([{blank!r}])': 'Invalid',
+        f'volumes.activate(["m.r-{"A" * 32}"])': 'is a replica',
         'volumes.retire(["../v"])': 'Invalid',
         'volumes.release_writes(["../v"])': 'Invalid',
         'links.replace(volumes, "..", [])': 'Invalid',
@@ -78,6 +79,7 @@ def test_it_reaches_our_volumes_and_nothing_else(host, raw):
         f'channel.serve("{api}.device_of", ["v"])': 'not a privileged',
         'channel.serve("os:getuid", [])': 'not a privileged',
         f'volumes.retire([{DISK!r}])': 'None',
+        'volumes.erase_for(volumes.snapshot().backlogs[0].drive, 3)': 'FREED',
     }
 
     lines = json.dumps(list(expected))
@@ -90,4 +92,4 @@ def test_it_reaches_our_volumes_and_nothing_else(host, raw):
     )
     assert not os.path.exists(f'{greedy}.links')
     assert os.stat(blank).st_uid == 0
-    assert [volume.state for volume in host.groups.volumes()] == ['erasing']
+    assert host.groups.volumes() == []

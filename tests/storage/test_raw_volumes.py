@@ -27,14 +27,14 @@ def partitions(disk):
 def zeroed(monkeypatch):
     """The size in MiB of each step that erases a volume's space."""
     sizes = []
-    zero = blockio.zero
+    zero = blockio.zero_step
 
     def spy(descriptor, start, size, *more):
         if size >= MIB:
             sizes.append(size // MIB)
         zero(descriptor, start, size, *more)
 
-    monkeypatch.setattr(blockio, 'zero', spy)
+    monkeypatch.setattr(blockio, 'zero_step', spy)
     return sizes
 
 
