@@ -36,7 +36,7 @@ class DiskGroups:
         erase_ahead: bool = False,
     ) -> None:
         self._path = groups_file
-        self._lock_path = lock_path
+        self.lock_path = lock_path
         self._labels = {groupsfile.HOSTNAME_LABEL: socket.gethostname()}
         for label in node_labels:
             key, _, value = label.partition('=')
@@ -112,7 +112,7 @@ class DiskGroups:
         return model.Settings(
             tuple(filter(self.applies, file.groups)),
             self._devices,
-            self._lock_path,
+            self.lock_path,
             self._unlisted,
             self._erase_ahead,
         )

@@ -15,6 +15,7 @@ from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import progress
 from nova_serials.groups import space
 from nova_serials.groups import survey
 
@@ -87,6 +88,7 @@ class Pool:
     def retire(self, volume: model.Volume) -> None:
         with self._changing(volume.parts) as driver:
             driver.retire(volume)
+        progress.note_retired(self._host.settings.lock_path)
         if volume.state == model.LOST:
             erasing = self.find(volume.name, model.ERASING, volume.parts)
             self.remove(erasing, erased=False)

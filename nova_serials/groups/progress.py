@@ -1,9 +1,10 @@
-"""How fast each drive is being erased, for other processes to see."""
+"""What other processes may want to know of erases, without the drives."""
 
 import contextlib
 import dataclasses
 import json
 import os
+import pathlib
 import time
 
 from nova_serials.host import files
@@ -40,3 +41,16 @@ def read(lock_path: str, drive: str) -> Progress | None:
         return None
     fresh = 0 <= time.monotonic() - written < _VALID_SECONDS
     return Progress(*figures) if fresh else None
+
+
+def note_retired(lock_path: str) -> None:
+    with contextlib.suppress(OSError):
+        pathlib.Path(lock_path, 'retired').touch()
+
+
+def last_retired(lock_path: str) -> int:
+    """Return a number that rises whenever a volume is retired."""
+    try:
+        return pathlib.Path(lock_path, 'retired').stat().st_mtime_ns
+    except FileNotFoundError:
+        return 0

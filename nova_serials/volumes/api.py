@@ -21,6 +21,7 @@ from nova_serials.groups import erasing
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import names as flags
+from nova_serials.groups import progress
 from nova_serials.groups import spec as specs
 from nova_serials.host import process
 from nova_serials.host import retry
@@ -194,6 +195,11 @@ class Volumes:
                     raise
             for part in parts if wait else ():
                 erasing.finish(host.survey, part, on_step=on_step)
+
+    @gate.privileged
+    def last_retired(self) -> int:
+        """Return a number that rises when any process retires a volume."""
+        return progress.last_retired(self.groups.lock_path)
 
     @gate.privileged
     def erase_for(self, drive: str, seconds: float) -> drive_eraser.Outcome:

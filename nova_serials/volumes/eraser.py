@@ -5,10 +5,12 @@ of its last turn.
 """
 
 from collections.abc import Callable
+import contextlib
 import functools
 import logging
 import threading
 
+from nova_serials import exceptions
 from nova_serials.groups import drive_eraser
 from nova_serials.groups import model
 from nova_serials.host import threads
@@ -18,6 +20,7 @@ from nova_serials.volumes import snapshot as snapshots
 LOG = logging.getLogger(__name__)
 
 _STOP_SECONDS = 20
+_WATCH_SECONDS = 3
 
 
 class Eraser:
@@ -30,10 +33,15 @@ class Eraser:
         self._changed = changed
         self._jobs = threads.Jobs()
         self._stopping = threading.Event()
-        self._has_run = False
+        self._watcher: threading.Thread | None = None
+        self._last_retired = 0
 
     def notice(self, snapshot: snapshots.Snapshot) -> None:
         """Start on the drives that have something to erase."""
+        self._last_retired = max(self._last_retired, snapshot.last_retired)
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._watch, daemon=True)
+            self._watcher.start()
         drives = {backlog.drive for backlog in snapshot.backlogs}
         # A kill may come between a volume's last step and its removal.
         drives.update(
@@ -43,17 +51,27 @@ class Eraser:
             if volume.state == model.ERASING and volume.drives
         )
         for drive in () if self._stopping.is_set() else drives:
-            self._has_run = True
             job = functools.partial(self._erase, drive)
             self._jobs.request(f'erase drive {drive}', job)
 
     def stop(self) -> None:
         """Record how far each erase has come, and end it."""
         self._stopping.set()
-        if self._has_run:
-            self._volumes.stop_erasing()
+        if self._watcher:
+            # The helper may have got the same signal as the service.
+            with contextlib.suppress(exceptions.Error):
+                self._volumes.stop_erasing()
         if not self._jobs.wait(_STOP_SECONDS):
             LOG.warning('An erase does not stop; look for a hung drive.')
+
+    def _watch(self) -> None:
+        """Notice what a command or a failed move has retired."""
+        while not self._stopping.wait(_WATCH_SECONDS):
+            # The periodic task reports the failure, and finds the volumes.
+            with contextlib.suppress(exceptions.Error):
+                if (last := self._volumes.last_retired()) > self._last_retired:
+                    self._last_retired = last
+                    self._changed()
 
     def _erase(self, drive: str) -> None:
         unreported = False

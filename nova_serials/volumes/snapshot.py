@@ -74,6 +74,8 @@ class Snapshot:
     backlogs: tuple[Backlog, ...] = ()
     #: The paths of the disks that do not answer.
     silent: tuple[str, ...] = ()
+    #: ``Volumes.last_retired``, from before the drives were read.
+    last_retired: int = 0
 
     def group(self, name: str) -> model.Group:
         return survey.select(self.groups, name)
@@ -93,6 +95,7 @@ class Snapshot:
 
 def take(host: inventory.Inventory) -> Snapshot:
     settings = host.settings.groups
+    last_retired = progress.last_retired(settings.lock_path)
     groups = tuple(map(space.now, host.survey.groups))
     backlogs = []
     worked_on = {
@@ -117,4 +120,6 @@ def take(host: inventory.Inventory) -> Snapshot:
                     Backlog(drive, size, going.rate if going else None)
                 )
     silent = tuple(sorted(host.survey.silent))
-    return Snapshot(groups, host.observe_all(), tuple(backlogs), silent)
+    return Snapshot(
+        groups, host.observe_all(), tuple(backlogs), silent, last_retired
+    )

@@ -198,8 +198,10 @@ class GroupedCloud(fake_cloud.FakeCloud):
         """Return the names of the volumes, once the eraser is idle."""
         # As the periodic task would, for what another process has retired.
         groups = self.drives[name].groups
-        if any(volume.state == 'erasing' for volume in groups.volumes()):
-            self.computes[name].driver._reporter.changed()
+        self.wait(
+            lambda: all(v.state != 'erasing' for v in groups.volumes()),
+            'the erase',
+        )
         self.wait_for_eraser(name)
         return sorted(volume.name for volume in groups.volumes())
 
