@@ -138,12 +138,21 @@ class Host:
             '--show',
             '--partscan',
             f'--sector-size={self._sector_sizes[image]}',
-            # The page cache would answer for a drive that hangs.
-            *(['--direct-io=on', through] if through else [image]),
+            through or image,
         ).strip()
         self.images[disk] = image
         self._write_config()
         return disk
+
+    @contextlib.contextmanager
+    def hung(self, disk):
+        """Let a slow disk answer no request until the block ends."""
+        # Or the page cache would answer. But QEMU 7.2's FUSE export mixes up
+        # the writes that direct I/O sends together, so it cannot stay on.
+        run('losetup', '--direct-io=on', disk)
+        with self.slow[disk].stopped():
+            yield
+        run('losetup', '--direct-io=off', disk)
 
     def unplug(self, disk):
         self._unplugged[disk] = self.images.pop(disk)

@@ -65,7 +65,7 @@ class SlowFile:
         )
 
     @contextlib.contextmanager
-    def hung(self):
+    def stopped(self):
         """Answer no request, not even a read, until the block ends."""
         self._daemon.send_signal(signal.SIGSTOP)
         try:

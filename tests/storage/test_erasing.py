@@ -381,7 +381,7 @@ def test_a_hung_drive_stops_no_other_group(host, monkeypatch):
     groups.apply()
     groups.create('kept', 'ill', MIB)
 
-    with host.slow[hanging].hung():
+    with host.hung(hanging):
         groups.create('v', 'well', MIB)
         # A new process learns of the drive without waiting for it again.
         monkeypatch.setattr(liveness, 'ANSWER_SECONDS', 3600)
