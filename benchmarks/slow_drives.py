@@ -17,6 +17,7 @@ import tests.functional.conftest  # noqa: F401
 # isort: split
 
 import collections
+import contextlib
 import statistics
 import time
 import unittest
@@ -91,16 +92,23 @@ class Benchmark(grouped_cloud.GroupedCloud):
             watch(raw.RawBackend, 'scan') as scan,
         ):
             self.boot(flavor)
-        single = sum(len(call.args[1]) == 1 for call in scan.call_args_list)
+        single = sum(len(disks) == 1 for _, disks, _ in scan)
         RESULTS.append(
-            f'a build of three disks: {read.call_count} full scans, and '
+            f'a build of three disks: {len(read)} full scans, and '
             f'{single} readings of one drive that holds a new volume'
         )
 
 
+@contextlib.contextmanager
 def watch(owner, name):
-    real = getattr(owner, name)
-    return mock.patch.object(owner, name, autospec=True, side_effect=real)
+    calls, real = [], getattr(owner, name)
+
+    def note(*args):
+        calls.append(args)
+        return real(*args)
+
+    with mock.patch.object(owner, name, note):
+        yield calls
 
 
 if __name__ == '__main__':

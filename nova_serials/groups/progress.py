@@ -10,9 +10,6 @@ import time
 from nova_serials.host import files
 from nova_serials.host import locks
 
-# Older figures are those of an eraser that has stopped.
-_VALID_SECONDS = 15
-
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
@@ -33,13 +30,14 @@ def publish(lock_path: str, drive: str, progress: Progress) -> None:
         files.replace(_path(lock_path, drive), figures.encode())
 
 
-def read(lock_path: str, drive: str) -> Progress | None:
+def read(lock_path: str, drive: str, seconds: float = 15) -> Progress | None:
+    """Return the figures, unless they are older than so many seconds."""
     try:
         with open(_path(lock_path, drive)) as file:
             written, *figures = json.load(file)
     except FileNotFoundError:
         return None
-    fresh = 0 <= time.monotonic() - written < _VALID_SECONDS
+    fresh = 0 <= time.monotonic() - written < seconds
     return Progress(*figures) if fresh else None
 
 

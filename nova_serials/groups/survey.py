@@ -14,6 +14,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import names
 from nova_serials.groups import patterns
+from nova_serials.groups import progress
 from nova_serials.host import liveness
 from nova_serials.host import sysfs
 from nova_serials.host import turns
@@ -207,6 +208,14 @@ class Survey:
             # What is built on disks answers if they do.
             if not (disk.slaves or disk.path in self.silent)
             and self._answered.get(disk.path, lately) <= lately
+        }
+        # A drive that is being zeroed answers, but only after each step.
+        unsure -= {
+            drive.disk
+            for group in self.found
+            for drive in group.drives
+            if drive.disk in unsure
+            and progress.read(self.settings.lock_path, drive.id, seconds=3)
         }
         for path in sorted(liveness.silent(self.settings.lock_path, unsure)):
             LOG.warning('%s does not answer, and counts as missing', path)
