@@ -128,6 +128,20 @@ def test_our_place_in_weight_classes_does_not_matter(strategy, flags):
 
 
 @strategies
+@pytest.mark.parametrize('multiplier', [1, -1])
+def test_a_host_on_which_the_server_would_wait_comes_last(
+    strategy, multiplier
+):
+    hosts = fleet(strategy, 5)[::multiplier]
+    override(hosts, multiplier)
+    # The disk of 100 GB fits in the second host's zeroed space.
+    for host, zeroed in zip(hosts, (99, 100), strict=False):
+        ready = make_host('', strategy, [zeroed]).stats['disk_group:fast']
+        host.stats['disk_group_ready:fast'] = ready
+    assert order(hosts) == [*hosts[1:], hosts[0]]
+
+
+@strategies
 def test_nova_chooses_between_hosts_with_equal_room(strategy):
     hosts = [make_host(name, strategy, [200 * TB]) for name in 'abc']
     for host, gigabytes in zip(hosts, (300, 200, 100), strict=True):
