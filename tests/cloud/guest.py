@@ -104,7 +104,7 @@ class Guest(server.Server):
             assert self.config_drive_may_be_blank, 'no config drive'
         else:
             self.config_drive_may_be_blank = False
-            assert serials_by_tag(metadata) == expected, 'config drive'
+            assert serials_by_tag(metadata) == expected, metadata['devices']
 
     def fates(self, markers):
         """Say of each disk whether its data was kept, or is new."""

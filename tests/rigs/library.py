@@ -57,7 +57,8 @@ class Groups(groups_api.DiskGroups):
             return self.get(name)
 
     def activate(self, name):
-        self.door.activate([name])
+        # The door gives nobody a replica.
+        lookup.activate(survey.Survey(self.settings()), [name])
         return self.get(name)
 
     def in_use(self, name):
