@@ -130,6 +130,7 @@ class MovesTest(_Moves):
         server.resize_to(larger)
         server.confirm()
         self.assertEqual(b'before', server.read())
+        self.assertEqual(2, len(self.volumes()))
         groups = [v.group for v in self.drives['host1'].groups.volumes()]
         self.assertEqual(['slow', 'slow'], groups)
 
