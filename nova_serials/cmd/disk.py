@@ -8,6 +8,7 @@ import functools
 import logging
 import os
 from typing import Any
+import urllib.parse
 
 from oslo_config import cfg
 
@@ -21,18 +22,21 @@ from nova_serials.disks import edits
 from nova_serials.disks import forecast
 from nova_serials.disks import hypervisor
 from nova_serials.flavors import flavor_specs
+from nova_serials.host import nova_options
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
+from nova_serials.servers import lost_disks
+from nova_serials.volumes import api
 
 LOG = logging.getLogger(__name__)
 
 _Table = tuple[Sequence[str], list[Sequence[Any]]]
 
 # As monitoring plug-ins have it: OK, WARNING, CRITICAL and UNKNOWN.
-_EXIT_CODES = {'ok': 0, 'held': 0, 'pending': 1, 'mismatched': 2}
+_EXIT_CODES = {'ok': 0, 'held': 0, 'pending': 1, 'mismatched': 2, 'lost': 2}
 _CANNOT_AUDIT = 3
 
 _CHANGE_COLUMNS = ('instance', 'disk', 'action', 'serial')
@@ -149,12 +153,13 @@ class Audit(_DiskCommand):
     database. It changes nothing.
 
     Each disk is "ok", "held" (no serial until "disk adopt"), "pending" (its
-    serial changes at the next hard reboot) or "mismatched" (see "disk
-    repair"). It also warns of USB serials that QEMU 9.1 and later refuse, so
-    run it before you upgrade QEMU.
+    serial changes at the next hard reboot), "mismatched" (see "disk repair")
+    or "lost" (its drive has failed; only root can see that). It also warns of
+    USB serials that QEMU 9.1 and later refuse, so run it before you upgrade
+    QEMU.
 
     Exits with 0 if no serial is due to change, 1 if one is pending, 2 if one
-    is mismatched, and 3 if the audit could not be done.
+    is mismatched or lost, and 3 if the audit could not be done.
     """
 
     usage_exit_code = _CANNOT_AUDIT
@@ -168,6 +173,7 @@ class Audit(_DiskCommand):
             lookup, policy = _directory(args), _policy(args)
             guests = hypervisor.read(_libvirt_uri(args))
             findings = audit.run(lookup, guests.values(), policy)
+            findings = _with_losses(args, findings)
         except exceptions.Error as error:
             error.exit_code = _CANNOT_AUDIT
             raise
@@ -187,6 +193,35 @@ class Audit(_DiskCommand):
             )
             for f in findings
         ]
+
+
+def _with_losses(
+    args: argparse.Namespace, findings: list[audit.Finding]
+) -> list[audit.Finding]:
+    config = base.load_config(args)
+    remote = urllib.parse.urlsplit(_libvirt_uri(args)).hostname
+    if remote or not config.disk_groups.groups_file:
+        return findings
+    if os.geteuid() != 0:
+        LOG.warning('Only root can see whether a grouped disk is lost')
+        return findings
+    snapshot = api.Volumes(config).snapshot()
+    instances_path = nova_options.instances_path(config)
+    lost = {
+        (uuid, disk): lost_disks.fix(volume)
+        for uuid in {finding.instance for finding in findings}
+        for disk, volume in lost_disks.of_server(
+            snapshot, instances_path, uuid
+        ).items()
+    }
+    return [
+        dataclasses.replace(
+            f, verdict=audit.Verdict('lost', f.verdict.next_serial, fix)
+        )
+        if (fix := lost.get((f.instance, f.disk.name or '')))
+        else f
+        for f in findings
+    ]
 
 
 class Adopt(_DiskCommand):

@@ -16,6 +16,7 @@ from nova_serials.groups import extents
 from nova_serials.groups import groupsfile
 from nova_serials.groups import layout
 from nova_serials.groups import model
+from nova_serials.host import smart
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
 
@@ -225,6 +226,8 @@ def select(
     chosen = [snapshot.group(name)] if name else snapshot.groups
     for group in chosen:
         _warn_about(group)
+    for path, reason in snapshot.strangers:
+        LOG.warning('%s %s', path, reason)
     return chosen
 
 
@@ -243,12 +246,16 @@ def _warn_about(group: model.Group) -> None:
 
 
 class Show(Lister):
-    """Draw the layout of each drive of a group.
+    """Show each drive of a group: its layout, its state and its label.
 
     A letter is a volume, "." is free space, and "~" is to be erased.
     "to_erase" includes free space that was never zeroed. During an erase,
     "erase_rate" and "erase_time_left" are filled in. Outside a table they are
-    bytes a second, and seconds. Needs root.
+    bytes a second, and seconds.
+
+    "state" is "ok", "missing", "failed" (it is there, and cannot be read) or
+    "unusable". A missing drive has the model, serial, WWN and by-path name
+    that it had last. "smart" needs smartctl. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -261,21 +268,46 @@ class Show(Lister):
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
         rows: list[Sequence[Any]] = []
         snapshot = open_volumes(parsed_args).snapshot()
-        for group in select(snapshot, parsed_args.name):
+        groups = select(snapshot, parsed_args.name)
+        health = smart.verdicts(
+            {
+                drive.hardware.disk
+                for group in groups
+                for drive in group.drives
+                if drive.where and drive.where not in snapshot.silent
+            }
+        )
+        for group in groups:
             for drive in group.drives:
+                label = drive.hardware
                 rows.append(
                     (
                         group.name,
-                        drive.disk,
+                        drive.where,
                         size_cell(parsed_args, drive.size),
                         size_cell(parsed_args, extents.total(drive.free)),
                         *layout.draw(group, drive),
                         drive.id,
                         *_erase_cells(parsed_args, snapshot.backlog(drive.id)),
+                        _state(drive),
+                        label.model or None,
+                        label.serial or None,
+                        label.wwn or None,
+                        label.by_path or None,
+                        health.get(label.disk) if drive.where else None,
                     )
                 )
-        columns = ('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id')
-        return (*columns, 'to_erase', 'erase_rate', 'erase_time_left'), rows
+        return (
+            *('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id'),
+            *('to_erase', 'erase_rate', 'erase_time_left'),
+            *('state', 'model', 'serial', 'wwn', 'by_path', 'smart'),
+        ), rows
+
+
+def _state(drive: model.Drive) -> str:
+    if drive.disk:
+        return 'unusable' if drive.problem else 'ok'
+    return 'failed' if drive.failed else 'missing'
 
 
 def _erase_cells(
@@ -294,7 +326,8 @@ class Release(Command):
     """Take an empty drive out of its group, or forget a missing one.
 
     The drive is left blank. Take it out of the patterns in the groups file
-    first, or the next rescan claims it again. Needs root.
+    first, or the next rescan claims it again. The volumes of a missing or
+    failed drive stay listed as lost. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -303,7 +336,31 @@ class Release(Command):
             'drive',
             help='a disk such as /dev/sdb, or the id that "group show" prints',
         )
+        parser.add_argument(
+            '--force',
+            action='store_true',
+            help='let an LVM group forget a missing drive that has volumes; '
+            'their data is gone for good, even if the drive comes back',
+        )
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        open_volumes(parsed_args).groups.release(parsed_args.drive)
+        open_volumes(parsed_args).release(parsed_args.drive, parsed_args.force)
+
+
+class Adopt(Command):
+    """Believe the label of a drive that nothing on this host vouches for.
+
+    Adopt only a drive that you know to be your own: a tenant can write such a
+    label on a volume. It joins the group that its label names, with its
+    volumes and with the drives that it lists. Its free space is zeroed again.
+    Needs root.
+    """
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument('disk', help='a disk such as /dev/sdb')
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        open_volumes(parsed_args).groups.adopt(parsed_args.disk)

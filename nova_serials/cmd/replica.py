@@ -1,8 +1,8 @@
 """The ``replica`` commands."""
 
 import argparse
+from collections.abc import Callable
 from collections.abc import Sequence
-import datetime
 import logging
 import signal
 import threading
@@ -16,18 +16,16 @@ from nova_serials.cmd import group
 from nova_serials.cmd import terminal
 from nova_serials.groups import spec as specs
 from nova_serials.replicas import api
+from nova_serials.replicas import checks
 from nova_serials.replicas import inventory
 from nova_serials.replicas import model
 from nova_serials.replicas import spec_file
+from nova_serials.servers import disk_lists
 
 LOG = logging.getLogger(__name__)
 
+_DIFFERENT = 3
 _REPLICA_HELP = "the replica's id, or the path of its disk"
-
-
-def _timestamp(event: model.Event) -> str:
-    moment = datetime.datetime.fromtimestamp(event.time, datetime.timezone.utc)
-    return moment.isoformat(timespec='milliseconds').replace('+00:00', 'Z')
 
 
 class _OnVolume(group.Command):
@@ -70,6 +68,8 @@ def _summary(found: model.ReplicaSet) -> str:
             )
         elif replica.state != model.HEALTHY:
             lines.append(f'Replica {replica.id} on {where} is {replica.state}')
+    if found.differs and found.check:
+        lines.append(checks.told(found.check))
     return ''.join(f'{terminal.printable(line)}\n' for line in lines)
 
 
@@ -116,7 +116,14 @@ class Events(_Listing):
 
     def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
         rows: list[Sequence[Any]] = [
-            (_timestamp(e), found.name, e.type, e.reason, e.count, e.message)
+            (
+                spec_file.timestamp(e.time),
+                found.name,
+                e.type,
+                e.reason,
+                e.count,
+                e.message,
+            )
             for found in self.chosen(parsed_args)
             for e in found.events
         ]
@@ -267,21 +274,101 @@ class Start(group.Command):
         name, force = parsed_args.name, parsed_args.force
         if force and not name:
             raise exceptions.Error('--force can lose writes; name one volume')
-        volumes = group.open_volumes(parsed_args)
-        sets, status = volumes.mirrors, 0
-        for each in (
-            [name] if name else [m.name for m in volumes.snapshot().mirrors]
-        ):
-            try:
-                self.app.stdout.write(_summary(sets.activate(each, force)))
-            except exceptions.Error as error:
-                LOG.error('%s', error)
-                status = error.exit_code
-        return status
+        sets = group.open_volumes(parsed_args).mirrors
+        return _for_each(
+            parsed_args,
+            lambda each: self.app.stdout.write(
+                _summary(sets.activate(each, force))
+            ),
+        )
+
+
+class Stop(group.Command):
+    """Stop mirrored volumes that are not in use.
+
+    A volume that was stopped so starts again with a replica missing. "replica
+    watch" does this when systemd shuts the host down. Needs root, and exits
+    with 1 if a volume cannot stop.
+    """
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            'name', nargs='?', help='a mirrored volume (default: all)'
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> int:
+        sets = group.open_volumes(parsed_args).mirrors
+        return _for_each(parsed_args, sets.stop)
+
+
+def _for_each(args: argparse.Namespace, act: Callable[[str], object]) -> int:
+    """One volume that fails does not keep the others from their turn."""
+    status = 0
+    for name in (
+        [args.name] if args.name else [m.name for m in _Listing.chosen(args)]
+    ):
+        try:
+            act(name)
+        except exceptions.Error as error:
+            LOG.error('%s', error)
+            status = error.exit_code
+    return status
+
+
+class Check(_OnVolume):
+    """Compare the replicas of a volume, which may be in use.
+
+    It only reads, and never repairs: drop a wrong replica with "replica
+    remove". "replica show" and "replica events" keep the result. Needs root.
+
+    Exits with 0 if the replicas are equal, or differ harmlessly in a server's
+    swap disk; with 3 if they differ; and with 1 if they could not be compared.
+    """
+
+    def take_action(self, parsed_args: argparse.Namespace) -> int:
+        (found,) = _Listing.chosen(parsed_args)
+        sets = group.open_volumes(parsed_args).mirrors
+        with tqdm.tqdm(
+            desc='Compared',
+            total=found.size,
+            unit='iB',
+            unit_scale=True,
+            unit_divisor=1024,
+            disable=None,
+            leave=False,
+        ) as bar:
+            check = sets.check(
+                found.name,
+                disk_lists.is_swap(found.name),
+                lambda done: bar.update(done - bar.n),
+            )
+        self.app.stdout.write(f'{found.name}: {checks.told(check)}\n')
+        return _DIFFERENT if check.is_harmful else 0
+
+
+class Zero(_OnVolume):
+    """Write zeros over the sectors that no replica can read.
+
+    Their data is lost already, and no replica is healthy until they are
+    written. The volume must not be in use. It prints each range, so that you
+    can tell the volume's user. Needs root.
+    """
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        sets = group.open_volumes(parsed_args).mirrors
+        parts = sets.zero_lost(parsed_args.name)
+        for part in parts:
+            self.app.stdout.write(
+                f'Zeroed {part.size} bytes from byte {part.start}\n'
+            )
+        if not parts:
+            self.app.stdout.write('Each sector is good on some replica\n')
 
 
 class Watch(group.Command):
-    """Start mirrored volumes, record failures, and finish changes.
+    """Start mirrored volumes, record failures, and check the replicas.
 
     It runs until it is stopped, and prints each event. Run it as a service on
     every host that has mirrored volumes: see
@@ -294,10 +381,17 @@ class Watch(group.Command):
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         watcher.Watcher(
-            group.open_volumes(parsed_args).mirrors.settings, self._print
+            group.open_volumes(parsed_args).mirrors.settings,
+            self._print,
+            disk_lists.is_swap,
         ).run(stop)
 
     def _print(self, name: str, event: model.Event) -> None:
-        words = (_timestamp(event), name, event.type, event.reason)
+        words = (
+            spec_file.timestamp(event.time),
+            name,
+            event.type,
+            event.reason,
+        )
         line = terminal.printable(f'{" ".join(words)}: {event.message}')
         print(line, file=self.app.stdout, flush=True)

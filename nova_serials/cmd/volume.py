@@ -16,6 +16,8 @@ from nova_serials.groups import document
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import spec as specs
+from nova_serials.servers import disk_lists
+from nova_serials.servers import lost_disks
 from nova_serials.volumes import snapshot
 
 LOG = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ _COLUMNS = (
     'exclusive',
     'state',
     'replicas',
+    'server',
+    'server_disk',
 )
 _SIZE = re.compile(r'([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGTP])I?)?(B?)')
 _SIZE_HELP = (
@@ -59,6 +63,7 @@ def parse_size(text: str) -> int:
 
 
 def _row(args: argparse.Namespace, volume: snapshot.Volume) -> Sequence[Any]:
+    owner = disk_lists.owner_of(volume.name)
     return (
         volume.name,
         volume.group,
@@ -68,6 +73,8 @@ def _row(args: argparse.Namespace, volume: snapshot.Volume) -> Sequence[Any]:
         volume.exclusive,
         volume.state,
         volume.replicas,
+        owner.instance if owner else None,
+        owner.disk if owner else None,
     )
 
 
@@ -141,11 +148,39 @@ class Extend(_Sizing):
         return _COLUMNS, _row(parsed_args, volume)
 
 
+class Recreate(base.ShowOne):
+    """Replace a lost volume with a blank one of the same size and kind.
+
+    The old data is never used again, even if its drive comes back. A server's
+    disk keeps its serial, and nova-compute formats it at the server's next
+    start or hard reboot. A lost root disk needs a rebuild instead. Needs root.
+    """
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        group.add_arguments(parser)
+        parser.add_argument('name', help='a volume that is listed as lost')
+        return parser
+
+    def take_action(
+        self, parsed_args: argparse.Namespace
+    ) -> tuple[Sequence[str], Sequence[Any]]:
+        volumes = group.open_volumes(parsed_args)
+        volume = lost_disks.recreate(volumes, parsed_args.name)
+        if owner := disk_lists.owner_of(volume.name):
+            LOG.warning(
+                'Now start or hard reboot server %s, to give it the disk',
+                owner.instance,
+            )
+        return _COLUMNS, _row(parsed_args, volume)
+
+
 class List(group.Lister):
     """List the volumes. "replica list" has the replicas of mirrored ones.
 
-    Sizes are rounded in a table, and are bytes in the other formats. Needs
-    root.
+    A "lost" volume is on a drive that is missing or has failed. A "stale" one
+    came back with its drive after it was recreated. Sizes are rounded in a
+    table, and are bytes in the other formats. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:

@@ -35,6 +35,17 @@ out counts as missing. Use this to hide disks whose contents a tenant controls,
 or when several compute services share one kernel.
 """,
     ),
+    cfg.ListOpt(
+        'extra_local_transports',
+        default=[],
+        help="""
+More ways of attaching a drive that count as local.
+
+Only drives on a transport that is known to be local are claimed. "nova-serials
+group plan" names the transport of a drive that it skips for this reason. Never
+add one by which this host gets its Cinder volumes.
+""",
+    ),
     cfg.BoolOpt(
         'erase_ahead',
         default=True,

@@ -28,11 +28,38 @@ drive stops a two-way mirror.
         'state_path',
         default='/var/lib/nova-serials',
         help="""
-The directory of this host's copy of each mirrored volume's record.
+The directory of this host's records: of its drives, and of each mirrored
+volume.
 
-The replicas hold the record too, and a lost copy is restored from them. The
-directory must not be shared between hosts, and only root may be able to write
-to it.
+Every host with disk groups uses it. The records name what was lost with a
+drive, and are made again from the drives that are present. The directory must
+not be shared between hosts or compute services, and only root may be able to
+write to it.
+""",
+    ),
+    cfg.StrOpt(
+        'on_missing_replica',
+        default='wait',
+        choices=[
+            ('wait', 'Wait for the drive, or for "replica start --force".'),
+            ('start', 'Start from the others. The last writes may be lost.'),
+        ],
+        help="""
+What to do when a volume is started after a crash, and a replica is missing
+that may hold newer data.
+
+A volume that was stopped cleanly starts in either case.
+""",
+    ),
+    cfg.IntOpt(
+        'check_interval_days',
+        default=30,
+        min=0,
+        help="""
+How often "nova-serials replica watch" compares the replicas of each volume.
+
+It reads one volume at a time on each drive, at idle priority. 0 turns the
+checks off.
 """,
     ),
 ]

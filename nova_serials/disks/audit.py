@@ -19,7 +19,7 @@ from nova_serials.identity import usb
 
 LOG = logging.getLogger(__name__)
 
-Status = Literal['ok', 'pending', 'held', 'mismatched']
+Status = Literal['ok', 'pending', 'held', 'mismatched', 'lost']
 
 _REPAIR = '"nova-serials disk repair" keeps what the guest has.'
 _WHOLE_ON_USB = (

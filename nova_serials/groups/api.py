@@ -16,6 +16,7 @@ from nova_serials.groups import groupsfile
 from nova_serials.groups import membership
 from nova_serials.groups import model
 from nova_serials.groups import patterns
+from nova_serials.groups import releasing
 from nova_serials.groups import survey
 from nova_serials.host import process
 
@@ -30,10 +31,12 @@ class DiskGroups:
         groups_file: str | None,
         *,
         lock_path: str,
+        state_path: str,
         node_labels: Iterable[str] = (),
         devices: Iterable[str] = (),
         unlisted: bool = True,
         erase_ahead: bool = False,
+        also_local: Iterable[str] = (),
     ) -> None:
         self._path = groups_file
         self.lock_path = lock_path
@@ -50,6 +53,8 @@ class DiskGroups:
                     )
         self._unlisted = unlisted
         self._erase_ahead = erase_ahead
+        self._state_path = state_path
+        self._also_local = tuple(also_local)
         self._loaded: tuple[object, model.GroupsFile] | None = None
 
     @classmethod
@@ -67,6 +72,8 @@ class DiskGroups:
             devices=section.devices,
             unlisted=unlisted,
             erase_ahead=section.erase_ahead,
+            state_path=conf.replicas.state_path,
+            also_local=section.extra_local_transports,
         )
 
     @property
@@ -115,6 +122,8 @@ class DiskGroups:
             self.lock_path,
             self._unlisted,
             self._erase_ahead,
+            self._state_path,
+            self._also_local,
         )
 
     @process.as_host_error()
@@ -145,6 +154,14 @@ class DiskGroups:
             drive_eraser.take_turns(functools.partial(eraser.take_turn, host))
 
     @process.as_host_error()
-    def release(self, drive: str) -> None:
-        """Make an empty drive blank, or forget a missing one by its id."""
-        membership.release(self.settings(), drive)
+    def adopt(self, disk: str) -> None:
+        """Believe the label of a drive that nothing vouches for."""
+        membership.adopt(self.settings(), disk)
+
+    @process.as_host_error()
+    def release(self, drive: str, force: bool = False) -> None:
+        """Make an empty drive blank, or forget a missing one.
+
+        ``force`` has a pool forget the lost volumes on that one too.
+        """
+        releasing.release(self.settings(), drive, force)

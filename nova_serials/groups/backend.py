@@ -1,6 +1,7 @@
 """The interface of a policy, loaded from ``nova_serials.group_backends``."""
 
 import abc
+from collections.abc import Collection
 from collections.abc import Mapping
 from collections.abc import Sequence
 import contextlib
@@ -10,6 +11,7 @@ from stevedore import extension
 
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import trust
 from nova_serials.host import sysfs
 
 
@@ -104,6 +106,29 @@ class Resumable(Backend):
         self, volume: model.Volume, parts: Sequence[extents.Extent]
     ) -> None:
         """Note that these parts of an ``ERASING`` volume read as zeros."""
+
+
+class Vetting(Backend):
+    """A policy that checks each label before it acts on what that says."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: It is set before the scan.
+        self.trust = trust.Trust()
+        #: Disks whose label nothing vouches for: path to group.
+        self.strangers: dict[str, str] = {}
+
+    @abc.abstractmethod
+    def forget_clean(
+        self, group: model.Group, drives: Collection[str]
+    ) -> None:
+        """Have no range of these drives count as zeros any more."""
+
+    @abc.abstractmethod
+    def obstacle(
+        self, group: str, disk: sysfs.Disk, joining: Sequence[sysfs.Disk]
+    ) -> str | None:
+        """Say why a claim would fail, once those of ``joining`` are made."""
 
 
 @functools.cache

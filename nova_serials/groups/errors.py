@@ -41,3 +41,7 @@ class Conflict(exceptions.Error):
 
 class Unavailable(exceptions.Error):
     """The group or the volume needs an operator before it can be used."""
+
+
+class Lost(Unavailable):
+    """The volume is on a drive that is missing, or has failed."""

@@ -23,10 +23,14 @@ def find(
         (group, volume)
         for group, volume in host.named(name)
         if volume.state != model.ERASING
-        and (drive is None or drive in (*volume.drives, *volume.disks))
+        and (
+            drive in (*volume.drives, *volume.disks)
+            if drive
+            else volume.state != model.STALE
+        )
     ]
     if len(found) > 1:
-        disks = ' and '.join(', '.join(volume.disks) for _, volume in found)
+        disks = ' and '.join(', '.join(v.disks or v.drives) for _, v in found)
         raise errors.Conflict(
             f'There are volumes named {name} on {disks}; remove the stale '
             'one with "nova-serials volume delete --drive"'
@@ -36,7 +40,9 @@ def find(
 
 def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
     ailing = ', '.join(g.name for g in host.groups if g.problem)
-    if host.named(name):
+    if any(volume.state == model.STALE for _, volume in host.named(name)):
+        hint = 'only a stale copy is here, which is never used'
+    elif host.named(name):
         hint = 'it was deleted, and waits to be erased'
     elif host.silent:
         hint = f'it may be on {", ".join(sorted(host.silent))}, which hangs'
@@ -66,9 +72,9 @@ def usable(host: survey.Survey, name: str) -> Found:
     group, volume = get(host, name)
     refuse_foreign(volume)
     if volume.state == model.LOST:
-        raise errors.Unavailable(
-            f'Volume {name} is on a missing drive; bring the drive back, or '
-            'delete the volume'
+        raise errors.Lost(
+            f'Volume {name} is lost: it is on a missing drive; bring the '
+            'drive back, or recreate or delete the volume'
         )
     return group, volume
 

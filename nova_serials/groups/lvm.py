@@ -1,6 +1,6 @@
 """The LVM policy: a volume group for each group, an LV for each volume."""
 
-import collections
+from collections.abc import Collection
 from collections.abc import Iterable
 from collections.abc import Iterator
 from collections.abc import Sequence
@@ -10,8 +10,10 @@ import logging
 import os
 
 from nova_serials.groups import backend
+from nova_serials.groups import drive_record
 from nova_serials.groups import errors
 from nova_serials.groups import extents
+from nova_serials.groups import lvm_drives
 from nova_serials.groups import lvmtags
 from nova_serials.groups import model
 from nova_serials.host import blockio
@@ -26,36 +28,86 @@ LOG = logging.getLogger(__name__)
 _EXTENT_SIZE = '--physicalextentsize=1m'
 
 
-class LvmBackend(backend.Resumable):
+class LvmBackend(backend.Resumable, backend.Vetting):
     pooled = True
 
     def __init__(self) -> None:
         super().__init__()
         self._vgs: dict[str, lvm.VolumeGroup] = {}
+        self._labels: lvm_drives.Labels = {}
+        # Drives that came back after their group had given them up.
+        self._outdated: dict[str, str] = {}
+        self._sector_sizes: dict[str, int] = {}
 
     def scan(
         self, disks: Sequence[sysfs.Disk], names: Sequence[str]
     ) -> list[model.Group]:
-        labelled = list(filter(lvm.has_label, _possible_pvs(disks)))
-        if not labelled:
+        labels = self._labels = lvm_drives.read_labels(disks)
+        if not labels:
             return []
-        vgs, orphans = lvm.report(labelled)
+        self._sector_sizes = {n: d.sector_size for d in disks for n in d.nodes}
+        believed, self.strangers = lvm_drives.sort(labels, names, self.trust)
         self.leftovers.update(
-            pv.path
-            for pv in orphans
-            if pv.path
-            and pv.uuid.startswith(lvmtags.PV_PREFIX)
-            and not pv.in_use
+            path
+            for path, label in labels.items()
+            if label.orphan and label.uuid.startswith(lvmtags.PV_PREFIX)
         )
-        rivals = collections.defaultdict(list)
-        for vg in vgs:
-            rivals[lvmtags.group_name(vg, names)].append(vg)
         mapped = sysfs.mapped_devices()
-        return [
-            self._group(name, same, mapped)
-            for name, same in rivals.items()
-            if name
+        groups = []
+        # One at a time, so that damage in one harms no other.
+        for name in dict.fromkeys(believed.values()):
+            paths = [path for path in believed if believed[path] == name]
+            try:
+                vgs = lvm.report(paths)
+            except process.HostError as error:
+                groups.append(
+                    model.Group(name, 'LVM', True, broken=str(error))
+                )
+                continue
+            same = [
+                vg
+                for vg in vgs
+                if lvmtags.group_name(vg.name, vg.tags, names) == name
+            ]
+            if rivals := self._known(name, same):
+                groups.append(self._group(name, rivals, mapped))
+                self._sort_out(
+                    name, set(paths).difference(*(vg.devices for vg in vgs))
+                )
+        return groups
+
+    def _known(
+        self, name: str, vgs: Sequence[lvm.VolumeGroup]
+    ) -> list[lvm.VolumeGroup]:
+        """Leave out all but the one that the host has recorded, if any."""
+        members = self.trust.members(name, 'LVM')
+        known = [
+            vg
+            for vg in vgs
+            if not members or members.intersection(pv.uuid for pv in vg.pvs)
         ]
+        for vg in vgs:
+            if vg not in known:
+                reason = f'holds a second volume group for group {name}'
+                self.refused.update(dict.fromkeys(vg.devices, reason))
+        return known
+
+    def _sort_out(self, name: str, unused: Collection[str]) -> None:
+        """Note the drives that the group's newest metadata has dropped."""
+        members = {pv.uuid for pv in self._vgs[name].pvs}
+        record = self.trust.record or drive_record.Record()
+        for path in unused:
+            label = self._labels[path]
+            if label.uuid in members or members.isdisjoint(label.members):
+                continue
+            if any(label.uuid in volume.drives for volume in record.volumes):
+                self.refused[path] = (
+                    'was released with volumes that are still listed as lost; '
+                    'recreate or delete them first'
+                )
+            else:
+                self._outdated[path] = name
+                self.leftovers.add(path)
 
     def _group(
         self, name: str, rivals: list[lvm.VolumeGroup], mapped: dict[str, str]
@@ -74,56 +126,112 @@ class LvmBackend(backend.Resumable):
         broken = f'{disks} hold different volume groups for it; remove one'
         return dataclasses.replace(group, broken=broken)
 
-    def claim(self, group: model.Group, disk: sysfs.Disk) -> None:
-        # Never --force or --yes: LVM then refuses any signature by itself.
-        if disk.path not in self.leftovers:
-            lvm.run(
-                'pvcreate',
-                [disk.path],
-                '--norestorefile',
-                f'--uuid={lvmtags.pv_uuid()}',
-                disk.path,
+    def obstacle(
+        self, group: str, disk: sysfs.Disk, joining: Sequence[sysfs.Disk]
+    ) -> str | None:
+        vg, name = self._vgs.get(group), lvmtags.vg_name(group)
+        sizes = (
+            {self._sector_sizes[path] for path in vg.devices} if vg else set()
+        )
+        if others := sizes.union(d.sector_size for d in joining) - {
+            disk.sector_size
+        }:
+            return (
+                f'has sectors of {disk.sector_size} bytes, and LVM cannot mix '
+                f'them with those of {min(others)}'
             )
+        if vg and lvmtags.is_full(vg):
+            return "the group's LVM metadata is full"
+        if self._outdated.get(disk.path, group) != group:
+            return f'was released from group {self._outdated[disk.path]}'
+        taken = [p for p, each in self._labels.items() if each.vg_name == name]
+        taken += filter(os.path.lexists, [f'/dev/{name}'])
+        if taken and not vg:
+            return f'{taken[0]} has the name {name} too; rename the group'
+        if disk.path not in self.leftovers:
+            try:
+                _create_pv(disk, '--test')
+            except process.HostError as error:
+                return f'LVM would refuse it: {error}'
+        return None
+
+    def claim(self, group: model.Group, disk: sysfs.Disk) -> None:
+        if disk.path not in self.leftovers:
+            _create_pv(disk)
+        changes = 1 + self._clear_outdated(disk.path)
         name = group.name.lower()
         vg = self._vgs.get(name)
         if vg:
             devices = [*vg.devices, disk.path]
             lvm.run('vgextend', devices, vg.name, disk.path)
-            _record_clean(vg, devices=devices)
+            _record_clean(vg, devices=devices, changes=changes)
         else:
             lvm.run(
                 'vgcreate',
                 [disk.path],
                 _EXTENT_SIZE,
                 f'--addtag={lvmtags.GROUP}{name}',
+                f'--addtag={lvmtags.RECORDED}',
                 lvmtags.vg_name(name),
                 disk.path,
             )
 
+    def _clear_outdated(self, path: str) -> bool:
+        """LVM wipes a drive's metadata only if it finds that outdated."""
+        if path in self._outdated:
+            vg = self._vgs[self._outdated[path]]
+            lvm.run('vgck', [*vg.devices, path], '--updatemetadata', vg.name)
+        return path in self._outdated
+
     def repair(self, group: model.Group) -> None:
-        if group.adopted:
-            return
         name = group.name.lower()
         vg = self._vgs[name]
-        if vg.extent_size > model.MIB:
-            lvm.run('vgchange', vg.devices, _EXTENT_SIZE, vg.name)
-        tag = f'--addtag={lvmtags.GROUP}{name}'
-        lvm.run('vgchange', vg.devices, tag, vg.name)
+        if not group.adopted:
+            if vg.extent_size > model.MIB:
+                lvm.run('vgchange', vg.devices, _EXTENT_SIZE, vg.name)
+            tags = (lvmtags.GROUP + name, lvmtags.RECORDED)
+            options = (f'--addtag={tag}' for tag in tags)
+            lvm.run('vgchange', vg.devices, *options, vg.name)
+            return
+        returned = [str(pv.path) for pv in vg.pvs if pv.returned]
+        if returned:
+            lvm.run(
+                'vgextend', vg.devices, '--restoremissing', vg.name, *returned
+            )
+        whole = len(vg.devices) == len(vg.pvs)
+        grown = [pv for pv in vg.pvs if whole and lvmtags.has_grown(vg, pv)]
+        for pv in grown:
+            lvm.run('pvresize', vg.devices, str(pv.path))
+        if returned or grown:
+            _record_clean(vg, changes=bool(returned) + len(grown))
+        for volume in group.volumes:
+            if volume.state == model.READY and volume.device:
+                self.activate(volume)
+
+    def forget_clean(
+        self, group: model.Group, drives: Collection[str]
+    ) -> None:
+        vg = self._vgs[group.name.lower()]
+        if stale := [t for t in vg.tags if t.startswith(lvmtags.CLEAN)]:
+            options = (f'--deltag={tag}' for tag in stale)
+            lvm.run('vgchange', vg.devices, *options, vg.name)
 
     def release(self, group: model.Group, drive: model.Drive) -> None:
         vg = self._vgs[group.name.lower()]
         if drive.disk is None:
             # Without --force, LVM keeps any that a volume still needs.
             lvm.run('vgreduce', vg.devices, '--removemissing', vg.name)
-        elif len(vg.pvs) == 1:
+            _record_clean(vg)
+            return
+        if len(vg.pvs) == 1:
             lvm.run('vgremove', vg.devices, vg.name)
         else:
             lvm.run('vgreduce', vg.devices, vg.name, drive.disk)
-            _record_clean(vg)
-        if drive.disk:
-            self.wipe_leftover(drive.disk)
+            _record_clean(vg, taken=drive.clean)
+        self.wipe_leftover(drive.disk)
 
     def wipe_leftover(self, path: str) -> None:
+        self._clear_outdated(path)
         lvm.run('pvremove', [path], path)
 
     def add(self, group: model.Group, blueprint: model.Blueprint) -> None:
@@ -187,7 +295,8 @@ class LvmBackend(backend.Resumable):
         if device is None:
             lvm.run('lvchange', vg.devices, '--activate=y', path)
         elif not sysfs.is_live(device, lv.size):
-            # A kill in the middle of lvextend leaves it so.
+            # A kill in the middle of lvextend leaves it so. And a drive that
+            # has been out is a new device to the kernel.
             lvm.run('lvchange', vg.devices, '--refresh', path)
         # With activation off, lvchange succeeds and does nothing.
         device = _device(vg, lv, sysfs.mapped_devices())
@@ -203,7 +312,10 @@ class LvmBackend(backend.Resumable):
         vg, lv = self._plain(volume)
         _refuse_open(vg, lv, volume)
         tag = f'--addtag={lvmtags.ERASING}'
-        lvm.run('lvchange', vg.devices, tag, f'{vg.name}/{lv.name}')
+        try:
+            lvm.run('lvchange', vg.devices, tag, f'{vg.name}/{lv.name}')
+        except lvm.MetadataFull as error:
+            raise errors.NoSpace(str(error)) from error
         _record_clean(vg, taken=volume.parts)
 
     @contextlib.contextmanager
@@ -227,26 +339,25 @@ class LvmBackend(backend.Resumable):
 
     def remove(self, volume: model.Volume, erased: bool) -> None:
         vg, lv = self._plain(volume)
+        if volume.state == model.LOST:
+            _refuse_open(vg, lv, volume)
         lvm.run('lvremove', vg.devices, '--yes', f'{vg.name}/{lv.name}')
         _record_clean(vg, erased=volume.parts if erased else ())
 
 
-def _possible_pvs(disks: Sequence[sysfs.Disk]) -> Iterator[str]:
-    """Yield the devices whose first sectors no guest can have written."""
-    plain = {name for d in disks for name in (d.name, *d.partitions)}
-    slaves = {disk.name: disk.slaves for disk in disks}
-
-    def is_hosts_own(name: str) -> bool:
-        return (
-            name in plain
-            and not sysfs.mapper_uuid(name).startswith('LVM-')
-            and all(map(is_hosts_own, slaves.get(name, ())))
-        )
-
-    for disk in disks:
-        if is_hosts_own(disk.name):
-            yield disk.path
-            yield from map(sysfs.node, disk.partitions)
+def _create_pv(disk: sysfs.Disk, *options: str) -> None:
+    # The first 4 KiB hold the label, and the extents begin at a whole MiB.
+    kib = (lvmtags.metadata_size(disk.size) >> 10) - 4
+    # Never --force or --yes: LVM then refuses any signature by itself.
+    lvm.run(
+        'pvcreate',
+        [disk.path],
+        *options,
+        '--norestorefile',
+        f'--uuid={lvmtags.pv_uuid()}',
+        f'--metadatasize={kib}k',
+        disk.path,
+    )
 
 
 def _mapper_uuid(vg: lvm.VolumeGroup, lv: lvm.LogicalVolume) -> str:
@@ -299,13 +410,15 @@ def _record_clean(
     If anybody else made a change too, the tags are void from the start.
     """
     clean = extents.subtract([*lvmtags.clean_extents(vg), *erased], taken)
+    present = {pv.uuid for pv in vg.pvs if pv.path}
+    clean = tuple(part for part in clean if part.drive in present)
     stale = [tag for tag in vg.tags if tag.startswith(lvmtags.CLEAN)]
     seqno = vg.seqno + changes + 1
     options = [
         *(f'--deltag={tag}' for tag in stale),
         *(f'--addtag={t}' for t in lvmtags.clean_tags(clean, seqno)),
     ]
-    if clean and all(pv.path for pv in vg.pvs):
+    if clean:
         try:
             lvm.run('vgchange', devices or vg.devices, *options, vg.name)
         except process.HostError as error:

@@ -17,6 +17,8 @@ CLEAN = 'nova-serials.1.clean='
 NAME = 'nova-serials.1.name='
 ERASING = 'nova-serials.1.erasing'
 SINGLE_DRIVE = 'nova-serials.1.single-drive'
+#: The host that made the volume group keeps a record of its drives.
+RECORDED = 'nova-serials.1.recorded'
 #: How the uuids of our physical volumes begin. One that a kill left outside
 #: any volume group has nowhere to keep a tag.
 PV_PREFIX = 'NovaSe-rial-s1'
@@ -26,6 +28,10 @@ _NEWER = re.compile(r'nova-serials\.(?!1\.)\d+\.')
 _CLEAN_RANGE = re.compile(re.escape(CLEAN) + r'(\d+):([^:]+):(\d+):(\d+)')
 _MAX_CLEAN_RANGES = 128
 _LONGEST_MAPPER_NAME = 120
+# Metadata that deletes need: the clean ranges, some stand-ins, and one tag for
+# each volume.
+_SPARE_METADATA = 32 << 10
+_SPARE_PER_VOLUME = 32
 
 
 def value(tags: Iterable[str], prefix: str) -> str | None:
@@ -36,10 +42,41 @@ def vg_name(group: str) -> str:
     return _CARINA_VGS.get(group.lower(), group.lower())
 
 
-def group_name(vg: lvm.VolumeGroup, names: Collection[str]) -> str | None:
+def group_name(
+    vg: str, tags: Iterable[str], names: Collection[str]
+) -> str | None:
     """Return the group that a volume group is, or is to be adopted as."""
-    by_name = (name for name in names if vg.name in (name, vg_name(name)))
-    return value(vg.tags, GROUP) or next(by_name, None)
+    by_name = (name for name in names if vg in (name, vg_name(name)))
+    return value(tags, GROUP) or next(by_name, None)
+
+
+def metadata_size(drive_size: int) -> int:
+    """A drive of 16 GiB or more has room to record 15,000 volumes."""
+    return min(max(drive_size >> 30, 1), 16) * MIB
+
+
+def is_full(vg: lvm.VolumeGroup) -> bool:
+    spare = _SPARE_METADATA + _SPARE_PER_VOLUME * len(vg.lvs)
+    return vg.metadata_room < spare
+
+
+def has_grown(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> bool:
+    # A second metadata area at the end may take a MiB or two.
+    return pv.device_size - _end(vg, pv) > vg.extent_size + 2 * MIB
+
+
+def _end(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> int:
+    return pv.start + pv.extent_count * vg.extent_size
+
+
+def _problem(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> str | None:
+    if not pv.path:
+        return model.MISSING
+    if pv.device_size < _end(vg, pv):
+        return 'is smaller than its physical volume'
+    if pv.returned:
+        return 'is back, and waits for "nova-serials group apply"'
+    return None
 
 
 def pv_uuid() -> str:
@@ -127,8 +164,8 @@ def _drive(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> model.Drive:
         last_mib.start,
         free=free,
         clean=extents.subtract(free, unknown),
-        slots=None if pv.allocatable else 0,
-        problem=None if pv.path else 'is missing',
+        slots=None if pv.allocatable and not is_full(vg) else 0,
+        problem=_problem(vg, pv),
         start=pv.start,
     )
 

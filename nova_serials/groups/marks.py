@@ -6,7 +6,6 @@ Each is a header and JSON, and is bound to the GUID of what it describes.
 """
 
 import json
-import os
 from typing import Any
 from typing import NamedTuple
 
@@ -36,9 +35,16 @@ def volume(number: int) -> Place:
     return Place(LABEL.offset + number * 4 * _KIB, 4 * _KIB)
 
 
-def read(descriptor: int, place: Place, guid: str) -> dict[str, Any]:
+def read_area(descriptor: int, last_volume: int) -> bytes:
+    """Fetch the records in one request, since a busy disk is slow to seek."""
+    end = sum(volume(last_volume))
+    return blockio.read(descriptor, ROSTER.offset, end - ROSTER.offset)
+
+
+def read(area: bytes, place: Place, guid: str) -> dict[str, Any]:
     """Return a record, or nothing if it is torn or about something else."""
-    data = os.pread(descriptor, place.size, place.offset)
+    start = place.offset - ROSTER.offset
+    data = area[start : start + place.size]
     try:
         record = json.loads(frames.unpack(_MAGIC, data, 'has records') or '')
     except ValueError:

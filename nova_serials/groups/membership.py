@@ -1,21 +1,23 @@
-"""Planning, claiming and releasing drives."""
+"""Planning, claiming and adopting drives."""
 
 from collections.abc import Iterator
+from collections.abc import Sequence
 import contextlib
 import dataclasses
 import logging
-import os
 
 from nova_serials import exceptions
-from nova_serials.groups import allocation
+from nova_serials.groups import backend
 from nova_serials.groups import erasing
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import planner
 from nova_serials.groups import pool as pools
+from nova_serials.groups import recovery
 from nova_serials.groups import space
 from nova_serials.groups import survey
 from nova_serials.host import blockio
+from nova_serials.host import hardware
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host import usage
@@ -41,7 +43,39 @@ def _plan(host: survey.Survey, only: str | None = None) -> model.Plan:
         and not (disk.remote or disk.virtual)
         and len(planner.matching(specs, disk)) == 1
     ]
-    return planner.plan(specs, disks, host.found, _examine(host, candidates))
+    planned = planner.plan(
+        specs,
+        disks,
+        host.expected,
+        _examine(host, candidates),
+        {path: host.whole.refused[path] for path in host.whole.strangers},
+    )
+    return dataclasses.replace(planned, steps=_vetted(host, planned.steps))
+
+
+def _vetted(
+    host: survey.Survey, steps: Sequence[model.Step]
+) -> tuple[model.Step, ...]:
+    """Leave out the claims that a policy knows it would fail to make."""
+    disks = {disk.path: disk for disk in host.disks}
+    policies = {spec.name: spec.policy for spec in host.settings.groups}
+    vetted: list[model.Step] = []
+    for step in steps:
+        driver = host.backends.get(policies.get(step.group or '', ''))
+        if step.action == model.CLAIM and isinstance(driver, backend.Vetting):
+            name = str(step.group)
+            joining = [
+                disks[other.disk]
+                for other in vetted
+                if (other.action, other.group) == (model.CLAIM, name)
+            ]
+            if why := driver.obstacle(name.lower(), disks[step.disk], joining):
+                reason = f'matches {name}, but {why}'
+                step = model.Step(
+                    step.disk, step.size, model.SKIP, None, reason
+                )
+        vetted.append(step)
+    return tuple(vetted)
 
 
 def _examine(
@@ -50,18 +84,16 @@ def _examine(
     """Return what is in the way of claiming each disk, or None."""
     if not disks:
         return {}
-    found: dict[str, str | None] = dict.fromkeys(
-        host.silent, 'does not answer'
-    )
+    found: dict[str, str | None] = dict.fromkeys(host.silent, survey.SILENT)
+    found.update(host.whole.refused)
     leftovers: set[str] = set()
     for driver in host.backends.values():
-        found.update(driver.refused)
         leftovers.update(driver.leftovers)
-    multipath = sysfs.multipath_members()
+    multipath = hardware.multipath_members()
     for disk in disks:
         if disk.name in multipath:
             found[disk.path] = 'is a multipath member'
-        elif disk.slaves:
+        elif disk.slaves or not disk.local:
             found[disk.path] = planner.unfit(disk)
     paths = [disk.path for disk in disks if disk.path not in found]
     process.settle()
@@ -107,18 +139,27 @@ def apply(settings: model.Settings, sweep: bool) -> model.Plan:
             host.read()
         for group in host.groups:
             with noting(f'refresh group {group.name}'):
-                driver = host.backend_of(group)
-                if group.drives:
-                    driver.repair(group)
-                for volume in group.volumes:
+                _repair(host, group)
+                for volume in pools.Pool(host, group).group.volumes:
                     if volume.state == model.READY and not volume.device:
                         with noting(f'activate volume {volume.name}'):
                             host.backend_of(group).activate(volume)
+    with noting('retire what came back with a drive'):
+        recovery.retire_unwanted(host)
     retired = {v.name for g in host.groups for v in space.retired(g)}
     for name in sorted(retired) if sweep else ():
         with noting(f'finish erasing volume {name}'):
             erasing.finish(host, name, wait=False)
     return model.Plan(tuple(steps), planned.warnings, tuple(failures))
+
+
+def _repair(host: survey.Survey, group: model.Group) -> None:
+    driver = host.backend_of(group)
+    if any(drive.disk for drive in group.drives):
+        driver.repair(group)
+        # A pool may have been adopted, or have got a drive back.
+        if group.pooled and (group.problem or not group.adopted):
+            host.read_again(group, ())
 
 
 def _claim(host: survey.Survey, step: model.Step) -> None:
@@ -132,67 +173,56 @@ def _claim(host: survey.Survey, step: model.Step) -> None:
     LOG.info('Claimed %s for disk group %s', disk.path, group.name)
 
 
-def release(settings: model.Settings, name: str) -> None:
+def adopt(settings: model.Settings, name: str) -> None:
     host = survey.Survey(dataclasses.replace(settings, unlisted=True))
-    allocation.undisturbed(host, lambda: _release_named(host, name))
-
-
-def _release_named(host: survey.Survey, name: str) -> None:
-    disk = next((d for d in host.disks if name in d.aliases), None)
-    path = disk.path if disk else os.path.realpath(sysfs.node(name))
-    if name.startswith('/'):
-        path = os.path.realpath(name)
-    for group in map(space.now, host.groups):
-        for drive in group.drives:
-            if name == drive.id or path == drive.disk:
-                _release(host, group, drive)
-                return
-    for driver in host.backends.values():
-        if path in driver.leftovers:
-            driver.wipe_leftover(path)
+    with host.locked():
+        path = host.path_of(name)
+        nodes = next((d.nodes for d in host.disks if d.path == path), (path,))
+        members = {d.disk for group in host.found for d in group.drives}
+        host.adopting = host.whole.strangers.intersection(nodes)
+        if not host.adopting:
+            if members.isdisjoint(nodes):
+                raise _not_adoptable(host, name, nodes)
             return
-    raise errors.NotFound(
-        f'{name} is in no disk group; "nova-serials group show" lists the '
-        'drives'
-    )
-
-
-def _release(
-    host: survey.Survey, group: model.Group, drive: model.Drive
-) -> None:
-    what = drive.disk or drive.id
-    there = [v for v in group.volumes if drive.id in v.drives]
-    if live := [v.name for v in there if v.state != model.ERASING]:
-        raise errors.Busy(
-            f'{what} holds {len(live)} volume(s), such as {live[0]}; delete '
-            'them first'
-        )
-    if there:
-        raise errors.Busy(
-            f'{what} has deleted volumes that are not erased yet; wait for '
-            'nova-compute, or run "nova-serials group apply"'
-        )
-    if not group.adopted:
-        raise errors.Unavailable(
-            f'Group {group.name} is not ours yet; run "nova-serials group '
-            'apply"'
-        )
-    if drive.disk and not drive.empty:
-        raise errors.Busy(f'{what} holds data that is not ours; move it first')
-    pool = pools.Pool(host, group)
-    # The eraser may be zeroing the drive's free space.
-    allocation.require_unlocked(host, pool.in_the_way(drive.free))
-    pool.clear(drive.free)
-    host.backend_of(pool.group).release(pool.group, drive)
-    LOG.info('Released %s from disk group %s', what, group.name)
-    specs = host.settings.groups
-    # The drive is released, and a slow pattern must not say otherwise.
-    with contextlib.suppress(errors.SlowPattern):
-        if any(
-            d.path == what and planner.matching(specs, d) for d in host.disks
-        ):
-            LOG.warning(
-                '%s is released, but still matches a group, so the next '
-                'rescan will claim it; change the groups file',
-                what,
+        host.read()
+        new = [
+            (group, ids)
+            for group in host.groups
+            if (
+                ids := {
+                    d.id
+                    for d in group.drives
+                    if d.disk not in members and d.disk
+                }
             )
+        ]
+        if not new:
+            raise _not_adoptable(host, name, nodes)
+        for group, ids in new:
+            driver = host.backend_of(group)
+            # Another host, or a tenant, may have called anything clean.
+            if isinstance(driver, backend.Vetting):
+                driver.forget_clean(group, ids)
+            elif any(part.drive in ids for part in group.clean):
+                raise errors.Unavailable(
+                    f'The policy {group.policy} cannot forget what {name} '
+                    'calls clean; wipe the drive, and let it be claimed'
+                )
+            host.read()
+            host.backend_of(group).repair(pools.Pool(host, group).group)
+            host.read()
+            LOG.info('Adopted %s for disk group %s', path, group.name)
+        host.amend(lambda record: record)
+
+
+def _not_adoptable(
+    host: survey.Survey, name: str, nodes: Sequence[str]
+) -> errors.InvalidRequest:
+    refused = host.whole.refused
+    reason = next(
+        (refused[path] for path in nodes if path in refused),
+        'has no label of a disk group that this host reads',
+    )
+    return errors.InvalidRequest(
+        f'{name} cannot be adopted: it {reason}; see "nova-serials group plan"'
+    )

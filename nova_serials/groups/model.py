@@ -4,6 +4,7 @@ import dataclasses
 
 from nova_serials.flavors import allocator
 from nova_serials.groups import extents
+from nova_serials.host import hardware as devices
 
 MIB = allocator.MIB
 
@@ -12,6 +13,11 @@ READY = 'ready'
 ERASING = 'erasing'
 LOST = 'lost'
 FOREIGN = 'foreign'
+#: It came back with its drive, after it had been recreated or deleted.
+STALE = 'stale'
+
+#: The problem of a drive that is not there.
+MISSING = 'is missing'
 
 #: What a plan does with a disk.
 CLAIM = 'claim'
@@ -52,7 +58,10 @@ class Settings:
     #: Also see the groups that are on the drives and not in the file.
     unlisted: bool
     #: Free space is zeroed before any volume needs it.
-    erase_ahead: bool = False
+    erase_ahead: bool
+    state_path: str
+    #: The transports that the operator has added to the local ones.
+    also_local: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +83,15 @@ class Drive:
     problem: str | None = None
     #: The byte of the device from which extents count, if that is known.
     start: int | None = None
+    #: As it is, or as it was last seen.
+    hardware: devices.Hardware = devices.Hardware()  # noqa: RUF009
+    #: Its device is still there, though ``disk`` is None.
+    failed: bool = False
+
+    @property
+    def where(self) -> str | None:
+        """The path of its device, whether that works or not."""
+        return self.hardware.disk if self.failed else self.disk
 
     @property
     def empty(self) -> bool:
@@ -115,6 +133,8 @@ class Volume:
     erased: tuple[extents.Extent, ...] = ()
     #: It is being erased for a volume that will take its place.
     reserved: bool = False
+    #: It is lost, and only the host's record knows of it.
+    remembered: bool = False
 
     @property
     def drives(self) -> tuple[str, ...]:
@@ -148,7 +168,7 @@ class Group:
     @property
     def problem(self) -> str | None:
         problems = (
-            f'drive {drive.disk or drive.id} {drive.problem}'
+            f'drive {drive.where or drive.id} {drive.problem}'
             for drive in self.drives
             if drive.problem
         )

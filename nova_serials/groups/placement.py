@@ -210,6 +210,11 @@ def _why_not(
             f'Group {name} takes no new volumes: {group.problem}; bring the '
             'drive back or release it'
         )
+    if not (group.open_drives or request.exclusive):
+        return (
+            f'Group {name} takes no new volumes: its drives are exclusive, or '
+            'hold as many volumes as they can record; delete a volume'
+        )
     drives = [d for d in group.capacity.drives if d.id not in avoid]
     where = ' on the drives that may be used' if avoid else ''
     if request.exclusive:

@@ -28,6 +28,11 @@ def unfit(disk: sysfs.Disk) -> str | None:
         (disk.remote, 'is reached over a network, and may be a Cinder volume'),
         (disk.virtual, 'is not a drive'),
         (disk.slaves, f'is built on {", ".join(disk.slaves)}'),
+        (
+            not disk.local,
+            f'is attached by "{disk.transport}", which is not known to be '
+            'local; if it is, add it to [disk_groups] extra_local_transports',
+        ),
         (disk.read_only, 'is read-only'),
         (disk.holders, f'is held by {", ".join(disk.holders)}'),
         (disk.partitions, 'has partitions'),
@@ -44,13 +49,15 @@ def plan(
     disks: Sequence[sysfs.Disk],
     found: Sequence[model.Group],
     obstacles: Mapping[str, str | None],
+    strangers: Mapping[str, str],
 ) -> model.Plan:
     """Give each disk a step.
 
     ``obstacles`` maps a path to what a closer look found in the way, or to
     None if it found nothing. A disk that had no such look is never claimed.
+    ``strangers`` has the reason for each label that is not believed.
     """
-    members = {d.disk: (group, d) for group in found for d in group.drives}
+    members = {d.where: (group, d) for group in found for d in group.drives}
     steps = []
     warnings = [
         f'Group {group.name} is {group.state}: {group.problem}'
@@ -58,9 +65,11 @@ def plan(
         if group.problem and _spec_of(specs, group)
     ]
     for disk in disks:
-        paths = (disk.path, *map(sysfs.node, disk.partitions))
-        member = next((members[p] for p in paths if p in members), None)
-        if member:
+        member = next((members[p] for p in disk.nodes if p in members), None)
+        doubt = next((strangers[p] for p in disk.nodes if p in strangers), '')
+        if doubt:
+            step: tuple[str, str | None, str] = (model.SKIP, None, doubt)
+        elif member:
             step = _member(specs, disk, *member)
         else:
             step = _outsider(specs, disk, found, obstacles)
@@ -128,9 +137,18 @@ def _closed(spec: model.GroupSpec, found: Sequence[model.Group]) -> str | None:
         if group.name == spec.name.lower():
             if group.broken:
                 return 'that group is broken'
-            if group.policy != spec.policy:
+            if group.pooled and group.drives and not _any_present(group):
+                return (
+                    'all drives of that group are missing; bring one back, '
+                    'or release them'
+                )
+            if group.drives and group.policy != spec.policy:
                 return f'the drives of that group are {group.policy}'
     return None
+
+
+def _any_present(group: model.Group) -> bool:
+    return any(drive.disk for drive in group.drives)
 
 
 def _looser_matches(

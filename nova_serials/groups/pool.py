@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
 import dataclasses
+import logging
 
 from nova_serials.groups import backend
 from nova_serials.groups import errors
@@ -18,6 +19,8 @@ from nova_serials.groups import model
 from nova_serials.groups import progress
 from nova_serials.groups import space
 from nova_serials.groups import survey
+
+LOG = logging.getLogger(__name__)
 
 Parts = Sequence[extents.Extent]
 
@@ -86,12 +89,36 @@ class Pool:
         return dataclasses.replace(volume, device=device)
 
     def retire(self, volume: model.Volume) -> None:
-        with self._changing(volume.parts) as driver:
-            driver.retire(volume)
-        progress.note_retired(self._host.settings.lock_path)
         if volume.state == model.LOST:
-            erasing = self.find(volume.name, model.ERASING, volume.parts)
-            self.remove(erasing, erased=False)
+            self.forget(volume)
+            self._host.amend(
+                lambda record: record.giving_up(volume, kept=False)
+            )
+            return
+        try:
+            with self._changing(volume.parts) as driver:
+                driver.retire(volume)
+        except errors.NoSpace:
+            self._retire_without_room(volume)
+        progress.note_retired(self._host.settings.lock_path)
+
+    def _retire_without_room(self, volume: model.Volume) -> None:
+        """Free space that is not clean is zeroed before anybody gets it."""
+        self.remove(volume, erased=False)
+        LOG.warning(
+            'Group %s had no room to mark volume %s for erasing. Its data '
+            'stays until that free space is zeroed; see "nova-serials group '
+            'apply --erase"',
+            self._key[0],
+            volume.name,
+        )
+
+    def forget(self, volume: model.Volume) -> None:
+        """Take a lost volume out of its policy's own records."""
+        if not volume.remembered:
+            # The host's record must have it first.
+            self._host.amend(lambda record: record)
+            self.remove(volume, erased=False)
 
     def has_drives_of(self, volume: model.Volume) -> bool:
         present = {drive.id for drive in self.group.drives if drive.disk}

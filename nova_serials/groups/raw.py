@@ -5,6 +5,7 @@ then is written before it, and what is only safe afterwards is written after.
 """
 
 import collections
+from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
@@ -25,9 +26,10 @@ from nova_serials.host import sysfs
 
 MIB = model.MIB
 _GPT_NAME_LENGTH = 36
+_TOOLS = ('sfdisk', 'partx')
 
 
-class RawBackend(backend.Resumable):
+class RawBackend(backend.Resumable, backend.Vetting):
     pooled = False
     drives_stand_alone = True
 
@@ -39,10 +41,9 @@ class RawBackend(backend.Resumable):
         self, disks: Sequence[sysfs.Disk], names: Sequence[str]
     ) -> list[model.Group]:
         copies = collections.defaultdict(list)
-        for disk in disks:
-            drive = None if disk.slaves else self._read(disk)
-            if drive:
-                copies[drive.id].append(drive)
+        labelled = (self._read(disk) for disk in disks if not disk.slaves)
+        for drive in self._believed([drive for drive in labelled if drive]):
+            copies[drive.id].append(drive)
         for same in copies.values():
             paths = [drive.disk.path for drive in same]
             if len(same) == 1:
@@ -52,6 +53,24 @@ class RawBackend(backend.Resumable):
                 self.refused.update(dict.fromkeys(paths, reason))
         found = sorted({drive.group for drive in self._drives.values()})
         return [self._group(name) for name in found]
+
+    def _believed(
+        self, drives: Sequence[rawdrive.RawDrive]
+    ) -> list[rawdrive.RawDrive]:
+        believed, doubted = [], []
+        for d in drives:
+            if self.trust.vouches(d.id, d.disk.path, d.group, not d.recorded):
+                believed.append(d)
+            else:
+                doubted.append(d)
+        # The list grows meanwhile, so that a listed drive lists others too.
+        for member in believed:
+            for drive in list(doubted):
+                if drive.group == member.group and drive.id in member.roster:
+                    doubted.remove(drive)
+                    believed.append(drive)
+        self.strangers.update({d.disk.path: d.group for d in doubted})
+        return [drive for drive in drives if drive not in doubted]
 
     def _read(self, disk: sysfs.Disk) -> rawdrive.RawDrive | None:
         try:
@@ -113,10 +132,27 @@ class RawBackend(backend.Resumable):
         missing = sorted(self._roster(name) - {d.id for d in members})
         drives = (
             *(drive.as_drive() for drive in members),
-            *(model.Drive(id_, None, problem='is missing') for id_ in missing),
+            *(
+                model.Drive(id_, None, problem=model.MISSING)
+                for id_ in missing
+            ),
         )
         volumes = tuple(v for drive in members for v in drive.volumes())
         return model.Group(name, 'RAW', self.pooled, drives, volumes)
+
+    def obstacle(
+        self, group: str, disk: sysfs.Disk, joining: Sequence[sysfs.Disk]
+    ) -> str | None:
+        lacking = [t for t in _TOOLS if not process.is_installed(t)]
+        return f'{lacking[0]} is not installed' if lacking else None
+
+    def forget_clean(
+        self, group: model.Group, drives: Collection[str]
+    ) -> None:
+        for drive in self._members(group.name):
+            if drive.id in drives and drive.clean:
+                with drive.opened() as descriptor:
+                    drive.write_clean(descriptor, ())
 
     def claim(self, group: model.Group, disk: sysfs.Disk) -> None:
         table = gpt.Table(str(uuid.uuid4()))
@@ -125,7 +161,13 @@ class RawBackend(backend.Resumable):
             if blockio.signatures([disk.path]).get(disk.path) != set():
                 raise errors.Busy(f'{disk.path} is no longer blank')
             blockio.zero(descriptor, 0, MIB)
-            marks.write(descriptor, marks.LABEL, drive.id, group=drive.group)
+            marks.write(
+                descriptor,
+                marks.LABEL,
+                drive.id,
+                group=drive.group,
+                recorded=True,
+            )
             drive.write_table(descriptor, ())
         process.settle()
 

@@ -40,6 +40,8 @@ class RawDrive:
     clean: tuple[extents.Extent, ...] = ()
     roster: frozenset[str] = frozenset()
     generation: int = 0
+    #: The host that claimed it keeps a record of its drives.
+    recorded: bool = True
 
     @property
     def id(self) -> str:
@@ -237,18 +239,21 @@ def read(disk: sysfs.Disk) -> RawDrive | None:
         table = gpt.read(descriptor, disk)
         if table is None:
             return None
-        label = marks.read(descriptor, marks.LABEL, table.guid)
-        if not label:
-            if any(entry.type in _STATES for entry in table.entries):
-                raise errors.Unavailable('has our volumes, and lost its label')
-            return None
-        clean = marks.read(descriptor, marks.CLEAN, table.guid)
-        roster = marks.read(descriptor, marks.ROSTER, table.guid)
-        volumes = {
-            e.number: marks.read(descriptor, marks.volume(e.number), e.uuid)
-            for e in table.entries
-            if e.type in _STATES and not (e.start % MIB or e.size % MIB)
-        }
+        ours = [entry for entry in table.entries if entry.type in _STATES]
+        last = max((entry.number for entry in ours), default=0)
+        area = marks.read_area(descriptor, last)
+    label = marks.read(area, marks.LABEL, table.guid)
+    if not label:
+        if ours:
+            raise errors.Unavailable('has our volumes, and lost its label')
+        return None
+    clean = marks.read(area, marks.CLEAN, table.guid)
+    roster = marks.read(area, marks.ROSTER, table.guid)
+    volumes = {
+        entry.number: marks.read(area, marks.volume(entry.number), entry.uuid)
+        for entry in ours
+        if not (entry.start % MIB or entry.size % MIB)
+    }
     return RawDrive(
         disk,
         table,
@@ -261,4 +266,5 @@ def read(disk: sysfs.Disk) -> RawDrive | None:
         ),
         frozenset(roster.get('drives', ())),
         roster.get('generation', 0),
+        'recorded' in label,
     )

@@ -1,28 +1,39 @@
 """Reading the groups from the drives, under the host's lock."""
 
+from collections.abc import Callable
 from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
 import dataclasses
 import logging
+import os
 import time
 
-from nova_serials import exceptions
 from nova_serials.groups import backend
+from nova_serials.groups import drive_record
 from nova_serials.groups import errors
+from nova_serials.groups import losses
 from nova_serials.groups import model
 from nova_serials.groups import names
 from nova_serials.groups import patterns
 from nova_serials.groups import progress
+from nova_serials.groups import scanning
+from nova_serials.groups import trust
+from nova_serials.host import hardware
 from nova_serials.host import liveness
+from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host import turns
 
 LOG = logging.getLogger(__name__)
 
+SILENT = 'does not answer'
+
 # For so long, one operation does not ask a disk again whether it answers.
 _TRUST_SECONDS = 10
+# No group has such a name.
+_RECORD = 'the record'
 _HUNG = 'a change to its drives does not end; look for a hung drive'
 
 
@@ -40,6 +51,12 @@ class Survey:
         self.names = names.Names(settings.lock_path)
         #: All that is on the drives, whether in the groups file or not.
         self.found = list(known)
+        #: The same, with the drives and volumes that the record misses.
+        self.expected: list[model.Group] = []
+        #: What the last reading of every drive found, beside the groups.
+        self.whole = scanning.Scan()
+        #: The paths whose labels the operator vouches for.
+        self.adopting: Collection[str] = ()
         self.disks: list[sysfs.Disk] = []
         #: The paths of the disks that did not answer.
         self.silent: set[str] = set()
@@ -48,7 +65,10 @@ class Survey:
         self._fresh: set[str] = set()
         # When each disk last answered.
         self._answered: dict[str, float] = {}
-        self._failures: dict[str, str] = {}
+        self._record: drive_record.Record | None = None
+        # The drives that were read in this turn, and whether it changed any.
+        self._read_now: set[str] = set()
+        self._changing = False
         self._turn: turns.Turn | None = None
         self._groups: list[model.Group] | None = None
 
@@ -60,11 +80,22 @@ class Survey:
                 pass
         return self._groups or []
 
+    @property
+    def record(self) -> drive_record.Record:
+        return self._record or drive_record.Record()
+
     def outdate(self) -> None:
         self._groups = None
 
     def group(self, name: str) -> model.Group:
         return select(self.groups, name)
+
+    def path_of(self, name: str) -> str:
+        """Return the device that an operator means by a name."""
+        if name.startswith('/'):
+            return os.path.realpath(name)
+        named = (disk.path for disk in self.disks if name in disk.aliases)
+        return next(named, os.path.realpath(sysfs.node(name)))
 
     def named(self, name: str) -> list[tuple[model.Group, model.Volume]]:
         """Return the volumes of a name, those being erased included."""
@@ -86,9 +117,11 @@ class Survey:
             turns.taken(self.settings.lock_path, shared) as self._turn,
             patterns.budget(),
         ):
-            self.silent = set()
-            if places := self._places(near):
-                self.disks = sysfs.disks(self._wanted)
+            self.silent, self._read_now, self._changing = set(), set(), False
+            self._record = drive_record.load(self.settings.state_path)
+            # The first record must have every drive.
+            if places := self._places(near) if self._record else []:
+                self._list_disks()
             if not (
                 places
                 and all(self._read_part(*place) for place in places)
@@ -96,11 +129,39 @@ class Survey:
             ):
                 self.read()
             yield
+            if self._changing:
+                try:
+                    self.amend(lambda record: record)
+                except process.HostError as error:
+                    # A full root file system must not stop the servers.
+                    LOG.warning('%s', error)
 
     def read(self) -> None:
         """Read every drive."""
-        self.disks = sysfs.disks(self._wanted)
-        self.found, self._failures = self._scan(self.disks)
+        self._list_disks()
+        self.whole = self._scan(self.disks, self.adopting)
+        self.found = list(self.whole.groups)
+        self._arrange()
+
+    def amend(
+        self, change: Callable[[drive_record.Record], drive_record.Record]
+    ) -> None:
+        """Bring the record up to date, change it, and store it."""
+        assert self._turn
+        record = change(
+            drive_record.updated(self.record, self.found, self._read_now)
+        )
+        if record == self._record:
+            return
+        if self._record is None and self.whole.failures:
+            raise process.HostError(
+                'The drives cannot be recorded yet: '
+                f'{"; ".join(self.whole.failures.values())}'
+            )
+        # This fails if our turn is over, and others may have changed it.
+        self._turn.change(_RECORD)
+        drive_record.save(self.settings.state_path, record)
+        self._record = record
         self._arrange()
 
     def backend_of(
@@ -113,6 +174,7 @@ class Survey:
             )
         assert self._turn
         self._turn.change(group.name.lower())
+        self._changing = True
         needed = (d for d in group.drives if not drives or d.id in drives)
         if not self._fresh.issuperset(d.id for d in needed if d.disk):
             self.read_again(group, drives)
@@ -122,6 +184,9 @@ class Survey:
         if not self._read_part(group.name.lower(), group.policy, drives):
             self.read()
 
+    def _list_disks(self) -> None:
+        self.disks = sysfs.disks(self._wanted, self.settings.also_local)
+
     def _wanted(self, aliases: Sequence[str]) -> bool:
         devices = self.settings.devices
         return not devices or patterns.matches(devices, aliases)
@@ -129,8 +194,11 @@ class Survey:
     def _places(self, near: Sequence[str]) -> list[tuple[str, str, set[str]]]:
         """Return the drives in question by group, if all are known."""
         places, unknown = [], set(near)
+        given_up = {old.id for old in self.record.given_up}
         for group in self.found:
             there = [v for v in group.volumes if v.name in near]
+            if given_up.intersection(map(drive_record.id_of, there)):
+                return []
             drives = {drive.id for drive in group.drives if drive.id in near}
             unknown -= drives | {volume.name for volume in there}
             if drives := drives.union(*(volume.drives for volume in there)):
@@ -148,13 +216,9 @@ class Survey:
         alone = drives and getattr(factory, 'drives_stand_alone', False)
         wanted = {d.id: d for d in old.drives if not alone or d.id in drives}
         paths = {drive.disk for drive in wanted.values()}
-        found, _ = self._scan(
-            [
-                disk
-                for disk in self.disks
-                if paths & {disk.path, *map(sysfs.node, disk.partitions)}
-            ]
-        )
+        disks = [disk for disk in self.disks if paths.intersection(disk.nodes)]
+        believed = [drive.id for drive in wanted.values() if drive.disk]
+        found = self._scan(disks, believed).groups
         new = _one(found, name, policy)
         if new is None or not self._fresh.issuperset(wanted):
             return False
@@ -175,30 +239,19 @@ class Survey:
         return True
 
     def _scan(
-        self, disks: Sequence[sysfs.Disk]
-    ) -> tuple[list[model.Group], dict[str, str]]:
-        """Return the groups on these disks, and why any policy failed."""
+        self, disks: Sequence[sysfs.Disk], granted: Collection[str]
+    ) -> scanning.Scan:
         # A tenant can write anything on a Cinder volume, our label included.
         disks = [d for d in disks if not (d.remote or d.virtual)]
         disks = self._answering(disks)
-        found: list[model.Group] = []
-        failures = {}
-        for policy, factory in backend.installed().items():
-            driver = self.backends[policy] = factory()
-            listed = [
-                spec.name.lower()
-                for spec in self.settings.groups
-                if spec.policy == policy
-            ]
-            try:
-                found += driver.scan(disks, listed)
-            except (exceptions.Error, OSError) as error:
-                failures[policy] = str(error)
-            taken = {drive.disk for g in found for drive in g.drives}
-            taken.update(driver.refused)
-            disks = [disk for disk in disks if disk.path not in taken]
-        self._fresh = {d.id for g in found for d in g.drives if d.disk}
-        return found, failures
+        scan = scanning.scan(
+            disks,
+            trust.Trust(self.settings.groups, disks, self._record, granted),
+        )
+        self.backends = scan.backends
+        self._fresh = {d.id for g in scan.groups for d in g.drives if d.disk}
+        self._read_now |= self._fresh
+        return scan
 
     def _answering(self, disks: Sequence[sysfs.Disk]) -> list[sysfs.Disk]:
         lately = time.monotonic() - _TRUST_SECONDS
@@ -224,24 +277,39 @@ class Survey:
         return _without(disks, self.silent)
 
     def _arrange(self) -> None:
+        problems = self.whole.refused | dict.fromkeys(self.silent, SILENT)
+        self.expected = losses.completed(
+            self.found,
+            self.record,
+            {
+                policy: driver.pooled
+                for policy, driver in self.backends.items()
+                if policy not in self.whole.failures
+            },
+            {
+                hardware.of(disk): problems[disk.path]
+                for disk in self.disks
+                if disk.path in problems
+            },
+        )
         groups = [self._configured(spec) for spec in self.settings.groups]
         if self.settings.unlisted:
             listed = {(g.name.lower(), g.policy) for g in groups}
             groups += [
                 dataclasses.replace(group, configured=False)
-                for group in self.found
+                for group in self.expected
                 if (group.name, group.policy) not in listed
             ]
         self._groups = list(map(self._with_locks, groups))
 
     def _configured(self, spec: model.GroupSpec) -> model.Group:
-        same = [g for g in self.found if g.name == spec.name.lower()]
+        same = [g for g in self.expected if g.name == spec.name.lower()]
         if not same:
             return model.Group(
                 spec.name,
                 spec.policy,
                 self.backends[spec.policy].pooled,
-                broken=self._failures.get(spec.policy),
+                broken=self.whole.failures.get(spec.policy),
             )
         group = next((g for g in same if g.policy == spec.policy), same[0])
         if group.policy != spec.policy:

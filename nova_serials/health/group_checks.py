@@ -6,24 +6,23 @@ import glob
 import os
 import shlex
 import shutil
-from typing import Literal
 
 from oslo_config import cfg
 
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import model
+from nova_serials.health import host_checks
+from nova_serials.health.results import Result
 from nova_serials.host import nova_options
+from nova_serials.host import smart
 from nova_serials.replicas import model as replicas
 from nova_serials.servers import admission
+from nova_serials.servers import lost_disks
 from nova_serials.servers import orphans
 from nova_serials.volumes import api
+from nova_serials.volumes import snapshot as snapshots
 
-#: The check, its status, and the detail.
-Result = tuple[str, Literal['ok', 'warning', 'failed'], str]
-
-_UDEV_DIRECTORIES = ('/etc/udev', '/usr/lib/udev', '/lib/udev')
-_UDEV_RULES = '63-nova-serials.rules'
 _WATCH_UNIT = 'nova-serials-replica-watch.service'
 
 
@@ -35,14 +34,17 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield from _nova_settings(config)
         yield _links(config.grouped_disks.links_path)
         yield _receiver(config.grouped_disks.receive_command)
-        yield _udev()
         if os.geteuid() != 0:
+            yield host_checks.udev(snapshots.Snapshot())
             yield 'drives', 'warning', 'Run doctor as root to check them.'
             return
         snapshot = volumes.snapshot()
+        yield host_checks.udev(snapshot)
+        if lvm_filter := host_checks.lvm_filter(snapshot):
+            yield lvm_filter
         yield from map(_group, snapshot.groups)
-        if silent := ', '.join(snapshot.silent):
-            yield 'drives', 'failed', f'No answer from {silent}.'
+        yield from _drives(snapshot)
+        yield from _volumes(snapshot)
         yield from _mirrors(snapshot.mirrors)
         instances_path = nova_options.instances_path(config)
         yield _orphans(orphans.find(volumes, snapshot, instances_path))
@@ -110,18 +112,35 @@ def _receiver(command: str) -> Result:
     )
 
 
-def _udev() -> Result:
-    if any(
-        os.path.exists(f'{directory}/rules.d/{_UDEV_RULES}')
-        for directory in _UDEV_DIRECTORIES
-    ):
-        return 'udev', 'ok', f'{_UDEV_RULES} is installed.'
-    return (
-        'udev',
-        'warning',
-        "The host may start the volume groups and arrays in guests' disks. "
-        f'Install {_UDEV_RULES} in /etc/udev/rules.d.',
-    )
+def _drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
+    if silent := ', '.join(snapshot.silent):
+        yield 'drives', 'failed', f'No answer from {silent}.'
+    for path, reason in snapshot.strangers:
+        yield 'drives', 'warning', f'{path} {reason}.'
+    paths = {
+        d.hardware.disk for g in snapshot.groups for d in g.drives if d.disk
+    }
+    for path, verdict in sorted(smart.verdicts(paths).items()):
+        if verdict == smart.FAILED:
+            yield (
+                'drives',
+                'warning',
+                f'SMART says that {path} is failing. Replace it.',
+            )
+
+
+def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
+    for volume in snapshot.volumes:
+        if volume.state == model.LOST:
+            yield 'lost volume', 'failed', lost_disks.describe(volume.name)
+        elif volume.state == model.STALE:
+            yield (
+                'stale volume',
+                'warning',
+                'An old copy came back with its drive, and is not used. Erase '
+                f'it with "nova-serials volume delete {volume.name} --drive '
+                f'{volume.disks[0]}".',
+            )
 
 
 def _group(group: model.Group) -> Result:
@@ -132,8 +151,10 @@ def _group(group: model.Group) -> Result:
         return (
             check,
             'warning',
-            'It has left the groups file. Move its servers away, then '
-            'release its drives.',
+            f'The groups file has no {group.policy} group of this name, but '
+            f'{", ".join(str(d.disk) for d in group.drives)} still belong to '
+            'it. If you renamed it, change the name back. Or move its servers '
+            'away, then release its drives.',
         )
     if not group.drives:
         return (
@@ -154,7 +175,11 @@ def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
     if not mirrors:
         return
     # One that is stopped is offline until its server starts.
-    ailing = [m.name for m in mirrors if m.device and not _is_healthy(m)]
+    ailing = [
+        m.name
+        for m in mirrors
+        if m.differs or (m.device and not _is_healthy(m))
+    ]
     if ailing:
         yield (
             'mirrors',

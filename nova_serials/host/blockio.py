@@ -7,6 +7,7 @@ import ctypes
 import errno
 import fcntl
 import json
+import mmap
 import os
 import struct
 import threading
@@ -20,24 +21,50 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _BLKZEROOUT = 0x127F
 # FALLOC_FL_PUNCH_HOLE and FALLOC_FL_KEEP_SIZE.
 _PUNCH_HOLE = 0x3
+# Direct I/O takes whole sectors, and none is larger.
+_BLOCK = 4096
 
 
 @contextlib.contextmanager
 def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
-    descriptor = os.open(path, flags)
+    """Open a device past the page cache, which outlives a dead drive."""
+    descriptor = os.open(path, flags | os.O_DIRECT)
     try:
-        # Reading ahead would fetch megabytes to look at one label.
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         yield descriptor
     finally:
         os.close(descriptor)
 
 
+def read(descriptor: int, offset: int, size: int) -> bytes:
+    """Return these bytes, or fewer at the device's end."""
+    if not size:
+        return b''
+    skipped = offset % _BLOCK
+    with _buffer(skipped + size) as buffer:
+        count = os.preadv(descriptor, [buffer], offset - skipped)
+        return buffer[skipped : min(skipped + size, count)]
+
+
 def write(descriptor: int, offset: int, data: bytes) -> None:
-    """Write, and wait until the bytes would survive a power cut."""
-    if os.pwrite(descriptor, data, offset) != len(data):
-        raise process.HostError(f'Short write at byte {offset} of a drive')
+    """Write whole blocks, and wait until they would survive a power cut."""
+    with _buffer(len(data)) as buffer:
+        buffer.write(data)
+        if os.pwrite(descriptor, buffer, offset) != len(buffer):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
     os.fsync(descriptor)
+
+
+def write_zeros(descriptor: int, offset: int, size: int) -> None:
+    """Write zeros as data, over just these sectors."""
+    with _buffer(size) as buffer, memoryview(buffer)[:size] as zeros:
+        if os.pwrite(descriptor, zeros, offset) != size:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+    os.fsync(descriptor)
+
+
+def _buffer(size: int) -> mmap.mmap:
+    # Direct I/O needs memory that starts at a page.
+    return mmap.mmap(-1, size + -size % _BLOCK, flags=mmap.MAP_PRIVATE)
 
 
 def zero(descriptor: int, start: int, size: int) -> None:
@@ -57,7 +84,7 @@ def zero_step(
 
 
 def _zero(descriptor: int, start: int, size: int, idle: bool) -> None:
-    with _idle_priority() if idle else contextlib.nullcontext():
+    with idle_priority() if idle else contextlib.nullcontext():
         # The kernel unmaps only if the drive promises zeros. A discard would
         # not promise them.
         span = (ctypes.c_int64(start), ctypes.c_int64(size))
@@ -69,7 +96,7 @@ def _zero(descriptor: int, start: int, size: int, idle: bool) -> None:
 
 
 @contextlib.contextmanager
-def _idle_priority() -> Iterator[None]:
+def idle_priority() -> Iterator[None]:
     thread = psutil.Process(threading.get_native_id())
     kind, level = thread.ionice()
     thread.ionice(psutil.IOPRIO_CLASS_IDLE)

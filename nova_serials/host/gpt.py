@@ -6,11 +6,11 @@ half written, which sfdisk's JSON does not.
 
 import contextlib
 import dataclasses
-import os
 import struct
 import uuid
 import zlib
 
+from nova_serials.host import blockio
 from nova_serials.host import process
 from nova_serials.host import sysfs
 
@@ -48,7 +48,7 @@ def read(descriptor: int, disk: sysfs.Disk) -> Table | None:
     copy = primary or backup
     if copy is None:
         return None
-    mbr = os.pread(descriptor, 512, 0)
+    mbr = blockio.read(descriptor, 0, 512)
     protective = mbr[450:451] == b'\xee' and mbr[510:] == b'\x55\xaa'
     guid, array = copy
     entries = tuple(
@@ -75,7 +75,7 @@ def _guid(raw: bytes) -> str:
 def _read_copy(
     descriptor: int, sector: int, lba: int
 ) -> tuple[bytes, bytes] | None:
-    block = os.pread(descriptor, sector, lba * sector)
+    block = blockio.read(descriptor, lba * sector, sector)
     if len(block) < _HEADER.size:
         return None
     magic, length, crc, own_lba, _, _, _, guid, at, count, width, array_crc = (
@@ -88,7 +88,7 @@ def _read_copy(
         or zlib.crc32(block[:16] + bytes(4) + block[20:length]) != crc
     ):
         return None
-    array = os.pread(descriptor, count * width, at * sector)
+    array = blockio.read(descriptor, at * sector, count * width)
     if len(array) != count * width or zlib.crc32(array) != array_crc:
         return None
     return guid, array

@@ -4,16 +4,26 @@ import collections
 from collections.abc import Sequence
 import dataclasses
 import json
-import os
+import re
 
-from nova_serials.host import blockio
 from nova_serials.host import process
 
-# A discard would undo the promise that erased extents read as zeros.
-_CONFIG = 'devices{issue_discards=0 scan_lvs=0} report{compact_output=0}'
+_CONFIG = (
+    # A discard would undo the promise that erased extents read as zeros.
+    'devices{issue_discards=0 scan_lvs=0} '
+    # Each change archives all the metadata, for 30 days by default.
+    'backup{retain_days=0 retain_min=10} '
+    # The host's lvm.conf may decorate the output.
+    'log{prefix="" command_names=0 verbose=0 report_command_log=0} '
+    'report{compact_output=0 list_item_separator="," output_format="basic"}'
+)
+# The largest pv_min_size, in KiB.
+_LARGEST_MINIMUM = 2**31 - 1
 _REPORTS = {
-    'vg': 'vg_name,vg_uuid,vg_tags,vg_seqno,vg_extent_size,vg_attr',
-    'pv': 'pv_uuid,pv_name,pv_pe_count,pv_in_use,pv_allocatable,pe_start',
+    'vg': 'vg_name,vg_uuid,vg_tags,vg_seqno,vg_extent_size,vg_attr,'
+    'vg_mda_free',
+    'pv': 'pv_uuid,pv_name,pv_pe_count,pv_allocatable,pe_start,pv_missing,'
+    'dev_size',
     'lv': 'lv_uuid,lv_name,lv_tags,lv_size,lv_layout,lv_role',
     'pvseg': 'pv_uuid,lv_uuid,pvseg_start,pvseg_size',
     'seg': 'lv_uuid,seg_start_pe,seg_pe_ranges',
@@ -36,10 +46,13 @@ class PhysicalVolume:
     #: None if it is missing.
     path: str | None
     extent_count: int
-    in_use: bool
     allocatable: bool
     #: The byte at which its first extent begins.
-    start: int = 0
+    start: int
+    #: The group was changed while it was away, and does not use it yet.
+    returned: bool
+    #: The bytes that its device has now.
+    device_size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,20 +80,16 @@ class VolumeGroup:
     pvs: tuple[PhysicalVolume, ...]
     lvs: tuple[LogicalVolume, ...]
     free: tuple[Segment, ...]
+    #: By how many bytes the metadata can still grow.
+    metadata_room: int
 
     @property
     def devices(self) -> list[str]:
         return [pv.path for pv in self.pvs if pv.path]
 
 
-def has_label(path: str) -> bool:
-    """Tell whether LVM need be asked about a device at all."""
-    try:
-        with blockio.opened(path) as descriptor:
-            head = os.pread(descriptor, 2048, 0)
-    except OSError:
-        return False
-    return any(head.startswith(b'LABELONE', at) for at in range(0, 2048, 512))
+class MetadataFull(process.HostError):
+    """The metadata area has no room for a change."""
 
 
 def run(command: str, devices: Sequence[str], *args: str) -> str:
@@ -90,6 +99,8 @@ def run(command: str, devices: Sequence[str], *args: str) -> str:
     try:
         return process.run(['lvm', command, *options, *args])
     except process.HostError as error:
+        if 'exceeds maximum metadata size' in str(error):
+            raise MetadataFull(str(error)) from error
         if 'target(s) not detected' not in str(error):
             raise
         raise process.HostError(
@@ -98,28 +109,45 @@ def run(command: str, devices: Sequence[str], *args: str) -> str:
         ) from error
 
 
-def report(
-    devices: Sequence[str],
-) -> tuple[list[VolumeGroup], list[PhysicalVolume]]:
-    """Return the volume groups, and the physical volumes that are in none."""
+def report(devices: Sequence[str]) -> list[VolumeGroup]:
     args = ['--reportformat=json', '--units=b', '--nosuffix', '--binary']
     for name, fields in _REPORTS.items():
         args += ['--configreport', name, '--options', fields]
     output = run('fullreport', devices, *args)
-    groups = []
-    orphans: list[PhysicalVolume] = []
+    # LVM puts remarks between the lines, such as that it scans once more.
+    lines = re.findall(r'^\s*[][{}",].*', output, re.MULTILINE)
     try:
-        for section in json.loads(output)['report']:
-            if section.get('vg') and section['vg'][0]['vg_uuid']:
-                groups.append(_volume_group(section))
-            else:
-                orphans += map(_physical_volume, section.get('pv', ()))
+        return [
+            _volume_group(section)
+            for section in json.loads(''.join(lines))['report']
+            if section.get('vg') and section['vg'][0]['vg_uuid']
+        ]
     except (KeyError, ValueError) as error:
         raise process.HostError(
             f"Cannot read LVM's report ({error!r}); check the report and log "
             'sections of lvm.conf'
         ) from error
-    return groups, orphans
+
+
+def would_read(path: str, size: int) -> bool | None:
+    """Tell whether the host's own LVM commands would read a device.
+
+    LVM is told that it is too small, which it finds out after its filters
+    and before it reads. That cannot be done for 2 TiB, and gives None.
+    """
+    if size >= _LARGEST_MINIMUM << 10:
+        return None
+    # One filter is the host's, and the other hides every other device.
+    for ours in ('filter', 'global_filter'):
+        only = f'{ours}=["a|^{path}$|","r|.*|"]'
+        config = f'--config=devices{{pv_min_size={_LARGEST_MINIMUM} {only}}}'
+        try:
+            process.run(['lvm', 'pvs', '--nolocking', config, path])
+        except process.HostError as error:
+            if 'too small' not in str(error):
+                hidden = re.search('filter|devices file|is an LV', str(error))
+                return False if hidden else None
+    return True
 
 
 def is_open(vg: VolumeGroup, lv_name: str) -> bool:
@@ -145,9 +173,10 @@ def _physical_volume(row: _Row) -> PhysicalVolume:
         row['pv_uuid'],
         row['pv_name'] if present else None,
         int(row['pv_pe_count']),
-        row['pv_in_use'] != '0',
         row['pv_allocatable'] == '1',
         int(row['pe_start']),
+        present and row['pv_missing'] == '1',
+        int(row['dev_size'] or 0),
     )
 
 
@@ -194,4 +223,5 @@ def _volume_group(section: dict[str, list[_Row]]) -> VolumeGroup:
         pvs,
         lvs,
         segments.get('', ()),
+        int(vg['vg_mda_free']),
     )

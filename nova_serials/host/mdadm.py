@@ -157,26 +157,9 @@ def _member(array: str, entry: str) -> Member:
         faulty='faulty' in flags,
         in_sync='in_sync' in flags and 'faulty' not in flags,
         bad_blocks=bool(_get(array, entry, 'bad_blocks')),
-        present=_is_present(device, array),
+        present=sysfs.is_present(device, array),
         rebuilding='spare' in flags and _get(array, entry, 'slot') != 'none',
     )
-
-
-def _is_present(device: str, holder: str) -> bool:
-    # A drive that came back under its old name has no holder.
-    held = os.path.lexists(f'{device}/holders/{holder}')
-    return held and _has_drives(device)
-
-
-def has_lost_a_drive(name: str) -> bool:
-    """Tell whether a mapped device points at a drive that was pulled."""
-    return not _has_drives(f'{sysfs.BLOCK}/{name}')
-
-
-def _has_drives(device: str) -> bool:
-    name = os.path.basename(os.path.realpath(device))
-    slaves = sysfs.entries(device, 'slaves')
-    return all(_is_present(f'{device}/slaves/{s}', name) for s in slaves)
 
 
 def bad_blocks(array: str) -> str:
@@ -187,24 +170,38 @@ def bad_blocks(array: str) -> str:
     )
 
 
+def bad_ranges(array: str, member: str) -> list[tuple[int, int]]:
+    """Return the start and size of a member's bad blocks, in its bytes."""
+    lines = _get(array, f'dev-{member}', 'bad_blocks').splitlines()
+    return [
+        (int(start) * _SECTOR, int(count) * _SECTOR)
+        for start, count in map(str.split, lines)
+    ]
+
+
+def is_repairing(array: str) -> bool:
+    """Tell whether md is making the members equal, or is about to."""
+    return _get(array, 'sync_action') not in ('idle', 'check')
+
+
+def end_check(array: str) -> bool:
+    """End a check of md's own, such as the distribution's monthly one."""
+    checking = _get(array, 'sync_action') == 'check'
+    if checking:
+        _set(array, 'sync_action', 'idle')
+    return checking
+
+
 def progress(array: str) -> int:
     """Return how many percent of the present rebuild are done."""
     done, _, total = _get(array, 'sync_completed').partition(' / ')
     return 100 * int(done) // int(total) if total.strip('0') else 0
 
 
-def sector_size(name: str) -> int:
-    return int(sysfs.read(sysfs.BLOCK, name, 'queue/logical_block_size') or 0)
-
-
-def kernel_name(device: str) -> str:
-    return sysfs.name_of(os.stat(device).st_rdev)
-
-
 def holding(device: str) -> list[str]:
     """Return the arrays, running or not, that have taken a device."""
     try:
-        name = kernel_name(device)
+        name = sysfs.kernel_name(device)
     except FileNotFoundError:
         return []
     holders = sysfs.entries('/sys/class/block', name, 'holders')

@@ -6,8 +6,10 @@ import contextlib
 import logging
 import os
 import shlex
+import shutil
 import subprocess
 import threading
+from typing import IO
 
 from nova_serials import exceptions
 
@@ -48,6 +50,10 @@ def as_host_error() -> Iterator[None]:
         ) from error
 
 
+def has_udev() -> bool:
+    return os.path.exists(_UDEV_SOCKET)
+
+
 def _environment() -> dict[str, str]:
     environment = {
         **os.environ,
@@ -55,21 +61,27 @@ def _environment() -> dict[str, str]:
         'LC_ALL': 'C',
         'LVM_SUPPRESS_FD_WARNINGS': '1',
     }
-    if not os.path.exists(_UDEV_SOCKET):
+    if not has_udev():
         # mdadm would wait for links that nothing makes.
         environment['MDADM_NO_UDEV'] = '1'
     return environment
 
 
-def start(argv: Sequence[str], descriptor: int) -> 'subprocess.Popen[bytes]':
-    """Start a tool that gets this descriptor, and none of the others."""
+def is_installed(tool: str) -> bool:
+    return bool(shutil.which(tool, path=_environment()['PATH']))
+
+
+def start(
+    argv: Sequence[str], *descriptors: int, to: IO[bytes] | None = None
+) -> 'subprocess.Popen[bytes]':
+    """Start a tool that gets these descriptors, and none of the others."""
     return subprocess.Popen(
         argv,
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
+        stdout=to or subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         env=_environment(),
-        pass_fds=[descriptor],
+        pass_fds=descriptors,
     )
 
 
@@ -104,7 +116,7 @@ def run(argv: Sequence[str], stdin: str | None = None) -> str:
 
 def settle() -> None:
     """Wait for udev, which opens a device and remakes nodes after a write."""
-    if os.path.exists(_UDEV_SOCKET):
+    if has_udev():
         # Another device's stuck event must not fail the caller.
         with contextlib.suppress(HostError):
             run(['udevadm', 'settle', '--timeout=10'])

@@ -8,12 +8,11 @@ import dataclasses
 import os
 import re
 
+from nova_serials.host import transports
+
 BLOCK = '/sys/block'
 LINK_DIRECTORIES = ('/dev/disk/by-id', '/dev/disk/by-path')
 _SECTOR = 512
-_REMOTE = re.compile(
-    r'/(session\d+|rport-[^/]+|nvme-fabrics)/|/(nbd|rbd|drbd|scini)[^/]*$'
-)
 _NOT_A_DRIVE = re.compile(r'(zram|ram|sr|fd|zd)\d+')
 
 
@@ -36,10 +35,18 @@ class Disk:
     #: The kernel names of the devices that this one is built on.
     slaves: tuple[str, ...] = ()
     partitions: tuple[str, ...] = ()
+    transport: str = ''
+    #: Its transport is one that only the host's own drives have.
+    local: bool = True
 
     @property
     def path(self) -> str:
         return node(self.name)
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        """Its own path, and those of its partitions."""
+        return (self.path, *map(node, self.partitions))
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -82,6 +89,7 @@ def entries(*parts: str) -> tuple[str, ...]:
 
 def disks(
     wanted: Callable[[Sequence[str]], bool] = lambda aliases: True,
+    also_local: Collection[str] = (),
 ) -> list[Disk]:
     """Return the devices that have a medium and whose aliases are wanted."""
     links = _links()
@@ -89,41 +97,49 @@ def disks(
     for name in sorted(entries(BLOCK), key=lambda name: (len(name), name)):
         disk = Disk(name, 0, links=tuple(links[node(name)]))
         if wanted(disk.aliases) and read(BLOCK, name, 'hidden') != '1':
-            found.append(_described(disk))
+            found.append(_described(disk, also_local))
     return [disk for disk in found if disk.size]
 
 
-def _described(disk: Disk) -> Disk:
+def _described(disk: Disk, also_local: Collection[str]) -> Disk:
     base = f'{BLOCK}/{disk.name}'
     size = int(read(base, 'size') or 0) * _SECTOR
     if not size:
         return disk
     backing = read(base, 'loop/backing_file')
     looped = backing.startswith('/dev/') and not os.path.isfile(backing)
+    transport = _transport(base)
     return dataclasses.replace(
         disk,
         size=size,
         sector_size=int(read(base, 'queue/logical_block_size') or _SECTOR),
         rotational=read(base, 'queue/rotational') == '1',
         read_only=read(base, 'ro') == '1',
-        remote=_is_remote(base),
+        remote=transport == transports.NETWORK,
         virtual=bool(_NOT_A_DRIVE.fullmatch(disk.name)),
         holders=entries(base, 'holders'),
         slaves=(
             (os.path.basename(backing),) if looped else entries(base, 'slaves')
         ),
         partitions=_partition_names(disk.name),
+        transport=transport,
+        local=transport in transports.LOCAL or transport in also_local,
     )
 
 
-def _is_remote(base: str) -> bool:
-    if _REMOTE.search(os.path.realpath(base)):
-        return True
-    # With native multipath, an NVMe namespace hangs off its subsystem.
-    return any(
-        read(base, 'device', controller, 'transport') not in ('', 'pcie')
-        for controller in entries(base, 'device')
-        if controller.startswith('nvme')
+def _transport(base: str) -> str:
+    path = os.path.realpath(base)
+    scsi_host = re.search(r'^(.*/(host\d+))/target', path)
+    return transports.of(
+        path,
+        read(scsi_host[1], 'scsi_host', scsi_host[2], 'proc_name')
+        if scsi_host
+        else '',
+        [
+            read(base, 'device', controller, 'transport')
+            for controller in entries(base, 'device')
+            if controller.startswith('nvme')
+        ],
     )
 
 
@@ -164,6 +180,16 @@ def name_of(number: int) -> str:
     return os.path.basename(os.path.realpath(link))
 
 
+def kernel_name(device: str) -> str:
+    return name_of(os.stat(device).st_rdev)
+
+
+def sector_size(name: str) -> int:
+    """Return the logical sector size of a device or of a partition."""
+    base, attribute = f'/sys/class/block/{name}', 'queue/logical_block_size'
+    return int(read(base, attribute) or read(base, '..', attribute) or 0)
+
+
 def lies_on(name: str, paths: Collection[str]) -> bool:
     """Tell whether a device is one of these disks, or is built on one."""
     base = os.path.realpath(f'/sys/class/block/{name}')
@@ -174,10 +200,35 @@ def lies_on(name: str, paths: Collection[str]) -> bool:
 
 
 def is_live(path: str, size: int) -> bool:
-    """Tell whether a mapped device has this size and is not suspended."""
-    base = f'{BLOCK}/{name_of(os.stat(path).st_rdev)}'
-    running = read(base, 'dm/suspended') == '0'
+    """Tell whether a mapped device has this size, and can do I/O."""
+    name = kernel_name(path)
+    base = f'{BLOCK}/{name}'
+    running = read(base, 'dm/suspended') == '0' and not has_lost_a_drive(name)
     return running and read(base, 'size') == str(size // _SECTOR)
+
+
+def is_present(device: str, holder: str) -> bool:
+    """Tell whether a device's drives are there, by its path in sysfs."""
+    # A drive that came back under its old name has no holder.
+    held = os.path.lexists(f'{device}/holders/{holder}')
+    return held and _has_drives(device)
+
+
+def has_lost_a_drive(name: str) -> bool:
+    """Tell whether a mapped device points at a drive that was pulled."""
+    return not _has_drives(f'{BLOCK}/{name}')
+
+
+def _has_drives(device: str) -> bool:
+    name = os.path.basename(os.path.realpath(device))
+    slaves = entries(device, 'slaves')
+    return all(is_present(f'{device}/slaves/{s}', name) for s in slaves)
+
+
+def is_writing(names: Collection[str]) -> bool:
+    """Tell whether a write to one of these devices has yet to end."""
+    counts = (read('/sys/class/block', name, 'inflight') for name in names)
+    return any(count.split()[1:] != ['0'] for count in counts)
 
 
 def mapped_devices() -> dict[str, str]:
@@ -186,18 +237,7 @@ def mapped_devices() -> dict[str, str]:
     return {mapper_uuid(name): name for name in names}
 
 
-def multipath_members() -> set[str]:
-    """Return the disks that are one of several paths to the same drive."""
-    members = set()
-    paths = collections.defaultdict(list)
-    for name in entries(BLOCK):
-        wwid = read(BLOCK, name, 'wwid') or read(BLOCK, name, 'device/wwid')
-        if wwid and read(BLOCK, name, 'hidden') != '1':
-            paths[wwid].append(name)
-        udev = read('/run/udev/data', 'b' + read(BLOCK, name, 'dev'))
-        holders = map(mapper_uuid, entries(BLOCK, name, 'holders'))
-        if 'E:DM_MULTIPATH_DEVICE_PATH=1' in udev or any(
-            uuid.startswith('mpath-') for uuid in holders
-        ):
-            members.add(name)
-    return members.union(*(same for same in paths.values() if len(same) > 1))
+def udev_data(name: str) -> list[str]:
+    """Return what udev has recorded of a device, as in ``E:KEY=value``."""
+    number = read('/sys/class/block', name, 'dev')
+    return read('/run/udev/data', f'b{number}').splitlines()

@@ -16,6 +16,11 @@ def ephemeral(index: int) -> str:
     return f'disk.eph{index}'
 
 
+def index_of(name: str) -> int:
+    """Return an ephemeral's number. The unmapped one is the first."""
+    return int(name.removeprefix('disk.eph')) if is_ephemeral(name) else 0
+
+
 def is_ephemeral(name: str) -> bool:
     return name.startswith('disk.eph')
 

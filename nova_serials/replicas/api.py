@@ -7,6 +7,7 @@ from typing import TypeVar
 from oslo_config import cfg
 
 from nova_serials.groups import api as groups_api
+from nova_serials.groups import extents
 from nova_serials.host import process
 from nova_serials.replicas import inventory
 from nova_serials.replicas import lifecycle
@@ -26,10 +27,14 @@ class ReplicaSets:
         *,
         state_path: str,
         on_quorum_loss: str = 'continue',
+        on_missing_replica: str = 'wait',
+        check_interval_days: int = 0,
     ) -> None:
         self.groups = groups
         self._state_path = state_path
         self._pause = on_quorum_loss == 'pause'
+        self._start_degraded = on_missing_replica == 'start'
+        self._check_interval_days = check_interval_days
 
     @classmethod
     def from_config(
@@ -39,11 +44,17 @@ class ReplicaSets:
             groups,
             state_path=conf.replicas.state_path,
             on_quorum_loss=conf.replicas.on_quorum_loss,
+            on_missing_replica=conf.replicas.on_missing_replica,
+            check_interval_days=conf.replicas.check_interval_days,
         )
 
     def settings(self) -> records.SetSettings:
         return records.SetSettings(
-            self.groups.settings(), self._state_path, self._pause
+            self.groups.settings(),
+            self._state_path,
+            self._pause,
+            self._start_degraded,
+            self._check_interval_days,
         )
 
     def _on(self, operation: Callable[..., _T], name: str, *args: Any) -> _T:
@@ -61,6 +72,19 @@ class ReplicaSets:
         go on without a quorum.
         """
         return self._on(lifecycle.activate, name, force)
+
+    def stop(self, name: str) -> None:
+        """Stop a set that is not in use, so that it can start degraded."""
+        self._on(lifecycle.stop, name)
+
+    def check(
+        self, name: str, is_swap: bool, on_step: Callable[[int], object] = int
+    ) -> model.Check:
+        """Compare the replicas. ``on_step`` gets the bytes done so far."""
+        return self._on(lifecycle.check, name, is_swap, on_step)
+
+    def zero_lost(self, name: str) -> tuple[extents.Extent, ...]:
+        return self._on(lifecycle.zero_lost, name)
 
     def apply(self, name: str, edit: model.Edit) -> model.ReplicaSet:
         """Save an edited spec and act on it. A rebuild is not waited for."""

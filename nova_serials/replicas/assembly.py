@@ -90,6 +90,26 @@ def current(record: model.ReplicaSet, found: Found) -> list[str]:
     return sorted(peers)
 
 
+def unchanged(
+    record: model.ReplicaSet, found: Found, at_stop: Mapping[str, int]
+) -> list[str]:
+    """Return the replicas that are just as a clean stop has left them."""
+    found = _unfailed(record, _genuine(record, found))
+    peers = _peers(found)
+    # A start counts up, and so does a replica that has gone on elsewhere.
+    same = all(at_stop.get(i) == block.events for i, block in peers.items())
+    return sorted(peers) if same and _usable(peers) else []
+
+
+def without_missing(record: model.ReplicaSet, found: Found) -> list[str]:
+    """Return the newest replicas, unless some are known to be out of date."""
+    found = _unfailed(record, _genuine(record, found))
+    peers = _peers(found)
+    others = {i: block for i, block in found.items() if i not in peers}
+    used_apart = _whole(_peers(others))
+    return sorted(peers) if _usable(peers) and not used_apart else []
+
+
 def best(record: model.ReplicaSet, found: Found) -> list[str]:
     """Return the newest replicas that are here, current or not."""
     found = _genuine(record, found)
@@ -103,16 +123,28 @@ def best(record: model.ReplicaSet, found: Found) -> list[str]:
     return sorted(peers)
 
 
-def forced(
-    record: model.ReplicaSet, chosen: list[str], now: float
+def only(
+    record: model.ReplicaSet, chosen: list[str], now: float, sure: bool
 ) -> model.ReplicaSet:
-    """Return a record in which no other replica can ever be current."""
+    """Return a record in which no other replica can ever be current.
+
+    :param sure: the chosen ones are proved to have every write.
+    """
+    left_out = sorted(record.states.keys() - set(chosen))
     for replica_id in record.states:
         state = model.HEALTHY if replica_id in chosen else model.FAILED
         record = record.with_replica(replica_id, state=state)
     # By the clock, so that the later of two forced starts wins.
-    epoch = max(record.epoch + 1, int(now))
-    return dataclasses.replace(record, epoch=epoch).with_event(
+    record = dataclasses.replace(record, epoch=max(record.epoch + 1, int(now)))
+    if sure:
+        return record.with_event(
+            now,
+            model.WARNING,
+            'ReplicaFailed',
+            f'Started without {", ".join(left_out)} after a clean stop, and '
+            'no write is lost; remove what has failed, and add a replica',
+        )
+    return record.with_event(
         now,
         model.WARNING,
         'Forced',

@@ -10,7 +10,6 @@ was given up while its drive was out.
 
 import dataclasses
 import errno
-import mmap
 import os
 import struct
 
@@ -28,7 +27,6 @@ _BLOCK = 4096
 _LABEL = 512 << 10
 _SLOT_SIZE = 64 << 10
 _SLOTS = (_LABEL + _BLOCK, _LABEL + _BLOCK + _SLOT_SIZE)
-_SUFFIX = '.record'
 #: What a dead drive answers, as opposed to a host that is short of something.
 _DEAD = {'EIO', 'ENXIO', 'ENODEV', 'ENOENT', 'ENODATA', 'EREMOTEIO'}
 
@@ -80,22 +78,9 @@ def _unpack(data: bytes) -> Copy | None:
     return Copy((epoch, generation), body[_VERSION.size :])
 
 
-def _read(descriptor: int, offset: int, size: int) -> bytes:
-    # md writes past the page cache, and direct I/O needs aligned memory.
-    with mmap.mmap(-1, size) as buffer:
-        os.preadv(descriptor, [buffer], offset)
-        return bytes(buffer)
-
-
 def _write(device: str, offset: int, data: bytes) -> None:
-    with (
-        blockio.opened(device, os.O_RDWR | os.O_DIRECT) as descriptor,
-        mmap.mmap(-1, len(data) + -len(data) % _BLOCK) as buffer,
-    ):
-        buffer.write(data)
-        if os.pwrite(descriptor, buffer, offset) != len(buffer):
-            raise OSError(errno.EIO, os.strerror(errno.EIO), device)
-        os.fsync(descriptor)
+    with blockio.opened(device, os.O_RDWR) as descriptor:
+        blockio.write(descriptor, offset, data)
 
 
 def is_dead(error: OSError) -> bool:
@@ -105,7 +90,7 @@ def is_dead(error: OSError) -> bool:
 def _read_slot(descriptor: int, offset: int) -> Copy | None:
     """One bad sector must not cost the other slot, or the replica."""
     try:
-        return _unpack(_read(descriptor, offset, _SLOT_SIZE))
+        return _unpack(blockio.read(descriptor, offset, _SLOT_SIZE))
     except OSError as error:
         if is_dead(error):
             return None
@@ -115,13 +100,13 @@ def _read_slot(descriptor: int, offset: int) -> Copy | None:
 def read_header(device: str, start: int = 0) -> Header | None:
     """Return the header at this byte, unless it is absent or unreadable."""
     try:
-        with blockio.opened(device, os.O_RDONLY | os.O_DIRECT) as descriptor:
-            block = _read(
+        with blockio.opened(device) as descriptor:
+            block = blockio.read(
                 descriptor,
                 start + mdadm.SUPERBLOCK_OFFSET,
                 mdadm.SUPERBLOCK_SIZE,
             )
-            label = _unframe(_read(descriptor, start + _LABEL, _BLOCK))
+            label = _unframe(blockio.read(descriptor, start + _LABEL, _BLOCK))
             if not label:
                 return None
             first, second = (_read_slot(descriptor, start + s) for s in _SLOTS)
@@ -151,6 +136,17 @@ def write_copy(device: str, header: Header, copy: Copy) -> None:
     _write(device, header.spare_slot, data)
 
 
+def empty_bad_block_list(device: str) -> None:
+    """Fill each place where mdadm may put the list with its end mark.
+
+    Before 4.5, mdadm gives a newcomer another member's flag for "has a list",
+    and writes none. Linux 6.7 and later refuse the zeros that are there.
+    """
+    start = mdadm.SUPERBLOCK_OFFSET + mdadm.SUPERBLOCK_SIZE
+    _write(device, start, b'\xff' * (_LABEL - start))
+    _write(device, model.HEADER_SIZE - _BLOCK, b'\xff' * _BLOCK)
+
+
 def wipe_superblock(device: str) -> None:
     """Make sure that md never takes a replica again. Its data stays."""
     _write(device, mdadm.SUPERBLOCK_OFFSET, bytes(mdadm.SUPERBLOCK_SIZE))
@@ -165,34 +161,52 @@ def try_wipe_superblock(device: str) -> None:
             raise
 
 
-class HostCopies:
-    def __init__(self, state_path: str) -> None:
+class HostFiles:
+    """The host's files of one kind, one for each set."""
+
+    def __init__(self, state_path: str, suffix: str) -> None:
         self._directory = os.path.join(state_path, 'replicas')
+        self._suffix = suffix
 
     def _path(self, name: str) -> str:
         specs.check_name(name)
-        return os.path.join(self._directory, name + _SUFFIX)
+        return os.path.join(self._directory, name + self._suffix)
 
     def names(self) -> set[str]:
         try:
             found = os.listdir(self._directory)
         except FileNotFoundError:
             return set()
-        return {f.removesuffix(_SUFFIX) for f in found if f.endswith(_SUFFIX)}
+        ours = (name for name in found if name.endswith(self._suffix))
+        return {name.removesuffix(self._suffix) for name in ours}
 
     def has(self, name: str) -> bool:
         return os.path.exists(self._path(name))
 
-    def read(self, name: str) -> Copy | None:
+    def read(self, name: str) -> bytes:
         try:
             with open(self._path(name), 'rb') as file:
-                return _unpack(file.read())
+                return file.read()
         except FileNotFoundError:
-            return None
+            return b''
 
-    def write(self, name: str, copy: Copy) -> None:
+    def write(self, name: str, data: bytes) -> None:
         os.makedirs(self._directory, mode=0o700, exist_ok=True)
-        files.replace(self._path(name), _pack(copy), 0o600)
+        files.replace(self._path(name), data, 0o600)
 
     def remove(self, name: str) -> None:
         files.remove(self._path(name))
+
+
+class HostCopies:
+    def __init__(self, state_path: str) -> None:
+        self._files = HostFiles(state_path, '.record')
+        self.names = self._files.names
+        self.has = self._files.has
+        self.remove = self._files.remove
+
+    def read(self, name: str) -> Copy | None:
+        return _unpack(self._files.read(name))
+
+    def write(self, name: str, copy: Copy) -> None:
+        self._files.write(name, _pack(copy))

@@ -15,6 +15,7 @@ from nova_serials.groups import survey
 from nova_serials.host import mdadm
 from nova_serials.host import process
 from nova_serials.host import sysfs
+from nova_serials.replicas import checks
 from nova_serials.replicas import copies
 from nova_serials.replicas import model
 from nova_serials.replicas import records
@@ -49,7 +50,7 @@ class Inventory:
         self.survey.outdate()
 
     def _replicas(self) -> Iterator[tuple[str, groups_model.Volume]]:
-        gone = (groups_model.FOREIGN, groups_model.ERASING)
+        gone = (groups_model.FOREIGN, groups_model.ERASING, groups_model.STALE)
         for group in self.survey.groups:
             for volume in group.volumes:
                 owner = model.owner_of(volume.name)
@@ -96,10 +97,12 @@ class Inventory:
         drives = {d.id: d for g in self.survey.groups for d in g.drives}
         headers = {}
         for volume in found:
-            drive, start = drives[volume.drives[0]], volume.parts[0].start
-            if volume.device:
+            drive, start = drives.get(volume.drives[0]), volume.parts[0].start
+            if volume.state == groups_model.LOST:
+                header = None
+            elif volume.device:
                 header = copies.read_header(volume.device)
-            elif drive.disk and drive.start is not None:
+            elif drive and drive.disk and drive.start is not None:
                 header = copies.read_header(drive.disk, drive.start + start)
             else:
                 header = None
@@ -123,8 +126,8 @@ class Inventory:
     def unmap_dead(self, name: str) -> None:
         """Deactivate the logical volumes whose drives have been out."""
         for device in self.devices(name).values():
-            mapped = mdadm.kernel_name(device)
-            if mdadm.has_lost_a_drive(mapped):
+            mapped = sysfs.kernel_name(device)
+            if sysfs.has_lost_a_drive(mapped):
                 self.survey.outdate()
                 process.run(['dmsetup', 'remove', sysfs.node(mapped)])
 
@@ -182,6 +185,15 @@ class Inventory:
                 _take_from_md(devices[replica_id])
             lookup.retire(self.survey, found[replica_id].name)
 
+    def drop_released(self, described: model.ReplicaSet) -> model.ReplicaSet:
+        """Forget the removed replicas whose drives have left their group."""
+        drives = {d.id for group in self.survey.groups for d in group.drives}
+        for replica in described.status.replicas:
+            if replica.state == model.REMOVED and replica.drive not in drives:
+                self.retire(described.name, [replica.id])
+                described = described.without_replica(replica.id)
+        return described
+
     def describe(self, stored: records.StoredSet) -> model.ReplicaSet:
         """Return the record, with all that is not stored."""
         record = (
@@ -197,11 +209,28 @@ class Inventory:
             for replica in (*record.status.replicas, *removed)
         )
         running = stored.array and record.status.phase != model.INIT
+        state_path = self.settings.state_path
+        differs = bool(checks.unresolved(state_path, record))
+        if differs and record.status.phase == model.HEALTHY:
+            record = record.with_status(phase=model.DEGRADED)
         return dataclasses.replace(
             record.with_status(replicas=replicas),
+            lost=_is_lost(record, found),
+            check=checks.load(state_path, record),
+            differs=differs,
             device=sysfs.node(record.array) if running else None,
             size=stored.array.size if stored.array else record.size,
         )
+
+
+def _is_lost(
+    record: model.ReplicaSet, found: dict[str, groups_model.Volume]
+) -> bool:
+    """Tell whether not even a forced start would find a replica."""
+    return record.status.phase not in (model.INIT, model.DELETING) and not any(
+        found[i].state == groups_model.READY
+        for i in model.ids(record.status.known) & found.keys()
+    )
 
 
 def stop_strays(devices: Collection[str]) -> None:

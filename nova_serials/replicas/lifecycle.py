@@ -1,5 +1,6 @@
 """Creating, finding, starting, extending and retiring sets. Needs root."""
 
+from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
@@ -9,9 +10,12 @@ import uuid
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import extents
 from nova_serials.groups import model as groups_model
 from nova_serials.groups import spec as specs
 from nova_serials.host import locks
+from nova_serials.replicas import bad_blocks
+from nova_serials.replicas import checking
 from nova_serials.replicas import inventory
 from nova_serials.replicas import model
 from nova_serials.replicas import placing
@@ -94,6 +98,42 @@ def resume(host: inventory.Inventory, name: str) -> None:
     stored = host.get(name)
     if stored.array:
         stored.refresh(_waive)
+
+
+def stop(host: inventory.Inventory, name: str) -> None:
+    with opened(host, name) as work:
+        work.stop()
+
+
+def zero_lost(
+    host: inventory.Inventory, name: str
+) -> tuple[extents.Extent, ...]:
+    """Write zeros over the sectors that no replica can read."""
+    with opened(host, name) as work:
+        work.start()
+        roll_forward(work)
+        parts = bad_blocks.zero(work)
+        if parts:
+            message = (
+                f'Wrote zeros over {extents.total(parts)} bytes that no '
+                f'replica could read, from byte {parts[0].start}'
+            )
+            event = (time.time(), model.WARNING, 'Zeroed', message)
+            work.stored.refresh(lambda record: record.with_event(*event))
+        return parts
+
+
+def check(
+    host: inventory.Inventory,
+    name: str,
+    is_swap: bool,
+    on_step: Callable[[int], object],
+) -> model.Check:
+    stored = host.get(name)
+    lock_path = host.settings.groups.lock_path
+    drives = checking.drives_of(stored.record)
+    with checking.occupying(lock_path, drives, alone=False):
+        return checking.run(stored, is_swap, on_step)
 
 
 def in_use(host: inventory.Inventory, name: str) -> str | None:

@@ -118,6 +118,51 @@ class Edit:
 
 
 @dataclasses.dataclass(frozen=True)
+class Check:
+    """One comparison of the replicas. Times are seconds since 1970."""
+
+    started: float
+    #: The ids of the replicas, together where they are equal. Largest first.
+    camps: tuple[tuple[str, ...], ...]
+    #: The volume is swap, where a page may change while it is written.
+    swap: bool = False
+    #: How many bytes are compared, and how many of those differ.
+    done: int = 0
+    differing: int = 0
+    #: The first byte that differs.
+    first: int | None = None
+    #: The ids of the replicas that could not read some block.
+    unreadable: tuple[str, ...] = ()
+    finished: float | None = None
+
+    @property
+    def replicas(self) -> set[str]:
+        return {replica_id for camp in self.camps for replica_id in camp}
+
+    @property
+    def is_harmful(self) -> bool:
+        return bool(self.unreadable or (self.differing and not self.swap))
+
+    @property
+    def suspects(self) -> tuple[str, ...]:
+        """The replicas that cannot be read, or that a majority is against."""
+        if self.unreadable or not self.is_harmful:
+            return self.unreadable
+        agreeing = self.camps[0]
+        if len(agreeing) < majority(len(self.replicas)):
+            return ()
+        return tuple(sorted(self.replicas.difference(agreeing)))
+
+    @property
+    def result(self) -> str:
+        if self.is_harmful:
+            return 'Different'
+        if not self.finished:
+            return 'Unfinished'
+        return 'Harmless' if self.differing else 'Equal'
+
+
+@dataclasses.dataclass(frozen=True)
 class ReplicaSet:
     name: str
     #: 32 hex digits, which are the md array's uuid too.
@@ -136,8 +181,14 @@ class ReplicaSet:
     #: Counts the changes of the spec.
     revision: int = 1
     events: tuple[Event, ...] = ()
-    #: The block device, while the set is running. Never stored.
+    # The rest is never stored in the record.
+    #: The block device, while the set is running.
     device: str | None = None
+    #: Every replica that was up to date is on a missing drive.
+    lost: bool = False
+    check: Check | None = None
+    #: A check has found differences, and no replica was dropped since.
+    differs: bool = False
 
     @property
     def array(self) -> str:

@@ -9,7 +9,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
 from nova_serials.groups import placement
 from nova_serials.groups import spec as specs
-from nova_serials.host import mdadm
+from nova_serials.host import sysfs
 from nova_serials.replicas import model
 
 
@@ -70,7 +70,7 @@ def _has_larger_sectors(
 ) -> bool:
     """md would take such a drive, and then fail the guest's small writes."""
     name = os.path.basename(drive.disk or '')
-    return mdadm.sector_size(name) > mdadm.sector_size(record.array)
+    return sysfs.sector_size(name) > sysfs.sector_size(record.array)
 
 
 def _drive(

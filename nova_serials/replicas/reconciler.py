@@ -4,6 +4,7 @@ The caller holds the set's change lock. Each intention is in the record before
 the first step towards it, and every step can be repeated.
 """
 
+import contextlib
 import dataclasses
 import time
 
@@ -27,6 +28,7 @@ from nova_serials.replicas import records
 from nova_serials.replicas import rules
 from nova_serials.replicas import status
 from nova_serials.replicas import steps
+from nova_serials.replicas import stops
 
 _MAX_STEPS = 50
 
@@ -103,6 +105,13 @@ class Reconciler:
                 return
             mdadm.make_writable(self.record.array)
             step = steps.next_step(self.record, mirror)
+            idle = dataclasses.replace(mirror, syncing=False)
+            # A check of md's own would keep a repair waiting for a day.
+            if steps.next_step(self.record, idle) and mdadm.end_check(
+                self.record.array
+            ):
+                self.stored.refresh()
+                continue
             if step is None:
                 for device in self._unretired():
                     copies.try_wipe_superblock(device)
@@ -175,7 +184,9 @@ class Reconciler:
             avoid = [other.id for other in others if other.id != drive]
             orders = placing.orders(record, [replica_id], avoid)
             (volume,) = allocation.create(self.host.survey, orders)
-            mdadm.add(record.array, self._label(volume))
+            device = self._label(volume)
+            copies.empty_bad_block_list(device)
+            mdadm.add(record.array, device)
         except (exceptions.Error, OSError) as error:
             why = str(error)
             self.stored.refresh(
@@ -280,18 +291,37 @@ class Reconciler:
         inventory.stop_strays(devices.values())
         headers = records.read_headers(devices.values())
         found = _superblocks(headers)
+        settings = self.host.settings
         try:
             chosen = assembly.current(record, found)
         except errors.NotCurrent:
-            if not force:
+            at_stop = stops.events(settings.state_path, record)
+            chosen = sure = assembly.unchanged(record, found, at_stop)
+            if not chosen and force:
+                chosen = assembly.best(record, found)
+            if not chosen and settings.start_degraded:
+                chosen = assembly.without_missing(record, found)
+            if not chosen:
                 raise
-            chosen = assembly.best(record, found)
             self.stored.commit(
-                assembly.forced(record, chosen, time.time()),
+                assembly.only(record, chosen, time.time(), bool(sure)),
                 {devices[i]: headers[devices[i]] for i in chosen},
             )
             inventory.stop_strays(devices.values())
+        stops.forget(settings.state_path, record.name)
         mdadm.assemble(record.array, record.uid, [devices[i] for i in chosen])
+
+    def stop(self) -> None:
+        """Stop the set, and note which replicas have every write."""
+        record = self.record
+        if record.status.phase == model.INIT:
+            return
+        stop(record, 'stop using it first')
+        found = _superblocks(self.host.headers(record.name))
+        with contextlib.suppress(errors.NotCurrent):
+            current = {i: found[i] for i in assembly.current(record, found)}
+            self.stored.note_stop(current)
+        self.stored.refresh()
 
 
 def _superblocks(headers: records.Headers) -> assembly.Found:

@@ -19,10 +19,12 @@ from nova_serials.host import mdadm
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.replicas import assembly
+from nova_serials.replicas import checks
 from nova_serials.replicas import copies
 from nova_serials.replicas import model
 from nova_serials.replicas import status
 from nova_serials.replicas import steps
+from nova_serials.replicas import stops
 
 LOG = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ class SetSettings:
     groups: groups_model.Settings
     state_path: str
     pause: bool
+    #: A start after a crash does not wait for a missing replica.
+    start_degraded: bool = False
+    check_interval_days: int = 0
 
 
 def read_headers(devices: Iterable[str]) -> Headers:
@@ -130,6 +135,8 @@ class StoredSet:
                 self.record = change(self.record)
                 self._save_on_host(required=False)
             return
+        # Whoever has started it, no earlier stop proves anything now.
+        stops.forget(self.settings.state_path, self.record.name)
         record = status.observe(self.record, self.mirror, now)
         if self._fail_intruders(record, self.mirror):
             self._refresh(change)
@@ -143,7 +150,7 @@ class StoredSet:
         self._advance(record)
         self._save_on_host(required=False)
         dead = self._save_on_replicas(self._headers)
-        if any(self._fail(mdadm.kernel_name(device)) for device in dead):
+        if any(self._fail(sysfs.kernel_name(device)) for device in dead):
             self._refresh()
 
     def _fail_intruders(
@@ -185,8 +192,14 @@ class StoredSet:
                 raise
             self._save_on_replicas(headers)
 
+    def note_stop(self, current: assembly.Found) -> None:
+        with self._locked():
+            stops.note(self.settings.state_path, self.record, current)
+
     def forget(self) -> None:
         with self._locked():
+            stops.forget(self.settings.state_path, self.record.name)
+            checks.forget(self.settings.state_path, self.record.name)
             self._host.remove(self.record.name)
 
     def _advance(self, record: model.ReplicaSet) -> None:

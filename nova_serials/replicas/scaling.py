@@ -52,6 +52,11 @@ def _apply(
     if more > 0:
         group = work.host.survey.group(work.record.group)
         described = work.describe()
+        if described.differs:
+            raise errors.Refused(
+                f'The replicas of {described.name} differ, and a new one '
+                'would be copied from any of them; remove the wrong one first'
+            )
         newcomers = placing.newcomers(group, described, more, drive)
     # Checked again, in the one step that saves it.
     work.stored.refresh(
@@ -63,7 +68,7 @@ def _apply(
             'A remaining replica failed meanwhile, so none was removed; see '
             f'"nova-serials replica show {work.record.name}"'
         )
-    return work.describe()
+    return work.host.drop_released(work.describe())
 
 
 def apply(
@@ -92,7 +97,7 @@ def remove_failed(host: inventory.Inventory, name: str) -> model.ReplicaSet:
     with _editing(host, name) as work:
         work.stored.refresh(lambda r: rules.drop_failed(r, time.time()))
         work.run()
-        return work.describe()
+        return work.host.drop_released(work.describe())
 
 
 def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:

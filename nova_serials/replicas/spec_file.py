@@ -1,5 +1,6 @@
 """A set as the document that ``replica show`` prints and ``apply`` reads."""
 
+import datetime
 import re
 from typing import Any
 
@@ -54,7 +55,31 @@ def dump(described: model.ReplicaSet) -> dict[str, Any]:
                 }
                 for replica in status.replicas
             ],
+            'replicasDiffer': described.differs,
+            'lastCheck': _check(described),
         },
+    }
+
+
+def timestamp(seconds: float) -> str:
+    moment = datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
+    return moment.isoformat(timespec='milliseconds').replace('+00:00', 'Z')
+
+
+def _check(described: model.ReplicaSet) -> dict[str, Any] | None:
+    check = described.check
+    if check is None:
+        return None
+    return {
+        'result': check.result,
+        'started': timestamp(check.started),
+        'finished': timestamp(check.finished) if check.finished else None,
+        'progress': 100
+        if check.finished
+        else 100 * check.done // described.size,
+        'differingBytes': check.differing,
+        'firstDifference': check.first,
+        'suspects': list(check.suspects),
     }
 
 

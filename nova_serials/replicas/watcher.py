@@ -1,6 +1,7 @@
 """``replica watch``: noticing failures, and finishing what is under way."""
 
 from collections.abc import Callable
+import contextlib
 import itertools
 import logging
 import select
@@ -11,8 +12,10 @@ from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.host import locks
 from nova_serials.host import mdadm
+from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host import threads
+from nova_serials.replicas import checking
 
 # Imported now, or the first failure would wait for it.
 from nova_serials.replicas import codec  # noqa: F401
@@ -30,6 +33,8 @@ LOG = logging.getLogger(__name__)
 # pulled from an idle array.
 _TICK_MS = 250
 _SWEEP_SECONDS = 60
+# One set that hangs must leave the others time before the power goes.
+_STOP_SECONDS = 5
 
 
 def arrays_in(mdstat: str) -> dict[str, str]:
@@ -49,15 +54,27 @@ def _states(mdstat: str) -> dict[str, str]:
     }
 
 
+def _is_shutting_down() -> bool:
+    try:
+        state = process.run(['systemctl', 'show', '--property=SystemState'])
+    except process.HostError:
+        return False
+    return state.strip() == 'SystemState=stopping'
+
+
 class Watcher:
     def __init__(
         self,
         settings: Callable[[], records.SetSettings],
         report: Callable[[str, model.Event], None],
+        is_swap: Callable[[str], bool],
     ) -> None:
         self._read_settings = settings
         self._settings = settings()
         self._report = report
+        self._is_swap = is_swap
+        self._stop = threading.Event()
+        self._choosing = threading.Lock()
         self._host = copies.HostCopies(self._settings.state_path)
         self._jobs = threads.Jobs()
         self._names: dict[str, str] = {}
@@ -68,6 +85,7 @@ class Watcher:
 
     def run(self, stop: threading.Event) -> None:
         reconciler.require_md()
+        self._stop = stop
         arrays: dict[str, str] = {}
         disks: tuple[str, ...] = ()
         next_sweep = 0.0
@@ -85,10 +103,38 @@ class Watcher:
                 for array, state in arrays.items():
                     if pulled or before.get(array) != state:
                         self._changed(array)
+                for array in before.keys() - arrays.keys():
+                    self._stopped(array)
                 if time.monotonic() >= next_sweep:
                     next_sweep = time.monotonic() + _SWEEP_SECONDS
                     self._jobs.request('look for sets', self._sweep)
                 poller.poll(_TICK_MS)
+        if _is_shutting_down():
+            self._stop_all()
+
+    def _stop_all(self) -> None:
+        """The guests are down by now, and a drive may not come up again."""
+        host = self._inventory()
+        for name in host.names():
+            try:
+                with lifecycle.opened(host, name, _STOP_SECONDS) as work:
+                    work.stop()
+            except (exceptions.Error, OSError) as error:
+                LOG.warning('Cannot stop %s: %s', name, error)
+
+    def _stopped(self, array: str) -> None:
+        """Note a stop that somebody else has made, such as with mdadm."""
+
+        def note(name: str) -> None:
+            with (
+                contextlib.suppress(errors.VolumeNotFound),
+                lifecycle.opened(self._inventory(), name) as work,
+            ):
+                if work.stored.array is None:
+                    work.stop()
+
+        if name := self._names.pop(array, None):
+            self._jobs.request(f'note the stop of {name}', lambda: note(name))
 
     def _inventory(self) -> inventory.Inventory:
         return inventory.Inventory(self._settings)
@@ -139,13 +185,33 @@ class Watcher:
         stored = host.get(name)
         self._tell(stored.record)
         if reconciler.Reconciler(host, stored).is_settled():
+            if checking.is_due(stored, time.time()):
+                self._jobs.request(
+                    f'check {name}', lambda: self._check(stored)
+                )
             return
         with lifecycle.opened(self._inventory(), name, timeout=0) as work:
             # One that was running has been stopped on purpose.
-            if name not in self._started:
+            if name not in self._started and not self._stop.is_set():
                 work.start()
             work.run()
             self._tell(work.record)
+
+    def _check(self, stored: records.StoredSet) -> None:
+        lock_path, name = stored.settings.groups.lock_path, stored.record.name
+        drives = checking.drives_of(stored.record)
+        # Its drives are busy, so a later sweep will ask again.
+        with (
+            contextlib.suppress(locks.Timeout),
+            contextlib.ExitStack() as stack,
+        ):
+            with self._choosing:
+                stack.enter_context(
+                    checking.occupying(lock_path, drives, alone=True)
+                )
+            if checking.is_due(stored, time.time()):
+                checking.run(stored, self._is_swap(name), resume=True)
+                self._tell(stored.record)
 
     def _tell(self, record: model.ReplicaSet) -> None:
         with self._reporting:

@@ -4,10 +4,19 @@ from collections.abc import Iterator
 import contextlib
 import os
 
+from nova_serials.host import blockio
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host import sysfs
+from nova_serials.host import threads
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
+
+# QEMU gives a guest such sectors, whatever the drive has.
+_GUEST_SECTOR = 512
+_HEAD = 1 << 20
+# The loop devices that this process keeps open, by path.
+_views: dict[str, int] = {}
 
 
 @contextlib.contextmanager
@@ -47,3 +56,51 @@ def _set_owner(volumes: api.Volumes, name: str, uid: int) -> int:
     before = os.stat(device).st_uid
     os.chown(device, uid, -1)
     return before
+
+
+@gate.privileged
+def starts_blank(volumes: api.Volumes, name: str) -> bool:
+    """Tell whether the place of every file system's header is zeros."""
+    with (
+        volumes.held_open([name]),
+        blockio.opened(volumes.device_of(name)) as descriptor,
+    ):
+        return blockio.read(descriptor, 0, _HEAD) == bytes(_HEAD)
+
+
+@contextlib.contextmanager
+def as_guest_sees_it(volumes: api.Volumes, name: str) -> Iterator[str]:
+    """Yield a volume's device with a guest's sector size, for mkfs.
+
+    NTFS and FAT record the size, and Windows refuses them under another.
+    """
+    with volumes.held_open([name]):
+        device = _open_view(volumes, name)
+        try:
+            yield device
+        finally:
+            _close_view(volumes, device)
+
+
+@gate.privileged
+def _open_view(volumes: api.Volumes, name: str) -> str:
+    device = volumes.device_of(name)
+    if sysfs.sector_size(sysfs.kernel_name(device)) == _GUEST_SECTOR:
+        return device
+    size = f'--sector-size={_GUEST_SECTOR}'
+    loop = process.run(['losetup', '--find', '--show', size, device]).strip()
+    try:
+        _views[loop] = os.open(loop, os.O_RDONLY)
+    finally:
+        # It goes at its last close, even if we are killed.
+        process.run(['losetup', '--detach', loop])
+    return loop
+
+
+@gate.privileged
+def _close_view(volumes: api.Volumes, device: str) -> None:
+    if (descriptor := _views.pop(device, None)) is not None:
+        try:
+            threads.offload(os.fsync, descriptor)
+        finally:
+            os.close(descriptor)

@@ -65,6 +65,12 @@ def owner_of(volume: str) -> Owner | None:
     return None
 
 
+def is_swap(volume: str) -> bool:
+    """Go by the name, since what a volume holds is a tenant's to say."""
+    owner = owner_of(volume)
+    return owner is not None and owner.disk == names.SWAP
+
+
 def role_of(disk: str) -> str:
     roles = {names.ROOT: flavor_specs.ROOT, names.SWAP: flavor_specs.SWAP}
     return roles.get(disk, flavor_specs.EPHEMERAL)
@@ -83,7 +89,7 @@ def owned(
         for volume in snapshot.volumes
         if (
             volume.reserved
-            or volume.state not in (model.FOREIGN, model.ERASING)
+            or volume.state not in (model.FOREIGN, model.ERASING, model.STALE)
         )
         and (owner := owner_of(volume.name))
         and instance_uuid in (None, owner.instance)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -29,6 +30,7 @@ from nova_serials.replicas import api as replicas_api
 from nova_serials.replicas import inventory
 from nova_serials.volumes import gate
 from nova_serials.volumes import layers
+from nova_serials.volumes import lost
 from nova_serials.volumes import snapshot as snapshots
 
 LOG = logging.getLogger(__name__)
@@ -100,34 +102,8 @@ class Volumes:
         """
         if len({spec.name for spec in wanted}) < len(wanted):
             raise errors.InvalidRequest('Two new volumes have the same name')
-        with self._host() as host, contextlib.ExitStack() as stack:
-            drives = host.survey
-            new = {spec: layers.for_new(host, spec) for spec in wanted}
-            creations = [
-                stack.enter_context(layer.creating(spec))
-                for spec, layer in new.items()
-            ]
-            orders = [order for each in creations for order in each.orders]
-            names = [order.spec.name for order in orders]
-            stack.enter_context(allocation.reserving(drives, names))
-
-            def check() -> None:
-                for layer in new.values():
-                    layer.require_new()
-
-            def begin() -> None:
-                for creation in creations:
-                    creation.begin()
-
-            old = [
-                p for name in replacing for p in layers.parts_of(host, name)
-            ]
-            with drives.names.flagging(flags.RESERVED, old):
-                _retire_all(host, replacing)
-                claims = allocation.reserve(drives, orders, check, begin, old)
-            allocation.prepare(drives, claims, [spec.name for spec in wanted])
-            made = {c.blueprint.name: c.volume for c in claims if c.volume}
-            return [creation.complete(made) for creation in creations]
+        with self._host() as host:
+            return _create(host, wanted, replacing)
 
     @process.as_host_error()
     def ensure(self, spec: specs.VolumeSpec) -> snapshots.Volume:
@@ -139,11 +115,34 @@ class Volumes:
         # A killed run had begun to delete it.
         return self.create([spec])[0]
 
+    @process.as_host_error()
+    def recreate(self, name: str) -> snapshots.Volume:
+        """Replace a lost volume with a blank one of the same spec."""
+        with self._host() as host:
+            return _create(host, [lost.give_up(host, name)])[0]
+
+    @gate.privileged
+    def note_formatted(self, name: str) -> None:
+        """A guest may use the volume only after this has returned."""
+        with self._host() as host, host.survey.locked(name):
+            host.survey.amend(lambda record: record.formatted(name))
+
     @gate.privileged
     def activate(self, names: Collection[str]) -> Sequence[snapshots.Volume]:
         """Return the volumes, each with its device."""
         with self._host() as host:
-            return [layers.of(host, name).activate() for name in names]
+            active = [layers.of(host, name).activate() for name in names]
+            blank = {spec.name for spec in host.survey.record.recreated}
+        return [
+            dataclasses.replace(volume, unformatted=volume.name in blank)
+            for volume in active
+        ]
+
+    @process.as_host_error()
+    def release(self, drive: str, force: bool = False) -> None:
+        """Take an empty drive out of its group, or forget a missing one."""
+        with self._host() as host:
+            lost.release(host, lambda: self.groups.release(drive, force))
 
     @process.as_host_error()
     def extend(self, name: str, size: int) -> snapshots.Volume:
@@ -254,10 +253,50 @@ class Volumes:
         return volume.device
 
 
+def _create(
+    host: inventory.Inventory,
+    wanted: Sequence[specs.VolumeSpec],
+    replacing: Collection[str] = (),
+) -> Sequence[snapshots.Volume]:
+    drives = host.survey
+    new = {spec: layers.for_new(host, spec) for spec in wanted}
+    with contextlib.ExitStack() as stack:
+        creations = [
+            stack.enter_context(layer.creating(spec))
+            for spec, layer in new.items()
+        ]
+        orders = [order for each in creations for order in each.orders]
+        names = [order.spec.name for order in orders]
+        stack.enter_context(allocation.reserving(drives, names))
+
+        def check() -> None:
+            for layer in new.values():
+                layer.require_new()
+
+        def begin() -> None:
+            for creation in creations:
+                creation.begin()
+
+        old = [p for name in replacing for p in layers.parts_of(host, name)]
+        with drives.names.flagging(flags.RESERVED, old):
+            _retire_all(host, replacing)
+            claims = allocation.reserve(drives, orders, check, begin, old)
+        allocation.prepare(drives, claims, [spec.name for spec in wanted])
+        made = {c.blueprint.name: c.volume for c in claims if c.volume}
+        return [creation.complete(made) for creation in creations]
+
+
 def _retire(layer: layers.Layer, drive: str | None = None) -> None:
     # A create that still waits for zeros would keep us waiting too.
     with layer.host.survey.names.flagging(flags.CANCELLED, [layer.name]):
-        layer.retire(drive)
+        try:
+            layer.retire(drive)
+        except errors.VolumeNotFound:
+            if drive or not lost.forget(layer.host, layer.name):
+                raise
+        else:
+            if not drive:
+                lost.forget(layer.host, layer.name)
 
 
 def _retire_all(host: inventory.Inventory, names: Collection[str]) -> None:

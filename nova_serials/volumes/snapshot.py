@@ -9,6 +9,7 @@ import dataclasses
 from nova_serials.groups import model
 from nova_serials.groups import progress
 from nova_serials.groups import space
+from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
 from nova_serials.replicas import inventory
 from nova_serials.replicas import model as sets
@@ -29,6 +30,8 @@ class Volume:
     replicas: int | None = None
     #: It is new, and waits for zeros.
     reserved: bool = False
+    #: It replaces a lost volume, and nothing has formatted it yet.
+    unformatted: bool = False
 
     @classmethod
     def of(cls, found: model.Volume | sets.ReplicaSet) -> 'Volume':
@@ -36,8 +39,9 @@ class Volume:
             state, count, reserved = found.state, None, found.reserved
         else:
             whole = found.healthy == len(found.spec.known)
-            state = model.READY if whole else 'degraded'
+            state = model.READY if whole and not found.differs else 'degraded'
             state = state if found.device else found.status.phase.lower()
+            state = model.LOST if found.lost else state
             count, reserved = found.spec.replication_factor, False
         return cls(
             found.name,
@@ -76,6 +80,10 @@ class Snapshot:
     silent: tuple[str, ...] = ()
     #: ``Volumes.last_retired``, from before the drives were read.
     last_retired: int = 0
+    #: Each disk whose label nothing vouches for, with the reason.
+    strangers: tuple[tuple[str, str], ...] = ()
+    #: The volumes that replace lost ones, whether made yet or not.
+    recreated: tuple[specs.VolumeSpec, ...] = ()
 
     def group(self, name: str) -> model.Group:
         return survey.select(self.groups, name)
@@ -86,7 +94,28 @@ class Snapshot:
         inside = {r.volume for m in self.mirrors for r in m.status.replicas}
         every = (volume for group in self.groups for volume in group.volumes)
         plain = [volume for volume in every if volume.name not in inside]
-        return [*map(Volume.of, plain), *map(Volume.of, self.mirrors)]
+        found = [*map(Volume.of, plain), *map(Volume.of, self.mirrors)]
+        gone = (model.ERASING, model.STALE)
+        made = {volume.name for volume in found if volume.state not in gone}
+        # Its old self is given up, and a kill has kept the new one away.
+        return found + [
+            Volume(
+                s.name,
+                s.group,
+                s.size,
+                None,
+                (),
+                s.exclusive,
+                model.LOST,
+                s.replicas,
+            )
+            for s in self.recreated
+            if s.name not in made
+        ]
+
+    @property
+    def lost(self) -> list[Volume]:
+        return [v for v in self.volumes if v.state == model.LOST]
 
     def backlog(self, drive: str) -> Backlog:
         found = (each for each in self.backlogs if each.drive == drive)
@@ -120,6 +149,13 @@ def take(host: inventory.Inventory) -> Snapshot:
                     Backlog(drive, size, going.rate if going else None)
                 )
     silent = tuple(sorted(host.survey.silent))
+    whole = host.survey.whole
     return Snapshot(
-        groups, host.observe_all(), tuple(backlogs), silent, last_retired
+        groups,
+        host.observe_all(),
+        tuple(backlogs),
+        silent,
+        last_retired,
+        tuple((path, whole.refused[path]) for path in sorted(whole.strangers)),
+        host.survey.record.recreated,
     )

@@ -31,15 +31,19 @@ FLOOR_MIB = 100
 
 
 @contextlib.contextmanager
-def running():
+def running(drives=None):
+    """:param drives: a ``loop_devices.Host`` that has the group "fast"."""
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         directory = pathlib.Path(
             enter(tempfile.TemporaryDirectory(prefix='serials-'))
         )
         scratch = enter(small_disk.mounted(directory / 'small', SCRATCH_MIB))
-        drives = enter(loop_devices.Host(directory / 'drives'))
-        drives.write_groups(fast=('RAW', [drives.add_disk(1100)]))
+        if drives is None:
+            drives = enter(loop_devices.Host(directory / 'drives'))
+            # Guests see sectors of 512 bytes all the same.
+            disk = drives.add_disk(1100, sector_size=4096)
+            drives.write_groups(fast=('RAW', [disk]))
         # As on a real host, QEMU is in the network of nova-compute.
         daemon = enter(libvirtd.Libvirtd(directory, prefix=['env']))
         settings = {
@@ -49,10 +53,11 @@ def running():
                 'links_path': f'{directory}/links',
                 'snapshot_floor_mb': FLOOR_MIB,
             },
-            'replicas': {'state_path': str(directory)},
+            'replicas': {'state_path': f'{drives.directory}/state'},
         }
         cloud = enter(real_guests.running(directory, daemon.uri, settings))
         host = Host(cloud, daemon, directory, scratch)
+        host.drives, host.cloud = drives, cloud
         enter(fixtures.MockPatchObject(host.glance, 'update', host.uploaded))
         yield host
 
@@ -73,19 +78,20 @@ class Host:
         self.directory = directory
         self.scratch = scratch
         self._update = self.glance.update
-        self.grouped = self._flavor({'disk_group:root': 'fast'})
-        self.plain = self._flavor({})
+        self.grouped = self.flavor({'disk_group:root': 'fast'})
+        self.plain = self.flavor({})
 
-    def _flavor(self, specs):
+    def flavor(self, specs, ephemeral=0):
         flavor = {
             'name': str(uuid.uuid4()),
             'vcpus': 1,
             'ram': tiny_guest.MEMORY_MB,
             'disk': 1,
+            'OS-FLV-EXT-DATA:ephemeral': ephemeral,
         }
         flavor_id = self.api.post_flavor({'flavor': flavor})['id']
         if specs:
-            specs = flavor_specs.parse(specs, 1, 0, 0).specs()
+            specs = flavor_specs.parse(specs, 1, ephemeral, 0).specs()
             self.api.post_extra_spec(flavor_id, {'extra_specs': specs})
         return flavor_id
 
@@ -193,12 +199,12 @@ class Server:
     def snapshot(self):
         return self.act('createImage', {'name': 'snapshot'})['image_id']
 
+    def console(self):
+        action = {'os-getConsoleOutput': {}}
+        return self._api.post_server_action(self.id, action)['output']
+
     def next_boot(self):
         """Return the root disk as the guest's next boot reports it."""
-        action = {'os-getConsoleOutput': {}}
-        report = tiny_guest.wait_for_report(
-            lambda: self._api.post_server_action(self.id, action)['output'],
-            self._boot_ids,
-        )
+        report = tiny_guest.wait_for_report(self.console, self._boot_ids)
         self._boot_ids.add(report.boot_id)
         return report.disks[0]

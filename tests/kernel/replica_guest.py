@@ -11,6 +11,7 @@ from nova_serials.host import mdadm
 from nova_serials.host import sysfs
 from nova_serials.replicas import model
 from tests.rigs import kernel_devices
+from tests.rigs import loop_devices
 from tests.rigs import mirrors
 from tests.rigs import writer
 
@@ -46,13 +47,64 @@ def go_on(host, count):
     start_writing(found.device, count)
     assert host.rebuilt().healthy == 3
     say('whole')
+    wait_for_a_failure(found, 2)
 
+
+def wait_for_a_failure(found, left):
     def working():
         return sum(m.in_sync for m in mdadm.read(found.array).members)
 
-    kernel_devices.wait_for(lambda: working() == 2, 'a drive to fail', 200)
+    kernel_devices.wait_for(lambda: working() == left, 'a drive to fail', 200)
     say('degraded')
     os.wait()
+
+
+def bad_blocks(host):
+    """Follow the manual, for a sole replica and then for one of two."""
+
+    def run(*argv):
+        code, out, err = host.cli('replica', *argv)
+        assert code == 0, err
+        return out
+
+    def spoil(disk):
+        volume = mirrors.replica_on(host.sets.get('v'), disk).volume
+        member = sysfs.kernel_name(host.groups.get(volume).device)
+        listed = mirrors.md_file(found, f'dev-{member}/bad_blocks')
+        listed.write_text(f'{(model.HEADER_SIZE + 8192) // 512} 8\n')
+        # md stores the list with its next superblock.
+        loop_devices.write(found.device, b'data')
+        assert model.DEGRADED in host.sets.get('v').states.values()
+
+    def replace(old, new):
+        run('remove', 'v', old)
+        run('delete', 'v', old)
+        assert mirrors.replica_on(host.sets.get('v'), new).state == 'Healthy'
+
+    found = host.create(1, size=mirrors.MiB)
+    (sole,) = found.disks
+    second, third = sorted({'/dev/vda', '/dev/vdb', '/dev/vdc'} - {sole})
+    spoil(sole)
+    run('add', 'v', '--drive', second, '--wait')
+    assert host.sets.get('v').healthy == 0
+    assert run('zero', 'v') == 'Zeroed 4096 bytes from byte 8192\n'
+    replace(sole, second)
+
+    run('add', 'v', '--drive', third, '--wait')
+    spoil(third)
+    run('add', 'v', '--drive', sole, '--wait')
+    replace(third, sole)
+    assert writer.read(found.device)[:4] == b'data'
+
+    start_writing(found.device, 0)
+    assert '/dev/vda' in host.sets.get('v').disks
+    say('repaired')
+    wait_for_a_failure(found, 1)
+
+
+def start(host, count):
+    host.sets.activate('v')
+    verify(host, count)
 
 
 def install(host):
@@ -62,7 +114,15 @@ def install(host):
     # sysinit.target would walk through all of the host's /tmp.
     drop_in = pathlib.Path('/etc/systemd/system', f'{unit.name}.d')
     drop_in.mkdir()
-    (drop_in / 'rig.conf').write_text('[Unit]\nDefaultDependencies=no\n')
+    (drop_in / 'rig.conf').write_text(
+        '[Unit]\nDefaultDependencies=no\n'
+        'Conflicts=shutdown.target\nBefore=shutdown.target\n'
+    )
+    # The first half of a shutdown, which leaves this test running.
+    (drop_in.parent / 'rig-shutdown.target').write_text(
+        '[Unit]\nDefaultDependencies=no\n'
+        'Requires=shutdown.target\nAfter=shutdown.target\n'
+    )
     shutil.copy(etc / 'udev/63-nova-serials.rules', '/etc/udev/rules.d')
     os.makedirs('/etc/nova', exist_ok=True)
     shutil.copy(host.config_file, '/etc/nova/nova.conf')

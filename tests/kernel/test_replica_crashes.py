@@ -11,6 +11,7 @@ import pytest
 
 from nova_serials.groups import allocation
 from nova_serials.groups import lookup
+from nova_serials.host import blockio
 from nova_serials.host import mdadm
 from nova_serials.replicas import copies
 from nova_serials.replicas import model
@@ -136,23 +137,13 @@ def test_a_torn_or_unreadable_record_leaves_the_one_before(
 
     assert copies.read_header(device) == before
 
-    def read(descriptor, offset, size, real=copies._read):
+    def read(descriptor, offset, size, real=blockio.read):
         if offset <= before.spare_slot < offset + size:
             raise OSError(errno.EIO, 'A bad sector')
         return real(descriptor, offset, size)
 
-    monkeypatch.setattr(copies, '_read', read)
+    monkeypatch.setattr(blockio, 'read', read)
     assert copies.read_header(device) == before
-
-
-def until_power_cut(machine, guest, cue):
-    """Cut the power at a cue, and return how many writes were acknowledged."""
-    lines = guest.lines()
-    assert cue in lines, guest.stderr
-    assert len(list(itertools.islice(lines, 20))) == 20, guest.stderr
-    machine.cut_power()
-    guest.wait()
-    return max(int(line) for line in guest.stdout.split() if line.isdigit())
 
 
 @pytest.mark.host
@@ -164,7 +155,7 @@ def test_no_acknowledged_write_is_lost_in_a_power_cut(boot, tmp_path):
         return mirrors.module('tests.kernel.replica_guest', *args)
 
     writing = machine.start(guest('scale'))
-    count = until_power_cut(machine, writing, 'rebuilding')
+    count = mirrors.until_power_cut(machine, writing, 'rebuilding')
     machine.disks.reverse()
     machine.boot()
 
@@ -172,7 +163,7 @@ def test_no_acknowledged_write_is_lost_in_a_power_cut(boot, tmp_path):
     writing = machine.start(guest('go-on', count))
     assert 'whole' in writing.lines(), writing.stderr
     machine.detach(disks[0])
-    count = until_power_cut(machine, writing, 'degraded')
+    count = mirrors.until_power_cut(machine, writing, 'degraded')
     machine.disks.insert(0, disks[0])
     machine.boot()
 
@@ -181,3 +172,10 @@ def test_no_acknowledged_write_is_lost_in_a_power_cut(boot, tmp_path):
     machine.start_systemd('nova-serials-replica-watch.service')
     outcome = json.loads(machine.run(guest('verify', count)).stdout)
     assert outcome == {'lost': [], 'members': 2}
+
+    # A shutdown, after which a second drive does not come up.
+    machine.run(['systemctl', 'start', 'rig-shutdown.target'])
+    assert 'md_nova' not in machine.run('cat /proc/mdstat').stdout
+    machine.detach(disks[1])
+    outcome = json.loads(machine.run(guest('start', count)).stdout)
+    assert outcome == {'lost': [], 'members': 1}

@@ -10,6 +10,7 @@ import pytest
 
 from nova_serials.groups import errors as groups_errors
 from nova_serials.host import mdadm
+from nova_serials.host import sysfs
 from nova_serials.replicas import errors
 from nova_serials.replicas import inventory
 from nova_serials.replicas import lifecycle
@@ -195,7 +196,7 @@ def test_bad_blocks_are_noticed_and_their_replicas_can_leave(
     with mirrors.watching(host) as watcher:
         wait_for_start(host, found)
         for replica in sick:
-            member = mdadm.kernel_name(host.groups.get(replica.volume).device)
+            member = sysfs.kernel_name(host.groups.get(replica.volume).device)
             listed = mirrors.md_file(found, f'dev-{member}/bad_blocks')
             listed.write_text('4096 8\n')
             assert replica.id in mirrors.next_event(watcher, 'ReplicaDegraded')

@@ -207,10 +207,11 @@ class _Monitor:
 class Machine:
     """A guest. ``disks`` are attached in order, at each boot."""
 
-    def __init__(self, disks=(), memory_mib=2048, cpus=1):
+    def __init__(self, disks=(), memory_mib=2048, cpus=1, newer=False):
         self.disks = list(disks)
         self._memory_mib = memory_mib
         self._cpus = cpus
+        self._newer = newer
         self._running = contextlib.ExitStack()
         self._names = (f'disk{number}' for number in itertools.count())
         self._attached = {}
@@ -332,7 +333,7 @@ class Machine:
 
     def _launch(self):
         own = self._running.enter_context
-        kernel = kernel_package.fetch()
+        kernel = kernel_package.fetch(self._newer)
         directory = own(tempfile.TemporaryDirectory(prefix='kernel-rig-'))
         self._directory = directory = pathlib.Path(directory)
         kernel_boot.write_initramfs(kernel, directory / 'initramfs')

@@ -16,6 +16,8 @@ import tempfile
 
 # Debian's, then Ubuntu's.
 _METAPACKAGES = ('linux-image-amd64', 'linux-image-generic')
+# Debian 12 has a newer kernel beside its own.
+_NEWER_METAPACKAGES = ('linux-image-6.12-amd64', *_METAPACKAGES)
 _KERNEL_PART = re.compile(
     r'^\s*Depends: (linux-(?:image|binary|modules|modules-extra)-\d\S+)$',
     re.MULTILINE,
@@ -85,9 +87,14 @@ def cached(name, build):
     return entry
 
 
-def fetch():
+def fetch(newer=False):
     """Return the kernel, downloading it on the first call."""
-    root = cached('kernel', _unpack)
+    if newer:
+        root = cached(
+            'newer-kernel', lambda r: _unpack(r, _NEWER_METAPACKAGES)
+        )
+    else:
+        root = cached('kernel', _unpack)
     image, version = _find_image(root)
     return Kernel(version, image, root)
 
@@ -105,8 +112,8 @@ def _parts_of(package):
     return parts.union(*(_parts_of(part) for part in parts))
 
 
-def _unpack(root):
-    packages = next(filter(None, map(_parts_of, _METAPACKAGES)), None)
+def _unpack(root, metapackages=_METAPACKAGES):
+    packages = next(filter(None, map(_parts_of, metapackages)), None)
     if not packages:
         raise RigError(
             f'apt knows neither {" nor ".join(_METAPACKAGES)}: the rigs need '

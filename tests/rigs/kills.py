@@ -5,6 +5,7 @@ import os
 import signal
 import traceback
 
+from nova_serials.groups import drive_record
 from nova_serials.host import blockio
 from nova_serials.host import process
 
@@ -48,6 +49,7 @@ def killed_after(steps, function):
             process.run, lambda argv, *_: not _READERS & set(argv[:2])
         )
         blockio.write = counted(blockio.write)
+        drive_record.save = counted(drive_record.save)
         blockio.zero_step = counted(blockio.zero_step)
         function()
 

@@ -33,9 +33,11 @@ class Groups(groups_api.DiskGroups):
     """Plain volumes, each returned with its extents."""
 
     def __init__(self, groups_file, unlisted=True, **options):
-        super().__init__(groups_file, unlisted=unlisted, **options)
-        self.options = {'groups_file': groups_file, **options}
         state = os.path.join(os.path.dirname(options['lock_path']), 'state')
+        super().__init__(
+            groups_file, unlisted=unlisted, state_path=state, **options
+        )
+        self.options = {'groups_file': groups_file, **options}
         self.door = open_volumes(self.options, state_path=state)
         self.door.groups = self.door.mirrors.groups = self
 
@@ -88,10 +90,11 @@ class Groups(groups_api.DiskGroups):
 class Sets(replicas_api.ReplicaSets):
     """Mirrors, each returned with its record."""
 
-    def __init__(self, groups, state_path, on_quorum_loss='continue'):
+    def __init__(self, groups, state_path, on_quorum_loss='continue', **more):
         options = {
             'state_path': str(state_path),
             'on_quorum_loss': on_quorum_loss,
+            **more,
         }
         super().__init__(groups, **options)
         self.door = open_volumes(groups.options, **options)

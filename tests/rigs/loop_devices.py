@@ -12,11 +12,18 @@ import subprocess
 import uuid
 
 from nova_serials.cmd import main
+from nova_serials.groups import lvmtags
 from nova_serials.groups import marks
+from nova_serials.groups import placement
+from nova_serials.groups import pool
 from nova_serials.groups import rawdrive
+from nova_serials.groups import spec
+from nova_serials.groups import survey
 from nova_serials.host import gpt
+from nova_serials.host import lvm
 from nova_serials.host import retry
 from nova_serials.host import sysfs
+from tests.rigs import dead_drives
 from tests.rigs import library
 from tests.rigs import slow_drives
 
@@ -60,6 +67,8 @@ class Host:
         self.images = {}
         #: The ``SlowFile`` of each disk that has one.
         self.slow = {}
+        self._mortal = {}
+        self._stack = contextlib.ExitStack()
         self._unplugged = {}
         self._sector_sizes = {}
         self._numbers = itertools.count()
@@ -70,8 +79,8 @@ class Host:
         return self
 
     def __exit__(self, *exc_info):
-        with contextlib.ExitStack() as stack:
-            for image in self._sector_sizes:
+        with self._stack as stack:
+            for image in self._sector_sizes.keys() - self._mortal.keys():
                 stack.callback(image.unlink)
             for slow in self.slow.values():
                 stack.callback(slow.close)
@@ -130,6 +139,20 @@ class Host:
         self.slow[disk] = self.slow.pop(image)
         return disk
 
+    def add_mortal_disk(self, mib=64):
+        """Attach a disk that ``kill`` can make fail, while it stays there."""
+        name = f'disk{next(self._numbers)}'
+        mortal = self._stack.enter_context(
+            dead_drives.MortalFile(self.directory / name, mib)
+        )
+        self._sector_sizes[mortal.path] = 512
+        self._mortal[mortal.path] = mortal
+        return self._attach(mortal.path)
+
+    def kill(self, disk):
+        """Let every request fail, until the disk is unplugged."""
+        self._mortal[self.images[disk]].fail()
+
     def _attach(self, image, through=None):
         # With --partscan the kernel drops the partitions on detaching.
         disk = run(
@@ -138,6 +161,7 @@ class Host:
             '--show',
             '--partscan',
             f'--sector-size={self._sector_sizes[image]}',
+            *['--direct-io=on'] * (image in self._mortal),
             through or image,
         ).strip()
         self.images[disk] = image
@@ -158,13 +182,18 @@ class Host:
         self._unplugged[disk] = self.images.pop(disk)
         self._write_config()
         try:
-            _stop_stack(os.path.basename(disk))
+            # partx cannot read a dead disk.
+            if self._unplugged[disk] not in self._mortal:
+                _stop_stack(os.path.basename(disk))
         finally:
             run('losetup', '--detach', disk)
 
     def replug(self, disk):
         """Attach an unplugged disk, and return its new path."""
-        return self._attach(self._unplugged.pop(disk))
+        image = self._unplugged.pop(disk)
+        if image in self._mortal:
+            self._mortal[image].recover()
+        return self._attach(image)
 
     def reboot(self):
         """Take away every volume's device, as a reboot may."""
@@ -188,6 +217,40 @@ class Host:
             root.handlers[:] = handlers
             root.setLevel(level)
         return code, out.getvalue(), err.getvalue()
+
+    def rows(self, *argv, columns):
+        """Return some columns of a listing."""
+        code, out, err = self.cli(*argv, '-f', 'json')
+        assert code == 0, err
+        return [
+            tuple(map(row.get, columns.split())) for row in json.loads(out)
+        ]
+
+    def states(self):
+        return [(v.name, v.state) for v in self.groups.door.snapshot().volumes]
+
+    def service(self):
+        """Return a ``Volumes`` that sees the disks which are plugged later."""
+        door = self.groups.door
+        door.groups.settings = lambda strict=False: self.groups.settings()
+        return door
+
+    def add_volume(self, name, group, mib):
+        """Make a volume unzeroed, which LVM can without device-mapper."""
+        drives = survey.Survey(self.groups.settings())
+        with drives.locked():
+            found = drives.group(group)
+            order = placement.Order(spec.VolumeSpec(name, group, mib * MIB))
+            pool.Pool(drives, found).add(*placement.place(found, [order]))
+
+    def call_clean(self, group):
+        """Tag an LVM group's free space as zeros, as an erase would."""
+        drives = self.groups.group(group).drives
+        (vg,) = lvm.report([drive.disk for drive in drives])
+        free = [part for drive in drives for part in drive.free]
+        tags = lvmtags.clean_tags(free, vg.seqno + 1)
+        options = [f'--addtag={tag}' for tag in tags]
+        lvm.run('vgchange', vg.devices, *options, vg.name)
 
 
 def holds(disk, text):

@@ -1,6 +1,7 @@
 """A host with mirrored volumes, inside the kernel rig."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import pathlib
@@ -121,3 +122,13 @@ def module(name, *args):
         f'runpy.run_module({name!r}, run_name="__main__")'
     )
     return ['python', '-c', script, *map(str, args)]
+
+
+def until_power_cut(machine, guest, cue):
+    """Cut the power at a cue, and return how many writes were acknowledged."""
+    lines = guest.lines()
+    assert cue in lines, guest.stderr
+    assert len(list(itertools.islice(lines, 20))) == 20, guest.stderr
+    machine.cut_power()
+    guest.wait()
+    return max(int(line) for line in guest.stdout.split() if line.isdigit())

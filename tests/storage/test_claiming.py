@@ -377,6 +377,6 @@ def test_a_newer_format_is_refused(host, raw):
 
 def test_a_label_on_a_cinder_volume_is_not_believed(host, raw, monkeypatch):
     raw(16)
-    monkeypatch.setattr(sysfs, '_is_remote', lambda base: True)
-    assert host.groups.group('fast').drives == ()
+    monkeypatch.setattr(sysfs, '_transport', lambda base: 'network')
+    assert [d.disk for d in host.groups.group('fast').drives] == [None]
     assert 'Cinder volume' in host.groups.plan().steps[0].reason

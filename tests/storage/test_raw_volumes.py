@@ -5,7 +5,9 @@ import os
 
 import pytest
 
+from nova_serials.flavors import room
 from nova_serials.groups import errors
+from nova_serials.groups import space
 from nova_serials.host import blockio
 from nova_serials.host import gpt
 from nova_serials.host import process
@@ -218,7 +220,10 @@ def test_a_drive_takes_128_volumes(host, raw):
     groups = host.groups
     loop_devices.populate(disk, 127)
     assert groups.create('last', 'fast', MIB).device == f'{disk}p128'
-    assert groups.group('fast').capacity.largest == 0
+    offered = space.later(groups.group('fast')).capacity
+    assert offered.free == 0
+    stats = room.dumps(offered, 'binpack')
+    assert not room.Need([room.request(MIB, False, None)]).fits(stats)
     with pytest.raises(errors.NoSpace):
         groups.create('more', 'fast', MIB)
     assert len(partitions(disk)) == 128

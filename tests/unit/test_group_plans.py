@@ -41,7 +41,7 @@ def test_a_pattern_matches_a_whole_name(pattern, taken, left):
 
 
 def plan(specs, *disks):
-    return planner.plan(specs, disks, [], {d.path: None for d in disks})
+    return planner.plan(specs, disks, [], {d.path: None for d in disks}, {})
 
 
 def test_carinas_looser_match_gets_a_warning():
@@ -66,6 +66,7 @@ def test_rotation_tells_groups_apart():
     [
         {'remote': True},
         {'virtual': True},
+        {'local': False},
         {'read_only': True},
         {'holders': ('md0',)},
         {'slaves': ('sdb',)},
@@ -80,32 +81,8 @@ def test_an_unfit_disk_is_not_claimed(facts):
 
 def test_a_disk_that_was_not_examined_is_not_claimed():
     spec = model.GroupSpec('g', 'RAW', ('sda',))
-    (step,) = planner.plan([spec], [disk('sda')], [], {}).steps
+    (step,) = planner.plan([spec], [disk('sda')], [], {}, {}).steps
     assert step.action == 'skip'
-
-
-def test_remote_and_multipath_disks_are_known_from_sysfs(
-    tmp_path, monkeypatch
-):
-    block = tmp_path / 'block'
-    block.mkdir()
-    monkeypatch.setattr(sysfs, 'BLOCK', str(block))
-    for place, attribute, value in (
-        ('pci0/ata1/host0/block/sda', 'device/wwid', 'naa.1'),
-        ('host3/session1/target3/block/sdb', 'device/wwid', 'naa.2'),
-        ('host4/rport-4:0-1/target4/block/sdc', 'device/wwid', 'naa.2'),
-        ('nvme-subsys0/nvme0n1', 'device/nvme0/transport', 'pcie'),
-        ('nvme-subsys1/nvme1n1', 'device/nvme1/transport', 'tcp'),
-        ('virtual/block/rbd0', 'ro', '0'),
-    ):
-        device = tmp_path / place
-        (device / attribute).parent.mkdir(parents=True)
-        (device / attribute).write_text(value)
-        (device / 'size').write_text('2048')
-        (block / device.name).symlink_to(device)
-    local = [each.name for each in sysfs.disks() if not each.remote]
-    assert local == ['sda', 'nvme0n1']
-    assert sysfs.multipath_members() == {'sdb', 'sdc'}
 
 
 def test_the_hostname_label_is_always_there():

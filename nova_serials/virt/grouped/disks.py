@@ -1,7 +1,7 @@
 """The life of an instance's grouped disks on this host.
 
 Volumes are made in one place, ``arriving``, under names that are new. All else
-goes by the disk list, so a volume that is missing is never made again.
+goes by the disk list, so only an operator makes a missing volume again.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,9 @@ from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import links
+from nova_serials.servers import lost_disks
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import formatting
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
@@ -112,14 +114,29 @@ class GroupedDisks:
         names = [disk.name for disk in disk_list.values()]
         try:
             active = links.replace(self.volumes, instance.uuid, names)
-        except group_errors.NotFound as error:
-            there = {v.name for v in self.volumes.snapshot().volumes}
-            name = min(disk_list, key=lambda n: disk_list[n].name in there)
-            raise layouts.MissingDisk(
-                f'{name} is missing from disk group {disk_list[name].group}, '
-                f'and was not made anew. {error}'
-            ) from error
-        return dict(zip(disk_list, active, strict=True))
+        except (group_errors.NotFound, group_errors.Unavailable) as error:
+            snapshot = self.volumes.snapshot()
+            lost = {volume.name for volume in snapshot.lost}
+            there = {volume.name for volume in snapshot.volumes}
+            for name, disk in disk_list.items():
+                if disk.name in lost or disk.name not in there:
+                    why = (
+                        lost_disks.fix(disk.name)
+                        if disk.name in lost
+                        else error
+                    )
+                    raise layouts.MissingDisk(
+                        f'{name} is missing from disk group {disk.group}, and '
+                        f'was not made anew. {why}'
+                    ) from error
+            raise
+        attached = dict(zip(disk_list, active, strict=True))
+        for name, volume in attached.items():
+            if volume.unformatted:
+                formatting.format_recreated(
+                    self._driver, self.volumes, instance, name, volume.name
+                )
+        return attached
 
     def unlink(self, instance: Any) -> None:
         links.remove(self.volumes, instance.uuid)
@@ -250,7 +267,8 @@ class GroupedDisks:
             yield
             return
         paths = self.paths(instance, arrival.disk_list)
-        group_image.route(disk_mapping, paths, arrival.blank)
+        blank = {name: arrival.disk_list[name].name for name in arrival.blank}
+        group_image.route(disk_mapping, paths, blank)
         with self._held_open(arrival.disk_list):
             yield
         # Only now, since Nova cleans up a directory only if it has made it.

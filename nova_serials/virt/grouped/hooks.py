@@ -39,7 +39,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._live_moves = group_moves.LiveMoves(self, self._grouped)
         self._snapshots = group_snapshots.Snapshots(self, volumes)
         self.image_backend = group_image.Backend(
-            CONF.use_cow_images, self._grouped.links_path, self._snapshots
+            CONF.use_cow_images, volumes, self._snapshots
         )
 
     def cleanup_host(self, host: str) -> None:

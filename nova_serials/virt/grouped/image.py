@@ -1,7 +1,6 @@
 """The image backend for disks on groups."""
 
 from collections.abc import Callable
-from collections.abc import Collection
 from collections.abc import Mapping
 import contextlib
 import functools
@@ -15,9 +14,11 @@ from nova.virt.image import model as image_model
 from nova.virt.libvirt import imagebackend
 
 from nova_serials.identity import names
+from nova_serials.servers import device_access
 from nova_serials.servers import links
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import snapshots as group_snapshots
+from nova_serials.volumes import api
 
 _KEY = 'disk_group'
 
@@ -25,17 +26,20 @@ _KEY = 'disk_group'
 class _Route(NamedTuple):
     name: str
     path: str
-    blank: bool
+    #: The volume's name, if it is yet to be filled.
+    blank: str | None
 
 
 def route(
     disk_mapping: Mapping[str, Any],
     paths: Mapping[str, str],
-    blank: Collection[str] = (),
+    blank: Mapping[str, str] | None = None,
 ) -> None:
     """Mark the grouped disks in Nova's disk mapping, for ``Backend``."""
     for name in paths.keys() & disk_mapping.keys():
-        disk_mapping[name][_KEY] = _Route(name, paths[name], name in blank)
+        disk_mapping[name][_KEY] = _Route(
+            name, paths[name], (blank or {}).get(name)
+        )
 
 
 class Backend(imagebackend.Backend):
@@ -44,19 +48,19 @@ class Backend(imagebackend.Backend):
     def __init__(
         self,
         use_cow: bool,
-        links_path: str,
+        volumes: api.Volumes,
         snapshots: group_snapshots.Snapshots,
     ) -> None:
         super().__init__(use_cow)
-        self._links_path = links_path
+        self._volumes = volumes
         self._snapshots = snapshots
 
     def by_libvirt_path(
         self, instance: Any, path: str, image_type: str | None = None
     ) -> Any:
-        if links.is_link(self._links_path, path):
-            found = _Route(os.path.basename(path), path, blank=False)
-            return Volume(instance, found, self._snapshots)
+        if links.is_link(self._volumes.links_path, path):
+            found = _Route(os.path.basename(path), path, blank=None)
+            return Volume(instance, found, self._volumes, self._snapshots)
         return super().by_libvirt_path(instance, path, image_type)
 
     def by_name(
@@ -69,7 +73,13 @@ class Backend(imagebackend.Backend):
         found = disk_info_mapping and disk_info_mapping.get(_KEY)
         # A rescue asks for disk.swap.rescue with the mapping of disk.swap.
         if found and found.name == name:
-            return Volume(instance, found, self._snapshots, disk_info_mapping)
+            return Volume(
+                instance,
+                found,
+                self._volumes,
+                self._snapshots,
+                disk_info_mapping,
+            )
         return super().by_name(instance, name, image_type, disk_info_mapping)
 
 
@@ -80,6 +90,7 @@ class Volume(imagebackend.Image):
         self,
         instance: Any,
         found: _Route,
+        volumes: api.Volumes,
         snapshots: group_snapshots.Snapshots,
         disk_info_mapping: Any = None,
     ) -> None:
@@ -92,6 +103,7 @@ class Volume(imagebackend.Image):
         )
         self.driver_io = 'native'
         self._instance = instance
+        self._volumes = volumes
         self._snapshots = snapshots
         self._name = found.name
         self._blank = found.blank
@@ -110,7 +122,7 @@ class Volume(imagebackend.Image):
             super().cache(*args, **kwargs)
         finally:
             self._filling = False
-        self._blank = False
+        self._blank = None
 
     def create_image(
         self,
@@ -124,7 +136,11 @@ class Volume(imagebackend.Image):
         if self._name == names.SWAP:
             nova.privsep.fs.mkfs('swap', self.path)
         elif self._name != names.ROOT:
-            prepare_template(self.path, *args, **kwargs)
+            assert self._blank
+            with device_access.as_guest_sees_it(
+                self._volumes, self._blank
+            ) as device:
+                prepare_template(device, *args, **kwargs)
         else:
             # Even if the file is there, since it may be half downloaded.
             prepare_template(base, *args, **kwargs)

@@ -20,6 +20,7 @@ from nova_serials.groups import model
 from nova_serials.groups import space
 from nova_serials.replicas import model as replicas
 from nova_serials.servers import disk_lists
+from nova_serials.servers import lost_disks
 from nova_serials.servers import orphans
 from nova_serials.virt import compat
 from nova_serials.volumes import api
@@ -59,7 +60,7 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     counted: dict[str, int] = {}
     for volume in group.volumes:
         mirror = replicas.owner_of(volume.name)
-        if volume.state == model.LOST:
+        if volume.state in (model.LOST, model.STALE):
             continue
         if mirror and disk_lists.owner_of(mirror):
             counted[mirror] = counted.get(mirror, 0) + 1
@@ -103,6 +104,7 @@ class Reporter:
         # Both are kept, so that Nova's claims never wait for the drives.
         self._supplies: dict[str, Supply] = {}
         self._stats: dict[str, str] = {}
+        self._reported: set[str] = set()
 
     def periodic_stats(self) -> dict[str, str]:
         if self._volumes.groups.enabled:
@@ -168,9 +170,6 @@ class Reporter:
         listed = (g.name for g in snapshot.groups if g.configured)
         for names in flavor_specs.collisions(listed):
             LOG.error('%s', flavor_specs.describe_collision(names))
-        for group in snapshot.groups:
-            if group.problem:
-                LOG.warning('Disk group %s: %s', group.name, group.problem)
         try:
             self._warn_of_orphans(snapshot)
         except exceptions.Error as error:
@@ -195,6 +194,23 @@ class Reporter:
                 ', '.join(sorted(strays)),
             )
 
+    def _log_once(self, snapshot: snapshots.Snapshot) -> None:
+        """Log each trouble when it begins, not on every periodic task."""
+        troubles = [
+            *(
+                f'Disk group {group.name}: {group.problem}. See "nova-serials '
+                'group show".'
+                for group in snapshot.groups
+                if group.problem
+            ),
+            *(lost_disks.describe(volume.name) for volume in snapshot.lost),
+            *(f'{path} {reason}.' for path, reason in snapshot.strangers),
+        ]
+        for trouble in troubles:
+            if trouble not in self._reported:
+                LOG.error('%s', trouble)
+        self._reported = set(troubles)
+
     def _survey(self) -> snapshots.Snapshot:
         with self._surveying:
             try:
@@ -202,6 +218,8 @@ class Reporter:
             except exceptions.Error as error:
                 LOG.error('Cannot read the disk groups: %s', error)
                 snapshot = snapshots.Snapshot()
+            else:
+                self._log_once(snapshot)
             groups = _distinct(snapshot.groups)
             copies = _flavor_counts(groups)
             strategy = (self._applied or model.GroupsFile()).strategy

@@ -248,6 +248,14 @@ def load_block_device_info(instance: Any) -> devices.BlockDeviceInfo:
     return info
 
 
+def guest_format(instance: Any, disk: str) -> str | None:
+    """Return the file system that was asked for on an ephemeral, if any."""
+    info = load_block_device_info(instance)
+    local = {_bdm(device): device for device in devices.local_devices(info)}
+    bound = rules.bind(local, records.load(instance.system_metadata), None)
+    return local[bound[disk]].get('guest_format') if disk in bound else None
+
+
 def _volumes(info: devices.BlockDeviceInfo) -> list[devices.Device]:
     return list(driver.block_device_info_get_mapping(info))
 

@@ -1,0 +1,139 @@
+"""Taking a drive out of its group."""
+
+import contextlib
+import dataclasses
+import logging
+
+from nova_serials.groups import allocation
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import planner
+from nova_serials.groups import pool as pools
+from nova_serials.groups import space
+from nova_serials.groups import survey
+
+LOG = logging.getLogger(__name__)
+
+
+def release(settings: model.Settings, name: str, force: bool) -> None:
+    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    allocation.undisturbed(host, lambda: _release_named(host, name, force))
+
+
+def _release_named(host: survey.Survey, name: str, force: bool) -> None:
+    path = host.path_of(name)
+    for group in map(space.now, host.groups):
+        for drive in group.drives:
+            if name == drive.id or path == drive.where:
+                if drive.disk:
+                    _make_blank(host, group, drive)
+                else:
+                    give_up(host, group, drive, force)
+                return
+    for driver in host.backends.values():
+        if path in driver.leftovers:
+            driver.wipe_leftover(path)
+            return
+    raise errors.NotFound(
+        f'{name} is in no disk group; "nova-serials group show" lists the '
+        'drives'
+    )
+
+
+def give_up(
+    host: survey.Survey, group: model.Group, drive: model.Drive, force: bool
+) -> None:
+    """Forget a missing drive. The record goes on listing its lost volumes."""
+    pool = pools.Pool(host, group)
+    # A pool can forget only all its missing drives at once.
+    leaving = [
+        other
+        for other in pool.group.drives
+        if other.id == drive.id or (group.pooled and not other.disk)
+    ]
+    listed = [
+        volume
+        for volume in pool.group.volumes
+        if any(other.id in volume.drives for other in leaving)
+        and not volume.remembered
+    ]
+    _refuse_live(drive, listed, force)
+    _require_adopted(group)
+    for volume in listed:
+        if volume.state == model.LOST:
+            pool.forget(volume)
+        else:
+            pool.remove(volume, erased=False)
+    if any(other.disk for other in group.drives):
+        host.backend_of(pool.group).release(pool.group, drive)
+    host.read()
+    for other in leaving:
+        host.amend(lambda record: record.leaving(other.id))  # noqa: B023
+    LOG.info('Released %s from disk group %s', drive.id, group.name)
+
+
+def _refuse_live(
+    drive: model.Drive, volumes: list[model.Volume], force: bool
+) -> None:
+    what = drive.where or drive.id
+    live = [volume for volume in volumes if volume.state != model.ERASING]
+    if force and not drive.disk:
+        live = [volume for volume in live if volume.state != model.LOST]
+    if not live:
+        return
+    or_force = (
+        ', or give up their data for good with --force'
+        if all(volume.state == model.LOST for volume in live)
+        else ''
+    )
+    raise errors.Busy(
+        f'{what} holds {len(live)} volume(s), such as {live[0].name}; delete '
+        f'them first{or_force}'
+    )
+
+
+def _require_adopted(group: model.Group) -> None:
+    if not group.adopted:
+        raise errors.Unavailable(
+            f'Group {group.name} is not ours yet; run "nova-serials group '
+            'apply"'
+        )
+
+
+def _make_blank(
+    host: survey.Survey, group: model.Group, drive: model.Drive
+) -> None:
+    there = [
+        v for v in group.volumes if drive.id in v.drives and not v.remembered
+    ]
+    _refuse_live(drive, there, force=False)
+    if there:
+        raise errors.Busy(
+            f'{drive.disk} has deleted volumes that are not erased yet; wait '
+            'for nova-compute, or run "nova-serials group apply"'
+        )
+    _require_adopted(group)
+    if not drive.empty:
+        raise errors.Busy(
+            f'{drive.disk} holds data that is not ours; move it first'
+        )
+    pool = pools.Pool(host, group)
+    # The eraser may be zeroing the drive's free space.
+    allocation.require_unlocked(host, pool.in_the_way(drive.free))
+    pool.clear(drive.free)
+    host.amend(lambda record: record.leaving(drive.id))
+    host.backend_of(pool.group).release(pool.group, drive)
+    host.read()
+    LOG.info('Released %s from disk group %s', drive.disk, group.name)
+    specs = host.settings.groups
+    # The drive is released, and a slow pattern must not say otherwise.
+    with contextlib.suppress(errors.SlowPattern):
+        if any(
+            disk.path == drive.disk and planner.matching(specs, disk)
+            for disk in host.disks
+        ):
+            LOG.warning(
+                '%s is released, but still matches a group, so the next '
+                'rescan will claim it; change the groups file',
+                drive.disk,
+            )

@@ -1,0 +1,49 @@
+"""Sectors that no replica can read.
+
+md copies such a sector's place on the bad-block list to each new replica, so
+no replica is healthy again until the sector is written.
+"""
+
+import functools
+import os
+
+from nova_serials.groups import errors as groups_errors
+from nova_serials.groups import extents
+from nova_serials.host import blockio
+from nova_serials.host import mdadm
+from nova_serials.host import sysfs
+from nova_serials.replicas import model
+from nova_serials.replicas import reconciler
+
+
+def lost(array: mdadm.Array) -> tuple[extents.Extent, ...]:
+    """Return the bytes of the volume that every replica lists as bad."""
+    listed = [
+        extents.merge(
+            extents.Extent('', start - model.HEADER_SIZE, size)
+            for start, size in mdadm.bad_ranges(array.name, member.name)
+        )
+        for member in array.members
+        if member.in_sync
+    ]
+    whole = (extents.Extent('', 0, array.size),)
+    return functools.reduce(extents.within, listed, whole) if listed else ()
+
+
+def zero(work: reconciler.Reconciler) -> tuple[extents.Extent, ...]:
+    """Write zeros over the lost bytes, and return where they are."""
+    record, array = work.record, work.stored.array
+    assert array
+    if not lost(array):
+        return ()
+    # A guest could write such a sector just before we do.
+    if user := reconciler.user_of(record):
+        raise groups_errors.Busy(
+            f'Volume {record.name} is {user}; stop using it first'
+        )
+    flags = os.O_RDWR | os.O_EXCL
+    with blockio.opened(sysfs.node(array.name), flags) as descriptor:
+        parts = lost(array)
+        for part in parts:
+            blockio.write_zeros(descriptor, part.start, part.size)
+    return parts

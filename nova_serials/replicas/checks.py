@@ -1,0 +1,92 @@
+"""The host's file of a set's last check, and what that check means now."""
+
+import dataclasses
+import json
+
+from nova_serials.groups import errors
+from nova_serials.groups import model as groups_model
+from nova_serials.replicas import copies
+from nova_serials.replicas import model
+
+_VERSION = 1
+
+
+def _files(state_path: str) -> copies.HostFiles:
+    return copies.HostFiles(state_path, '.check')
+
+
+def _stored(state_path: str, record: model.ReplicaSet) -> list[model.Check]:
+    data = _files(state_path).read(record.name)
+    document = json.loads(data) if data else {}
+    if document.get('version', _VERSION) != _VERSION:
+        raise errors.Unavailable(
+            f'The last check of {record.name} is in format '
+            f'{document["version"]}; upgrade nova-serials'
+        )
+    return [
+        model.Check(
+            **fields
+            | {
+                'camps': tuple(map(tuple, fields['camps'])),
+                'unreadable': tuple(fields['unreadable']),
+            }
+        )
+        for fields in document.get('checks', ())
+        if document['uid'] == record.uid
+    ]
+
+
+def load(state_path: str, record: model.ReplicaSet) -> model.Check | None:
+    """Return the newest check, finished or not."""
+    return next(reversed(_stored(state_path, record)), None)
+
+
+def unresolved(
+    state_path: str, record: model.ReplicaSet
+) -> model.Check | None:
+    """Return a check whose differences the operator has yet to settle."""
+    serving = {
+        replica.id
+        for replica in record.status.replicas
+        if replica.state not in (model.FAILED, model.REMOVED)
+    }
+    for check in _stored(state_path, record):
+        left = [camp for camp in check.camps if serving.intersection(camp)]
+        if check.is_harmful and len(left) > 1:
+            return check
+    return None
+
+
+def save(
+    state_path: str, record: model.ReplicaSet, check: model.Check
+) -> None:
+    """The last result holds until a new check has ended."""
+    earlier = [c for c in _stored(state_path, record) if c.finished]
+    kept = [check] if check.finished else [*earlier, check]
+    document = {
+        'version': _VERSION,
+        'uid': record.uid,
+        'checks': list(map(dataclasses.asdict, kept)),
+    }
+    _files(state_path).write(record.name, json.dumps(document).encode())
+
+
+def forget(state_path: str, name: str) -> None:
+    _files(state_path).remove(name)
+
+
+def told(check: model.Check) -> str:
+    """Say what a check has found, and what to do."""
+    if not check.differing:
+        return f'The {len(check.replicas)} replicas are equal'
+    size = groups_model.format_size(check.differing)
+    found = f'The replicas differ in {size}, first at byte {check.first}'
+    if not check.is_harmful:
+        return f'{found}. That is harmless in swap'
+    if check.unreadable:
+        odd = f'{", ".join(check.unreadable)} cannot read some of it'
+    elif check.suspects:
+        odd = f'The others agree against {", ".join(check.suspects)}'
+    else:
+        odd = 'Nothing shows which one is right'
+    return f'{found}. {odd}. Name the one to drop with "replica remove"'

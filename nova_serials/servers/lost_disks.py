@@ -1,0 +1,55 @@
+"""Which servers have lost a disk, and what an operator does about it."""
+
+import os
+
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.identity import names
+from nova_serials.servers import disk_lists
+from nova_serials.volumes import api
+from nova_serials.volumes import snapshot as snapshots
+
+
+def describe(volume: str) -> str:
+    """Name a lost volume as its user knows it, with the fix."""
+    owner = disk_lists.owner_of(volume)
+    if owner is None:
+        return f'Volume {volume} is lost. {fix(volume)}'
+    return f'{owner.disk} of server {owner.instance} is lost. {fix(volume)}'
+
+
+def fix(volume: str) -> str:
+    owner = disk_lists.owner_of(volume)
+    if owner and owner.disk == names.ROOT:
+        return 'Bring its drive back, or rebuild the server.'
+    return (
+        'Bring its drive back, or get a blank one with "nova-serials volume '
+        f'recreate {volume}".'
+    )
+
+
+def of_server(
+    snapshot: snapshots.Snapshot, instances_path: str, instance_uuid: str
+) -> dict[str, str]:
+    """Return the volume of each disk that a server of this host lacks.
+
+    Its disk list also knows what was lost before the host kept a record.
+    """
+    gone = (model.LOST, model.STALE, model.ERASING)
+    there = {v.name for v in snapshot.volumes if v.state not in gone}
+    disk_list = disk_lists.load(os.path.join(instances_path, instance_uuid))
+    return {
+        disk: spec.name
+        for disk, spec in disk_list.items()
+        if spec.name not in there
+    }
+
+
+def recreate(volumes: api.Volumes, name: str) -> snapshots.Volume:
+    owner = disk_lists.owner_of(name)
+    if owner and owner.disk == names.ROOT:
+        raise errors.InvalidRequest(
+            f'{name} is a root disk, and a blank one would not boot; if it is '
+            f'lost, run "openstack server rebuild {owner.instance}"'
+        )
+    return volumes.recreate(name)

@@ -1,0 +1,90 @@
+"""Giving up lost volumes, plain or mirrored."""
+
+from collections.abc import Callable
+
+from nova_serials.groups import drive_record
+from nova_serials.groups import errors
+from nova_serials.groups import lookup
+from nova_serials.groups import model
+from nova_serials.groups import placement
+from nova_serials.groups import recovery
+from nova_serials.groups import spec as specs
+from nova_serials.replicas import inventory
+from nova_serials.replicas import lifecycle
+from nova_serials.replicas import model as replicas
+from nova_serials.replicas import placing
+from nova_serials.replicas import reconciler
+from nova_serials.volumes import layers
+from nova_serials.volumes import snapshot as snapshots
+
+
+def give_up(host: inventory.Inventory, name: str) -> specs.VolumeSpec:
+    """Clear the way for a lost volume's successor, and return its spec."""
+    specs.check_name(name)
+    drives = host.survey
+    if not host.is_mirror(name):
+        with drives.names.holding([name]), drives.locked():
+            spec = _spec(host, name)
+            recovery.make_way(drives, spec, [name], [placement.Order(spec)])
+        return spec
+    drives.outdate()
+    _spec(host, name)
+    with lifecycle.opened(host, name) as work:
+        # md keeps its last replica open, however dead that is.
+        reconciler.stop(work.record, 'stop using it first')
+        with drives.locked():
+            spec = _spec(host, name)
+            ids = [placing.new_id() for _ in range(spec.replicas or 1)]
+            parts = layers.parts_of(host, name)
+            orders = placing.orders(work.record, ids)
+            recovery.make_way(drives, spec, parts, orders)
+        work.discard()
+    return spec
+
+
+def _spec(host: inventory.Inventory, name: str) -> specs.VolumeSpec:
+    named = [v for v in snapshots.take(host).volumes if v.name == name]
+    for volume in named:
+        if volume.state not in (model.LOST, model.STALE, model.ERASING):
+            raise errors.InvalidRequest(
+                f'Volume {name} is not lost, but {volume.state}; nothing was '
+                'changed'
+            )
+    for volume in named:
+        if volume.state == model.LOST:
+            return specs.VolumeSpec(
+                name,
+                volume.group,
+                volume.size,
+                volume.exclusive,
+                volume.replicas,
+            )
+    raise lookup.not_found(host.survey, name)
+
+
+def forget(host: inventory.Inventory, name: str) -> bool:
+    """Drop what is left of a deleted volume's past; tell if there was any."""
+
+    def change(record: drive_record.Record) -> drive_record.Record:
+        return record.formatted(name).unwanted(
+            lambda old: name in (old, replicas.owner_of(old))
+        )
+
+    drives = host.survey
+    if change(drives.record) == drives.record:
+        return False
+    with drives.locked():
+        drives.amend(change)
+    recovery.retire_unwanted(drives)
+    return True
+
+
+def release(host: inventory.Inventory, act: Callable[[], None]) -> None:
+    """Have the mirrors let go of missing drives, around a release."""
+    for mirror in host.observe_all():
+        if mirror.device and not all(r.disk for r in mirror.status.replicas):
+            lifecycle.advance(host, mirror.name)
+    act()
+    host.survey.outdate()
+    for mirror in host.observe_all():
+        host.drop_released(mirror)

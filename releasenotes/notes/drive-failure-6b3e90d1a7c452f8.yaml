@@ -1,0 +1,52 @@
+---
+features:
+  - |
+    A drive that fails is named, and its volumes are listed as ``lost`` with
+    their servers. ``doctor`` and ``disk audit`` fail on them. ``group show``
+    gives each drive's state, model, serial, WWN, by-path name and SMART
+    verdict. ``volume recreate`` replaces a lost volume with a blank one. See
+    "A drive has failed" in the manual.
+  - |
+    ``replica check`` compares a mirror's replicas, and ``replica watch`` does so
+    every 30 days (``[replicas] check_interval_days``). ``replica zero`` repairs
+    sectors that no replica can read.
+  - |
+    A mirror that was stopped cleanly starts with a replica missing. ``[replicas]
+    on_missing_replica = start`` allows that after a crash too.
+upgrade:
+  - |
+    Every host with disk groups now keeps a record of its drives in ``[replicas]
+    state_path``. Make sure that the directory is writable for root, outlives a
+    container, and is not shared. The first ``group apply``, or nova-compute's
+    start, records the present members, so have all drives attached then.
+  - |
+    Install the new ``63-nova-serials.rules`` and
+    ``nova-serials-replica-watch.service``.
+  - |
+    ``replica watch`` checks every mirror that is older than 30 days soon after
+    the upgrade, one on each drive at a time, at idle priority.
+security:
+  - |
+    Any local disk that had the label of a disk group was believed, and got new
+    volumes. A tenant could write such a label on a StorPool or PowerPath volume.
+    A label now counts only if the host has recorded the drive, the drive matches
+    its group's patterns, or another member lists it. Otherwise run ``group
+    adopt``. That includes an LVM volume group that has the group's name and
+    matches no pattern. The upgrade keeps today's members, so check in ``group
+    show`` that they are all your own.
+  - |
+    Only drives on a transport that is known to be local are claimed. Add others
+    to ``[disk_groups] extra_local_transports``.
+fixes:
+  - |
+    Damaged LVM metadata on another disk, or a ``log/prefix`` in ``lvm.conf``, no
+    longer breaks LVM groups. ``group apply`` uses an LVM drive that has come
+    back or has grown. A full metadata area no longer stops deletes, new drives
+    get a larger one, and only ten archives are kept for each group.
+  - |
+    ``replica add`` works on a mirror with bad blocks on Linux 6.12.
+  - |
+    Drives that share a made-up WWN are no longer taken for multipath members.
+  - |
+    On a drive with sectors of 4096 bytes, an ephemeral disk is formatted for the
+    512 bytes that the guest sees.

@@ -1,0 +1,91 @@
+"""``replica check``, by hand and by the watcher."""
+
+import dataclasses
+import json
+import time
+import uuid
+
+from nova_serials.replicas import checking
+from nova_serials.replicas import checks
+from nova_serials.replicas import inventory
+from nova_serials.replicas import model
+from tests.rigs import loop_devices
+from tests.rigs import mirrors
+from tests.rigs import writer
+
+MiB = mirrors.MiB
+
+
+def corrupt(host, replica):
+    device = host.groups.get(replica.volume).device
+    loop_devices.write(device, b'rot', model.HEADER_SIZE + 8192)
+
+
+def status(host, name='v'):
+    return json.loads(host.cli('replica', 'show', name, '-f', 'json')[1])[
+        'status'
+    ]
+
+
+def test_a_corrupt_replica_is_named_and_left_alone(scratch_disks, tmp_path):
+    scratch_disks(8 * MiB, 8 * MiB, 8 * MiB)
+    host = mirrors.Host(tmp_path)
+    found = host.create(3)
+    with writer.Writer(found.device, pause=0):
+        assert host.cli('replica', 'check', 'v')[0] == 0
+    wrong = found.status.replicas[1]
+    corrupt(host, wrong)
+
+    code, out, _ = host.cli('replica', 'check', 'v')
+
+    assert code == 3 and f'agree against {wrong.id}' in out
+    shown = status(host)
+    assert (shown['phase'], shown['replicasDiffer']) == ('Degraded', True)
+    last = shown['lastCheck']
+    assert (last['suspects'], last['firstDifference']) == ([wrong.id], 8192)
+    assert host.sets.get('v').events[-1].reason == 'ReplicasDiffer'
+    assert host.states() == [('v', 'degraded')]
+    assert loop_devices.holds(wrong.disk, b'rot')
+    code, _, said = host.cli('replica', 'add', 'v')
+    assert code == 1 and 'differ' in said
+
+    host.sets.remove('v', wrong.id)
+    assert status(host)['phase'] == 'Healthy'
+    assert host.sets.check('v', False).result == 'Equal'
+
+
+def test_the_watcher_checks_one_volume_on_a_drive_at_a_time(
+    scratch_disks, tmp_path, monkeypatch
+):
+    scratch_disks(16 * MiB, 16 * MiB)
+    host = mirrors.Host(tmp_path)
+    swap = f'nova-{uuid.UUID(int=1)}-0123abcd-disk.swap'
+    sets = [host.create(2, name=name) for name in ('v', swap, 'recent')]
+    for found in sets:
+        corrupt(host, found.status.replicas[0])
+        long_ago = 1 if found.name != 'recent' else time.time()
+        check = model.Check(
+            long_ago, (tuple(found.states),), finished=long_ago
+        )
+        checks.save(str(host.state_path), found, check)
+    monkeypatch.setattr('nova_serials.replicas.watcher._SWEEP_SECONDS', 1)
+
+    with mirrors.watching(host) as watcher:
+        lines = (line for line in watcher if 'replicas differ' in line)
+        said = sorted(next(lines).split()[1:4] for _ in range(2))
+
+    assert said == [
+        [swap, 'Normal', 'Checked:'],
+        ['v', 'Warning', 'ReplicasDiffer:'],
+    ]
+    results = {found.name: found.check for found in host.sets.sets()}
+    assert results.pop('recent').result == 'Equal'
+    first, second = sorted(results.values(), key=lambda check: check.started)
+    assert first.finished <= second.started
+    assert host.cli('replica', 'check', swap)[0] == 0
+
+    # After a restart it goes on where it was, which is past the difference.
+    half = dataclasses.replace(check, done=MiB, finished=None)
+    checks.save(str(host.state_path), found, half)
+    stored = inventory.Inventory(host.sets.settings()).get('recent')
+    assert checking.run(stored, False, resume=True).result == 'Equal'
