@@ -110,4 +110,8 @@ def main(drives):
 
 
 if __name__ == '__main__':
-    main(mirrors.Host('/srv/mirrors', 'LVM'))
+    try:
+        main(mirrors.Host('/srv/mirrors', 'LVM'))
+    finally:
+        # Nova's own would log a failure to nowhere.
+        sys.excepthook = sys.__excepthook__

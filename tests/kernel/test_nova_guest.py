@@ -1,7 +1,5 @@
 """A drive dies under a real Nova guest, and the manual is followed."""
 
-import sys
-
 import pytest
 
 from tests.rigs import dead_drives
@@ -25,7 +23,8 @@ def test_from_a_dead_drive_to_full_redundancy(tmp_path):
         first = kernel.Disk(mortal.path, serial='first')
         with kernel.Machine([first, second], 4096, newer=True) as machine:
             test = machine.start(
-                mirrors.module('tests.kernel.nova_guest'), echo=sys.stderr
+                mirrors.module('tests.kernel.nova_guest'),
+                env={'PYTHONWARNINGS': 'ignore'},
             )
             for line in test.lines(timeout=2400):
                 if line == 'kill':
