@@ -353,8 +353,8 @@ class Adopt(Command):
 
     Adopt only a drive that you know to be your own: a tenant can write such a
     label on a volume. It joins the group that its label names, with its
-    volumes and with the drives that it lists. Its free space is zeroed again.
-    Needs root.
+    volumes and with the attached drives that it lists. Its free space is
+    zeroed again. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:

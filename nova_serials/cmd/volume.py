@@ -151,8 +151,9 @@ class Extend(_Sizing):
 class Recreate(base.ShowOne):
     """Replace a lost volume with a blank one of the same size and kind.
 
-    The old data is never used again, even if its drive comes back. A server's
-    disk keeps its serial, and nova-compute formats it at the server's next
+    The old data is never used again, even if its drive comes back. An LVM
+    group also releases its missing drives, if they hold nothing else. A
+    server's disk keeps its serial, and nova-compute formats it at the next
     start or hard reboot. A lost root disk needs a rebuild instead. Needs root.
     """
 

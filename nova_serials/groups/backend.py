@@ -119,10 +119,8 @@ class Vetting(Backend):
         self.strangers: dict[str, str] = {}
 
     @abc.abstractmethod
-    def forget_clean(
-        self, group: model.Group, drives: Collection[str]
-    ) -> None:
-        """Have no range of these drives count as zeros any more."""
+    def adopt(self, group: model.Group, drives: Collection[str]) -> None:
+        """Forget what these drives call clean, and whom else they list."""
 
     @abc.abstractmethod
     def obstacle(

@@ -69,6 +69,8 @@ class Record:
     given_up: tuple[GivenUp, ...] = ()
     #: The blank volumes that replace lost ones, until they are formatted.
     recreated: tuple[specs.VolumeSpec, ...] = ()
+    #: The groups of which the first record found no drive, and none since.
+    awaited: tuple[str, ...] = ()
 
     def leaving(self, drive: str) -> 'Record':
         drives = (
@@ -137,7 +139,8 @@ def _with_drives(record: Record, group: model.Group, here: set[str]) -> Record:
         if d.id in here
     }
     ordered = tuple(drives[key] for key in sorted(drives))
-    return dataclasses.replace(record, drives=ordered)
+    awaited = tuple(name for name in record.awaited if name != group.name)
+    return dataclasses.replace(record, drives=ordered, awaited=awaited)
 
 
 def _with_volumes(
@@ -208,6 +211,7 @@ def _parse(data: bytes) -> Record:
             for old in document['given_up']
         ),
         tuple(specs.VolumeSpec(**spec) for spec in document['recreated']),
+        tuple(document['awaited']),
     )
 
 

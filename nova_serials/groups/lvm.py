@@ -79,16 +79,21 @@ class LvmBackend(backend.Resumable, backend.Vetting):
     def _known(
         self, name: str, vgs: Sequence[lvm.VolumeGroup]
     ) -> list[lvm.VolumeGroup]:
-        """Leave out all but the one that the host has recorded, if any."""
+        """Leave out all that are not on a drive which the host has recorded.
+
+        A released drive still lists the members, in metadata that is out of
+        date. If that were changed, it could come to outrank theirs.
+        """
         members = self.trust.members(name, 'LVM')
         known = [
             vg
             for vg in vgs
-            if not members or members.intersection(pv.uuid for pv in vg.pvs)
+            if not members
+            or any(pv.path and pv.uuid in members for pv in vg.pvs)
         ]
         for vg in vgs:
             if vg not in known:
-                reason = f'holds a second volume group for group {name}'
+                reason = f'holds a second or outdated volume group for {name}'
                 self.refused.update(dict.fromkeys(vg.devices, reason))
         return known
 
@@ -208,9 +213,7 @@ class LvmBackend(backend.Resumable, backend.Vetting):
             if volume.state == model.READY and volume.device:
                 self.activate(volume)
 
-    def forget_clean(
-        self, group: model.Group, drives: Collection[str]
-    ) -> None:
+    def adopt(self, group: model.Group, drives: Collection[str]) -> None:
         vg = self._vgs[group.name.lower()]
         if stale := [t for t in vg.tags if t.startswith(lvmtags.CLEAN)]:
             options = (f'--deltag={tag}' for tag in stale)

@@ -202,7 +202,7 @@ def adopt(settings: model.Settings, name: str) -> None:
             driver = host.backend_of(group)
             # Another host, or a tenant, may have called anything clean.
             if isinstance(driver, backend.Vetting):
-                driver.forget_clean(group, ids)
+                driver.adopt(group, ids)
             elif any(part.drive in ids for part in group.clean):
                 raise errors.Unavailable(
                     f'The policy {group.policy} cannot forget what {name} '

@@ -81,6 +81,10 @@ class RawBackend(backend.Resumable, backend.Vetting):
         except errors.Unavailable as error:
             self.refused[disk.path] = str(error)
             return None
+        except (KeyError, TypeError, ValueError):
+            # Anybody can write a label, and it is not vouched for yet.
+            self.refused[disk.path] = 'has a label that makes no sense'
+            return None
         if drive is None or drive.table.sound:
             return drive
         # Either we were killed, or somebody has formatted the disk over us.
@@ -146,13 +150,17 @@ class RawBackend(backend.Resumable, backend.Vetting):
         lacking = [t for t in _TOOLS if not process.is_installed(t)]
         return f'{lacking[0]} is not installed' if lacking else None
 
-    def forget_clean(
-        self, group: model.Group, drives: Collection[str]
-    ) -> None:
-        for drive in self._members(group.name):
+    def adopt(self, group: model.Group, drives: Collection[str]) -> None:
+        members = self._members(group.name)
+        for drive in members:
             if drive.id in drives and drive.clean:
                 with drive.opened() as descriptor:
                     drive.write_clean(descriptor, ())
+        # Or the drives that they list would be believed whenever they came.
+        present = frozenset(drive.id for drive in members)
+        self._write_roster(
+            members, present | self.trust.members(group.name, 'RAW')
+        )
 
     def claim(self, group: model.Group, disk: sysfs.Disk) -> None:
         table = gpt.Table(str(uuid.uuid4()))

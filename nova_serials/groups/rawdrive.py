@@ -257,7 +257,7 @@ def read(disk: sysfs.Disk) -> RawDrive | None:
     return RawDrive(
         disk,
         table,
-        label['group'],
+        str(label['group']),
         {number: record for number, record in volumes.items() if record},
         sysfs.partitions(disk.name),
         tuple(

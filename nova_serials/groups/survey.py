@@ -82,7 +82,11 @@ class Survey:
 
     @property
     def record(self) -> drive_record.Record:
-        return self._record or drive_record.Record()
+        if self._record:
+            return self._record
+        listed = (spec.name.lower() for spec in self.settings.groups)
+        broken = (group.name for group in self.found if group.broken)
+        return drive_record.Record(awaited=tuple(sorted({*listed, *broken})))
 
     def outdate(self) -> None:
         self._groups = None
@@ -367,3 +371,8 @@ def select(groups: Sequence[model.Group], name: str) -> model.Group:
         f'This host has no disk group {name} (it has: {known}); check the '
         'groups file and its nodeLabel'
     )
+
+
+def is_readable(groups: Sequence[model.Group], name: str) -> bool:
+    """Tell whether a volume that this group does not list is really gone."""
+    return any(g.name.lower() == name.lower() and not g.broken for g in groups)

@@ -41,16 +41,25 @@ class Trust:
             self.group_of(drive) == group
             or drive in self.granted
             or path in self.granted
-            or (old and self.record is None)
-            or self._matches(path, group)
+            or (old and self._may_predate_record(path, group))
+            or (self._is_local(path) and self._matches(path, group))
         )
+
+    def _may_predate_record(self, path: str, group: str) -> bool:
+        if self.record and group not in self.record.awaited:
+            return False
+        # The first release also claimed drives on unknown transports.
+        return self._is_local(path) or self._matches(path, group)
+
+    def _is_local(self, path: str) -> bool:
+        return any(d.local or d.slaves for d in self.disks if path in d.nodes)
 
     def _matches(self, path: str, group: str) -> bool:
         specs = [spec for spec in self.specs if spec.name.lower() == group]
         # A slow pattern must not cut the other drives off.
         with contextlib.suppress(errors.SlowPattern):
             return any(
-                (disk.local or disk.slaves) and planner.matching(specs, disk)
+                planner.matching(specs, disk)
                 for disk in self.disks
                 if path in disk.nodes
             )

@@ -178,7 +178,7 @@ def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
     ailing = [
         m.name
         for m in mirrors
-        if m.differs or (m.device and not _is_healthy(m))
+        if m.differs or _cannot_read(m) or (m.device and not _is_healthy(m))
     ]
     if ailing:
         yield (
@@ -195,6 +195,11 @@ def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
         )
     else:
         yield 'mirrors', 'ok', 'Every running mirror is healthy.'
+
+
+def _cannot_read(mirror: replicas.ReplicaSet) -> bool:
+    unreadable = mirror.check.unreadable if mirror.check else ()
+    return not replicas.ids(mirror.status.known).isdisjoint(unreadable)
 
 
 def _is_healthy(mirror: replicas.ReplicaSet) -> bool:

@@ -78,7 +78,8 @@ def lvm_filter(snapshot: snapshots.Snapshot) -> results.Result | None:
             'warning',
             f"The host's LVM commands read guests' disks, such as {read[0]}. "
             f'{_INSTALL}, and put "r|^/dev/{_LINKS}|" first in global_filter '
-            'in lvm.conf.',
+            'in lvm.conf. No "a" pattern there may match a volume, so drop a '
+            'final "a|.*|".',
         )
     if False in answers.values():
         return 'lvm filter', 'ok', "The host's LVM skips guests' disks."

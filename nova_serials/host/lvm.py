@@ -115,7 +115,7 @@ def report(devices: Sequence[str]) -> list[VolumeGroup]:
         args += ['--configreport', name, '--options', fields]
     output = run('fullreport', devices, *args)
     # LVM puts remarks between the lines, such as that it scans once more.
-    lines = re.findall(r'^\s*[][{}",].*', output, re.MULTILINE)
+    lines = re.findall(r'^ *[][{}",].*', output, re.MULTILINE)
     try:
         return [
             _volume_group(section)

@@ -57,8 +57,8 @@ def _label(descriptor: int, sector: bytes) -> Label:
     head = text.partition('logical_volumes {')[0]
     group, _, drives = head.partition('physical_volumes {')
     name = re.match(r'([\w+.-]+) \{', group, re.ASCII)
-    tags = re.search(r'^\s*tags = \[(.*)\]$', group, re.MULTILINE)
-    members = re.findall(r'^\s*id = "(.*)"$', drives, re.MULTILINE)
+    tags = re.search(r'^[ \t]{0,9}tags = \[(.*)\]$', group, re.MULTILINE)
+    members = re.findall(r'^[ \t]{0,9}id = "(.*)"$', drives, re.MULTILINE)
     return Label(
         b'-'.join(uuid).decode('latin-1'),
         not (text or flags & _IN_A_GROUP),

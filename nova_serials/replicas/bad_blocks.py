@@ -16,18 +16,19 @@ from nova_serials.replicas import model
 from nova_serials.replicas import reconciler
 
 
+def listed(array: mdadm.Array, member: str) -> tuple[extents.Extent, ...]:
+    """Return the bytes of the volume that md does not read from a member."""
+    return extents.merge(
+        extents.Extent('', start - model.HEADER_SIZE, size)
+        for start, size in mdadm.bad_ranges(array.name, member)
+    )
+
+
 def lost(array: mdadm.Array) -> tuple[extents.Extent, ...]:
-    """Return the bytes of the volume that every replica lists as bad."""
-    listed = [
-        extents.merge(
-            extents.Extent('', start - model.HEADER_SIZE, size)
-            for start, size in mdadm.bad_ranges(array.name, member.name)
-        )
-        for member in array.members
-        if member.in_sync
-    ]
+    """Return the bytes that every replica lists as bad."""
+    lists = [listed(array, m.name) for m in array.members if m.in_sync]
     whole = (extents.Extent('', 0, array.size),)
-    return functools.reduce(extents.within, listed, whole) if listed else ()
+    return functools.reduce(extents.within, lists, whole) if lists else ()
 
 
 def zero(work: reconciler.Reconciler) -> tuple[extents.Extent, ...]:

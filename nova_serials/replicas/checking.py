@@ -12,6 +12,7 @@ from nova_serials.groups import errors as groups_errors
 from nova_serials.host import locks
 from nova_serials.host import mdadm
 from nova_serials.host import sysfs
+from nova_serials.replicas import bad_blocks
 from nova_serials.replicas import checks
 from nova_serials.replicas import comparing
 from nova_serials.replicas import errors
@@ -118,10 +119,15 @@ def _compare(
 ) -> model.Check:
     assert stored.array
     members, size = _members(stored), stored.array.size
+    bad = {i: bad_blocks.listed(stored.array, m) for i, m in members.items()}
     comparison = comparing.Comparison(
         {i: sysfs.node(member) for i, member in members.items()},
         size,
         functools.partial(sysfs.is_writing, members.values()),
+        lambda i, at: any(
+            part.start < at + comparing.BLOCK and at < part.end
+            for part in bad[i]
+        ),
     )
     state_path = stored.settings.state_path
     while not check.finished:

@@ -52,7 +52,7 @@ def unresolved(
     }
     for check in _stored(state_path, record):
         left = [camp for camp in check.camps if serving.intersection(camp)]
-        if check.is_harmful and len(left) > 1:
+        if len(left) > 1 and not check.swap:
             return check
     return None
 
@@ -61,7 +61,11 @@ def save(
     state_path: str, record: model.ReplicaSet, check: model.Check
 ) -> None:
     """The last result holds until a new check has ended."""
-    earlier = [c for c in _stored(state_path, record) if c.finished]
+    earlier = [
+        c
+        for c in _stored(state_path, record)
+        if c.finished or (len(c.camps) > 1 and c.started != check.started)
+    ]
     kept = [check] if check.finished else [*earlier, check]
     document = {
         'version': _VERSION,
@@ -83,9 +87,12 @@ def told(check: model.Check) -> str:
     found = f'The replicas differ in {size}, first at byte {check.first}'
     if not check.is_harmful:
         return f'{found}. That is harmless in swap'
-    if check.unreadable:
-        odd = f'{", ".join(check.unreadable)} cannot read some of it'
-    elif check.suspects:
+    if check.unreadable and (check.swap or len(check.camps) == 1):
+        return (
+            f'{found}. {", ".join(check.unreadable)} cannot read that; add a '
+            'replica, then remove what cannot read'
+        )
+    if check.suspects:
         odd = f'The others agree against {", ".join(check.suspects)}'
     else:
         odd = 'Nothing shows which one is right'

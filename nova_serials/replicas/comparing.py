@@ -17,7 +17,7 @@ from nova_serials.replicas import copies
 from nova_serials.replicas import model
 
 CHUNK = 4 << 20
-_BLOCK = 4096
+BLOCK = 4096
 # A write reaches one replica before another, but not by so long.
 _SETTLE_SECONDS = 35
 _GLANCE_SECONDS = 0.5
@@ -33,6 +33,8 @@ class Comparison:
     size: int
     #: Tells whether any write to the replicas is under way.
     is_writing: Callable[[], bool]
+    #: Tells whether md has given up on a replica's block, by its offset.
+    is_bad: Callable[[str, int], bool] = lambda replica_id, offset: False
 
     def suspects(self, offset: int) -> dict[int, Block]:
         """Return the blocks of a chunk that differ just now, by offset."""
@@ -49,14 +51,16 @@ class Comparison:
         blocks = {
             offset + at: {
                 # One bad sector fails the whole chunk.
-                i: _digest(
-                    data[at : at + _BLOCK]
+                i: None
+                if self.is_bad(i, offset + at)
+                else _digest(
+                    data[at : at + BLOCK]
                     if data
-                    else _read(self.devices[i], offset + at, _BLOCK)
+                    else _read(self.devices[i], offset + at, BLOCK)
                 )
                 for i, data in chunks.items()
             }
-            for at in range(0, size, _BLOCK)
+            for at in range(0, size, BLOCK)
         }
         return {at: block for at, block in blocks.items() if _differs(block)}
 
@@ -88,7 +92,7 @@ def counted(check: model.Check, blocks: Mapping[int, Block]) -> model.Check:
         check,
         camps=tuple(sorted(camps, key=lambda camp: (-len(camp), camp))),
         unreadable=tuple(sorted(unreadable)),
-        differing=check.differing + _BLOCK * len(blocks),
+        differing=check.differing + BLOCK * len(blocks),
         first=min(blocks, default=None)
         if check.first is None
         else check.first,
@@ -96,9 +100,11 @@ def counted(check: model.Check, blocks: Mapping[int, Block]) -> model.Check:
 
 
 def _split(camp: tuple[str, ...], block: Block) -> Iterable[tuple[str, ...]]:
+    """A replica that cannot read a block does not contradict the others."""
+    usual = next(filter(None, map(block.get, camp)), None)
     parts: dict[bytes | None, tuple[str, ...]] = {}
     for replica_id in camp:
-        digest = block[replica_id]
+        digest = block[replica_id] or usual
         parts[digest] = (*parts.get(digest, ()), replica_id)
     return parts.values()
 

@@ -215,7 +215,8 @@ class Inventory:
             record = record.with_status(phase=model.DEGRADED)
         return dataclasses.replace(
             record.with_status(replicas=replicas),
-            lost=_is_lost(record, found),
+            lost=survey.is_readable(self.survey.groups, record.group)
+            and _is_lost(record, found),
             check=checks.load(state_path, record),
             differs=differs,
             device=sysfs.node(record.array) if running else None,

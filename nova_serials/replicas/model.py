@@ -146,7 +146,7 @@ class Check:
     @property
     def suspects(self) -> tuple[str, ...]:
         """The replicas that cannot be read, or that a majority is against."""
-        if self.unreadable or not self.is_harmful:
+        if self.swap or len(self.camps) == 1:
             return self.unreadable
         agreeing = self.camps[0]
         if len(agreeing) < majority(len(self.replicas)):

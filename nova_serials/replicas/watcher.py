@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 import contextlib
+import functools
 import itertools
 import logging
 import select
@@ -33,8 +34,8 @@ LOG = logging.getLogger(__name__)
 # pulled from an idle array.
 _TICK_MS = 250
 _SWEEP_SECONDS = 60
-# One set that hangs must leave the others time before the power goes.
-_STOP_SECONDS = 5
+_STAGGER_SECONDS = 1
+_STOP_SECONDS = 120
 
 
 def arrays_in(mdstat: str) -> dict[str, str]:
@@ -115,12 +116,18 @@ class Watcher:
     def _stop_all(self) -> None:
         """The guests are down by now, and a drive may not come up again."""
         host = self._inventory()
-        for name in host.names():
-            try:
-                with lifecycle.opened(host, name, _STOP_SECONDS) as work:
-                    work.stop()
-            except (exceptions.Error, OSError) as error:
-                LOG.warning('Cannot stop %s: %s', name, error)
+        names = host.names()
+        # Each has a thread, so that a hung drive costs no other its note.
+        stopping = threads.Jobs()
+
+        def stop(name: str) -> None:
+            own = inventory.Inventory(self._settings, host.survey.found)
+            lifecycle.stop(own, name)
+
+        for name in names:
+            stopping.request(f'stop {name}', functools.partial(stop, name))
+            stopping.wait(_STAGGER_SECONDS)
+        stopping.wait(_STOP_SECONDS)
 
     def _stopped(self, array: str) -> None:
         """Note a stop that somebody else has made, such as with mdadm."""

@@ -4,6 +4,7 @@ import os
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import survey
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
@@ -42,6 +43,7 @@ def of_server(
         disk: spec.name
         for disk, spec in disk_list.items()
         if spec.name not in there
+        and survey.is_readable(snapshot.groups, spec.group)
     }
 
 

@@ -110,7 +110,7 @@ class Snapshot:
                 s.replicas,
             )
             for s in self.recreated
-            if s.name not in made
+            if s.name not in made and survey.is_readable(self.groups, s.group)
         ]
 
     @property

@@ -25,7 +25,7 @@ class FailureTest(grouped_cloud.GroupedCloud):
         super().setUp()
         self.add_host(safe=[ONE_GIB], fast=[])
         self.host = self.drives['host1']
-        self.plug(self.host.add_mortal_disk(2200))
+        self.plug(self.host.add_mortal_disk(3100))
 
     def plug(self, disk, *others):
         self.disk = disk
@@ -89,7 +89,7 @@ class FailureTest(grouped_cloud.GroupedCloud):
         give_up, claim = failure_page.blocks(2)
         words = {'DRIVE': drive.id, 'SERVER': server.id}
         failure_page.follow(give_up, self.host, openstack, **words)
-        self.plug(self.host.add_disk(2200))
+        self.plug(self.host.add_disk(3100))
         failure_page.follow(claim, self.host)
         (steps,) = failure_page.blocks(4)
         *first, last = self.lost()

@@ -57,7 +57,6 @@ def running(drives=None):
         }
         cloud = enter(real_guests.running(directory, daemon.uri, settings))
         host = Host(cloud, daemon, directory, scratch)
-        host.drives, host.cloud = drives, cloud
         enter(fixtures.MockPatchObject(host.glance, 'update', host.uploaded))
         yield host
 

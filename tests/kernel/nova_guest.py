@@ -8,25 +8,11 @@ import sys
 import time
 
 from nova_serials.replicas import model
+from tests.rigs import boot_sector
 from tests.rigs import failure_page
 from tests.rigs import kernel_devices
-from tests.rigs import loop_devices
 from tests.rigs import mirrors
-from tests.rigs import tiny_guest
-
-MIB = 1 << 20
-_START, _BLOCK = 100 * MIB, 4096
-_WRITER = f"""#!/bin/sh
-n=0
-while printf '%-{_BLOCK}s' "block $n" | dd of=/dev/vda bs={_BLOCK} \\
-    seek=$(({_START // _BLOCK} + n)) iflag=fullblock conv=fsync 2>/dev/null
-do
-    n=$((n + 1))
-    echo "written $n."
-    sleep 1
-done
-echo "a write has failed"
-"""
+from tests.rigs import writer
 
 
 def ask(what):
@@ -34,37 +20,23 @@ def ask(what):
     sys.stdin.readline()
 
 
-def written(server):
-    console = server.console()
-    assert 'has failed' not in console
-    return max(map(int, re.findall(r'written (\d+)\.', console)), default=0)
-
-
 def goes_on_writing(server):
+    """Return the number of the guest's writes, once it has made some more."""
+
     def advanced():
-        time.sleep(2)
-        return written(server) > before + 1
+        time.sleep(1)
+        count = boot_sector.written(server.console())
+        return count > before + 2 and count
 
-    before = written(server)
-    kernel_devices.wait_for(advanced, 'the guest to write', 900)
-
-
-def boot(host, image):
-    parts = {
-        'kernel_id': host.upload(host.cloud._extract('vmlinuz'), 'aki'),
-        'ramdisk_id': host.upload(host.cloud._extract('initrd'), 'ari'),
-        'os_command_line': tiny_guest.KERNEL_ARGUMENTS,
-    }
-    flavor = host.flavor(
-        {'disk_group:root': mirrors.GROUP, 'disk_group:replicas': '2'}
-    )
-    return host.boot(host.upload(image, **parts), flavor, _WRITER)
+    before = boot_sector.written(server.console())
+    return kernel_devices.wait_for(advanced, 'the guest to write', 600)
 
 
 def main(drives):
-    image = b'the image ' * MIB
+    image = boot_sector.image() + b'the image ' * 102400
     with rig.running(drives) as host:
-        server = boot(host, image)
+        specs = {'disk_group:root': mirrors.GROUP, 'disk_group:replicas': '2'}
+        server = host.boot(host.upload(image), host.flavor(specs))
         goes_on_writing(server)
         (mirror,) = drives.sets.sets()
         drive = mirrors.replica_on(mirror, '/dev/vda').drive
@@ -87,25 +59,22 @@ def main(drives):
         failure_page.follow(claim, drives)
         (repair,) = failure_page.blocks(3)
         failure_page.follow(repair, drives, MIRROR=mirror.name)
-        goes_on_writing(server)
 
-        count = written(server)
+        count = goes_on_writing(server)
         (mirror,) = drives.sets.sets()
         assert list(mirror.states.values()) == [model.HEALTHY] * 2
         assert drives.states() == [(mirror.name, 'ready')]
-        blocks = b''.join(
-            f'block {n}'.encode().ljust(_BLOCK) for n in range(count)
-        )
+        expected = {
+            0: image,
+            boot_sector.FIRST * 512: boot_sector.contents(count),
+        }
         for replica in mirror.status.replicas:
             device = drives.groups.get(replica.volume).device
-            # The guest's own marker is in the first KiB.
-            start = model.HEADER_SIZE + 1024
-            assert (
-                loop_devices.read(device, start, len(image) - 1024)
-                == image[1024:]
-            )
-            start = model.HEADER_SIZE + _START
-            assert loop_devices.read(device, start, len(blocks)) == blocks
+            for offset, data in expected.items():
+                assert (
+                    writer.read(device, model.HEADER_SIZE + offset, len(data))
+                    == data
+                )
         print(f'intact {count}', flush=True)
 
 

@@ -237,3 +237,21 @@ def test_the_archive_stays_small(host, bulk):
     for number in range(15):
         host.add_volume(f'v{number}', 'bulk', 1)
     assert len(list((settings() / 'archive').iterdir())) <= 11
+
+
+def test_a_released_drive_alone_is_not_the_group(host, bulk):
+    released, member = bulk(64, 32)
+    drive = host.groups.group('bulk').drives[0]
+    assert drive.disk == released
+    host.unplug(released)
+    host.groups.release(drive.id)
+    host.add_volume('new', 'bulk', 4)
+    host.unplug(member)
+    released = host.replug(released)
+    host.write_groups(bulk=('LVM', [released]))
+    before = read(released, 0, MIB)
+
+    host.groups.apply()
+
+    assert host.states() == [('new', 'lost')]
+    assert read(host.images[released], 0, MIB) == before

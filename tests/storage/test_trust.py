@@ -123,7 +123,7 @@ def test_what_cannot_be_adopted(host):
     for disk, why in (
         (host.add_disk(), 'no label'),
         ('/dev/null', 'no label'),
-        (bring(host, 'LVM'), 'second volume group'),
+        (bring(host, 'LVM'), 'second or outdated'),
     ):
         code, _, said = host.cli('group', 'adopt', disk)
         assert code == 1 and why in said
@@ -172,3 +172,46 @@ def test_only_known_local_transports_are_claimed(host, monkeypatch):
         file.write('extra_local_transports = sp\n')
     assert host.cli('group', 'apply')[0] == 0
     assert members(host) == {stranger, blank}
+
+
+@policies
+def test_a_drive_may_be_away_during_the_upgrade(host, policy):
+    (disk,) = make_group(host, policy)
+    as_released(disk, policy)
+    reinstall(host)
+    host.write_groups(fast=(policy, ['none']))
+    host.unplug(disk)
+    host.groups.apply()
+    disk = host.replug(disk)
+    assert members(host) == {disk}
+
+
+def test_the_upgrade_vouches_for_no_unknown_transport(host, monkeypatch):
+    bring(host, 'RAW', released=True)
+    host.write_groups(fast=('RAW', ['none']))
+    monkeypatch.setattr(sysfs, '_transport', lambda base: 'sp')
+    assert members(host) == set()
+
+
+def test_an_adopted_drive_does_not_vouch_for_one_that_comes_later(host):
+    first, second = make_group(host, 'RAW', 2)
+    reinstall(host)
+    host.write_groups(fast=('RAW', ['none']))
+    host.unplug(second)
+    host.groups.adopt(first)
+    host.replug(second)
+    assert members(host) == {first}
+
+
+def test_a_label_of_nonsense_harms_no_group(host):
+    ours = make_group(host, 'RAW')
+    stranger = bring(host, 'RAW')
+    drive = rawdrive.read(*sysfs.disks(lambda aliases: stranger in aliases))
+    for place, fields in (
+        (marks.CLEAN, {'mib': [1]}),
+        (marks.ROSTER, {'drives': [[]]}),
+        (marks.LABEL, {'other': 1}),
+    ):
+        with drive.opened() as descriptor:
+            marks.write(descriptor, place, drive.id, **fields)
+        assert members(host) == set(ours)

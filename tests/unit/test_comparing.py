@@ -97,3 +97,8 @@ def test_swap_may_differ_but_must_be_readable(replicas, monkeypatch):
     check = compare(devices, swap=True)
     assert (check.result, check.suspects) == ('Different', ('B',))
     assert check.differing == 2 * 4096
+
+    # That alone is no reason to refuse a new replica.
+    write(devices['A'], 0, b'd')
+    check = compare(devices)
+    assert (check.camps, check.suspects) == ((('A', 'B'),), ('B',))
