@@ -31,8 +31,8 @@ security:
     volumes. A tenant could write such a label on a StorPool or PowerPath volume.
     A label now counts only if the host has recorded the drive, the drive matches
     its group's patterns, or another member lists it. Otherwise run ``group
-    adopt``. That includes an LVM volume group that has the group's name and
-    matches no pattern. The upgrade keeps today's members, so check in ``group
+    adopt``. That includes an LVM volume group that is not adopted yet and
+    matches no pattern, as with ``re: []``. The upgrade keeps today's members, so check in ``group
     show`` that they are all your own.
   - |
     Only drives on a transport that is known to be local are claimed. Add others

@@ -174,7 +174,7 @@ def test_doctor_goes_by_what_udev_has_done(udev, scratch_disks, tmp_path):
     settings = pathlib.Path('/etc/lvm/lvm.conf')
     try:
         shutil.copy(mirrors.CHECKOUT / 'etc/udev' / installed.name, installed)
-        advised = re.search(r'"r\|.*\|"', lvm[2])[0]
+        advised = re.search(r'"r\|.*?\|"', lvm[2])[0]
         settings.write_text(f'devices {{ global_filter = [{advised}] }}')
         rule, lvm = verdicts()
     finally:
@@ -198,8 +198,10 @@ def test_a_current_kernel_with_bad_blocks_a_dead_drive_and_a_cut(
         mortal.fail()
         count = mirrors.until_power_cut(machine, writing, 'degraded')
 
-        # The drive is still there, and still dead.
+        # The drive comes up, and dies again.
+        mortal.recover()
         machine.boot()
+        mortal.fail()
         outcome = json.loads(machine.run(guest('start', count)).stdout)
         machine.cut_power()
     assert outcome == {'lost': [], 'members': 1}

@@ -57,7 +57,7 @@ def test_a_corrupt_replica_is_named_and_left_alone(scratch_disks, tmp_path):
 def test_the_watcher_checks_one_volume_on_a_drive_at_a_time(
     scratch_disks, tmp_path, monkeypatch
 ):
-    scratch_disks(16 * MiB, 16 * MiB)
+    scratch_disks(20 * MiB, 20 * MiB)
     host = mirrors.Host(tmp_path)
     swap = f'nova-{uuid.UUID(int=1)}-0123abcd-disk.swap'
     sets = [host.create(2, name=name) for name in ('v', swap, 'recent')]

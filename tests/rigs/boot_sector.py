@@ -41,6 +41,9 @@ say:
 packet:
     .word 16, 1, 0x8000, 0
     .quad {FIRST}
+    # Nova refuses an image whose partition table is empty.
+    .org 446
+    .long 0x80, 0x83, 1, 2047
     .org 510
     .word 0xaa55
 """

@@ -195,6 +195,10 @@ class Host:
             self._mortal[image].recover()
         return self._attach(image)
 
+    def reinstall(self):
+        """Lose the host's records."""
+        shutil.rmtree(self.directory / 'state')
+
     def reboot(self):
         """Take away every volume's device, as a reboot may."""
         for disk in self.images:

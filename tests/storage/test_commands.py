@@ -24,6 +24,8 @@ def test_from_blank_disks_to_a_volume_and_back(host):
         'exclusive': False,
         'state': 'ready',
         'replicas': None,
+        'server': None,
+        'server_disk': None,
     }
     assert output('volume', 'list') == [made]
     assert output('volume', 'extend', 'v', '--size=20MiB')['size'] == 20 * MIB

@@ -102,6 +102,7 @@ def test_a_kill_at_any_step_of_a_claim_and_a_release(host, policy):
         assert (group.state, group.capacity.empty_disks) == ('ok', 2)
         for disk in (a, b):
             loop_devices.write(disk, bytes(16 * MIB))
+        host.reinstall()
     assert step > 8
 
 
@@ -114,6 +115,9 @@ def test_a_power_cut_inside_sfdisk(host, raw, written, first_table):
         host.groups.create('a', 'fast', MIB)
         before = loop_devices.read(disk)
         host.groups.create('b', 'fast', MIB)
+    else:
+        # A drive is recorded only after its claim.
+        host.reinstall()
     end = 16 * MIB
     # sfdisk writes the backup's entries and header, the primary's, the MBR.
     order = [(end - 16896, 16384), (end - 512, 512), (1024, 16384), (512, 512)]

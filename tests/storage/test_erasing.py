@@ -388,8 +388,8 @@ def test_a_hung_drive_stops_no_other_group(host, monkeypatch):
         code, out, _ = host.cli('group', 'plan', '-f', 'json')
         reasons = {row['disk']: row['reason'] for row in json.loads(out)}
         assert code == 0 and reasons[hanging].endswith('does not answer')
-        code, _, err = host.cli('volume', 'delete', 'kept')
-        assert code == 1 and f'it may be on {hanging}, which hangs' in err
+        code, _, err = host.cli('volume', 'extend', 'kept', '--size=2M')
+        assert code == 1 and 'is lost' in err
         host.groups.delete('v')
 
     wait_for(lambda: states(groups) == [('kept', 'ready', 1)])

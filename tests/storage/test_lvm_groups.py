@@ -49,7 +49,7 @@ def test_no_volume_can_reach_the_end_of_a_drive(host):
 def test_a_volume_group_is_adopted_and_its_volumes_left_alone(host):
     old, new = host.add_disk(), host.add_disk()
     make_vg('pool', old, 'theirs')
-    host.write_groups(pool=('LVM', [new]))
+    host.write_groups(pool=('LVM', [old, new]))
     groups = host.groups
 
     actions = {step.disk: step.action for step in groups.apply().steps}
@@ -69,7 +69,7 @@ def test_a_volume_group_is_adopted_and_its_volumes_left_alone(host):
     assert groups.get('theirs').size == 8 * MIB
 
 
-def test_a_group_with_no_patterns_adopts_and_claims_nothing(host):
+def test_a_group_with_no_patterns_adopts_only_when_told(host):
     old, blank = host.add_disk(), host.add_disk()
     make_vg('pool', old, 'theirs')
     host.write_groups(pool=('LVM', []))
@@ -77,7 +77,8 @@ def test_a_group_with_no_patterns_adopts_and_claims_nothing(host):
 
     actions = {step.disk: step.action for step in groups.apply().steps}
 
-    assert actions == {old: 'adopt', blank: 'skip'}
+    assert actions == {old: 'skip', blank: 'skip'}
+    groups.adopt(old)
     plan = groups.plan()
     assert {step.disk: step.reason for step in plan.steps} == {
         old: 'is a member',
@@ -111,6 +112,7 @@ def test_carinas_old_volumes_are_identified_before_and_after_convert(host):
     host.groups_file.write_text(
         '{"diskSelector": ["none"], "diskGroupPolicy": "type"}'
     )
+    host.groups.adopt(disk)
     before = host.groups.volumes()
     assert [(v.name, v.group) for v in before] == [('volume-pvc-1', 'hdd')]
     host.groups_file.write_text(host.cli('group', 'convert')[1])

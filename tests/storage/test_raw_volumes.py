@@ -205,6 +205,9 @@ def test_a_name_made_again_while_its_drive_was_away(host, raw):
     small, large = raw(16, 32)
     host.groups.create('v', 'fast', MIB)
     host.unplug(small)
+    with pytest.raises(errors.Lost, match='recreate'):
+        host.groups.create('v', 'fast', MIB)
+    host.reinstall()
     with pytest.raises(errors.VolumeNotFound, match='missing from fast'):
         host.groups.get('v')
     host.groups.create('v', 'fast', MIB)

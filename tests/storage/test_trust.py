@@ -1,7 +1,5 @@
 """Whose labels are believed."""
 
-import shutil
-
 import pytest
 
 from nova_serials.groups import lvmtags
@@ -20,10 +18,6 @@ def make_group(host, policy, count=1):
     host.write_groups(fast=(policy, disks))
     assert not host.groups.apply().failures
     return disks
-
-
-def reinstall(host):
-    shutil.rmtree(host.directory / 'state')
 
 
 def as_released(disk, policy):
@@ -136,7 +130,7 @@ def test_the_record_vouches_and_a_member_does(host, policy):
     host.write_groups(fast=(policy, []))
     assert members(host) == {first, second}
 
-    reinstall(host)
+    host.reinstall()
     assert members(host) == set()
     host.write_groups(fast=(policy, [second]))
     assert members(host) == {first, second}
@@ -146,7 +140,7 @@ def test_the_record_vouches_and_a_member_does(host, policy):
 def test_an_upgrade_records_the_members_that_match_nothing(host, policy):
     (disk,) = make_group(host, policy)
     as_released(disk, policy)
-    reinstall(host)
+    host.reinstall()
     host.write_groups(fast=(policy, ['none']))
     assert members(host) == {disk}
     host.groups.plan()
@@ -178,7 +172,7 @@ def test_only_known_local_transports_are_claimed(host, monkeypatch):
 def test_a_drive_may_be_away_during_the_upgrade(host, policy):
     (disk,) = make_group(host, policy)
     as_released(disk, policy)
-    reinstall(host)
+    host.reinstall()
     host.write_groups(fast=(policy, ['none']))
     host.unplug(disk)
     host.groups.apply()
@@ -195,7 +189,7 @@ def test_the_upgrade_vouches_for_no_unknown_transport(host, monkeypatch):
 
 def test_an_adopted_drive_does_not_vouch_for_one_that_comes_later(host):
     first, second = make_group(host, 'RAW', 2)
-    reinstall(host)
+    host.reinstall()
     host.write_groups(fast=('RAW', ['none']))
     host.unplug(second)
     host.groups.adopt(first)

@@ -74,8 +74,8 @@ def test_a_slow_pattern_is_named_and_leaves_no_plan(short_limit, slow):
         model.GroupSpec('slow', 'RAW', ('sdb', slow)),
     ]
     with pytest.raises(errors.SlowPattern, match=re.escape(f'"{slow}"')):
-        planner.plan(specs, [disk], [], {disk.path: None})
-    assert planner.plan(specs[:1], [disk], [], {disk.path: None}).steps
+        planner.plan(specs, [disk], [], {disk.path: None}, {})
+    assert planner.plan(specs[:1], [disk], [], {disk.path: None}, {}).steps
 
 
 def test_the_limit_is_for_all_patterns_and_disks_together(short_limit):

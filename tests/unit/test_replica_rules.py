@@ -48,6 +48,7 @@ class World:
         self.members = {i: Member(n, True) for n, i in enumerate(names)}
         self.slots = count
         self.events = self.acknowledged = 0
+        self.at_stop = {}
         self.given_up = set()
         self.flush()
         replicas = tuple(model.Replica(i, model.HEALTHY) for i in names)
@@ -187,18 +188,31 @@ class World:
         try:
             chosen = assembly.current(self.record, found)
         except errors.NotCurrent:
-            if not force:
+            chosen = sure = assembly.unchanged(
+                self.record, found, self.at_stop
+            )
+            if not (sure or force):
                 raise
-            chosen = assembly.best(self.record, found)
-            self.record = assembly.forced(self.record, chosen, 0)
-            self.acknowledged = max(self.drives[i].data for i in chosen)
-            self.given_up -= set(chosen)
+            chosen = chosen or assembly.best(self.record, found)
+            self.record = assembly.only(self.record, chosen, 0, bool(sure))
+            if not sure:
+                self.acknowledged = max(self.drives[i].data for i in chosen)
+                self.given_up -= set(chosen)
+        self.at_stop = {}
         assert not self.given_up.intersection(chosen)
         self.members = {
             i: Member(found[i].number, found[i].complete) for i in chosen
         }
         self.events = max(found[i].events for i in chosen)
         self.flush()
+
+    def stop(self):
+        self.observe()
+        self.members = {}
+        found = self.found()
+        current = assembly.current(self.record, found)
+        self.at_stop = {i: found[i].events for i in current}
+        self.pull()
 
     def force(self):
         if self.random.random() < 0.2:
@@ -274,6 +288,7 @@ ACTIONS = {
     World.observe: 1,
     World.pull: 1,
     World.cut_power: 2,
+    World.stop: 1,
     World.drop_failed: 1,
     World.force: 1,
 }
