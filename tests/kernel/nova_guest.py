@@ -3,9 +3,11 @@
 # For its imports, which must come before anything else.
 from tests.groupguests import rig  # isort: skip
 
+import os
 import re
 import sys
 import time
+import traceback
 
 from nova_serials.replicas import model
 from tests.rigs import boot_sector
@@ -32,55 +34,56 @@ def goes_on_writing(server):
     return kernel_devices.wait_for(advanced, 'the guest to write', 600)
 
 
-def main(drives):
+def main(drives, host):
     image = boot_sector.image() + b'the image ' * 102400
-    with rig.running(drives) as host:
-        specs = {'disk_group:root': mirrors.GROUP, 'disk_group:replicas': '2'}
-        server = host.boot(host.upload(image), host.flavor(specs))
-        goes_on_writing(server)
-        (mirror,) = drives.sets.sets()
-        drive = mirrors.replica_on(mirror, '/dev/vda').drive
+    specs = {'disk_group:root': mirrors.GROUP, 'disk_group:replicas': '2'}
+    server = host.boot(host.upload(image), host.flavor(specs))
+    goes_on_writing(server)
+    (mirror,) = drives.sets.sets()
+    drive = mirrors.replica_on(mirror, '/dev/vda').drive
 
-        ask('kill')
-        goes_on_writing(server)
-        (look,) = failure_page.blocks(1)
-        seen = failure_page.follow(look, drives)
-        assert re.search(rf'/dev/vda .* {drive} .* failed .* first', seen), (
-            seen
-        )
-        assert re.search(rf'degraded .* {server.id} .* disk', seen), seen
-        give_up, claim = failure_page.blocks(2)
-        failure_page.follow(give_up, drives, DRIVE=drive)
-        ask('swap')
-        kernel_devices.wait_for(
-            lambda: 'claim' in [s.action for s in drives.groups.plan().steps],
-            'the new drive',
-        )
-        failure_page.follow(claim, drives)
-        (repair,) = failure_page.blocks(3)
-        failure_page.follow(repair, drives, MIRROR=mirror.name)
+    ask('kill')
+    goes_on_writing(server)
+    (look,) = failure_page.blocks(1)
+    seen = failure_page.follow(look, drives)
+    assert re.search(rf'/dev/vda .* {drive} .* failed .* first', seen), seen
+    assert re.search(rf'degraded .* {server.id} .* disk', seen), seen
+    give_up, claim = failure_page.blocks(2)
+    failure_page.follow(give_up, drives, DRIVE=drive)
+    ask('swap')
+    kernel_devices.wait_for(
+        lambda: 'claim' in [s.action for s in drives.groups.plan().steps],
+        'the new drive',
+    )
+    failure_page.follow(claim, drives)
+    (repair,) = failure_page.blocks(3)
+    failure_page.follow(repair, drives, MIRROR=mirror.name)
 
-        count = goes_on_writing(server)
-        (mirror,) = drives.sets.sets()
-        assert list(mirror.states.values()) == [model.HEALTHY] * 2
-        assert drives.states() == [(mirror.name, 'ready')]
-        expected = {
-            0: image,
-            boot_sector.FIRST * 512: boot_sector.contents(count),
-        }
-        for replica in mirror.status.replicas:
-            device = drives.groups.get(replica.volume).device
-            for offset, data in expected.items():
-                assert (
-                    writer.read(device, model.HEADER_SIZE + offset, len(data))
-                    == data
-                )
-        print(f'intact {count}', flush=True)
+    count = goes_on_writing(server)
+    (mirror,) = drives.sets.sets()
+    assert list(mirror.states.values()) == [model.HEALTHY] * 2
+    assert drives.states() == [(mirror.name, 'ready')]
+    expected = {
+        0: image,
+        boot_sector.FIRST * 512: boot_sector.contents(count),
+    }
+    for replica in mirror.status.replicas:
+        device = drives.groups.get(replica.volume).device
+        for offset, data in expected.items():
+            assert (
+                writer.read(device, model.HEADER_SIZE + offset, len(data))
+                == data
+            )
+    print(f'intact {count}', flush=True)
 
 
 if __name__ == '__main__':
+    drives = mirrors.Host('/srv/mirrors', 'LVM')
+    # The power is cut next, and a shutdown takes long under emulation.
     try:
-        main(mirrors.Host('/srv/mirrors', 'LVM'))
-    finally:
-        # Nova's own would log a failure to nowhere.
-        sys.excepthook = sys.__excepthook__
+        running = rig.running(drives)
+        main(drives, running.__enter__())
+    except BaseException:
+        os.write(2, traceback.format_exc().encode())
+        os._exit(1)
+    os._exit(0)

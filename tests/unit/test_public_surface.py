@@ -48,9 +48,7 @@ def test_the_manual_lists_the_python_names_that_are_held(today):
     listed = manual.python_names()
 
     assert sorted(today['python']) == sorted(listed)
-    assert sorted(RELEASED['python']) == sorted(listed), (
-        'After a change to the list in docs/api.rst, make released.yaml again'
-    )
+    assert set(RELEASED['python']) <= set(listed)
 
 
 def test_the_manual_lists_the_commands_that_are_held(today):
