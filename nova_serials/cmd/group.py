@@ -323,11 +323,11 @@ def _erase_cells(
 
 
 class Release(Command):
-    """Take an empty drive out of its group, or forget a missing one.
+    """Take an empty drive out of its group, or one that is missing or failed.
 
-    The drive is left blank. Take it out of the patterns in the groups file
-    first, or the next rescan claims it again. The volumes of a missing or
-    failed drive stay listed as lost. Needs root.
+    An empty drive is left blank. Take it out of the patterns in the groups
+    file first, or the next rescan claims it again. A missing or failed drive
+    is not erased, and its volumes stay listed as lost. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -354,7 +354,7 @@ class Adopt(Command):
     Adopt only a drive that you know to be your own: a tenant can write such a
     label on a volume. It joins the group that its label names, with its
     volumes and with the attached drives that it lists. Its free space is
-    zeroed again. Needs root.
+    zeroed before any new volume gets it. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:

@@ -286,9 +286,9 @@ class Start(group.Command):
 class Stop(group.Command):
     """Stop mirrored volumes that are not in use.
 
-    A volume that was stopped so starts again with a replica missing. "replica
-    watch" does this when systemd shuts the host down. Needs root, and exits
-    with 1 if a volume cannot stop.
+    After such a stop, a volume can start even if a replica is missing.
+    "replica watch" does this when systemd shuts the host down. Needs root, and
+    exits with 1 if a volume cannot stop.
     """
 
     def get_parser(self, prog_name: str) -> Any:

@@ -29,6 +29,16 @@ def find(
             else volume.state != model.STALE
         )
     ]
+    stale = [pair for pair in host.named(name) if pair[1].state == model.STALE]
+    if drive and stale:
+        # The operator means a stale copy, and must not lose the live one.
+        for pair in found:
+            if pair in stale:
+                return pair
+        raise errors.Conflict(
+            f'The stale copy of {name} is on {stale[0][1].disks[0]}, not on '
+            f'{drive}; nothing was changed'
+        )
     if len(found) > 1:
         disks = ' and '.join(', '.join(v.disks or v.drives) for _, v in found)
         raise errors.Conflict(
@@ -44,6 +54,15 @@ def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
         hint = 'only a stale copy is here, which is never used'
     elif host.named(name):
         hint = 'it was deleted, and waits to be erased'
+    elif unlisted := [
+        group.name
+        for group in host.expected
+        if any(volume.name == name for volume in group.volumes)
+    ]:
+        hint = (
+            f'its group {unlisted[0]} is not in the groups file, so put it '
+            'back or pass --unlisted'
+        )
     elif host.silent:
         hint = f'it may be on {", ".join(sorted(host.silent))}, which hangs'
     elif ailing:
@@ -73,8 +92,8 @@ def usable(host: survey.Survey, name: str) -> Found:
     refuse_foreign(volume)
     if volume.state == model.LOST:
         raise errors.Lost(
-            f'Volume {name} is lost: it is on a missing drive; bring the '
-            'drive back, or recreate or delete the volume'
+            f'Volume {name} is lost: its drive is missing or has failed; '
+            'bring the drive back, or recreate or delete the volume'
         )
     return group, volume
 

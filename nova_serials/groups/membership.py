@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import contextlib
 import dataclasses
 import logging
+import os
 
 from nova_serials import exceptions
 from nova_serials.groups import backend
@@ -140,10 +141,9 @@ def apply(settings: model.Settings, sweep: bool) -> model.Plan:
         for group in host.groups:
             with noting(f'refresh group {group.name}'):
                 _repair(host, group)
-                for volume in pools.Pool(host, group).group.volumes:
-                    if volume.state == model.READY and not volume.device:
-                        with noting(f'activate volume {volume.name}'):
-                            host.backend_of(group).activate(volume)
+                for volume in _inactive(host, group):
+                    with noting(f'activate volume {volume.name}'):
+                        host.backend_of(group).activate(volume)
     with noting('retire what came back with a drive'):
         recovery.retire_unwanted(host)
     retired = {v.name for g in host.groups for v in space.retired(g)}
@@ -151,6 +151,15 @@ def apply(settings: model.Settings, sweep: bool) -> model.Plan:
         with noting(f'finish erasing volume {name}'):
             erasing.finish(host, name, wait=False)
     return model.Plan(tuple(steps), planned.warnings, tuple(failures))
+
+
+def _inactive(host: survey.Survey, group: model.Group) -> list[model.Volume]:
+    """An operator may want to read a stale copy, so that gets a device too."""
+    return [
+        volume
+        for volume in pools.Pool(host, group).group.volumes
+        if volume.state in (model.READY, model.STALE) and not volume.device
+    ]
 
 
 def _repair(host: survey.Survey, group: model.Group) -> None:
@@ -213,6 +222,13 @@ def adopt(settings: model.Settings, name: str) -> None:
             host.read()
             LOG.info('Adopted %s for disk group %s', path, group.name)
         host.amend(lambda record: record)
+        LOG.warning('Run "nova-serials group apply" to activate its volumes')
+        for volume in space.namesakes(host.groups):
+            LOG.warning(
+                'Two volumes are named %s, and neither can be used; delete '
+                'one with "nova-serials volume delete --drive"',
+                volume,
+            )
 
 
 def _not_adoptable(
@@ -221,7 +237,9 @@ def _not_adoptable(
     refused = host.whole.refused
     reason = next(
         (refused[path] for path in nodes if path in refused),
-        'has no label of a disk group that this host reads',
+        'has no label of a disk group that this host reads'
+        if os.path.exists(nodes[0])
+        else 'does not exist',
     )
     return errors.InvalidRequest(
         f'{name} cannot be adopted: it {reason}; see "nova-serials group plan"'

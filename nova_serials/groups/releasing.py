@@ -36,7 +36,7 @@ def _release_named(host: survey.Survey, name: str, force: bool) -> None:
             return
     raise errors.NotFound(
         f'{name} is in no disk group; "nova-serials group show" lists the '
-        'drives'
+        'drives, and the id of one that is missing'
     )
 
 
@@ -69,7 +69,11 @@ def give_up(
     host.read()
     for other in leaving:
         host.amend(lambda record: record.leaving(other.id))  # noqa: B023
-    LOG.info('Released %s from disk group %s', drive.id, group.name)
+    LOG.warning(
+        'Released %s from disk group %s. It was not erased',
+        drive.where or drive.id,
+        group.name,
+    )
 
 
 def _refuse_live(

@@ -1,5 +1,6 @@
 """A group's room, now and once its erases have ended. Pure."""
 
+import collections
 from collections.abc import Collection
 from collections.abc import Iterable
 import dataclasses
@@ -18,6 +19,17 @@ def retired(group: model.Group) -> list[model.Volume]:
         for volume in group.volumes
         if volume.state == model.ERASING and not volume.reserved
     ]
+
+
+def namesakes(groups: Iterable[model.Group]) -> list[str]:
+    """Return the names that two volumes have, as after a drive is adopted."""
+    counts = collections.Counter(
+        volume.name
+        for group in groups
+        for volume in group.volumes
+        if volume.state == model.READY
+    )
+    return sorted(name for name, count in counts.items() if count > 1)
 
 
 def is_free_space(volume: model.Volume) -> bool:

@@ -12,6 +12,7 @@ from oslo_config import cfg
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import model
+from nova_serials.groups import space
 from nova_serials.health import host_checks
 from nova_serials.health.results import Result
 from nova_serials.host import nova_options
@@ -130,6 +131,13 @@ def _drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
 
 
 def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
+    for name in space.namesakes(snapshot.groups):
+        yield (
+            'volumes',
+            'failed',
+            f'Two volumes are named {name}. Delete one with "nova-serials '
+            'volume delete --drive".',
+        )
     for volume in snapshot.volumes:
         if volume.state == model.LOST:
             yield 'lost volume', 'failed', lost_disks.describe(volume.name)
@@ -146,7 +154,14 @@ def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
 def _group(group: model.Group) -> Result:
     check = f'group {group.name}'
     if group.problem:
-        return check, 'failed', f'It is {group.state}: {group.problem}.'
+        return (
+            check,
+            'failed',
+            (
+                f'It is {group.state}: {group.problem}. See "A drive has failed" '
+                'in the manual.'
+            ),
+        )
     if not group.configured:
         return (
             check,

@@ -16,7 +16,8 @@ def describe(volume: str) -> str:
     owner = disk_lists.owner_of(volume)
     if owner is None:
         return f'Volume {volume} is lost. {fix(volume)}'
-    return f'{owner.disk} of server {owner.instance} is lost. {fix(volume)}'
+    disk = 'The root disk' if owner.disk == names.ROOT else owner.disk
+    return f'{disk} of server {owner.instance} is lost. {fix(volume)}'
 
 
 def fix(volume: str) -> str:

@@ -27,8 +27,8 @@ upgrade:
     the upgrade, one on each drive at a time, at idle priority.
 security:
   - |
-    Any local disk that had the label of a disk group was believed, and got new
-    volumes. A tenant could write such a label on a StorPool or PowerPath volume.
+    The first version used any local disk that had the label of a disk group,
+    and put new volumes there. A tenant could write such a label on a StorPool or PowerPath volume.
     A label now counts only if the host has recorded the drive, the drive matches
     its group's patterns, or another member lists it. Otherwise run ``group
     adopt``. That includes an LVM volume group that is not adopted yet and

@@ -1,7 +1,5 @@
 """A drive dies under a real Nova guest, and the manual is followed."""
 
-import time
-
 import pytest
 
 from tests.rigs import dead_drives
@@ -29,7 +27,6 @@ def test_from_a_dead_drive_to_full_redundancy(tmp_path):
                 env={'PYTHONWARNINGS': 'ignore'},
             )
             for line in test.lines(timeout=2400):
-                print(time.strftime('%X'), line)
                 if line == 'kill':
                     mortal.fail()
                     test.write('\n')

@@ -131,7 +131,10 @@ def test_a_recreated_volume_is_never_the_old_one(host, raw):
     host.unplug(new)
     with pytest.raises(errors.Lost):
         host.groups.activate('v')
-    host.replug(new)
+    new = host.replug(new)
+    assert host.cli('volume', 'delete', 'v', '--drive', new)[0] == 1
+    (copy,) = (v for v in host.groups.volumes() if v.state == 'stale')
+    assert read(copy.device, 0, 5) == b'old v'
     assert host.cli('volume', 'delete', 'v', '--drive', old)[0] == 0
     assert host.states() == [('v', 'ready')]
     assert not holds(old, b'old v')
