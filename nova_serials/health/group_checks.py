@@ -154,13 +154,11 @@ def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
 def _group(group: model.Group) -> Result:
     check = f'group {group.name}'
     if group.problem:
+        advice = 'See "A drive has failed" in the manual.'
         return (
             check,
             'failed',
-            (
-                f'It is {group.state}: {group.problem}. See "A drive has failed" '
-                'in the manual.'
-            ),
+            f'It is {group.state}: {group.problem}. {advice}',
         )
     if not group.configured:
         return (
