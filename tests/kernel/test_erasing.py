@@ -17,7 +17,8 @@ from tests.rigs.loop_devices import write
 def test_an_lvm_erase_is_recorded_and_gives_way_to_a_create(
     scratch_disks, tmp_path
 ):
-    (disk,) = scratch_disks(4098 * MIB)
+    # LVM's metadata takes the first 4 MiB, and the last one stays unused.
+    (disk,) = scratch_disks(4101 * MIB)
     groups = mirrors.Host(tmp_path, 'LVM').groups
     groups.apply()
     old = groups.create('old', mirrors.GROUP, 4096 * MIB)
@@ -35,7 +36,7 @@ def test_an_lvm_erase_is_recorded_and_gives_way_to_a_create(
     assert rest.parts == extents.subtract(old.parts, new.parts)
     disk.throttle(0)
     groups.delete('old')
-    assert read(disk, 4096 * MIB, 6) == bytes(6)
+    assert read(disk, 4099 * MIB, 6) == bytes(6)
 
 
 def test_a_volume_on_two_drives_is_erased_if_progress_is_not_kept(
