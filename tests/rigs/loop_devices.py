@@ -121,6 +121,13 @@ class Host:
         ]
         self.groups_file.write_text(json.dumps({'diskSelector': selector}))
 
+    def make_group(self, name, policy, *sizes, **options):
+        """Make the host's only group of new disks, and return those."""
+        disks = [self.add_disk(size, **options) for size in sizes]
+        self.write_groups(**{name: (policy, disks)})
+        assert not self.groups.apply().failures
+        return disks
+
     def add_disk(self, mib=64, sector_size=512, fill=None, slow=False):
         """Attach a new disk, of zeros or else of the byte ``fill``.
 

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from tests.rigs import loop_devices
@@ -18,10 +20,4 @@ def host(tmp_path, monkeypatch):
 def raw(host):
     """``a, b = raw(64, 128)`` makes the RAW group "fast" of such disks."""
 
-    def make(*sizes, **options):
-        disks = [host.add_disk(size, **options) for size in sizes]
-        host.write_groups(fast=('RAW', disks))
-        assert not host.groups.apply().failures
-        return disks
-
-    return make
+    return functools.partial(host.make_group, 'fast', 'RAW')

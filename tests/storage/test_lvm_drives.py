@@ -1,5 +1,6 @@
 """LVM groups on drives that are odd, damaged, full or back again."""
 
+import functools
 import os
 import pathlib
 import struct
@@ -21,13 +22,7 @@ def settings():
 
 @pytest.fixture
 def bulk(host):
-    def make(*sizes, **options):
-        disks = [host.add_disk(size, **options) for size in sizes]
-        host.write_groups(bulk=('LVM', disks))
-        assert not host.groups.apply().failures
-        return disks
-
-    return make
+    return functools.partial(host.make_group, 'bulk', 'LVM')
 
 
 def damage(disk):

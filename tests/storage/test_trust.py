@@ -14,10 +14,7 @@ policies = pytest.mark.parametrize('policy', ['RAW', 'LVM'])
 
 
 def make_group(host, policy, count=1):
-    disks = [host.add_disk(32) for _ in range(count)]
-    host.write_groups(fast=(policy, disks))
-    assert not host.groups.apply().failures
-    return disks
+    return host.make_group('fast', policy, *[32] * count)
 
 
 def as_released(disk, policy):
