@@ -205,23 +205,22 @@ def _with_losses(
     if os.geteuid() != 0:
         LOG.warning('Only root can see whether a grouped disk is lost')
         return findings
-    snapshot = api.Volumes(config).snapshot()
-    instances_path = nova_options.instances_path(config)
-    lost = {
-        (uuid, disk): lost_disks.fix(volume)
-        for uuid in {finding.instance for finding in findings}
-        for disk, volume in lost_disks.of_server(
-            snapshot, instances_path, uuid
-        ).items()
-    }
-    return [
-        dataclasses.replace(
-            f, verdict=audit.Verdict('lost', f.verdict.next_serial, fix)
+    lost = lost_disks.of_servers(
+        api.Volumes(config).snapshot(),
+        nova_options.instances_path(config),
+        {finding.instance for finding in findings},
+    )
+
+    def marked(finding: audit.Finding) -> audit.Finding:
+        volume = lost.get((finding.instance, finding.disk.name or ''))
+        if volume is None:
+            return finding
+        verdict = audit.Verdict(
+            'lost', finding.verdict.next_serial, lost_disks.fix(volume)
         )
-        if (fix := lost.get((f.instance, f.disk.name or '')))
-        else f
-        for f in findings
-    ]
+        return dataclasses.replace(finding, verdict=verdict)
+
+    return list(map(marked, findings))
 
 
 class Adopt(_DiskCommand):

@@ -19,9 +19,10 @@ def find(
     host: survey.Survey, name: str, drive: str | None = None
 ) -> Found | None:
     """Return a volume that is not retired. ``drive`` picks one of two."""
+    named = host.named(name)
     found = [
         (group, volume)
-        for group, volume in host.named(name)
+        for group, volume in named
         if volume.state != model.ERASING
         and (
             drive in (*volume.drives, *volume.disks)
@@ -29,7 +30,7 @@ def find(
             else volume.state != model.STALE
         )
     ]
-    stale = [pair for pair in host.named(name) if pair[1].state == model.STALE]
+    stale = [pair for pair in named if pair[1].state == model.STALE]
     if drive and stale:
         # The operator means a stale copy, and must not lose the live one.
         for pair in found:
@@ -50,9 +51,10 @@ def find(
 
 def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
     ailing = ', '.join(g.name for g in host.groups if g.problem)
-    if any(volume.state == model.STALE for _, volume in host.named(name)):
+    named = host.named(name)
+    if any(volume.state == model.STALE for _, volume in named):
         hint = 'only a stale copy is here, which is never used'
-    elif host.named(name):
+    elif named:
         hint = 'it was deleted, and waits to be erased'
     elif unlisted := [
         group.name

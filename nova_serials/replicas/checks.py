@@ -1,5 +1,6 @@
 """The host's file of a set's last check, and what that check means now."""
 
+from collections.abc import Sequence
 import dataclasses
 import json
 
@@ -15,7 +16,8 @@ def _files(state_path: str) -> copies.HostFiles:
     return copies.HostFiles(state_path, '.check')
 
 
-def _stored(state_path: str, record: model.ReplicaSet) -> list[model.Check]:
+def load_all(state_path: str, record: model.ReplicaSet) -> list[model.Check]:
+    """Return the checks that are kept, the newest last."""
     data = _files(state_path).read(record.name)
     document = json.loads(data) if data else {}
     if document.get('version', _VERSION) != _VERSION:
@@ -38,23 +40,23 @@ def _stored(state_path: str, record: model.ReplicaSet) -> list[model.Check]:
 
 def load(state_path: str, record: model.ReplicaSet) -> model.Check | None:
     """Return the newest check, finished or not."""
-    return next(reversed(_stored(state_path, record)), None)
+    return next(reversed(load_all(state_path, record)), None)
 
 
-def unresolved(
-    state_path: str, record: model.ReplicaSet
-) -> model.Check | None:
-    """Return a check whose differences the operator has yet to settle."""
+def is_unresolved(
+    kept: Sequence[model.Check], record: model.ReplicaSet
+) -> bool:
+    """Tell whether the operator has yet to settle a check's differences."""
     serving = {
         replica.id
         for replica in record.status.replicas
         if replica.state not in (model.FAILED, model.REMOVED)
     }
-    for check in _stored(state_path, record):
+    for check in kept:
         left = [camp for camp in check.camps if serving.intersection(camp)]
         if len(left) > 1 and not check.swap:
-            return check
-    return None
+            return True
+    return False
 
 
 def save(
@@ -63,7 +65,7 @@ def save(
     """The last result holds until a new check has ended."""
     earlier = [
         c
-        for c in _stored(state_path, record)
+        for c in load_all(state_path, record)
         if c.finished or (len(c.camps) > 1 and c.started != check.started)
     ]
     kept = [check] if check.finished else [*earlier, check]

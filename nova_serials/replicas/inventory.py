@@ -209,15 +209,15 @@ class Inventory:
             for replica in (*record.status.replicas, *removed)
         )
         running = stored.array and record.status.phase != model.INIT
-        state_path = self.settings.state_path
-        differs = bool(checks.unresolved(state_path, record))
+        kept = checks.load_all(self.settings.state_path, record)
+        differs = checks.is_unresolved(kept, record)
         if differs and record.status.phase == model.HEALTHY:
             record = record.with_status(phase=model.DEGRADED)
         return dataclasses.replace(
             record.with_status(replicas=replicas),
             lost=survey.is_readable(self.survey.groups, record.group)
             and _is_lost(record, found),
-            check=checks.load(state_path, record),
+            check=kept[-1] if kept else None,
             differs=differs,
             device=sysfs.node(record.array) if running else None,
             size=stored.array.size if stored.array else record.size,

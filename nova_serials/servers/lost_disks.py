@@ -1,5 +1,6 @@
 """Which servers have lost a disk, and what an operator does about it."""
 
+from collections.abc import Iterable
 import os
 
 from nova_serials.groups import errors
@@ -30,18 +31,21 @@ def fix(volume: str) -> str:
     )
 
 
-def of_server(
-    snapshot: snapshots.Snapshot, instances_path: str, instance_uuid: str
-) -> dict[str, str]:
-    """Return the volume of each disk that a server of this host lacks.
+def of_servers(
+    snapshot: snapshots.Snapshot, instances_path: str, uuids: Iterable[str]
+) -> dict[tuple[str, str], str]:
+    """Return the volumes that this host's servers lack, by server and disk.
 
-    Its disk list also knows what was lost before the host kept a record.
+    A disk list also knows what was lost before the host kept a record.
     """
     gone = (model.LOST, model.STALE, model.ERASING)
     there = {v.name for v in snapshot.volumes if v.state not in gone}
-    disk_list = disk_lists.load(os.path.join(instances_path, instance_uuid))
+    lists = {
+        u: disk_lists.load(os.path.join(instances_path, u)) for u in uuids
+    }
     return {
-        disk: spec.name
+        (uuid, disk): spec.name
+        for uuid, disk_list in lists.items()
         for disk, spec in disk_list.items()
         if spec.name not in there
         and survey.is_readable(snapshot.groups, spec.group)
