@@ -215,8 +215,7 @@ class LvmBackend(backend.Resumable, backend.Vetting):
 
     def adopt(self, group: model.Group, drives: Collection[str]) -> None:
         vg = self._vgs[group.name.lower()]
-        if stale := [t for t in vg.tags if t.startswith(lvmtags.CLEAN)]:
-            options = (f'--deltag={tag}' for tag in stale)
+        if options := _dropping_clean_tags(vg):
             lvm.run('vgchange', vg.devices, *options, vg.name)
 
     def release(self, group: model.Group, drive: model.Drive) -> None:
@@ -401,6 +400,10 @@ def _ranges(vg: lvm.VolumeGroup, parts: Iterable[extents.Extent]) -> list[str]:
     ]
 
 
+def _dropping_clean_tags(vg: lvm.VolumeGroup) -> list[str]:
+    return [f'--deltag={t}' for t in vg.tags if t.startswith(lvmtags.CLEAN)]
+
+
 def _record_clean(
     vg: lvm.VolumeGroup,
     taken: Iterable[extents.Extent] = (),
@@ -415,10 +418,9 @@ def _record_clean(
     clean = extents.subtract([*lvmtags.clean_extents(vg), *erased], taken)
     present = {pv.uuid for pv in vg.pvs if pv.path}
     clean = tuple(part for part in clean if part.drive in present)
-    stale = [tag for tag in vg.tags if tag.startswith(lvmtags.CLEAN)]
     seqno = vg.seqno + changes + 1
     options = [
-        *(f'--deltag={tag}' for tag in stale),
+        *_dropping_clean_tags(vg),
         *(f'--addtag={t}' for t in lvmtags.clean_tags(clean, seqno)),
     ]
     if clean:

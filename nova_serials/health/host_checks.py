@@ -26,7 +26,7 @@ def udev(snapshot: snapshots.Snapshot) -> results.Result:
     """Go by what udev has done with the volumes, and else by its files."""
     devices = [sysfs.kernel_name(str(v.device)) for v in _active(snapshot)]
     for name in devices:
-        if holders := sysfs.entries('/sys/class/block', name, 'holders'):
+        if holders := sysfs.holders(name):
             return (
                 'udev',
                 'warning',

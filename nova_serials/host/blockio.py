@@ -49,16 +49,20 @@ def write(descriptor: int, offset: int, data: bytes) -> None:
     """Write whole blocks, and wait until they would survive a power cut."""
     with _buffer(len(data)) as buffer:
         buffer.write(data)
-        if os.pwrite(descriptor, buffer, offset) != len(buffer):
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-    os.fsync(descriptor)
+        _write_durably(descriptor, offset, buffer)
 
 
 def write_zeros(descriptor: int, offset: int, size: int) -> None:
     """Write zeros as data, over just these sectors."""
     with _buffer(size) as buffer, memoryview(buffer)[:size] as zeros:
-        if os.pwrite(descriptor, zeros, offset) != size:
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        _write_durably(descriptor, offset, zeros)
+
+
+def _write_durably(
+    descriptor: int, offset: int, data: mmap.mmap | memoryview
+) -> None:
+    if os.pwrite(descriptor, data, offset) != len(data):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
     os.fsync(descriptor)
 
 

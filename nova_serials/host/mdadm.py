@@ -204,7 +204,7 @@ def holding(device: str) -> list[str]:
         name = sysfs.kernel_name(device)
     except FileNotFoundError:
         return []
-    holders = sysfs.entries('/sys/class/block', name, 'holders')
+    holders = sysfs.holders(name)
     return [holder for holder in holders if holder.startswith('md')]
 
 

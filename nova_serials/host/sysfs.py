@@ -184,6 +184,11 @@ def kernel_name(device: str) -> str:
     return name_of(os.stat(device).st_rdev)
 
 
+def holders(name: str) -> tuple[str, ...]:
+    """Return the devices that are built on a device or on a partition."""
+    return entries('/sys/class/block', name, 'holders')
+
+
 def sector_size(name: str) -> int:
     """Return the logical sector size of a device or of a partition."""
     base, attribute = f'/sys/class/block/{name}', 'queue/logical_block_size'

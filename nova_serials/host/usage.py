@@ -27,7 +27,7 @@ def users_of(paths: Iterable[str]) -> dict[str, str]:
             found.setdefault(numbers[number], use)
     for number, path in numbers.items():
         name = sysfs.name_of(number)
-        holders = sysfs.entries('/sys/class/block', name, 'holders')
+        holders = sysfs.holders(name)
         if holders:
             found[path] = f'held by {", ".join(holders)}'
         elif path not in found and _is_claimed(path):

@@ -157,6 +157,5 @@ def _compare(
 def _is_same(stored: records.StoredSet, members: dict[str, str]) -> bool:
     """Another volume may get the device of a replica that was deleted."""
     return all(
-        stored.record.array in sysfs.entries('/sys/class/block', m, 'holders')
-        for m in members.values()
+        stored.record.array in sysfs.holders(m) for m in members.values()
     )
