@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
+import contextvars
 import logging
 import os
 import shlex
 import shutil
 import subprocess
-import threading
 from typing import IO
 
 from nova_serials import exceptions
@@ -17,26 +17,24 @@ LOG = logging.getLogger(__name__)
 
 _SYSTEM_PATH = '/usr/sbin:/usr/bin:/sbin:/bin'
 _UDEV_SOCKET = '/run/udev/control'
-_thread = threading.local()
+# Green threads would share a thread-local that was made before eventlet's
+# monkey patching.
+_inherited = contextvars.ContextVar[tuple[int, ...]]('inherited', default=())
 
 
 class HostError(exceptions.Error):
     """A tool or a device of the host failed."""
 
 
-def _inherited() -> tuple[int, ...]:
-    return getattr(_thread, 'descriptors', ())
-
-
 @contextlib.contextmanager
 def inheriting(descriptor: int) -> Iterator[None]:
     """Hand a descriptor to every tool that this thread runs meanwhile."""
-    before = _inherited()
-    _thread.descriptors = (*before, descriptor)
+    before = _inherited.get()
+    _inherited.set((*before, descriptor))
     try:
         yield
     finally:
-        _thread.descriptors = before
+        _inherited.set(before)
 
 
 @contextlib.contextmanager
@@ -88,7 +86,7 @@ def start(
 def run(argv: Sequence[str], stdin: str | None = None) -> str:
     """Run a tool, which can never wait at a prompt, and return its output."""
     LOG.debug('Running %s', shlex.join(argv))
-    inherited = _inherited()
+    inherited = _inherited.get()
     # LVM closes all but the standard descriptors, so the innermost lock, an
     # empty file, also stands in for /dev/null.
     no_input = inherited[-1] if inherited else subprocess.DEVNULL

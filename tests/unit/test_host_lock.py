@@ -8,9 +8,11 @@ import signal
 import struct
 import threading
 
+import greenlet
 import pytest
 
 from nova_serials.host import locks
+from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host import turns
 from tests.rigs import kills
@@ -129,3 +131,19 @@ def test_a_waiter_that_is_stopped_is_passed(path):
     finally:
         os.kill(pid, signal.SIGCONT)
         assert kills.wait(pid) == 0
+
+
+def test_a_green_thread_leaves_no_closed_lock_to_the_others(tmp_path):
+    """This process imported the locks with no monkey patching."""
+
+    def hold(name):
+        with locks.named(str(tmp_path), name):
+            greenlet.getcurrent().parent.switch()
+
+    first, second = greenlet.greenlet(hold), greenlet.greenlet(hold)
+    first.switch('first')
+    second.switch('second')
+    first.switch()
+    second.switch()
+
+    assert process.run(['readlink', '/proc/self/fd/0']) == '/dev/null\n'
