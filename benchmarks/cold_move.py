@@ -2,22 +2,22 @@
 
     python benchmarks/cold_move.py
 
-The drives are loop devices with direct I/O, and hold random data. The sender
-runs under eventlet, as in nova-compute. Every clock starts when SSH has logged
-in and the volume is reserved. Contenders take turns, and each figure is a
-median.
+The drives are loop devices with direct I/O, and hold random data. Both ends
+run under eventlet, as in nova-compute, with the relay between them. Every
+clock starts when SSH has logged in and the volume is reserved. Contenders take
+turns, and each figure is a median.
 """
 
-import dataclasses
 import sys
 
-if sys.argv[1:2] == ['--send']:
+if sys.argv[1:2] in (['--send'], ['--serve']):
     import eventlet
 
     eventlet.monkey_patch()
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import pathlib
@@ -36,6 +36,7 @@ from oslo_config import cfg
 
 from nova_serials import conf
 from nova_serials.groups import spec
+from nova_serials.servers import relay
 from nova_serials.servers import transfer
 from nova_serials.servers import transfer_stream
 from nova_serials.servers.move import Move
@@ -104,6 +105,22 @@ def peak_mib(pid):
     return int(re.search(r'VmHWM:\s*(\d+)', status)[1]) / 1024
 
 
+def volumes_of(config_file):
+    config = cfg.ConfigOpts()
+    conf.register_opts(config)
+    config([f'--config-file={config_file}'])
+    return api.Volumes(config)
+
+
+def serve(config_file):
+    """Be the destination's nova-compute, until this process is ended."""
+    intake = functools.partial(transfer.Intake, volumes_of(config_file))
+    receive = functools.partial(transfer_stream.receive, admit=intake)
+    relay.Listener(os.path.dirname(config_file), 'there', receive).start()
+    print(flush=True)
+    time.sleep(3600)
+
+
 def send(mib, config_file, *ssh):
     """Be the source, in a process whose peak memory is this move's alone."""
     size, pid_file = int(mib) * MIB, pathlib.Path(f'{config_file}.pid')
@@ -113,30 +130,34 @@ def send(mib, config_file, *ssh):
         '127.0.0.1',
         {'disk': spec.VolumeSpec(VOLUME, 'g', size)},
     )
-    config = cfg.ConfigOpts()
-    conf.register_opts(config)
-    config([f'--config-file={config_file}'])
-    volumes = api.Volumes(config)
-    (source,) = volumes.activate(['source'])
-    sources = {'disk': dataclasses.replace(source, size=size)}
+    volumes = volumes_of(config_file)
+    sources = {'disk': transfer.IdleVolume(volumes, 'source', size)}
     start = time.perf_counter()
     with Move('benchmark') as move:
         move.reserve(sender)
         reserved = time.perf_counter()
-        move.copy(transfer.Stream(volumes, sources, sender))
+        move.copy(transfer.Stream(sources, sender))
         move.verify()
         figures = {
             'move': time.perf_counter() - reserved,
             'reserve': reserved - start,
             'sender': peak_mib('self'),
-            'receiver': peak_mib(int(pid_file.read_text())),
+            'relay': peak_mib(int(pid_file.read_text())),
         }
     print(json.dumps(figures))
 
 
 def ours(host, ssh, mib):
-    argv = (sys.executable, __file__, '--send', mib, host.config_file)
-    return json.loads(run(*argv, *ssh))
+    script = (sys.executable, __file__)
+    with subprocess.Popen(
+        [*script, '--serve', host.config_file], stdout=subprocess.PIPE
+    ) as service:
+        try:
+            service.stdout.readline()
+            figures = run(*script, '--send', mib, host.config_file, *ssh)
+            return json.loads(figures) | {'receiver': peak_mib(service.pid)}
+        finally:
+            service.terminate()
 
 
 def peer(host, ssh, source, at_source, at_read_back):
@@ -163,6 +184,7 @@ def measure(host, ssh):
         # Or a read from the drive would be one from its file's page cache.
         run('losetup', '--direct-io=on', disk)
     host.write_groups(old=('RAW', drives[:1]), g=('RAW', drives[1:]))
+    host.configure(f'[DEFAULT]\ninstances_path = {host.directory}\n')
     assert not host.groups.apply().failures
     source = host.groups.create('source', 'old', LARGE_MIB * MIB).device
     for offset in range(0, LARGE_MIB, 64):
@@ -194,7 +216,7 @@ def report(samples):
         ratio = median[move] / median[name]
         print(f'  {name:38}{seconds(name)}   ratio {ratio:.2f}')
     print(f'Peak memory, with {SMALL_MIB} and with {LARGE_MIB} MiB')
-    for end in ('sender', 'receiver'):
+    for end in ('sender', 'relay', 'receiver'):
         small, large = median[end, SMALL_MIB], median[end, LARGE_MIB]
         print(
             f'  {end:38}{small:6.1f} MiB {large:6.1f} MiB   '
@@ -205,6 +227,8 @@ def report(samples):
 def main():
     if sys.argv[1:2] == ['--send']:
         return send(*sys.argv[2:])
+    if sys.argv[1:2] == ['--serve']:
+        return serve(*sys.argv[2:])
     if sys.argv[1:]:
         sys.exit(__doc__)
     with (

@@ -69,12 +69,20 @@ install_system_packages() {
     fi
 }
 
+is_recent() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 10))'
+}
+
 install_toolbox() {
     if ! "$toolbox/bin/tox" --version &>/dev/null; then
         say "installing tox and uv in $toolbox"
-        python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+        # The distribution's Python is an optimised build. In the kernel rig it
+        # is almost twice as fast as one that pyenv has compiled.
+        local python=/usr/bin/python3
+        is_recent "$python" || python=python3
+        is_recent "$python" ||
             die 'python3 is older than 3.10: put a newer one on PATH'
-        python3 -m venv --clear "$toolbox" >&2
+        "$python" -m venv --clear "$toolbox" >&2
         "$toolbox/bin/pip" install --quiet 'tox>=4.22' tox-uv 'uv>=0.7' >&2
     fi
 }

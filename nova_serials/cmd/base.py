@@ -111,6 +111,10 @@ class Command(command.Command):
 
     usage_exit_code = 2
 
+    def get_epilog(self) -> str:
+        """cliff would read every installed package, to name a plugin."""
+        return ''
+
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
         # Keep the paragraphs of the class's docstring.

@@ -22,6 +22,7 @@ from nova_serials.disks import edits
 from nova_serials.disks import forecast
 from nova_serials.disks import hypervisor
 from nova_serials.flavors import flavor_specs
+from nova_serials.host import libvirt_login
 from nova_serials.host import nova_options
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
@@ -199,7 +200,8 @@ def _with_losses(
     args: argparse.Namespace, findings: list[audit.Finding]
 ) -> list[audit.Finding]:
     config = base.load_config(args)
-    remote = urllib.parse.urlsplit(_libvirt_uri(args)).hostname
+    # The URI in nova.conf is this host's, even if it has an address.
+    remote = urllib.parse.urlsplit(args.libvirt_uri or '').hostname
     if remote or not config.disk_groups.groups_file:
         return findings
     if os.geteuid() != 0:
@@ -372,11 +374,10 @@ def _group_and_device(
 
 
 def _libvirt_uri(args: argparse.Namespace) -> str:
-    return str(
-        args.libvirt_uri
-        or _setting(args, 'libvirt', 'connection_uri')
-        or 'qemu:///system'
-    )
+    if args.libvirt_uri:
+        return str(args.libvirt_uri)
+    uri = _setting(args, 'libvirt', 'connection_uri')
+    return libvirt_login.as_nova(uri or 'qemu:///system')
 
 
 def _directory(args: argparse.Namespace) -> directory.Directory:

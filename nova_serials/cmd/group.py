@@ -17,6 +17,7 @@ from nova_serials.groups import groupsfile
 from nova_serials.groups import layout
 from nova_serials.groups import model
 from nova_serials.host import smart
+from nova_serials.servers import settling
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
 
@@ -166,8 +167,9 @@ class Apply(Lister):
 
     This writes to each disk that it claims, and does not ask. A disk that
     holds data with no signature looks blank, so read "group plan" first. It
-    also finishes the erases that nobody else is working on, which can take
-    long. It is safe to repeat. Needs root, and exits with 1 if any step fails.
+    also ends interrupted moves, and finishes the erases that nobody else is
+    working on, which can take long. It is safe to repeat. Needs root, and
+    exits with 1 if any step fails.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -181,9 +183,13 @@ class Apply(Lister):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
-        groups = open_volumes(parsed_args).groups
+        volumes = open_volumes(parsed_args)
+        groups = volumes.groups
+        unended = settling.settle_abandoned(volumes)
+        for name, why in unended:
+            LOG.error('Cannot end the move of volume %s: %s', name, why)
         plan = groups.apply()
-        self.exit_code = 1 if plan.failures else 0
+        self.exit_code = 1 if plan.failures or unended else 0
         table = _plan_table(parsed_args, plan)
         if parsed_args.erase:
             groups.erase_free_space()
@@ -255,7 +261,8 @@ class Show(Lister):
 
     "state" is "ok", "missing", "failed" (it is there, and cannot be read) or
     "unusable". A missing drive has the model, serial, WWN and by-path name
-    that it had last. "smart" needs smartctl. Needs root.
+    that it had last. "smart" needs smartctl. A "cordoned" drive takes no new
+    volumes. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -295,12 +302,14 @@ class Show(Lister):
                         label.wwn or None,
                         label.by_path or None,
                         health.get(label.disk) if drive.where else None,
+                        drive.cordoned,
                     )
                 )
         return (
             *('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id'),
             *('to_erase', 'erase_rate', 'erase_time_left'),
             *('state', 'model', 'serial', 'wwn', 'by_path', 'smart'),
+            'cordoned',
         ), rows
 
 

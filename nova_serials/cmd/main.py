@@ -33,15 +33,22 @@ class _OneLineFormatter(logging.Formatter):
         return terminal.without_passwords(super().format(record))
 
 
+class _Commands(commandmanager.CommandManager):
+    """cliff's own would import every command, and so Nova's libraries."""
+
+    def load_commands(self, namespace: str) -> None:
+        self.group_list.append(namespace)
+        for entry in metadata.entry_points(group=namespace):
+            self.commands[entry.name.replace('_', ' ')] = entry
+
+
 class App(app.App):
     def __init__(self) -> None:
         super().__init__(
             description="Serial numbers and disk groups for Nova's local "
             'disks.',
             version=metadata.version('nova-serials'),
-            command_manager=commandmanager.CommandManager(
-                'nova_serials.commands'
-            ),
+            command_manager=_Commands('nova_serials.commands'),
             deferred_help=True,
         )
         self.parser.usage = '%(prog)s [OPTION...] COMMAND [ARGUMENT...]'

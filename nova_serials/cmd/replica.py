@@ -13,6 +13,7 @@ import tqdm
 
 from nova_serials import exceptions
 from nova_serials.cmd import group
+from nova_serials.cmd import sizes
 from nova_serials.cmd import terminal
 from nova_serials.groups import spec as specs
 from nova_serials.replicas import api
@@ -330,15 +331,7 @@ class Check(_OnVolume):
     def take_action(self, parsed_args: argparse.Namespace) -> int:
         (found,) = _Listing.chosen(parsed_args)
         sets = group.open_volumes(parsed_args).mirrors
-        with tqdm.tqdm(
-            desc='Compared',
-            total=found.size,
-            unit='iB',
-            unit_scale=True,
-            unit_divisor=1024,
-            disable=None,
-            leave=False,
-        ) as bar:
+        with sizes.progress_bar('Compared', found.size) as bar:
             check = sets.check(
                 found.name,
                 disk_lists.is_swap(found.name),

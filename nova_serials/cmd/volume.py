@@ -2,22 +2,17 @@
 
 import argparse
 from collections.abc import Sequence
-import fractions
 import logging
-import math
-import re
 from typing import Any
-
-import tqdm
 
 from nova_serials.cmd import base
 from nova_serials.cmd import group
-from nova_serials.groups import document
-from nova_serials.groups import errors
-from nova_serials.groups import model
+from nova_serials.cmd import moving
+from nova_serials.cmd import sizes
 from nova_serials.groups import spec as specs
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
+from nova_serials.servers import settling
 from nova_serials.volumes import snapshot
 
 LOG = logging.getLogger(__name__)
@@ -34,32 +29,10 @@ _COLUMNS = (
     'server',
     'server_disk',
 )
-_SIZE = re.compile(r'([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([KMGTP])I?)?(B?)')
 _SIZE_HELP = (
     "the volume's whole size, such as 100M, 10G or 10GiB; all units are "
     'binary, and it is rounded up to a MiB'
 )
-
-
-def parse_size(text: str) -> int:
-    """Return a size in bytes, rounded up to a whole MiB."""
-    match = _SIZE.fullmatch(text.strip().upper())
-    if not match:
-        raise errors.InvalidRequest(
-            f'Invalid size {document.quote(text)}; write it as 100M, 10G or '
-            '10GiB'
-        )
-    number, unit, in_bytes = match.groups()
-    power = 'KMGTP'.index(unit) + 1 if unit else 0
-    exact = fractions.Fraction(number) * 1024**power
-    if not (unit or in_bytes) and 0 < exact < model.MIB:
-        raise errors.InvalidRequest(
-            f'The size {number} has no unit; write {number}M or {number}G'
-        )
-    size: int = math.ceil(exact / model.MIB) * model.MIB
-    if size != exact:
-        LOG.warning('Rounding %s up to %d MiB', text, size // model.MIB)
-    return size
 
 
 def _row(args: argparse.Namespace, volume: snapshot.Volume) -> Sequence[Any]:
@@ -125,7 +98,7 @@ class Create(_Sizing):
             specs.VolumeSpec(
                 parsed_args.name,
                 parsed_args.group,
-                parse_size(parsed_args.size),
+                sizes.parse(parsed_args.size),
                 parsed_args.exclusive,
                 parsed_args.replicas,
             )
@@ -137,14 +110,69 @@ class Extend(_Sizing):
     """Grow a volume to a new size, even while it is in use.
 
     A volume cannot shrink, and a RAW volume grows only into the free space
-    right after it. To grow a server's disk, resize the server. Needs root.
+    right after it, unless you pass --move. To grow a server's disk, resize the
+    server. Needs root.
     """
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--move',
+            action='store_true',
+            help='if it cannot grow where it is, move it as "volume move" '
+            'does, to a place in its group that is large enough',
+        )
+        moving.add_rate_argument(parser)
+        return parser
 
     def take_action(
         self, parsed_args: argparse.Namespace
     ) -> tuple[Sequence[str], Sequence[Any]]:
-        volumes = group.open_volumes(parsed_args)
-        volume = volumes.extend(parsed_args.name, parse_size(parsed_args.size))
+        name, size = parsed_args.name, sizes.parse(parsed_args.size)
+        if parsed_args.move:
+            with moving.open_mover(parsed_args) as mover:
+                settling.settle_abandoned(mover.volumes)
+                volume = mover.extend(name, size)
+        else:
+            volume = group.open_volumes(parsed_args).extend(name, size)
+        return _COLUMNS, _row(parsed_args, volume)
+
+
+class Move(base.ShowOne):
+    """Move a volume to another drive of its group.
+
+    A server that has it keeps running. Any other plain volume must not be in
+    use, and gets another device. A mirror gains a replica and then loses one.
+    Ctrl-C cancels the move. The old place is erased later, by nova-compute or
+    "group apply". Needs root.
+    """
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        group.add_arguments(parser)
+        parser.add_argument('name', help='a name from "volume list"')
+        parser.add_argument(
+            '--drive',
+            metavar='DISK',
+            help='the drive that it goes to (default: any with room)',
+        )
+        parser.add_argument(
+            '--from',
+            dest='leaving',
+            metavar='DISK',
+            help='the drive that it leaves, if it is on several (default: '
+            'the one that is cordoned)',
+        )
+        moving.add_rate_argument(parser)
+        return parser
+
+    def take_action(
+        self, parsed_args: argparse.Namespace
+    ) -> tuple[Sequence[str], Sequence[Any]]:
+        name = parsed_args.name
+        with moving.open_mover(parsed_args) as mover:
+            mover.move(name, parsed_args.leaving, parsed_args.drive)
+            (volume,) = mover.volumes.activate([name])
         return _COLUMNS, _row(parsed_args, volume)
 
 
@@ -180,8 +208,9 @@ class List(group.Lister):
     """List the volumes. "replica list" has the replicas of mirrored ones.
 
     A "lost" volume is on a drive that is missing or has failed. A "stale" one
-    came back with its drive after it was recreated. Sizes are rounded in a
-    table, and are bytes in the other formats. Needs root.
+    came back with its drive after it was recreated. A "copy" is being filled
+    by a move. Sizes are rounded in a table, and are bytes in the other
+    formats. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -225,15 +254,8 @@ class Delete(group.Command):
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         volumes = group.open_volumes(parsed_args)
-        with tqdm.tqdm(
-            desc='Erased',
-            unit='iB',
-            unit_scale=True,
-            unit_divisor=1024,
-            delay=1,
-            disable=None,
-            leave=False,
-        ) as bar:
+        settling.settle_abandoned(volumes)
+        with sizes.progress_bar('Erased') as bar:
             volumes.delete(
                 parsed_args.name,
                 parsed_args.drive,

@@ -23,7 +23,7 @@ may be able to write to it.
 What a cold migration or a resize runs on its destination, over SSH.
 
 Give the full path if the command is not on the PATH of Nova's SSH user, and
-add --config-file if the destination's nova.conf is in an unusual place.
+add --config-file if instances_path is set in a file in an unusual place.
 """,
     ),
     cfg.IntOpt(

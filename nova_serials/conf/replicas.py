@@ -4,6 +4,8 @@ from oslo_config import cfg
 
 GROUP = cfg.OptGroup('replicas', title='Mirrored volumes')
 
+STATE_PATH = '/var/lib/nova-serials'
+
 OPTS: list[cfg.Opt] = [
     cfg.StrOpt(
         'on_quorum_loss',
@@ -26,7 +28,7 @@ drive stops a two-way mirror.
     ),
     cfg.StrOpt(
         'state_path',
-        default='/var/lib/nova-serials',
+        default=STATE_PATH,
         help="""
 The directory of this host's records: of its drives, and of each mirrored
 volume.
@@ -35,6 +37,9 @@ Every host with disk groups uses it. The records name what was lost with a
 drive, and are made again from the drives that are present. The directory must
 not be shared between hosts or compute services, and only root may be able to
 write to it.
+
+If the default directory would be lost with its container, and /var/lib/libvirt
+would not, the records go to /var/lib/libvirt/nova-serials.
 """,
     ),
     cfg.StrOpt(

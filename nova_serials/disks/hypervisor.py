@@ -8,6 +8,7 @@ from typing import Any
 
 from nova_serials import exceptions
 from nova_serials.db import instances
+from nova_serials.host import libvirt_login
 from nova_serials.identity import domain as domains
 
 
@@ -42,7 +43,8 @@ def read(uri: str, uuids: Collection[str] | None = None) -> dict[str, Guest]:
     # By default libvirt also prints each error.
     libvirt.registerErrorHandler(lambda context, error: None, None)
     try:
-        with contextlib.closing(libvirt.openReadOnly(uri)) as connection:
+        connection = libvirt_login.connect(libvirt, uri, read_only=True)
+        with contextlib.closing(connection):
             return _guests(libvirt, connection, uuids)
     except libvirt.libvirtError as error:
         raise exceptions.Error(

@@ -183,11 +183,15 @@ def _take(
 
 
 def prepare(
-    host: survey.Survey, claims: Sequence[Claim], wanted: Collection[str] = ()
+    host: survey.Survey,
+    claims: Sequence[Claim],
+    wanted: Collection[str] = (),
+    check: Callable[[], None] = lambda: None,
 ) -> None:
     """Zero what is not zeros yet, before any other erase on those drives.
 
-    It gives up if one of the ``wanted`` volumes is deleted meanwhile.
+    It gives up if one of the ``wanted`` volumes is deleted meanwhile, or if
+    ``check`` raises an error.
     """
     waiting = [claim for claim in claims if claim.waits]
     if not waiting:
@@ -196,7 +200,7 @@ def prepare(
     near = [claim.blueprint.name for claim in claims]
     try:
         with host.names.flagging(names.URGENT, drives):
-            _zero(host, waiting, wanted)
+            _zero(host, waiting, wanted, check)
         with host.locked(*near):
             for claim in waiting:
                 claim.hand_over()
@@ -210,11 +214,15 @@ def prepare(
 
 
 def _zero(
-    host: survey.Survey, claims: Sequence[Claim], wanted: Collection[str]
+    host: survey.Survey,
+    claims: Sequence[Claim],
+    wanted: Collection[str],
+    check: Callable[[], None],
 ) -> None:
     failed = threading.Event()
 
     def must_stop(drive: str) -> bool:
+        check()
         for name in wanted:
             if host.names.is_flagged(names.CANCELLED, name):
                 raise errors.Conflict(

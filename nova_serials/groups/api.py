@@ -19,6 +19,7 @@ from nova_serials.groups import patterns
 from nova_serials.groups import releasing
 from nova_serials.groups import survey
 from nova_serials.host import process
+from nova_serials.host import state
 
 LOG = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class DiskGroups:
                     )
         self._unlisted = unlisted
         self._erase_ahead = erase_ahead
-        self._state_path = state_path
+        self.state_path = state_path
         self._also_local = tuple(also_local)
         self._loaded: tuple[object, model.GroupsFile] | None = None
 
@@ -72,7 +73,7 @@ class DiskGroups:
             devices=section.devices,
             unlisted=unlisted,
             erase_ahead=section.erase_ahead,
-            state_path=conf.replicas.state_path,
+            state_path=state.directory(conf.replicas.state_path),
             also_local=section.extra_local_transports,
         )
 
@@ -122,7 +123,7 @@ class DiskGroups:
             self.lock_path,
             self._unlisted,
             self._erase_ahead,
-            self._state_path,
+            self.state_path,
             self._also_local,
         )
 
@@ -157,6 +158,11 @@ class DiskGroups:
     def adopt(self, disk: str) -> None:
         """Believe the label of a drive that nothing vouches for."""
         membership.adopt(self.settings(), disk)
+
+    @process.as_host_error()
+    def cordon(self, drive: str, cordoned: bool = True) -> None:
+        """Close a drive to new volumes, or open it again."""
+        membership.cordon(self.settings(), drive, cordoned)
 
     @process.as_host_error()
     def release(self, drive: str, force: bool = False) -> None:

@@ -108,6 +108,20 @@ class Resumable(Backend):
         """Note that these parts of an ``ERASING`` volume read as zeros."""
 
 
+class Movable(Backend):
+    """A policy whose volumes can be moved from one drive to another."""
+
+    @abc.abstractmethod
+    def cordon(
+        self, group: model.Group, drive: model.Drive, cordoned: bool
+    ) -> None:
+        """Store what ``scan`` reports in ``Drive.cordoned``."""
+
+    @abc.abstractmethod
+    def rename(self, volume: model.Volume, name: str) -> None:
+        """Change a volume's name, and neither its id nor its device."""
+
+
 class Vetting(Backend):
     """A policy that checks each label before it acts on what that says."""
 

@@ -23,7 +23,12 @@ from nova_serials.host import hardware
 from nova_serials.host import process
 
 _VERSION = 1
+# A release that cannot finish a move must not use either copy.
+_VERSION_WITH_MOVES = 2
 _FILE_NAME = 'drives.json'
+
+#: From this state of a move on, the copy is the volume.
+SWITCHED = 'switched'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +58,36 @@ class Volume:
 
 @dataclasses.dataclass(frozen=True)
 class GivenUp:
-    """A lost volume that must not be used again, if its drive comes back."""
+    """A volume that was lost or moved, and must not be used again."""
 
     id: str
     name: str
     drives: tuple[str, ...]
-    #: It was recreated, not deleted, so its data may still be wanted.
+    #: Its data may still be wanted, so it is not erased.
     kept: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Move:
+    """The journal's entry for a volume that is on its way to another drive."""
+
+    name: str
+    #: The id of the volume, or of the replica, that is to leave.
+    source: str
+    #: The name under which the new volume is made.
+    copy: str
+    state: str = 'planned'
+    #: The copy's id, from just before it takes the volume's name.
+    target: str = ''
+    #: The path by which a running QEMU is given the copy, and its libvirt.
+    link: str = ''
+    libvirt_uri: str = ''
+    #: The move has paused the guest, and has yet to resume it.
+    paused: bool = False
+
+    @property
+    def switched(self) -> bool:
+        return self.state == SWITCHED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +99,18 @@ class Record:
     recreated: tuple[specs.VolumeSpec, ...] = ()
     #: The groups of which the first record found no drive, and none since.
     awaited: tuple[str, ...] = ()
+    moves: tuple[Move, ...] = ()
+
+    def move_of(self, name: str) -> Move | None:
+        return next((move for move in self.moves if move.name == name), None)
+
+    def moving(self, move: Move) -> 'Record':
+        others = self.moved(move.name).moves
+        return dataclasses.replace(self, moves=(*others, move))
+
+    def moved(self, name: str) -> 'Record':
+        others = (move for move in self.moves if move.name != name)
+        return dataclasses.replace(self, moves=tuple(others))
 
     def leaving(self, drive: str) -> 'Record':
         drives = (
@@ -84,8 +124,12 @@ class Record:
         return dataclasses.replace(
             self,
             volumes=tuple(v for v in self.volumes if v.id != given_up.id),
-            given_up=(*self.given_up, given_up),
+            given_up=(*self.taking_back(given_up.id).given_up, given_up),
         )
+
+    def taking_back(self, volume_id: str) -> 'Record':
+        others = (old for old in self.given_up if old.id != volume_id)
+        return dataclasses.replace(self, given_up=tuple(others))
 
     def recreating(self, spec: specs.VolumeSpec) -> 'Record':
         others = self.formatted(spec.name).recreated
@@ -190,7 +234,7 @@ def load(state_path: str) -> Record | None:
 @functools.lru_cache(maxsize=4)
 def _parse(data: bytes) -> Record:
     document = json.loads(data)
-    if document['version'] != _VERSION:
+    if document['version'] not in (_VERSION, _VERSION_WITH_MOVES):
         raise errors.Unavailable(
             f"This host's record of its drives is in format "
             f'{document["version"]}; upgrade nova-serials'
@@ -212,11 +256,16 @@ def _parse(data: bytes) -> Record:
         ),
         tuple(specs.VolumeSpec(**spec) for spec in document['recreated']),
         tuple(document['awaited']),
+        tuple(Move(**move) for move in document.get('moves', ())),
     )
 
 
 def save(state_path: str, record: Record) -> None:
     document: dict[str, Any] = {'version': _VERSION, **vars(record)}
+    if record.moves:
+        document['version'] = _VERSION_WITH_MOVES
+    else:
+        del document['moves']
     try:
         os.makedirs(state_path, exist_ok=True)
         files.replace(

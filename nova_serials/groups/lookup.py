@@ -19,6 +19,9 @@ def find(
     host: survey.Survey, name: str, drive: str | None = None
 ) -> Found | None:
     """Return a volume that is not retired. ``drive`` picks one of two."""
+    if all(volume.state == model.ERASING for _, volume in host.named(name)):
+        # Another process may have moved it to a drive that was not read.
+        host.read_the_rest()
     named = host.named(name)
     found = [
         (group, volume)
@@ -40,6 +43,10 @@ def find(
             f'The stale copy of {name} is on {stale[0][1].disks[0]}, not on '
             f'{drive}; nothing was changed'
         )
+    if len(found) > 1:
+        # A pool goes on listing a copy whose drive failed during a move.
+        given_up = {old.id for old in host.record.given_up}
+        found = [f for f in found if f[1].id not in given_up] or found
     if len(found) > 1:
         disks = ' and '.join(', '.join(v.disks or v.drives) for _, v in found)
         raise errors.Conflict(

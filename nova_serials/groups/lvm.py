@@ -28,7 +28,7 @@ LOG = logging.getLogger(__name__)
 _EXTENT_SIZE = '--physicalextentsize=1m'
 
 
-class LvmBackend(backend.Resumable, backend.Vetting):
+class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
     pooled = True
 
     def __init__(self) -> None:
@@ -236,6 +236,23 @@ class LvmBackend(backend.Resumable, backend.Vetting):
         self._clear_outdated(path)
         lvm.run('pvremove', [path], path)
 
+    def cordon(
+        self, group: model.Group, drive: model.Drive, cordoned: bool
+    ) -> None:
+        vg = self._vgs[group.name.lower()]
+        tags = {lvmtags.CORDON + d.id for d in group.drives if d.cordoned}
+        tags.discard(lvmtags.CORDON + drive.id)
+        # This also drops the tags of drives that were released.
+        options = [
+            f'--deltag={tag}'
+            for tag in vg.tags
+            if tag.startswith(lvmtags.CORDON) and tag not in tags
+        ]
+        if cordoned:
+            options.append(f'--addtag={lvmtags.CORDON}{drive.id}')
+        lvm.run('vgchange', vg.devices, *options, vg.name)
+        _record_clean(vg)
+
     def add(self, group: model.Group, blueprint: model.Blueprint) -> None:
         vg = self._vgs[group.name.lower()]
         tags = [lvmtags.NAME + blueprint.name]
@@ -289,6 +306,17 @@ class LvmBackend(backend.Resumable, backend.Vetting):
             *_ranges(vg, parts),
         )
         _record_clean(vg, taken=parts)
+
+    def rename(self, volume: model.Volume, name: str) -> None:
+        vg, lv = self._holding(volume)
+        lvm.run(
+            'lvchange',
+            vg.devices,
+            f'--deltag={lvmtags.NAME}{volume.name}',
+            f'--addtag={lvmtags.NAME}{name}',
+            f'{vg.name}/{lv.name}',
+        )
+        _record_clean(vg)
 
     def activate(self, volume: model.Volume) -> str:
         vg, lv = self._holding(volume)

@@ -14,6 +14,7 @@ from nova_serials.host import lvm
 MIB = model.MIB
 GROUP = 'nova-serials.1.group='
 CLEAN = 'nova-serials.1.clean='
+CORDON = 'nova-serials.1.cordon='
 NAME = 'nova-serials.1.name='
 ERASING = 'nova-serials.1.erasing'
 SINGLE_DRIVE = 'nova-serials.1.single-drive'
@@ -167,6 +168,7 @@ def _drive(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> model.Drive:
         slots=None if pv.allocatable and not is_full(vg) else 0,
         problem=_problem(vg, pv),
         start=pv.start,
+        cordoned=CORDON + pv.uuid in vg.tags,
     )
 
 

@@ -22,6 +22,8 @@ class Place(NamedTuple):
     size: int
 
 
+#: Whether the drive is closed to new volumes.
+CORDON = Place(436 * _KIB, 4 * _KIB)
 #: The ids of all the group's drives, to notice one that is missing.
 ROSTER = Place(440 * _KIB, 64 * _KIB)
 #: The free ranges that read as zeros.
@@ -38,12 +40,12 @@ def volume(number: int) -> Place:
 def read_area(descriptor: int, last_volume: int) -> bytes:
     """Fetch the records in one request, since a busy disk is slow to seek."""
     end = sum(volume(last_volume))
-    return blockio.read(descriptor, ROSTER.offset, end - ROSTER.offset)
+    return blockio.read(descriptor, CORDON.offset, end - CORDON.offset)
 
 
 def read(area: bytes, place: Place, guid: str) -> dict[str, Any]:
     """Return a record, or nothing if it is torn or about something else."""
-    start = place.offset - ROSTER.offset
+    start = place.offset - CORDON.offset
     data = area[start : start + place.size]
     try:
         record = json.loads(frames.unpack(_MAGIC, data, 'has records') or '')

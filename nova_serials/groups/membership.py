@@ -231,6 +231,20 @@ def adopt(settings: model.Settings, name: str) -> None:
             )
 
 
+def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
+    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    with host.locked():
+        group, drive = host.drive(name)
+        if drive.problem or not group.adopted:
+            raise errors.Unavailable(
+                f'Drive {drive.where or drive.id} '
+                f'{drive.problem or "is not adopted yet"}, so it cannot be '
+                'marked; it takes no new volumes as it is'
+            )
+        if drive.cordoned != cordoned:
+            pools.Pool(host, group).cordon(drive, cordoned)
+
+
 def _not_adoptable(
     host: survey.Survey, name: str, nodes: Sequence[str]
 ) -> errors.InvalidRequest:

@@ -15,6 +15,8 @@ LOST = 'lost'
 FOREIGN = 'foreign'
 #: It came back with its drive, after it had been recreated or deleted.
 STALE = 'stale'
+#: A move is filling it. Only listings use this state.
+COPY = 'copy'
 
 #: The problem of a drive that is not there.
 MISSING = 'is missing'
@@ -87,6 +89,8 @@ class Drive:
     hardware: devices.Hardware = devices.Hardware()  # noqa: RUF009
     #: Its device is still there, though ``disk`` is None.
     failed: bool = False
+    #: It keeps its volumes, and takes no more.
+    cordoned: bool = False
 
     @property
     def where(self) -> str | None:
@@ -180,7 +184,11 @@ class Group:
         stopped = self.problem if self.pooled else self.broken
         if stopped or not (self.configured and self.adopted):
             return ()
-        return tuple(d for d in self.drives if not d.problem and d.slots != 0)
+        return tuple(
+            drive
+            for drive in self.drives
+            if not (drive.problem or drive.cordoned or drive.slots == 0)
+        )
 
     @property
     def clean(self) -> tuple[extents.Extent, ...]:

@@ -16,7 +16,7 @@ from nova_serials.host import retry
 RESERVED = 'reserved'
 #: On a volume: whoever is erasing it should let go.
 WANTED = 'wanted'
-#: On a volume: it is being deleted, so its create should give up.
+#: On a volume: it is being deleted, so its create or move should give up.
 CANCELLED = 'cancelled'
 #: On a drive: a create waits for zeros, so the eraser should pause.
 URGENT = 'urgent'

@@ -54,6 +54,30 @@ def place(
         raise
 
 
+def place_each(
+    group: model.Group, orders: Sequence[Order]
+) -> list[model.Blueprint | errors.NoSpace]:
+    """Place as many as fit, in this order, and say why the others do not."""
+
+    def attempt(*views: model.Group) -> list[model.Blueprint | errors.NoSpace]:
+        results: list[model.Blueprint | errors.NoSpace] = []
+        for order in orders:
+            try:
+                (blueprint,) = _place([order], views)
+            except errors.NoSpace as error:
+                results.append(error)
+            else:
+                results.append(blueprint)
+                views = tuple(space.taking(v, blueprint) for v in views)
+        return results
+
+    later = space.later(group)
+    return min(
+        (attempt(space.now(group), later), attempt(later)),
+        key=lambda found: sum(isinstance(f, errors.NoSpace) for f in found),
+    )
+
+
 def _place(
     orders: Sequence[Order], views: Sequence[model.Group]
 ) -> list[model.Blueprint]:
@@ -95,7 +119,11 @@ def _in_old_places(
     group: model.Group, orders: Sequence[Order], old: Sequence[model.Volume]
 ) -> list[model.Blueprint]:
     """Disks that fitted once may fit in no order that the rule tries."""
-    usable = {d.id for d in group.drives if not d.problem and group.configured}
+    usable = {
+        drive.id
+        for drive in group.drives
+        if group.configured and not (drive.problem or drive.cordoned)
+    }
     # By name, so that the replicas of one mirror go to one new mirror.
     left = sorted(
         (volume for volume in old if usable.issuperset(volume.drives)),
@@ -176,6 +204,11 @@ def for_growth(
         views = [space.now(group), later]
         return _first_fit(views, allocator.Request(more), avoid)
     (part,) = volume.parts
+    if any(d.cordoned for d in group.drives if d.id == part.drive):
+        raise errors.NoSpace(
+            f'Volume {volume.name} cannot grow on a cordoned drive; pass '
+            '--move'
+        )
     room = sum(
         free.size
         for drive in later.drives
@@ -186,7 +219,7 @@ def for_growth(
         raise errors.NoSpace(
             f'Volume {volume.name} can grow to {_size(volume.size + room)} at '
             'most, since a partition grows only into the free space right '
-            'after it; copy it to a new volume'
+            'after it; pass --move'
         )
     return (extents.Extent(part.drive, part.end, more),)
 
@@ -209,6 +242,11 @@ def _why_not(
         return (
             f'Group {name} takes no new volumes: {group.problem}; bring the '
             'drive back or release it'
+        )
+    if not group.open_drives and any(d.cordoned for d in group.drives):
+        return (
+            f'Group {name} takes no new volumes: its drives are cordoned or '
+            'full; add a drive, or run "nova-serials group uncordon"'
         )
     if not (group.open_drives or request.exclusive):
         return (

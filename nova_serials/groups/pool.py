@@ -29,6 +29,15 @@ class Changed(errors.Unavailable):
     """A volume is no longer where it was."""
 
 
+def movable(group: model.Group, driver: backend.Backend) -> backend.Movable:
+    if not isinstance(driver, backend.Movable):
+        raise errors.InvalidRequest(
+            f'The policy {group.policy} cannot cordon drives or move volumes; '
+            'migrate the servers to another host'
+        )
+    return driver
+
+
 class Pool:
     def __init__(self, host: survey.Survey, group: model.Group) -> None:
         self._host = host
@@ -80,6 +89,17 @@ class Pool:
         with self._changing([*volume.parts, *parts]) as driver:
             driver.grow(self.current(volume), parts)
         return self.find(volume.name, volume.state, [*volume.parts, *parts])
+
+    def cordon(self, drive: model.Drive, cordoned: bool) -> None:
+        whole = [extents.Extent(drive.id, 0, drive.size)]
+        with self._changing(whole) as driver:
+            movable(self.group, driver).cordon(self.group, drive, cordoned)
+        # So that nova-compute reports the group's room at once.
+        progress.note_retired(self._host.settings.lock_path)
+
+    def rename(self, volume: model.Volume, name: str) -> None:
+        with self._changing(volume.parts) as driver:
+            movable(self.group, driver).rename(volume, name)
 
     def activate(self, volume: model.Volume) -> model.Volume:
         driver = self._host.backend_of(self.group, volume.drives)

@@ -29,7 +29,7 @@ _GPT_NAME_LENGTH = 36
 _TOOLS = ('sfdisk', 'partx')
 
 
-class RawBackend(backend.Resumable, backend.Vetting):
+class RawBackend(backend.Resumable, backend.Vetting, backend.Movable):
     pooled = False
     drives_stand_alone = True
 
@@ -204,6 +204,12 @@ class RawBackend(backend.Resumable, backend.Vetting):
             blockio.zero(descriptor, tail, leaving.disk.size - tail)
             blockio.zero(descriptor, 0, MIB)
 
+    def cordon(
+        self, group: model.Group, drive: model.Drive, cordoned: bool
+    ) -> None:
+        with self._drives[drive.id].opened() as descriptor:
+            marks.write(descriptor, marks.CORDON, drive.id, cordoned=cordoned)
+
     def add(self, group: model.Group, blueprint: model.Blueprint) -> None:
         (part,) = blueprint.parts
         drive = self._drives[part.drive]
@@ -240,7 +246,12 @@ class RawBackend(backend.Resumable, backend.Vetting):
         self, volume: model.Volume
     ) -> tuple[rawdrive.RawDrive, gpt.Entry, list[gpt.Entry]]:
         """Return a volume's drive, its entry and the drive's other entries."""
-        drive = self._drives[volume.parts[0].drive]
+        drive = self._drives.get(volume.parts[0].drive)
+        if drive is None:
+            raise errors.Unavailable(
+                f'The drive of volume {volume.name} has gone; see '
+                '"nova-serials group show"'
+            )
         entry = drive.entry(volume)
         return drive, entry, [e for e in drive.table.entries if e != entry]
 
@@ -254,6 +265,21 @@ class RawBackend(backend.Resumable, backend.Vetting):
         with drive.opened() as descriptor:
             drive.write_clean(descriptor, extents.subtract(drive.clean, parts))
             drive.write_table(descriptor, (*others, grown))
+
+    def rename(self, volume: model.Volume, name: str) -> None:
+        drive, entry, others = self._holding(volume)
+        renamed = dataclasses.replace(entry, name=name[:_GPT_NAME_LENGTH])
+        with drive.opened() as descriptor:
+            # Both records fit in one sector, so a power cut tears neither.
+            marks.write(
+                descriptor,
+                marks.volume(entry.number),
+                entry.uuid,
+                name=name,
+                exclusive=volume.exclusive,
+            )
+            if renamed != entry:
+                drive.write_table(descriptor, (*others, renamed))
 
     def activate(self, volume: model.Volume) -> str:
         drive, entry, _ = self._holding(volume)

@@ -42,6 +42,7 @@ class RawDrive:
     generation: int = 0
     #: The host that claimed it keeps a record of its drives.
     recorded: bool = True
+    cordoned: bool = False
 
     @property
     def id(self) -> str:
@@ -85,6 +86,7 @@ class RawDrive:
             slots=0 if exclusive else gpt.ENTRIES - len(taken),
             problem=self.problem,
             start=0,
+            cordoned=self.cordoned,
         )
 
     def volumes(self) -> Iterator[model.Volume]:
@@ -267,4 +269,5 @@ def read(disk: sysfs.Disk) -> RawDrive | None:
         frozenset(roster.get('drives', ())),
         roster.get('generation', 0),
         'recorded' in label,
+        bool(marks.read(area, marks.CORDON, table.guid).get('cordoned')),
     )

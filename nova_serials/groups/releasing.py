@@ -22,22 +22,20 @@ def release(settings: model.Settings, name: str, force: bool) -> None:
 
 def _release_named(host: survey.Survey, name: str, force: bool) -> None:
     path = host.path_of(name)
-    for group in map(space.now, host.groups):
-        for drive in group.drives:
-            if name == drive.id or path == drive.where:
-                if drive.disk:
-                    _make_blank(host, group, drive)
-                else:
-                    give_up(host, group, drive, force)
+    try:
+        group, drive = host.drive(name)
+    except errors.NotFound:
+        for driver in host.backends.values():
+            if path in driver.leftovers:
+                driver.wipe_leftover(path)
                 return
-    for driver in host.backends.values():
-        if path in driver.leftovers:
-            driver.wipe_leftover(path)
-            return
-    raise errors.NotFound(
-        f'{name} is in no disk group; "nova-serials group show" lists the '
-        'drives, and the id of one that is missing'
-    )
+        raise
+    group = space.now(group)
+    (drive,) = (each for each in group.drives if each.id == drive.id)
+    if drive.disk:
+        _make_blank(host, group, drive)
+    else:
+        give_up(host, group, drive, force)
 
 
 def give_up(
@@ -90,9 +88,10 @@ def _refuse_live(
         if all(volume.state == model.LOST for volume in live)
         else ''
     )
+    or_drain = 'drain the drive, or ' if drive.disk else ''
     raise errors.Busy(
-        f'{what} holds {len(live)} volume(s), such as {live[0].name}; delete '
-        f'them first{or_force}'
+        f'{what} holds {len(live)} volume(s), such as {live[0].name}; '
+        f'{or_drain}delete them first{or_force}'
     )
 
 

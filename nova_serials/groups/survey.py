@@ -69,6 +69,7 @@ class Survey:
         # The drives that were read in this turn, and whether it changed any.
         self._read_now: set[str] = set()
         self._changing = False
+        self._partial = False
         self._turn: turns.Turn | None = None
         self._groups: list[model.Group] | None = None
 
@@ -101,6 +102,18 @@ class Survey:
         named = (disk.path for disk in self.disks if name in disk.aliases)
         return next(named, os.path.realpath(sysfs.node(name)))
 
+    def drive(self, name: str) -> tuple[model.Group, model.Drive]:
+        """Return the member that an operator means by a disk or an id."""
+        groups, path = self.groups, self.path_of(name)
+        for group in groups:
+            for drive in group.drives:
+                if name == drive.id or path == drive.where:
+                    return group, drive
+        raise errors.NotFound(
+            f'{name} is in no disk group; "nova-serials group show" lists the '
+            'drives, and the id of one that is missing'
+        )
+
     def named(self, name: str) -> list[tuple[model.Group, model.Volume]]:
         """Return the volumes of a name, those being erased included."""
         return [
@@ -126,13 +139,17 @@ class Survey:
             # The first record must have every drive.
             if places := self._places(near) if self._record else []:
                 self._list_disks()
-            if not (
+            self._partial = bool(
                 places
                 and all(self._read_part(*place) for place in places)
                 and self._places(near) == places
-            ):
+            )
+            if not self._partial:
                 self.read()
-            yield
+            try:
+                yield
+            finally:
+                self._partial = False
             if self._changing:
                 try:
                     self.amend(lambda record: record)
@@ -142,10 +159,16 @@ class Survey:
 
     def read(self) -> None:
         """Read every drive."""
+        self._partial = False
         self._list_disks()
         self.whole = self._scan(self.disks, self.adopting)
         self.found = list(self.whole.groups)
         self._arrange()
+
+    def read_the_rest(self) -> None:
+        """Read every drive, if the lock was taken with a look at only some."""
+        if self._partial:
+            self.read()
 
     def amend(
         self, change: Callable[[drive_record.Record], drive_record.Record]

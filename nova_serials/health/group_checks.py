@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator
 from collections.abc import Sequence
-import glob
 import os
 import shlex
 import shutil
 
 from oslo_config import cfg
+import psutil
 
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import model
 from nova_serials.groups import space
 from nova_serials.health import host_checks
+from nova_serials.health import host_files
 from nova_serials.health.results import Result
+from nova_serials.host import mounts
 from nova_serials.host import nova_options
 from nova_serials.host import smart
+from nova_serials.host import state
 from nova_serials.replicas import model as replicas
 from nova_serials.servers import admission
 from nova_serials.servers import lost_disks
@@ -24,7 +27,7 @@ from nova_serials.servers import orphans
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
 
-_WATCH_UNIT = 'nova-serials-replica-watch.service'
+_WATCH_UNIT = os.path.basename(host_files.WATCH_UNIT)
 
 
 def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
@@ -35,12 +38,18 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield from _nova_settings(config)
         yield _links(config.grouped_disks.links_path)
         yield _receiver(config.grouped_disks.receive_command)
+        yield from _records(volumes.groups.state_path)
+        # A container has a file system of its own, and udev is the host's.
+        if not state.is_fleeting('/etc'):
+            yield host_checks.installed_files()
         if os.geteuid() != 0:
             yield host_checks.udev(snapshots.Snapshot())
             yield 'drives', 'warning', 'Run doctor as root to check them.'
             return
         snapshot = volumes.snapshot()
         yield host_checks.udev(snapshot)
+        if initramfs := host_checks.initramfs():
+            yield initramfs
         if lvm_filter := host_checks.lvm_filter(snapshot):
             yield lvm_filter
         yield from map(_group, snapshot.groups)
@@ -72,23 +81,18 @@ def _names(groups: Sequence[model.GroupSpec]) -> Result:
 def _nova_settings(config: cfg.ConfigOpts) -> Iterator[Result]:
     if nova_options.encrypts(config):
         yield 'encryption', 'failed', f'{admission.EncryptionWanted()}.'
-    refused = {'rbd': 'live migration', 'lvm': 'cold migration and resize'}
-    images_type = nova_options.images_type(config)
-    if images_type in refused:
+    if nova_options.images_type(config) == 'lvm':
         yield (
             'moves',
             'warning',
-            f'With images_type = {images_type}, {refused[images_type]} of '
-            'grouped disks will be refused.',
+            'With images_type = lvm, cold migration and resize of grouped '
+            'disks will be refused.',
         )
 
 
 def _links(path: str) -> Result:
     path = os.path.realpath(path)
-    with open('/proc/self/mounts', errors='replace') as table:
-        mounts = {fields[1]: fields[2] for fields in map(str.split, table)}
-    above = (m for m in mounts if os.path.commonpath([m, path]) == m)
-    if mounts.get(max(above, key=len, default='')) in ('tmpfs', 'devtmpfs'):
+    if mounts.file_system_of(path) in ('tmpfs', 'devtmpfs'):
         return 'links', 'ok', f'A reboot empties {path}.'
     return (
         'links',
@@ -96,6 +100,16 @@ def _links(path: str) -> Result:
         f'Links in {path} would outlive a reboot. Set [grouped_disks] '
         'links_path to a directory on a tmpfs.',
     )
+
+
+def _records(path: str) -> Iterator[Result]:
+    if state.is_fleeting(path):
+        yield (
+            'records',
+            'warning',
+            f'{path} would be lost with this container. Mount a directory of '
+            'the host there.',
+        )
 
 
 def _receiver(command: str) -> Result:
@@ -126,7 +140,8 @@ def _drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
             yield (
                 'drives',
                 'warning',
-                f'SMART says that {path} is failing. Replace it.',
+                f'SMART says that {path} is failing. Empty it with '
+                f'"nova-serials group drain {path}", and replace it.',
             )
 
 
@@ -138,14 +153,22 @@ def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
             f'Two volumes are named {name}. Delete one with "nova-serials '
             'volume delete --drive".',
         )
+    moving = {move.name for move in snapshot.moves}
+    for name in sorted(moving):
+        yield (
+            'moves',
+            'warning',
+            f'Volume {name} is being moved. If no command is doing that, run '
+            '"nova-serials group apply".',
+        )
     for volume in snapshot.volumes:
         if volume.state == model.LOST:
             yield 'lost volume', 'failed', lost_disks.describe(volume.name)
-        elif volume.state == model.STALE:
+        elif volume.state == model.STALE and volume.name not in moving:
             yield (
                 'stale volume',
                 'warning',
-                'An old copy came back with its drive, and is not used. Erase '
+                'An old copy of a volume is not used any more. Erase '
                 f'it with "nova-serials volume delete {volume.name} --drive '
                 f'{volume.disks[0]}".',
             )
@@ -200,7 +223,7 @@ def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
             f'Not healthy: {", ".join(ailing)}. See "nova-serials replica '
             'show".',
         )
-    elif not glob.glob(f'/etc/systemd/system/*.wants/{_WATCH_UNIT}'):
+    elif not _is_watched():
         yield (
             'mirrors',
             'warning',
@@ -208,6 +231,16 @@ def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
         )
     else:
         yield 'mirrors', 'ok', 'Every running mirror is healthy.'
+
+
+def _is_watched() -> bool:
+    if not state.is_fleeting('/etc'):
+        return host_files.is_enabled(host_files.WATCH_UNIT)
+    # The unit is the host's, and starts the watcher in this container.
+    return any(
+        'replica watch' in ' '.join(process.info['cmdline'] or ())
+        for process in psutil.process_iter(['cmdline'])
+    )
 
 
 def _cannot_read(mirror: replicas.ReplicaSet) -> bool:

@@ -5,9 +5,11 @@ import os
 import re
 
 from nova_serials.groups import model
+from nova_serials.health import host_files
 from nova_serials.health import results
 from nova_serials.host import lvm
 from nova_serials.host import process
+from nova_serials.host import state
 from nova_serials.host import sysfs
 from nova_serials.replicas import model as replicas
 from nova_serials.volumes import snapshot as snapshots
@@ -17,9 +19,72 @@ _UDEV_DIRECTORIES = (
     *('/etc/udev', '/run/udev', '/usr/local/lib/udev'),
     *('/usr/lib/udev', '/lib/udev'),
 )
-_UDEV_RULES = '63-nova-serials.rules'
+_UDEV_RULES = os.path.basename(host_files.RULES)
 _LINKS = 'disk/nova-serials/'
-_INSTALL = f'Install {_UDEV_RULES} in /etc/udev/rules.d'
+# Each kind of initramfs, and the program that lists it.
+_INITRAMFS = {'initrd.img-{}': 'lsinitramfs', 'initramfs-{}.img': 'lsinitrd'}
+
+
+def _install() -> str:
+    if state.is_fleeting('/etc'):
+        return 'Run "nova-serials host install --root DIR" for the host\'s /'
+    return 'Run "nova-serials host install"'
+
+
+def installed_files(root: str = '/') -> results.Result:
+    try:
+        states = {file.path: file.state for file in host_files.survey(root)}
+    except host_files.CannotInstall as error:
+        return 'host files', 'warning', f'{error}.'
+
+    def named(wanted: host_files.State) -> str:
+        found = (path for path in states if states[path] is wanted)
+        return ', '.join(map(os.path.basename, found))
+
+    for fault in (host_files.State.MISSING, host_files.State.OUTDATED):
+        if names := named(fault):
+            detail = f'{fault.value.capitalize()}: {names}. {_install()}.'
+            return 'host files', 'warning', detail
+    unit = os.path.join(root, host_files.WATCH_UNIT.lstrip('/'))
+    start = host_files.exec_start().decode()
+    if not os.path.islink(unit) and start not in sysfs.read(unit):
+        return (
+            'host files',
+            'warning',
+            f'{os.path.basename(unit)} was edited, and does not start this '
+            'nova-serials. Run "nova-serials host install --force".',
+        )
+    if names := named(host_files.State.EDITED):
+        return 'host files', 'ok', f'Edited, and so not checked: {names}.'
+    return 'host files', 'ok', 'They are up to date.'
+
+
+def initramfs(root: str = '/') -> results.Result | None:
+    """It may start a guest's volume group before the host's rules are read."""
+    rules = os.path.join(root, host_files.RULES.lstrip('/'))
+    for pattern, lister in _INITRAMFS.items():
+        image = os.path.join(root, 'boot', pattern.format(os.uname().release))
+        if not (os.path.exists(image) and process.is_installed(lister)):
+            continue
+        try:
+            listed = process.run([lister, image])
+        except process.HostError as error:
+            return 'initramfs', 'warning', f'Cannot list {image}: {error}'
+        if f'/{_UDEV_RULES}' not in listed:
+            fault = f'lacks {_UDEV_RULES}'
+        elif os.path.exists(rules) and (
+            os.path.getmtime(image) < os.path.getmtime(rules)
+        ):
+            fault = f'is older than {_UDEV_RULES}'
+        else:
+            return 'initramfs', 'ok', f'It has {_UDEV_RULES}.'
+        return (
+            'initramfs',
+            'warning',
+            f'{image} {fault}. {_install()}, and then '
+            '"update-initramfs -u" or "dracut -f".',
+        )
+    return None
 
 
 def udev(snapshot: snapshots.Snapshot) -> results.Result:
@@ -32,7 +97,7 @@ def udev(snapshot: snapshots.Snapshot) -> results.Result:
                 'warning',
                 f'The host has started {", ".join(holders)} from what is in '
                 f'the volume {sysfs.node(name)}. Stop that, unless it is your '
-                f'own. {_INSTALL}, and rebuild the initramfs.',
+                f'own. {_install()}, and rebuild the initramfs.',
             )
     recorded = {name: sysfs.udev_data(name) for name in devices}
     for name, lines in recorded.items():
@@ -41,17 +106,17 @@ def udev(snapshot: snapshots.Snapshot) -> results.Result:
                 'udev',
                 'warning',
                 f'udev acts on what is in the volume {sysfs.node(name)}. '
-                f'{_INSTALL}, and run "udevadm trigger".',
+                f'{_install()}, and run "udevadm trigger".',
             )
     if recorded and all(f'S:{_LINKS}{n}' in recorded[n] for n in recorded):
         return 'udev', 'ok', f'udev applies {_UDEV_RULES} to every volume.'
-    if 'nova_serials_hide' in _rules():
+    if re.search('^[^#\n]*nova_serials_hide', _rules(), re.MULTILINE):
         return 'udev', 'ok', f'{_UDEV_RULES} is installed.'
     return (
         'udev',
         'warning',
         "The host may start the volume groups and arrays in guests' disks. "
-        f'{_INSTALL}.',
+        f'{_install()}.',
     )
 
 
@@ -77,9 +142,9 @@ def lvm_filter(snapshot: snapshots.Snapshot) -> results.Result | None:
             'lvm filter',
             'warning',
             f"The host's LVM commands read guests' disks, such as {read[0]}. "
-            f'{_INSTALL}, and put "r|^/dev/{_LINKS}|" first in global_filter '
-            'in lvm.conf. No "a" pattern there may match a volume, so drop a '
-            'final "a|.*|".',
+            f'{_install()}, and put "r|^/dev/{_LINKS}|" first in '
+            'global_filter in lvm.conf. No "a" pattern there may match a '
+            'volume, so drop a final "a|.*|".',
         )
     if False in answers.values():
         return 'lvm filter', 'ok', "The host's LVM skips guests' disks."

@@ -16,17 +16,17 @@ def replace(path: str, data: bytes, mode: int = 0o666) -> None:
         except OSError:
             os.unlink(draft)
             raise
-    _sync_directory_of(path)
+    sync_directory(os.path.dirname(path))
 
 
 def remove(path: str) -> None:
     if os.path.lexists(path):
         os.unlink(path)
-        _sync_directory_of(path)
+        sync_directory(os.path.dirname(path))
 
 
-def _sync_directory_of(path: str) -> None:
-    descriptor = os.open(os.path.dirname(path), os.O_RDONLY)
+def sync_directory(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -198,6 +198,14 @@ def progress(array: str) -> int:
     return 100 * int(done) // int(total) if total.strip('0') else 0
 
 
+def limit_rebuild(array: str, rate: int | None) -> None:
+    """Set the most bytes a second, or go back to the system's limits."""
+    kib = max(rate >> 10, 1) if rate else None
+    _set(array, 'sync_speed_max', kib or 'system')
+    # md keeps to the maximum only while it is above the minimum.
+    _set(array, 'sync_speed_min', min(kib, 1000) if kib else 'system')
+
+
 def holding(device: str) -> list[str]:
     """Return the arrays, running or not, that have taken a device."""
     try:

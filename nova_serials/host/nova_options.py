@@ -12,6 +12,7 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_serials import exceptions
+from nova_serials.host import libvirt_login
 
 LOG = logging.getLogger(__name__)
 
@@ -150,11 +151,9 @@ def images_type(config: cfg.ConfigOpts) -> str:
     return str(_get(config, option, 'libvirt'))
 
 
-def root_helper(config: cfg.ConfigOpts) -> list[str]:
-    if _get(config, cfg.BoolOpt('disable_rootwrap'), 'workarounds'):
-        return ['sudo']
-    option = cfg.StrOpt('rootwrap_config', default='/etc/nova/rootwrap.conf')
-    return ['sudo', 'nova-rootwrap', _get(config, option)]
+def libvirt_uri(config: cfg.ConfigOpts) -> str:
+    uri = _get(config, cfg.StrOpt('connection_uri'), 'libvirt')
+    return libvirt_login.as_nova(uri or 'qemu:///system')
 
 
 def _get(

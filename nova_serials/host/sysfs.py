@@ -195,6 +195,12 @@ def sector_size(name: str) -> int:
     return int(read(base, attribute) or read(base, '..', attribute) or 0)
 
 
+def written(name: str) -> tuple[str, ...]:
+    """Return the counts of a device's written and discarded sectors."""
+    fields = read('/sys/class/block', name, 'stat').split()
+    return (*fields[6:7], *fields[13:14])
+
+
 def lies_on(name: str, paths: Collection[str]) -> bool:
     """Tell whether a device is one of these disks, or is built on one."""
     base = os.path.realpath(f'/sys/class/block/{name}')

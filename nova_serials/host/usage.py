@@ -4,10 +4,16 @@ from collections.abc import Iterable
 from collections.abc import Iterator
 import contextlib
 import errno
+import glob
 import os
 import stat
+from xml.etree import ElementTree
 
 from nova_serials.host import sysfs
+
+# The kernel gives its first PID namespace this fixed number.
+_ALL_PROCESSES = 'pid:[4026531836]'
+_RUNNING_GUESTS = '/run/libvirt/qemu/*.xml'
 
 
 def user_of(path: str) -> str | None:
@@ -35,6 +41,12 @@ def users_of(paths: Iterable[str]) -> dict[str, str]:
     return found
 
 
+def is_open_elsewhere(descriptor: int) -> bool:
+    """Tell whether another process uses a device that this one has open."""
+    ours = os.fstat(descriptor).st_rdev
+    return any(number == ours for number, _ in _uses(str(os.getpid())))
+
+
 def _is_claimed(path: str) -> bool:
     """Ask the kernel, which sees the mounts of every namespace."""
     try:
@@ -44,7 +56,7 @@ def _is_claimed(path: str) -> bool:
     return False
 
 
-def _uses() -> Iterator[tuple[int | None, str]]:
+def _uses(ignored_pid: str = '') -> Iterator[tuple[int | None, str]]:
     for source, target, *_ in _table('/proc/self/mounts'):
         yield _number(source), f'mounted on {target}'
     for source, *_ in _table('/proc/swaps'):
@@ -53,11 +65,25 @@ def _uses() -> Iterator[tuple[int | None, str]]:
         backing = sysfs.read(sysfs.BLOCK, name, 'loop/backing_file')
         yield _number(backing), f'held by {name}'
     for pid in filter(str.isdigit, sysfs.entries('/proc')):
+        if pid == ignored_pid:
+            continue
         for descriptor in sysfs.entries('/proc', pid, 'fd'):
             number = _opened(f'/proc/{pid}/fd/{descriptor}')
             if number is not None:
                 command = sysfs.read('/proc', pid, 'comm')
                 yield number, f'open in process {pid} ({command})'
+    if os.readlink('/proc/self/ns/pid') != _ALL_PROCESSES:
+        yield from _guests()
+
+
+def _guests() -> Iterator[tuple[int | None, str]]:
+    """A container cannot see QEMU, but shares libvirt's notes about it."""
+    for path in glob.glob(_RUNNING_GUESTS):
+        with contextlib.suppress(OSError, ElementTree.ParseError):
+            status = ElementTree.parse(path)
+            use = f'open in guest {status.findtext("domain/uuid")}'
+            for source in status.iterfind('domain/devices/disk//source[@dev]'):
+                yield _number(os.path.realpath(source.attrib['dev'])), use
 
 
 def _table(path: str) -> list[list[str]]:

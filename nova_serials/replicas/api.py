@@ -9,6 +9,7 @@ from oslo_config import cfg
 from nova_serials.groups import api as groups_api
 from nova_serials.groups import extents
 from nova_serials.host import process
+from nova_serials.host import state
 from nova_serials.replicas import inventory
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model
@@ -42,7 +43,7 @@ class ReplicaSets:
     ) -> 'ReplicaSets':
         return cls(
             groups,
-            state_path=conf.replicas.state_path,
+            state_path=state.directory(conf.replicas.state_path),
             on_quorum_loss=conf.replicas.on_quorum_loss,
             on_missing_replica=conf.replicas.on_missing_replica,
             check_interval_days=conf.replicas.check_interval_days,

@@ -79,6 +79,10 @@ def _drive(
     for drive in group.drives:
         if drive.id != wanted and drive.disk != os.path.realpath(wanted):
             continue
+        if drive.cordoned:
+            raise errors.InvalidRequest(
+                f'{wanted} is cordoned; choose another drive'
+            )
         if drive.id in avoid:
             raise errors.InvalidRequest(
                 f'{wanted} has a replica of this volume already, or larger '

@@ -180,10 +180,14 @@ class Reconciler:
             r.drive for r in record.status.replicas if r.id == replica_id
         )
         try:
-            others = self.host.survey.group(record.group).drives
-            avoid = [other.id for other in others if other.id != drive]
-            orders = placing.orders(record, [replica_id], avoid)
-            (volume,) = allocation.create(self.host.survey, orders)
+            # A move makes the volume beforehand, and may make it larger.
+            if made := self.host.volumes(record.name).get(replica_id):
+                (volume,) = lookup.activate(self.host.survey, [made.name])
+            else:
+                others = self.host.survey.group(record.group).drives
+                avoid = [other.id for other in others if other.id != drive]
+                orders = placing.orders(record, [replica_id], avoid)
+                (volume,) = allocation.create(self.host.survey, orders)
             device = self._label(volume)
             copies.empty_bad_block_list(device)
             mdadm.add(record.array, device)

@@ -1,6 +1,7 @@
 """Adding, removing and deleting replicas. Needs root."""
 
 from collections.abc import Iterator
+from collections.abc import Sequence
 import contextlib
 import os
 import time
@@ -43,12 +44,14 @@ def _reported(record: model.ReplicaSet, why: str) -> bool:
 
 
 def _apply(
-    work: reconciler.Reconciler, edit: model.Edit, drive: str | None = None
+    work: reconciler.Reconciler,
+    edit: model.Edit,
+    drive: str | None = None,
+    newcomers: Sequence[model.Replica] = (),
 ) -> model.ReplicaSet:
     rules.check(work.record, edit)
     more = edit.spec.desired - work.record.spec.desired
     dropped = model.ids(work.record.spec.known) - model.ids(edit.spec.known)
-    newcomers = []
     if more > 0:
         group = work.host.survey.group(work.record.group)
         described = work.describe()
@@ -57,7 +60,8 @@ def _apply(
                 f'The replicas of {described.name} differ, and a new one '
                 'would be copied from any of them; remove the wrong one first'
             )
-        newcomers = placing.newcomers(group, described, more, drive)
+        if not newcomers:
+            newcomers = placing.newcomers(group, described, more, drive)
     # Checked again, in the one step that saves it.
     work.stored.refresh(
         lambda r: rules.accept(r, edit, newcomers, time.time())
@@ -83,6 +87,14 @@ def add(
 ) -> model.ReplicaSet:
     with _editing(host, name) as work:
         return _apply(work, rules.addition(work.record), drive)
+
+
+def take_in(
+    host: inventory.Inventory, name: str, newcomer: model.Replica
+) -> model.ReplicaSet:
+    """Add a replica whose volume is made already."""
+    with _editing(host, name) as work:
+        return _apply(work, rules.addition(work.record), None, [newcomer])
 
 
 def remove(
@@ -116,6 +128,19 @@ def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:
 
     with _editing(host, name) as work:
         work.stored.refresh(give_up)
+        work.run()
+        return work.describe()
+
+
+def drop_newcomer(
+    host: inventory.Inventory, name: str, replica_id: str
+) -> model.ReplicaSet:
+    """Give up one newcomer, unless it is rebuilt by now."""
+    why = 'its move has ended'
+    with _editing(host, name) as work:
+        work.stored.refresh(
+            lambda r: status.give_up(r, replica_id, why, time.time())
+        )
         work.run()
         return work.describe()
 

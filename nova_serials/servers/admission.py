@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from collections.abc import Iterable
+import dataclasses
 
 from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
@@ -9,6 +10,7 @@ from nova_serials.flavors import room
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import space
+from nova_serials.replicas import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
@@ -51,9 +53,42 @@ def check_listed(wanted: Iterable[str], settings: model.Settings) -> None:
 
 
 def check_room(volumes: api.Volumes, disk_list: disk_lists.DiskList) -> None:
+    groups = (disk.group for disk in disk_list.values())
+    check_listed(groups, volumes.groups.settings())
+    _check_fit(volumes.snapshot(), disk_list)
+
+
+def check_room_to_rebuild(
+    snapshot: snapshots.Snapshot, disk_list: disk_lists.DiskList
+) -> None:
+    """A rebuild reuses its old room, unless that is on a cordoned drive."""
+    names = disk_lists.volumes(disk_list)
+
+    def is_old(volume: model.Volume) -> bool:
+        name = replicas.owner_of(volume.name) or volume.name
+        return name in names and volume.state == model.READY
+
+    def retired(group: model.Group) -> model.Group:
+        volumes = (
+            dataclasses.replace(v, state=model.ERASING) if is_old(v) else v
+            for v in group.volumes
+        )
+        return dataclasses.replace(group, volumes=tuple(volumes))
+
+    if any(
+        drive.cordoned and drive.id in volume.drives
+        for group in snapshot.groups
+        for volume in filter(is_old, group.volumes)
+        for drive in group.drives
+    ):
+        groups = tuple(map(retired, snapshot.groups))
+        _check_fit(dataclasses.replace(snapshot, groups=groups), disk_list)
+
+
+def _check_fit(
+    snapshot: snapshots.Snapshot, disk_list: disk_lists.DiskList
+) -> None:
     disks = sorted(disk_list.values(), key=lambda disk: -disk.size)
-    check_listed((disk.group for disk in disks), volumes.groups.settings())
-    snapshot = volumes.snapshot()
     for name in {disk.group for disk in disks}:
         requests = [
             room.request(disk.size, disk.exclusive, disk.replicas)

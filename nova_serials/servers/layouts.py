@@ -1,9 +1,11 @@
 """Which volumes an instance is to have. No I/O."""
 
+from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Mapping
 from collections.abc import Sequence
 import dataclasses
+from typing import Protocol
 
 from nova_serials import exceptions
 from nova_serials.flavors import allocator
@@ -21,6 +23,11 @@ class CannotMove(exceptions.Error):
 
 class MissingDisk(exceptions.Error):
     """A disk that the instance had is not to be found."""
+
+
+class Sized(Protocol):
+    @property
+    def size(self) -> int: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,30 +98,47 @@ def renewed(
 def after_cold_move(
     instance_uuid: str,
     held: Mapping[str, int],
-    files: Iterable[str],
+    files: Mapping[str, Callable[[], Sized]],
     asked: flavor_specs.FlavorDisks | None,
     mappings: Mappings,
 ) -> disk_lists.DiskList:
     """Lay out the destination's volumes.
 
-    ``held`` has the sizes of the volumes at the source, and ``files`` names
-    the disks on Nova's own backend. Swap is made anew, in the flavor's size.
+    ``held`` has the sizes of the volumes at the source. ``files`` can measure
+    each disk on Nova's own backend. Swap gets the flavor's size.
     """
-    unswapped = dataclasses.replace(mappings, swap_mb=None)
-    wanted = sizes(asked, unswapped) if asked else {}
-    crossing = (held.keys() - wanted.keys()) | (wanted.keys() & set(files))
-    for name in sorted(crossing - {names.SWAP}):
-        raise CannotMove(
-            f'A resize cannot move {name} between a disk group and the '
-            "host's default storage; choose a flavor that "
-            f'{"sets" if name in held else "has no"} '
-            f'{flavor_specs.PREFIX}{disk_lists.role_of(name)}'
-        )
-    for name in held.keys() - {names.SWAP}:
-        # Mappings come in no fixed order, and an ephemeral never grows.
-        grows = not names.is_ephemeral(name)
-        wanted[name] = max(held[name], wanted[name] if grows else 0)
-    return lay_out(instance_uuid, asked, wanted) if asked else {}
+    if asked is None:
+        return {}
+    wanted = sizes(asked, dataclasses.replace(mappings, swap_mb=None))
+    for name in wanted.keys() & (held.keys() | files.keys()) - {names.SWAP}:
+        size = held[name] if name in held else files[name]().size
+        if name == names.ROOT and name in files and size > wanted[name]:
+            raise CannotMove(
+                f'The root disk has {size // _MIB} MiB, which is more than '
+                'the flavor has; choose a larger flavor'
+            )
+        wanted[name] = _grown(name, size, wanted[name])
+    return lay_out(instance_uuid, asked, wanted)
+
+
+def files_after_cold_move(
+    leaving: Mapping[str, int], flavor: Mapping[str, int]
+) -> dict[str, int]:
+    """Size up the files of the volumes that leave their groups.
+
+    ``flavor`` has the new flavor's bytes for each role. Swap goes along only
+    if it keeps its size.
+    """
+    return {
+        name: _grown(name, size, flavor[disk_lists.role_of(name)])
+        for name, size in leaving.items()
+        if name != names.SWAP or size == flavor[flavor_specs.SWAP]
+    }
+
+
+def _grown(name: str, size: int, in_flavor: int) -> int:
+    # Mappings come in no fixed order, and an ephemeral never grows.
+    return size if names.is_ephemeral(name) else max(size, in_flavor)
 
 
 def recovered(

@@ -1,10 +1,16 @@
-"""The paths by which domains name grouped disks, the same on every host."""
+"""The paths by which domains name grouped disks, the same on every host.
+
+Each disk has two, which lead to the same device. A block copy goes from the
+one that QEMU has open to the other, so that a path says which copy it uses.
+"""
 
 from collections.abc import Collection
+from collections.abc import Mapping
 from collections.abc import Sequence
 import contextlib
 import os
 import re
+import secrets
 
 from nova_serials.groups import errors
 from nova_serials.identity import serial
@@ -13,9 +19,58 @@ from nova_serials.volumes import api
 from nova_serials.volumes import gate
 from nova_serials.volumes import snapshot
 
+_SECOND = 'moved-'
+
 
 def path(directory: str, instance_uuid: str, disk: str) -> str:
     return os.path.join(directory, instance_uuid, disk)
+
+
+def other(directory: str, link: str) -> str:
+    """Return a disk's second path for its first, and the other way round."""
+    home, disk = os.path.split(link)
+    uuid = os.path.basename(home).removeprefix(_SECOND)
+    first, second = both(directory, uuid, disk)
+    if link not in (first, second):
+        raise errors.Busy(
+            f'The server has its disk as {link}, which is not in {directory}; '
+            'hard reboot it first'
+        )
+    return second if link == first else first
+
+
+def both(directory: str, instance_uuid: str, disk: str) -> tuple[str, str]:
+    return (
+        path(directory, instance_uuid, disk),
+        path(directory, _SECOND + instance_uuid, disk),
+    )
+
+
+def point(link: str, device: str) -> None:
+    """Make or change a link, which is never missing meanwhile."""
+    home = os.path.dirname(link)
+    _make_directories(home)
+    draft = f'{link}.{secrets.token_hex(4)}'
+    os.symlink(device, draft)
+    os.replace(draft, link)
+
+
+def restore(volumes: api.Volumes, name: str) -> None:
+    """Lead a disk's links to its volume, or remove them if that is lost."""
+    owner = disk_lists.owner_of(name)
+    assert owner
+    paths = both(volumes.links_path, owner.instance, owner.disk)
+    if not any(map(os.path.lexists, paths)):
+        return
+    try:
+        device = volumes.device_of(name)
+    except (errors.NotFound, errors.Unavailable):
+        device = None
+    for link in paths:
+        if device:
+            point(link, device)
+        elif os.path.lexists(link):
+            os.unlink(link)
 
 
 def is_link(directory: str, source: str | None) -> bool:
@@ -40,11 +95,15 @@ def replace(
         raise errors.InvalidRequest('Only the disks of an instance get links')
     active = volumes.activate(names) if names else ()
     devices = {d: str(v.device) for d, v in zip(disks, active, strict=True)}
-    home = os.path.join(volumes.links_path, instance_uuid)
-    for each in (volumes.links_path, home):
-        os.makedirs(each, exist_ok=True)
-        # QEMU's user must get through, whatever the umask is.
-        os.chmod(each, 0o755)
+    for prefix in (_SECOND, ''):
+        _fill(
+            os.path.join(volumes.links_path, prefix + instance_uuid), devices
+        )
+    return active
+
+
+def _fill(home: str, devices: Mapping[str, str]) -> None:
+    _make_directories(home)
     for disk in os.listdir(home):
         if os.readlink(os.path.join(home, disk)) != devices.get(disk):
             os.unlink(os.path.join(home, disk))
@@ -53,4 +112,10 @@ def replace(
             os.symlink(device, os.path.join(home, disk))
     if not devices:
         os.rmdir(home)
-    return active
+
+
+def _make_directories(home: str) -> None:
+    for each in (os.path.dirname(home), home):
+        os.makedirs(each, exist_ok=True)
+        # QEMU's user must get through, whatever the umask is.
+        os.chmod(each, 0o755)

@@ -1,7 +1,7 @@
-"""A move of one server's disks, with its steps in the order that they happen.
+"""A move of a volume or of a server's disks, with its steps in their order.
 
-Nova spreads a move over two hosts and several calls. Each call makes a
-``Move`` in the state that it finds, and takes the steps that are its own.
+Nova spreads a server's move over two hosts and several calls. Each call makes
+a ``Move`` in the state that it finds, and takes the steps that are its own.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,8 @@ import threading
 from typing import Protocol
 
 from nova_serials import exceptions
+from nova_serials.groups import drive_record
+from nova_serials.groups import journal
 
 LOG = logging.getLogger(__name__)
 
@@ -22,9 +24,9 @@ class State(enum.Enum):
     RESERVED = 'reserved'
     COPYING = 'copying'
     VERIFIED = 'verified'
-    SWITCHED = 'switched'
+    SWITCHED = drive_record.SWITCHED
     RELEASED = 'released'
-    ABANDONED = 'abandoned'
+    ABANDONED = journal.ABANDONED
 
 
 class WrongOrder(exceptions.Error):
@@ -32,7 +34,7 @@ class WrongOrder(exceptions.Error):
 
 
 class Cancelled(exceptions.Error):
-    """The server no longer needs the move."""
+    """The move is no longer wanted."""
 
 
 class Copier(Protocol):
@@ -54,11 +56,24 @@ class Qemu:
 
 
 class Move(contextlib.ExitStack):
-    """A failure in its ``with`` block gives back what it has reserved."""
+    """A failure in its ``with`` block gives back what it has reserved.
 
-    def __init__(self, server: str, state: State = State.PLANNED) -> None:
+    :param journal: stores each state up to the switch, before the next step.
+    :param watch: raises ``Cancelled`` if another process wants that.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        state: State = State.PLANNED,
+        what: str = 'server',
+        journal: Callable[[State], None] = lambda state: None,
+        watch: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__()
-        self.server = server
+        self._subject = f'{what} {name}'
+        self._journal = journal
+        self._watch = watch
         self.state = state
         self.cancelled = False
         self._ended = threading.Event()
@@ -94,6 +109,7 @@ class Move(contextlib.ExitStack):
         self._ended.wait()
 
     def check(self) -> None:
+        self._watch()
         if self.cancelled:
             raise Cancelled('The server was deleted during the copy')
 
@@ -105,6 +121,8 @@ class Move(contextlib.ExitStack):
                 f'{after.value}; report this as a bug'
             )
         yield
+        if after is not State.RELEASED:
+            self._journal(after)
         self._become(after)
 
     def _end(self, failure: object, *_: object) -> None:
@@ -116,4 +134,4 @@ class Move(contextlib.ExitStack):
 
     def _become(self, state: State) -> None:
         self.state = state
-        LOG.info('The move of server %s is %s.', self.server, state.value)
+        LOG.info('The move of %s is %s.', self._subject, state.value)

@@ -1,32 +1,53 @@
 """Copying disks into new volumes, and proving that the copies are right."""
 
+import collections
 from collections.abc import Callable
 from collections.abc import Iterator
+from collections.abc import Mapping
 from concurrent.futures import Future
 from concurrent.futures import ThreadPoolExecutor
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import hashlib
+import itertools
 import mmap
 import os
-from typing import Any
 from typing import Protocol
+import zlib
 
 from nova_serials import exceptions
+from nova_serials.groups import model
+from nova_serials.groups import spec as specs
 from nova_serials.host.threads import offload
 from nova_serials.servers import admission
 from nova_serials.servers import device_access
+from nova_serials.servers import disk_files
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
-from nova_serials.volumes import snapshot
 
 CHUNK = 4 << 20
 _ZEROS = bytes(CHUNK)
+_AHEAD = 2
 
 
 class CopyFailed(exceptions.Error):
     """A disk did not arrive whole."""
+
+
+#: Gives what stands for a chunk in its disk's SHA-256 sum.
+Summary = Callable[[memoryview], memoryview | bytes]
+
+
+def every_byte(chunk: memoryview) -> memoryview:
+    """This is the sum that hosts tell each other."""
+    return chunk
+
+
+def crc(chunk: memoryview) -> bytes:
+    """This finds a drive's errors too, and keeps up with a fast drive."""
+    return zlib.crc32(chunk).to_bytes(4, 'big')
 
 
 class Destination(Protocol):
@@ -40,27 +61,66 @@ class Destination(Protocol):
     def keep(self) -> None: ...
 
 
+#: Fills a buffer with a disk's bytes from an offset on, or raises ``OSError``.
+Read = disk_files.Read
+
+
+class Source(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def opened(self) -> contextlib.AbstractContextManager[Read]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenDevice:
+    """It is read as its drives have it, and not as a cache does."""
+
+    descriptor: int
+    size: int
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Read]:
+        offload(os.fsync, self.descriptor)
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        yield functools.partial(offload, _whole, os.preadv, self.descriptor)
+
+    def write(self, data: memoryview, offset: int) -> None:
+        # The page cache would put the drive's work off until the end.
+        flags = 0 if (offset | len(data)) % mmap.PAGESIZE else os.O_DIRECT
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, flags)
+        offload(_whole, os.pwritev, self.descriptor, data, offset)
+
+
+@dataclasses.dataclass(frozen=True)
+class IdleVolume:
+    volumes: api.Volumes
+    name: str
+    size: int
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Read]:
+        with (
+            device_access.opened(self.volumes, self.name, os.O_RDONLY) as fd,
+            OpenDevice(fd, self.size).opened() as read,
+        ):
+            yield read
+
+
 @dataclasses.dataclass
 class Stream:
-    """The copier of a cold move. It leaves out the chunks that are zeros."""
+    """The copier of idle disks. It leaves out the chunks that are zeros."""
 
-    volumes: api.Volumes
-    sources: dict[str, snapshot.Volume]
+    sources: Mapping[str, Source]
     destination: Destination
+    summary: Summary = every_byte
     _digests: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def copy(self, check: Callable[[], None]) -> None:
         for disk, source in self.sources.items():
-            with device_access.opened(
-                self.volumes, source.name, os.O_RDONLY
-            ) as descriptor:
-                self._digests[disk] = _read(
-                    disk,
-                    descriptor,
-                    source.size,
-                    check,
-                    self.destination.write,
-                )
+            self._digests[disk] = _read(
+                disk, source, self.summary, check, self.destination.write
+            )
 
     def verify(self, check: Callable[[], None]) -> None:
         for disk, source in self.sources.items():
@@ -71,101 +131,105 @@ class Stream:
 
 def _read(
     disk: str,
-    descriptor: int,
-    size: int,
-    check: Callable[[], object] = bool,
+    source: Source,
+    summary: Summary,
+    check: Callable[[], None],
     send: Callable[[str, int, memoryview], None] | None = None,
 ) -> str:
-    """Return the digest of a disk, as its drives and not a cache have it."""
+    """Return a disk's digest. ``check`` is called once for each chunk."""
+    size = source.size
     digest = hashlib.sha256(f'{size}'.encode())
-    # One is filled while the other is summed up and sent.
-    buffers = [_buffer(), _buffer()]
+    # While one is summed up and sent, the drive always has a request waiting.
+    buffers = [_buffer() for _ in range(_AHEAD + 1)]
 
-    def chunk(offset: int) -> memoryview:
-        return buffers[offset // CHUNK % 2][: size - offset]
+    def fill(offset: int) -> memoryview | None:
+        chunk = buffers[offset // CHUNK % len(buffers)][: size - offset]
+        read(chunk, offset)
+        return None if _ZEROS.startswith(chunk) else chunk
 
-    def fill(offset: int) -> bool:
-        _whole(os.preadv, descriptor, chunk(offset), offset)
-        return not _ZEROS.startswith(chunk(offset))
+    def add(data: memoryview) -> None:
+        digest.update(summary(data))
 
-    with _io(f'read {disk}'), ThreadPoolExecutor(2) as pool:
-        offload(os.fsync, descriptor)
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        filling = pool.submit(offload, fill, 0)
-        for offset in range(0, size, CHUNK):
-            has_data, data = filling.result(), chunk(offset)
+    with (
+        as_copy_failure(f'read {disk}'),
+        source.opened() as read,
+        ThreadPoolExecutor(1) as reader,
+        ThreadPoolExecutor(1) as summer,
+    ):
+        offsets = range(0, size, CHUNK)
+        reads = (reader.submit(fill, offset) for offset in offsets)
+        waiting = collections.deque(itertools.islice(reads, _AHEAD))
+        for offset in offsets:
+            data = waiting.popleft().result()
             check()
-            if offset + CHUNK < size:
-                filling = pool.submit(offload, fill, offset + CHUNK)
-            if has_data:
+            waiting.extend(itertools.islice(reads, 1))
+            if data is not None:
                 digest.update(offset.to_bytes(8, 'big'))
-                summing = pool.submit(offload, digest.update, data)
+                summing = summer.submit(offload, add, data)
                 if send:
                     send(disk, offset, data)
                 summing.result()
     return digest.hexdigest()
 
 
-class Intake:
-    """A destination on this host. Enter it to reserve the volumes.
+class Blank(contextlib.ExitStack):
+    """A destination of blank volumes that exist. Enter it to open them.
 
-    Once they are kept, only a failure of the block erases them.
+    :param check: called for each chunk that is verified.
     """
 
     def __init__(
-        self, volumes: api.Volumes, disk_list: disk_lists.DiskList
+        self,
+        volumes: api.Volumes,
+        disks: Mapping[str, specs.VolumeSpec | model.Volume],
+        check: Callable[[], None] = lambda: None,
+        summary: Summary = every_byte,
     ) -> None:
+        super().__init__()
+        self._summary = summary
         self._volumes = volumes
-        self._disk_list = disk_list
-        self._descriptors: dict[str, int] = {}
-        self._buffer = _buffer()
+        self._disks = disks
+        self._check = check
+        self._targets: dict[str, disk_files.Target] = {}
+        self._buffers = itertools.cycle([_buffer(), _buffer()])
         self._writer = ThreadPoolExecutor(1)
         self._writes: list[Future[object]] = []
         self._unverified: set[str] = set()
         self._kept = False
 
-    def __enter__(self) -> 'Intake':
-        admission.create(self._volumes, self._disk_list)
+    def __enter__(self) -> 'Blank':
         with contextlib.ExitStack() as stack:
-            stack.push(self._retire_unless_kept)
-            # Open devices also tell "volume orphans" that a move is under way.
-            for name, disk in self._disk_list.items():
-                self._descriptors[name] = stack.enter_context(
-                    device_access.opened(self._volumes, disk.name, os.O_RDWR)
-                )
+            self._open(stack)
             # The last write must end before its device is closed or erased.
             stack.enter_context(self._writer)
-            self._open = stack.pop_all()
+            self.push(stack.pop_all())
         return self
 
-    def __exit__(self, *failure: Any) -> None:
-        self._open.__exit__(*failure)
-
-    def _retire_unless_kept(self, failure: object, *_: object) -> None:
-        if failure or not self._kept:
-            # It has logged its own error, which must not hide the first.
-            with contextlib.suppress(exceptions.Error):
-                self._volumes.retire(disk_lists.volumes(self._disk_list))
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        # Open devices also tell "volume orphans" that a move is under way.
+        for name, disk in self._disks.items():
+            descriptor = stack.enter_context(
+                device_access.opened(self._volumes, disk.name, os.O_RDWR)
+            )
+            self._targets[name] = OpenDevice(descriptor, disk.size)
 
     def write(self, disk: str, offset: int, data: memoryview) -> None:
         """Start a write. If it fails, the next write or verify says so."""
-        descriptor = self._ready(disk, offset, len(data))
-        self._unverified.add(disk)
-        chunk = self._buffer[: len(data)]
+        # The last write is still using the other buffer.
+        chunk = next(self._buffers)[: len(data)]
         chunk[:] = data
+        target = self._ready(disk, offset, len(data))
+        self._unverified.add(disk)
 
         def write() -> None:
-            # The page cache would put the drive's work off until the end.
-            flags = 0 if (offset | len(chunk)) % mmap.PAGESIZE else os.O_DIRECT
-            with _io(f'write {disk}'):
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
-                _whole(os.pwritev, descriptor, chunk, offset)
+            with as_copy_failure(f'write {disk}'):
+                target.write(chunk, offset)
 
-        self._writes.append(self._writer.submit(offload, write))
+        self._writes.append(self._writer.submit(write))
 
     def verify(self, disk: str, size: int, digest: str) -> None:
-        descriptor = self._ready(disk, 0, size)
-        if _read(disk, descriptor, size) != digest:
+        copied = dataclasses.replace(self._ready(disk, 0, size), size=size)
+        if _read(disk, copied, self._summary, self._check) != digest:
             raise CopyFailed(
                 f'The copy of {disk} differs from the original; check the '
                 "destination's drives and the network"
@@ -177,15 +241,55 @@ class Intake:
             raise CopyFailed(f'The copy of {disk} was not verified')
         self._kept = True
 
-    def _ready(self, disk: str, offset: int, size: int) -> int:
-        """Return the descriptor for a range, once the last write is done."""
+    def _ready(self, disk: str, offset: int, size: int) -> disk_files.Target:
+        """Return the target for a range, once the last write is done."""
         if self._writes:
             self._writes.pop().result()
-        if self._kept or disk not in self._disk_list:
+        if self._kept or disk not in self._targets:
             raise CopyFailed(f'No volume is waiting for {disk!r}')
-        if not 0 <= offset <= offset + size <= self._disk_list[disk].size:
+        if not 0 <= offset <= offset + size <= self._targets[disk].size:
             raise CopyFailed(f'The data is larger than the volume of {disk}')
-        return self._descriptors[disk]
+        return self._targets[disk]
+
+
+class Intake(Blank):
+    """A server's destination on this host. Enter it to make the disks.
+
+    Once they are kept, only a failure of the block erases them.
+    """
+
+    def __init__(
+        self,
+        volumes: api.Volumes,
+        disk_list: disk_lists.DiskList,
+        files: disk_files.Incoming | None = None,
+        storage: Callable[[], disk_files.Storage] | None = None,
+    ) -> None:
+        super().__init__(volumes, disk_list)
+        self._disk_list = disk_list
+        self._files = (files, storage()) if files and storage else None
+
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        if self._files:
+            files, storage = self._files
+            self._unless_kept(stack, lambda: storage.discard(files))
+            self._targets |= stack.enter_context(storage.made(files))
+        if self._disk_list:
+            admission.create(self._volumes, self._disk_list)
+            names = disk_lists.volumes(self._disk_list)
+            self._unless_kept(stack, lambda: self._volumes.retire(names))
+        super()._open(stack)
+
+    def _unless_kept(
+        self, stack: contextlib.ExitStack, undo: Callable[[], None]
+    ) -> None:
+        def end(failure: object, *_: object) -> None:
+            if failure or not self._kept:
+                # It has logged its own error, which must not hide the first.
+                with contextlib.suppress(exceptions.Error):
+                    undo()
+
+        stack.push(end)
 
 
 def _buffer() -> memoryview:
@@ -204,7 +308,7 @@ def _whole(
 
 
 @contextlib.contextmanager
-def _io(action: str) -> Iterator[None]:
+def as_copy_failure(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,12 +1,17 @@
 """A destination at the other end of a pipe: ``nova-serials volume receive``.
 
 The sender writes lines of JSON. The first is the disk list, whose version is
-the stream's too. The others are ``["write", disk, offset, length]`` followed
-by the data, ``["verify", disk, size, digest]``, ``["keep"]`` and
-``["abort"]``. The receiver answers the disk list, verify and keep with ``ok``.
-It fails by saying why on standard error, retiring its volumes and exiting.
+the stream's too. Only if some disks are to become files, it is version 2: the
+disk list under ``volumes``, and those disks under ``files``. In either
+version, ``ceph`` may say whether the source's default storage is Ceph.
+
+The other lines are ``["write", disk, offset, length]`` followed by the data,
+``["verify", disk, size, digest]``, ``["keep"]`` and ``["abort"]``. The
+receiver answers the first line, verify and keep with ``ok``.
+It fails by retiring its volumes, saying why on standard error, and exiting.
 """
 
+from collections.abc import Callable
 from collections.abc import Sequence
 import contextlib
 import fcntl
@@ -14,33 +19,75 @@ import json
 import subprocess
 import tempfile
 from typing import IO
+from typing import Any
 
+from nova_serials.servers import disk_files
 from nova_serials.servers import disk_lists
 from nova_serials.servers import transfer
-from nova_serials.volumes import api
 
-_OK = b'ok\n'
-_MAX_LINE = 1 << 16
+OK = b'ok\n'
+MAX_LINE = 1 << 16
 _EXIT_SECONDS = 30
 
 
-def receive(volumes: api.Volumes, source: IO[bytes], sink: IO[bytes]) -> None:
-    _widen(source)
-    disk_list = disk_lists.from_document(_read_message(source))
-    with transfer.Intake(volumes, disk_list) as intake:
+def request(
+    disk_list: disk_lists.DiskList, files: disk_files.Incoming | None
+) -> dict[str, Any]:
+    """A release that would make the files anew, blank, refuses version 2."""
+    listed = disk_lists.to_document(disk_list.values())
+    if not files:
+        return listed
+    return {'version': 2, 'volumes': listed, 'files': vars(files)}
+
+
+def parse_request(
+    document: Any,
+) -> tuple[disk_lists.DiskList, disk_files.Incoming | None]:
+    match document:
+        case {'version': 2, 'volumes': listed, 'files': files}:
+            incoming = disk_files.Incoming.from_document(files)
+            return disk_lists.from_document(listed), incoming
+        case dict():
+            return disk_lists.from_document(document), None
+    raise _not_a_stream()
+
+
+def read_request(
+    line: bytes,
+) -> tuple[disk_lists.DiskList, disk_files.Incoming | None]:
+    return parse_request(_decode(line))
+
+
+def receive(
+    source: IO[bytes],
+    sink: IO[bytes],
+    admit: Callable[
+        [disk_lists.DiskList, disk_files.Incoming | None], transfer.Intake
+    ],
+    ceph: bool = False,
+) -> None:
+    """``admit`` returns the place for the disks, or refuses them."""
+    document: Any = _read_message(source)
+    disks = parse_request(document)
+    # Nova would make the disks of the default storage anew, blank.
+    if document.get('ceph', ceph) != ceph:
+        raise transfer.CopyFailed(
+            'Only one of the two hosts has images_type = rbd; use another host'
+        )
+    with admit(*disks) as intake:
         _acknowledge(sink)
         while (message := _read_message(source)) != ['keep']:
             _obey(message, intake, source, sink)
         intake.keep()
         _acknowledge(sink)
         # A connection that breaks from here on must not cost the volumes.
-        if source.readline(_MAX_LINE) == _encode(['abort']):
+        if source.readline(MAX_LINE) == _encode(['abort']):
             raise _given_up()
 
 
 def _obey(
     message: object,
-    intake: transfer.Intake,
+    intake: transfer.Blank,
     source: IO[bytes],
     sink: IO[bytes],
 ) -> None:
@@ -62,7 +109,10 @@ def _obey(
 
 
 def _read_message(source: IO[bytes]) -> object:
-    line = source.readline(_MAX_LINE)
+    return _decode(source.readline(MAX_LINE))
+
+
+def _decode(line: bytes) -> object:
     if not line:
         raise _given_up()
     try:
@@ -71,14 +121,14 @@ def _read_message(source: IO[bytes]) -> object:
         raise _not_a_stream() from None
 
 
-def _widen(pipe: IO[bytes]) -> None:
+def widen(pipe: IO[bytes]) -> None:
     # In a pipe of the usual size, a chunk takes 64 turns with SSH.
     with contextlib.suppress(OSError):
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def _acknowledge(sink: IO[bytes]) -> None:
-    sink.write(_OK)
+    sink.write(OK)
     sink.flush()
 
 
@@ -102,11 +152,18 @@ class Sender:
     """Runs a receiver. Enter it to reserve the volumes there."""
 
     def __init__(
-        self, argv: Sequence[str], host: str, disk_list: disk_lists.DiskList
+        self,
+        argv: Sequence[str],
+        host: str,
+        disk_list: disk_lists.DiskList,
+        files: disk_files.Incoming | None = None,
+        ceph: bool | None = None,
     ) -> None:
         self._argv = argv
         self._host = host
-        self._disk_list = disk_list
+        self._request = request(disk_list, files)
+        if ceph is not None:
+            self._request['ceph'] = ceph
 
     def __enter__(self) -> 'Sender':
         with contextlib.ExitStack() as stack:
@@ -124,8 +181,8 @@ class Sender:
                 ) from error
             stack.callback(self._hang_up)
             assert self._process.stdin
-            _widen(self._process.stdin)
-            self._ask(disk_lists.to_document(self._disk_list.values()))
+            widen(self._process.stdin)
+            self._ask(self._request)
             self._cleanup = stack.pop_all()
         return self
 
@@ -147,7 +204,7 @@ class Sender:
     def _ask(self, message: object) -> None:
         self._send(message)
         assert self._process.stdout
-        if self._process.stdout.readline(_MAX_LINE) != _OK:
+        if self._process.stdout.readline(MAX_LINE) != OK:
             raise self._failure()
 
     def _send(self, message: object, data: memoryview | bytes = b'') -> None:

@@ -9,6 +9,7 @@ from nova_serials import conf
 from nova_serials.virt import compat
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import hooks as group_hooks
+from nova_serials.virt.grouped import turn_hooks
 from nova_serials.virt.serials import hooks as serial_hooks
 
 CONF = nova.conf.CONF
@@ -17,10 +18,13 @@ LOG = logging.getLogger(__name__)
 conf.register_opts(CONF)
 
 
-class LibvirtDriver(serial_hooks.SerialHooks, group_hooks.GroupHooks):
+class LibvirtDriver(
+    turn_hooks.TurnHooks, serial_hooks.SerialHooks, group_hooks.GroupHooks
+):
     """Nova's libvirt driver, with serials and disk groups.
 
-    The serials come first: they settle which ephemeral disk is which.
+    The server's lock is taken before anything reads its domain. The serials
+    come before the groups: they settle which ephemeral disk is which.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

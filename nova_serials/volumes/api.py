@@ -20,6 +20,7 @@ from nova_serials.groups import api as groups_api
 from nova_serials.groups import drive_eraser
 from nova_serials.groups import erasing
 from nova_serials.groups import errors
+from nova_serials.groups import journal
 from nova_serials.groups import model
 from nova_serials.groups import names as flags
 from nova_serials.groups import progress
@@ -31,12 +32,15 @@ from nova_serials.replicas import inventory
 from nova_serials.volumes import gate
 from nova_serials.volumes import layers
 from nova_serials.volumes import lost
+from nova_serials.volumes import relocation
 from nova_serials.volumes import snapshot as snapshots
 
 LOG = logging.getLogger(__name__)
 
 # QEMU closes its disks a moment after libvirt says that it is gone.
 _BUSY_ATTEMPTS = 12
+# A move that is cancelled ends within this time, unless a drive hangs.
+_CANCEL_SECONDS = 150
 
 
 class Volumes:
@@ -149,7 +153,28 @@ class Volumes:
         """Grow a volume, in use or not, to this size."""
         specs.check_size(size)
         with self._host() as host:
-            return layers.of(host, name).extend(size)
+            layer = layers.of(host, name)
+            with relocation.kept_away(host, name, seconds=2):
+                return layer.extend(size)
+
+    @process.as_host_error()
+    def drive(self, name: str) -> model.Drive:
+        """Return the drive that an operator means by a disk or an id."""
+        with self._host() as host:
+            return host.survey.drive(name)[1]
+
+    def moves(self) -> Sequence[journal.Move]:
+        """Return the moves that have begun and not ended."""
+        return journal.moves(self.groups.state_path)
+
+    @contextlib.contextmanager
+    def relocating(
+        self, name: str, seconds: float
+    ) -> Iterator[inventory.Inventory]:
+        """Lock a volume for a move, and yield what ``relocation`` needs."""
+        specs.check_name(name)
+        with self._host() as host, relocation.locked(host, name, seconds):
+            yield host
 
     @gate.privileged
     def in_use(self, name: str) -> str | None:
@@ -227,7 +252,7 @@ class Volumes:
             yield
         finally:
             if ticket is not None:
-                self._let_go(ticket)
+                self.let_go(ticket)
 
     @gate.privileged
     def _hold_open(self, names: Collection[str]) -> int:
@@ -238,12 +263,16 @@ class Volumes:
             for name in names:
                 descriptor = retry.call(lambda: attempt(name), OSError)  # noqa: B023
                 stack.callback(os.close, descriptor)
-            ticket = next(self._tickets)
-            self._held_open[ticket] = stack.pop_all()
+            return self.hold(stack.pop_all())
+
+    def hold(self, stack: contextlib.ExitStack) -> int:
+        """Keep something open on root's side of the gate, under a ticket."""
+        ticket = next(self._tickets)
+        self._held_open[ticket] = stack
         return ticket
 
     @gate.privileged
-    def _let_go(self, ticket: int) -> None:
+    def let_go(self, ticket: int) -> None:
         if stack := self._held_open.pop(ticket, None):
             stack.close()
 
@@ -287,8 +316,11 @@ def _create(
 
 
 def _retire(layer: layers.Layer, drive: str | None = None) -> None:
-    # A create that still waits for zeros would keep us waiting too.
-    with layer.host.survey.names.flagging(flags.CANCELLED, [layer.name]):
+    # A move, or a create that still waits for zeros, would keep us waiting.
+    with (
+        layer.host.survey.names.flagging(flags.CANCELLED, [layer.name]),
+        relocation.kept_away(layer.host, layer.name, _CANCEL_SECONDS),
+    ):
         try:
             layer.retire(drive)
         except errors.VolumeNotFound:

@@ -28,8 +28,9 @@ def send(function: Callable[..., Any], args: Sequence[Any]) -> Any:
         answer = serve(name, wire.encode(args))
     except (daemon.FailedToDropPrivileges, OSError) as error:
         raise process.HostError(
-            f'Cannot reach the privsep helper ({error}); run as root, install '
-            'the rootwrap filter, or set [nova_serials_privsep] helper_command'
+            f'Cannot reach the privsep helper ({error}); run as root, allow '
+            'nova-rootwrap in sudo, or set [nova_serials_privsep] '
+            'helper_command'
         ) from error
     return wire.decode(answer, wire.hints_of(function)['return'])
 

@@ -6,6 +6,7 @@ and finishes no change.
 
 import dataclasses
 
+from nova_serials.groups import journal
 from nova_serials.groups import model
 from nova_serials.groups import progress
 from nova_serials.groups import space
@@ -84,6 +85,10 @@ class Snapshot:
     strangers: tuple[tuple[str, str], ...] = ()
     #: The volumes that replace lost ones, whether made yet or not.
     recreated: tuple[specs.VolumeSpec, ...] = ()
+    moves: tuple[journal.Move, ...] = ()
+
+    def is_copy(self, name: str) -> bool:
+        return any(move.copy == name for move in self.moves)
 
     def group(self, name: str) -> model.Group:
         return survey.select(self.groups, name)
@@ -93,7 +98,13 @@ class Snapshot:
         """The volumes, with each mirror in place of its replicas."""
         inside = {r.volume for m in self.mirrors for r in m.status.replicas}
         every = (volume for group in self.groups for volume in group.volumes)
-        plain = [volume for volume in every if volume.name not in inside]
+        plain = [
+            dataclasses.replace(volume, state=model.COPY)
+            if self.is_copy(volume.name)
+            else volume
+            for volume in every
+            if volume.name not in inside
+        ]
         found = [*map(Volume.of, plain), *map(Volume.of, self.mirrors)]
         gone = (model.ERASING, model.STALE)
         made = {volume.name for volume in found if volume.state not in gone}
@@ -158,4 +169,5 @@ def take(host: inventory.Inventory) -> Snapshot:
         last_retired,
         tuple((path, whole.refused[path]) for path in sorted(whole.strangers)),
         host.survey.record.recreated,
+        host.survey.record.moves,
     )

@@ -5,7 +5,9 @@ NOVA_SERIALS_CLOUD.
 """
 
 import os
+import secrets
 import shutil
+import tempfile
 
 import pytest
 
@@ -13,12 +15,19 @@ from tests.rigs.cloud import deployment
 
 
 @pytest.fixture(scope='session')
-def cloud(tmp_path_factory):
+def like_kolla():
+    return True
+
+
+@pytest.fixture(scope='session')
+def cloud(like_kolla):
     if directory := os.environ.get('NOVA_SERIALS_CLOUD'):
         yield deployment.Cloud(directory)
         return
-    cloud = deployment.Cloud(tmp_path_factory.mktemp('cloud') / 'up')
-    cloud.up()
+    # The user "nova" cannot reach pytest's own directories.
+    name = f'nova-serials-cloud-{secrets.token_hex(4)}'
+    cloud = deployment.Cloud(os.path.join(tempfile.gettempdir(), name))
+    cloud.up(like_kolla=like_kolla)
     try:
         yield cloud
     finally:

@@ -13,14 +13,18 @@ SCHEDULER = {
 
 
 @contextlib.contextmanager
-def with_groups(host, directory):
-    with loop_devices.Host(directory) as drives:
+def with_groups(host):
+    with loop_devices.Host(host.directory / 'drives') as drives:
         drives.write_groups(
-            fast=('RAW', [drives.add_disk(1100), drives.add_disk(1100)]),
+            fast=('RAW', [drives.add_disk(1100) for _ in range(3)]),
             roomy=('RAW', [drives.add_disk(2100, slow=True)]),
         )
         conf = host.path(nova_node.NOVA_CONF).read_text()
-        host.write(nova_node.NOVA_CONF, conf + drives.config_file.read_text())
+        options = drives.options
+        # The locks and the records are where the manual has them.
+        del options['lock_path']
+        options['devices'] = ','.join(options['devices'])
+        host.configure({'disk_groups': options})
         try:
             host.restart('nova-compute')
             yield drives

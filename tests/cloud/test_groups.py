@@ -7,19 +7,22 @@ and ephemeral disks are grouped, and its swap is one of Nova's qcow2 files.
 import contextlib
 import json
 
+from keystoneauth1 import exceptions
 from oslo_utils import units
 from oslo_utils import uuidutils
 import pytest
 
 from tests.cloud import groups
 from tests.cloud import guest as guests
+from tests.rigs import stepping
 from tests.rigs import tiny_guest
+from tests.rigs.cloud import kolla
 from tests.rigs.cloud import node
 from tests.rigs.cloud import server
 
 
 class Guest(server.Server):
-    def __init__(self, cloud):
+    def __init__(self, cloud, root_group='fast'):
         self.cloud = cloud
         image = cloud.facts['image']
         disks = [
@@ -27,18 +30,28 @@ class Guest(server.Server):
             server.local_disk('data', 1),
             server.local_disk('swap', 8, guest_format='swap'),
         ]
-        flavor = self.flavor('fast', 1)
+        flavor = self.flavor(root_group, 1)
         super().__init__(
             cloud.client, 'grouped', image, flavor, disks, host='host1'
         )
         self.serials = {}
         self.markers = {}
 
+    def plain_flavor(self):
+        return self.cloud.client.create_flavor(
+            uuidutils.generate_uuid(),
+            tiny_guest.MEMORY_MB,
+            1,
+            ephemeral=1,
+            swap=8,
+        )
+
     def flavor(self, root_group, root_gib):
         printed = self.cloud.control.run(
             *('nova-serials', 'flavor', 'specs', '-f', 'json'),
             *('--disk', str(root_gib), '--ephemeral', '1', '--swap', '8'),
-            *('--root-group', root_group, '--ephemeral-group', 'fast'),
+            *(('--root-group', root_group) if root_group else ()),
+            *('--ephemeral-group', 'fast'),
         )
         return self.cloud.client.create_flavor(
             uuidutils.generate_uuid(),
@@ -78,11 +91,44 @@ class Guest(server.Server):
         assert self.look(root_gib) == self.markers
         assert self.host == host
 
+    def begin_live_migration(self):
+        """Return the migration's path, once QEMU is copying."""
+        compute = self.cloud.client.compute
+        path = f'/servers/{self.id}/migrations'
+
+        def copying():
+            migrations = compute.get(path).json()['migrations']
+            return [m['id'] for m in migrations if m['disk_processed_bytes']]
+
+        self._post('os-migrateLive', {'host': None, 'block_migration': 'auto'})
+        found = node.wait_until(copying, 'the copy to begin', interval=1)
+        return f'{path}/{found[0]}'
+
+    def abort(self, migration):
+        self.cloud.client.compute.delete(migration)
+
     def faults(self):
         return self.cloud.control.query(
             'nova_cell1',
             'SELECT message FROM instance_faults '
             f"WHERE instance_uuid = '{self.id}'",
+        )
+
+    def wait_for_charges(self, **expected):
+        """Wait until each host has charged so much for files and groups."""
+        placement = self.cloud.client.placement
+
+        def charged(host):
+            path = f'/resource_providers?name={host}'
+            [provider] = placement.get(path).json()['resource_providers']
+            path = f'/resource_providers/{provider["uuid"]}/usages'
+            used = placement.get(path).json()['usages']
+            ours = (n for name, n in used.items() if 'DISK_GROUP' in name)
+            return used['DISK_GB'], sum(ours)
+
+        node.wait_until(
+            lambda: all(charged(h) == n for h, n in expected.items()),
+            f'the charges to be {expected}',
         )
 
     def wait_for_volumes(self, **expected):
@@ -93,14 +139,11 @@ BOTH = ['fast', 'fast']
 
 
 @pytest.fixture(scope='module')
-def guest(cloud, tmp_path_factory):
+def guest(cloud):
     drives = {}
     with contextlib.ExitStack() as stack:
         for name, host in cloud.hosts.items():
-            directory = tmp_path_factory.mktemp(name)
-            drives[name] = stack.enter_context(
-                groups.with_groups(host, directory)
-            )
+            drives[name] = stack.enter_context(groups.with_groups(host))
         stack.callback(cloud.control.restart, 'nova-scheduler')
         cloud.control.restart('nova-scheduler', groups.SCHEDULER)
         guest = Guest(cloud)
@@ -145,24 +188,14 @@ def test_a_copy_that_breaks_off_leaves_the_guest_on_its_source(guest):
 
 def test_an_aborted_live_migration_leaves_the_guest_on_its_source(guest):
     source = guest.cloud.hosts['host1']
-    compute = guest.cloud.client.compute
-    path = f'/servers/{guest.id}/migrations'
-
-    def copying():
-        migrations = compute.get(path).json()['migrations']
-        return [m['id'] for m in migrations if m['disk_processed_bytes']]
-
     # In MiB a second, so that the copy is still under way at the abort.
     source.restart(
         'nova-compute', {'libvirt': {'live_migration_bandwidth': 1}}
     )
     try:
-        guest._post(
-            'os-migrateLive', {'host': None, 'block_migration': 'auto'}
-        )
-        node.wait_until(copying, 'the copy to begin', interval=1)
+        migration = guest.begin_live_migration()
         guest.wait_for_volumes(host1=BOTH, host2=BOTH)
-        compute.delete(f'{path}/{copying()[0]}')
+        guest.abort(migration)
         # Stock Nova 34 rolls an abort back, and then reports it as an error.
         guest.wait('ERROR')
         guest.wait_for_volumes(host1=BOTH, host2=[])
@@ -171,6 +204,38 @@ def test_an_aborted_live_migration_leaves_the_guest_on_its_source(guest):
         source.restart('nova-compute')
     guest.act('reboot', {'type': 'HARD'})
     guest.check('host1')
+
+
+def test_a_move_outlasts_nova_compute_and_keeps_a_migration_away(guest):
+    host = guest.cloud.hosts['host1']
+    listing = ('nova-serials', 'volume', 'list', '-f', 'json')
+
+    def drives():
+        volumes = json.loads(host.run(*listing).stdout)
+        return {v['name']: v['disk'] for v in volumes if v['state'] == 'ready'}
+
+    before = drives()
+    root = min(before)
+    with stepping.Command(['volume', 'move', root], host.command()) as command:
+        command.run_to('start_copy')
+        with pytest.raises((exceptions.HttpError, node.CloudError)):
+            guest.act(
+                'os-migrateLive', {'host': None, 'block_migration': 'auto'}
+            )
+        guest.wait('ACTIVE')
+        command.run_to('pivot')
+        host.stop('nova-compute')
+    state = host.libvirtd.virsh('domstate', guest.id)
+
+    host.restart('nova-compute')
+
+    assert 'paused' in state
+    guest.wait_for_volumes(host1=BOTH, host2=[])
+    assert 'running' in host.libvirtd.virsh('domstate', guest.id)
+    assert drives()[root] != before[root]
+    node.wait_until(
+        lambda: guest.show()['OS-EXT-STS:power_state'] == 1, 'Nova to see it'
+    )
 
 
 def test_live_migration(guest):
@@ -198,6 +263,36 @@ def test_resize_into_another_group_and_revert(guest):
     guest.wait_for_volumes(host1=BOTH, host2=[])
 
 
+def test_nothing_runs_as_root_and_ssh_sees_no_drive(guest):
+    host = guest.cloud.hosts['host1']
+    listed = host.run('ps', '-eo', 'user,comm').stdout.splitlines()
+    users = {name: user for user, name in (p.split(None, 1) for p in listed)}
+    assert users['qemu-system-x86'] == 'nova'
+    assert users.get('nova-compute', users.get('nova-serials-co')) == 'nova'
+    assert users['privsep-helper'] == 'root'
+    script = 'ls /dev /etc/nova; sudo -n true || echo refused'
+    seen = host.run(*kolla.AS_NOVA, 'ssh', 'host2', script).stdout.split()
+    assert seen == ['/dev:', 'null', 'urandom', '/etc/nova:', 'refused']
+
+
+def test_the_records_outlive_the_container(guest):
+    host = guest.cloud.hosts['host1']
+    old, new = '/var/lib/nova-serials', '/var/lib/libvirt/nova-serials'
+    host.stop('nova-compute')
+    # As an earlier version has left them, with a note that no drive has.
+    host.run('mv', new, old)
+    host.write(f'{old}/replicas/v.stopped', 'a note')
+    host.restart('nova-compute')
+    assert host.run('readlink', old).stdout == f'{new}\n'
+
+    host.replace_the_container()
+
+    assert host.path(f'{new}/replicas/v.stopped').read_text() == 'a note'
+    assert guest.id in host.path(f'{new}/drives.json').read_text()
+    doctor = host.run('nova-serials', 'doctor', '-f', 'json').stdout
+    assert 'records' not in [row['check'] for row in json.loads(doctor)]
+
+
 def test_host_reboot(guest):
     host = guest.cloud.hosts['host1']
     host.power_off()
@@ -220,15 +315,57 @@ def test_shelve_keeps_the_root_and_blanks_the_ephemeral(guest):
     markers = guest.look()
     assert markers['root'] == guest.markers['root']
     assert markers['data'] != guest.markers['data']
+    guest.markers = markers
+
+
+def test_a_resize_off_the_groups_and_its_revert(guest):
+    guest.act(
+        'resize', {'flavorRef': guest.plain_flavor()}, status='VERIFY_RESIZE'
+    )
+    guest.check('host1')
+    guest.wait_for_charges(host1=(3, 0), host2=(1, 2))
+    guest.act('revertResize')
+    guest.check('host2')
+    guest.wait_for_charges(host1=(0, 0), host2=(1, 2))
+    home = guest.cloud.hosts['host1'].path('/var/lib/nova/instances')
+    assert not list(home.glob(f'{guest.id}*'))
+
+
+def test_the_removal_procedure_loses_no_server(guest):
+    stock = {'DEFAULT': {'compute_driver': 'libvirt.LibvirtDriver'}}
+    old, new = (guest.cloud.hosts[name] for name in ('host2', 'host1'))
+    # The manual explains this failure.
+    old.restart('nova-compute', stock, until=b'PlacementPciException')
+    old.restart('nova-compute')
+
+    guest.act(
+        'resize', {'flavorRef': guest.plain_flavor()}, status='VERIFY_RESIZE'
+    )
+    guest.check('host1')
+    guest.act('confirmResize')
+    guest.wait_for_volumes(host1=[], host2=[])
+    guest.wait_for_charges(host1=(3, 0), host2=(0, 0))
+    try:
+        for host in (old, new):
+            host.restart('nova-compute', stock)
+        guest.act('reboot', {'type': 'HARD'})
+        seen = {disk.marker for disk in guest.next_report().disks}
+        assert seen > set(guest.markers.values())
+    finally:
+        for host in (old, new):
+            host.restart('nova-compute')
+
+
+def test_a_resize_onto_the_groups(guest):
+    flavor = guest.flavor('roomy', 2)
+    guest.act('resize', {'flavorRef': flavor}, status='VERIFY_RESIZE')
+    guest.check('host2', root_gib=2)
+    guest.wait_for_charges(host1=(3, 0), host2=(1, 3))
+    guest.act('confirmResize')
+    guest.wait_for_charges(host1=(0, 0), host2=(1, 3))
 
 
 def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(guest):
-    guest.act(
-        'resize',
-        {'flavorRef': guest.flavor('roomy', 2)},
-        status='VERIFY_RESIZE',
-    )
-    guest.act('confirmResize')
     host = guest.cloud.hosts[guest.host]
     (slow,) = guest.drives[guest.host].slow.values()
 

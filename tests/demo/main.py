@@ -10,6 +10,7 @@ import time
 
 import prettytable
 
+from tests.demo import drain
 from tests.demo import groups
 from tests.demo import replicas
 from tests.demo import scenario
@@ -33,6 +34,7 @@ def main(argv):
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument('--groups', action='store_true')
     kinds.add_argument('--replicas', action='store_true')
+    kinds.add_argument('--drain', action='store_true')
     arguments = parser.parse_args(argv)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
@@ -45,6 +47,8 @@ def main(argv):
     try:
         if arguments.replicas:
             return replicas.run(progress, arguments.json)
+        if arguments.drain:
+            return drain.run(progress, arguments.json)
         run = groups.run if arguments.groups else scenario.run
         first_boot, after_reboot, *group = run(progress)
     except kernel_package.RigError as error:

@@ -12,6 +12,12 @@ from tests.rigs import tiny_guest
 
 
 @pytest.fixture(scope='session')
+def like_kolla():
+    """The release cannot receive a disk there."""
+    return False
+
+
+@pytest.fixture(scope='session')
 def sites(tmp_path_factory):
     """Where each host's code is."""
     site = tmp_path_factory.mktemp('release')
@@ -20,12 +26,11 @@ def sites(tmp_path_factory):
 
 
 @pytest.fixture(scope='session')
-def fleet(sites, cloud, tmp_path_factory):  # noqa: F811
+def fleet(sites, cloud):  # noqa: F811
     with contextlib.ExitStack() as stack:
         for name, host in cloud.hosts.items():
-            directory = tmp_path_factory.mktemp(name)
             hosts.install(host, sites[name])
-            stack.enter_context(groups.with_groups(host, directory))
+            stack.enter_context(groups.with_groups(host))
             # Before the restart with which the groups end.
             stack.callback(host.set_variables, {})
         stack.callback(cloud.control.restart, 'nova-scheduler')

@@ -22,7 +22,7 @@ def run(server, *arguments):
     cell.engine = nova_db.get_engine(context=context)
     connection = server.cloud.connection(server.host)
     libvirt = mock.Mock(libvirtError=fakelibvirt.libvirtError)
-    libvirt.openReadOnly.return_value = mock.Mock(
+    libvirt.openAuth.return_value = mock.Mock(
         getHostname=lambda: server.host,
         getVersion=connection.getVersion,
         listAllDomains=lambda: [server.domain],

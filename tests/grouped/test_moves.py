@@ -1,15 +1,16 @@
 """Moves of grouped disks, between hosts that share their instances_path."""
 
 import contextlib
-import dataclasses
 import errno
 import hashlib
 import io
+import json
 import os
 import re
 import shutil
 import threading
 from unittest import mock
+import uuid
 
 import fixtures
 from nova import objects
@@ -19,8 +20,13 @@ import nova.conf
 from nova.policies import servers as server_policies
 from nova.virt.libvirt import driver as libvirt_driver
 
+from nova_serials.servers import disk_files
+from nova_serials.servers import disk_lists
+from nova_serials.servers import layouts
 from nova_serials.servers import transfer
 from nova_serials.servers import transfer_stream
+from nova_serials.virt.grouped import reception
+from nova_serials.virt.grouped.arrival import Arrival
 from tests.rigs import grouped_cloud
 from tests.rigs import loop_devices
 
@@ -80,8 +86,8 @@ class MovesTest(_Moves):
         loop_devices.write(server.paths['disk'], data)
         door = self.drives['host1'].groups.door
         root = max(door.snapshot().volumes, key=lambda volume: volume.size)
-        source = dataclasses.replace(root, size=size)
-        stream = transfer.Stream(door, {'disk': source}, destination)
+        source = transfer.IdleVolume(door, root.name, size)
+        stream = transfer.Stream({'disk': source}, destination)
 
         stream.copy(bool)
         stream.verify(bool)
@@ -133,6 +139,34 @@ class MovesTest(_Moves):
         self.assertEqual(2, len(self.volumes()))
         groups = [v.group for v in self.drives['host1'].groups.volumes()]
         self.assertEqual(['slow', 'slow'], groups)
+
+
+class LeavingTest(_Moves):
+    def test_swap_leaves_its_group_for_storage_that_takes_no_files(self):
+        server = self.start()
+        refusal = disk_files.NoFiles('An older host')
+
+        with mock.patch.object(reception, 'storage', side_effect=refusal):
+            server.resize_to(self.grouped_flavor(1, 0, 8, root_in='slow'))
+        server.confirm()
+
+        self.assertEqual({'disk': 1024}, server.sizes)
+        self.assertIn('disk.swap', server.serials)
+        self.assertEqual(b'before', server.read())
+
+    def test_an_older_service_refuses_disks_that_become_files(self):
+        files = disk_files.Incoming(
+            str(uuid.uuid4()), '0123abcd', {'disk': 1 << 30}
+        )
+        arrival = Arrival({}, [], files)
+
+        announced = arrival.announce('[]')
+
+        self.assertEqual(arrival, Arrival.announced(announced))
+        # It reads the entry as a list of disks.
+        (entry,) = json.loads(announced)
+        with self.assertRaisesRegex(disk_lists.InvalidDiskList, 'upgrade'):
+            disk_lists.from_document(entry['disk_groups'])
 
 
 class DeleteTest(_Moves):
@@ -192,9 +226,9 @@ class DeleteTest(_Moves):
 
         self.delete_during(server, resize, transfer.Intake, 'write')
 
-        # The disk has 256 chunks. The first was being written, and the
-        # second read ahead.
-        self.assertEqual(2, len(threads))
+        # The disk has 256 chunks. The first was being written, and two
+        # were read ahead.
+        self.assertEqual(3, len(threads))
         self.assertNotIn(threading.get_native_id(), threads)
 
     def test_a_delete_stops_a_copy_to_another_host(self):
@@ -203,7 +237,7 @@ class DeleteTest(_Moves):
 
         self.delete_during(server, MIGRATE, transfer_stream.Sender, 'write')
 
-        self.assertEqual(2, len(threads))
+        self.assertEqual(3, len(threads))
 
     def test_a_delete_while_the_copy_is_verified_erases_it(self):
         server = self.start(fast=[2200])
@@ -367,6 +401,7 @@ class RefusalsTest(_Moves):
             self.fault_of(server, 'migrate', {'host': 'host2'}),
         )
         others.delete('other')
+        self.report('host2')
 
         aside = os.path.join(CONF.instances_path, f'{server.id}_resize')
         os.mkdir(aside)
@@ -376,7 +411,6 @@ class RefusalsTest(_Moves):
         )
         os.rmdir(aside)
 
-        self.assertIn('cannot move disk between', resize(self.flavor(1, 0, 8)))
         wrong = self.grouped_flavor(
             root_in='slow', specs={'resources:DISK_GB': '1'}
         )
@@ -385,10 +419,40 @@ class RefusalsTest(_Moves):
         power_off.assert_not_called()
         self.assert_untouched(server, volumes)
 
-    def test_live_migration_is_refused_where_only_ceph_is_shared(self):
+    def test_disks_arrive_only_for_a_move_that_nova_has_under_way(self):
         server = self.start(fast=[2200])
         volumes = self.volumes()
-        self.flags(images_type='rbd', group='libvirt')
+        home = os.path.join(CONF.instances_path, server.id)
+        disk_list = layouts.renewed(server.id, disk_lists.load(home))
+
+        with self.assertRaisesRegex(transfer.CopyFailed, 'Nova has no cold'):
+            transfer_stream.Sender(self.receiver, 'x', disk_list).__enter__()
+
+        self.assert_untouched(server, volumes)
+
+    def test_a_host_that_encrypts_takes_no_plaintext(self):
+        server = self.start(fast=[2200])
+        volumes, enter = self.volumes(), transfer_stream.Sender.__enter__
+
+        def encrypting(sender):
+            # The hosts share one configuration, and the source has checked.
+            self.flags(enabled=True, group='ephemeral_storage_encryption')
+            return enter(sender)
+
+        with mock.patch.object(
+            transfer_stream.Sender, '__enter__', encrypting
+        ):
+            fault = self.fault_of(server, 'migrate', {'host': 'host2'})
+
+        self.assertIn('127.0.0.2: Ephemeral encryption', fault)
+        self.assert_untouched(server, volumes)
+
+    def test_live_migration_beside_ceph_is_refused_in_a_tunnel(self):
+        server = self.start(fast=[2200])
+        volumes = self.volumes()
+        self.flags(
+            images_type='rbd', live_migration_tunnelled=True, group='libvirt'
+        )
 
         with (
             mock.patch('nova.storage.rbd_utils.RBDDriver'),
@@ -399,7 +463,9 @@ class RefusalsTest(_Moves):
             live = {'host': 'host2', 'block_migration': 'auto'}
             self.fault_of(server, 'os-migrateLive', live)
 
-        self.assertIn('cannot migrate live', self.stdlog.logger.output)
+        self.assertIn(
+            'live_migration_tunnelled; turn', self.stdlog.logger.output
+        )
         self.assert_untouched(server, volumes)
 
     def test_a_failed_copy_leaves_the_guest_running_on_its_source(self):

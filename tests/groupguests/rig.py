@@ -43,10 +43,23 @@ def running(drives=None):
             drives = enter(loop_devices.Host(directory / 'drives'))
             # Guests see sectors of 512 bytes all the same.
             disk = drives.add_disk(1100, sector_size=4096)
-            drives.write_groups(fast=('RAW', [disk]))
+            drives.pair = [drives.add_disk(2200, size) for size in (512, 4096)]
+            drives.frail = [drives.add_disk(1100)]
+            drives.frail += (drives.add_mortal_disk(1100) for _ in range(4))
+            drives.write_groups(
+                fast=('RAW', [disk]),
+                pair=('RAW', drives.pair),
+                frail=('RAW', drives.frail),
+            )
         # As on a real host, QEMU is in the network of nova-compute.
-        daemon = enter(libvirtd.Libvirtd(directory, prefix=['env']))
+        daemon = enter(
+            libvirtd.Libvirtd(directory, prefix=['env'], respawn=True)
+        )
         settings = {
+            'DEFAULT': {
+                'allow_resize_to_same_host': True,
+                'shutdown_timeout': 1,
+            },
             'libvirt': {'snapshots_directory': str(scratch)},
             'disk_groups': drives.options,
             'grouped_disks': {
@@ -56,7 +69,7 @@ def running(drives=None):
             'replicas': {'state_path': f'{drives.directory}/state'},
         }
         cloud = enter(real_guests.running(directory, daemon.uri, settings))
-        host = Host(cloud, daemon, directory, scratch)
+        host = Host(cloud, daemon, directory, scratch, drives)
         enter(fixtures.MockPatchObject(host.glance, 'update', host.uploaded))
         yield host
 
@@ -70,8 +83,10 @@ def wait_for(what, condition):
 
 
 class Host:
-    def __init__(self, cloud, daemon, directory, scratch):
+    def __init__(self, cloud, daemon, directory, scratch, drives):
+        self.drives = drives
         self.api = cloud.api
+        self.compute = cloud.compute
         self.glance = cloud._glance
         self.daemon = daemon
         self.directory = directory
@@ -80,17 +95,29 @@ class Host:
         self.grouped = self.flavor({'disk_group:root': 'fast'})
         self.plain = self.flavor({})
 
-    def flavor(self, specs, ephemeral=0):
+    def arguments(self, *argv):
+        """Return those of a command, with this host's configuration."""
+        config = self.directory / 'nova.conf'
+        config.write_text(
+            f'[DEFAULT]\ninstances_path = {CONF.instances_path}\n'
+            f'[libvirt]\nconnection_uri = {self.daemon.uri}\n'
+            f'[grouped_disks]\nlinks_path = {self.directory}/links\n'
+        )
+        files = (self.drives.config_file, config)
+        return [*map(str, argv), *(f'--config-file={path}' for path in files)]
+
+    def flavor(self, specs, ephemeral=0, swap=0, root=1):
         flavor = {
             'name': str(uuid.uuid4()),
             'vcpus': 1,
             'ram': tiny_guest.MEMORY_MB,
-            'disk': 1,
+            'disk': root,
             'OS-FLV-EXT-DATA:ephemeral': ephemeral,
+            'swap': swap,
         }
         flavor_id = self.api.post_flavor({'flavor': flavor})['id']
         if specs:
-            specs = flavor_specs.parse(specs, 1, ephemeral, 0).specs()
+            specs = flavor_specs.parse(specs, root, ephemeral, swap).specs()
             self.api.post_extra_spec(flavor_id, {'extra_specs': specs})
         return flavor_id
 
@@ -134,6 +161,39 @@ class Host:
         assert server.settle() == status, server.show().get('fault')
         return server
 
+    def allocations(self):
+        client = self.compute.manager.reportclient
+        admin = context.get_admin_context()
+        (node,) = objects.ComputeNodeList.get_all(admin)
+        found = client.get_allocations_for_resource_provider(admin, node.uuid)
+        return list(found.allocations.values())
+
+    def without_sweeper(self):
+        """Let nova-compute end no move unasked, as if it had just started."""
+        sweeper = self.compute.driver._reporter.sweeper
+        return fixtures.MockPatchObject(sweeper, '_sweep')
+
+    def reconnect(self):
+        self.compute.driver._host.get_connection()
+
+    def wait_for_volumes(self, count):
+        """Wait until no move is left, and all that is retired is erased."""
+        door = self.drives.groups.door
+        wait_for('the moves to end', lambda: not door.moves())
+        assert self.drives.groups.apply().failures == ()
+        wait_for('the erase', lambda: len(self.drives.states()) == count)
+        assert all(state == 'ready' for _, state in self.drives.states())
+
+    @contextlib.contextmanager
+    def cordoned(self, *disks):
+        for disk in disks:
+            self.drives.groups.cordon(disk)
+        try:
+            yield
+        finally:
+            for disk in disks:
+                self.drives.groups.cordon(disk, False)
+
     def delete_servers(self):
         for server in self.api.get_servers():
             self.api.delete_server(server['id'])
@@ -172,15 +232,30 @@ class Server:
         self.root = host.directory / 'links' / server_id / 'disk'
         self._api = host.api
         self._boot_ids = set()
+        self._fault_id = None
 
     def show(self):
         return self._api.get_server(self.id)
 
     def last_fault(self):
         """Read what the API shows only for a server in the state ERROR."""
+        return self._fault().message
+
+    def _fault(self):
         return objects.InstanceFault.get_latest_for_instance(
             context.get_admin_context(), self.id
-        ).message
+        )
+
+    def next_fault(self):
+        """Wait for a fault that no earlier call has returned."""
+
+        def new():
+            fault = self._fault()
+            return fault and fault.id != self._fault_id and fault
+
+        fault = wait_for('a fault', new)
+        self._fault_id = fault.id
+        return fault.message
 
     def settle(self):
         def status():
@@ -194,6 +269,10 @@ class Server:
         reply = self._api.post_server_action(self.id, {action: body})
         self.settle()
         return reply
+
+    def confirm(self):
+        self.act('confirmResize')
+        wait_for('the confirm', lambda: self.settle() != 'VERIFY_RESIZE')
 
     def snapshot(self):
         return self.act('createImage', {'name': 'snapshot'})['image_id']

@@ -7,6 +7,8 @@ import shutil
 import sys
 import time
 
+from nova_serials.cmd import main
+from nova_serials.health import host_files
 from nova_serials.host import mdadm
 from nova_serials.host import sysfs
 from nova_serials.replicas import model
@@ -108,11 +110,9 @@ def start(host, count):
 
 
 def install(host):
-    etc = mirrors.CHECKOUT / 'etc'
-    unit = etc / 'systemd/nova-serials-replica-watch.service'
-    shutil.copy(unit, '/etc/systemd/system')
+    assert main.main(['host', 'install']) == 0
     # sysinit.target would walk through all of the host's /tmp.
-    drop_in = pathlib.Path('/etc/systemd/system', f'{unit.name}.d')
+    drop_in = pathlib.Path(f'{host_files.WATCH_UNIT}.d')
     drop_in.mkdir()
     (drop_in / 'rig.conf').write_text(
         '[Unit]\nDefaultDependencies=no\n'
@@ -123,12 +123,8 @@ def install(host):
         '[Unit]\nDefaultDependencies=no\n'
         'Requires=shutdown.target\nAfter=shutdown.target\n'
     )
-    shutil.copy(etc / 'udev/63-nova-serials.rules', '/etc/udev/rules.d')
     os.makedirs('/etc/nova', exist_ok=True)
     shutil.copy(host.config_file, '/etc/nova/nova.conf')
-    command = pathlib.Path('/usr/local/bin/nova-serials')
-    command.unlink(missing_ok=True)
-    command.symlink_to(shutil.which('nova-serials'))
 
 
 def verify(host, count):

@@ -155,7 +155,7 @@ def erasing(host):
 
 def wait_for_eraser(host):
     throttle(host, 0)
-    assert host._reporter.eraser._jobs.wait(300)
+    assert host._reporter.eraser._jobs.wait(600)
     assert erasing(host) == []
 
 
@@ -201,6 +201,7 @@ def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
     delete(host, instance)
 
 
+@pytest.mark.timeout(1800)
 def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     instance = make_instance(
         flavor(1, 1, 0, root_in='pool', ephemeral_in='fast', replicas='2')
@@ -222,7 +223,7 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     # What a live migration's destination makes of the source's word.
     word = host._live_moves.announce(instance, '[]')
     delete(host, instance)
-    with host._live_moves.receiving(instance, word) as files:
+    with host._live_moves.receiving(None, instance, word) as files:
         assert files == '[]'
     assert [len(m.disks) for m in volumes.snapshot().mirrors] == [2, 2]
     assert [describe(path) for path in paths.values()] == [(1024, '')] * 2

@@ -1,7 +1,8 @@
-"""A guest of 512 bytes, for a QEMU that is itself emulated.
+"""A guest of 512 bytes, which boots at once, even in an emulated QEMU.
 
-Linux takes over ten minutes to boot there. This one writes numbered sectors
-through the BIOS, and prints a dot on the console after each.
+It writes numbered sectors through the BIOS, and prints a dot on the console
+after each. A later boot first reads them again, with an ``o`` for each, and
+goes on at the first one that does not have its number.
 """
 
 import pathlib
@@ -17,27 +18,54 @@ _SOURCE = f"""
     mov %ax, %ds
     mov %ax, %es
     cld
-next:
+    mov $'^', %al
+    call say
+old:
+    mov $0x4200, %ax
+    call bios
+    mov $0x8000, %di
+    mov packet + 8, %ax
+    mov $256, %cx
+    repe scasw
+    jne new
+    mov $'o', %al
+    call say
+    incl packet + 8
+    jmp old
+new:
     mov packet + 8, %ax
     mov $0x8000, %di
     mov $256, %cx
     rep stosw
     mov $0x4300, %ax
+    call bios
+    mov $'.', %al
+    call say
+    incl packet + 8
+    sti
+    .rept PAUSES
+    hlt
+    .endr
+    jmp new
+bios:
     mov $0x80, %dl
     mov $packet, %si
     int $0x13
-    mov $'.', %al
-    jnc say
+    jc failed
+    ret
+failed:
     mov $'!', %al
 say:
+    mov %al, %bl
+    mov $0x3fd, %dx
+busy:
+    in %dx, %al
+    test $0x20, %al
+    jz busy
+    mov %bl, %al
     mov $0x3f8, %dx
     out %al, %dx
-    incl packet + 8
-    sti
-    .rept 4
-    hlt
-    .endr
-    jmp next
+    ret
 packet:
     .word 16, 1, 0x8000, 0
     .quad {FIRST}
@@ -49,19 +77,26 @@ packet:
 """
 
 
-def image():
+def image(pauses=4):
+    """:param pauses: ticks of the timer, 18 to a second, after each write."""
     with tempfile.TemporaryDirectory() as scratch:
         run = kernel_package.run
-        run('as', '--32', '-o', 'guest.o', input=_SOURCE, cwd=scratch)
+        options = ('--32', f'--defsym=PAUSES={pauses}', '-o', 'guest.o')
+        run('as', *options, input=_SOURCE, cwd=scratch)
         link = ('-melf_i386', '-Ttext=0x7c00', '-e0x7c00', '--oformat=binary')
         run('ld', *link, '-o', 'guest', 'guest.o', cwd=scratch)
         return pathlib.Path(scratch, 'guest').read_bytes()
 
 
+def found(console):
+    """Return how many sectors of earlier boots the last boot has found."""
+    return console.rpartition('^')[2].count('o')
+
+
 def written(console):
-    """Return how many writes have ended. None may have failed."""
-    assert '!' not in console, 'A write has failed'
-    return console.count('.')
+    """Return how many sectors have their numbers. No request may fail."""
+    assert '!' not in console, 'A read or a write has failed'
+    return found(console) + console.rpartition('^')[2].count('.')
 
 
 def contents(count):

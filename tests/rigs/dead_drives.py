@@ -52,6 +52,11 @@ class MortalFile:
     def recover(self):
         """Work again, with the old bytes. Nothing may have the file open."""
         retry.call(lambda: _run('umount', self._directory), attempts=20)
+        # Another suite's mount namespace may keep the dead file system alive,
+        # and mount would then find it again by its file.
+        copy = self._image.with_suffix('.copy')
+        _run('cp', '--sparse=always', self._image, copy)
+        copy.replace(self._image)
         self._mount()
 
     def _mount(self):

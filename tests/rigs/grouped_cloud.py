@@ -92,11 +92,11 @@ class GroupedCloud(fake_cloud.FakeCloud):
         )
 
     def _fake_ssh(self):
-        # Called as ssh is: "--", the address, and the command.
-        script = (
-            f'exec {shlex.quote(_NOVA_SERIALS)} volume receive --config-file '
-            f'{self.directory}/"$2"/disk-groups.conf'
-        )
+        config = self.directory / 'instances.conf'
+        config.write_text(f'[DEFAULT]\ninstances_path={CONF.instances_path}')
+        self.receiver = [_NOVA_SERIALS, 'volume', 'receive']
+        self.receiver.append(f'--config-file={config}')
+        script = f'exec {shlex.join(self.receiver)}'
         self.useFixture(
             fixtures.MockPatchObject(
                 group_moves, '_SSH', ('sh', '-c', script, 'ssh')
@@ -208,8 +208,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
     def erase_orphans(self, name):
         """Do as an operator would, with ``volume orphans``."""
         drives = self.drives[name]
-        config = drives.directory / 'instances.conf'
-        config.write_text(f'[DEFAULT]\ninstances_path={CONF.instances_path}')
+        config = self.directory / 'instances.conf'
         # In this process, the last host's overrides would apply.
         command = [_NOVA_SERIALS, 'volume', 'orphans', '-f', 'value']
         command += ['--config-file', drives.config_file]

@@ -211,7 +211,7 @@ class Machine:
         self.disks = list(disks)
         self._memory_mib = memory_mib
         self._cpus = cpus
-        self._newer = newer
+        self._newer = newer or bool(os.environ.get('NOVA_SERIALS_NEW_KERNEL'))
         self._running = contextlib.ExitStack()
         self._names = (f'disk{number}' for number in itertools.count())
         self._attached = {}

@@ -15,7 +15,10 @@ COMMAND_LINE = (
     f'console=ttyS0 loglevel=5 panic=-1 {MARKER} '
     # Emulation is several times faster without page-table isolation, and
     # when a program's translated code stays valid from one run to the next.
-    'mitigations=off norandmaps init_on_alloc=0 '
+    'mitigations=off norandmaps '
+    # QEMU does not see virtiofsd fill a page, and would go on running the code
+    # that it had translated from there. Zeroing the page first discards that.
+    'init_on_alloc=1 '
     # A busy host makes the emulated timers look broken.
     'no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1 '
     'cryptomgr.notests audit=0 apparmor=0'

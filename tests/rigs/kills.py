@@ -56,3 +56,14 @@ def killed_after(steps, function):
     status = wait(spawn(child))
     assert status in (0, -signal.SIGKILL)
     return status != 0
+
+
+def dies_after(owner, name, function):
+    """Run a function in a child, which ends at once after a certain call."""
+
+    def child():
+        real = getattr(owner, name)
+        setattr(owner, name, lambda *args: (real(*args), os._exit(9)))
+        function()
+
+    assert wait(spawn(child)) == 9

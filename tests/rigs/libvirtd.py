@@ -9,10 +9,15 @@ import json
 import os
 import pathlib
 import shlex
+import signal
+import socket
 import subprocess
 import sys
 import time
 
+import psutil
+
+from nova_serials.host import retry
 from tests.rigs import kernel_package
 
 _KEEPER = pathlib.Path(__file__).with_name('keeper.py')
@@ -50,6 +55,8 @@ provide group kvm 64056:
 umount --lazy /sys/fs/cgroup 2>/dev/null || true
 exec "$@"
 """
+# It waits while the file $0 exists.
+_RESPAWN = 'while :; do test -e "$0" || "$@"; sleep 0.1; done'
 
 
 class Libvirtd:
@@ -68,6 +75,7 @@ class Libvirtd:
         empty network namespace.
     :param detach: outlive this process, until SIGTERM is sent to ``pid``.
     :param path: directories in which the daemons look for QEMU first.
+    :param respawn: start libvirtd again when it ends, for ``crash``.
     """
 
     def __init__(
@@ -78,7 +86,9 @@ class Libvirtd:
         prefix=(),
         detach=False,
         path=(),
+        respawn=False,
     ):
+        self._respawn = respawn
         self.directory = pathlib.Path(directory).absolute()
         self.log = self.directory / 'daemons.log'
         self._system = os.geteuid() == 0
@@ -139,11 +149,67 @@ class Libvirtd:
             self._keeper.wait()
             self._keeper = None
 
+    def crash(self):
+        """Kill libvirtd alone. The guests go on, and it comes back."""
+        self._kill('run/libvirtd.pid')
+        self._wait_until_back()
+
+    def crash_guest(self, uuid):
+        name = self.virsh('domname', uuid).strip()
+        self._kill(f'run/libvirt/qemu/{name}.pid')
+
+    def pivot_unseen(self, uuid):
+        """End a block copy as if libvirtd had died after asking for it."""
+        name = self.virsh('domname', uuid).strip()
+        monitors = self.directory.glob(f'var/lib/libvirt/qemu/*-{name}')
+        hold = self.directory / 'hold'
+        hold.touch()
+        try:
+            self._kill('run/libvirtd.pid')
+            _complete_the_job(max(monitors, key=os.path.getmtime))
+        finally:
+            hold.unlink()
+        self._wait_until_back()
+
+    def _wait_until_back(self):
+        try:
+            retry.call(lambda: self.virsh('version'), attempts=200)
+        except kernel_package.RigError as error:
+            log = self.log.read_text()[-3000:]
+            # Without this, each later test would wait for its timeouts.
+            self.stop()
+            self.start()
+            raise kernel_package.RigError(
+                f'libvirtd did not come back ({error}):\n{log}'
+            ) from None
+
+    def _pid(self, pid_file):
+        return int((self.directory / pid_file).read_text())
+
+    def _kill(self, pid_file):
+        pid = self._pid(pid_file)
+        os.kill(pid, signal.SIGKILL)
+        assert retry.until(lambda: not psutil.pid_exists(pid), 60)
+
     def virsh(self, *args):
         """Run virsh against these daemons and return its output."""
         return kernel_package.run(
             'virsh', '--connect', self.uri, *args, timeout=_START_TIMEOUT
         )
+
+    def ask_for_password(self, user, password):
+        """Start again, with Kolla's SASL on the read-only socket."""
+        database = self.directory / 'passwd.db'
+        kernel_package.run(
+            *('saslpasswd2', '-cp', '-a', 'libvirt', '-f', database, user),
+            input=password,
+        )
+        (self.directory / 'libvirt.conf').write_text(
+            f'mech_list: DIGEST-MD5\nsasldb_path: {database}\n'
+        )
+        self._settings['auth_unix_ro'] = 'sasl'
+        self.stop()
+        self.start()
 
     def _write_configuration(self):
         etc = self.directory / 'etc/libvirt'
@@ -166,11 +232,13 @@ class Libvirtd:
         libvirtd = self._daemon('libvirtd')
         if self._settings.get('listen_tcp'):
             libvirtd.append('--listen')
+        if self._respawn:
+            libvirtd[:0] = ['sh', '-c', _RESPAWN, self.directory / 'hold']
         keeper = [
             *(sys.executable, '-I', _KEEPER),
             *(['--detach'] if self._detach else []),
             shlex.join(self._daemon('virtlogd')),
-            shlex.join(libvirtd),
+            shlex.join(map(str, libvirtd)),
         ]
         if not self._system:
             return [*self._prefix, *keeper]
@@ -188,6 +256,7 @@ class Libvirtd:
         return {
             'PATH': os.pathsep.join(self._path),
             'HOME': str(self.directory),
+            'SASL_CONF_PATH': str(self.directory),
             'XDG_CONFIG_HOME': str(self.directory / 'etc'),
             'XDG_RUNTIME_DIR': str(self.directory / 'run'),
             'DBUS_SYSTEM_BUS_ADDRESS': no_bus,
@@ -209,6 +278,25 @@ class Libvirtd:
                 f'libvirtd did not start ({error}); its log ends with '
                 f'{self.log.read_text()[-1000:]!r}'
             ) from None
+
+
+def _complete_the_job(directory):
+    with socket.socket(socket.AF_UNIX) as monitor:
+        monitor.settimeout(60)
+        monitor.connect(str(directory / 'monitor.sock'))
+        replies = map(json.loads, monitor.makefile())
+
+        def call(command, **arguments):
+            request = {'execute': command, 'arguments': arguments}
+            monitor.sendall(json.dumps(request).encode())
+            return next(r for r in replies if {'return', 'error'} & set(r))[
+                'return'
+            ]
+
+        call('qmp_capabilities')
+        (job,) = call('query-jobs')
+        call('job-complete', id=job['id'])
+        retry.until(lambda: call('query-jobs')[0]['status'] == 'concluded', 60)
 
 
 def _conf_value(value):

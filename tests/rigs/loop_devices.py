@@ -72,6 +72,7 @@ class Host:
         self._unplugged = {}
         self._sector_sizes = {}
         self._numbers = itertools.count()
+        self._more_config = ''
         self.write_groups()
         self._write_config()
 
@@ -110,8 +111,13 @@ class Host:
         lines = (f'{key} = {value}\n' for key, value in options.items())
         self.config_file.write_text(
             f'[replicas]\nstate_path = {self.directory}/state\n'
-            f'[disk_groups]\n{"".join(lines)}'
+            f'[disk_groups]\n{"".join(lines)}{self._more_config}'
         )
+
+    def configure(self, sections):
+        """Add to the configuration of the commands."""
+        self._more_config += sections
+        self._write_config()
 
     def write_groups(self, **groups):
         """Write the groups file from ``name=(policy, patterns)``."""

@@ -32,8 +32,7 @@ class Host(loop_devices.Host):
         # LVM will not reuse a name while an earlier test's links are left.
         shutil.rmtree(f'/dev/{GROUP}', ignore_errors=True)
         self.write_groups(**{GROUP: (policy, ['vd[a-z]+'])})
-        with self.config_file.open('a') as file:
-            file.write(f'[replicas]\non_quorum_loss = {on_quorum_loss}\n')
+        self.configure(f'[replicas]\non_quorum_loss = {on_quorum_loss}\n')
         self.sets = library.Sets(self.groups, self.state_path, on_quorum_loss)
 
     @property

@@ -163,6 +163,7 @@ class Cloud:
 
     def __init__(self, services, image):
         self.api = services.api
+        self.compute = services.compute
         self._image = image
         self._glance = services.glance
 

@@ -1,5 +1,6 @@
 """``volume receive``, ``volume orphans`` and ``doctor`` on real drives."""
 
+import functools
 import io
 import json
 import os
@@ -16,6 +17,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import spec
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
+from nova_serials.servers import relay
 from nova_serials.servers import transfer
 from nova_serials.servers import transfer_stream
 from nova_serials.volumes import api
@@ -63,10 +65,37 @@ def original(host, volumes):
     return volume
 
 
-def sender(host, disk_list):
+@pytest.fixture
+def service(host, volumes):
+    """Stand in for a nova-compute that expects any move, beside two others."""
+
+    def refuse(source, sink):
+        source.readline()
+        raise relay.Unexpected('Not mine')
+
+    def serve(source, sink):
+        transfer_stream.receive(source, sink, intake_of(volumes))
+
+    listeners = [
+        relay.Listener(str(host.directory), name, function)
+        for name, function in (('a', serve), ('b', refuse), ('c', refuse))
+    ]
+    for listener in listeners:
+        listener.start()
+    listeners.pop().stop()
+    yield listeners[0]
+    for listener in listeners:
+        listener.stop()
+
+
+def intake_of(volumes):
+    return functools.partial(transfer.Intake, volumes)
+
+
+def sender(host, disk_list, **options):
     argv = [BIN / 'nova-serials', 'volume', 'receive']
     argv.append(f'--config-file={host.config_file}')
-    return transfer_stream.Sender(argv, 'there', disk_list)
+    return transfer_stream.Sender(argv, 'there', disk_list, **options)
 
 
 def owned(volumes):
@@ -74,12 +103,15 @@ def owned(volumes):
 
 
 def copy(volumes, original, destination):
-    stream = transfer.Stream(volumes, {'disk': original}, destination)
+    source = transfer.IdleVolume(volumes, original.name, original.size)
+    stream = transfer.Stream({'disk': source}, destination)
     stream.copy(bool)
     stream.verify(bool)
 
 
-def test_a_disk_arrives_whole_in_a_larger_volume(host, volumes, original):
+def test_a_disk_arrives_whole_in_a_larger_volume(
+    host, volumes, original, service
+):
     disk_list = disks()
     with sender(host, disk_list) as destination:
         copy(volumes, original, destination)
@@ -87,18 +119,39 @@ def test_a_disk_arrives_whole_in_a_larger_volume(host, volumes, original):
     assert loop_devices.read(device) == DATA + bytes(2 * MIB)
 
 
-def test_a_failure_after_the_copy_takes_it_back(host, volumes, original):
+def test_a_failure_after_the_copy_takes_it_back(
+    host, volumes, original, service
+):
     with pytest.raises(KeyError), sender(host, disks()) as destination:
         copy(volumes, original, destination)
         raise KeyError
     assert owned(volumes) == []
 
 
-def test_a_host_that_encrypts_takes_no_plaintext(host, volumes):
-    add_settings(host, '[ephemeral_storage_encryption]\nenabled = true\n')
-    with pytest.raises(transfer.CopyFailed, match='there: Ephemeral encryp'):
-        sender(host, disks()).__enter__()
+def test_the_source_is_told_why_a_move_fails(host, volumes, original, service):
+    with (
+        pytest.raises(transfer.CopyFailed, match='there: The data is larger'),
+        sender(host, disks(4 * MIB)) as destination,
+    ):
+        copy(volumes, original, destination)
     assert owned(volumes) == []
+
+    service.stop()
+    with pytest.raises(transfer.CopyFailed, match='there: Not mine'):
+        sender(host, disks()).__enter__()
+
+
+def test_a_host_with_files_takes_nothing_from_one_on_ceph(
+    host, volumes, service
+):
+    with pytest.raises(transfer.CopyFailed, match='Only one of the two'):
+        sender(host, disks(), ceph=True).__enter__()
+    assert owned(volumes) == []
+
+
+def test_a_host_without_the_service_takes_nothing(host, volumes):
+    with pytest.raises(transfer.CopyFailed, match='No nova-compute listens'):
+        sender(host, disks()).__enter__()
 
 
 @pytest.mark.parametrize(
@@ -118,7 +171,9 @@ def test_a_host_that_encrypts_takes_no_plaintext(host, volumes):
 def test_a_broken_stream_leaves_nothing(volumes, rest, message):
     stream = lines(disk_lists.to_document(disks().values())) + rest
     with pytest.raises(exceptions.Error, match=message):
-        transfer_stream.receive(volumes, io.BytesIO(stream), io.BytesIO())
+        transfer_stream.receive(
+            io.BytesIO(stream), io.BytesIO(), intake_of(volumes)
+        )
     assert owned(volumes) == []
 
 
@@ -161,7 +216,8 @@ instance = str(uuid.uuid4())
 (source,) = volumes.activate(['original'])
 disk = spec.VolumeSpec(f'nova-{instance}-0123abcd-disk', 'fast', source.size)
 with transfer.Intake(volumes, {'disk': disk}) as intake:
-    stream = transfer.Stream(volumes, {'disk': source}, intake)
+    idle = transfer.IdleVolume(volumes, source.name, source.size)
+    stream = transfer.Stream({'disk': idle}, intake)
     stream.copy(bool)
     stream.verify(bool)
 links.replace(volumes, instance, [disk.name])

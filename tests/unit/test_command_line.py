@@ -74,7 +74,8 @@ def test_every_command_and_argument_has_help(entry):
     assert parser.description
     assert [action.dest for action in parser._actions if not action.help] == []
     text = parser.format_help()
-    assert ('--config-dir DIR' in text) == (entry.name != 'flavor_specs')
+    needs_none = ('flavor_specs', 'host_install', 'host_uninstall')
+    assert ('--config-dir DIR' in text) == (entry.name not in needs_none)
 
 
 def test_the_first_help_says_how_to_go_on():
@@ -110,3 +111,17 @@ def test_a_mistake_in_a_volume_command_is_one_line():
 def test_text_stays_text():
     assert terminal.printable('é\x1b[2J\n') == 'é\\x1b[2J\\n'
     assert terminal.csv_cell('=1+1') == "'=1+1"
+
+
+def test_a_command_does_not_import_the_others():
+    script = (
+        'import sys; from nova_serials.cmd import main; '
+        'main.main(["volume", "list", "--no-such-flag"])'
+    )
+    imports = subprocess.run(
+        [sys.executable, '-X', 'importtime', '-c', script],
+        capture_output=True,
+        text=True,
+    ).stderr
+    assert 'nova_serials.volumes.api' in imports
+    assert 'sqlalchemy' not in imports

@@ -244,7 +244,7 @@ def test_a_cold_move_never_shrinks_and_makes_the_flavors_count():
     # The mappings come in another order than the disks have.
     mappings = layouts.Mappings(True, [1, 2], swap_mb=4)
 
-    moved = layouts.after_cold_move(UUID, held, ['disk.swap'], new, mappings)
+    moved = layouts.after_cold_move(UUID, held, {}, new, mappings)
 
     assert {n: d.size for n, d in moved.items()} == held | {
         'disk.swap': 8 << 20
@@ -252,13 +252,33 @@ def test_a_cold_move_never_shrinks_and_makes_the_flavors_count():
     assert {disk.replicas for disk in moved.values()} == {2}
 
 
-@pytest.mark.parametrize(
-    ('held', 'files', 'new'),
-    [({'disk': GIB}, [], None), ({}, ['disk'], flavor_disks(root_in='a'))],
-)
-def test_a_disk_never_crosses_to_or_from_a_file(held, files, new):
-    with pytest.raises(layouts.CannotMove):
-        layouts.after_cold_move(UUID, held, files, new, layouts.Mappings(True))
+def test_a_file_gets_a_volume_that_holds_it_and_that_the_flavor_pays_for():
+    def sizes(**gib):
+        files = {
+            name: lambda size=size: types.SimpleNamespace(size=size * GIB)
+            for name, size in zip(
+                ('disk', 'disk.eph0'), gib.values(), strict=True
+            )
+        }
+        new = flavor_disks(4, 9, root_in='a', ephemeral_in='a')
+        mappings = layouts.Mappings(True, [1])
+        moved = layouts.after_cold_move(UUID, {}, files, new, mappings)
+        return [moved[name].size // GIB for name in files]
+
+    assert sizes(root=3, ephemeral=2) == [4, 2]
+    with pytest.raises(layouts.CannotMove, match='larger flavor'):
+        sizes(root=5, ephemeral=2)
+
+
+@pytest.mark.parametrize(('swap', 'kept'), [(8, {'disk.swap': 8}), (9, {})])
+def test_a_volume_gets_a_file_that_is_no_smaller(swap, kept):
+    leaving = {'disk': 2, 'disk.eph0': 1, 'disk.local': 7, 'disk.swap': 8}
+    flavor = {'root': 3, 'ephemeral': 5, 'swap': swap}
+    assert layouts.files_after_cold_move(leaving, flavor) == kept | {
+        'disk': 3,
+        'disk.eph0': 1,
+        'disk.local': 7,
+    }
 
 
 @pytest.mark.parametrize(

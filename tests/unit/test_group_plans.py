@@ -2,7 +2,7 @@
 
 import pytest
 
-from nova_serials.cmd import volume
+from nova_serials.cmd import sizes
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import layout
@@ -121,10 +121,10 @@ def test_the_smallest_volume_shows_in_the_bar():
     ],
 )
 def test_sizes(text, mib):
-    assert volume.parse_size(text) == mib * MIB
+    assert sizes.parse(text) == mib * MIB
 
 
 @pytest.mark.parametrize('text', ['', '10', '-1G', '1,5G', '1e3M', 'G', '1X'])
 def test_bad_sizes(text):
     with pytest.raises(errors.InvalidRequest):
-        volume.parse_size(text)
+        sizes.parse(text)

@@ -1,5 +1,6 @@
 """What a user installs: the wheel, and the repository through pip."""
 
+from importlib import metadata
 import os
 import pathlib
 import shutil
@@ -8,12 +9,15 @@ import sys
 import sysconfig
 import zipfile
 
+from packaging import requirements
 import pytest
+import yaml
 
 CHECKOUT = pathlib.Path(__file__).parents[2]
 INSTALLED_AS = {
     'nova_serials': 'nova_serials',
     'alembic': 'nova_serials/alembic',
+    'etc': 'nova_serials/etc',
     'shim': 'nova/virt',
 }
 LOAD = """
@@ -89,7 +93,7 @@ def test_the_wheel_has_every_module_and_nothing_of_novas(source, wheel):
         f'{installed}/{path.relative_to(source / name)}'
         for name, installed in INSTALLED_AS.items()
         for path in (source / name).rglob('*')
-        if path.is_file()
+        if path.is_file() and path.name != 'config-generator.conf'
     }
     with zipfile.ZipFile(wheel) as archive:
         shipped = {n for n in archive.namelist() if '.dist-info/' not in n}
@@ -140,3 +144,40 @@ def test_the_sample_configuration_is_current():
     )
     sample = (CHECKOUT / 'etc/nova-serials.conf.sample').read_text()
     assert generated == sample, 'Run: tools/test genconfig'
+
+
+def test_the_wheel_alone_sets_a_host_up(wheel, tmp_path):
+    prefix, root = tmp_path / 'a 100% venv', tmp_path / 'root'
+    root.mkdir()
+    run(
+        *(sys.executable, '-m', 'pip', 'install', '--no-deps', '--no-compile'),
+        *('--ignore-installed', '--prefix', prefix, wheel),
+    )
+    (site,) = prefix.glob('**/*-packages')
+    (command,) = prefix.glob('**/bin/nova-serials')
+
+    python(
+        site,
+        'from nova_serials.cmd import main\n'
+        f'main.main(["host", "install", "--root", {str(root)!r}])',
+    )
+
+    unit = root / 'etc/systemd/system/nova-serials-replica-watch.service'
+    escaped = str(command).replace('%', '%%')
+    assert f'ExecStart="{escaped}" replica watch\n' in unit.read_text()
+    # It fails if systemd would not find the program.
+    run('systemd-analyze', 'verify', '--recursive-errors=no', unit)
+    guest = root / 'usr/local/share/nova-serials/guest'
+    assert (
+        len(yaml.safe_load(run(guest / 'make-user-data'))['write_files']) == 3
+    )
+
+
+def test_no_library_that_a_release_pins_would_change():
+    pins = yaml.safe_load((CHECKOUT / 'tests/unit/pins.yaml').read_text())
+    ours = map(requirements.Requirement, metadata.requires('nova-serials'))
+    specifiers = {each.name: each.specifier for each in ours}
+
+    assert specifiers.keys() - pins.keys() == {'nova', 'setuptools', 'tqdm'}
+    for name, versions in pins.items():
+        assert list(specifiers[name].filter(versions)) == versions, name

@@ -36,15 +36,21 @@ def copy(path: str, device: str, check_size: Callable[[int], None]) -> None:
     """Write what a guest would see of an image, and of no other file."""
     # While the file is open, no other can get its inode's number.
     with open(path, 'rb') as checked:
-        image_format = _safe_format(path)
-        info = images.qemu_img_info(path, image_format)
-        _refuse_references(path, info)
-        check_size(info.virtual_size)
+        image_format, size = examine(path)
+        check_size(size)
         images.convert_image(
             path, device, image_format, 'raw', run_as_root=True
         )
         if not os.path.samestat(os.fstat(checked.fileno()), os.stat(path)):
             raise _refusal('was replaced while it was being copied')
+
+
+def examine(path: str) -> tuple[str, int]:
+    """Return an image's format and size, unless it names another file."""
+    image_format = _safe_format(path)
+    info = images.qemu_img_info(path, image_format)
+    _refuse_references(path, info)
+    return image_format, info.virtual_size
 
 
 def passes_as_raw(path: str) -> bool:

@@ -78,6 +78,18 @@ class Cleanup:
                     unlink=not current,
                 )
 
+    @contextlib.contextmanager
+    def keeping_list(self, instance: Any) -> Iterator[None]:
+        """A workaround for Ceph deletes the directory at each hard reboot."""
+        directory = group_disks.directory_of(instance)
+        rebooting = instance.uuid in self._rebooting
+        with errors.as_fault():
+            disk_list = disk_lists.load(directory) if rebooting else {}
+        yield
+        if disk_list:
+            with errors.as_fault():
+                disk_lists.save(directory, disk_list)
+
     def files_deleted(self, instance: Any) -> bool:
         """Retire what a deleted instance left. False has Nova try again."""
         deleted = 'deleted' in instance and instance.deleted
@@ -126,7 +138,7 @@ def _disk_lists(instance: Any) -> list[set[str]]:
 def _logged(instance: Any) -> Iterator[None]:
     try:
         yield
-    except exceptions.Error as error:
+    except (exceptions.Error, errors.Refused) as error:
         LOG.error(
             'Volumes stay behind; see "nova-serials volume orphans". %s',
             error,

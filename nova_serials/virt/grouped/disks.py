@@ -28,9 +28,11 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import links
 from nova_serials.servers import lost_disks
+from nova_serials.servers.server_lock import Need
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import formatting
 from nova_serials.virt.grouped import image as group_image
+from nova_serials.virt.grouped import turns
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
@@ -49,6 +51,8 @@ _ELSEWHERE = (
 class _Arrival:
     disk_list: disk_lists.DiskList
     blank: frozenset[str]
+    #: The disks that are files, and are whole as they are.
+    files: frozenset[str]
 
 
 class GroupedDisks:
@@ -61,6 +65,7 @@ class GroupedDisks:
         self._host = CONF.host
         self.volumes = volumes
         self.changed = changed
+        self.turns = turns.Turns(driver, volumes)
         self.links_path = volumes.links_path
         self._arrivals: dict[str, _Arrival] = {}
         # By instance: the old volumes of a rebuild, which keep its room.
@@ -113,7 +118,8 @@ class GroupedDisks:
             return {}
         names = [disk.name for disk in disk_list.values()]
         try:
-            active = links.replace(self.volumes, instance.uuid, names)
+            with self.turns.cancelling(instance):
+                active = links.replace(self.volumes, instance.uuid, names)
         except (group_errors.NotFound, group_errors.Unavailable) as error:
             snapshot = self.volumes.snapshot()
             lost = {volume.name for volume in snapshot.lost}
@@ -139,18 +145,19 @@ class GroupedDisks:
         return attached
 
     def unlink(self, instance: Any) -> None:
-        links.remove(self.volumes, instance.uuid)
+        with self.turns.cancelling(instance, Need.NOTHING):
+            links.remove(self.volumes, instance.uuid)
 
     @contextlib.contextmanager
     def starting(self, instance: Any, xml: str) -> Iterator[None]:
         """Link the disks of a domain, and keep them there for QEMU."""
         disk_list = self.disk_list(instance) if self.links_path in xml else {}
-        paths = self.paths(instance, disk_list)
         # A rescue may need only the root.
         used = {
             name: disk
             for name, disk in disk_list.items()
-            if f'"{paths[name]}"' in xml or f"'{paths[name]}'" in xml
+            for path in links.both(self.links_path, instance.uuid, name)
+            if f'"{path}"' in xml or f"'{path}'" in xml
         }
         self.attach(instance, used)
         with self._held_open(used):
@@ -203,6 +210,9 @@ class GroupedDisks:
             admission.check_listed(names, self.volumes.groups.settings())
             snapshot = self.volumes.snapshot()
             admission.check_usable(names, snapshot, to_create=True)
+            with contextlib.suppress(disk_lists.InvalidDiskList):
+                listed = disk_lists.load(directory_of(instance))
+                admission.check_room_to_rebuild(snapshot, listed)
 
     def keep_for_rebuild(self, instance: Any) -> None:
         """Leave the old volumes until the new ones take over their room."""
@@ -242,7 +252,7 @@ class GroupedDisks:
                 self.retire(
                     instance, disk_lists.volumes(disk_list).__contains__
                 )
-            except exceptions.Error as error:
+            except (exceptions.Error, errors.Refused) as error:
                 LOG.error('%s', error, instance=instance)
             raise
 
@@ -252,9 +262,12 @@ class GroupedDisks:
         instance: Any,
         disk_list: disk_lists.DiskList,
         blank: Iterable[str],
+        files: Iterable[str] = (),
     ) -> Iterator[None]:
         """Have ``filling`` use these volumes, and fill the blank ones."""
-        self._arrivals[instance.uuid] = _Arrival(disk_list, frozenset(blank))
+        self._arrivals[instance.uuid] = _Arrival(
+            disk_list, frozenset(blank), frozenset(files)
+        )
         try:
             yield
         finally:
@@ -269,7 +282,11 @@ class GroupedDisks:
         paths = self.paths(instance, arrival.disk_list)
         blank = {name: arrival.disk_list[name].name for name in arrival.blank}
         group_image.route(disk_mapping, paths, blank)
-        with self._held_open(arrival.disk_list):
+        files = {n: f'{directory_of(instance)}/{n}' for n in arrival.files}
+        with (
+            self._held_open(arrival.disk_list),
+            group_image.left_alone(disk_mapping, files),
+        ):
             yield
         # Only now, since Nova cleans up a directory only if it has made it.
         disk_lists.save(directory_of(instance), arrival.disk_list)

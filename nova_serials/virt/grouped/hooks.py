@@ -14,9 +14,12 @@ from nova_serials.servers import links
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cleanup as group_cleanup
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import file_disks
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import inventory as group_inventory
+from nova_serials.virt.grouped import live_migration
 from nova_serials.virt.grouped import moves as group_moves
+from nova_serials.virt.grouped import reception
 from nova_serials.virt.grouped import snapshots as group_snapshots
 from nova_serials.volumes import api
 
@@ -34,15 +37,23 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._grouped = group_disks.GroupedDisks(
             self, volumes, self._reporter.changed
         )
+        self._turns = self._grouped.turns
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
         self._cold_moves = group_moves.ColdMoves(self, self._grouped)
-        self._live_moves = group_moves.LiveMoves(self, self._grouped)
+        self._live_moves = live_migration.LiveMoves(self, self._grouped)
+        self._reception = reception.Reception(volumes, self._reporter.changed)
         self._snapshots = group_snapshots.Snapshots(self, volumes)
         self.image_backend = group_image.Backend(
             CONF.use_cow_images, volumes, self._snapshots
         )
 
+    def init_host(self, host: str) -> None:
+        super().init_host(host)
+        self._reception.start()
+
     def cleanup_host(self, host: str) -> None:
+        self._reception.stop()
+        self._reporter.sweeper.stop()
         self._reporter.eraser.stop()
         super().cleanup_host(host)
 
@@ -186,8 +197,9 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
     ) -> Any:
         # Nova would copy, convert and recreate them as files of its own.
         files_only = copy.copy(guest_config)
-        files_only.devices = self._grouped.without_grouped(
-            guest_config.devices
+        files_only.devices = self._cold_moves.without_copied(
+            guest_config.uuid,
+            self._grouped.without_grouped(guest_config.devices),
         )
         return super()._get_instance_disk_info_from_config(
             files_only, block_device_info
@@ -212,22 +224,27 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         network_info: Any,
         block_device_info: Any = None,
         destroy_disks: bool = True,
+        migrate_data: Any = None,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
         # First, so that a failure leaves the domain for Nova to find again.
-        self._group_cleanup.domain_destroyed(instance, destroy_disks)
+        # Only the source of a live migration that has succeeded gets its data.
+        self._group_cleanup.domain_destroyed(
+            instance, destroy_disks or migrate_data is not None
+        )
         return super().cleanup(
             *(context, instance, network_info, block_device_info),
-            destroy_disks,
+            *(destroy_disks, migrate_data),
             *args,
             **kwargs,
         )
 
     def delete_instance_files(self, instance: Any) -> Any:
-        return self._group_cleanup.files_deleted(
-            instance
-        ) and super().delete_instance_files(instance)
+        if not self._group_cleanup.files_deleted(instance):
+            return False
+        with self._group_cleanup.keeping_list(instance):
+            return super().delete_instance_files(instance)
 
     def _cleanup_resize(
         self, context: Any, instance: Any, network_info: Any
@@ -275,6 +292,28 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
                 context, migration, instance, files, *args, **kwargs
             )
 
+    def _try_fetch_image_cache(
+        self,
+        image: Any,
+        fetch_func: Any,
+        context: Any,
+        filename: str,
+        image_id: str,
+        instance: Any,
+        size: int | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        given = (image, fetch_func, context, filename, image_id, instance)
+        with file_disks.needing_no_image(image, instance, size):
+            super()._try_fetch_image_cache(*given, size, *args, **kwargs)
+
+    def finish_revert_migration(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._cold_moves.reverting(instance)
+        super().finish_revert_migration(context, instance, *args, **kwargs)
+
     def confirm_migration(
         self,
         context: Any,
@@ -305,10 +344,10 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        self._live_moves.check_source(instance, dest_check_data)
-        return super().check_can_live_migrate_source(
-            context, instance, dest_check_data, *args, **kwargs
-        )
+        with self._live_moves.checking_source(instance, dest_check_data):
+            return super().check_can_live_migrate_source(
+                context, instance, dest_check_data, *args, **kwargs
+            )
 
     def _is_shared_block_storage(
         self, instance: Any, *args: Any, **kwargs: Any
@@ -335,7 +374,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> Any:
         given = (context, instance, block_device_info, network_info)
-        with self._live_moves.receiving(instance, disk_info) as files:
+        with self._live_moves.receiving(context, instance, disk_info) as files:
             return super().pre_live_migration(*given, files, *args, **kwargs)
 
     def live_migration(

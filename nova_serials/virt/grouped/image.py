@@ -1,6 +1,7 @@
 """The image backend for disks on groups."""
 
 from collections.abc import Callable
+from collections.abc import Iterator
 from collections.abc import Mapping
 import contextlib
 import functools
@@ -40,6 +41,19 @@ def route(
         disk_mapping[name][_KEY] = _Route(
             name, paths[name], (blank or {}).get(name)
         )
+
+
+@contextlib.contextmanager
+def left_alone(
+    disk_mapping: Mapping[str, Any], files: Mapping[str, str]
+) -> Iterator[None]:
+    """Keep Nova from fetching an image for these files, or probing them."""
+    route(disk_mapping, files)
+    try:
+        yield
+    finally:
+        for name in files.keys() & disk_mapping.keys():
+            del disk_mapping[name][_KEY]
 
 
 class Backend(imagebackend.Backend):

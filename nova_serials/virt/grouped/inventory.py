@@ -22,6 +22,7 @@ from nova_serials.replicas import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
 from nova_serials.servers import orphans
+from nova_serials.servers import sweeper
 from nova_serials.virt import compat
 from nova_serials.volumes import api
 from nova_serials.volumes import eraser
@@ -100,6 +101,7 @@ class Reporter:
         self._applied: model.GroupsFile | None = None
         self._applied_at = 0.0
         self.eraser = eraser.Eraser(volumes, self.changed)
+        self.sweeper = sweeper.Sweeper(volumes)
         self._surveying = threading.Lock()
         # Both are kept, so that Nova's claims never wait for the drives.
         self._supplies: dict[str, Supply] = {}
@@ -108,6 +110,7 @@ class Reporter:
 
     def periodic_stats(self) -> dict[str, str]:
         if self._volumes.groups.enabled:
+            self.sweeper.start()
             rescanned = False
             try:
                 rescanned = self._rescan_if_due()

@@ -20,6 +20,7 @@ from nova.virt.libvirt import guest as libvirt_guest
 from oslo_concurrency import processutils
 
 from nova_serials import exceptions
+from nova_serials.host import nbd
 from nova_serials.host import retry
 from nova_serials.host import scratch as scratches
 from nova_serials.host import threads
@@ -27,8 +28,6 @@ from nova_serials.host import threads
 # The longest path that fits in a socket's address.
 _MAX_SOCKET_PATH = 107
 _EVENT_SECONDS = 60
-# qemu-nbd takes a listening socket in the way that systemd passes one.
-_PASS_SOCKET = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
 
 
 class CopyFailed(exceptions.Error):
@@ -137,7 +136,7 @@ def _serving(
     and makes the snapshot fail, and nobody is admitted after QEMU.
     """
     argv = [
-        *('sh', '-c', _PASS_SOCKET, 'sh', 'qemu-nbd', '--format=qcow2'),
+        *(*nbd.ON_STDIN, '--format=qcow2'),
         *('--shared=1', '--discard=unmap', '--detect-zeroes=unmap', path),
     ]
     listener, address = _listen(f'{os.path.dirname(path)}/nbd', confined)

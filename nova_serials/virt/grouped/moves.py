@@ -1,14 +1,9 @@
-"""Carrying grouped disks through cold and live migrations.
+"""Carrying disks through a cold migration or a resize."""
 
-Nova is never shown them among an instance's disk files. The destination
-learns of them from one more entry in the ``disk_info`` that Nova passes on.
-"""
-
+from collections.abc import Callable
 from collections.abc import Iterator
-from collections.abc import Sequence
 import contextlib
-import dataclasses
-import json
+import functools
 import os
 import shlex
 from typing import Any
@@ -16,71 +11,42 @@ from typing import NamedTuple
 
 from nova import exception
 from nova import utils
+from nova.compute import task_states
 import nova.conf
+from nova.virt import configdrive
 from oslo_concurrency import processutils
 
 from nova_serials import exceptions
-from nova_serials.flavors import room
-from nova_serials.identity import domain as domains
+from nova_serials.flavors import flavor_specs
 from nova_serials.identity import names
-from nova_serials.servers import admission
+from nova_serials.servers import disk_files
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import transfer
 from nova_serials.servers import transfer_stream
 from nova_serials.servers.move import Move
-from nova_serials.servers.move import Qemu
 from nova_serials.servers.move import State
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.serials import guest_disks
-from nova_serials.volumes import snapshot
+from nova_serials.virt.grouped import file_disks
+from nova_serials.virt.grouped import reception
+from nova_serials.virt.grouped.arrival import Arrival
+from nova_serials.virt.grouped.arrival import wanted_by
 
 CONF = nova.conf.CONF
 
-_ENTRY = 'disk_groups'
 _SSH = (
     *('ssh', '-T', '-o', 'BatchMode=yes'),
     *('-o', 'ServerAliveInterval=15', '-o', 'ServerAliveCountMax=8'),
 )
 
 
-class Arrival(NamedTuple):
-    """What the destination is told."""
-
-    disk_list: disk_lists.DiskList
-    #: The disks whose data does not go along.
-    blank: Sequence[str] = ()
-
-    def announce(self, disk_info: str) -> str:
-        if not self.disk_list:
-            return disk_info
-        document = disk_lists.to_document(self.disk_list.values())
-        entry = {_ENTRY: document, 'blank': self.blank}
-        return json.dumps([*json.loads(disk_info), entry])
-
-    @classmethod
-    def announced(cls, disk_info: str) -> 'Arrival':
-        for entry in json.loads(disk_info):
-            if _ENTRY in entry:
-                disk_list = disk_lists.from_document(entry[_ENTRY])
-                return cls(disk_list, entry['blank'])
-        return cls({})
-
-    def without(self, disk_info: str) -> str:
-        # Swap may have been a file, which Nova would try to convert.
-        files = [
-            entry
-            for entry in json.loads(disk_info)
-            if _ENTRY not in entry
-            and os.path.basename(entry['path']) not in self.disk_list
-        ]
-        return json.dumps(files) if self.disk_list else disk_info
-
-
 class _Plan(NamedTuple):
-    sources: dict[str, snapshot.Volume]
-    arriving: disk_lists.DiskList
+    sources: dict[str, transfer.Source]
+    arrival: Arrival
+    #: Whether the default storage is Ceph, if a disk is or will be there.
+    ceph: bool | None = None
 
 
 class _Departure(NamedTuple):
@@ -103,25 +69,36 @@ class ColdMoves:
     ) -> Iterator[Arrival]:
         """Reserve the destination's volumes; ``powered_off`` fills them."""
         with errors.as_rollback(), errors.as_fault():
-            sources, arriving = self._plan(instance, flavor, info)
-        if not arriving:
-            yield Arrival({})
-            return
+            plan = self._plan(instance, flavor, info)
         with Move(instance.uuid) as move:
             with errors.as_rollback(), errors.as_fault():
-                destination = self._destination(move, dest, arriving)
-                move.reserve(destination)
-            stream = transfer.Stream(self._disks.volumes, sources, destination)
+                plan, destination = self._reserve(move, dest, plan)
+            sources, arrival, _ = plan
+            if destination is None:
+                yield arrival
+                return
+            stream = transfer.Stream(sources, destination)
             running = self._driver._host.get_guest(instance).is_active()
             departure = _Departure(move, stream, context, dest, running)
             self._departures[instance.uuid] = departure
             move.callback(self._departures.pop, instance.uuid)
-            yield Arrival(arriving, sorted(arriving.keys() - sources.keys()))
+            yield arrival
             if move.state is not State.VERIFIED:
                 raise errors.Refused(reason='Nova skipped the grouped disks')
             # No server will take up the volumes of one that was deleted.
             with errors.as_rollback(), errors.as_fault():
                 move.check()
+
+    def without_copied(self, uuid: str, devices: list[Any]) -> list[Any]:
+        """Leave out the files that have gone onto a group."""
+        departure = self._departures.get(uuid)
+        copied = departure.stream.sources if departure else {}
+        return [
+            device
+            for device in devices
+            if names.from_source(uuid, getattr(device, 'source_path', None))
+            not in copied
+        ]
 
     def powered_off(self, instance: Any) -> None:
         departure = self._departures.get(instance.uuid)
@@ -131,7 +108,7 @@ class ColdMoves:
             departure.move.copy(departure.stream)
             self._disks.unlink(instance)
             departure.move.verify()
-        except exceptions.Error as error:
+        except (exceptions.Error, errors.Refused) as error:
             self._turn_back(instance, departure)
             raise exception.InstanceFaultRollback(
                 errors.Refused(reason=str(error))
@@ -142,28 +119,45 @@ class ColdMoves:
         """Take up the volumes that the source has filled; yield the rest."""
         directory = group_disks.directory_of(instance)
         with errors.as_fault():
-            disk_list, blank = arrival = Arrival.announced(disk_info)
+            disk_list, blank, files = arrival = Arrival.announced(disk_info)
+            if files:
+                reception.storage().take_up(files)
             if disk_list:
                 with Move(instance.uuid, State.VERIFIED).switch():
                     disk_lists.save(directory, disk_list)
                 self._disks.attach(instance, disk_list)
                 self._disks.changed()
-            elif _wanted(self._disks, instance):
+            elif wanted_by(self._disks, instance):
                 raise layouts.CannotMove(
                     'The source did not copy the grouped disks; install '
                     'nova-serials there'
                 )
             else:
                 disk_lists.save(directory, {})
-        with self._disks.expecting(instance, disk_list, blank):
+        whole = files.sizes if files else ()
+        with self._disks.expecting(instance, disk_list, blank, whole):
             yield arrival.without(disk_info)
 
-    def confirming(
-        self, instance: Any
-    ) -> contextlib.AbstractContextManager[None]:
-        if not disk_lists.exists(_set_aside(instance)):
-            return contextlib.nullcontext()
-        return Move(instance.uuid, State.SWITCHED).release()
+    @contextlib.contextmanager
+    def confirming(self, instance: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if disk_lists.exists(_set_aside(instance)):
+                stack.enter_context(
+                    Move(instance.uuid, State.SWITCHED).release()
+                )
+            yield
+            if _has_groups_beside_ceph(instance):
+                ceph_disks.confirmed(instance)
+
+    def reverting(self, instance: Any) -> None:
+        if not _has_groups_beside_ceph(instance):
+            return
+        with errors.as_fault():
+            # Nova also reverts after a restart. No image was taken up then,
+            # and the list may be one that an earlier move has left.
+            asked = instance.task_state == task_states.RESIZE_REVERTING
+            grouped = disk_lists.load(_set_aside(instance)) if asked else {}
+            ceph_disks.reverted(instance.uuid, grouped)
 
     def cancel(self, instance: Any) -> None:
         if departure := self._departures.get(instance.uuid):
@@ -174,35 +168,102 @@ class ColdMoves:
         asked = group_disks.checked_disks(
             instance, flavor, instance.image_meta
         )
-        if not (disk_list or asked):
-            return _Plan({}, {})
-        if os.path.exists(set_aside := _set_aside(instance)):
+        set_aside = _set_aside(instance)
+        if not (disk_list or asked or disk_lists.exists(set_aside)):
+            return _Plan({}, Arrival({}))
+        if os.path.exists(set_aside):
             # After a restart during the copy, Nova would put it back in use.
             raise layouts.CannotMove(
                 f'An earlier move has left {os.path.basename(set_aside)} in '
                 'the instances directory; an operator must remove it first'
             )
-        sources = self._disks.attach(instance, disk_list)
-        sources.pop(names.SWAP, None)
-        xml = self._driver._host.get_guest(instance).get_xml_desc()
+        volumes = self._disks.attach(instance, disk_list)
+        held = {name: volume.size for name, volume in volumes.items()}
+        files = self._files(instance, disk_list)
         arriving = layouts.after_cold_move(
             instance.uuid,
-            {name: source.size for name, source in sources.items()},
-            domains.parse(xml).local_disks.keys() - disk_list.keys(),
+            held,
+            files,
             asked,
             group_disks.mappings_of(self._driver, info),
         )
-        return _Plan(sources, arriving)
+        leaving = layouts.files_after_cold_move(
+            {name: held[name] for name in held.keys() - arriving.keys()},
+            {
+                flavor_specs.ROOT: flavor.root_gb << 30,
+                flavor_specs.EPHEMERAL: flavor.ephemeral_gb << 30,
+                flavor_specs.SWAP: (flavor.swap or 0) << 20,
+            },
+        )
+        sources: dict[str, transfer.Source] = {
+            name: transfer.IdleVolume(self._disks.volumes, v.name, v.size)
+            for name, v in volumes.items()
+            if name != names.SWAP or name in leaving
+        }
+        for name in arriving.keys() & files.keys() - {names.SWAP}:
+            sources[name] = files[name]()
+        # Nova makes swap anew, and so do we when it cannot go along as it is.
+        if names.SWAP in arriving.keys() & files.keys():
+            with contextlib.suppress(layouts.CannotMove):
+                if files[names.SWAP]().size == arriving[names.SWAP].size:
+                    sources[names.SWAP] = files[names.SWAP]()
+        generation = disk_lists.new_generation()
+        incoming = disk_files.Incoming(instance.uuid, generation, leaving)
+        blank = sorted(arriving.keys() - sources.keys())
+        arrival = Arrival(arriving, blank, incoming if leaving else None)
+        if files or leaving or configdrive.required_by(instance):
+            return _Plan(sources, arrival, ceph_disks.is_default_storage())
+        return _Plan(sources, arrival)
+
+    def _files(
+        self, instance: Any, disk_list: disk_lists.DiskList
+    ) -> dict[str, Callable[[], transfer.Source]]:
+        """Return Nova's own disks. Each is checked only if it is needed."""
+        return {
+            name: functools.cache(
+                functools.partial(file_disks.source, instance.uuid, name, disk)
+            )
+            for disk in self._driver._host.get_guest(instance).get_all_disks()
+            if (
+                name := names.from_source(
+                    instance.uuid, disk.source_path or disk.source_name
+                )
+            )
+            and name not in disk_list
+        }
+
+    def _reserve(
+        self, move: Move, dest: str, plan: _Plan
+    ) -> tuple[_Plan, transfer.Destination | None]:
+        """Return the plan that the destination has accepted."""
+        sources, (disk_list, _, files), ceph = plan
+        if not (disk_list or files):
+            return plan, None
+        try:
+            destination = self._destination(move, dest, plan)
+            move.reserve(destination)
+        except exceptions.Error:
+            if not files or set(files.sizes) != {names.SWAP}:
+                raise
+            # An older host takes no files, and Nova can make swap anew.
+            others = {n: s for n, s in sources.items() if n != names.SWAP}
+            plan = _Plan(others, plan.arrival._replace(files=None), ceph)
+            return self._reserve(move, dest, plan)
+        return plan, destination
 
     def _destination(
-        self, move: Move, dest: str, arriving: disk_lists.DiskList
+        self, move: Move, dest: str, plan: _Plan
     ) -> transfer.Intake | transfer_stream.Sender:
+        disk_list, _, files = plan.arrival
         if dest == self._driver.get_host_ip_addr():
             move.callback(self._disks.changed)
-            return transfer.Intake(self._disks.volumes, arriving)
+            volumes = self._disks.volumes
+            return transfer.Intake(
+                volumes, disk_list, files, reception.storage
+            )
         command = shlex.split(CONF.grouped_disks.receive_command)
         argv = [*_SSH, '--', dest, shlex.join(command)]
-        return transfer_stream.Sender(argv, dest, arriving)
+        return transfer_stream.Sender(argv, dest, disk_list, files, plan.ceph)
 
     def _turn_back(self, instance: Any, departure: _Departure) -> None:
         """Nova has only stopped the guest and made a directory so far."""
@@ -218,102 +279,13 @@ class ColdMoves:
                 utils.ssh_execute(departure.dest, 'rmdir', directory)
 
 
-class LiveMoves:
-    def __init__(self, driver: Any, disks: group_disks.GroupedDisks) -> None:
-        self._driver = driver
-        self._disks = disks
-
-    def check_destination(self, instance: Any) -> None:
-        with _as_precheck():
-            if wanted := _wanted(self._disks, instance):
-                admission.check_room(self._disks.volumes, wanted)
-
-    def check_source(self, instance: Any, data: Any) -> None:
-        with _as_precheck():
-            disk_list = self._disks.disk_list(instance)
-            if not disk_list:
-                return
-            default_backend = self._driver.image_backend.backend()
-            # Nova would copy no disk, or delete the shared ones afterwards.
-            if (
-                self._driver._check_shared_storage_test_file(
-                    data.filename, instance
-                )
-                or default_backend.is_shared_block_storage()
-                or data.image_type == 'rbd'
-            ):
-                raise layouts.CannotMove(
-                    'Grouped disks cannot migrate live between hosts with '
-                    'shared instance storage (NFS, Ceph); migrate it cold'
-                )
-            self._disks.attach(instance, disk_list)
-
-    def announce(self, instance: Any, disk_info: str) -> str:
-        """QEMU needs equal sizes, and an operator may have grown a volume."""
-        disk_list = self._disks.disk_list(instance)
-        sources = self._disks.attach(instance, disk_list)
-        as_they_are = {
-            name: dataclasses.replace(disk, size=sources[name].size)
-            for name, disk in disk_list.items()
-        }
-        return Arrival(as_they_are).announce(disk_info)
-
-    def gigabytes(self, instance: Any) -> float:
-        disk_list = self._disks.disk_list(instance)
-        return sum(disk.size for disk in disk_list.values()) / (1 << 30)
-
-    @contextlib.contextmanager
-    def receiving(
-        self, instance: Any, disk_info: str | None
-    ) -> Iterator[str | None]:
-        """Make the volumes that QEMU will fill; yield the other disks."""
-        with errors.as_fault():
-            arrival = Arrival.announced(disk_info or '[]')
-            disk_list = layouts.renewed(instance.uuid, arrival.disk_list)
-            if not (disk_info and disk_list):
-                yield disk_info
-                return
-            with Move(instance.uuid) as move:
-                move.reserve(self._disks.arriving(instance, disk_list))
-                yield arrival.without(disk_info)
-                disk_lists.save(group_disks.directory_of(instance), disk_list)
-
-    @contextlib.contextmanager
-    def leaving(self, instance: Any, post_method: Any) -> Iterator[Any]:
-        """Yield what Nova is to call once QEMU has moved the guest."""
-        if not disk_lists.exists(group_disks.directory_of(instance)):
-            yield post_method
-            return
-
-        def moved(*args: Any, **kwargs: Any) -> None:
-            move.verify()
-            with move.switch():
-                pass  # QEMU has resumed the guest on the copies.
-            with move.release():
-                post_method(*args, **kwargs)
-
-        with Move(instance.uuid, State.RESERVED) as move:
-            move.copy(Qemu())
-            yield moved
+def _has_groups_beside_ceph(instance: Any) -> bool:
+    return ceph_disks.is_default_storage() and any(
+        flavor_specs.names_groups(flavor.extra_specs)
+        for name in ('old_flavor', 'flavor', 'new_flavor')
+        if (flavor := getattr(instance, name))
+    )
 
 
 def _set_aside(instance: Any) -> str:
     return group_disks.directory_of(instance) + disk_lists.SET_ASIDE
-
-
-def _wanted(
-    disks: group_disks.GroupedDisks, instance: Any
-) -> disk_lists.DiskList:
-    if room.disks_of(instance.flavor) is None:
-        return {}
-    info = guest_disks.load_block_device_info(instance)
-    return disks.plan(instance, instance.image_meta, info)
-
-
-@contextlib.contextmanager
-def _as_precheck() -> Iterator[None]:
-    """Have Nova try another host, and leave the instance as it is."""
-    try:
-        yield
-    except (exceptions.Error, errors.Refused) as error:
-        raise exception.MigrationPreCheckError(reason=str(error)) from error

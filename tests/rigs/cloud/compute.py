@@ -2,10 +2,12 @@
 
 import importlib.machinery
 import importlib.util
+import os
 import uuid
 
 from tests.rigs import kernel_package
 from tests.rigs import libvirtd
+from tests.rigs.cloud import kolla
 from tests.rigs.cloud import nova_node
 from tests.rigs.cloud import settings
 from tests.rigs.cloud import ssh
@@ -30,6 +32,13 @@ class Host(nova_node.NovaNode):
     def boot(self, detached):
         super().boot(detached)
         self._join_network()
+        if self.is_like_kolla:
+            kolla.prepare(self)
+
+    @property
+    def is_like_kolla(self):
+        """If not, everything runs as root and sees everything."""
+        return not (self.directory.parent / 'as-root').exists()
 
     def _join_network(self):
         # The link of a host that lost power goes some time after the host.
@@ -52,7 +61,13 @@ class Host(nova_node.NovaNode):
             nova_node.NOVA_CONF, settings.render(settings.nova(password, self))
         )
         self.configure(settings.nova_compute(self, self.libvirtd.uri))
-        self.path('/var/lib/nova/instances').mkdir()
+        instances = self.path('/var/lib/nova/instances')
+        instances.mkdir()
+        if self.is_like_kolla:
+            os.chown(instances, kolla.UID, kolla.UID)
+        else:
+            helper = {'helper_command': 'privsep-helper'}
+            self.configure({'nova_sys_admin': helper})
 
     @property
     def libvirtd(self):
@@ -65,21 +80,33 @@ class Host(nova_node.NovaNode):
                 'listen_addr': self.address,
                 'auth_tcp': 'none',
                 'host_uuid': str(uuid.uuid5(uuid.NAMESPACE_DNS, self.name)),
+                **kolla.LIBVIRTD_CONF,
             },
+            qemu_settings=kolla.QEMU_CONF if self.is_like_kolla else None,
             prefix=self.command(),
             detach=True,
         )
 
     def start_daemons(self):
-        ssh.start(self, self.directory.parent / 'key')
+        self._start_ssh()
         self._libvirtd = self.libvirtd
         self._libvirtd.start()
+
+    def _start_ssh(self):
+        prefix = kolla.AS_NOVA_SSH if self.is_like_kolla else ()
+        ssh.start(self, self.directory.parent / 'key', prefix=prefix)
+
+    def replace_the_container(self):
+        """nova-compute starts with none of what it had written in /var/lib."""
+        self.stop('nova-compute')
+        self.run('sh', '-c', 'rm -rf /var/lib/nova-serials*')
+        self.restart('nova-compute')
 
     def set_variables(self, variables):
         """Set them for commands, for SSH, and for the next nova-compute."""
         self.variables = variables
         self.stop('sshd')
-        ssh.start(self, self.directory.parent / 'key')
+        self._start_ssh()
 
     def power_on(self):
         """Come back from ``power_off``, with the same files."""
@@ -93,6 +120,5 @@ class Host(nova_node.NovaNode):
             self._libvirtd.stop()
 
     def program(self, service):
-        return [
-            service if _nova_finds_the_driver() else 'nova-serials-compute'
-        ]
+        name = service if _nova_finds_the_driver() else 'nova-serials-compute'
+        return [*(kolla.AS_NOVA if self.is_like_kolla else ()), name]

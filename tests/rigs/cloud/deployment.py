@@ -19,7 +19,8 @@ from tests.rigs.cloud import ssh
 
 _PROGRAMS = (
     *('genisoimage', 'ip', 'libvirtd', 'mariadbd', 'nsenter', 'scp', 'sshd'),
-    *('qemu-img', 'qemu-system-x86_64', 'unshare', str(control.RABBITMQ)),
+    *('qemu-img', 'qemu-system-x86_64', 'setpriv', 'sudo', 'unshare'),
+    str(control.RABBITMQ),
 )
 _PACKAGES = ('glance', 'keystone', 'libvirt', 'nova', 'placement', 'pymysql')
 _CATALOG = ('compute', 'image', 'network', 'placement')
@@ -86,16 +87,19 @@ class Cloud:
             'no_proxy': '127.0.0.1',
         }
 
-    def up(self, extra=None, detached=False):
+    def up(self, extra=None, detached=False, like_kolla=True):
         """Start in a new directory, or else leave nothing running.
 
         ``extra`` has more settings for Nova, by node (``host1``) or by
         service (``nova-scheduler``). Unless ``detached``, the cloud ends with
-        this process, however that ends.
+        this process, however that ends. With ``like_kolla``, any user must be
+        able to reach the directory's parent.
         """
         check_machine()
         self.directory.mkdir(mode=0o700)
         self._remember()
+        if not like_kolla:
+            (self.directory / 'as-root').touch()
         try:
             self._prepare(extra or {}, detached)
             self._start_foundations()

@@ -14,8 +14,8 @@ class NovaNode(node.Node):
         with self.path(NOVA_CONF).open('a') as file:
             file.write(settings.render(extra))
 
-    def restart(self, service, extra=None):
-        """Start a Nova service anew, and wait until it is ready.
+    def restart(self, service, extra=None, until=_READY):
+        """Start a Nova service anew, and wait until it logs a text.
 
         ``extra`` overrides nova.conf for this service, until its next restart.
         """
@@ -30,7 +30,9 @@ class NovaNode(node.Node):
             *self.program(service),
             *('--config-file', NOVA_CONF, '--config-file', own_file),
         )
-        self.wait_until_ready(service, lambda: _has_joined(log, earlier))
+        self.wait_until_ready(
+            service, lambda: _has_logged(log, earlier, until)
+        )
 
     def program(self, service):
         return [service]
@@ -39,7 +41,7 @@ class NovaNode(node.Node):
         self.wait_for(service, has_joined)
 
 
-def _has_joined(log, offset):
+def _has_logged(log, offset, text):
     with log.open('rb') as file:
         file.seek(offset)
-        return _READY in file.read()
+        return text in file.read()

@@ -159,5 +159,4 @@ def nova_compute(host, libvirt_uri):
             'live_migration_inbound_addr': host.address,
         },
         'vnc': {'enabled': False},
-        'nova_sys_admin': {'helper_command': 'privsep-helper'},
     }

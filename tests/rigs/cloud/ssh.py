@@ -1,6 +1,9 @@
 """An sshd on a node. One throw-away key is the hosts' and the user's."""
 
+import os
+
 from tests.rigs import kernel_package
+from tests.rigs.cloud import kolla
 from tests.rigs.cloud import node
 
 _SSH_CONFIG = """\
@@ -11,12 +14,14 @@ _SSHD_CONFIG = """\
 HostKey /etc/ssh/key
 AuthorizedKeysFile /etc/ssh/key.pub
 PasswordAuthentication no
+StrictModes no
 SetEnv {variables}
 Subsystem sftp internal-sftp
 """
 # With a home of its own, root's real keys and shell profile stay out of it.
-_PASSWD = """\
+_PASSWD = f"""\
 root:*:0:0::/var/lib/nova:/bin/sh
+nova:*:{kolla.UID}:{kolla.UID}::/var/lib/nova:/bin/sh
 sshd:*:100:65534::/run/sshd:/bin/false
 """
 
@@ -25,10 +30,11 @@ def create_key(key):
     kernel_package.run('ssh-keygen', '-q', '-t', 'ecdsa', '-N', '', '-f', key)
 
 
-def start(machine, key, path=node.PATH):
-    """Admit root with the key, and look for its commands in ``path``."""
+def start(machine, key, path=node.PATH, prefix=()):
+    """Admit root and nova with the key, and look for commands in ``path``."""
     public = key.with_suffix('.pub').read_text()
     machine.write('/etc/ssh/key', key.read_text(), mode=0o600)
+    os.chown(machine.path('/etc/ssh/key'), kolla.UID, -1)
     machine.write('/etc/ssh/key.pub', public)
     machine.write('/etc/ssh/known_hosts', f'* {public}')
     machine.write('/etc/ssh/ssh_config', _SSH_CONFIG)
@@ -37,5 +43,5 @@ def start(machine, key, path=node.PATH):
     machine.write('/etc/ssh/sshd_config', _SSHD_CONFIG.format(variables=words))
     machine.write('/etc/passwd', _PASSWD)
     machine.path('/run/sshd').mkdir(exist_ok=True)
-    machine.start('sshd', kernel_package.which('sshd'), '-D', '-e')
+    machine.start('sshd', *prefix, kernel_package.which('sshd'), '-D', '-e')
     machine.wait_for_port('sshd', 22)

@@ -1,0 +1,91 @@
+"""``nova-serials host``."""
+
+import abc
+import argparse
+from collections.abc import Iterable
+import logging
+import os
+from typing import Any
+
+from nova_serials.cmd import base
+from nova_serials.health import host_files
+from nova_serials.host import state
+
+LOG = logging.getLogger(__name__)
+
+_Changes = Iterable[host_files.Change]
+
+_AFTER_A_CHANGE = {
+    host_files.RULES: 'Now run "udevadm control --reload" and "udevadm '
+    'trigger -s block" on the host, and rebuild its initramfs',
+    host_files.WATCH_UNIT: 'Now run "systemctl daemon-reload" on the host',
+}
+
+
+class _Command(base.Lister):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--root',
+            metavar='DIR',
+            default='/',
+            help="where the host's files are, if not in /",
+        )
+        parser.add_argument(
+            '--force',
+            action='store_true',
+            help='include the files that were edited; each is first renamed, '
+            f'with {host_files.BACKUP} at its end',
+        )
+        return parser
+
+    @abc.abstractmethod
+    def change(self, root: str, force: bool) -> _Changes: ...
+
+    def take_action(
+        self, parsed_args: argparse.Namespace
+    ) -> tuple[tuple[str, ...], list[host_files.Change]]:
+        rows = []
+        try:
+            for change in self.change(parsed_args.root, parsed_args.force):
+                rows.append(change)
+        except host_files.CannotInstall as error:
+            if not rows:
+                raise
+            LOG.error('%s', error)
+            self.exit_code = 1
+        if state.is_fleeting(os.path.join(parsed_args.root, 'etc')):
+            LOG.warning(
+                "These are a container's files, which the host does not see. "
+                "Mount the host's / here, and give that with --root"
+            )
+        for path, result, _ in rows:
+            if result == 'kept':
+                LOG.warning('%s was edited, so it stays; see --force', path)
+            elif result != 'unchanged':
+                for name, advice in _AFTER_A_CHANGE.items():
+                    if path.endswith(name):
+                        LOG.warning('%s', advice)
+        return host_files.Change._fields, rows
+
+
+class Install(_Command):
+    """Put the udev rule, the watcher's unit and the samples in place.
+
+    Run it again after each upgrade. It leaves alone a file that you have
+    edited, and starts nothing. The result is "installed", "updated",
+    "unchanged" or "kept". Needs root.
+    """
+
+    def change(self, root: str, force: bool) -> _Changes:
+        return host_files.install(root, force)
+
+
+class Uninstall(_Command):
+    """Remove the files of "host install", except those that you have edited.
+
+    Drives, volumes and the host's records stay as they are. Needs root.
+    """
+
+    def change(self, root: str, force: bool) -> _Changes:
+        return host_files.uninstall(root, force)

@@ -1,0 +1,146 @@
+"""The commands that cordon drives, and move volumes off them."""
+
+import argparse
+from collections.abc import Iterator
+from collections.abc import Sequence
+import contextlib
+import logging
+import signal
+from typing import Any
+
+from nova_serials.cmd import base
+from nova_serials.cmd import group
+from nova_serials.cmd import sizes
+from nova_serials.groups import errors
+from nova_serials.host import nova_options
+from nova_serials.servers import disk_lists
+from nova_serials.servers import drain
+from nova_serials.servers import mover as movers
+
+LOG = logging.getLogger(__name__)
+
+_DISK_HELP = 'a disk such as /dev/sdb, or the id that "group show" prints'
+_SIGNALS: dict[int, Any] = {
+    signal.SIGTERM: signal.default_int_handler,
+    signal.SIGHUP: signal.default_int_handler,
+    # A stopped move would keep its server locked, and perhaps paused.
+    signal.SIGTSTP: signal.SIG_IGN,
+}
+
+
+def add_rate_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--rate',
+        metavar='SIZE',
+        help='copy at most this much a second, from 1M up, such as 100M',
+    )
+
+
+@contextlib.contextmanager
+def open_mover(args: argparse.Namespace) -> Iterator[movers.Mover]:
+    """Yield a mover that shows its progress, and that a signal cancels."""
+    rate = None
+    if args.rate is not None:
+        rate = sizes.parse(args.rate.removesuffix('/s'))
+        if not 0 < rate < 1 << 50:
+            raise errors.InvalidRequest('The rate must be from 1M to 1023T')
+    volumes, config = group.open_volumes(args), base.load_config(args)
+    with contextlib.ExitStack() as stack:
+        for number, handler in _SIGNALS.items():
+            # nohup has asked to go on without the terminal.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                before = signal.signal(number, handler)
+                stack.callback(signal.signal, number, before)
+        bar = stack.enter_context(sizes.progress_bar())
+
+        def show(doing: str, done: int, total: int) -> None:
+            if not bar.disable and bar.desc != doing:
+                bar.set_description_str(doing, refresh=False)
+                bar.reset(total)
+            bar.update(done - bar.n)
+
+        try:
+            yield movers.Mover(
+                volumes,
+                nova_options.instances_path(config),
+                nova_options.libvirt_uri(config),
+                rate,
+                show,
+            )
+        except KeyboardInterrupt:
+            bar.close()
+            LOG.warning('Cancelled, with no data lost; run it again to go on')
+            raise
+
+
+class _OnDrive(group.Command):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument('disk', help=_DISK_HELP)
+        return parser
+
+
+class Cordon(_OnDrive):
+    """Keep new volumes and replicas off a drive. It keeps those that it has.
+
+    The mark is on the drive, and "group show" shows it. The scheduler no
+    longer counts the drive's free space. Needs root.
+    """
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        group.open_volumes(parsed_args).groups.cordon(parsed_args.disk)
+
+
+class Uncordon(_OnDrive):
+    """Let a cordoned drive take new volumes again. Needs root."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        groups = group.open_volumes(parsed_args).groups
+        groups.cordon(parsed_args.disk, cordoned=False)
+
+
+class Drain(group.Lister):
+    """Cordon a drive, and move every volume and replica off it.
+
+    Servers keep running. It first names what will not fit, and it goes on past
+    a volume that it cannot move. Ctrl-C cancels the present move; run it again
+    to go on. The result is "moved", "stays", "gone" (deleted meanwhile) or, in
+    a dry run, "planned". Needs root, and exits with 1 if anything stays.
+    """
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument('disk', help=_DISK_HELP)
+        parser.add_argument(
+            '--dry-run',
+            action='store_true',
+            help='only show where each volume would go',
+        )
+        add_rate_argument(parser)
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
+        action = drain.plan if parsed_args.dry_run else drain.run
+        with open_mover(parsed_args) as mover:
+            outcomes = list(action(mover, parsed_args.disk))
+        self.exit_code = int(any(o.result == drain.STAYS for o in outcomes))
+        if not (self.exit_code or parsed_args.dry_run):
+            LOG.warning(
+                '%s has no volumes now. To take it out, see "nova-serials '
+                'group release --help"',
+                parsed_args.disk,
+            )
+        rows: list[Sequence[Any]] = []
+        for outcome in outcomes:
+            owner = disk_lists.owner_of(outcome.name)
+            rows.append(
+                (
+                    outcome.name,
+                    owner.instance if owner else None,
+                    group.size_cell(parsed_args, outcome.size),
+                    outcome.result,
+                    ','.join(outcome.disks) or None,
+                    outcome.reason,
+                )
+            )
+        return ('name', 'server', 'size', 'result', 'to', 'reason'), rows

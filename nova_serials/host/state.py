@@ -1,0 +1,64 @@
+"""Where the host's records are kept, so that they outlive a container."""
+
+import contextlib
+import functools
+import os
+import secrets
+import shutil
+
+from nova_serials.conf import replicas
+from nova_serials.host import files
+from nova_serials.host import mounts
+from nova_serials.host import process
+
+#: nova-compute's container has libvirt's directory as a volume. Unlike Nova's
+#: own, only root can write there, and hosts never share it.
+IN_A_CONTAINER = '/var/lib/libvirt/nova-serials'
+
+
+def is_fleeting(path: str) -> bool:
+    return mounts.file_system_of(path) in ('overlay', 'fuse.fuse-overlayfs')
+
+
+@functools.cache
+@process.as_host_error()
+def directory(configured: str) -> str:
+    """Return the directory to use, and bring an earlier one's files along."""
+    volume = os.path.dirname(IN_A_CONTAINER)
+    if (
+        configured != replicas.STATE_PATH
+        or not os.path.isdir(volume)
+        or is_fleeting(volume)
+        or not is_fleeting(configured)
+    ):
+        return configured
+    if os.geteuid() == 0 and os.path.isdir(configured):
+        _take_over(configured)
+    return IN_A_CONTAINER
+
+
+def _take_over(old: str) -> None:
+    # Another process may be doing the same, and the first rename wins.
+    token = secrets.token_hex(4)
+    if not os.path.exists(IN_A_CONTAINER):
+        draft = f'{IN_A_CONTAINER}.{token}'
+        try:
+            shutil.copytree(old, draft, copy_function=_copy)
+            for parent, _, _ in os.walk(draft):
+                files.sync_directory(parent)
+            os.rename(draft, IN_A_CONTAINER)
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)
+            if not os.path.exists(IN_A_CONTAINER):
+                raise
+        files.sync_directory(os.path.dirname(IN_A_CONTAINER))
+    # An older process that still runs must use the same records.
+    with contextlib.suppress(OSError):
+        os.symlink(IN_A_CONTAINER, f'{old}.{token}')
+        shutil.move(old, f'{old}.old')
+        os.rename(f'{old}.{token}', old)
+
+
+def _copy(source: str, target: str) -> None:
+    with open(source, 'rb') as file:
+        files.replace(target, file.read(), os.stat(source).st_mode & 0o777)

@@ -1,0 +1,65 @@
+"""What the source of a migration tells its destination of grouped disks.
+
+Nova is never shown them among an instance's disk files. The destination
+learns of them from one more entry in the ``disk_info`` that Nova passes on.
+"""
+
+from collections.abc import Sequence
+import json
+import os
+from typing import Any
+from typing import NamedTuple
+
+from nova_serials.flavors import room
+from nova_serials.servers import disk_files
+from nova_serials.servers import disk_lists
+from nova_serials.servers import transfer_stream
+from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.serials import guest_disks
+
+_ENTRY = 'disk_groups'
+
+
+class Arrival(NamedTuple):
+    """What the destination is told."""
+
+    disk_list: disk_lists.DiskList
+    #: The disks whose data does not go along.
+    blank: Sequence[str] = ()
+    #: The disks that leave their groups.
+    files: disk_files.Incoming | None = None
+
+    def announce(self, disk_info: str) -> str:
+        if not (self.disk_list or self.files):
+            return disk_info
+        document = transfer_stream.request(self.disk_list, self.files)
+        entry = {_ENTRY: document, 'blank': self.blank}
+        return json.dumps([*json.loads(disk_info), entry])
+
+    @classmethod
+    def announced(cls, disk_info: str) -> 'Arrival':
+        for entry in json.loads(disk_info):
+            if _ENTRY in entry:
+                disk_list, files = transfer_stream.parse_request(entry[_ENTRY])
+                return cls(disk_list, entry['blank'], files)
+        return cls({})
+
+    def without(self, disk_info: str) -> str:
+        # Swap may have been a file, which Nova would try to convert.
+        files = [
+            entry
+            for entry in json.loads(disk_info)
+            if _ENTRY not in entry
+            and os.path.basename(entry['path']) not in self.disk_list
+        ]
+        return json.dumps(files) if self.disk_list or self.files else disk_info
+
+
+def wanted_by(
+    disks: group_disks.GroupedDisks, instance: Any
+) -> disk_lists.DiskList:
+    """Return the volumes that the flavor asks for."""
+    if room.disks_of(instance.flavor) is None:
+        return {}
+    info = guest_disks.load_block_device_info(instance)
+    return disks.plan(instance, instance.image_meta, info)

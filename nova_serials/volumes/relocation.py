@@ -1,0 +1,220 @@
+"""A volume's side of its move: its lock, its journal entry, and its copy."""
+
+import abc
+from collections.abc import Callable
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import logging
+import time
+from typing import Any
+
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.groups import journal
+from nova_serials.groups import model
+from nova_serials.groups import names
+from nova_serials.groups import placement
+from nova_serials.host import locks
+from nova_serials.host import mdadm
+from nova_serials.host import retry
+from nova_serials.replicas import inventory
+from nova_serials.replicas import lifecycle
+from nova_serials.replicas import model as sets
+from nova_serials.replicas import scaling
+from nova_serials.volumes import routes
+
+LOG = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+# Asking the set itself reads its drives.
+_ASK_SECONDS = 10
+
+
+@contextlib.contextmanager
+def locked(
+    host: inventory.Inventory, name: str, seconds: float, shared: bool = False
+) -> Iterator[None]:
+    """A move holds this lock alone. What must not meet a move shares it."""
+    with contextlib.ExitStack() as stack:
+        lock = locks.named(
+            host.settings.groups.lock_path,
+            f'move {name}',
+            shared=shared,
+            timeout=seconds,
+        )
+        try:
+            stack.enter_context(lock)
+        except locks.Timeout:
+            raise Moving(
+                f'Volume {name} is being moved or changed; try again when '
+                'that has ended'
+            ) from None
+        yield
+
+
+@contextlib.contextmanager
+def kept_away(
+    host: inventory.Inventory, name: str, seconds: float
+) -> Iterator[None]:
+    """Run a block while the volume has no move, whole or interrupted."""
+    with locked(host, name, seconds, shared=True):
+        if found(host, name):
+            raise unfinished(name)
+        yield
+
+
+class Moving(exceptions.Error):
+    """A move is in the way."""
+
+
+def unfinished(name: str) -> Moving:
+    return Moving(
+        f'A move of volume {name} has not finished; an operator can see why '
+        'with "nova-serials group apply"'
+    )
+
+
+class Relocation(abc.ABC):
+    """Its user holds the volume's lock."""
+
+    #: The new volume, as ``reserve`` has made it.
+    copy: model.Volume
+
+    def __init__(self, host: inventory.Inventory, move: journal.Move) -> None:
+        self.host = host
+        self.move = move
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether somebody waits to delete the volume."""
+        flags = self.host.survey.names
+        return flags.is_flagged(names.CANCELLED, self.move.name)
+
+    def reserve(
+        self, order: placement.Order, check: Callable[[], None]
+    ) -> None:
+        self.copy = journal.reserve(self.host.survey, self.move, order, check)
+
+    def note(self, **changes: Any) -> None:
+        changed = dataclasses.replace(self.move, **changes)
+        if changed != self.move:
+            with self.host.survey.locked(changed.copy):
+                journal.note(self.host.survey, changed)
+            self.move = changed
+
+    @abc.abstractmethod
+    def end(self) -> None:
+        """Retire the source if the copy has taken over, or else the copy."""
+
+
+class Plain(Relocation):
+    @property
+    def has_copy(self) -> bool:
+        return journal.has_copy(self.host.survey, self.move)
+
+    @contextlib.contextmanager
+    def switching(self, paused: bool = False) -> Iterator[Callable[[], None]]:
+        """Yield the switch, which waits for no lock and reads no drive."""
+        drives = self.host.survey
+
+        def switch() -> None:
+            self.move = journal.switch(drives, self.move)
+
+        with drives.locked():
+            move = dataclasses.replace(self.move, paused=paused)
+            self.move = journal.rename(drives, move)
+            yield switch
+
+    def abandon(self) -> None:
+        """Decide for the source, inside ``switching``."""
+        self.move = dataclasses.replace(self.move, state=journal.ABANDONED)
+        journal.note(self.host.survey, self.move)
+
+    def end(self) -> None:
+        journal.end(self.host.survey, self.move)
+
+
+class Mirror(Relocation):
+    """The set's own record keeps the data safe, whatever the journal says."""
+
+    @property
+    def _newcomer(self) -> str:
+        return sets.id_of(self.move.copy)
+
+    def rebuild(
+        self,
+        rate: int | None,
+        on_percent: Callable[[int], None],
+    ) -> None:
+        """Add the copy as a replica, and wait until md has filled it."""
+        name = self.move.name
+        array = lifecycle.activate(self.host, name).array
+        mdadm.limit_rebuild(array, rate)
+        newcomer = sets.Replica(self._newcomer, drive=self.copy.drives[0])
+        record = scaling.take_in(self.host, name, newcomer)
+
+        def has_ended() -> bool:
+            on_percent(mdadm.progress(array))
+            return not mdadm.is_repairing(array)
+
+        while self._newcomer in record.newcomers and record.device:
+            time.sleep(_POLL_SECONDS)
+            retry.until(has_ended, _ASK_SECONDS, _POLL_SECONDS)
+            record = lifecycle.advance(self.host, name)
+
+    def verify(self) -> None:
+        record = lifecycle.advance(self.host, self.move.name)
+        if record.states.get(self._newcomer) != sets.HEALTHY:
+            raise errors.Unavailable(
+                f'md could not fill the new replica of {record.name}; see '
+                f'"nova-serials replica events {record.name}"'
+            )
+
+    def drop_source(self) -> None:
+        scaling.remove(self.host, self.move.name, self.move.source)
+
+    def end(self) -> None:
+        try:
+            self._leave_one()
+        except (exceptions.Error, OSError) as error:
+            LOG.warning(
+                'The move may have left %s one more replica; see '
+                '"nova-serials replica list". %s',
+                self.move.name,
+                error,
+            )
+        journal.strike_out(self.host.survey, self.move)
+
+    def _leave_one(self) -> None:
+        name, old, new = self.move.name, self.move.source, self._newcomer
+        record = scaling.drop_newcomer(self.host, name, new)
+        mdadm.limit_rebuild(record.array, None)
+        if sets.ids(record.spec.known) >= {old, new}:
+            whole = record.states[new] == sets.HEALTHY
+            record = scaling.remove(self.host, name, old if whole else new)
+        left = old if new in sets.ids(record.spec.known) else new
+        if record.states.get(left) == sets.REMOVED:
+            with lifecycle.opened(self.host, name):
+                self.host.retire(name, [left])
+
+
+def found(host: inventory.Inventory, name: str) -> Relocation | None:
+    """Return the move that the journal has for a volume."""
+    moves = journal.moves(host.settings.groups.state_path)
+    return next((_of(host, move) for move in moves if move.name == name), None)
+
+
+def planned(
+    host: inventory.Inventory, route: routes.Route, link: str, libvirt_uri: str
+) -> Relocation:
+    part, copy = route.part, route.order.spec.name
+    source = sets.id_of(part.name) if route.order.mirror else part.id
+    move = journal.Move(
+        route.name, source, copy, link=link, libvirt_uri=libvirt_uri
+    )
+    return _of(host, move)
+
+
+def _of(host: inventory.Inventory, move: journal.Move) -> Relocation:
+    return (Mirror if sets.owner_of(move.copy) else Plain)(host, move)

@@ -1,0 +1,136 @@
+"""A root on Ceph, beside an ephemeral disk on a group. They run in order."""
+
+import pytest
+
+from tests.cloud import test_groups
+from tests.rigs.cloud import ceph
+from tests.rigs.cloud import node
+
+LIVE = {'host': None, 'block_migration': 'auto'}
+BESIDE = {'disk', 'disk.swap', 'disk.config'}
+
+
+@pytest.fixture(scope='module')
+def guest(cloud, drives):
+    guest = test_groups.Guest(cloud, root_group=None)
+    guest.first_boot()
+    yield guest
+    guest.delete()
+    node.wait_until(lambda: not images(guest), 'the images to go')
+
+
+def images(guest):
+    return ceph.images(guest.cloud, guest.id)
+
+
+def reset(guest):
+    guest._post('os-resetState', {'state': 'active'})
+
+
+def stays_on_host1(guest):
+    guest.wait_for_volumes(host1=['fast'], host2=[])
+    assert images(guest) == BESIDE
+    virsh = guest.cloud.hosts['host1'].libvirtd.virsh
+    assert 'running' in virsh('domstate', guest.id)
+
+
+def test_the_root_survives_an_abort_and_a_failed_destination(guest):
+    source, destination = guest.cloud.hosts.values()
+    source.restart(
+        'nova-compute', {'libvirt': {'live_migration_bandwidth': 1}}
+    )
+    try:
+        guest.abort(guest.begin_live_migration())
+        guest.wait('ERROR')
+        stays_on_host1(guest)
+
+        reset(guest)
+        guest.begin_live_migration()
+        destination.libvirtd.virsh('destroy', guest.id)
+        guest.wait('ERROR')
+        stays_on_host1(guest)
+
+        reset(guest)
+        guest.begin_live_migration()
+    finally:
+        source.restart('nova-compute')
+    destination.restart('nova-compute')
+    node.wait_until(
+        lambda: not guest.show()['OS-EXT-STS:task_state'], 'the task to end'
+    )
+    guest.act('reboot', {'type': 'HARD'})
+    guest.check('host1')
+
+    # Nova rolls nothing back after a restart. These are the manual's steps.
+    destination.run('rm', '-r', f'/var/lib/nova/instances/{guest.id}')
+    orphans = ('nova-serials', 'volume', 'orphans')
+    names = destination.run(*orphans, '-f', 'value', '-c', 'name').stdout
+    destination.run(*orphans, '--erase', *names.split())
+    stays_on_host1(guest)
+
+
+def test_the_root_survives_a_live_migration(guest):
+    guest.act('os-migrateLive', LIVE)
+    guest.wait_for_volumes(host1=[], host2=['fast'])
+    guest.cloud.hosts['host1'].restart('nova-compute')
+    assert images(guest) == BESIDE
+    guest.act('reboot', {'type': 'HARD'})
+    guest.check('host2')
+    log = guest.cloud.hosts['host2'].log('nova-compute').read_text()
+    assert 'Recovered the list of grouped disks' not in log
+
+
+def test_the_root_goes_onto_a_group(guest):
+    resize = {'flavorRef': guest.flavor('fast', 1)}
+    guest.act('resize', resize, status='VERIFY_RESIZE')
+    guest.check('host1')
+    guest.act('revertResize')
+    guest.check('host2')
+    guest.wait_for_volumes(host1=[], host2=['fast'])
+
+    guest.act('resize', resize, status='VERIFY_RESIZE')
+    guest.check('host1')
+    assert images(guest) == BESIDE
+    backup = f'{ceph.POOL}/{guest.id}_disk@backup'
+    guest.cloud.control.run('rbd', 'snap', 'create', backup)
+    guest.act('confirmResize')
+    (stale,) = images(guest) - BESIDE
+    assert stale.startswith('stale-') and 'disk' not in images(guest)
+    purge = ('rbd', 'snap', 'purge', f'{ceph.POOL}/{guest.id}_{stale}')
+    guest.cloud.control.run(*purge)
+    guest.wait_for_volumes(host1=['fast', 'fast'], host2=[])
+
+
+def test_both_disks_go_to_ceph(guest):
+    resize = {'flavorRef': guest.plain_flavor()}
+    guest.act('resize', resize, status='VERIFY_RESIZE')
+    guest.check('host2')
+    guest.act('revertResize')
+    guest.check('host1')
+    assert images(guest) == BESIDE - {'disk'}
+
+    guest.act('resize', resize, status='VERIFY_RESIZE')
+    guest.check('host2')
+    guest.act('confirmResize')
+    guest.wait_for_volumes(host1=[], host2=[])
+    assert images(guest) == BESIDE | {'disk.eph0'}
+
+
+def test_a_restart_during_a_cold_copy_leaves_the_images_whole(guest):
+    source = guest.cloud.hosts['host2']
+    # After its first line, the stream is read but not passed on.
+    first = 'head -n1; cat 3>&1 >/dev/null'
+    stalled = f"sh -c '({first}) | nova-serials volume receive'"
+    source.restart(
+        'nova-compute', {'grouped_disks': {'receive_command': stalled}}
+    )
+    guest._post('resize', {'flavorRef': guest.flavor('fast', 1)})
+    node.wait_until(
+        lambda: 'shut off' in source.libvirtd.virsh('domstate', guest.id),
+        'the copy to begin',
+    )
+    source.restart('nova-compute')
+
+    guest.check('host2')
+    assert images(guest) == BESIDE | {'disk.eph0'}
+    guest.wait_for_volumes(host1=[], host2=[])
