@@ -50,7 +50,7 @@ def describe():
     top, listing = _parser('nova-serials')
     found = {'nova-serials': arguments(top)}
     listing = listing.partition('\nCommands:\n')[2]
-    for name in re.findall(r'^  (\w+(?: \w+)?)  ', listing, re.MULTILINE):
+    for name in re.findall(r'(?m)^  (\w+(?: [\w-]+)?)  ', listing):
         if name not in ('complete', 'help'):
             parser = _parser('nova-serials', *name.split())[0]
             found[f'nova-serials {name}'] = arguments(parser)

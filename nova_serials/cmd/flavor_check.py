@@ -1,0 +1,8 @@
+from nova_serials.cmd import base
+
+
+class Check(base.Command):
+    """To be written."""
+
+    def take_action(self, args: object) -> None:
+        raise NotImplementedError

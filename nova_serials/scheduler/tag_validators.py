@@ -1,0 +1,2 @@
+def register() -> list[object]:
+    return []
