@@ -6,9 +6,12 @@
 # standard library, and has to run on Python 3.6.
 
 import argparse
+import base64
 import collections
 import contextlib
+import gzip
 from http import client
+import io
 import json
 import os
 import pathlib
@@ -17,8 +20,10 @@ import subprocess
 import sys
 import threading
 import time
+from typing import Callable
 from typing import Dict
 from typing import Iterable
+from typing import Iterator
 from typing import List
 from typing import NamedTuple
 from typing import Optional
@@ -35,12 +40,19 @@ LINKS = '/dev/disk/by-tag'
 #: What ``link`` last read in this boot.
 SAVED = '/run/nova-serials-guest/devices.json'
 UDEV = '/run/udev'
+FSTAB = '/etc/fstab'
+UNITS = '/etc/systemd/system'
+PROGRAM = '/usr/local/bin/nova-serials-guest'
 
 _SAVED_VERSION = 1
 _MAX_DOCUMENT = 4 << 20
 _NETWORK_GRACE = 30
 _MAX_SECONDS = 86400
 _NAME_MAX = 255
+_CHUNK = 1 << 20
+_SETTINGS = '/etc/default/nova-serials-guest'
+_RULE = '61-nova-serials-guest.rules'
+_UNIT = 'nova-serials-guest.service'
 #: On virtio, SATA, IDE and USB, a serial is cut to this length.
 _SHORT_SERIAL = 20
 _NOT_DISKS = re.compile(r'(loop|z?ram|dm-|md|sr|fd|nbd)\d')
@@ -197,7 +209,14 @@ def _run(command: Sequence[str], timeout: float) -> Tuple[bytes, str]:
     except subprocess.TimeoutExpired:
         raise Error(f'{command[0]} took over {timeout:g} s') from None
     complaint = result.stderr.decode('utf-8', 'replace').partition('\n')[0]
+    complaint = complaint or f'it ended with status {result.returncode}'
     return result.stdout, complaint if result.returncode else ''
+
+
+def _must(command: Sequence[str]) -> None:
+    complaint = _run(command, _MAX_SECONDS)[1]
+    if complaint:
+        raise Error(f'{command[0]} failed: {complaint}')
 
 
 def _read_config_drive(timeout: float) -> bytes:
@@ -301,53 +320,80 @@ def _node(kernel_name: str) -> str:
     return '/dev/' + kernel_name.replace('!', '/')
 
 
-def _shows(disk: Disk, serial: str) -> bool:
-    seen, serial = disk.serial.lower(), serial.lower()
-    if min(len(seen), len(serial)) >= _SHORT_SERIAL:
-        # Either may be the cut one: a config drive is not rewritten when a
-        # USB disk's serial changes its length.
-        return serial.startswith(seen) or seen.startswith(serial)
-    return bool(seen) and seen == serial
+def _cuts(wholes: Iterable[str], cuts: Set[str]) -> Iterator[Tuple[str, str]]:
+    """Pair serials with those that are equal to them, or are cut from them."""
+    lengths = {len(cut) for cut in cuts if len(cut) >= _SHORT_SERIAL}
+    for whole in filter(None, wholes):
+        for cut in {whole, *(whole[:length] for length in lengths)} & cuts:
+            yield whole, cut
 
 
-def _serials_of(disk: Disk, entries: Sequence[Entry]) -> Set[str]:
-    return {e.serial.lower() for e in entries if _shows(disk, e.serial)}
+class Matches:
+    """Which disks fit which serials, worked out once for all the tags."""
 
+    def __init__(self, entries: Sequence[Entry], disks: Sequence[Disk]):
+        self._serials: Dict[str, Set[str]] = {}
+        self._tags: Dict[str, Set[str]] = {}
+        for entry in entries:
+            serial = entry.serial.lower()
+            self._tags.setdefault(serial, set()).update(entry.tags)
+            for tag in entry.tags:
+                self._serials.setdefault(tag, set()).add(serial)
+        self.tags = sorted(self._serials)
+        self._disks: Dict[str, List[Disk]] = {}
+        for disk in disks:
+            self._disks.setdefault(disk.serial.lower(), []).append(disk)
+        # Either side may be the cut one: a config drive is not rewritten when
+        # a USB disk's serial changes its length.
+        pairs = set(_cuts(self._tags, set(self._disks)))
+        pairs.update((b, a) for a, b in _cuts(self._disks, set(self._tags)))
+        self._shown: Dict[str, Set[str]] = collections.defaultdict(set)
+        self._listed: Dict[str, Set[str]] = collections.defaultdict(set)
+        for listed, shown in pairs:
+            self._shown[listed].add(shown)
+            self._listed[shown].add(listed)
 
-def _tags(entries: Iterable[Entry]) -> List[str]:
-    return sorted({tag for entry in entries for tag in entry.tags})
+    def describe(self, disk: Disk) -> Tuple[str, List[str]]:
+        """Return a disk's serial and tags, if the metadata leaves no doubt."""
+        shown = disk.serial.lower()
+        if len(self._disks[shown]) == len(self._listed[shown]) == 1:
+            (serial,) = self._listed[shown]
+            if len(self._shown[serial]) == 1:
+                return serial, sorted(self._tags[serial])
+        return disk.serial, []
 
-
-def resolve(tag: str, entries: Sequence[Entry], disks: Sequence[Disk]) -> Disk:
-    serials = {entry.serial.lower() for entry in entries if tag in entry.tags}
-    if not serials:
-        known = _listing(_tags(entries)) or 'none'
-        raise Missing(f'No disk has the tag "{tag}". Known tags: {known}.')
-    if len(serials) > 1:
-        raise Error(
-            f'The tag "{tag}" is on {len(serials)} disks '
-            f'({_listing(serial or "no serial" for serial in serials)}): '
-            'give each a tag of its own.'
-        )
-    serial = serials.pop()
-    if not serial:
-        raise Missing(
-            f'The disk with the tag "{tag}" has no serial: '
-            "ask the cloud's operator to give it one."
-        )
-    found = [disk for disk in disks if _shows(disk, serial)]
-    if not found:
-        raise Missing(
-            f'The disk with the tag "{tag}" (serial {serial}) is not attached.'
-        )
-    rivals = set().union(*(_serials_of(disk, entries) for disk in found))
-    if len(found) > 1 or len(rivals) > 1:
-        raise Error(
-            f'The serial of the tag "{tag}" is ambiguous: '
-            f'{_listing(_node(disk.name) for disk in found)} could be '
-            f'{_listing(rivals)}. Detach one of the disks.'
-        )
-    return found[0]
+    def resolve(self, tag: str) -> Disk:
+        serials = self._serials.get(tag)
+        if not serials:
+            known = _listing(self.tags) or 'none'
+            raise Missing(f'No disk has the tag "{tag}". Known tags: {known}.')
+        if len(serials) > 1:
+            raise Error(
+                f'The tag "{tag}" is on {len(serials)} disks '
+                f'({_listing(serial or "no serial" for serial in serials)}): '
+                'give each a tag of its own.'
+            )
+        (serial,) = serials
+        if not serial:
+            raise Missing(
+                f'The disk with the tag "{tag}" has no serial: '
+                "ask the cloud's operator to give it one."
+            )
+        shown = self._shown[serial]
+        found = [disk for each in shown for disk in self._disks[each]]
+        if not found:
+            raise Missing(
+                f'The disk with the tag "{tag}" (serial {serial}) is not '
+                'attached.'
+            )
+        rivals = {rival for each in shown for rival in self._listed[each]}
+        if len(found) > 1 or len(rivals) > 1:
+            raise Error(
+                f'The serial of the tag "{tag}" is ambiguous: '
+                f'{_listing(_node(disk.name) for disk in found)} could be '
+                f'{_listing(rivals)}. Detach one of the disks.'
+            )
+        return found[0]
 
 
 def _utf8(text: str) -> bytes:
@@ -368,15 +414,13 @@ def link_name(tag: str) -> str:
     return ''.join(spell(position, char) for position, char in enumerate(tag))
 
 
-def plan_links(
-    entries: Sequence[Entry], disks: Sequence[Disk]
-) -> Tuple[Dict[str, str], List[Error]]:
+def plan_links(matches: Matches) -> Tuple[Dict[str, str], List[Error]]:
     """Return kernel names by link name, and why some tags have no link."""
     claims: Dict[str, List[str]] = collections.defaultdict(list)
     problems = []
-    for tag in _tags(entries):
+    for tag in matches.tags:
         try:
-            disk = resolve(tag, entries, disks)
+            disk = matches.resolve(tag)
         except Error as error:
             problems.append(error)
             continue
@@ -469,19 +513,24 @@ def _tell_udev(
 ) -> None:
     """Have udev make the links too: systemd mounts only what it announces."""
     whole = {disk.name for disk in disks}
+    rivals = collections.defaultdict(list)
+    for tag in tags:
+        rivals[link_name(tag).rpartition('-part')[0]].append(tag)
+    names = collections.defaultdict(set)
+    for name, device in links.items():
+        names[device].add(name)
     rules = ''.join(
         rule
         for name, device in sorted(links.items())
         if device in whole
         for id_serial in _udev_knows(device, 'E:ID_SERIAL=')
-        for rule in udev_rules(name, device, id_serial, tags)
+        for rule in udev_rules(name, device, id_serial, rivals[name])
     )
     stale = [
         device
         for disk in disks
         for device in (disk.name, *disk.partitions.values())
-        if _udev_knows(device, 'S:disk/by-tag/')
-        != {name for name in links if links[name] == device}
+        if _udev_knows(device, 'S:disk/by-tag/') != names[device]
     ]
     path = pathlib.Path(UDEV, 'rules.d/61-nova-serials-guest-links.rules')
     if stale or _attribute(path) != _utf8(rules):
@@ -492,6 +541,145 @@ def _tell_udev(
             pathlib.Path(SYSFS, 'class/block', device, 'uevent').write_text(
                 'change'
             )
+
+
+# Mounting
+
+
+def _unit_name(path: str, kind: str) -> str:
+    """Name a path's unit, as ``systemd-escape --path`` does."""
+    escaped = re.sub(
+        rb'^\.|[^\w:./]', lambda m: b'\\x%02x' % ord(m[0]), _utf8(path)[1:]
+    )
+    return f'{escaped.decode().replace("/", "-")}.{kind}'
+
+
+def check_mount(tag: str, path: str) -> None:
+    """Refuse what fstab or systemd would take for something else."""
+    if not tag:
+        raise Error('The tag is empty: name one.')
+    if (
+        not re.fullmatch(r'(/(?!\.\.?(/|$))[^/\\]+)+/?', path)
+        or not path.isprintable()
+        or path.rstrip('/').endswith(' ')
+    ):
+        raise Error(
+            f'Cannot mount on "{path}": give a full path such as /srv/data, '
+            'without "..", a backslash, a control character or a last space.'
+        )
+    # The longest name is that of the unit which checks the file system.
+    check = 'systemd-fsck@' + _unit_name(
+        f'{LINKS}/{link_name(tag)}', 'service'
+    )
+    for text, unit in (tag, check), (path, _unit_name(path, 'mount')):
+        if len(unit) > _NAME_MAX:
+            raise Error(f'"{text}" is too long for systemd: shorten it.')
+
+
+def _fstab_field(text: str) -> bytes:
+    return _utf8(text.replace('\\', r'\134').replace(' ', r'\040'))
+
+
+def register_mount(tag: str, path: str) -> str:
+    """Have a tag mounted whenever it appears. Return the mount's unit."""
+    check_mount(tag, path)
+    link = f'{LINKS}/{link_name(tag)}'
+    source, target = _fstab_field(link), _fstab_field(path)
+    with open(FSTAB, 'a+b') as fstab:
+        fstab.seek(0)
+        old = fstab.read()
+        sources = {
+            fields[0]
+            for fields in map(bytes.split, old.splitlines())
+            if len(fields) > 1 and not fields[0].startswith(b'#')
+            if fields[1].rstrip(b'/') == target
+        }
+        if sources - {source, _utf8(link)}:
+            raise Error(
+                f'{FSTAB} mounts something else on {path}: remove that line, '
+                'or choose another path.'
+            )
+        if not sources:
+            fstab.write(b'\n' if old and not old.endswith(b'\n') else b'')
+            # With nofail, a boot does not wait for the disk.
+            fstab.write(b'%s %s auto nofail,_netdev 0 2\n' % (source, target))
+    # By fstab alone, a disk that comes after the boot would not be mounted.
+    unit = _unit_name(path, 'mount')
+    for earlier in pathlib.Path(UNITS).glob('*x2dtag-*.device.wants'):
+        with contextlib.suppress(FileNotFoundError):
+            (earlier / unit).unlink()
+    wants = pathlib.Path(UNITS, _unit_name(link, 'device.wants'))
+    wants.mkdir(parents=True, exist_ok=True)
+    (wants / unit).symlink_to(f'/run/systemd/generator/{unit}')
+    return unit
+
+
+def _is_blank(disk: io.BufferedReader) -> bool:
+    """Read it all, since data need not have a signature that blkid knows."""
+    return all(
+        chunk == bytes(len(chunk))
+        for chunk in iter(lambda: disk.read(_CHUNK), b'')
+    )
+
+
+# Installing
+
+
+def cloud_config(
+    tool: bytes,
+    read: Callable[[str], bytes],
+    mounts: Sequence[Tuple[str, str]],
+    sources: Sequence[str] = (),
+) -> str:
+    """Return user data for cloud-init that installs this tool.
+
+    It is here because ``make-user-data`` has no other code beside it.
+
+    :param read: returns a file of ``etc/guest``, by its name.
+    """
+    files = [
+        (PROGRAM, '0755', tool),
+        (f'/etc/udev/rules.d/{_RULE}', '0644', read(_RULE)),
+        (f'{UNITS}/{_UNIT}', '0644', read(_UNIT)),
+    ]
+    if sources:
+        setting = f'NOVA_SERIALS_METADATA="{" ".join(sources)}"\n'
+        # It is in place before the rule can start the service.
+        files.insert(0, (_SETTINGS, '0644', _utf8(setting)))
+    lines = ['#cloud-config', 'write_files:']
+    for path, mode, content in files:
+        packed = io.BytesIO()
+        # Without a date in it, the same options give the same text.
+        with gzip.GzipFile(fileobj=packed, mode='wb', mtime=0) as file:
+            file.write(content)
+        lines += [
+            f'  - path: {path}',
+            f"    permissions: '{mode}'",
+            '    encoding: gz+b64',
+            f'    content: {base64.b64encode(packed.getvalue()).decode()}',
+        ]
+    if mounts:
+        lines += [
+            '# By itself cloud-init would mount the first ephemeral on /mnt.',
+            'mounts:',
+            '  - [ephemeral0]',
+        ]
+    mount = [PROGRAM, 'mount', *(f'--metadata={each}' for each in sources)]
+    commands = [
+        ['udevadm', 'control', '--reload'],
+        ['systemctl', 'daemon-reload'],
+        ['systemctl', 'start', _UNIT],
+        # A directory is mounted before those inside it.
+        *(
+            [*mount, '--', *pair]
+            for pair in sorted(mounts, key=lambda m: m[1])
+        ),
+    ]
+    # cloud-init quotes each word of a list for the shell.
+    lines.append('runcmd:')
+    lines += [f'  - {json.dumps(c, ensure_ascii=False)}' for c in commands]
+    # YAML shares Python's escapes, and would not join JSON's surrogate pairs.
+    return '\n'.join([*lines, '']).encode('ascii', 'backslashreplace').decode()
 
 
 # Commands
@@ -512,16 +700,8 @@ def _warn(message: object) -> None:
 def _list(args: argparse.Namespace) -> int:
     entries = load(args.metadata, args.timeout)[1]
     disks = read_disks(args.sysfs)
-    rows = []
-    for disk in disks:
-        serials = _serials_of(disk, entries)
-        serial = serials.pop() if len(serials) == 1 else ''
-        if sum(_shows(other, serial) for other in disks) != 1:
-            serial = ''
-        tags = _tags(
-            e for e in entries if serial and e.serial.lower() == serial
-        )
-        rows.append((_node(disk.name), serial or disk.serial, tags))
+    matches = Matches(entries, disks)
+    rows = [(_node(disk.name), *matches.describe(disk)) for disk in disks]
     if args.format == 'json':
         listing = [
             {'device': device, 'serial': serial or None, 'tags': tags}
@@ -532,16 +712,31 @@ def _list(args: argparse.Namespace) -> int:
         for device, serial, tags in [('DEVICE', 'SERIAL', ['TAGS']), *rows]:
             line = f'{device:13} {serial or "-":36} {",".join(tags) or "-"}'
             print(_printable(line))
-    for problem in plan_links(entries, disks)[1]:
+    for problem in plan_links(matches)[1]:
         _warn(problem)
     return 0
 
 
 def _resolve(args: argparse.Namespace) -> int:
     entries = load(args.metadata, args.timeout)[1]
-    tag = os.fsencode(args.tag).decode('utf-8', 'replace')
-    print(_node(resolve(tag, entries, read_disks(args.sysfs)).name))
+    matches = Matches(entries, read_disks(args.sysfs))
+    print(_node(matches.resolve(args.tag).name))
     return 0
+
+
+def _update_links(
+    args: argparse.Namespace, source: str, entries: Sequence[Entry]
+) -> Tuple[Matches, Dict[str, str], List[Error]]:
+    disks = read_disks(args.sysfs)
+    matches = Matches(entries, disks)
+    links, problems = plan_links(matches)
+    for_real = (args.directory, args.sysfs) == (LINKS, SYSFS)
+    if for_real:
+        _save(source, entries)
+    write_links(args.directory, links)
+    if for_real and os.path.exists(os.path.join(UDEV, 'control')):
+        _tell_udev(links, disks, matches.tags)
+    return matches, links, problems
 
 
 def _link_once(args: argparse.Namespace, patient: bool) -> List[Error]:
@@ -551,18 +746,10 @@ def _link_once(args: argparse.Namespace, patient: bool) -> List[Error]:
         # have a file system mounted from the wrong volume.
         sources = [source for source in sources if source != CONFIG_DRIVE]
     try:
-        source, entries = load(sources, args.timeout)
+        metadata = load(sources, args.timeout)
     except Error as error:
         return [error]
-    disks = read_disks(args.sysfs)
-    links, problems = plan_links(entries, disks)
-    for_real = (args.directory, args.sysfs) == (LINKS, SYSFS)
-    if for_real:
-        _save(source, entries)
-    write_links(args.directory, links)
-    if for_real and os.path.exists(os.path.join(UDEV, 'control')):
-        _tell_udev(links, disks, _tags(entries))
-    return problems
+    return _update_links(args, *metadata)[2]
 
 
 def _link(args: argparse.Namespace) -> int:
@@ -581,6 +768,41 @@ def _link(args: argparse.Namespace) -> int:
             return int(any(not isinstance(p, Missing) for p in problems))
         time.sleep(min(pause, max(left, 0)))
         pause = min(pause * 2, 15)
+
+
+def _mount(args: argparse.Namespace) -> int:
+    check_mount(args.tag, args.path)
+    if args.sysfs != SYSFS:
+        raise Error("Only this machine's disks can be mounted: omit --sysfs.")
+    # systemd knows a mount point by its real name.
+    path = _text(os.path.realpath(os.fsdecode(_utf8(args.path))))
+    unit = register_mount(args.tag, path)
+    _must(['systemctl', 'daemon-reload'])
+    matches, links, _ = _update_links(args, *load(args.metadata, args.timeout))
+    name = link_name(args.tag)
+    if name not in links:
+        try:
+            matches.resolve(args.tag)
+        except Missing as error:
+            _warn(f'{error} It will be mounted when it appears.')
+            return 0
+        raise Error(f'"{name}" could also mean a partition: retag.')
+    node = _node(links[name])
+    # While the disk is open, no other can take its name.
+    with open(node, 'rb') as disk:
+        if _is_blank(disk):
+            _must(['mkfs.ext4', '-q', node])
+    if _run(['systemctl', 'start', '--', unit], _MAX_SECONDS)[1]:
+        raise Error(
+            f'Cannot mount {node} on {path}. If it has partitions, name one, '
+            f'as in "{args.tag}-part1". Otherwise see "journalctl -e".'
+        )
+    return 0
+
+
+def _text(argument: str) -> str:
+    """Read an argument as UTF-8, whatever the locale."""
+    return os.fsencode(argument).decode('utf-8', 'replace')
 
 
 def _seconds(text: str) -> float:
@@ -651,7 +873,24 @@ def _parser() -> argparse.ArgumentParser:
         'resolve',
         "print the path of a tag's disk, such as /dev/vdb",
         'Exits with 1 unless exactly one attached disk has the tag.',
-    ).add_argument('tag', metavar='TAG', help='a tag, as "list" shows it')
+    ).add_argument(
+        'tag', type=_text, metavar='TAG', help='a tag, as "list" shows it'
+    )
+    mount = add(
+        'mount',
+        "mount a tag's disk, now and at every boot",
+        f'Adds a line to {FSTAB}. A disk that holds nothing but zeros is '
+        'formatted with ext4, and no other is. A disk that is not attached '
+        'gets a warning, and is mounted when it appears. Needs root and '
+        'systemd.',
+    )
+    mount.add_argument(
+        'tag', type=_text, metavar='TAG', help='a tag, or TAG-part1 and so on'
+    )
+    mount.add_argument(
+        'path', type=_text, metavar='PATH', help='where to mount it'
+    )
+    mount.set_defaults(directory=LINKS)
     link = add(
         'link',
         f'make a link in {LINKS} for each tag',
@@ -682,7 +921,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         metadata=sources or [SERVICE, CONFIG_DRIVE], sysfs=SYSFS, timeout=10
     )
     vars(args).update(vars(_parser().parse_args(argv)))
-    run = {'list': _list, 'resolve': _resolve, 'link': _link}
+    run = {'list': _list, 'resolve': _resolve, 'link': _link, 'mount': _mount}
     try:
         return run[args.command](args)
     except BrokenPipeError:

@@ -1,25 +1,21 @@
-"""nova-serials-guest under real udev and systemd, on virtio, SCSI and SATA."""
+"""The user data and its tool, under real cloud-init, udev and systemd."""
 
-import base64
-import gzip
 import json
 import pathlib
-import random
 import subprocess
 import sys
 import uuid
 
 import pytest
-import yaml
 
 from nova_serials import guest
+from tests.rigs import cloud_init
 from tests.rigs import kernel
 from tests.rigs import kernel_package
 
 pytestmark = pytest.mark.host
 
 MiB = 1 << 20
-CHECKOUT = pathlib.Path(__file__).parents[2]
 SERVICE = 'http://127.0.0.1:8775'
 BUSES = {
     'scratch': 'virtio',
@@ -27,7 +23,8 @@ BUSES = {
     'db': 'scsi',
     'my "données" $(x)': 'scsi',
     'logs': 'sata',
-    'spare': 'sata',
+    'blank': 'sata',
+    'raw': 'virtio',
 }
 LINKS = {
     'scratch': 'scratch',
@@ -35,8 +32,22 @@ LINKS = {
     'db': 'db',
     r'my\x20\x22données\x22\x20\x24\x28x\x29': 'my "données" $(x)',
     'logs': 'logs',
-    'spare': 'spare',
+    'blank': 'blank',
+    'raw': 'raw',
 }
+MOUNTS = {
+    'scratch': '/scratch',
+    'db': '/srv/db',
+    'my "données" $(x)': "/srv/it's 100%n $(é) #",
+    'blank': '/srv/blank',
+    'raw': '/srv/raw',
+    'volume': '/srv/volume',
+}
+#: What the first boot leaves on the root disk.
+INSTALLED = (
+    '/etc/fstab /etc/default/nova-serials-guest /etc/udev/rules.d/61-nova* '
+    '/etc/systemd/system/nova* /etc/systemd/system/dev-* /usr/local/bin/nova*'
+)
 
 
 def serial(tag):
@@ -48,16 +59,21 @@ def metadata(tags):
     devices += [
         {'type': 'disk', 'serial': serial(tag), 'tags': [tag]} for tag in tags
     ]
-    return json.dumps({'devices': devices})
+    return json.dumps({'uuid': serial('server'), 'devices': devices})
 
 
 def make_disk(directory, tag, bus):
-    """Make an ext4 disk that also holds its own tag, in its first bytes."""
+    """Make a disk that holds its own tag. All but two have ext4 as well."""
     path = directory / serial(tag)
     disk = kernel.Disk.blank(path, 8 * MiB, bus=bus, serial=serial(tag))
-    kernel_package.run('mkfs.ext4', '-q', path)
-    with path.open('r+b') as image:
-        image.write(tag.encode() + b'\n')
+    if tag not in ('blank', 'raw'):
+        # By this label cloud-init finds the disk that it would put on /mnt.
+        label = 'ephemeral0' if tag == 'scratch' else ''
+        kernel_package.run('mkfs.ext4', '-q', '-L', label, path)
+    if tag != 'blank':
+        with path.open('r+b') as image:
+            image.seek(5 * MiB if tag == 'raw' else 0)
+            image.write(tag.encode() + b'\n')
     return disk
 
 
@@ -65,6 +81,15 @@ def make_config_drive(directory):
     document = directory / 'tree' / guest.DOCUMENT
     document.parent.mkdir(parents=True)
     document.write_text(metadata(BUSES))
+    user_data = subprocess.check_output(
+        [
+            pathlib.Path(sys.executable).with_name('nova-serials'),
+            *('guest', 'user-data'),
+            *(f'--metadata={SERVICE}', '--metadata=config-drive'),
+            *(f'--mount={tag}:{path}' for tag, path in MOUNTS.items()),
+        ]
+    )
+    document.with_name('user_data').write_bytes(user_data)
     image = directory / 'config.iso'
     kernel_package.run(
         'genisoimage', '-r', '-V', 'config-2', '-o', image, directory / 'tree'
@@ -72,112 +97,111 @@ def make_config_drive(directory):
     return kernel.Disk(image, bus='sata')
 
 
-@pytest.fixture
-def disks(tmp_path):
-    made = [make_disk(tmp_path, tag, bus) for tag, bus in BUSES.items()]
-    random.Random(1).shuffle(made)
-    return made
-
-
-@pytest.fixture
-def user_data():
-    script = CHECKOUT / 'etc/guest/make-user-data'
-    return yaml.safe_load(subprocess.check_output([script]))
-
-
 def write(machine, path, text, mode='0644'):
     machine.run(['install', '-D', '-m', mode, '/dev/fd/0', path], input=text)
-
-
-def install(machine, user_data):
-    """Do as cloud-init's write_files does, and keep the tool on loopback."""
-    write(
-        machine,
-        '/etc/default/nova-serials-guest',
-        f'NOVA_SERIALS_METADATA="{SERVICE} config-drive"\n',
-    )
-    for file in user_data['write_files']:
-        text = gzip.decompress(base64.b64decode(file['content'])).decode()
-        write(machine, file['path'], text, file['permissions'])
-    python = pathlib.Path(sys.executable).resolve()
-    machine.run(['ln', '-sf', python, '/usr/local/bin/python3'])
 
 
 def wait(machine, condition):
     machine.run(f'until {condition}; do sleep 1; done', timeout=240)
 
 
-def tags_behind_links(machine, count):
-    """Read each disk through its link, once udev has announced so many."""
+def assert_links(machine, wanted):
+    """Check each link's disk, once udev has announced so many."""
     announced = 'sed -n s,^S:disk/by-tag/,,p /run/udev/data/b*'
     made = f'ls {guest.LINKS}'
     for listing in announced, made:
-        wait(machine, f'test $({listing} | wc -l) = {count}')
-    names = machine.run(announced).stdout.split()
-    assert sorted(machine.run(made).stdout.split()) == sorted(names)
-    heads = machine.run(['head', '-qn1', *names], cwd=guest.LINKS).stdout
-    return dict(zip(names, heads.splitlines(), strict=True))
+        wait(machine, f'test $({listing} | wc -l) = {len(wanted)}')
+        assert sorted(machine.run(listing).stdout.split()) == sorted(wanted)
+    tags = {n: tag for n, tag in wanted.items() if tag not in ('blank', 'raw')}
+    heads = machine.run(['head', '-qn1', *tags], cwd=guest.LINKS).stdout
+    assert heads.splitlines() == list(tags.values())
 
 
-def mounted_on(machine, directory):
-    command = f'head -n1 $(findmnt -no SOURCE {directory})'
-    return machine.run(command).stdout.strip()
+def mounted(machine):
+    """Return the tag of each mounted disk, by the serial that udev sees."""
+    listing = machine.run('lsblk -J -o SERIAL,MOUNTPOINTS').stdout
+    tags = {serial(tag)[:20]: tag for tag in [*BUSES, 'volume']}
+    return {
+        path: tags.get(disk['serial'][:20])
+        for disk in json.loads(listing)['blockdevices']
+        for path in filter(None, disk['mountpoints'])
+    }
 
 
-def test_fstab_names_tags_from_the_config_drive_at_boot(
-    boot, disks, user_data, tmp_path
-):
-    machine = boot([make_config_drive(tmp_path), *disks])
-    install(machine, user_data)
-    tags = ('scratch', 'db', 'logs')
-    options = 'ext4 x-systemd.device-timeout=240'
-    fstab = [f'{guest.LINKS}/{tag} /srv/{tag} {options}\n' for tag in tags]
-    write(machine, '/etc/fstab', ''.join(fstab))
-
-    machine.start_systemd('local-fs.target')
-
-    assert tuple(mounted_on(machine, f'/srv/{tag}') for tag in tags) == tags
-    assert tags_behind_links(machine, 6) == LINKS
-    listing = machine.run(
-        '/usr/local/bin/nova-serials-guest list -f json --timeout 60 '
-        '--metadata config-drive'
-    )
-    assert {
-        tag: row['serial']
-        for row in json.loads(listing.stdout)
-        for tag in row['tags']
-    } == {tag: serial(tag) for tag in BUSES}
+def mounts_of(*tags):
+    return {MOUNTS[tag]: tag for tag in tags}
 
 
-def test_the_cloud_init_example_follows_the_metadata_service(
-    boot, disks, user_data, tmp_path
-):
-    machine = boot([*reversed(disks), make_config_drive(tmp_path)])
+def test_user_data_through_a_first_boot_an_attach_and_a_reboot(boot, tmp_path):
+    disks = {tag: make_disk(tmp_path, tag, bus) for tag, bus in BUSES.items()}
+    raw = disks['raw'].path.read_bytes()
+    config_drive = make_config_drive(tmp_path)
+    usable = [tag for tag in MOUNTS if tag not in ('raw', 'volume')]
+    machine = boot([*disks.values(), config_drive])
     document = f'/run/www/{guest.DOCUMENT}'
     write(machine, document, metadata(BUSES))
     service = machine.start('busybox httpd -f -p 127.0.0.1:8775 -h /run/www')
     machine.start_systemd()
     machine.run('udevadm settle')
 
-    install(machine, user_data)
-    machine.run('\n'.join(user_data['runcmd']))
-    assert mounted_on(machine, '/scratch') == 'scratch'
-    assert tags_behind_links(machine, 6) == LINKS
+    said = cloud_init.run(machine)
+
+    assert mounted(machine) == mounts_of(*usable), said
+    assert 'Cannot mount /dev/vdc on /srv/raw' in said
+    assert 'No disk has the tag "volume"' in said
+    log = machine.run(['cat', cloud_init.LOG]).stdout
+    assert 'changed default device ephemeral0 => /dev/vda' in log
+    assert 'Invalid cloud-config' not in log
+    assert_links(machine, LINKS)
+    machine.run('echo kept > /srv/blank/file; sync')
 
     # As in Nova, the disk comes first and its metadata after.
     volume = make_disk(tmp_path, 'volume', 'virtio')
     machine.attach(volume)
     write(machine, document, metadata([*BUSES, 'volume']))
-    assert tags_behind_links(machine, 7) == {**LINKS, 'volume': 'volume'}
+    assert_links(machine, {**LINKS, 'volume': 'volume'})
+    wait(machine, 'mountpoint -q /srv/volume')
+    machine.run('umount /srv/volume')
 
     # The config drive has never heard of the volume.
     service.kill()
     machine.run(
-        '/usr/local/bin/nova-serials-guest link --timeout 60 '
+        f'{guest.PROGRAM} link --timeout 60 '
         f'--metadata {SERVICE} --metadata config-drive\n'
-        f'echo , | sfdisk -q {guest.LINKS}/volume'
+        f'echo , | sfdisk -q --wipe always {guest.LINKS}/volume'
     )
-    wait(machine, f'test {guest.LINKS}/volume-part1 -ef /dev/vdc1')
-
+    wait(machine, f'test {guest.LINKS}/volume-part1 -ef /dev/vdd1')
     machine.detach(volume)
-    assert tags_behind_links(machine, 6) == LINKS
+    assert_links(machine, LINKS)
+
+    # The rig's root is in memory, so its files are carried to the next boot.
+    # There the disks have other names, and only the config drive answers.
+    archive = machine.run(f'tar -cP {INSTALLED} | base64').stdout
+    machine.cut_power()
+    machine = boot([config_drive, *reversed(disks.values())])
+    machine.run('base64 -d | tar -xP', input=archive)
+    needed = f'{guest.LINKS}/logs /srv/logs ext4 x-systemd.device-timeout=240'
+    machine.run('cat >> /etc/fstab', input=needed)
+
+    machine.start_systemd('local-fs.target', 'remote-fs.target')
+
+    assert mounted(machine)['/srv/logs'] == 'logs'
+    assert_links(machine, LINKS)
+    wait(machine, 'test $(grep -c -e /srv/ -e /scratch /proc/mounts) = 5')
+    assert mounted(machine) == {**mounts_of(*usable), '/srv/logs': 'logs'}
+    assert machine.run('cat /srv/blank/file').stdout == 'kept\n'
+    assert disks['raw'].path.read_bytes() == raw
+    # The boot did not wait for the volume, and does not need it.
+    needs = machine.run(
+        'systemctl show -p After -p Requires local-fs.target remote-fs.target'
+    ).stdout
+    assert 'srv-logs.mount' in needs
+    assert 'srv-volume.mount' not in needs
+    listing = machine.run(
+        f'{guest.PROGRAM} list -f json --timeout 60 --metadata config-drive'
+    )
+    assert {
+        tag: row['serial']
+        for row in json.loads(listing.stdout)
+        for tag in row['tags']
+    } == {tag: serial(tag) for tag in BUSES}

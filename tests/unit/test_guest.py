@@ -1,12 +1,12 @@
 """nova-serials-guest, on a made-up sysfs and metadata of our own."""
 
 import ast
-import contextlib
-from http import server
+import collections
 import json
 import os
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,15 +16,12 @@ from hypothesis import strategies
 import pytest
 
 from nova_serials import guest
+from tests.rigs import guest_cases
+from tests.rigs.guest_cases import A
+from tests.rigs.guest_cases import B
+from tests.rigs.guest_cases import disk
 
-A = 'aaaaaaaa-1111-4111-8111-111111111111'
-B = 'bbbbbbbb-2222-4222-8222-222222222222'
-A_TWIN = A[:20] + '999-999999999999'
 BUSES = ['virtio', 'scsi', 'sata', 'usb', 'nvme']
-
-
-def disk(serial, *tags):
-    return {'type': 'disk', 'serial': serial, 'tags': list(tags)}
 
 
 class Guest:
@@ -37,8 +34,7 @@ class Guest:
         self.describe()
 
     def describe(self, *devices):
-        document = {'admin_pass': 's3cret', 'devices': devices}
-        self.file.write_text(json.dumps(document))
+        self.file.write_text(guest_cases.document(devices))
 
     def plug(self, name, serial, bus='virtio', partitions=()):
         block = self.sysfs / 'block' / name
@@ -89,6 +85,8 @@ def vm(tmp_path, capsys, monkeypatch):
         'LINKS': made.links,
         'SAVED': tmp_path / 'run/devices.json',
         'UDEV': tmp_path / 'udev',
+        'FSTAB': tmp_path / 'fstab',
+        'UNITS': tmp_path / 'units',
     }.items():
         monkeypatch.setattr(guest, name, str(path))
     monkeypatch.setattr(
@@ -99,25 +97,9 @@ def vm(tmp_path, capsys, monkeypatch):
 
 @pytest.fixture
 def service(monkeypatch):
-    """A metadata service on loopback, whose ``answer`` a test replaces."""
-
-    class Handler(server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            assert self.path == '/openstack/latest/meta_data.json'
-            with contextlib.suppress(OSError):
-                httpd.answer(self.wfile)
-
-    def serve(*devices):
-        body = json.dumps({'devices': devices}).encode()
-        httpd.answer = lambda out: out.write(b'HTTP/1.0 200 OK\r\n\r\n' + body)
-
-    with server.ThreadingHTTPServer(('127.0.0.1', 0), Handler) as httpd:
-        httpd.serve = serve
-        httpd.url = f'http://127.0.0.1:{httpd.server_port}'
+    with guest_cases.service() as httpd:
         monkeypatch.setattr(guest, 'SERVICE', httpd.url)
-        threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
         yield httpd
-        httpd.shutdown()
 
 
 @pytest.mark.parametrize('bus', BUSES)
@@ -148,6 +130,7 @@ def test_a_usb_serial_may_have_changed_its_length(vm, shown, listed):
         (['list'], 'gets a warning'),
         (['resolve'], 'Exits with 1'),
         (['link'], 'Needs root'),
+        (['mount'], 'nothing but zeros'),
     ],
 )
 def test_the_help_says_what_a_command_does(capsys, command, words):
@@ -181,39 +164,124 @@ def test_lists_every_disk_and_ignores_what_is_no_tagged_disk(vm):
     assert vm.linked == {'a': '/dev/vdb', 'also': '/dev/vdb'}
 
 
-@pytest.mark.parametrize(
-    ('devices', 'serials', 'words'),
-    [
-        (
-            [disk(A, 'other')],
-            [A],
-            'No disk has the tag "a". Known tags: other',
-        ),
-        ([disk(A, 'a'), disk(B, 'a')], [A, B], 'is on 2 disks'),
-        ([disk(A, 'a'), disk(B, 'a')], [A], 'is on 2 disks'),
-        ([disk(A, 'a'), disk(None, 'a')], [A, ''], 'is on 2 disks'),
-        ([disk(A, 'a')], [A, A_TWIN], 'ambiguous'),
-        ([disk(A, 'a'), disk(A_TWIN)], [A_TWIN], 'ambiguous'),
-        ([disk(A, 'a')], [A[:19]], 'not attached'),
-        ([disk(None, 'a')], [''], 'has no serial'),
-    ],
-)
-def test_never_guesses(vm, devices, serials, words):
-    vm.describe(*devices)
-    for letter, serial in zip('ab', serials, strict=False):
-        vm.plug(f'vd{letter}', serial)
+@pytest.mark.parametrize('name', guest_cases.CASES)
+def test_the_shared_cases(vm, name):
+    case = guest_cases.CASES[name]
+    vm.describe(*case.devices)
+    names = [f'sd{letter}' for letter in 'abcd'[: len(case.shown)]]
+    for device, serial in zip(names, case.shown, strict=True):
+        vm.plug(device, serial, 'scsi')
 
-    assert words in vm.refuses('resolve', 'a')
+    code, out, _ = vm.run('list', '-f', 'json')
     vm.run('link')
-    assert 'a' not in vm.linked
+
+    assert code == 0
+    assert json.loads(out) == [
+        {'device': f'/dev/{device}', 'serial': serial, 'tags': tags}
+        for device, (serial, tags) in zip(names, case.rows, strict=True)
+    ]
+    for tag, answer in case.answers.items():
+        if isinstance(answer, str):
+            assert answer in vm.refuses('resolve', tag)
+            assert guest.link_name(tag) not in vm.linked
+        else:
+            node = f'/dev/{names[answer]}'
+            assert vm.run('resolve', tag) == (0, f'{node}\n', '')
+            assert vm.linked[guest.link_name(tag)] == node
 
 
-def test_whole_serials_tell_twins_apart(vm):
-    vm.describe(disk(A, 'a'), disk(A_TWIN, 'twin'))
-    vm.plug('sda', A_TWIN, 'scsi')
-    vm.plug('sdb', A, 'scsi')
+@pytest.mark.parametrize(
+    ('pattern', 'bus'),
+    [('{:08x}' + A[8:], 'virtio'), (A[:28] + '{:08x}', 'scsi')],
+    ids=['cut', 'alike in their first 20'],
+)
+def test_the_work_is_linear_in_the_disks(vm, monkeypatch, pattern, bus):
+    """Count the lines that the tool runs, and so its comparisons."""
+    pathlib.Path(guest.UDEV, 'control').mkdir(parents=True)
+    monkeypatch.setattr(guest, '_run', lambda *args: (b'', ''))
+    monkeypatch.setattr(guest, '_udev_knows', lambda *args: {'serial'})
+    lines = collections.Counter()
 
-    assert vm.run('resolve', 'a')[:2] == (0, '/dev/sdb\n')
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename != guest.__file__:
+            return None
+        lines[count] += 1
+        return trace
+
+    for first, count in (0, 20), (20, 160):
+        for n in range(first, count):
+            vm.plug(f'sd{n:03}', pattern.format(n), bus, partitions=[1])
+        vm.describe(
+            *(disk(pattern.format(n), f'{n:03}') for n in range(count))
+        )
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            codes = vm.run('link')[0], vm.run('list')[0]
+        finally:
+            sys.settrace(before)
+        assert (codes, len(vm.linked)) == ((0, 0), 2 * count)
+        shutil.rmtree(vm.links)
+
+    assert 6 < lines[160] / lines[20] <= 8
+
+
+@pytest.fixture
+def commands(monkeypatch, tmp_path):
+    """Record what ``mount`` runs. tests/kernel has real disks and systemd."""
+    ran = []
+    monkeypatch.setattr(guest, '_node', lambda name: str(tmp_path / name))
+    monkeypatch.setattr(guest, 'write_links', lambda *args: None)
+    monkeypatch.setattr(
+        guest,
+        '_run',
+        lambda command, timeout: ran.append(command) or (b'', ''),
+    )
+    return ran
+
+
+@pytest.mark.parametrize('last', [b'\0', b'x'])
+def test_mount_formats_only_a_disk_of_zeros(vm, commands, tmp_path, last):
+    vm.describe(disk(A, 'a'))
+    vm.plug('vda', A)
+    (tmp_path / 'vda').write_bytes(bytes(3 << 20) + last)
+
+    assert vm.run('mount', 'a', '/srv/a') == (0, '', '')
+
+    mkfs = ['mkfs.ext4', '-q', str(tmp_path / 'vda')]
+    assert (mkfs in commands) == (last == b'\0')
+    assert commands[-1] == ['systemctl', 'start', '--', 'srv-a.mount']
+
+
+def test_mount_adds_one_line_and_never_guesses(vm, commands):
+    vm.describe(disk(A, 'twice'), disk(B, 'twice'))
+    fstab = pathlib.Path(guest.FSTAB)
+    old = '# /dev/vdz /srv/b\n/dev/vdy /srv/a/ auto'
+    fstab.write_text(old)
+
+    assert 'something else' in vm.refuses('mount', 'a', '/srv/a')
+    assert 'full path' in vm.refuses('mount', 'a', '/srv\n/b')
+    assert fstab.read_text() == old
+    for _ in range(2):
+        code, _, err = vm.run('mount', 'my é', '/.a b/[c]-%/')
+        assert (code, 'when it appears' in err) == (0, True)
+    assert 'is on 2 disks' in vm.refuses('mount', 'twice', '/srv/b')
+
+    assert {tuple(c) for c in commands} == {('systemctl', 'daemon-reload')}
+    table = subprocess.check_output(['findmnt', '-JF', fstab, '-Onofail'])
+    assert [
+        (line['source'], line['target'])
+        for line in json.loads(table)['filesystems']
+    ] == [
+        (rf'{vm.links}/my\x20é', '/.a b/[c]-%'),
+        (f'{vm.links}/twice', '/srv/b'),
+    ]
+    device, mount = subprocess.check_output(
+        ['systemd-escape', '-p', rf'{vm.links}/my\x20é', '/.a b/[c]-%'],
+        text=True,
+    ).split()
+    wants = pathlib.Path(guest.UNITS, f'{device}.device.wants')
+    assert os.listdir(wants) == [f'{mount}.mount']
 
 
 def test_link_follows_the_metadata_and_spares_other_files(vm):
@@ -402,15 +470,8 @@ def test_a_password_in_a_url_is_not_repeated(vm, service):
 
 @pytest.mark.parametrize(
     ('content', 'words'),
-    [
-        (b'', 'not JSON'),
-        (b'\xff\xff\xff', 'not JSON'),
-        (b'[' * 100_000, 'not JSON'),
-        (b'[]', 'no list of "devices"'),
-        (b'{"devices": 1}', 'no list of "devices"'),
-        (b' ' * (5 << 20), 'larger than 4 MiB'),
-    ],
-    ids=range(6),
+    guest_cases.BAD_DOCUMENTS,
+    ids=range(len(guest_cases.BAD_DOCUMENTS)),
 )
 def test_bad_metadata_gets_one_line(vm, content, words):
     vm.file.write_bytes(content)
