@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from importlib import metadata
 import itertools
 import logging
+import re
 import sys
 import warnings
 
@@ -16,6 +17,8 @@ from nova_serials.cmd import terminal
 
 _USAGE = 2
 _INTERRUPTED = 130
+# What may be a word of a command's name.
+_WORD = re.compile(r'[A-Za-z]+(-[a-z]+)?')
 _EPILOG = """
 "nova-serials COMMAND --help" explains a command. On a compute host, start
 with "nova-serials doctor". Commands read Nova's configuration as nova-manage
@@ -80,14 +83,14 @@ class App(app.App):
         if argv[0] == 'help':
             # "--help" may be added to a whole command line.
             _, argv = base.split_config_arguments(argv[1:])
-            argv = ['help', *itertools.takewhile(str.isalpha, argv[:2])]
+            argv = ['help', *itertools.takewhile(_WORD.fullmatch, argv[:2])]
         # nova-manage takes these before the command's name.
         early, argv = base.split_config_arguments(argv)
         try:
             _, name, rest = self.command_manager.find_command(argv)
         except ValueError:
             # cliff would repeat the whole command line, passwords included.
-            words = itertools.takewhile(str.isalpha, argv[:2])
+            words = itertools.takewhile(_WORD.fullmatch, argv[:2])
             super().run_subcommand(list(words) or ['help'])
             return _USAGE
         self._exit_code = None

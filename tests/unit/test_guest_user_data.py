@@ -111,6 +111,10 @@ def test_it_fits_nova_or_is_refused(run, caplog, system):
     assert 'Nova takes 65535' in caplog.text
 
 
+def test_the_help_is_found_despite_the_hyphen(run):
+    assert '--mount TAG:PATH' in run('--help')[1]
+
+
 def test_it_needs_no_nova_and_no_configuration(tmp_path):
     code = (
         "import sys; sys.modules['nova'] = None\n"

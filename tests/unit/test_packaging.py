@@ -171,6 +171,13 @@ def test_the_wheel_alone_sets_a_host_up(wheel, tmp_path):
     assert (
         len(yaml.safe_load(run(guest / 'make-user-data'))['write_files']) == 3
     )
+    printed = python(
+        site,
+        'from nova_serials.cmd import main\n'
+        'main.main(["guest", "user-data"])\n'
+        'main.main(["guest", "user-data", "--windows"])',
+    )
+    assert {'#cloud-config', '#ps1_sysnative'} < set(printed)
 
 
 def test_no_library_that_a_release_pins_would_change():
