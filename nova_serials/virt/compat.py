@@ -23,6 +23,7 @@ SUPPORTED = f'Nova {SUPPORTED_RELEASES[0]} to {SUPPORTED_RELEASES[-1]}'
 _CALLS = {
     '_get_guest_config': '_get_guest_storage_config',
     '_get_guest_storage_config': '_get_guest_disk_config',
+    '_create_configdrive': '_build_device_metadata',
     '_build_device_metadata': '_build_disk_metadata',
     '_create_guest_with_network': '_create_guest',
     'power_on': '_hard_reboot',

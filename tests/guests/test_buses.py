@@ -1,10 +1,12 @@
 """What a real guest sees, on each bus."""
 
 import dataclasses
+import json
 import tempfile
 
 import pytest
 
+from nova_serials import guest
 from tests.rigs import libvirtd
 from tests.rigs import real_guests
 from tests.rigs import sightings
@@ -52,10 +54,21 @@ def test_serials_are_the_bdm_uuids(cloud, bus, disks):
 
 @pytest.mark.parametrize('cloud', ['qcow2'], indirect=True)
 def test_scsi_serials_stay_with_the_data_through_a_hard_reboot(cloud):
-    server = cloud.create_server([ROOT, DATA, LOGS, SWAP], 'scsi')
+    # The tenant tags one disk, and the flavor the others.
+    server = cloud.create_server(
+        [*UNTAGGED, LOGS],
+        'scsi',
+        {f'disk_tag:{disk.kind}': disk.tag for disk in (ROOT, DATA, SWAP)},
+    )
+    server.disks = (ROOT, DATA, SWAP, LOGS)
     before = cloud.observe(server)
     assert sightings.mismatches(before) == []
     assert len({disk.data_marker for disk in before}) == 4
+    # The guest has no Python, so the tool works here on what it reported.
+    assert guest.plan_links(
+        guest.parse(json.dumps(server.report.metadata).encode()),
+        [guest.Disk(d.name, d.serial, {}) for d in server.report.disks],
+    ) == ({disk.tag: disk.guest_device for disk in before}, [])
 
     cloud.hard_reboot(server)
 

@@ -51,6 +51,8 @@ class Server:
     bus: str
     disks: tuple[sightings.LocalDisk, ...]
     boot_ids: set[str] = dataclasses.field(default_factory=set)
+    # That of the last boot that was observed.
+    report: tiny_guest.Report | None = None
 
 
 @functools.cache
@@ -211,6 +213,7 @@ class Cloud:
             lambda: self._console(server), server.boot_ids, _TIMEOUT
         )
         server.boot_ids.add(report.boot_id)
+        server.report = report
         return sightings.collect(_bdm_uuids(server), server.bus, report)
 
     def _console(self, server):

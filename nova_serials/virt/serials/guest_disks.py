@@ -1,5 +1,6 @@
 """Applying the serial rules to one instance, and keeping its record."""
 
+from collections.abc import Iterable
 from collections.abc import Iterator
 from collections.abc import Mapping
 import contextlib
@@ -19,6 +20,7 @@ from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial
+from nova_serials.identity import tags
 from nova_serials.identity import usb
 from nova_serials.virt import block_device as devices
 from nova_serials.virt import compat
@@ -254,6 +256,18 @@ def guest_format(instance: Any, disk: str) -> str | None:
     local = {_bdm(device): device for device in devices.local_devices(info)}
     bound = rules.bind(local, records.load(instance.system_metadata), None)
     return local[bound[disk]].get('guest_format') if disk in bound else None
+
+
+def own_tags(
+    instance: Any, bdms: Iterable[Any], domain: domains.Domain | None
+) -> tags.OwnTags:
+    """Name the local disks, each with the tag of its mapping or None."""
+    info = driver.get_block_device_info(instance, list(bdms))
+    # Without the record: a damaged one must not fail an interface's attach.
+    bound = rules.bind(map(_bdm, devices.local_devices(info)), {}, domain)
+    return dict.fromkeys(_names_without_bdms(instance, info)) | {
+        name: bdm.tag for name, bdm in bound.items()
+    }
 
 
 def _volumes(info: devices.BlockDeviceInfo) -> list[devices.Device]:

@@ -12,6 +12,7 @@ from nova import exception
 from nova.compute import task_states
 from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import utils as libvirt_utils
+from oslo_log import log as logging
 
 from nova_serials.identity import domain as domains
 from nova_serials.identity import domain_xml
@@ -20,8 +21,11 @@ from nova_serials.identity import serial
 from nova_serials.identity import usb
 from nova_serials.virt import errors
 from nova_serials.virt.serials import device_metadata
+from nova_serials.virt.serials import flavor_tags
 from nova_serials.virt.serials import guest_disks
 from nova_serials.virt.serials import usb_disks
+
+LOG = logging.getLogger(__name__)
 
 # Nova powers the guest off for these before the driver hears of them, and
 # then replaces or removes the domain.
@@ -122,6 +126,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> None:
         info = _prepare(self, instance, block_device_info)
+        flavor_tags.store(instance, migration.uuid)
         super().finish_migration(
             context,
             migration,
@@ -147,6 +152,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> None:
         guest_disks.revert(instance, _domain(self, instance))
+        flavor_tags.revert(instance, migration.uuid)
         info = _prepare(self, instance, block_device_info)
         super().finish_revert_migration(
             context, instance, network_info, migration, info, *args, **kwargs
@@ -219,6 +225,8 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
     ) -> Any:
         with errors.as_rollback():
             guest_disks.secure(instance, _domain(self, instance))
+        # This is the last moment at which the instance has its old flavor.
+        flavor_tags.store(instance)
         return super().migrate_disk_and_power_off(
             context, instance, *args, **kwargs
         )
@@ -351,6 +359,35 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         )
         return super()._create_guest(context, xml, instance, *args, **kwargs)
 
+    def detach_volume(
+        self,
+        context: Any,
+        connection_info: Any,
+        instance: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().detach_volume(
+            context, connection_info, instance, *args, **kwargs
+        )
+        # A rebuild or a migration that detaches a volume still owns it.
+        if not instance.task_state and flavor_tags.in_use(instance):
+            _show_freed_tags(self, context, instance)
+
+    def _build_device_metadata(self, context: Any, instance: Any) -> Any:
+        metadata = super()._build_device_metadata(context, instance)
+        if not flavor_tags.in_use(instance):
+            return metadata
+        guest = self._host.get_guest(instance)
+        domain = domains.parse(guest.get_xml_desc())
+        return device_metadata.with_tags(
+            metadata,
+            instance.uuid,
+            flavor_tags.for_guest(instance, domain),
+            guest.get_all_disks(),
+            self._prepare_device_bus,
+        )
+
     def _build_disk_metadata(self, dev: Any, tagged_bdms: Any) -> Any:
         name = device_metadata.local_disk_name(dev, tagged_bdms)
         if name is None:
@@ -382,3 +419,18 @@ def _refresh_metadata(
 ) -> None:
     """Do what Nova forgets. The compute manager saves the instance."""
     instance.device_metadata = driver._build_device_metadata(context, instance)
+
+
+def _show_freed_tags(driver: SerialHooks, context: Any, instance: Any) -> None:
+    """Give a local disk back the tag that a detached volume had taken."""
+    try:
+        # Nova goes on to search the metadata, which must not become None.
+        if metadata := driver._build_device_metadata(context, instance):
+            instance.device_metadata = metadata
+            instance.save()
+    except Exception:
+        # The volume is gone. Nova would take an error for a failed detach.
+        LOG.exception(
+            'Could not update the device metadata after a detach.',
+            instance=instance,
+        )
