@@ -98,6 +98,12 @@ class Drive:
         return self.hardware.disk if self.failed else self.disk
 
     @property
+    def state(self) -> str:
+        if self.disk:
+            return 'unusable' if self.problem else 'ok'
+        return 'failed' if self.failed else 'missing'
+
+    @property
     def empty(self) -> bool:
         return sum(extent.size for extent in self.free) == self.size
 

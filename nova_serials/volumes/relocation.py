@@ -31,6 +31,15 @@ _POLL_SECONDS = 0.2
 _ASK_SECONDS = 10
 
 
+def _lock_of(name: str) -> str:
+    return f'move {name}'
+
+
+def is_running(lock_path: str, move: journal.Move) -> bool:
+    """Tell whether any process works on a move. This takes no lock."""
+    return locks.is_held(lock_path, _lock_of(move.name))
+
+
 @contextlib.contextmanager
 def locked(
     host: inventory.Inventory, name: str, seconds: float, shared: bool = False
@@ -39,7 +48,7 @@ def locked(
     with contextlib.ExitStack() as stack:
         lock = locks.named(
             host.settings.groups.lock_path,
-            f'move {name}',
+            _lock_of(name),
             shared=shared,
             timeout=seconds,
         )
