@@ -75,6 +75,10 @@ class Config(cfg.ConfigOpts):
         for section in sections:
             if self._has(section, name):
                 return section, name
+            # Nearly every host sets this one, and so needs no default.
+            if (section, name) == (None, 'state_path') and self._is_set(name):
+                self.register_opt(cfg.StrOpt(name))
+                return section, name
             if option := _novas_options().get((section, name)):
                 self.register_opt(option, section)
                 return section, name
@@ -82,6 +86,15 @@ class Config(cfg.ConfigOpts):
         self.register_opt(cfg.StrOpt(name), section)
         self._undeclared.add((section, name))
         return section, name
+
+    def _is_set(self, name: str) -> bool:
+        """oslo.config has no public way to ask before it is registered."""
+        assert self._namespace
+        try:
+            self._namespace._get_value([(None, name)])
+        except KeyError:
+            return False
+        return True
 
     def _has(self, section: str | None, name: str) -> bool:
         if section is None:

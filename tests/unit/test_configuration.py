@@ -246,3 +246,10 @@ def test_orphans_are_judged_by_novas_instances_path(options, expected):
     write('nova.conf', **options)
     config = base.load_config(argparse.Namespace(config_file=[]))
     assert nova_options.instances_path(config) == expected
+
+
+def test_a_state_path_in_the_file_spares_the_import_of_nova(monkeypatch):
+    monkeypatch.delattr(nova_options, '_novas_options')
+    write('nova.conf', state_path='/srv')
+    config = base.load_config(argparse.Namespace(config_file=[]))
+    assert nova_options.instances_path(config) == '/srv/instances'
