@@ -22,8 +22,12 @@ def user_of(path: str) -> str | None:
     return users_of([path]).get(path)
 
 
-def users_of(paths: Iterable[str]) -> dict[str, str]:
-    """Do ``user_of`` for several devices in one pass over the processes."""
+def users_of(paths: Iterable[str], claim: bool = True) -> dict[str, str]:
+    """Do ``user_of`` for several devices in one pass over the processes.
+
+    :param claim: also open each exclusively for a moment. That finds the
+        mounts of other namespaces, and can make another's claim fail.
+    """
     numbers = {n: path for path in paths if (n := _number(path)) is not None}
     if not numbers:
         return {}
@@ -36,7 +40,7 @@ def users_of(paths: Iterable[str]) -> dict[str, str]:
         holders = sysfs.holders(name)
         if holders:
             found[path] = f'held by {", ".join(holders)}'
-        elif path not in found and _is_claimed(path):
+        elif claim and path not in found and _is_claimed(path):
             found[path] = 'open exclusively'
     return found
 

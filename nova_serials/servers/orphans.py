@@ -1,5 +1,6 @@
 """Volumes that are named after an instance and are not its present disks."""
 
+from collections.abc import Callable
 from collections.abc import Iterator
 import dataclasses
 import os
@@ -7,6 +8,7 @@ import os
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.host import usage
 from nova_serials.replicas import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
@@ -28,6 +30,27 @@ class Stray:
 def find(
     volumes: api.Volumes, snapshot: snapshots.Snapshot, instances_path: str
 ) -> Iterator[Stray]:
+    return _strays(snapshot, instances_path, volumes.in_use)
+
+
+def observe(
+    snapshot: snapshots.Snapshot, instances_path: str
+) -> list[snapshots.Volume]:
+    """Return the orphans, without taking a lock or opening a device.
+
+    This can miss a user of a volume, so it is no ground for erasing one.
+    """
+    strays = _strays(snapshot, instances_path, lambda name: None)
+    found = [stray.volume for stray in strays if stray.state == ORPHAN]
+    used = usage.users_of((v.device for v in found if v.device), claim=False)
+    return [volume for volume in found if volume.device not in used]
+
+
+def _strays(
+    snapshot: snapshots.Snapshot,
+    instances_path: str,
+    in_use: Callable[[str], str | None],
+) -> Iterator[Stray]:
     if not os.path.isdir(instances_path):
         # Every disk on the host would pass for an orphan.
         raise exceptions.Error(
@@ -48,7 +71,7 @@ def find(
     for owner, volume in disk_lists.owned(snapshot).items():
         directory = os.path.join(instances_path, owner.instance)
         try:
-            verdict = _judge(volumes, volume.name, directory)
+            verdict = _judge(in_use, volume.name, directory)
         except exceptions.Error as error:
             verdict = UNSURE, str(error)
         generation = (owner.instance, owner.generation)
@@ -78,7 +101,7 @@ def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:
 
 
 def _judge(
-    volumes: api.Volumes, name: str, directory: str
+    in_use: Callable[[str], str | None], name: str, directory: str
 ) -> tuple[str, str] | None:
     current = disk_lists.load(directory)
     if name in disk_lists.volumes(current):
@@ -86,7 +109,7 @@ def _judge(
     set_aside = directory + disk_lists.SET_ASIDE
     if name in disk_lists.volumes(disk_lists.load(set_aside)):
         return KEPT, f'the move that left {set_aside} was not confirmed'
-    if user := volumes.in_use(name):
+    if user := in_use(name):
         return UNSURE, f'it is {user}'
     if not current and os.path.isdir(directory):
         return UNSURE, (
