@@ -50,7 +50,7 @@ class Stopwatch:
         )
 
 
-def populate_lvm(host, disks, counts):
+def populate_lvm(host, disks, counts, new_name=None):
     """Make the volumes in one write: lvcreate would take minutes."""
     backup = host.directory / 'metadata'
     options = ('--devices', ','.join(disks), '--file', backup, 'g')
@@ -58,11 +58,12 @@ def populate_lvm(host, disks, counts):
     volumes = ''.join(
         f'v{pv}-{at} {{ id = "{pv:016}{at:016}" segment_count = 1\n'
         'status = ["READ", "WRITE", "VISIBLE"] flags = []\n'
-        f'tags = ["{lvmtags.NAME}v{pv}-{at}"]\n'
+        f'tags = ["{lvmtags.NAME}{name}"]\n'
         'segment1 { start_extent = 0 extent_count = 1 type = "striped"\n'
         f'stripe_count = 1 stripes = ["pv{pv}", {at}] }} }}\n'
         for pv, count in enumerate(counts)
         for at in range(count)
+        for name in [new_name() if new_name else f'v{pv}-{at}']
     )
     head = backup.read_text().rpartition('}')[0]
     backup.write_text(f'{head}logical_volumes {{\n{volumes}}}\n}}\n')
@@ -76,37 +77,37 @@ def probe(disks):
             subprocess.run(argv, capture_output=True)
 
 
+def fill(host, policy, disk_count, volume_count, new_name=None):
+    """Make the group "g". LVM_SYSTEM_DIR must be the host's directory."""
+    (host.directory / 'lvm.conf').write_text('global { activation = 0 }')
+    disks = [host.add_disk() for _ in range(disk_count)]
+    counts = [
+        len(range(n, volume_count, disk_count)) for n in range(disk_count)
+    ]
+    host.write_groups(g=(policy, disks))
+    if policy == 'LVM':
+        run('vgcreate', '--devices', ','.join(disks), '-s1m', 'g', *disks)
+    assert not host.groups.apply().failures
+    if policy == 'LVM':
+        populate_lvm(host, disks, counts, new_name)
+    else:
+        for disk, count in zip(disks, counts, strict=True):
+            loop_devices.populate(disk, count, new_name)
+    return disks
+
+
 def scan(directory, policy, disk_count, volume_count):
-    with loop_devices.Host(directory) as host:
-        (host.directory / 'lvm.conf').write_text('global { activation = 0 }')
-        with mock.patch.dict(os.environ, LVM_SYSTEM_DIR=str(host.directory)):
-            disks = [host.add_disk() for _ in range(disk_count)]
-            counts = [
-                len(range(n, volume_count, disk_count))
-                for n in range(disk_count)
-            ]
-            host.write_groups(g=(policy, disks))
-            groups = host.groups
-            if policy == 'LVM':
-                run(
-                    'vgcreate',
-                    '--devices',
-                    ','.join(disks),
-                    '-s1m',
-                    'g',
-                    *disks,
-                )
-            assert not groups.apply().failures
-            if policy == 'LVM':
-                populate_lvm(host, disks, counts)
-            else:
-                for disk, count in zip(disks, counts, strict=True):
-                    loop_devices.populate(disk, count)
-            watch = Stopwatch()
-            name = f'{policy}, {disk_count} disks, {volume_count} volumes'
-            for _ in range(ROUNDS):
-                assert len(watch.time(name, groups.volumes)) == volume_count
-                watch.time('bare', probe, disks)
+    with (
+        loop_devices.Host(directory) as host,
+        mock.patch.dict(os.environ, LVM_SYSTEM_DIR=str(host.directory)),
+    ):
+        disks = fill(host, policy, disk_count, volume_count)
+        groups = host.groups
+        watch = Stopwatch()
+        name = f'{policy}, {disk_count} disks, {volume_count} volumes'
+        for _ in range(ROUNDS):
+            assert len(watch.time(name, groups.volumes)) == volume_count
+            watch.time('bare', probe, disks)
     watch.report(name, 'bare')
     return watch[name]
 

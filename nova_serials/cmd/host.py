@@ -70,7 +70,7 @@ class _Command(base.Lister):
 
 
 class Install(_Command):
-    """Put the udev rule, the watcher's unit and the samples in place.
+    """Put the udev rule, the watcher's unit, alert rules and samples in place.
 
     Run it again after each upgrade. It leaves alone a file that you have
     edited, and starts nothing. The result is "installed", "updated",

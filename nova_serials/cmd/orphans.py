@@ -4,6 +4,8 @@ import argparse
 import os
 from typing import Any
 
+from oslo_config import cfg
+
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import group
@@ -12,6 +14,19 @@ from nova_serials.servers import orphans
 from nova_serials.volumes import api
 
 _COLUMNS = ('name', 'group', 'size', 'instance', 'disk', 'state', 'reason')
+
+
+def open_configured(config: cfg.ConfigOpts) -> api.Volumes:
+    """Return the volumes as nova-compute sees them."""
+    volumes = api.Volumes(config)
+    if not volumes.groups.enabled:
+        raise exceptions.Error(
+            'This host has no disk groups; pass the --config-file that '
+            'sets [disk_groups] groups_file'
+        )
+    if os.geteuid() != 0:
+        raise exceptions.Error('Reading the drives needs root; use sudo')
+    return volumes
 
 
 class Orphans(base.Lister):
@@ -35,14 +50,7 @@ class Orphans(base.Lister):
 
     def take_action(self, args: argparse.Namespace) -> group.Table:
         config = base.load_config(args)
-        volumes = api.Volumes(config)
-        if not volumes.groups.enabled:
-            raise exceptions.Error(
-                'This host has no disk groups; pass the --config-file that '
-                'sets [disk_groups] groups_file'
-            )
-        if os.geteuid() != 0:
-            raise exceptions.Error('Reading the drives needs root; use sudo')
+        volumes = open_configured(config)
         instances_path = nova_options.instances_path(config)
         if args.erase:
             orphans.erase(volumes, instances_path, args.erase)

@@ -214,7 +214,7 @@ def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
     ailing = [
         m.name
         for m in mirrors
-        if m.differs or _cannot_read(m) or (m.device and not _is_healthy(m))
+        if m.differs or m.cannot_read or (m.device and not _is_healthy(m))
     ]
     if ailing:
         yield (
@@ -241,11 +241,6 @@ def _is_watched() -> bool:
         'replica watch' in ' '.join(process.info['cmdline'] or ())
         for process in psutil.process_iter(['cmdline'])
     )
-
-
-def _cannot_read(mirror: replicas.ReplicaSet) -> bool:
-    unreadable = mirror.check.unreadable if mirror.check else ()
-    return not replicas.ids(mirror.status.known).isdisjoint(unreadable)
 
 
 def _is_healthy(mirror: replicas.ReplicaSet) -> bool:

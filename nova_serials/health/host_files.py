@@ -24,6 +24,7 @@ from nova_serials.host import files
 RULES = '/etc/udev/rules.d/63-nova-serials.rules'
 WATCH_UNIT = '/etc/systemd/system/nova-serials-replica-watch.service'
 SHARE = '/usr/local/share/nova-serials'
+ALERTS = f'{SHARE}/prometheus/nova-serials.rules.yml'
 #: Added to the name of an edited file that is replaced or removed.
 BACKUP = '.edited'
 
@@ -33,6 +34,7 @@ _SOURCES = {
     WATCH_UNIT: 'etc/systemd/nova-serials-replica-watch.service',
     f'{SHARE}/disk-groups.yaml.sample': 'etc/disk-groups.yaml.sample',
     f'{SHARE}/nova-serials.conf.sample': 'etc/nova-serials.conf.sample',
+    ALERTS: 'etc/prometheus/nova-serials.rules.yml',
     f'{SHARE}/guest/nova-serials-guest': 'guest.py',
     **{
         f'{SHARE}/guest/{name}': f'etc/guest/{name}'
@@ -118,7 +120,7 @@ def uninstall(root: str, force: bool) -> Iterator[Change]:
                 for path in (*_enabling_links(file.path), file.path):
                     files.remove(path)
             yield Change(file.path, 'removed', backup)
-    for directory in (f'{SHARE}/guest', SHARE):
+    for directory in (f'{SHARE}/guest', os.path.dirname(ALERTS), SHARE):
         with contextlib.suppress(OSError):
             os.rmdir(os.path.join(root, directory.lstrip('/')))
 

@@ -223,6 +223,12 @@ class ReplicaSet:
         return sum(self.states[i] == HEALTHY for i in ids(self.spec.known))
 
     @property
+    def cannot_read(self) -> bool:
+        """A replica that still counts could not read in the last check."""
+        unreadable = self.check.unreadable if self.check else ()
+        return not ids(self.status.known).isdisjoint(unreadable)
+
+    @property
     def disks(self) -> tuple[str, ...]:
         return tuple(
             replica.disk

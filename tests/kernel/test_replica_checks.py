@@ -11,6 +11,7 @@ from nova_serials.replicas import inventory
 from nova_serials.replicas import model
 from tests.rigs import loop_devices
 from tests.rigs import mirrors
+from tests.rigs import scrapes
 from tests.rigs import writer
 
 MiB = mirrors.MiB
@@ -45,6 +46,15 @@ def test_a_corrupt_replica_is_named_and_left_alone(scratch_disks, tmp_path):
     assert (last['suspects'], last['firstDifference']) == ([wrong.id], 8192)
     assert host.sets.get('v').events[-1].reason == 'ReplicasDiffer'
     assert host.states() == [('v', 'degraded')]
+    scraped = scrapes.once(host, '--timeout=300')
+    assert scraped('mirror_running', volume='v') == 1
+    assert scraped('mirror_healthy_replicas') == 3
+    assert scraped('mirror_check_failed') == 1
+    assert scraped('mirror_check_progress_ratio') == 1
+    checked = scraped('mirror_check_timestamp_seconds')
+    assert checked == host.sets.get('v').check.finished
+    assert scraped('mirror_check_due_timestamp_seconds') > checked
+    assert scraped('volumes', state='degraded') == 1
     assert loop_devices.holds(wrong.disk, b'rot')
     code, _, said = host.cli('replica', 'add', 'v')
     assert code == 1 and 'differ' in said
@@ -52,6 +62,13 @@ def test_a_corrupt_replica_is_named_and_left_alone(scratch_disks, tmp_path):
     host.sets.remove('v', wrong.id)
     assert status(host)['phase'] == 'Healthy'
     assert host.sets.check('v', False).result == 'Equal'
+    assert host.cli('replica', 'delete', 'v', wrong.id)[0] == 0
+    with mirrors.slow_rebuild(found):
+        assert host.cli('replica', 'add', 'v')[0] == 0
+        scraped = scrapes.once(host, '--timeout=300')
+    assert scraped('mirror_rebuild_progress_ratio') < 1
+    assert scraped('mirror_replicas') == 2
+    assert scraped('mirror_check_failed') == 0
 
 
 def test_the_watcher_checks_one_volume_on_a_drive_at_a_time(

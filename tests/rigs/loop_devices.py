@@ -277,7 +277,7 @@ def holds(disk, text):
         return any(text in mib for mib in iter(lambda: file.read(MIB), b''))
 
 
-def populate(disk, count):
+def populate(disk, count, new_name=None):
     """Give an empty RAW drive so many volumes of 1 MiB, in one write."""
     (found,) = sysfs.disks(lambda aliases: disk in aliases)
     drive = rawdrive.read(found)
@@ -292,7 +292,9 @@ def populate(disk, count):
                 descriptor,
                 marks.volume(entry.number),
                 entry.uuid,
-                name=f'{found.name}.{entry.number}',
+                name=new_name()
+                if new_name
+                else f'{found.name}.{entry.number}',
                 exclusive=False,
             )
         drive.write_table(descriptor, entries)

@@ -1,0 +1,154 @@
+# Alerts on the metrics of "nova-serials metrics". The annotation "manual" is
+# the page of nova-serials' manual that says what to do.
+groups:
+  - name: nova-serials
+    rules:
+      - alert: NovaSerialsMetricsStale
+        expr: time() - nova_serials_reading_timestamp_seconds > 600
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The drives of {{ $labels.instance }} were not read for over 10 minutes.
+          description: Its other alerts use old values. Run "nova-serials metrics" there.
+          manual: monitoring.html#old-or-incomplete-values
+
+      - alert: NovaSerialsMetricsIncomplete
+        expr: nova_serials_reading_complete == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Not all {{ $labels.part }} of {{ $labels.instance }} can be seen.
+          description: Run "nova-serials doctor" there.
+          manual: monitoring.html#old-or-incomplete-values
+
+      - alert: NovaSerialsGroupBroken
+        expr: nova_serials_group_state{state="broken"} == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Group {{ $labels.group }} of {{ $labels.instance }} cannot be used.
+          description: Run "nova-serials doctor" there.
+          manual: drive-failure.html#see-what-has-happened
+
+      - alert: NovaSerialsGroupAlmostFull
+        expr: >-
+          nova_serials_group_available_bytes / nova_serials_group_size_bytes < 0.05
+          and nova_serials_group_configured == 1
+          and ignoring (state) nova_serials_group_state{state="ok"} == 1
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: Group {{ $labels.group }} of {{ $labels.instance }} has {{ $value | humanizePercentage }} of its space left.
+          description: Add a drive, if new servers and replicas need the room.
+          manual: disk-groups.html#claiming-and-releasing-drives
+
+      - alert: NovaSerialsDriveFailed
+        expr: >-
+          (nova_serials_drive_state{state!="ok"} == 1)
+          * on (job, instance, group, drive) group_left (serial) nova_serials_drive_info
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Drive {{ or $labels.serial $labels.drive }} of {{ $labels.instance }} is in the state {{ $labels.state }}.
+          description: Run "nova-serials group show {{ $labels.group }}" there.
+          manual: drive-failure.html
+
+      - alert: NovaSerialsVolumesLost
+        expr: nova_serials_volumes{state="lost"} > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: 'Lost volumes in group {{ $labels.group }} of {{ $labels.instance }}: {{ $value }}.'
+          description: Their servers cannot start. Run "nova-serials volume list" there.
+          manual: drive-failure.html#replace-the-lost-disks
+
+      - alert: NovaSerialsOrphanedVolumes
+        expr: nova_serials_orphaned_volumes > 0
+        for: 6h
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Orphans in group {{ $labels.group }} of {{ $labels.instance }}: {{ $value }}.'
+          description: They take room and hold tenants' data. Run "nova-serials volume orphans" there.
+          manual: moves.html#orphans
+
+      # A large backlog is normal. One that does not change is not.
+      - alert: NovaSerialsEraseStalled
+        expr: >-
+          nova_serials_drive_erase_backlog_bytes > 0
+          and changes(nova_serials_drive_erase_backlog_bytes[1h]) == 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: The erase of drive {{ $labels.drive }} of {{ $labels.instance }} makes no progress.
+          description: Check that nova-compute runs there, and read its log.
+          manual: erasing.html
+
+      - alert: NovaSerialsMirrorDegraded
+        expr: >-
+          nova_serials_mirror_healthy_replicas < nova_serials_mirror_replicas
+          and nova_serials_mirror_running == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A replica of {{ $labels.volume }} on {{ $labels.instance }} is not healthy.
+          description: Run "nova-serials replica show {{ $labels.volume }}" there.
+          manual: drive-failure.html#repair-the-mirrors
+
+      - alert: NovaSerialsMirrorWritesPaused
+        expr: nova_serials_mirror_writes_paused == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: Writes to {{ $labels.volume }} on {{ $labels.instance }} are held.
+          description: Too few replicas are healthy. Remove the failed one, or add a new one.
+          manual: replicas.html#quorum
+
+      - alert: NovaSerialsMirrorRebuildStalled
+        expr: >-
+          nova_serials_mirror_rebuild_progress_ratio
+          and changes(nova_serials_mirror_rebuild_progress_ratio[1h]) == 0
+        for: 6h
+        labels:
+          severity: warning
+        annotations:
+          summary: The rebuild of {{ $labels.volume }} on {{ $labels.instance }} makes no progress.
+          description: It may wait for other rebuilds on its drives. See /proc/mdstat there.
+          manual: replicas.html#adding-a-replica
+
+      - alert: NovaSerialsMirrorCheckFailed
+        expr: nova_serials_mirror_check_failed == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: The replicas of {{ $labels.volume }} on {{ $labels.instance }} differ, or one cannot read.
+          description: Run "nova-serials replica show {{ $labels.volume }}" there.
+          manual: replicas.html#checking-the-replicas
+
+      - alert: NovaSerialsMirrorCheckOverdue
+        expr: time() - nova_serials_mirror_check_due_timestamp_seconds > 7 * 86400
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: The check of {{ $labels.volume }} on {{ $labels.instance }} is over a week late.
+          description: Check that nova-serials-replica-watch.service runs there.
+          manual: replicas.html#checking-the-replicas
+
+      - alert: NovaSerialsMoveInterrupted
+        expr: nova_serials_move_running == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The move of {{ $labels.volume }} on {{ $labels.instance }} was interrupted.
+          description: Its server may be paused. Run "nova-serials group apply" there.
+          manual: volume-moves.html#if-a-move-is-interrupted

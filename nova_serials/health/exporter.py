@@ -1,0 +1,126 @@
+"""Giving the metrics to Prometheus, in a file or over HTTP."""
+
+from collections.abc import Iterator
+import logging
+import os
+import signal
+import socket
+import socketserver
+import stat
+import sys
+from typing import Any
+
+import prometheus_client
+from prometheus_client import core
+
+from nova_serials import exceptions
+from nova_serials.health import metrics
+from nova_serials.health import readings
+from nova_serials.host import files
+
+LOG = logging.getLogger(__name__)
+
+# For a client to send its request and to take the answer.
+_CLIENT_SECONDS = 10
+
+
+class Collector:
+    """Each collection reads the drives, and answers within ``seconds``."""
+
+    def __init__(self, reader: readings.Reader, seconds: float) -> None:
+        self._reader = reader
+        self.seconds = seconds
+        #: A reading has failed, and waiting longer would not have helped.
+        self.failed = False
+        self.registry = prometheus_client.CollectorRegistry()
+        self.registry.register(self)
+
+    def describe(self) -> Iterator[core.Metric]:
+        for name, text in metrics.HELP.items():
+            yield core.GaugeMetricFamily(metrics.PREFIX + name, text)
+
+    def collect(self) -> Iterator[core.Metric]:
+        try:
+            reading, fresh = self._reader.read(self.seconds), True
+        except exceptions.Error as error:
+            self.failed = not isinstance(error, readings.Late)
+            LOG.log(
+                logging.ERROR if self.failed else logging.WARNING, '%s', error
+            )
+            reading, fresh = self._reader.last(), False
+        families = dict(zip(metrics.HELP, self.describe(), strict=True))
+        samples: tuple[metrics.Sample, ...] = (
+            ('reading_fresh', {}, fresh),
+            ('reading_timestamp_seconds', {}, reading.began),
+            *reading.samples,
+        )
+        for name, labels, value in samples:
+            # The last reading may be another release's.
+            if family := families.get(name):
+                family.add_sample(family.name, labels, float(value))
+        return (family for family in families.values() if family.samples)
+
+    def text(self) -> bytes:
+        return prometheus_client.generate_latest(self.registry)
+
+
+def write(collector: Collector, path: str) -> None:
+    path = os.path.abspath(path)
+    try:
+        # Root would replace even /dev/null.
+        if os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode):
+            raise exceptions.Error(
+                f'{path} is not a regular file; name a file such as '
+                'nova-serials.prom, or leave out --output'
+            )
+        text = collector.text()
+        # The node exporter has a user of its own, whatever root's umask is.
+        umask = os.umask(0o022)
+        try:
+            files.replace(path, text, 0o644)
+        finally:
+            os.umask(umask)
+    except OSError as error:
+        raise exceptions.Error(
+            f'Cannot write {path}: {error.strerror}; check its directory'
+        ) from None
+
+
+class Server(socketserver.ForkingTCPServer):
+    """prometheus-client's own has threads, without a limit or a timeout."""
+
+    allow_reuse_address = True
+    block_on_close = False
+    max_children = request_queue_size = 16
+
+    def __init__(self, collector: Collector, address: str, port: int) -> None:
+        self._seconds = collector.seconds + _CLIENT_SECONDS
+        handler = prometheus_client.MetricsHandler.factory(collector.registry)
+        try:
+            self.address_family, _, _, _, place = socket.getaddrinfo(
+                address, port, type=socket.SOCK_STREAM
+            )[0]
+            super().__init__(place, handler)  # type: ignore[arg-type]
+        except (OSError, UnicodeError) as error:
+            raise exceptions.Error(
+                f'Cannot listen on port {port} of {address}: '
+                f'{getattr(error, "strerror", "Not an address")}; choose an '
+                'address of this host, and a free port'
+            ) from None
+
+    def server_bind(self) -> None:
+        if self.address_family == socket.AF_INET6:
+            # Or [::] would mean every IPv4 address too.
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        super().server_bind()
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        # This is the request's own process, which a restart must not wait for.
+        self.socket.close()
+        signal.setitimer(signal.ITIMER_REAL, self._seconds)
+        super().finish_request(request, client_address)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        LOG.warning(
+            'Cannot answer %s: %s', client_address[0], sys.exc_info()[1]
+        )

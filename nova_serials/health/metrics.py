@@ -1,0 +1,218 @@
+"""What each metric means, and its value in a snapshot. Pure."""
+
+import collections
+from collections.abc import Collection
+from collections.abc import Iterable
+from collections.abc import Iterator
+import dataclasses
+
+from nova_serials.groups import extents
+from nova_serials.groups import model
+from nova_serials.groups import space
+from nova_serials.replicas import model as sets
+from nova_serials.volumes import snapshot as snapshots
+
+PREFIX = 'nova_serials_'
+
+#: A metric's name without the prefix, its labels, and its value.
+Sample = tuple[str, dict[str, str], float]
+
+#: Every metric is a gauge.
+HELP = {
+    'reading_fresh': '1 if the drives were read for this scrape, or 0 if the '
+    'values are older or absent.',
+    'reading_timestamp_seconds': 'When the reading of these values began, or '
+    '0 if there is none.',
+    'reading_duration_seconds': 'How long that reading took.',
+    'reading_complete': '1 if that reading has all of this part.',
+    'silent_disks': 'Disks that do not answer, in a group or not.',
+    'untrusted_disks': 'Disks with a label that nothing vouches for.',
+    'group_state': '1 for the state that the group is in.',
+    'group_configured': '1 if the groups file has the group for this host.',
+    'group_size_bytes': 'The size of the drives that are present.',
+    'group_free_bytes': 'Free space on the drives that take new volumes.',
+    'group_available_bytes': 'Free space once retired volumes are erased.',
+    'group_largest_volume_bytes': 'The largest volume that fits in the free '
+    'space.',
+    'group_empty_drives': 'Empty drives that take new volumes.',
+    'drive_info': 'What is printed on the drive, and where it is attached.',
+    'drive_state': '1 for the state that the drive is in.',
+    'drive_cordoned': '1 if the drive is cordoned.',
+    'drive_size_bytes': 'The space that volumes can use on the drive.',
+    'drive_free_bytes': 'Free space on the drive.',
+    'drive_erase_backlog_bytes': 'What is left to erase on the drive.',
+    'drive_erase_rate_bytes_per_second': 'How fast the drive is being erased.',
+    'volumes': 'Volumes in this state. A mirror counts once.',
+    'orphaned_volumes': 'Volumes that a server has left on this host.',
+    'orphaned_bytes': 'The size of those volumes.',
+    'mirror_running': '1 if the mirror is started.',
+    'mirror_replicas': 'Replicas that the mirror has, without new ones.',
+    'mirror_healthy_replicas': 'Those among them that are healthy.',
+    'mirror_writes_paused': '1 if writes are held for lack of a quorum.',
+    'mirror_rebuild_progress_ratio': 'How far the slowest rebuild is. Only '
+    'during a rebuild.',
+    'mirror_check_failed': '1 if a check found replicas that differ or cannot '
+    'read, and they still count.',
+    'mirror_check_timestamp_seconds': 'When the last check ended, or began if '
+    'it is unfinished.',
+    'mirror_check_progress_ratio': 'How far the last check came.',
+    'mirror_check_due_timestamp_seconds': 'When the watcher should check the '
+    'mirror next.',
+    'moves': 'Moves to another drive that have begun and not ended.',
+    'move_running': '1 if a process works on the move, or 0 if it was '
+    'interrupted.',
+}
+
+# A state that nothing is in has a 0, so that its series does not come and go.
+_GROUP_STATES = ('ok', 'empty', 'degraded', 'broken')
+_DRIVE_STATES = ('ok', 'unusable', 'failed', 'missing')
+_VOLUME_STATES = (
+    *(model.READY, model.ERASING, model.LOST, model.STALE, model.COPY),
+    *(model.FOREIGN, 'degraded', 'offline', 'init', 'deleting'),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    snapshot: snapshots.Snapshot
+    #: None if they could not be looked for.
+    orphans: Collection[snapshots.Volume] | None = ()
+    #: The volumes whose move has a process.
+    moving: Collection[str] = ()
+    #: Seconds from one check of a mirror to the next, or 0 for never.
+    check_interval: int = 0
+
+
+def samples(facts: Facts) -> Iterator[Sample]:
+    snapshot = facts.snapshot
+    yield from _completeness(facts)
+    yield 'silent_disks', {}, len(snapshot.silent)
+    yield 'untrusted_disks', {}, len(snapshot.strangers)
+    for group in snapshot.groups:
+        yield from _group(group)
+        for drive in group.drives:
+            yield from _drive(group, drive, snapshot.backlog(drive.id))
+    # A mirror's record keeps the spelling that its group had at first.
+    spelled = {group.name.lower(): group.name for group in snapshot.groups}
+    yield from _volumes(facts, spelled)
+    for mirror in snapshot.mirrors:
+        name = spelled.get(mirror.group.lower(), mirror.group)
+        labels = {'group': name, 'volume': mirror.name}
+        yield from _labelled(labels, _mirror(mirror, facts.check_interval))
+    yield 'moves', {}, len(snapshot.moves)
+    for move in snapshot.moves:
+        yield 'move_running', {'volume': move.name}, move.name in facts.moving
+
+
+def _labelled(
+    labels: dict[str, str], values: dict[str, float]
+) -> Iterator[Sample]:
+    return ((name, labels, value) for name, value in values.items())
+
+
+def _state(
+    name: str, labels: dict[str, str], states: Iterable[str], present: str
+) -> Iterator[Sample]:
+    return ((name, labels | {'state': s}, s == present) for s in states)
+
+
+def _completeness(facts: Facts) -> Iterator[Sample]:
+    snapshot = facts.snapshot
+    # A mirror whose record cannot be read shows only as its replicas.
+    mirrors = {
+        sets.owner_of(volume.name)
+        for group in snapshot.groups
+        for volume in group.volumes
+        if volume.state == model.READY
+    }
+    parts = {
+        'drives': not snapshot.silent,
+        'groups': not any(group.broken for group in snapshot.groups),
+        'mirrors': mirrors <= {None, *(m.name for m in snapshot.mirrors)},
+        'orphans': facts.orphans is not None,
+    }
+    for part, complete in parts.items():
+        yield 'reading_complete', {'part': part}, complete
+
+
+def _group(group: model.Group) -> Iterator[Sample]:
+    # Drives can hold two groups of one name, each with its own policy.
+    labels = {'group': group.name, 'policy': group.policy}
+    yield from _state('group_state', labels, _GROUP_STATES, group.state)
+    room = group.capacity
+    yield from _labelled(
+        labels,
+        {
+            'group_configured': group.configured,
+            'group_size_bytes': room.total,
+            'group_free_bytes': room.free,
+            'group_available_bytes': space.later(group).capacity.free,
+            'group_largest_volume_bytes': room.largest,
+            'group_empty_drives': room.empty_disks,
+        },
+    )
+
+
+def _drive(
+    group: model.Group, drive: model.Drive, backlog: snapshots.Backlog
+) -> Iterator[Sample]:
+    labels = {'group': group.name, 'drive': drive.id}
+    yield 'drive_info', labels | vars(drive.hardware), 1
+    yield from _state('drive_state', labels, _DRIVE_STATES, drive.state)
+    yield from _labelled(
+        labels,
+        {
+            'drive_cordoned': drive.cordoned,
+            'drive_size_bytes': drive.size,
+            'drive_free_bytes': extents.total(drive.free),
+            'drive_erase_backlog_bytes': backlog.size,
+            'drive_erase_rate_bytes_per_second': backlog.rate or 0,
+        },
+    )
+
+
+def _volumes(facts: Facts, spelled: dict[str, str]) -> Iterator[Sample]:
+    counts = collections.Counter(
+        {(name, s): 0 for name in spelled.values() for s in _VOLUME_STATES}
+    )
+    counts.update(
+        (spelled.get(volume.group.lower(), volume.group), volume.state)
+        for volume in facts.snapshot.volumes
+    )
+    for (name, state), count in counts.items():
+        yield 'volumes', {'group': name, 'state': state}, count
+    if facts.orphans is not None:
+        for lower, name in spelled.items():
+            sizes = [v.size for v in facts.orphans if v.group.lower() == lower]
+            yield 'orphaned_volumes', {'group': name}, len(sizes)
+            yield 'orphaned_bytes', {'group': name}, sum(sizes)
+
+
+def _mirror(mirror: sets.ReplicaSet, interval: int) -> dict[str, float]:
+    values: dict[str, float] = {
+        'mirror_running': mirror.device is not None,
+        'mirror_replicas': len(mirror.spec.known),
+        'mirror_healthy_replicas': mirror.healthy,
+        'mirror_writes_paused': mirror.status.paused,
+        'mirror_check_failed': mirror.differs or mirror.cannot_read,
+    }
+    rebuilds = [
+        replica.progress or 0
+        for replica in mirror.status.replicas
+        if replica.state in (sets.PENDING, sets.REBUILDING)
+    ]
+    if rebuilds and mirror.device:
+        values['mirror_rebuild_progress_ratio'] = min(rebuilds) / 100
+    # Before its first check, the watcher counts from the mirror's epoch.
+    due: float = mirror.epoch + interval
+    if check := mirror.check:
+        due = check.finished + interval if check.finished else check.started
+        values['mirror_check_timestamp_seconds'] = (
+            check.finished or check.started
+        )
+        values['mirror_check_progress_ratio'] = (
+            1 if check.finished else check.done / mirror.size
+        )
+    if interval and mirror.healthy > 1:
+        values['mirror_check_due_timestamp_seconds'] = due
+    return values

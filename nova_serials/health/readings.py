@@ -1,0 +1,167 @@
+"""Reading the drives for a scrape, which must answer even if they do not.
+
+A read from a hung drive cannot be interrupted, and its process cannot even
+exit. So a child reads, and the scrape waits only for a while. The child goes
+on alone, and leaves its reading for the next scrape that has no better one.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+from logging import handlers
+from multiprocessing import connection
+import os
+import sys
+import time
+from typing import NoReturn
+
+from nova_serials import exceptions
+from nova_serials.health import metrics
+from nova_serials.host import files
+from nova_serials.host import locks
+from nova_serials.host import process
+from nova_serials.host import retry
+from nova_serials.servers import disk_lists
+from nova_serials.servers import orphans
+from nova_serials.volumes import api
+from nova_serials.volumes import relocation
+
+LOG = logging.getLogger(__name__)
+
+_VERSION = 1
+_DAY = 24 * 3600
+# If a drive hangs in the middle of one reading, the next can still name it.
+_READERS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    #: Seconds since 1970, or 0 if the drives were never read.
+    began: float = 0
+    samples: tuple[metrics.Sample, ...] = ()
+
+
+class Late(exceptions.Error):
+    """The drives were not read in the time that a scrape has."""
+
+
+class Reader:
+    """It forks, so its process should have no other threads."""
+
+    def __init__(self, volumes: api.Volumes, instances_path: str) -> None:
+        self._volumes = volumes
+        self._instances_path = instances_path
+        groups = volumes.groups
+        self._lock_path = groups.lock_path
+        # Compute services may share their locks, and never their records.
+        service = locks.byte_of(groups.state_path).start
+        self._name = f'metrics-{service:x}'
+        self._path = os.path.join(self._lock_path, self._name)
+
+    def last(self) -> Reading:
+        """Return the newest reading that any process has finished."""
+        with (
+            contextlib.suppress(OSError, ValueError),
+            open(self._path, 'rb') as file,
+        ):
+            stored = json.load(file)
+            if stored['version'] == _VERSION:
+                return Reading(stored['began'], tuple(stored['samples']))
+        return Reading()
+
+    @process.as_host_error()
+    def read(self, seconds: float) -> Reading:
+        """Return a new reading, or raise ``Late`` after so many seconds."""
+        deadline = time.monotonic() + seconds
+        late = Late(
+            f'The drives were not read within {seconds:g} seconds, so the '
+            'metrics are old or absent; look for a hung drive, or raise '
+            '--timeout'
+        )
+        places = [locks.byte_of(f'{self._name} {n}') for n in range(_READERS)]
+        with locks.opened(self._lock_path) as file:
+            if not retry.until(lambda: any(map(file.take, places)), seconds):
+                raise late
+            ours, theirs = connection.Pipe(duplex=False)
+            with theirs:
+                if not (child := os.fork()):
+                    self._be_the_child(theirs, file.descriptor)
+        with ours:
+            if not ours.poll(max(deadline - time.monotonic(), 0)):
+                raise late
+            try:
+                outcome, warnings = ours.recv()
+            except EOFError:
+                outcome, warnings = 'The reader was killed; see dmesg', []
+        os.waitpid(child, 0)
+        for warning in warnings:
+            LOG.warning('%s', warning)
+        if not isinstance(outcome, Reading):
+            raise exceptions.Error(outcome)
+        return outcome
+
+    def _be_the_child(
+        self, parent: connection.Connection, lock: int
+    ) -> NoReturn:
+        try:
+            _detach(parent.fileno(), lock)
+            log = handlers.BufferingHandler(sys.maxsize)
+            log.setLevel(logging.WARNING)
+            logging.getLogger().handlers = [log]
+            outcome: Reading | str
+            try:
+                outcome = self._take()
+                self._keep(outcome)
+            except exceptions.Error as error:
+                outcome = str(error)
+            except Exception as error:
+                outcome = f'Cannot read the drives: {error!r}'
+            parent.send((outcome, [line.getMessage() for line in log.buffer]))
+        finally:
+            os._exit(0)
+
+    def _take(self) -> Reading:
+        began, start = time.time(), time.monotonic()
+        # Or a listener would go on with an old groups file, and tell nobody.
+        self._volumes.groups.settings(strict=True)
+        snapshot = self._volumes.snapshot()
+        moving = [
+            move.name
+            for move in snapshot.moves
+            if relocation.is_running(self._lock_path, move)
+        ]
+        interval = self._volumes.mirrors.settings().check_interval_days * _DAY
+        facts = metrics.Facts(snapshot, (), moving, interval)
+        # A host without servers need not have Nova's directory.
+        if disk_lists.owned(snapshot):
+            try:
+                found = orphans.observe(snapshot, self._instances_path)
+            except exceptions.Error as error:
+                LOG.warning('Cannot count the orphans: %s', error)
+                found = None
+            facts = dataclasses.replace(facts, orphans=found)
+        samples = tuple(metrics.samples(facts))
+        took = time.monotonic() - start
+        return Reading(
+            began, (('reading_duration_seconds', {}, took), *samples)
+        )
+
+    def _keep(self, reading: Reading) -> None:
+        # A reader that has hung for long must not bring old values back.
+        if reading.began < self.last().began <= time.time():
+            return
+        stored = json.dumps({'version': _VERSION, **vars(reading)})
+        # A full file system must not stop the metrics.
+        with contextlib.suppress(OSError):
+            files.replace(self._path, stored.encode(), 0o600)
+
+
+def _detach(*kept: int) -> None:
+    """Let go of the parent's pipes and sockets, on which others may wait."""
+    os.setsid()
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir('/proc/self/fd')):
+        # Closing them would free numbers that Python's objects still use.
+        if descriptor not in (null, *kept):
+            os.dup2(null, descriptor, inheritable=False)
