@@ -7,6 +7,7 @@ on alone, and leaves its reading for the next scrape that has no better one.
 
 import contextlib
 import dataclasses
+import gc
 import json
 import logging
 from logging import handlers
@@ -105,6 +106,8 @@ class Reader:
         self, parent: connection.Connection, lock: int
     ) -> NoReturn:
         try:
+            # Or the garbage collector would copy all the parent's pages.
+            gc.freeze()
             _detach(parent.fileno(), lock)
             log = handlers.BufferingHandler(sys.maxsize)
             log.setLevel(logging.WARNING)
