@@ -3,6 +3,8 @@
 import argparse
 import logging
 
+from oslo_config import cfg
+
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.db import cells
@@ -20,17 +22,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def find(args: argparse.Namespace) -> list[cells.Cell]:
     """Return the cells that ``add_arguments`` asked for, not yet connected."""
-    _quieten_libraries()
     if args.connection is None:
-        config = base.load_config(args, like='nova-manage')
-        cells.register_database_opts(config)
-        return cells.from_config(config)
+        return cells.from_config(load_config(args))
     if args.config_file:
         raise exceptions.Error(
             'Give --connection for one cell or --config-file or --config-dir '
             'for every cell, not both.'
         )
+    _quieten_libraries()
     return [cells.from_url(args.connection)]
+
+
+def load_config(args: argparse.Namespace) -> cfg.ConfigOpts:
+    """Read the configuration as nova-manage does, to find the databases."""
+    _quieten_libraries()
+    config = base.load_config(args, like='nova-manage')
+    cells.register_database_opts(config)
+    return config
 
 
 def _quieten_libraries() -> None:

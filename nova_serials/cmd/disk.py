@@ -15,6 +15,7 @@ from oslo_config import cfg
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import cells
+from nova_serials.cmd import group as groups
 from nova_serials.db import instances
 from nova_serials.disks import audit
 from nova_serials.disks import directory
@@ -41,6 +42,7 @@ _EXIT_CODES = {'ok': 0, 'held': 0, 'pending': 1, 'mismatched': 2, 'lost': 2}
 _CANNOT_AUDIT = 3
 
 _CHANGE_COLUMNS = ('instance', 'disk', 'action', 'serial')
+_SERVER_COLUMNS = ('server_name', 'project', 'server_state')
 _THIS_HOST = '[libvirt] connection_uri, or qemu:///system'
 _NO_HOST = 'use only the database'
 _INSTANCE = (
@@ -65,7 +67,9 @@ class List(_DiskCommand):
     Each row has a disk's tag, serial and bus, and its /dev/disk/by-id path in
     a Linux guest. The state is "recorded" (the guest has the serial, or gets
     it at its next hard reboot), "unrecorded" (the driver has not started the
-    guest yet), "held" (hidden until "disk adopt") or "volume".
+    guest yet), "held" (hidden until "disk adopt") or "volume". The row also
+    has the disk's size and group, and the server's name, project, state and
+    host.
 
     Reads Nova's databases, and changes nothing.
     """
@@ -87,10 +91,13 @@ class List(_DiskCommand):
         )
         disks = [*outlook.local_disks.values(), *forecast.volumes(instance)]
         columns = ('disk', 'tag', 'serial', 'bus', 'by_id', 'state')
-        return (*columns, 'group', 'device'), [
+        more = ('group', 'device', 'size', *_SERVER_COLUMNS, 'host')
+        return (*columns, *more), [
             (
                 *(d.name, d.tag, d.given_serial, d.bus, d.by_id_path, d.state),
-                *_group_and_device(args, instance, d.name),
+                *(_group(instance, d), _device(args, instance, d)),
+                groups.size_cell(args, d.size),
+                *(*_server_cells(instance), instance.host),
             )
             for d in disks
             if d.state != 'absent'
@@ -100,8 +107,9 @@ class List(_DiskCommand):
 class Find(_DiskCommand):
     """Name the cell, instance, host and disk that a serial belongs to.
 
-    Finds local disks and volumes in Nova's databases, and changes nothing.
-    Exits with 1 if no disk has the serial.
+    It also shows the server's name, project and state, and the disk's size,
+    group and tag. Finds local disks and volumes in Nova's databases, and
+    changes nothing. Exits with 1 if no disk has the serial.
 
     Example: nova-serials disk find virtio-5b0e3c1d-96a4-4f6e-8
     """
@@ -131,17 +139,15 @@ class Find(_DiskCommand):
                 'the instance still exists.'
             )
         return (
-            'cell',
-            'instance',
-            'host',
-            'disk',
-            'tag',
-            'serial',
-            'state',
+            *('cell', 'instance', 'host', 'disk', 'tag', 'serial', 'state'),
+            *('size', 'group', *_SERVER_COLUMNS),
         ), [
             (
                 *(place.cell.name, place.instance.uuid, place.instance.host),
                 *(disk.name, disk.tag, disk.given_serial, disk.state),
+                groups.size_cell(args, disk.size),
+                _group(place.instance, disk),
+                *_server_cells(place.instance),
             )
             for place, disk in found
         ]
@@ -358,19 +364,26 @@ def _policy(args: argparse.Namespace) -> str:
     )
 
 
-def _group_and_device(
-    args: argparse.Namespace, instance: instances.Instance, disk: str
-) -> tuple[str | None, str | None]:
+def _server_cells(instance: instances.Instance) -> Sequence[str | None]:
+    return instance.name, instance.project_id, instance.vm_state
+
+
+def _group(instance: instances.Instance, disk: forecast.Disk) -> str | None:
+    is_own = names.takes_serial(disk.name) and disk.name != names.RESCUE
+    if not is_own or disk.state == 'absent':
+        return None
+    key = flavor_specs.PREFIX + disk_lists.role_of(disk.name)
+    return instance.extra_specs.get(key) or None
+
+
+def _device(
+    args: argparse.Namespace, instance: instances.Instance, disk: forecast.Disk
+) -> str | None:
     """Away from its host, a device is known only by the domain's link."""
-    grouped = names.takes_serial(disk) and disk != names.RESCUE
-    group = instance.extra_specs.get(
-        flavor_specs.PREFIX + disk_lists.role_of(disk)
-    )
-    if not (grouped and group):
-        return None, None
+    if not (instance.host and _group(instance, disk)):
+        return None
     directory = _setting(args, 'grouped_disks', 'links_path')
-    link = links.path(directory, instance.uuid, disk)
-    return group, os.path.realpath(link) if instance.host else None
+    return os.path.realpath(links.path(directory, instance.uuid, disk.name))
 
 
 def _libvirt_uri(args: argparse.Namespace) -> str:

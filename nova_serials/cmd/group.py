@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+import dataclasses
 import datetime
 import json
 import logging
@@ -17,6 +18,7 @@ from nova_serials.groups import groupsfile
 from nova_serials.groups import layout
 from nova_serials.groups import model
 from nova_serials.host import smart
+from nova_serials.servers import display_names
 from nova_serials.servers import settling
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
@@ -55,14 +57,27 @@ def open_volumes(
     return api.Volumes(config, args.groups_file, args.unlisted)
 
 
-def size_cell(args: argparse.Namespace, size: int) -> int | str:
+@dataclasses.dataclass(frozen=True, order=True)
+class Shown:
+    """A number's text in a table, which --sort-column sorts by the number."""
+
+    number: int
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def size_cell(
+    args: argparse.Namespace, size: int | None
+) -> int | Shown | None:
     """Return bytes for programs, and a rounded size for people."""
-    if args.formatter != 'table':
+    if size is None or args.formatter != 'table':
         return size
     units = ((40, 'TiB'), (30, 'GiB'), (20, 'MiB'))
     shift, unit = next((u for u in units if size >> u[0]), units[-1])
     # Rounded down: a size that is shown as free can be had.
-    return f'{(size * 10 >> shift) / 10:g} {unit}'
+    return Shown(size, f'{(size * 10 >> shift) / 10:g} {unit}')
 
 
 class Lister(base.Lister):
@@ -202,9 +217,55 @@ class List(Lister):
     "largest" is the largest volume that fits in the free space. Deleted
     volumes are not free until they are erased. Sizes are rounded in a table,
     and are bytes in the other formats. Needs root.
+
+    With --all-hosts it lists what each host has reported, from Nova's cell
+    databases. That needs no root, and a read-only account will do. "age" is
+    the age of the report. What an older host does not report is empty. Exits
+    with 1 if a cell is down or a report cannot be read; the rest is still
+    shown.
     """
 
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--all-hosts',
+            action='store_true',
+            help="list every host's groups, with their health",
+        )
+        parser.add_argument(
+            '--fits',
+            metavar='SIZE',
+            help='with --all-hosts: only the groups that can take a volume of '
+            'this size, such as 500G, now or after an erase',
+        )
+        parser.add_argument(
+            '--connection',
+            metavar='URL',
+            help="with --all-hosts: one cell's database (default: every cell "
+            'that the configuration leads to)',
+        )
+        return parser
+
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
+        if not parsed_args.all_hosts:
+            return self._this_host(parsed_args)
+        if parsed_args.groups_file or parsed_args.unlisted:
+            raise exceptions.Error(
+                '--groups-file and --unlisted are for this host; leave them '
+                'out, or leave out --all-hosts'
+            )
+        # The database libraries take longer to load than a listing takes.
+        from nova_serials.cmd import fleet
+
+        table, self.exit_code = fleet.listing(parsed_args)
+        return table
+
+    def _this_host(self, parsed_args: argparse.Namespace) -> Table:
+        if (parsed_args.fits, parsed_args.connection) != (None, None):
+            raise exceptions.Error(
+                '--fits and --connection are for the list of every host; add '
+                '--all-hosts'
+            )
         rows: list[Sequence[Any]] = []
         for group in select(open_volumes(parsed_args).snapshot(), None):
             room = group.capacity
@@ -262,7 +323,8 @@ class Show(Lister):
     "state" is "ok", "missing", "failed" (it is there, and cannot be read) or
     "unusable". A missing drive has the model, serial, WWN and by-path name
     that it had last. "smart" needs smartctl. A "cordoned" drive takes no new
-    volumes. Needs root.
+    volumes. "servers" has the server behind each letter: its uuid, and its
+    name if libvirt knows it. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -284,16 +346,18 @@ class Show(Lister):
                 if drive.where and drive.where not in snapshot.silent
             }
         )
+        servers = _servers(parsed_args, snapshot, groups)
         for group in groups:
             for drive in group.drives:
                 label = drive.hardware
+                bar, legend = layout.draw(group, drive)
                 rows.append(
                     (
                         group.name,
                         drive.where,
                         size_cell(parsed_args, drive.size),
                         size_cell(parsed_args, extents.total(drive.free)),
-                        *layout.draw(group, drive),
+                        *(bar, legend),
                         drive.id,
                         *_erase_cells(parsed_args, snapshot.backlog(drive.id)),
                         _state(drive),
@@ -303,14 +367,48 @@ class Show(Lister):
                         label.by_path or None,
                         health.get(label.disk) if drive.where else None,
                         drive.cordoned,
+                        _legend_of_servers(legend, servers),
                     )
                 )
         return (
             *('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id'),
             *('to_erase', 'erase_rate', 'erase_time_left'),
             *('state', 'model', 'serial', 'wwn', 'by_path', 'smart'),
-            'cordoned',
+            *('cordoned', 'servers'),
         ), rows
+
+
+def _servers(
+    args: argparse.Namespace,
+    snapshot: snapshots.Snapshot,
+    groups: Sequence[model.Group],
+) -> dict[str, str]:
+    """Describe the server of each volume that has one."""
+    uuids = {
+        volume.name: owner.instance
+        for group in groups
+        for volume in group.volumes
+        if (owner := display_names.owner_of(snapshot, volume.name))
+    }
+    names = display_names.read(base.load_config(args), set(uuids.values()))
+    # The quotes keep a name from passing for the next entry of a list.
+    return {
+        volume: f'{uuid} {json.dumps(names[uuid], ensure_ascii=False)}'
+        if uuid in names
+        else uuid
+        for volume, uuid in uuids.items()
+    }
+
+
+def _legend_of_servers(
+    legend: Sequence[str], servers: dict[str, str]
+) -> list[str]:
+    entries = (entry.split()[0].partition('=') for entry in legend)
+    return [
+        f'{mark}={servers[volume]}'
+        for mark, _, volume in entries
+        if volume in servers
+    ]
 
 
 def _state(drive: model.Drive) -> str:

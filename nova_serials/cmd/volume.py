@@ -11,6 +11,7 @@ from nova_serials.cmd import moving
 from nova_serials.cmd import sizes
 from nova_serials.groups import spec as specs
 from nova_serials.servers import disk_lists
+from nova_serials.servers import display_names
 from nova_serials.servers import lost_disks
 from nova_serials.servers import settling
 from nova_serials.volumes import snapshot
@@ -35,8 +36,12 @@ _SIZE_HELP = (
 )
 
 
-def _row(args: argparse.Namespace, volume: snapshot.Volume) -> Sequence[Any]:
-    owner = disk_lists.owner_of(volume.name)
+def _row(
+    args: argparse.Namespace,
+    volume: snapshot.Volume,
+    owner: disk_lists.Owner | None = None,
+) -> Sequence[Any]:
+    owner = owner or disk_lists.owner_of(volume.name)
     return (
         volume.name,
         volume.group,
@@ -209,8 +214,9 @@ class List(group.Lister):
 
     A "lost" volume is on a drive that is missing or has failed. A "stale" one
     came back with its drive after it was recreated. A "copy" is being filled
-    by a move. Sizes are rounded in a table, and are bytes in the other
-    formats. Needs root.
+    by a move. "server_name" comes from libvirt, and is empty if that does not
+    answer. Sizes are rounded in a table, and are bytes in the other formats.
+    Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -222,10 +228,21 @@ class List(group.Lister):
         found = group.open_volumes(parsed_args).snapshot()
         wanted = (parsed_args.group or '').lower()
         group.select(found, parsed_args.group)
-        return _COLUMNS, [
-            _row(parsed_args, volume)
+        listed = [
+            (volume, display_names.owner_of(found, volume.name))
             for volume in found.volumes
             if wanted in ('', volume.group.lower())
+        ]
+        names = display_names.read(
+            base.load_config(parsed_args),
+            {owner.instance for _, owner in listed if owner},
+        )
+        return (*_COLUMNS, 'server_name'), [
+            (
+                *_row(parsed_args, volume, owner),
+                names.get(owner.instance) if owner else None,
+            )
+            for volume, owner in listed
         ]
 
 

@@ -30,6 +30,8 @@ from nova_serials.host import retry
 
 _T = TypeVar('_T')
 
+CELL0_UUID = '00000000-0000-0000-0000-000000000000'
+
 _OPTS = [
     cfg.StrOpt('connection', secret=True),
     cfg.StrOpt('connection_parameters', default=''),
@@ -197,6 +199,9 @@ class _ApiDatabase(Database):
     _KIND = 'API'
     _TELLTALE = tables.CELL_MAPPINGS
 
+    def __init__(self, settings: Settings) -> None:
+        super().__init__('The API database', settings)
+
 
 def _create_engine(settings: Settings, slow_statements: bool) -> sa.Engine:
     url = urls.validate(settings.url)
@@ -259,6 +264,16 @@ def from_config(conf: cfg.ConfigOpts, with_own: bool = False) -> list[Cell]:
     return found
 
 
+def api_database(conf: cfg.ConfigOpts) -> Database:
+    settings = _settings(conf, 'api_database')
+    if not settings.url:
+        raise exceptions.Error(
+            'The configuration names no API database. Give a --config-file '
+            'or --config-dir that sets connection in [api_database].'
+        )
+    return _ApiDatabase(settings)
+
+
 def _settings(conf: cfg.ConfigOpts, section: str) -> Settings:
     group = conf[section]
     try:
@@ -277,12 +292,11 @@ def _settings(conf: cfg.ConfigOpts, section: str) -> Settings:
 
 def _mapped(api: Settings, own: Settings) -> list[Cell]:
     query = sa.select(tables.CELL_MAPPINGS).order_by(tables.CELL_MAPPINGS.c.id)
-    database = _ApiDatabase('The API database', api)
+    database = _ApiDatabase(api)
     with contextlib.closing(database), database.reader() as connection:
         rows = connection.execute(query).all()
     found = []
-    # cell0's uuid is all zeros.
-    for row in sorted(rows, key=lambda row: bool(row.uuid.strip('0-'))):
+    for row in sorted(rows, key=lambda row: row.uuid != CELL0_UUID):
         url = urls.resolve_template(
             row.database_connection or '', own.url or None
         )

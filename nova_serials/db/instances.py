@@ -36,13 +36,18 @@ class Instance:
     launched: bool
     root_device_name: str | None
     image_bus: str | None
-    flavor_has_ephemeral: bool
-    flavor_has_swap: bool
+    # The flavor's sizes.
+    root_gb: int
+    ephemeral_gb: int
+    swap_mb: int
     # Rows of block_device_mapping in id order. A uuid may be missing.
     mappings: tuple[sa.Row[Any], ...]
     # Only the keys that were asked for.
     system_metadata: Mapping[str, str]
     extra_specs: Mapping[str, str]
+    # A tenant's text.
+    name: str | None
+    project_id: str | None
 
 
 def load(
@@ -173,11 +178,14 @@ def _instance(
         launched=row.launched_at is not None,
         root_device_name=row.root_device_name,
         image_bus=metadata.pop(_IMAGE_BUS, None),
-        flavor_has_ephemeral=bool(row.ephemeral_gb),
-        flavor_has_swap=bool(flavor.get('swap')),
+        root_gb=flavor.get('root_gb') or 0,
+        ephemeral_gb=row.ephemeral_gb or 0,
+        swap_mb=flavor.get('swap') or 0,
         mappings=tuple(mappings),
         system_metadata=metadata,
         extra_specs=flavor.get('extra_specs') or {},
+        name=row.display_name,
+        project_id=row.project_id,
     )
 
 

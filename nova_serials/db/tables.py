@@ -72,6 +72,12 @@ SERVICES = _soft_deleted(
     sa.Column('version', sa.Integer),
 )
 
+COMPUTE_NODES = _soft_deleted(
+    'compute_nodes',
+    sa.Column('host', sa.String(255)),
+    sa.Column('stats', sa.Text),
+)
+
 # In the API database.
 CELL_MAPPINGS = sa.Table(
     'cell_mappings',
@@ -80,4 +86,23 @@ CELL_MAPPINGS = sa.Table(
     sa.Column('uuid', sa.String(36)),
     sa.Column('name', sa.String(255)),
     sa.Column('database_connection', sa.Text),
+)
+
+FLAVORS = sa.Table(
+    'flavors',
+    _METADATA,
+    sa.Column('id', sa.Integer, primary_key=True),
+    sa.Column('flavorid', sa.String(255)),
+    sa.Column('name', sa.String(255)),
+    sa.Column('root_gb', sa.Integer),
+    sa.Column('ephemeral_gb', sa.Integer),
+    sa.Column('swap', sa.Integer),
+)
+
+FLAVOR_EXTRA_SPECS = sa.Table(
+    'flavor_extra_specs',
+    _METADATA,
+    sa.Column('flavor_id', sa.Integer),
+    sa.Column('key', sa.String(255)),
+    sa.Column('value', sa.String(255)),
 )

@@ -17,6 +17,7 @@ from nova_serials.disks import forecast
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial as serials
+from nova_serials.identity import tags
 
 LOG = logging.getLogger(__name__)
 
@@ -115,7 +116,8 @@ class Directory:
 def load(
     connection: sa.Connection, uuids: Collection[str]
 ) -> dict[str, instances.Instance]:
-    return instances.load(connection, uuids, *records.KEY_PREFIXES)
+    prefixes = (*records.KEY_PREFIXES, tags.KEY_PREFIX)
+    return instances.load(connection, uuids, *prefixes)
 
 
 def not_found(uuid: str) -> exceptions.Error:

@@ -17,12 +17,15 @@ from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial as serials
+from nova_serials.identity import tags
 from nova_serials.identity import usb
 
 State = Literal[
     'recorded', 'unrecorded', 'held', 'absent', 'damaged', 'volume'
 ]
 
+_MIB = 1 << 20
+_GIB = 1 << 30
 _BUS_BY_PREFIX = {'vd': 'virtio', 'sd': 'scsi', 'hd': 'ide'}
 
 
@@ -39,6 +42,8 @@ class Disk:
     is_hard_disk: bool = True
     # It is on USB, and is given only the first 20 characters.
     is_short: bool = False
+    # In bytes, if the database knows it.
+    size: int | None = None
 
     @property
     def given_serial(self) -> str | None:
@@ -91,6 +96,15 @@ def make(
     if not usb.refuses_whole_serials(qemu_version):
         on_usb = usb.never_shown_whole(on_usb, known, domain)
     record = usb.shorten(usb.undo_forced(record, domain), on_usb)
+    tagged = tags.resolve(
+        {
+            name: (rows[name].tag if name in rows else None)
+            or record[name].tag
+            for name in present
+        },
+        (row.tag for row in instance.mappings),
+        instance.system_metadata,
+    )
 
     def describe(name: str) -> Disk:
         entry, row = record[name], rows.get(name)
@@ -103,10 +117,11 @@ def make(
             'held' if entry.held else state,
             None if undecided else entry.serial,
             buses[name],
-            (row.tag if row else None) or entry.tag,
+            tagged.get(name),
             _is_hard_disk(row),
             buses[name] == 'usb'
             and (entry.short_on_usb or name == names.RESCUE),
+            _local_size(instance, name, row),
         )
 
     return Forecast(record, {name: describe(name) for name in sorted(record)})
@@ -121,6 +136,7 @@ def volumes(instance: instances.Instance) -> list[Disk]:
             _bus(instance, row),
             row.tag,
             _is_hard_disk(row),
+            size=(row.volume_size or 0) * _GIB or None,
         )
         for row in instance.mappings
         if _is_volume(row)
@@ -155,6 +171,20 @@ def sound_entries(
     return usb.shorten(sound, short_on_usb)
 
 
+def _local_size(
+    instance: instances.Instance, name: str, row: Any
+) -> int | None:
+    """A rescue disk, and a root of size 0, are as large as their images."""
+    mapped = (row and row.volume_size) or 0
+    if name == names.ROOT:
+        return instance.root_gb * _GIB or None
+    if name == names.SWAP:
+        return (mapped or instance.swap_mb) * _MIB or None
+    if name == names.UNMAPPED_EPHEMERAL:
+        return instance.ephemeral_gb * _GIB
+    return mapped * _GIB or None
+
+
 def _kind(row: Any) -> rules.Kind | None:
     if row.no_device or row.destination_type != 'local':
         return None
@@ -185,9 +215,9 @@ def _names_without_bdms(
             for row in instance.mappings
         ),
         names.UNMAPPED_EPHEMERAL: (
-            instance.flavor_has_ephemeral and names.ephemeral(0) not in bound
+            instance.ephemeral_gb and names.ephemeral(0) not in bound
         ),
-        names.SWAP: instance.flavor_has_swap,
+        names.SWAP: instance.swap_mb,
         names.RESCUE: instance.vm_state == 'rescued',
     }
     return [name for name in made if made[name]]

@@ -46,6 +46,12 @@ def dumps(capacity: allocator.Capacity, strategy: str) -> str:
     )
 
 
+def capacity_of(text: str) -> allocator.Capacity:
+    """Raise ValueError for a text that cannot be read."""
+    _, _, _, capacity = _fields(text)
+    return allocator.Capacity.loads(capacity)
+
+
 def request(
     size: int, exclusive: bool, replica_count: int | None
 ) -> allocator.Request:

@@ -32,7 +32,13 @@ class Server:
     """A launched instance with no record. ``serials`` are its BDM uuids."""
 
     def __init__(
-        self, db, bus='virtio', disks=('disk', 'disk.eph0'), swap=0, **columns
+        self,
+        db,
+        bus='virtio',
+        disks=('disk', 'disk.eph0'),
+        swap=0,
+        flavor=(),
+        **columns,
     ):
         self.db, self.bus = db, bus
         self.uuid = columns.setdefault('uuid', str(uuid.uuid4()))
@@ -47,7 +53,7 @@ class Server:
             'root_device_name': f'/dev/{self.prefix}a',
         }
         insert(db, 'instances', defaults | columns)
-        flavor = {'cur': {'nova_object.data': {'swap': swap}}}
+        flavor = {'cur': {'nova_object.data': {'swap': swap, **dict(flavor)}}}
         self._insert('instance_extra', flavor=json.dumps(flavor))
         for letter, name in zip('abcd', disks, strict=False):
             self._insert(

@@ -87,6 +87,42 @@ def test_list_shows_local_disks_and_volumes(db, disk):
     ]
 
 
+def test_one_row_answers_a_ticket(db, disk):
+    server = servers.Server(
+        db,
+        swap=64,
+        flavor={'root_gb': 9, 'extra_specs': {'disk_group:ephemeral': 'fast'}},
+        display_name='=db\x1b[2J',
+        project_id='shop',
+        ephemeral_gb=50,
+    )
+    server.attach('backup')
+    db.sql('UPDATE block_device_mapping SET volume_size = 3')
+    # The flavor's tags, of which the tenant's own leave one.
+    roles = {'root': 'system', 'ephemeral': 'scratch', 'swap': 'paging'}
+    server.store(
+        {f'nova_serials_tag:{r}': f'v=1;tag={t}' for r, t in roles.items()}
+    )
+    serial = server.serials['disk.eph0']
+
+    listed, found = disk(db, 'list', server.uuid), disk(db, 'find', serial)
+
+    of_disk = ('size', 'group', 'tag')
+    assert column(listed, *of_disk) == [
+        (9 << 30, None, 'root'),
+        (3 << 30, 'fast', 'data'),
+        (64 << 20, None, 'paging'),
+        (3 << 30, None, 'backup'),
+    ]
+    assert column(found, *of_disk) == [(3 << 30, 'fast', 'data')]
+    for result in listed, found:
+        assert set(
+            column(result, 'server_name', 'project', 'server_state', 'host')
+        ) == {('=db\x1b[2J', 'shop', 'active', 'host1')}
+    assert "'=db\\x1b[2J" in disk(db, 'find', serial, output='csv').out
+    assert '\x1b' not in disk(db, 'find', serial, output='table').out
+
+
 @one_kind
 def test_list_promises_no_path_that_the_guest_will_not_have(db, disk):
     held = servers.Server(db, 'sata', ['disk'])

@@ -110,6 +110,9 @@ class Host:
         options['devices'] = ','.join(options['devices'])
         lines = (f'{key} = {value}\n' for key, value in options.items())
         self.config_file.write_text(
+            # A listing asks libvirt for names, and must not ask the machine's.
+            '[libvirt]\nconnection_uri = '
+            f'qemu+unix:///system?socket={self.directory}/none\n'
             f'[replicas]\nstate_path = {self.directory}/state\n'
             f'[disk_groups]\n{"".join(lines)}{self._more_config}'
         )

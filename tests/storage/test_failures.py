@@ -62,6 +62,11 @@ def test_a_dead_drive_is_named_though_its_cache_lives(host):
             'volume', 'list', columns='state server server_disk'
         )
         assert listed == [('ready', None, None), ('lost', SERVER, 'disk.eph0')]
+        # There is no libvirt here to ask for the server's name.
+        assert host.rows('group', 'show', columns='servers') == [
+            ([f'a={SERVER}'] if disk == dying else [],) for disk, _ in states
+        ]
+        assert "servers' names" in host.cli('volume', 'list')[2]
         ((*_, detail),) = (r for r in doctor(host) if r[0] == 'lost volume')
         assert SERVER in detail and f'volume recreate {EPHEMERAL}' in detail
 

@@ -114,10 +114,11 @@ def test_text_stays_text():
     assert terminal.csv_cell('=1+1') == "'=1+1"
 
 
-def test_a_command_does_not_import_the_others():
+@pytest.mark.parametrize('noun', ['volume', 'group'])
+def test_a_command_does_not_import_the_others(noun):
     script = (
         'import sys; from nova_serials.cmd import main; '
-        'main.main(["volume", "list", "--no-such-flag"])'
+        f'main.main(["{noun}", "list", "--config-file=/dev/null"])'
     )
     imports = subprocess.run(
         [sys.executable, '-X', 'importtime', '-c', script],

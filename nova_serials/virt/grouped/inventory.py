@@ -1,4 +1,4 @@
-"""Telling placement and the scheduler of the room in this host's groups."""
+"""Telling placement, the scheduler and operators of this host's groups."""
 
 from collections.abc import Iterable
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from oslo_log import log as logging
 
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import reports
 from nova_serials.flavors import room
 from nova_serials.groups import model
 from nova_serials.groups import space
@@ -27,6 +28,7 @@ from nova_serials.virt import compat
 from nova_serials.volumes import api
 from nova_serials.volumes import eraser
 from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import summary
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -106,6 +108,7 @@ class Reporter:
         # Both are kept, so that Nova's claims never wait for the drives.
         self._supplies: dict[str, Supply] = {}
         self._stats: dict[str, str] = {}
+        self._health: list[reports.Health] = []
         self._reported: set[str] = set()
 
     def periodic_stats(self) -> dict[str, str]:
@@ -221,8 +224,11 @@ class Reporter:
             except exceptions.Error as error:
                 LOG.error('Cannot read the disk groups: %s', error)
                 snapshot = snapshots.Snapshot()
+                # Or the host would leave the fleet's list when it matters.
+                self._health = [each.unknown() for each in self._health]
             else:
                 self._log_once(snapshot)
+                self._health = _health(snapshot)
             groups = _distinct(snapshot.groups)
             copies = _flavor_counts(groups)
             strategy = (self._applied or model.GroupsFile()).strategy
@@ -234,7 +240,7 @@ class Reporter:
                 key: text
                 for group in groups
                 for key, text in _stats(snapshot, group, strategy).items()
-            }
+            } | reports.items(self._health)
         self.eraser.notice(snapshot)
         return snapshot
 
@@ -252,6 +258,11 @@ def _stats(
         if ready.capacity == later.capacity
         else room.dumps(ready.capacity, strategy),
     }
+
+
+def _health(snapshot: snapshots.Snapshot) -> list[reports.Health]:
+    offered = [g for g in _distinct(snapshot.groups) if g.configured]
+    return summary.of(snapshot, offered, int(time.time()))
 
 
 def _distinct(groups: Iterable[model.Group]) -> list[model.Group]:

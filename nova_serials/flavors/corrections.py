@@ -1,0 +1,143 @@
+"""What is wrong with a flavor's extra specs, and which ones would be right.
+
+No rule is repeated here. Each spec is tried against ``flavor_specs``, so one
+that it learns later is covered too.
+"""
+
+from collections.abc import Collection
+from collections.abc import Mapping
+import dataclasses
+import difflib
+
+from nova_serials.flavors import flavor_specs
+from nova_serials.identity import tags
+
+_GROUP_KEYS = [flavor_specs.PREFIX + role for role in flavor_specs.ROLES]
+_DISK_GB = 'resources:DISK_GB'
+# Near enough for two swapped letters in a name of four.
+_LIKENESS = 0.75
+
+#: The flavor's root and ephemeral gigabytes, and its swap megabytes.
+Sizes = tuple[int, int, int]
+_Specs = dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Correction:
+    problems: list[str]
+    to_set: dict[str, str]
+    to_unset: list[str]
+
+
+def groups_named(extra_specs: Mapping[str, str]) -> set[str]:
+    return {extra_specs[k].lower() for k in _GROUP_KEYS if k in extra_specs}
+
+
+def correct(
+    extra_specs: Mapping[str, str],
+    sizes: Sizes,
+    groups: Collection[str] | None,
+) -> Correction:
+    """:param groups: those that hosts have, or None if that is not known."""
+    specs = dict(sorted(extra_specs.items()))
+    problems = [
+        *([] if groups is None else _replace_missing(specs, groups)),
+        *_drop_invalid(specs, sizes),
+        *_drop_invalid_tags(specs),
+    ]
+    if _recharge(specs, sizes) and not _adds_up(extra_specs, sizes):
+        problems.append('The disk accounting is wrong')
+    return Correction(
+        problems,
+        {
+            k: value
+            for k, value in specs.items()
+            if extra_specs.get(k) != value
+        },
+        sorted(extra_specs.keys() - specs.keys()),
+    )
+
+
+def _replace_missing(specs: _Specs, groups: Collection[str]) -> list[str]:
+    problems = []
+    for name in sorted(groups_named(specs).difference(groups)):
+        near = difflib.get_close_matches(name, groups, 1, _LIKENESS)
+        for key in _GROUP_KEYS:
+            if key in specs and specs[key].lower() == name:
+                del specs[key]
+                if near:
+                    specs[key] = near[0]
+        instead = f'the group {near[0]}' if near else 'the default storage'
+        problems.append(
+            f'No host has the group {name!r}; add it to one, or let the fix '
+            f'use {instead}'
+        )
+    return problems
+
+
+def _drop_invalid(specs: _Specs, sizes: Sizes) -> list[str]:
+    problems = []
+    kept: _Specs = {}
+    ours = [key for key in specs if key.startswith(flavor_specs.PREFIX)]
+    # The groups come first, since the other specs need one.
+    for key in sorted(ours, key=lambda key: key not in _GROUP_KEYS):
+        try:
+            _disks(kept | {key: specs[key]}, sizes).accounting()
+        except flavor_specs.InvalidFlavor as error:
+            problems.append(str(error))
+            del specs[key]
+        else:
+            kept[key] = specs[key]
+    return list(dict.fromkeys(problems))
+
+
+def _drop_invalid_tags(specs: _Specs) -> list[str]:
+    problems = []
+    # One at a time, since the other of two tags that clash can stay.
+    while found := tags.problems(specs):
+        key = max(found)
+        problems.append(found[key])
+        del specs[key]
+    return problems
+
+
+def _recharge(specs: _Specs, sizes: Sizes) -> bool:
+    """Make valid specs add up, and tell whether that changed them."""
+    if _adds_up(specs, sizes):
+        return False
+    disks = _disks(specs, sizes)
+    right = disks.specs()
+    for key in specs.keys() - right.keys():
+        # What was left beside the groups' gigabytes is now too little.
+        if key == _DISK_GB or not _passes(disks, right | {key: specs[key]}):
+            del specs[key]
+    for key, value in right.items():
+        # The operator's own spelling of these, such as "Fast", is as good.
+        if not (key.startswith(flavor_specs.PREFIX) and key in specs):
+            specs[key] = value
+    return True
+
+
+def _adds_up(specs: Mapping[str, str], sizes: Sizes) -> bool:
+    """A flavor with an invalid spec has no sum that could be wrong."""
+    try:
+        disks = _disks(specs, sizes)
+        disks.accounting()
+    except flavor_specs.InvalidFlavor:
+        return True
+    return _passes(disks, specs)
+
+
+def _passes(disks: flavor_specs.FlavorDisks, specs: Mapping[str, str]) -> bool:
+    try:
+        disks.check(specs)
+    except flavor_specs.InvalidFlavor:
+        return False
+    return True
+
+
+def _disks(specs: Mapping[str, str], sizes: Sizes) -> flavor_specs.FlavorDisks:
+    # A flavor that names no group must not be charged for one either.
+    return flavor_specs.parse(specs, *sizes) or flavor_specs.FlavorDisks(
+        {}, {}
+    )

@@ -1,0 +1,73 @@
+"""Every host's groups, as the hosts have reported them to their cells."""
+
+from collections.abc import Iterable
+import contextlib
+import dataclasses
+from typing import NamedTuple
+
+from nova_serials.db import cells
+from nova_serials.db import errors
+from nova_serials.db import nodes
+from nova_serials.flavors import reports
+
+_HOSTS_NAMED = 5
+
+
+class Group(NamedTuple):
+    cell: str
+    host: str
+    report: reports.Report
+    #: The time of the report, in seconds since 1970.
+    time: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Fleet:
+    groups: list[Group]
+    #: One line for each reason why this may not be all.
+    gaps: list[str]
+
+    def group_names(self) -> set[str]:
+        """Name, in lower case, the groups that some host has for flavors.
+
+        A group that is full or broken counts: that is not a flavor's fault.
+        One that is only a line in a groups file, with no drive, does not.
+        """
+        return {
+            health.name.lower()
+            for health in (group.report.health for group in self.groups)
+            if health.offered is not False
+            and (health.state != 'empty' if health.state else health.total)
+        }
+
+
+def read(all_cells: Iterable[cells.Cell]) -> Fleet:
+    """Ask each cell once, and go on past one that is down."""
+    groups: list[Group] = []
+    gaps, unreadable = [], []
+    for cell in all_cells:
+        # It has no hosts, so nothing is missed while it is down.
+        if cell.uuid == cells.CELL0_UUID:
+            continue
+        try:
+            with contextlib.closing(cell), cell.reader() as connection:
+                found = nodes.load(connection)
+        except errors.DatabaseError as error:
+            gaps.append(str(error))
+            continue
+        for node in found:
+            here = reports.read(node.stats or {})
+            groups += (
+                Group(cell.name, node.host, r, r.health.time or node.written)
+                for r in here
+            )
+            if node.stats is None or any(r.unreadable for r in here):
+                unreadable.append(node.host)
+    if unreadable:
+        more = len(unreadable) - _HOSTS_NAMED
+        gaps.append(
+            f'Cannot read all that {", ".join(unreadable[:_HOSTS_NAMED])}'
+            f'{f" and {more} more" if more > 0 else ""} reported. Upgrade '
+            'nova-serials here, or run "nova-serials doctor" there.'
+        )
+    return Fleet(groups, gaps)

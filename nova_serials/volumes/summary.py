@@ -1,0 +1,51 @@
+"""Each group of a snapshot in a few numbers, for the list of every host."""
+
+import collections
+from collections.abc import Collection
+
+from nova_serials.flavors import reports
+from nova_serials.groups import model
+from nova_serials.replicas import model as sets
+from nova_serials.volumes import snapshot as snapshots
+
+
+def of(
+    snapshot: snapshots.Snapshot, offered: Collection[model.Group], time: int
+) -> list[reports.Health]:
+    lost = collections.Counter(v.group.lower() for v in snapshot.lost)
+    degraded = collections.Counter(
+        m.group.lower() for m in snapshot.mirrors if _is_degraded(m)
+    )
+
+    def health(group: model.Group) -> reports.Health:
+        capacity = group.capacity
+        return reports.Health(
+            time=time,
+            name=group.name,
+            policy=group.policy,
+            state=group.state,
+            offered=group in offered,
+            total=capacity.total,
+            free=capacity.free,
+            largest=capacity.largest,
+            empty_disks=capacity.empty_disks,
+            to_erase=sum(snapshot.backlog(d.id).size for d in group.drives),
+            lost_volumes=lost[group.name.lower()],
+            degraded_mirrors=degraded[group.name.lower()],
+        )
+
+    return list(map(health, snapshot.groups))
+
+
+def _is_degraded(mirror: sets.ReplicaSet) -> bool:
+    if mirror.lost or mirror.status.phase in (sets.INIT, sets.DELETING):
+        return False
+    if mirror.device:
+        return snapshots.Volume.of(mirror).state != model.READY
+    # Every replica of a stopped mirror is offline, and that is no fault.
+    sound = {
+        replica.id
+        for replica in mirror.status.replicas
+        if replica.disk and replica.state != sets.FAILED
+    }
+    return mirror.differs or not sound >= sets.ids(mirror.spec.known)

@@ -1,0 +1,65 @@
+"""Which mirrors a host reports, and whose a replica or a copy is."""
+
+import dataclasses
+
+import pytest
+
+from nova_serials.groups import journal
+from nova_serials.groups import model as groups
+from nova_serials.replicas import model
+from nova_serials.replicas import status
+from nova_serials.servers import display_names
+from nova_serials.volumes import snapshot
+from nova_serials.volumes import summary
+
+KNOWN = (('A', '1'), ('B', '2'))
+
+
+@pytest.mark.parametrize(
+    ('running', 'second', 'changes', 'lost_and_degraded'),
+    [
+        (True, (model.HEALTHY, '/dev/b'), {}, (0, 0)),
+        (True, (model.FAILED, '/dev/b'), {}, (0, 1)),
+        (True, (model.HEALTHY, '/dev/b'), {'differs': True}, (0, 1)),
+        (False, (model.HEALTHY, '/dev/b'), {}, (0, 0)),
+        (False, (model.FAILED, '/dev/b'), {}, (0, 1)),
+        (False, (model.HEALTHY, None), {}, (0, 1)),
+        (False, (model.HEALTHY, None), {'lost': True}, (1, 0)),
+    ],
+)
+def test_a_mirror_is_degraded_only_by_a_fault(
+    running, second, changes, lost_and_degraded
+):
+    replicas = (
+        model.Replica('A', model.HEALTHY, disk='/dev/a'),
+        model.Replica('B', second[0], disk=second[1]),
+    )
+    mirror = model.ReplicaSet(
+        *('v', '0' * 32, 'fast', 1 << 20, False, 2),
+        model.Spec(2, 2, 2, KNOWN),
+        model.Status(model.HEALTHY, KNOWN, replicas),
+        **changes,
+    )
+    mirror = (
+        dataclasses.replace(mirror, device='/dev/md0')
+        if running
+        else status.stopped(mirror)
+    )
+    both = tuple(groups.Group(n, 'RAW', False) for n in ('Fast', 'other'))
+
+    found = summary.of(snapshot.Snapshot(both, (mirror,)), both, 0)
+
+    assert [(each.lost_volumes, each.degraded_mirrors) for each in found] == [
+        lost_and_degraded,
+        (0, 0),
+    ]
+
+
+def test_a_replica_and_a_copy_belong_to_their_volumes_server():
+    server = '11111111-1111-4111-8111-111111111111'
+    volume = f'nova-{server}-0123abcd-disk'
+    moving = snapshot.Snapshot(moves=(journal.Move(volume, 'id', 'copy'),))
+
+    for name in volume, model.volume_name(volume, 'A' * 32), 'copy':
+        assert display_names.owner_of(moving, name).instance == server
+    assert display_names.owner_of(moving, 'by-hand') is None
