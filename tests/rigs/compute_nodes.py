@@ -13,8 +13,10 @@ from tests.rigs import databases
 GIB = 1 << 30
 # Nova's schema has no default for these.
 _REQUIRED = dict.fromkeys(
-    'vcpus memory_mb local_gb vcpus_used memory_mb_used local_gb_used '
-    'hypervisor_version deleted'.split(),
+    (
+        *('vcpus', 'memory_mb', 'local_gb', 'hypervisor_version', 'deleted'),
+        *('vcpus_used', 'memory_mb_used', 'local_gb_used'),
+    ),
     0,
 ) | {'hypervisor_type': 'QEMU', 'cpu_info': '{}'}
 
