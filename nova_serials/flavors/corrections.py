@@ -1,7 +1,7 @@
 """What is wrong with a flavor's extra specs, and which ones would be right.
 
-No rule is repeated here. Each spec is tried against ``flavor_specs``, so one
-that it learns later is covered too.
+Each spec is tried against the rules in ``flavor_specs``, so one that is added
+there is covered here too.
 """
 
 from collections.abc import Collection
@@ -14,6 +14,7 @@ from nova_serials.identity import tags
 
 _GROUP_KEYS = [flavor_specs.PREFIX + role for role in flavor_specs.ROLES]
 _DISK_GB = 'resources:DISK_GB'
+_GROUP_GB = f'resources:{flavor_specs.CLASS_PREFIX}'
 # Near enough for two swapped letters in a name of four.
 _LIKENESS = 0.75
 
@@ -82,7 +83,7 @@ def _drop_invalid(specs: _Specs, sizes: Sizes) -> list[str]:
     # The groups come first, since the other specs need one.
     for key in sorted(ours, key=lambda key: key not in _GROUP_KEYS):
         try:
-            _disks(kept | {key: specs[key]}, sizes).accounting()
+            _disks(kept | {key: specs[key]}, sizes)
         except flavor_specs.InvalidFlavor as error:
             problems.append(str(error))
             del specs[key]
@@ -106,7 +107,7 @@ def _recharge(specs: _Specs, sizes: Sizes) -> bool:
     if _adds_up(specs, sizes):
         return False
     disks = _disks(specs, sizes)
-    right = disks.specs()
+    right = disks.specs() if disks else {}
     for key in specs.keys() - right.keys():
         # What was left beside the groups' gigabytes is now too little.
         if key == _DISK_GB or not _passes(disks, right | {key: specs[key]}):
@@ -122,13 +123,17 @@ def _adds_up(specs: Mapping[str, str], sizes: Sizes) -> bool:
     """A flavor with an invalid spec has no sum that could be wrong."""
     try:
         disks = _disks(specs, sizes)
-        disks.accounting()
     except flavor_specs.InvalidFlavor:
         return True
     return _passes(disks, specs)
 
 
-def _passes(disks: flavor_specs.FlavorDisks, specs: Mapping[str, str]) -> bool:
+def _passes(
+    disks: flavor_specs.FlavorDisks | None, specs: Mapping[str, str]
+) -> bool:
+    if disks is None:
+        # The driver ignores such a flavor, but placement would charge it.
+        return not any(key.startswith(_GROUP_GB) for key in specs)
     try:
         disks.check(specs)
     except flavor_specs.InvalidFlavor:
@@ -136,8 +141,11 @@ def _passes(disks: flavor_specs.FlavorDisks, specs: Mapping[str, str]) -> bool:
     return True
 
 
-def _disks(specs: Mapping[str, str], sizes: Sizes) -> flavor_specs.FlavorDisks:
-    # A flavor that names no group must not be charged for one either.
-    return flavor_specs.parse(specs, *sizes) or flavor_specs.FlavorDisks(
-        {}, {}
-    )
+def _disks(
+    specs: Mapping[str, str], sizes: Sizes
+) -> flavor_specs.FlavorDisks | None:
+    """Raise ``InvalidFlavor`` if no accounting could make the specs right."""
+    disks = flavor_specs.parse(specs, *sizes)
+    if disks:
+        disks.accounting()
+    return disks
