@@ -42,6 +42,8 @@ param(
 )
 
 $ErrorActionPreference = 'Stop'
+# The storage commands belong to a module, which does not see that variable.
+$PSDefaultParameterValues = @{ '*:ErrorAction' = 'Stop' }
 $Document = 'openstack/latest/meta_data.json'
 $Service = "http://169.254.169.254/$Document"
 $MaxDocument = 4MB

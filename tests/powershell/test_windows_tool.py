@@ -217,6 +217,10 @@ def test_only_a_disk_of_zeros_is_formatted(windows, config_drive, tmp_path):
         'has 2 partitions': mount(partitions=[partition(1), partition(2)]),
         'Windows runs from': mount(partitions=[partition()], IsBoot=True),
         'Another disk': mount('S:', [partition(), on_s | {'DiskNumber': 1}]),
+        # Somebody has set the disk up while it was read.
+        'guest: Refused': mount(style='RAW') | {'failing': 'Initialize-Disk'},
+        # The config drive has the letter.
+        'Refused': mount('D:', [partition()]) | {'failing': 'Set-Partition'},
     }
 
     blank, used, again, *refused = windows(
