@@ -616,10 +616,13 @@ def register_mount(tag: str, path: str) -> str:
 
 def _is_blank(disk: io.BufferedReader) -> bool:
     """Read it all, since data need not have a signature that blkid knows."""
-    return all(
-        chunk == bytes(len(chunk))
-        for chunk in iter(lambda: disk.read(_CHUNK), b'')
-    )
+    for chunk in iter(lambda: disk.read(_CHUNK), b''):
+        if chunk != bytes(len(chunk)):
+            return False
+    # That can take hours, in which somebody may have set the disk up. Another
+    # server that shares the disk writes past our cache.
+    os.posix_fadvise(disk.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return not any(os.pread(disk.fileno(), _CHUNK, 0))
 
 
 # Installing

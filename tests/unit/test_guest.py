@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import io
 import json
 import os
 import pathlib
@@ -497,3 +498,21 @@ def test_runs_as_a_lone_file_with_options_on_either_side(vm, tmp_path):
 
     assert out == b'/dev/vda\n'
     ast.parse(script.read_text(), feature_version=(3, 6))
+
+
+@pytest.mark.parametrize('written', [b'', b'LUKS'])
+def test_a_disk_that_is_set_up_while_it_is_read_is_not_blank(
+    tmp_path, written
+):
+    path = tmp_path / 'disk'
+    path.write_bytes(bytes(3 << 20))
+
+    class Busy(io.BufferedReader):
+        def read(self, size):
+            chunk = super().read(size)
+            with path.open('r+b') as other:
+                other.write(written)
+            return chunk
+
+    with Busy(io.FileIO(path)) as opened:
+        assert guest._is_blank(opened) == (not written)
