@@ -163,9 +163,19 @@ def _usage_error(
     parser.exit(code, f'{parser.prog}: {message}. See --help.\n')
 
 
+class _Empty(str):
+    """An empty cell, which --sort-column can compare with a number too."""
+
+    def __lt__(self, other: object) -> bool:
+        return other != ''
+
+    def __gt__(self, other: object) -> bool:
+        return False
+
+
 def _cell(value: Any, formatter: str) -> Any:
     if value is None:
-        return ''
+        return _Empty()
     if isinstance(value, list | tuple):
         value = ', '.join(map(str, value))
     if not isinstance(value, str):

@@ -238,6 +238,13 @@ class List(Lister):
             help='with --all-hosts: only the groups that can take a volume of '
             'this size, such as 500G, now or after an erase',
         )
+        # As abbreviations these would be ambiguous, and scripts use them.
+        parser.add_argument(
+            *('--fi', '--fit'),
+            action='store_true',
+            dest='fit_width',
+            help=argparse.SUPPRESS,
+        )
         parser.add_argument(
             '--connection',
             metavar='URL',
@@ -360,7 +367,7 @@ class Show(Lister):
                         *(bar, legend),
                         drive.id,
                         *_erase_cells(parsed_args, snapshot.backlog(drive.id)),
-                        _state(drive),
+                        drive.state,
                         label.model or None,
                         label.serial or None,
                         label.wwn or None,
@@ -409,12 +416,6 @@ def _legend_of_servers(
         for mark, _, volume in entries
         if volume in servers
     ]
-
-
-def _state(drive: model.Drive) -> str:
-    if drive.disk:
-        return 'unusable' if drive.problem else 'ok'
-    return 'failed' if drive.failed else 'missing'
 
 
 def _erase_cells(

@@ -175,16 +175,22 @@ def test_fits_answers_as_the_scheduler_and_sizes_sort_as_numbers(cloud):
         'b-erasing': stats('fast', 50, free=0, largest=0, to_erase=50 * GIB),
         'c-released': RELEASED,
         'd-exact': stats('fast', 50),
+        'e-unknown': stats('fast', free=None, state='unknown'),
     }
     compute_nodes.add(cloud.cell, hosts)
 
     fitting = cloud.run('group list --all-hosts --fits 50G')
+    # "--fit" is how people write cliff's --fit-width.
     table = cloud.run(
-        'group list --all-hosts -c host --sort-column free', 'table'
+        'group list --all-hosts --fit -c host --sort-column free', 'table'
+    )
+    erasing = cloud.run(
+        'group list --all-hosts -c host --sort-column to_erase', 'value'
     )
 
     assert [host[0] for (host,) in column(fitting, 'host')] == list('bcd')
-    assert [line[2] for line in table.out.splitlines()[3:-1]] == list('bdac')
+    assert [line[2] for line in table.out.splitlines()[3:-1]] == list('ebdac')
+    assert [host[0] for host in erasing.out.split()] == list('cadeb')
 
 
 @one_kind
