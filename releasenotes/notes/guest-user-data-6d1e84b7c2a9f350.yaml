@@ -13,7 +13,7 @@ features:
     The work of ``nova-serials-guest`` is now linear in the number of disks.
 upgrade:
   - |
-    ``make-user-data`` now needs ``python3``, and prints the same as
+    ``make-user-data`` now needs ``python3``, and does the same as
     ``nova-serials guest user-data --mount scratch:/scratch``. So a disk tagged
     ``scratch`` that holds nothing but zeros is now formatted. A copy of the
     script that you have edited works as before.
