@@ -136,7 +136,8 @@ class Find(_DiskCommand):
         if not found:
             raise exceptions.Error(
                 f'No disk has the serial {serial}. Check the text, and that '
-                'the instance still exists.'
+                'the instance still exists. For the disks of a server, use '
+                '"disk list".'
             )
         return (
             *('cell', 'instance', 'host', 'disk', 'tag', 'serial', 'state'),

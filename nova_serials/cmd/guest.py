@@ -121,8 +121,8 @@ def _linux_mount(option: str) -> tuple[str, str]:
     tag, found, rest = option.partition(':/')
     if not found:
         raise BadOption(
-            f'"{option}" is not TAG:PATH; write it like scratch:/scratch, or '
-            'add --windows'
+            f'"{option}" is not TAG:PATH with a full path; write it like '
+            'scratch:/scratch, or add --windows'
         )
     try:
         guest.check_mount(tag, f'/{rest}')

@@ -13,10 +13,17 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.identity import tags
 
 _GROUP_KEYS = [flavor_specs.PREFIX + role for role in flavor_specs.ROLES]
+_KEYS = [
+    *_GROUP_KEYS,
+    *(flavor_specs.EXCLUSIVE, flavor_specs.REPLICAS),
+    *(tags.SPEC_PREFIX + role for role in tags.ROLES),
+]
 _DISK_GB = 'resources:DISK_GB'
 _GROUP_GB = f'resources:{flavor_specs.CLASS_PREFIX}'
 # Near enough for two swapped letters in a name of four.
 _LIKENESS = 0.75
+# Keys are alike in their prefixes, so this allows about one letter.
+_KEY_LIKENESS = 0.92
 
 #: The flavor's root and ephemeral gigabytes, and its swap megabytes.
 Sizes = tuple[int, int, int]
@@ -31,7 +38,9 @@ class Correction:
 
 
 def groups_named(extra_specs: Mapping[str, str]) -> set[str]:
-    return {extra_specs[k].lower() for k in _GROUP_KEYS if k in extra_specs}
+    specs = dict(extra_specs)
+    _respell(specs)
+    return {specs[key].lower() for key in _GROUP_KEYS if key in specs}
 
 
 def correct(
@@ -41,12 +50,15 @@ def correct(
 ) -> Correction:
     """:param groups: those that hosts have, or None if that is not known."""
     specs = dict(sorted(extra_specs.items()))
+    misspelt = _respell(specs)
+    respelt = dict(specs)
     problems = [
+        *misspelt,
         *([] if groups is None else _replace_missing(specs, groups)),
         *_drop_invalid(specs, sizes),
         *_drop_invalid_tags(specs),
     ]
-    if _recharge(specs, sizes) and not _adds_up(extra_specs, sizes):
+    if _recharge(specs, sizes) and not _adds_up(respelt, sizes):
         problems.append('The disk accounting is wrong')
     return Correction(
         problems,
@@ -57,6 +69,16 @@ def correct(
         },
         sorted(extra_specs.keys() - specs.keys()),
     )
+
+
+def _respell(specs: _Specs) -> list[str]:
+    problems = []
+    for key in sorted(specs.keys() - _KEYS):
+        near = difflib.get_close_matches(key.lower(), _KEYS, 1, _KEY_LIKENESS)
+        if near and near[0] not in specs:
+            specs[near[0]] = specs.pop(key)
+            problems.append(f'{key!r} looks like a misspelt {near[0]}')
+    return problems
 
 
 def _replace_missing(specs: _Specs, groups: Collection[str]) -> list[str]:

@@ -274,6 +274,7 @@ def test_each_fix_makes_its_flavor_right(cloud, tmp_path):
         'leftover': ({FAST: '10', 'resources:DISK_GB': '0'}, 'accounting'),
         'lonely': ({'disk_group:exclusive': 'true'}, 'need a group'),
         'mirrored': (SOUND | {'disk_group:replicas': '2'}, 'accounting'),
+        'respelt': ({'disk_groups:root': 'fast'}, 'misspelt disk_group:root'),
         'typo': (SOUND | {'disk_group:root': 'fsat'}, 'use the group fast'),
         'unlisted': ({'disk_group:root': 'retired'}, 'No host has'),
         'zero': (SOUND, 'size 0'),
@@ -298,6 +299,7 @@ def test_each_fix_makes_its_flavor_right(cloud, tmp_path):
     assert fixes['typo'] == (
         'openstack flavor set --property disk_group:root=fast typo'
     )
+    assert 'set --property disk_group:root=fast ' in fixes['respelt']
     assert fixes['leftover'] == (
         f'openstack flavor unset --property {FAST} '
         '--property resources:DISK_GB leftover'
