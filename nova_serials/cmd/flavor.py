@@ -65,6 +65,11 @@ class Specs(base.Command):
             f'{flavor_specs.MAX_REPLICAS}',
         )
         parser.add_argument(
+            '--encrypted',
+            action='store_true',
+            help='encrypt each grouped disk',
+        )
+        parser.add_argument(
             '-f',
             '--format',
             choices=('options', 'json', 'yaml'),
@@ -90,6 +95,7 @@ def _flavor_disks(args: argparse.Namespace) -> flavor_specs.FlavorDisks:
         for role in flavor_specs.ROLES
     }
     given[flavor_specs.EXCLUSIVE] = str(args.exclusive)
+    given[flavor_specs.ENCRYPTED] = str(args.encrypted)
     given[flavor_specs.REPLICAS] = args.replicas
     asked = flavor_specs.parse(
         {key: value for key, value in given.items() if value is not None},

@@ -9,6 +9,8 @@ import re
 from oslo_utils import strutils
 
 from nova_serials import exceptions
+from nova_serials.flavors import allocator
+from nova_serials.flavors import encryption
 
 PREFIX = 'disk_group:'
 ROOT = 'root'
@@ -17,6 +19,7 @@ SWAP = 'swap'
 ROLES = (ROOT, EPHEMERAL, SWAP)
 EXCLUSIVE = f'{PREFIX}exclusive'
 REPLICAS = f'{PREFIX}replicas'
+ENCRYPTED = f'{PREFIX}encrypted'
 MAX_REPLICAS = 5
 GROUP_NAME = r'(?:[A-Za-z0-9][-A-Za-z0-9_.]{0,61})?[A-Za-z0-9]'
 CLASS_PREFIX = 'CUSTOM_DISK_GROUP_'
@@ -24,7 +27,9 @@ CLASS_PREFIX = 'CUSTOM_DISK_GROUP_'
 _ROLE_KEYS = {PREFIX + role: role for role in ROLES}
 _RESOURCES = 'resources:'
 _DISK_GB = f'{_RESOURCES}DISK_GB'
+_TRAIT = f'trait:{encryption.TRAIT}'
 _MIB_PER_GIB = 1024
+_GIB = 1 << 30
 
 
 class InvalidFlavor(exceptions.Error):
@@ -42,6 +47,14 @@ class FlavorDisks:
     exclusive: bool = False
     #: None for plain volumes. A mirror of one can gain replicas later.
     replicas: int | None = None
+    encrypted: bool = False
+
+    def stored_size(self, role: str) -> int:
+        """Return the bytes that one copy of a role's disk takes."""
+        size = self.sizes[role] * allocator.MIB
+        if size and self.encrypted and role in self.groups:
+            return encryption.stored_size(size)
+        return size
 
     def specs(self) -> dict[str, str]:
         """Return every extra spec that the flavor needs."""
@@ -50,10 +63,12 @@ class FlavorDisks:
             specs[EXCLUSIVE] = 'true'
         if self.replicas:
             specs[REPLICAS] = str(self.replicas)
+        if self.encrypted:
+            specs[ENCRYPTED] = 'true'
         return specs | self.accounting()
 
     def accounting(self) -> dict[str, str]:
-        """Return the specs that charge each gigabyte once."""
+        """Return the specs that charge each gigabyte once, on a fit host."""
         if ROOT in self.groups and not self.sizes[ROOT]:
             raise InvalidFlavor(
                 f'A root disk of size 0 cannot be on a group; give the flavor '
@@ -61,10 +76,16 @@ class FlavorDisks:
             )
         for names in collisions(self.groups.values()):
             raise InvalidFlavor(describe_collision(names))
+        largest = max(self.sizes[role] for role in self.groups)
+        if self.encrypted and largest * allocator.MIB > encryption.MAX_SIZE:
+            raise InvalidFlavor(
+                f'An encrypted disk has {encryption.MAX_SIZE >> 40} TiB at '
+                'most; make it smaller'
+            )
         amounts: dict[str, int] = collections.Counter()
         remainder = 0
-        for role, mib in self.sizes.items():
-            gib = -(-mib // _MIB_PER_GIB)
+        for role in self.sizes:
+            gib = -(-self.stored_size(role) // _GIB)
             if role not in self.groups:
                 remainder += gib
             elif gib:
@@ -73,7 +94,8 @@ class FlavorDisks:
         if not amounts:
             return {}
         amounts[_DISK_GB] = remainder
-        return {key: str(amount) for key, amount in amounts.items()}
+        specs = {key: str(amount) for key, amount in amounts.items()}
+        return specs | ({_TRAIT: 'required'} if self.encrypted else {})
 
     def check(self, extra_specs: Mapping[str, str]) -> None:
         """Refuse a flavor that placement would charge wrongly."""
@@ -108,13 +130,14 @@ def parse(
     ours = {k: v for k, v in extra_specs.items() if k.startswith(PREFIX)}
     if not ours:
         return None
-    exclusive = _boolean(ours.pop(EXCLUSIVE, 'false'))
+    exclusive = _boolean(EXCLUSIVE, ours.pop(EXCLUSIVE, 'false'))
+    encrypted = _boolean(ENCRYPTED, ours.pop(ENCRYPTED, 'false'))
     replicas = _count(ours.pop(REPLICAS)) if REPLICAS in ours else None
     for key, name in ours.items():
         if key not in _ROLE_KEYS:
             raise InvalidFlavor(
                 f'Unknown extra spec {key!r}; after {PREFIX} comes root, '
-                'ephemeral, swap, exclusive or replicas'
+                'ephemeral, swap, exclusive, replicas or encrypted'
             )
         if not re.fullmatch(GROUP_NAME, name):
             raise InvalidFlavor(
@@ -122,10 +145,10 @@ def parse(
                 'digits, "-", "_" and ".", with a letter or digit at each end'
             )
     if not ours:
-        if exclusive or replicas:
+        if exclusive or replicas or encrypted:
             raise InvalidFlavor(
-                'Exclusive drives and replicas need a group; name one for '
-                'root, ephemeral or swap'
+                'Exclusive drives, replicas and encryption need a group; name '
+                'one for root, ephemeral or swap'
             )
         return None
     groups = {r: ours[k].lower() for k, r in _ROLE_KEYS.items() if k in ours}
@@ -134,7 +157,7 @@ def parse(
         EPHEMERAL: (ephemeral_gb or 0) * _MIB_PER_GIB,
         SWAP: swap_mb or 0,
     }
-    return FlavorDisks(groups, sizes, exclusive, replicas)
+    return FlavorDisks(groups, sizes, exclusive, replicas, encrypted)
 
 
 def resource_class(group: str) -> str:
@@ -156,12 +179,12 @@ def describe_collision(names: list[str]) -> str:
     )
 
 
-def _boolean(text: str) -> bool:
+def _boolean(key: str, text: str) -> bool:
     try:
         return bool(strutils.bool_from_string(text, strict=True))
     except ValueError:
         raise InvalidFlavor(
-            f'Invalid {EXCLUSIVE} {text!r}; write true or false'
+            f'Invalid {key} {text!r}; write true or false'
         ) from None
 
 

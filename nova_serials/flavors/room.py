@@ -122,7 +122,7 @@ def needs(spec: Any, instances: int = 1) -> dict[str, Need]:
     from_volume = 'is_bfv' in spec and spec.is_bfv
     requests: dict[str, list[allocator.Request]] = {}
     for role, group in asked.groups.items():
-        size = asked.sizes[role] * allocator.MIB
+        size = asked.stored_size(role)
         if size and not (from_volume and role == flavor_specs.ROOT):
             requests.setdefault(key(group), []).extend(
                 [request(size, asked.exclusive, asked.replicas)] * instances

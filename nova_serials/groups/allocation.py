@@ -21,6 +21,7 @@ from nova_serials.groups import names
 from nova_serials.groups import placement
 from nova_serials.groups import pool as pools
 from nova_serials.groups import space
+from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
 from nova_serials.host import retry
 
@@ -48,8 +49,17 @@ class Claim:
     def waits(self) -> bool:
         return self.volume is not None and self.volume.state == model.ERASING
 
+    @property
+    def needs_no_zeros(self) -> bool:
+        """An encrypted volume shows its guest nothing of what was there.
+
+        It must still not cover up a retired volume, which would never be
+        erased. Replicas need zeros, since they must be equal.
+        """
+        return specs.is_encrypted(self.blueprint.name) and not self.inherited
+
     def hand_over(self) -> None:
-        """Give the bytes, which read as zeros, to the volume."""
+        """Give the bytes to the volume, once they are zeros if need be."""
         if self.volume:
             self.pool.remove(self.volume, erased=True)
             self.volume = None
@@ -128,9 +138,19 @@ def reserve(
                 Claim(pools.Pool(host, group), blueprint)
                 for blueprint in placement.place(group, there, replaced)
             ]
+        _free_keyless(host, replaced)
         return _take(host, claims, approve)
 
     return undisturbed(host, attempt)
+
+
+def _free_keyless(host: survey.Survey, replaced: Collection[str]) -> None:
+    """These were kept only to hold their room, and need no erase."""
+    for name in filter(specs.holds_key, replaced):
+        for group, volume in host.named(name):
+            if volume.state == model.ERASING:
+                require_unlocked(host, [volume])
+                pools.Pool(host, group).destroy_key(volume, free=True)
 
 
 def _exists(host: survey.Survey, order: placement.Order) -> bool:
@@ -172,7 +192,8 @@ def _take(
             parts = claim.blueprint.parts
             claim.pool.clear(parts)
             claim.clean = extents.within(parts, claim.pool.group.clean)
-            if extents.subtract(parts, claim.clean):
+            dirty = extents.subtract(parts, claim.clean)
+            if dirty and not claim.needs_no_zeros:
                 claim.volume = claim.pool.add_stand_in(claim.blueprint)
             else:
                 claim.hand_over()
@@ -259,7 +280,8 @@ def _give_back(claims: Sequence[Claim]) -> None:
             claim.inherited if claim.waits else claim.growing
         ):
             try:
-                claim.pool.remove(claim.volume, erased=not claim.waits)
+                zeros = not (claim.waits or claim.needs_no_zeros)
+                claim.pool.remove(claim.volume, erased=zeros)
             except (exceptions.Error, OSError) as error:
                 name = claim.volume.name
                 LOG.error('Volume %s stays behind: %s', name, error)

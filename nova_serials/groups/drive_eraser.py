@@ -17,6 +17,7 @@ from nova_serials.groups import model
 from nova_serials.groups import names
 from nova_serials.groups import pool as pools
 from nova_serials.groups import space
+from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
 from nova_serials.host import locks
 
@@ -80,8 +81,7 @@ class DriveEraser:
             and self._is_next_for(volume)
             and not self._has_failed(volume.name)
         ]
-        # The smallest first, since it frees its room soonest.
-        waiting.sort(key=lambda volume: extents.total(space.unerased(volume)))
+        waiting.sort(key=_rank)
         for volume in waiting:
             with contextlib.ExitStack() as stack:
                 if volume.reserved or not _lock(stack, host, volume.name):
@@ -162,6 +162,12 @@ class DriveEraser:
     def _unzeroed(self, pool: pools.Pool) -> tuple[extents.Extent, ...]:
         unzeroed = space.unzeroed(pool.group, self.drive)
         return extents.subtract(unzeroed, self._futile)
+
+
+def _rank(volume: model.Volume) -> tuple[bool, int]:
+    """A key that a kill has left comes first, then what frees room soonest."""
+    has_key = specs.holds_key(volume.name) and not volume.erased
+    return not has_key, extents.total(space.unerased(volume))
 
 
 def _lock(stack: contextlib.ExitStack, host: survey.Survey, name: str) -> bool:

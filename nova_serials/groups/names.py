@@ -63,6 +63,9 @@ class Names:
         lock = f'{flag} {name}'
         return lock not in self._own and locks.is_held(self._path, lock)
 
+    def has_set(self, flag: str, name: str) -> bool:
+        return f'{flag} {name}' in self._own
+
     def is_locked(self, name: str) -> bool:
         return self.is_flagged(_LOCK, name)
 

@@ -1,7 +1,7 @@
 """One group's room, asked for by size. The caller holds the host's lock.
 
-A volume is only ever given bytes that read as zeros. Bytes that may not be
-zeros are first held by a stand-in: a volume of the same name, in the state
+A plain volume is only ever given bytes that read as zeros. Bytes that may not
+be zeros are first held by a stand-in: a volume of the same name, in the state
 ``ERASING``. So whatever a kill leaves is a volume that the eraser finishes.
 """
 
@@ -12,13 +12,18 @@ import contextlib
 import dataclasses
 import logging
 
+from nova_serials import exceptions
+from nova_serials.flavors import encryption
 from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import names
 from nova_serials.groups import progress
 from nova_serials.groups import space
+from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
+from nova_serials.host import blockio
 
 LOG = logging.getLogger(__name__)
 
@@ -120,10 +125,37 @@ class Pool:
                 driver.retire(volume)
         except errors.NoSpace:
             self._retire_without_room(volume)
-        progress.note_retired(self._host.settings.lock_path)
+        else:
+            if specs.holds_key(volume.name):
+                # A rebuild has yet to take the room over.
+                kept = self._host.names.has_set(names.RESERVED, volume.name)
+                retired = self.find(volume.name, model.ERASING, volume.parts)
+                self.destroy_key(retired, free=not kept)
+        finally:
+            progress.note_retired(self._host.settings.lock_path)
+
+    def destroy_key(self, retired: model.Volume, free: bool) -> None:
+        """Make an encrypted volume noise, which is as good as erased.
+
+        If this fails or is killed, the eraser does it.
+        """
+        try:
+            with self.open_for_erasing(retired) as descriptor:
+                # Unmapping could leave the bytes on the medium.
+                size = min(encryption.KEY_AREA, retired.size)
+                blockio.write_zeros(descriptor, 0, size)
+            if free:
+                self.remove(retired, erased=False)
+        except (exceptions.Error, OSError) as error:
+            LOG.error(
+                'The key of %s may stay until the volume is erased: %s',
+                *(retired.name, error),
+            )
 
     def _retire_without_room(self, volume: model.Volume) -> None:
         """Free space that is not clean is zeroed before anybody gets it."""
+        if specs.holds_key(volume.name):
+            self.destroy_key(self.current(volume), free=False)
         self.remove(volume, erased=False)
         LOG.warning(
             'Group %s had no room to mark volume %s for erasing. Its data '

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+from nova_serials.flavors import encryption
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import document
 from nova_serials.groups import errors
@@ -11,6 +12,13 @@ from nova_serials.groups import model
 MAX_NAME_LENGTH = 128
 MAX_SIZE = 1 << 60
 _NAME = re.compile(r'[A-Za-z0-9][A-Za-z0-9_.-]*')
+#: It ends the generation in the name of a server's encrypted volume. A name
+#: is out of a tenant's reach, and every policy stores one.
+ENCRYPTED_MARK = '-luks'
+_ENCRYPTED = re.compile(
+    rf'nova-[-0-9a-f]{{36}}-[0-9a-f]{{8}}{ENCRYPTED_MARK}-'
+    r'disk(\.(swap|local|eph[0-9]+))?'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +41,27 @@ class VolumeSpec:
                 f'A volume cannot have {self.replicas} replicas; ask for 1 to '
                 f'{most}'
             )
+
+    @property
+    def encrypted(self) -> bool:
+        return is_encrypted(self.name)
+
+    @property
+    def stored(self) -> 'VolumeSpec':
+        """What the layers below the encryption, if any, are asked for."""
+        if not self.encrypted:
+            return self
+        size = encryption.stored_size(self.size)
+        return dataclasses.replace(self, size=size)
+
+
+def is_encrypted(name: str) -> bool:
+    return _ENCRYPTED.fullmatch(name) is not None
+
+
+def holds_key(name: str) -> bool:
+    """Tell an encrypted volume, each of its replicas, and a move's copy."""
+    return _ENCRYPTED.match(name) is not None
 
 
 def check_name(name: str) -> None:

@@ -15,6 +15,7 @@ from nova_serials.groups import model
 from nova_serials.groups import space
 from nova_serials.health import host_checks
 from nova_serials.health import host_files
+from nova_serials.health import key_checks
 from nova_serials.health.results import Result
 from nova_serials.host import mounts
 from nova_serials.host import nova_options
@@ -56,6 +57,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield from _drives(snapshot)
         yield from _volumes(snapshot)
         yield from _mirrors(snapshot.mirrors)
+        yield from key_checks.examine(volumes.groups.state_path, snapshot)
         instances_path = nova_options.instances_path(config)
         yield _orphans(orphans.find(volumes, snapshot, instances_path))
     except (exceptions.Error, cfg.Error) as error:

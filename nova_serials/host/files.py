@@ -1,10 +1,27 @@
 """Replacing a file, so that a reader finds the old one or the new one."""
 
+from collections.abc import Callable
 import os
 import secrets
 
 
 def replace(path: str, data: bytes, mode: int = 0o666) -> None:
+    _put(path, data, mode, os.replace)
+
+
+def create(path: str, data: bytes, mode: int) -> None:
+    """Make a whole file, or raise ``FileExistsError`` and change nothing."""
+
+    def link(draft: str, path: str) -> None:
+        os.link(draft, path)
+        os.unlink(draft)
+
+    _put(path, data, mode, link)
+
+
+def _put(
+    path: str, data: bytes, mode: int, name: Callable[[str, str], None]
+) -> None:
     draft = f'{path}.{secrets.token_hex(4)}'
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with open(os.open(draft, flags, mode), 'wb', buffering=0) as file:
@@ -12,7 +29,7 @@ def replace(path: str, data: bytes, mode: int = 0o666) -> None:
             while data:
                 data = data[file.write(data) :]
             os.fsync(file.fileno())
-            os.replace(draft, path)
+            name(draft, path)
         except OSError:
             os.unlink(draft)
             raise

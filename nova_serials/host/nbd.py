@@ -1,15 +1,15 @@
 """Reading and writing an image file as a guest sees it, through qemu-nbd."""
 
 from collections.abc import Iterator
-from collections.abc import Mapping
 import contextlib
-import json
 import os
 import socket
 import struct
 import subprocess
 import tempfile
 from typing import Any
+
+from nova_serials.host import qemu_images
 
 #: qemu-nbd takes a listening socket in the way that systemd passes one.
 ON_STDIN = (
@@ -70,8 +70,7 @@ class Client:
 
 
 @contextlib.contextmanager
-def opened(image: Mapping[str, Any], *options: str) -> Iterator[Client]:
-    """``image`` has QEMU's options, so that no format is ever guessed."""
+def opened(image: qemu_images.Image, *options: str) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
         said = stack.enter_context(tempfile.TemporaryFile())
@@ -81,7 +80,8 @@ def opened(image: Mapping[str, Any], *options: str) -> Iterator[Client]:
             connection = socket.socket(socket.AF_UNIX)
             connection.connect(address)
             server = subprocess.Popen(
-                [*ON_STDIN, *options, f'json:{json.dumps(image)}'],
+                [*ON_STDIN, *options, *image.arguments, image.name],
+                pass_fds=image.descriptors,
                 stdin=listener.fileno(),
                 stdout=said,
                 stderr=said,

@@ -83,7 +83,11 @@ def start(
     )
 
 
-def run(argv: Sequence[str], stdin: str | None = None) -> str:
+def run(
+    argv: Sequence[str],
+    stdin: str | None = None,
+    descriptors: Sequence[int] = (),
+) -> str:
     """Run a tool, which can never wait at a prompt, and return its output."""
     LOG.debug('Running %s', shlex.join(argv))
     inherited = _inherited.get()
@@ -99,7 +103,7 @@ def run(argv: Sequence[str], stdin: str | None = None) -> str:
             encoding='utf-8',
             errors='replace',
             env=_environment(),
-            pass_fds=inherited,
+            pass_fds=(*inherited, *descriptors),
         )
     except FileNotFoundError:
         raise HostError(f'{argv[0]} is not installed; install it') from None

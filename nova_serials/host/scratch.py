@@ -58,10 +58,16 @@ class Scratch:
         self._lock = threading.Lock()
 
     def run(
-        self, argv: Sequence[str], path: str, sparse_bytes: int | None = None
+        self,
+        argv: Sequence[str],
+        path: str,
+        sparse_bytes: int | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
         """Run a tool that writes ``path``, as for ``writing``."""
-        with self.writing(argv, path, sparse_bytes) as writer:
+        with self.writing(
+            argv, path, sparse_bytes, descriptors=descriptors
+        ) as writer:
             self.wait(writer)
 
     @contextlib.contextmanager
@@ -71,6 +77,7 @@ class Scratch:
         path: str,
         sparse_bytes: int | None = None,
         stdin: int = subprocess.DEVNULL,
+        descriptors: Sequence[int] = (),
     ) -> Iterator[Writer]:
         """Start a tool, which ends with the block or with this process.
 
@@ -89,6 +96,7 @@ class Scratch:
                         *(f'--fsize={limit or "unlimited"}:', *argv),
                     ],
                     stdin=stdin,
+                    pass_fds=descriptors,
                     stdout=subprocess.DEVNULL,
                     stderr=errors,
                     env=os.environ | {'LC_ALL': 'C'},

@@ -27,6 +27,11 @@ def register() -> list[Any]:
             value={'type': bool, 'description': 'Whether to do so'},
         ),
         base.ExtraSpecValidator(
+            name=flavor_specs.ENCRYPTED,
+            description='Encrypt each grouped disk with a key of its own.',
+            value={'type': bool, 'description': 'Whether to do so'},
+        ),
+        base.ExtraSpecValidator(
             name=flavor_specs.REPLICAS,
             description='Mirror each grouped disk on distinct drives.',
             value={

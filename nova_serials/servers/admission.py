@@ -19,9 +19,9 @@ from nova_serials.volumes import snapshot as snapshots
 class EncryptionWanted(flavor_specs.InvalidFlavor):
     def __init__(self) -> None:
         super().__init__(
-            'Ephemeral encryption is on, and disk groups cannot encrypt; '
-            f'unset the {flavor_specs.PREFIX} specs, or use a host, flavor '
-            'and image without encryption'
+            "Nova's own ephemeral encryption is on, and does not work on disk "
+            'groups; use a host, flavor and image without it, and set '
+            f'{flavor_specs.ENCRYPTED}=true'
         )
 
 
@@ -56,6 +56,12 @@ def check_room(volumes: api.Volumes, disk_list: disk_lists.DiskList) -> None:
     groups = (disk.group for disk in disk_list.values())
     check_listed(groups, volumes.groups.settings())
     _check_fit(volumes.snapshot(), disk_list)
+    check_secret(volumes, any(disk.encrypted for disk in disk_list.values()))
+
+
+def check_secret(volumes: api.Volumes, encrypted: bool) -> None:
+    if encrypted and (obstacle := volumes.obstacle_to_encryption()):
+        raise errors.Unavailable(obstacle)
 
 
 def check_room_to_rebuild(
@@ -91,7 +97,7 @@ def _check_fit(
     disks = sorted(disk_list.values(), key=lambda disk: -disk.size)
     for name in {disk.group for disk in disks}:
         requests = [
-            room.request(disk.size, disk.exclusive, disk.replicas)
+            room.request(disk.stored.size, disk.exclusive, disk.replicas)
             for disk in disks
             if disk.group == name
         ]

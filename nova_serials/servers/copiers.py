@@ -9,9 +9,11 @@ import time
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import spec as specs
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host import usage
+from nova_serials.servers import contents
 from nova_serials.servers import device_access
 from nova_serials.servers import disk_lists
 from nova_serials.servers import guest_domain
@@ -82,7 +84,7 @@ class Idle(Copier):
             self._pace('Verifying', check),
             transfer.crc,
         )
-        source = transfer.OpenDevice(self._descriptor, job.size)
+        source = contents.OpenDevice(self._descriptor, job.size)
         self._stream = transfer.Stream(
             {job.name: source}, self.enter_context(blank), transfer.crc
         )
@@ -156,9 +158,7 @@ class BlockCopy(Copier):
         self.callback(os.close, self._descriptor)
         links.point(link, str(job.copy.device))
         size = self._domain.capacity(self._disk)
-        # QEMU drops a copy between two sizes, and says nothing.
-        only = size if size < job.copy.size else None
-        self._domain.start_copy(self._disk, link, only, job.rate)
+        self._domain.start_copy(self._disk, self._target(size), job.rate)
         while not self._is_ready():
             left = self._domain.left_to_copy(self._disk)
             job.show(
@@ -167,6 +167,17 @@ class BlockCopy(Copier):
             check()
             time.sleep(_POLL_SECONDS)
         job.show('Copying', size, size)
+
+    def _target(self, size: int) -> guest_domain.Target:
+        job, link = self._job, self._plain.move.link
+        if not specs.is_encrypted(job.name):
+            # QEMU drops a copy between two sizes, and says nothing.
+            only = size if size < job.copy.size else None
+            return guest_domain.Target(link, only)
+        passphrase = job.volumes.passphrase(job.name)
+        job.volumes.give_new_key(job.name, size, str(job.copy.device))
+        secret = self._domain.give_secret(job.name, passphrase)
+        return guest_domain.Target(link, secret=secret)
 
     def verify(self, check: Check) -> None:
         """QEMU has had no error, is in step, and the target still answers."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 import contextlib
 import os
 
+from nova_serials.groups import spec as specs
 from nova_serials.host import blockio
 from nova_serials.host import process
 from nova_serials.host import retry
@@ -60,12 +61,16 @@ def _set_owner(volumes: api.Volumes, name: str, uid: int) -> int:
 
 @gate.privileged
 def starts_blank(volumes: api.Volumes, name: str) -> bool:
-    """Tell whether the place of every file system's header is zeros."""
-    with (
-        volumes.held_open([name]),
-        blockio.opened(volumes.device_of(name)) as descriptor,
-    ):
-        return blockio.read(descriptor, 0, _HEAD) == bytes(_HEAD)
+    """Tell whether a recreated volume has zeros for a file system's header."""
+    with volumes.held_open([name]):
+        (volume,) = volumes.activate([name])
+        device = str(volume.device)
+        # No guest has had it yet, and a kill may have left it half made.
+        if volume.unformatted and specs.is_encrypted(name):
+            volumes.give_new_key(name, volume.size, device)
+            return True
+        with blockio.opened(device) as descriptor:
+            return blockio.read(descriptor, 0, _HEAD) == bytes(_HEAD)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from nova_serials.groups import spec as specs
 from nova_serials.host import files
 from nova_serials.host import nbd
 from nova_serials.host import process
+from nova_serials.host import qemu_images
 from nova_serials.host import threads
 from nova_serials.identity import names
 from nova_serials.identity import serial
@@ -73,7 +74,8 @@ class Flattened:
             if count:
                 client.read(buffer[:count], offset)
 
-        with nbd.opened(self.checked(), '--read-only') as client:
+        image = qemu_images.Image(self.checked())
+        with nbd.opened(image, '--read-only') as client:
             if client.size > self.size:
                 raise OSError('it has grown meanwhile')
             yield read
@@ -174,7 +176,9 @@ class Files:
                     process.run([*create, path, str(size)])
                     client = stack.enter_context(
                         nbd.opened(
-                            options(path, self.image_format),
+                            qemu_images.Image(
+                                options(path, self.image_format)
+                            ),
                             '--discard=unmap',
                             '--detect-zeroes=unmap',
                         )

@@ -5,7 +5,7 @@ disk files: a cold move sets it aside in ``<uuid>_resize`` together with the
 source's copy, and a revert brings both back. No database write can undo it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 import dataclasses
 import json
 import os
@@ -25,12 +25,16 @@ from nova_serials.identity import serial
 from nova_serials.volumes import snapshot as snapshots
 
 VERSION = 1
+# A release that cannot encrypt must refuse such a list. The version is also
+# that of a cold move's stream, where 2 is taken.
+_VERSION_ENCRYPTED = 3
 FILE_NAME = 'disk.groups'
 #: What Nova appends to the directory of the source's copy.
 SET_ASIDE = '_resize'
 
 _KEYS = ('volume', 'group', 'size', 'exclusive', 'replicas')
-_VOLUME = re.compile(rf'nova-({serial.PATTERN})-([0-9a-f]{{8}})-(disk.*)')
+_GENERATION = f'[0-9a-f]{{8}}(?:{specs.ENCRYPTED_MARK})?'
+_VOLUME = re.compile(rf'nova-({serial.PATTERN})-({_GENERATION})-(disk.*)')
 
 
 class InvalidDiskList(exceptions.Error):
@@ -41,7 +45,8 @@ class Owner(NamedTuple):
     """What the name of a volume says."""
 
     instance: str
-    #: Differs each time that the instance's disks are laid out.
+    #: Differs each time that the instance's disks are laid out. It also says
+    #: whether they are encrypted.
     generation: str
     disk: str
 
@@ -50,8 +55,8 @@ class Owner(NamedTuple):
 DiskList = dict[str, specs.VolumeSpec]
 
 
-def new_generation() -> str:
-    return secrets.token_hex(4)
+def new_generation(encrypted: bool = False) -> str:
+    return secrets.token_hex(4) + specs.ENCRYPTED_MARK * encrypted
 
 
 def volume_name(owner: Owner) -> str:
@@ -96,9 +101,10 @@ def owned(
     }
 
 
-def to_document(disks: Iterable[specs.VolumeSpec]) -> dict[str, Any]:
+def to_document(disks: Collection[specs.VolumeSpec]) -> dict[str, Any]:
+    encrypted = any(disk.encrypted for disk in disks)
     return {
-        'version': VERSION,
+        'version': _VERSION_ENCRYPTED if encrypted else VERSION,
         'disks': [
             dict(zip(_KEYS, dataclasses.astuple(disk), strict=True))
             for disk in disks
@@ -108,11 +114,11 @@ def to_document(disks: Iterable[specs.VolumeSpec]) -> dict[str, Any]:
 
 def from_document(document: Any) -> DiskList:
     try:
-        if document['version'] != VERSION:
+        if document['version'] not in (VERSION, _VERSION_ENCRYPTED):
             raise InvalidDiskList(
                 f'The list of grouped disks has format {document["version"]}, '
-                f'and this release reads format {VERSION}; upgrade '
-                'nova-serials on this host'
+                'which this release cannot read; upgrade nova-serials on this '
+                'host'
             )
         disks = [_disk(**fields) for fields in document['disks']]
         disk_list = {_checked_name(disk): disk for disk in disks}

@@ -13,6 +13,7 @@ from nova_serials import exceptions
 from nova_serials.host import libvirt_login
 from nova_serials.host import threads
 from nova_serials.identity import names
+from nova_serials.servers import libvirt_secrets
 
 
 class LibvirtFailed(exceptions.Error):
@@ -30,6 +31,30 @@ class Disk:
     #: The path to which a block copy writes, and whether it has caught up.
     copy: str | None
     ready: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where a block copy writes."""
+
+    path: str
+    #: Use so many bytes of a device that has more.
+    only: int | None = None
+    #: The uuid of libvirt's secret, if the device is encrypted.
+    secret: str | None = None
+
+    def xml(self) -> str:
+        add = ElementTree.SubElement
+        disk = ElementTree.Element('disk', type='block')
+        add(disk, 'driver', type='qcow2' if self.secret else 'raw')
+        source = add(disk, 'source', dev=self.path)
+        if self.only:
+            span = {'type': 'storage', 'offset': '0', 'size': str(self.only)}
+            add(add(source, 'slices'), 'slice', span)
+        if self.secret:
+            encryption = add(source, 'encryption', format='luks')
+            add(encryption, 'secret', type='passphrase', uuid=self.secret)
+        return ElementTree.tostring(disk, encoding='unicode')
 
 
 class Domain:
@@ -84,22 +109,18 @@ class Domain:
         if state == self._libvirt.VIR_DOMAIN_PAUSED:
             self._call(self._handle.resume)
 
-    def start_copy(
-        self, disk: Disk, path: str, only: int | None, rate: int | None
-    ) -> None:
-        """:param only: use so many bytes of a target that has more."""
-        element = ElementTree.Element('disk', type='block')
-        ElementTree.SubElement(element, 'driver', type='raw')
-        source = ElementTree.SubElement(element, 'source', dev=path)
-        if only:
-            slices = ElementTree.SubElement(source, 'slices')
-            span = {'type': 'storage', 'offset': '0', 'size': str(only)}
-            ElementTree.SubElement(slices, 'slice', span)
+    def give_secret(self, volume: str, passphrase: str) -> str:
+        connection = self._handle.connect()
+        return str(
+            self._call(libvirt_secrets.define, connection, volume, passphrase)
+        )
+
+    def start_copy(self, disk: Disk, target: Target, rate: int | None) -> None:
         libvirt = self._libvirt
         self._call(
             self._handle.blockCopy,
             disk.target,
-            ElementTree.tostring(element, encoding='unicode'),
+            target.xml(),
             {libvirt.VIR_DOMAIN_BLOCK_COPY_BANDWIDTH: rate or 0},
             libvirt.VIR_DOMAIN_BLOCK_COPY_REUSE_EXT
             | libvirt.VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB

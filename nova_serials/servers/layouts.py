@@ -64,7 +64,7 @@ def lay_out(
     disk_sizes: Mapping[str, int],
     generation: str | None = None,
 ) -> disk_lists.DiskList:
-    generation = generation or disk_lists.new_generation()
+    generation = generation or disk_lists.new_generation(asked.encrypted)
     return {
         name: specs.VolumeSpec(
             disk_lists.volume_name(
@@ -83,7 +83,8 @@ def renewed(
     instance_uuid: str, disk_list: disk_lists.DiskList
 ) -> disk_lists.DiskList:
     """Return the same disks under names that no host has seen."""
-    generation = disk_lists.new_generation()
+    encrypted = any(disk.encrypted for disk in disk_list.values())
+    generation = disk_lists.new_generation(encrypted)
     return {
         name: dataclasses.replace(
             disk,

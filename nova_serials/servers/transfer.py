@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from concurrent.futures import ThreadPoolExecutor
 import contextlib
 import dataclasses
-import fcntl
-import functools
 import hashlib
 import itertools
 import mmap
@@ -22,7 +20,7 @@ from nova_serials.groups import model
 from nova_serials.groups import spec as specs
 from nova_serials.host.threads import offload
 from nova_serials.servers import admission
-from nova_serials.servers import device_access
+from nova_serials.servers import contents
 from nova_serials.servers import disk_files
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
@@ -73,26 +71,6 @@ class Source(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class OpenDevice:
-    """It is read as its drives have it, and not as a cache does."""
-
-    descriptor: int
-    size: int
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[Read]:
-        offload(os.fsync, self.descriptor)
-        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        yield functools.partial(offload, _whole, os.preadv, self.descriptor)
-
-    def write(self, data: memoryview, offset: int) -> None:
-        # The page cache would put the drive's work off until the end.
-        flags = 0 if (offset | len(data)) % mmap.PAGESIZE else os.O_DIRECT
-        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, flags)
-        offload(_whole, os.pwritev, self.descriptor, data, offset)
-
-
-@dataclasses.dataclass(frozen=True)
 class IdleVolume:
     volumes: api.Volumes
     name: str
@@ -101,8 +79,10 @@ class IdleVolume:
     @contextlib.contextmanager
     def opened(self) -> Iterator[Read]:
         with (
-            device_access.opened(self.volumes, self.name, os.O_RDONLY) as fd,
-            OpenDevice(fd, self.size).opened() as read,
+            contents.opened(
+                self.volumes, self.name, self.size, os.O_RDONLY
+            ) as disk,
+            disk.opened() as read,
         ):
             yield read
 
@@ -208,10 +188,9 @@ class Blank(contextlib.ExitStack):
     def _open(self, stack: contextlib.ExitStack) -> None:
         # Open devices also tell "volume orphans" that a move is under way.
         for name, disk in self._disks.items():
-            descriptor = stack.enter_context(
-                device_access.opened(self._volumes, disk.name, os.O_RDWR)
+            self._targets[name] = stack.enter_context(
+                contents.opened(self._volumes, disk.name, disk.size, os.O_RDWR)
             )
-            self._targets[name] = OpenDevice(descriptor, disk.size)
 
     def write(self, disk: str, offset: int, data: memoryview) -> None:
         """Start a write. If it fails, the next write or verify says so."""
@@ -295,16 +274,6 @@ class Intake(Blank):
 def _buffer() -> memoryview:
     # Direct I/O needs whole pages.
     return memoryview(mmap.mmap(-1, CHUNK))
-
-
-def _whole(
-    call: Callable[[int, list[memoryview], int], int],
-    descriptor: int,
-    data: memoryview,
-    offset: int,
-) -> None:
-    if (count := call(descriptor, [data], offset)) != len(data):
-        raise OSError(f'it ends or fails at byte {offset + count}')
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ from nova_serials.host import retry
 from nova_serials.replicas import api as replicas_api
 from nova_serials.replicas import inventory
 from nova_serials.volumes import gate
+from nova_serials.volumes import keys
 from nova_serials.volumes import layers
 from nova_serials.volumes import lost
 from nova_serials.volumes import relocation
@@ -67,6 +68,7 @@ class Volumes:
         # Where the volumes were last seen, so that one can be found again
         # without reading every drive.
         self._known: Sequence[model.Group] = ()
+        self._latest: snapshots.Snapshot | None = None
         self._erasers: dict[str, drive_eraser.DriveEraser] = {}
         self._stopping = threading.Event()
         self._held_open: dict[int, contextlib.ExitStack] = {}
@@ -85,7 +87,8 @@ class Volumes:
         if not self.groups.enabled:
             return snapshots.Snapshot()
         with self._host() as host:
-            return snapshots.take(host)
+            self._latest = snapshots.take(host)
+            return self._latest
 
     @gate.privileged
     def rescan(self) -> model.Plan:
@@ -141,6 +144,34 @@ class Volumes:
             dataclasses.replace(volume, unformatted=volume.name in blank)
             for volume in active
         ]
+
+    @gate.privileged
+    def obstacle_to_encryption(self) -> str | None:
+        """Say why no encrypted volume could be made, by the last snapshot."""
+        try:
+            latest = self._latest or self.snapshot()
+            keys.examine(self.groups.state_path, latest)
+        except keys.NoKey as error:
+            return str(error)
+        return None
+
+    @process.as_host_error()
+    def passphrase(self, name: str) -> str:
+        """Return what opens an encrypted volume, once that is proved."""
+        if not specs.is_encrypted(name):
+            raise errors.InvalidRequest(f'Volume {name} is not encrypted')
+        secret = keys.load(self.groups.state_path)
+        with self.held_open([name]):
+            (volume,) = self.activate([name])
+            if not secret.opens(volume):
+                raise secret.refused_by(name)
+        return secret.passphrase(name)
+
+    @process.as_host_error()
+    def give_new_key(self, name: str, size: int, device: str) -> None:
+        """Make a device a blank copy of an encrypted volume."""
+        with self._host() as host:
+            layers.secret_for_new(host).format(name, size, device)
 
     @process.as_host_error()
     def release(self, drive: str, force: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The same verbs for a group's volume, and for a mirror of such volumes."""
+"""The same verbs for a group's volume, a mirror, and their encryption."""
 
 import abc
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from nova_serials.replicas import inventory
 from nova_serials.replicas import lifecycle
 from nova_serials.replicas import model as replicas
 from nova_serials.replicas import placing
+from nova_serials.volumes import keys
 from nova_serials.volumes import snapshot
 
 LOG = logging.getLogger(__name__)
@@ -177,8 +178,70 @@ class Mirror(Layer):
         lifecycle.resume(self.host, self.name)
 
 
+class Encrypted(Layer):
+    """A qcow2 container with LUKS, in a plain or a mirrored volume.
+
+    QEMU opens it, so its device is that of the volume below. The key is
+    destroyed by the pool, which every replica and copy passes as it leaves.
+    """
+
+    def __init__(self, below: Layer) -> None:
+        super().__init__(below.host, below.name)
+        self._below = below
+
+    @contextlib.contextmanager
+    def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
+        def complete(made: Mapping[str, model.Volume]) -> snapshot.Volume:
+            volume = creation.complete(made)
+            secret.format(self.name, spec.size, str(volume.device))
+            return volume
+
+        secret = secret_for_new(self.host)
+        with self._below.creating(spec.stored) as creation:
+            yield dataclasses.replace(creation, complete=complete)
+
+    def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
+        return self._below.reuse(spec.stored)
+
+    def activate(self) -> snapshot.Volume:
+        return self._below.activate()
+
+    def extend(self, size: int) -> snapshot.Volume:
+        raise errors.InvalidRequest(
+            f'Volume {self.name} is encrypted; to grow it, resize its server'
+        )
+
+    def in_use(self) -> str | None:
+        return self._below.in_use()
+
+    def retire(self, drive: str | None = None) -> None:
+        self._below.retire(drive)
+
+    def release_writes(self) -> None:
+        self._below.release_writes()
+
+
+def secret_for_new(host: inventory.Inventory) -> keys.Secret:
+    """Return the host's secret, which is made with its first such volume."""
+    if not host.settings.groups.unlisted:
+        every = dataclasses.replace(host.settings.groups, unlisted=True)
+        settings = dataclasses.replace(host.settings, groups=every)
+        host = inventory.Inventory(settings, host.survey.found)
+    found = snapshot.take(host)
+    others = keys.encrypted(found)
+    # After a reboot there may be no device on which to try the secret.
+    for other in () if any(v.device for v in others) else others:
+        with contextlib.suppress(exceptions.Error, OSError):
+            of(host, other.name).activate()
+            host.survey.outdate()
+            found = snapshot.take(host)
+            break
+    state_path = host.settings.groups.state_path
+    return keys.examine(state_path, found) or keys.make(state_path)
+
+
 def for_new(host: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
-    return (Mirror if spec.replicas else Plain)(host, spec.name)
+    return _topmost((Mirror if spec.replicas else Plain)(host, spec.name))
 
 
 def of(host: inventory.Inventory, name: str) -> Layer:
@@ -189,8 +252,12 @@ def of(host: inventory.Inventory, name: str) -> Layer:
         volume.name == name and volume.state != model.ERASING
         for volume in known
     ):
-        return Plain(host, name)
-    return (Mirror if host.is_mirror(name) else Plain)(host, name)
+        return _topmost(Plain(host, name))
+    return _topmost((Mirror if host.is_mirror(name) else Plain)(host, name))
+
+
+def _topmost(layer: Layer) -> Layer:
+    return Encrypted(layer) if specs.is_encrypted(layer.name) else layer
 
 
 def parts_of(host: inventory.Inventory, name: str) -> list[str]:

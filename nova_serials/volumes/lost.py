@@ -25,7 +25,8 @@ def give_up(host: inventory.Inventory, name: str) -> specs.VolumeSpec:
     if not host.is_mirror(name):
         with drives.names.holding([name]), drives.locked():
             spec = _spec(host, name)
-            recovery.make_way(drives, spec, [name], [placement.Order(spec)])
+            orders = [placement.Order(spec.stored)]
+            recovery.make_way(drives, spec, [name], orders)
         return spec
     drives.outdate()
     _spec(host, name)

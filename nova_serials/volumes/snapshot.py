@@ -6,6 +6,7 @@ and finishes no change.
 
 import dataclasses
 
+from nova_serials.flavors import encryption
 from nova_serials.groups import journal
 from nova_serials.groups import model
 from nova_serials.groups import progress
@@ -44,10 +45,14 @@ class Volume:
             state = state if found.device else found.status.phase.lower()
             state = model.LOST if found.lost else state
             count, reserved = found.spec.replication_factor, False
+        # Part of a retired volume may have gone to another.
+        is_disk = specs.is_encrypted(found.name) and (
+            state != model.ERASING or reserved
+        )
         return cls(
             found.name,
             found.group,
-            found.size,
+            encryption.guest_size(found.size) if is_disk else found.size,
             found.device,
             found.disks,
             found.exclusive,

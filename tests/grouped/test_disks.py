@@ -219,7 +219,7 @@ class LifeTest(grouped_cloud.GroupedCloud):
             server = self.boot(
                 self.grouped_flavor(root_in='fast'), status='ERROR'
             )
-        self.assertIn('disk groups cannot encrypt', server.fault)
+        self.assertIn('set disk_group:encrypted=true', server.fault)
         self.assertEqual([], self.volumes())
 
         for specs in (

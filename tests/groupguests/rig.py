@@ -46,7 +46,9 @@ def running(drives=None):
             drives.pair = [drives.add_disk(2200, size) for size in (512, 4096)]
             drives.frail = [drives.add_disk(1100)]
             drives.frail += (drives.add_mortal_disk(1100) for _ in range(4))
+            drives.vault = [drives.add_disk(3300) for _ in range(3)]
             drives.write_groups(
+                vault=('RAW', drives.vault),
                 fast=('RAW', [disk]),
                 pair=('RAW', drives.pair),
                 frail=('RAW', drives.frail),
@@ -167,6 +169,10 @@ class Host:
         (node,) = objects.ComputeNodeList.get_all(admin)
         found = client.get_allocations_for_resource_provider(admin, node.uuid)
         return list(found.allocations.values())
+
+    def report(self):
+        admin = context.get_admin_context()
+        self.compute.manager.update_available_resource(admin)
 
     def without_sweeper(self):
         """Let nova-compute end no move unasked, as if it had just started."""

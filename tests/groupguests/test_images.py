@@ -59,7 +59,7 @@ def test_qemu_img_is_always_told_the_format(host):
         server.act('shelve', None)
 
     cached = [c for c in calls if any('/_base/' in word for word in c)]
-    of_root = [c for c in calls if str(server.root) in c]
+    of_root = [c for c in calls if any('host_device' in word for word in c)]
     assert {call[0] for call in cached} == {'info', 'convert'}
     assert len(of_root) >= 2
     assert [call for call in cached + of_root if '-f' not in call] == []

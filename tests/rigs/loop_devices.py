@@ -1,6 +1,7 @@
 """A host whose drives are loop devices, and which sees no other disk."""
 
 import contextlib
+import errno
 import io
 import itertools
 import json
@@ -278,6 +279,20 @@ def holds(disk, text):
     with open(disk, 'rb') as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return any(text in mib for mib in iter(lambda: file.read(MIB), b''))
+
+
+def find(path, texts):
+    """Return the texts that are in a file, without reading its holes."""
+    found = set()
+    with open(path, 'rb', buffering=0) as file:
+        while True:
+            try:
+                file.seek(file.tell(), os.SEEK_DATA)
+            except OSError as error:
+                assert error.errno == errno.ENXIO
+                return found
+            data = file.read(4 * MIB)
+            found.update(text for text in texts if text in data)
 
 
 def populate(disk, count, new_name=None):

@@ -6,9 +6,9 @@ import subprocess
 from nova import exception
 import nova.conf
 import nova.privsep
-from nova.virt import images
 import pytest
 
+from nova_serials.host import qemu_images
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import live_copy
 
@@ -36,7 +36,14 @@ def copy(tmp_path, monkeypatch):
     disk = tmp_path / 'disk'
 
     def run(check_size=lambda size: None):
-        cached_image.copy(str(tmp_path / 'image'), str(disk), check_size)
+        def make(size):
+            check_size(size)
+            disk.write_bytes(bytes(size))
+
+        def fill(path, image_format):
+            qemu_images.fill(qemu_images.raw(str(disk)), path, image_format)
+
+        cached_image.copy(str(tmp_path / 'image'), fill, make)
         return disk.read_bytes()
 
     yield run
@@ -140,13 +147,13 @@ def test_a_header_cannot_make_a_whole_snapshot_be_read(tmp_path):
 
 def test_an_image_replaced_after_its_check_fails(copy, tmp_path, monkeypatch):
     (tmp_path / 'image').write_bytes(DISK)
-    convert = images.convert_image
+    convert = qemu_images.fill
 
     def replace_first(*args, **kwargs):
         (tmp_path / 'secret').rename('image')
         convert(*args, **kwargs)
 
-    monkeypatch.setattr(images, 'convert_image', replace_first)
+    monkeypatch.setattr(qemu_images, 'fill', replace_first)
 
     with pytest.raises(exception.InvalidDiskInfo, match='was replaced'):
         copy()

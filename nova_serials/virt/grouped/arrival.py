@@ -28,12 +28,16 @@ class Arrival(NamedTuple):
     blank: Sequence[str] = ()
     #: The disks that leave their groups.
     files: disk_files.Incoming | None = None
+    #: The volumes that the source's running domain has as files.
+    in_directories: Sequence[str] = ()
 
     def announce(self, disk_info: str) -> str:
         if not (self.disk_list or self.files):
             return disk_info
         document = transfer_stream.request(self.disk_list, self.files)
         entry = {_ENTRY: document, 'blank': self.blank}
+        if self.in_directories:
+            entry['in_directories'] = self.in_directories
         return json.dumps([*json.loads(disk_info), entry])
 
     @classmethod
@@ -41,7 +45,8 @@ class Arrival(NamedTuple):
         for entry in json.loads(disk_info):
             if _ENTRY in entry:
                 disk_list, files = transfer_stream.parse_request(entry[_ENTRY])
-                return cls(disk_list, entry['blank'], files)
+                in_directories = entry.get('in_directories', ())
+                return cls(disk_list, entry['blank'], files, in_directories)
         return cls({})
 
     def without(self, disk_info: str) -> str:

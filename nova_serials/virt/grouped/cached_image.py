@@ -10,6 +10,7 @@ import tempfile
 from typing import Any
 
 from nova import exception
+from nova.compute import utils as compute_utils
 from nova.virt import images
 from oslo_log import log as logging
 from oslo_utils.imageutils import format_inspector
@@ -32,15 +33,21 @@ _FORMATS = {
 }
 
 
-def copy(path: str, device: str, check_size: Callable[[int], None]) -> None:
-    """Write what a guest would see of an image, and of no other file."""
+def copy(
+    path: str,
+    fill: Callable[[str, str], None],
+    check_size: Callable[[int], None],
+) -> None:
+    """Write what a guest would see of an image, and of no other file.
+
+    :param fill: gets the path and the format.
+    """
     # While the file is open, no other can get its inode's number.
     with open(path, 'rb') as checked:
         image_format, size = examine(path)
         check_size(size)
-        images.convert_image(
-            path, device, image_format, 'raw', run_as_root=True
-        )
+        with compute_utils.disk_ops_semaphore:
+            fill(path, image_format)
         if not os.path.samestat(os.fstat(checked.fileno()), os.stat(path)):
             raise _refusal('was replaced while it was being copied')
 

@@ -31,6 +31,7 @@ from nova_serials.servers import lost_disks
 from nova_serials.servers.server_lock import Need
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import formatting
+from nova_serials.virt.grouped import guest_keys
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import turns
 from nova_serials.virt.serials import guest_disks
@@ -66,6 +67,7 @@ class GroupedDisks:
         self.volumes = volumes
         self.changed = changed
         self.turns = turns.Turns(driver, volumes)
+        self.keys = guest_keys.GuestKeys(driver, volumes)
         self.links_path = volumes.links_path
         self._arrivals: dict[str, _Arrival] = {}
         # By instance: the old volumes of a rebuild, which keep its room.
@@ -111,9 +113,12 @@ class GroupedDisks:
 
     @errors.as_fault()
     def attach(
-        self, instance: Any, disk_list: disk_lists.DiskList
+        self, instance: Any, disk_list: disk_lists.DiskList, keys: bool = True
     ) -> dict[str, snapshots.Volume]:
-        """Activate and link volumes, which must exist."""
+        """Activate and link volumes, which must exist.
+
+        :param keys: QEMU may have to open them anew.
+        """
         if not disk_list:
             return {}
         names = [disk.name for disk in disk_list.values()]
@@ -142,7 +147,20 @@ class GroupedDisks:
                 formatting.format_recreated(
                     self._driver, self.volumes, instance, name, volume.name
                 )
+        if keys:
+            self.keys.give(names)
         return attached
+
+    @errors.as_fault()
+    def unlock(self, instance: Any, only: str | None = None) -> None:
+        """Find out while the guest still runs whether it could start again."""
+        with contextlib.suppress(disk_lists.InvalidDiskList):
+            listed = disk_lists.load(directory_of(instance))
+            self.keys.give(
+                disk.name
+                for name, disk in listed.items()
+                if only in (None, name)
+            )
 
     def unlink(self, instance: Any) -> None:
         with self.turns.cancelling(instance, Need.NOTHING):
@@ -172,8 +190,9 @@ class GroupedDisks:
             yield
 
     def route(self, instance: Any, disk_mapping: Any) -> None:
-        if disk_list := self.disk_list(instance):
-            group_image.route(disk_mapping, self.paths(instance, disk_list))
+        disk_list = self.disk_list(instance)
+        paths = self.paths(instance, disk_list)
+        group_image.route(disk_mapping, paths, disk_list)
 
     def without_grouped(self, devices: Iterable[Any]) -> list[Any]:
         return [
@@ -210,6 +229,7 @@ class GroupedDisks:
             admission.check_listed(names, self.volumes.groups.settings())
             snapshot = self.volumes.snapshot()
             admission.check_usable(names, snapshot, to_create=True)
+            admission.check_secret(self.volumes, asked.encrypted)
             with contextlib.suppress(disk_lists.InvalidDiskList):
                 listed = disk_lists.load(directory_of(instance))
                 admission.check_room_to_rebuild(snapshot, listed)
@@ -280,8 +300,9 @@ class GroupedDisks:
             yield
             return
         paths = self.paths(instance, arrival.disk_list)
-        blank = {name: arrival.disk_list[name].name for name in arrival.blank}
-        group_image.route(disk_mapping, paths, blank)
+        group_image.route(
+            disk_mapping, paths, arrival.disk_list, arrival.blank
+        )
         files = {n: f'{directory_of(instance)}/{n}' for n in arrival.files}
         with (
             self._held_open(arrival.disk_list),
@@ -313,6 +334,8 @@ class GroupedDisks:
                 self.volumes.retire(names)
             finally:
                 self.changed()
+            if unlink:
+                self.keys.take_back(names)
         groups = {d.group for d in listed.values() if chosen(d.name)}
         admission.check_usable(groups, snapshot, to_create=False)
         # On shared storage the disk list may be another host's by now.

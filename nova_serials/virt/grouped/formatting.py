@@ -3,9 +3,11 @@
 from typing import Any
 
 import nova.privsep.fs
+from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
 from nova_serials.identity import names
+from nova_serials.servers import contents
 from nova_serials.servers import device_access
 from nova_serials.virt import compat
 from nova_serials.virt.serials import guest_disks
@@ -19,7 +21,8 @@ def format_recreated(
 ) -> None:
     # An older nova-compute may have given it to the guest as it was.
     if device_access.starts_blank(volumes, volume):
-        with device_access.as_guest_sees_it(volumes, volume) as device:
+        directory = libvirt_utils.get_instance_path(instance)
+        with contents.formatting(volumes, volume, directory) as device:
             if disk == names.SWAP:
                 nova.privsep.fs.mkfs('swap', device)
             elif disk != names.ROOT:

@@ -10,6 +10,7 @@ import nova.conf
 from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.flavors import flavor_specs
+from nova_serials.identity import names
 from nova_serials.servers import links
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cleanup as group_cleanup
@@ -63,6 +64,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         resources = super().get_available_resource(nodename)
         if stats := self._reporter.periodic_stats():
             resources['stats'] = (resources.get('stats') or {}) | stats
+        self._grouped.keys.examine()
         return resources
 
     def update_provider_tree(
@@ -71,6 +73,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         before = provider_tree.data(nodename).inventory
         super().update_provider_tree(provider_tree, nodename, *args, **kwargs)
         self._reporter.add_inventories(provider_tree, nodename, before)
+        self._grouped.keys.report(provider_tree, nodename)
 
     # Making disks.
 
@@ -156,6 +159,16 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._grouped.attach(instance, self._grouped.disk_list(instance))
         with self._group_cleanup.rebooting(instance):
             super()._hard_reboot(context, instance, *args, **kwargs)
+
+    def _soft_reboot(self, instance: Any) -> Any:
+        self._grouped.unlock(instance)
+        return super()._soft_reboot(instance)
+
+    def rescue(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._grouped.unlock(instance, only=names.ROOT)
+        super().rescue(context, instance, *args, **kwargs)
 
     def snapshot(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any

@@ -1,6 +1,7 @@
 """The image backend for disks on groups."""
 
 from collections.abc import Callable
+from collections.abc import Container
 from collections.abc import Iterator
 from collections.abc import Mapping
 import contextlib
@@ -13,11 +14,15 @@ import nova.privsep.fs
 import nova.privsep.path
 from nova.virt.image import model as image_model
 from nova.virt.libvirt import imagebackend
+from nova.virt.libvirt import utils as libvirt_utils
 
+from nova_serials import exceptions
 from nova_serials.identity import names
-from nova_serials.servers import device_access
+from nova_serials.servers import contents
+from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.virt.grouped import cached_image
+from nova_serials.virt.grouped import guest_keys
 from nova_serials.virt.grouped import snapshots as group_snapshots
 from nova_serials.volumes import api
 
@@ -27,19 +32,23 @@ _KEY = 'disk_group'
 class _Route(NamedTuple):
     name: str
     path: str
-    #: The volume's name, if it is yet to be filled.
-    blank: str | None
+    #: The volume's name, where it is known.
+    volume: str = ''
+    #: It is yet to be filled.
+    blank: bool = False
 
 
 def route(
     disk_mapping: Mapping[str, Any],
     paths: Mapping[str, str],
-    blank: Mapping[str, str] | None = None,
+    disk_list: disk_lists.DiskList,
+    blank: Container[str] = (),
 ) -> None:
     """Mark the grouped disks in Nova's disk mapping, for ``Backend``."""
     for name in paths.keys() & disk_mapping.keys():
+        volume = disk_list[name].name if name in disk_list else ''
         disk_mapping[name][_KEY] = _Route(
-            name, paths[name], (blank or {}).get(name)
+            name, paths[name], volume, name in blank
         )
 
 
@@ -48,7 +57,7 @@ def left_alone(
     disk_mapping: Mapping[str, Any], files: Mapping[str, str]
 ) -> Iterator[None]:
     """Keep Nova from fetching an image for these files, or probing them."""
-    route(disk_mapping, files)
+    route(disk_mapping, files, {})
     try:
         yield
     finally:
@@ -73,7 +82,7 @@ class Backend(imagebackend.Backend):
         self, instance: Any, path: str, image_type: str | None = None
     ) -> Any:
         if links.is_link(self._volumes.links_path, path):
-            found = _Route(os.path.basename(path), path, blank=None)
+            found = _Route(os.path.basename(path), path)
             return Volume(instance, found, self._volumes, self._snapshots)
         return super().by_libvirt_path(instance, path, image_type)
 
@@ -112,6 +121,7 @@ class Volume(imagebackend.Image):
             found.path,
             'block',
             'raw',
+            # Otherwise Nova would make the file anew, before mkfs.
             is_block_dev=True,
             disk_info_mapping=disk_info_mapping,
         )
@@ -120,6 +130,7 @@ class Volume(imagebackend.Image):
         self._volumes = volumes
         self._snapshots = snapshots
         self._name = found.name
+        self._volume = found.volume
         self._blank = found.blank
         self._filling = False
 
@@ -136,7 +147,24 @@ class Volume(imagebackend.Image):
             super().cache(*args, **kwargs)
         finally:
             self._filling = False
-        self._blank = None
+        self._blank = False
+
+    def libvirt_info(self, *args: Any, **kwargs: Any) -> Any:
+        disk = super().libvirt_info(*args, **kwargs)
+        if self._is_file():
+            disk.source_type = 'file'
+        guest_keys.describe(disk, self._volume)
+        return disk
+
+    def _is_file(self) -> bool:
+        # A reboot of the host takes the links away.
+        if os.path.exists(self.path):
+            return os.path.isfile(self.path)
+        try:
+            return os.path.isfile(self._volumes.device_of(self._volume))
+        except exceptions.Error:
+            # The guest's start will say what is wrong.
+            return False
 
     def create_image(
         self,
@@ -147,14 +175,14 @@ class Volume(imagebackend.Image):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if self._name == names.SWAP:
-            nova.privsep.fs.mkfs('swap', self.path)
-        elif self._name != names.ROOT:
-            assert self._blank
-            with device_access.as_guest_sees_it(
-                self._volumes, self._blank
-            ) as device:
-                prepare_template(device, *args, **kwargs)
+        volumes, volume = self._volumes, self._volume
+        if self._name != names.ROOT:
+            directory = libvirt_utils.get_instance_path(self._instance)
+            with contents.formatting(volumes, volume, directory) as device:
+                if self._name == names.SWAP:
+                    nova.privsep.fs.mkfs('swap', device)
+                else:
+                    prepare_template(device, *args, **kwargs)
         else:
             # Even if the file is there, since it may be half downloaded.
             prepare_template(base, *args, **kwargs)
@@ -162,7 +190,8 @@ class Volume(imagebackend.Image):
             with contextlib.suppress(PermissionError):
                 nova.privsep.path.utime(base)
             check_size = functools.partial(self.verify_base_size, base, size)
-            cached_image.copy(base, self.path, check_size)
+            fill = functools.partial(contents.fill, volumes, volume)
+            cached_image.copy(base, fill, check_size)
 
     def get_disk_size(self, name: str) -> int:
         """Return 0, where Nova would have qemu-img probe the cached image.

@@ -1,8 +1,10 @@
 """Carrying grouped disks through a live migration."""
 
+from collections.abc import Iterable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
+import os
 from typing import Any
 
 from nova import exception
@@ -42,7 +44,8 @@ class LiveMoves:
             disk_list = self._disks.disk_list(instance)
             if disk_list:
                 self._refuse_shared(instance, data)
-                self._disks.attach(instance, disk_list)
+                # So that a host which has lost its secret can be emptied.
+                self._disks.attach(instance, disk_list, keys=False)
         yield
         if disk_list and data.image_type == 'rbd':
             # Otherwise Nova deletes the Ceph images: on the source after a
@@ -74,12 +77,17 @@ class LiveMoves:
     def announce(self, instance: Any, disk_info: str) -> str:
         """QEMU needs equal sizes, and an operator may have grown a volume."""
         disk_list = self._disks.disk_list(instance)
-        sources = self._disks.attach(instance, disk_list)
+        sources = self._disks.attach(instance, disk_list, keys=False)
         as_they_are = {
             name: dataclasses.replace(disk, size=sources[name].size)
             for name, disk in disk_list.items()
         }
-        return Arrival(as_they_are).announce(disk_info)
+        files = self._files(instance, disk_list)
+        return Arrival(as_they_are, in_directories=files).announce(disk_info)
+
+    def _files(self, instance: Any, disks: Iterable[str]) -> list[str]:
+        paths = self._disks.paths(instance, disks)
+        return sorted(name for name in paths if os.path.isfile(paths[name]))
 
     def gigabytes(self, instance: Any) -> float:
         disk_list = self._disks.disk_list(instance)
@@ -98,6 +106,14 @@ class LiveMoves:
                 return
             with Move(instance.uuid) as move:
                 move.reserve(self._disks.arriving(instance, disk_list))
+                # QEMU opens a file and a device in different ways.
+                if self._files(instance, disk_list) != sorted(
+                    arrival.in_directories
+                ):
+                    raise layouts.CannotMove(
+                        'A disk cannot migrate live between a group on a '
+                        'directory and one on drives; migrate it cold'
+                    )
                 yield arrival.without(disk_info)
                 # Nova skips this in a block migration beside Ceph.
                 self._driver._fetch_instance_kernel_ramdisk(

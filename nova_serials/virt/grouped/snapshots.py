@@ -4,6 +4,7 @@ The disk is first copied to a qcow2 file, which is usually the image itself.
 """
 
 from collections.abc import Iterator
+from collections.abc import Sequence
 import contextlib
 import os
 from typing import Any
@@ -14,10 +15,9 @@ import nova.conf
 from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
-from nova_serials.host import process
-from nova_serials.host import retry
+from nova_serials.host import qemu_images
 from nova_serials.host import scratch
-from nova_serials.servers import device_access
+from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cached_image
@@ -51,21 +51,16 @@ class Snapshots:
         self._metadata[instance.uuid] = metadata
 
     def extract_idle(self, instance: Any, device: str, image: str) -> None:
-        argv = ['qemu-img', 'convert', '-f', 'raw', '-O', 'qcow2', device]
         copy = f'{image}.qcow2'
         directory = libvirt_utils.get_instance_path(instance)
         volume = disk_lists.load(directory)[os.path.basename(device)].name
 
-        def attempt() -> None:
-            with device_access.borrowed(self._volumes, volume):
-                self._convert(argv, copy)
+        def convert(disk: qemu_images.Image) -> None:
+            argv = ['qemu-img', 'convert', *disk.arguments, '-f', disk.format]
+            argv += ['-O', 'qcow2', disk.name]
+            self._convert(argv, copy, descriptors=disk.descriptors)
 
-        # udev takes the device back just after QEMU has closed it.
-        retry.call(
-            attempt,
-            process.HostError,
-            when=lambda error: 'Permission denied' in str(error),
-        )
+        contents.with_qemu(self._volumes, volume, convert)
         self._finish(instance, copy, image)
 
     def extract_live(
@@ -121,10 +116,14 @@ class Snapshots:
         self._metadata[instance.uuid]['disk_format'] = image_format
 
     def _convert(
-        self, argv: list[str], path: str, sparse_bytes: int | None = None
+        self,
+        argv: list[str],
+        path: str,
+        sparse_bytes: int | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
         with compute_utils.disk_ops_semaphore:
-            self._scratch.run([*argv, path], path, sparse_bytes)
+            self._scratch.run([*argv, path], path, sparse_bytes, descriptors)
 
 
 def _wanted_format() -> str:

@@ -1,0 +1,32 @@
+"""``doctor``'s check of the secret behind the encrypted volumes."""
+
+from collections.abc import Iterator
+import os
+
+from nova_serials.health.results import Result
+from nova_serials.volumes import keys
+from nova_serials.volumes import snapshot as snapshots
+
+_CHECK = 'secret'
+
+
+def examine(state_path: str, snapshot: snapshots.Snapshot) -> Iterator[Result]:
+    """Say nothing on a host that has never encrypted."""
+    path = keys.path_of(state_path)
+    if not (keys.encrypted(snapshot) or os.path.lexists(path)):
+        return
+    try:
+        secret = keys.load(state_path)
+    except keys.NoKey as error:
+        yield _CHECK, 'failed', f'{error}.'
+        return
+    verdicts = dict(keys.verdicts(secret, snapshot))
+    if closed := [name for name, opened in verdicts.items() if not opened]:
+        count = f'{len(closed)} of {len(verdicts)} do not open'
+        yield _CHECK, 'failed', f'{secret.refused_by(closed[0])} ({count}).'
+    elif os.stat(path).st_mode & 0o077:
+        fix = f'Run "chmod 400 {path}".'
+        yield _CHECK, 'failed', f'Other users can read the secret. {fix}'
+    else:
+        opened = f'opens all {len(verdicts)} encrypted volumes that are active'
+        yield _CHECK, 'ok', f'{path} {opened}. Keep a backup of it.'

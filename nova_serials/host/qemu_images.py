@@ -1,0 +1,132 @@
+"""Naming a disk to QEMU's tools, and making one that LUKS encrypts.
+
+A passphrase reaches a tool in a file that is only in memory.
+"""
+
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+from typing import Any
+
+from nova_serials.host import process
+from nova_serials.host import retry
+
+_SECRET = 'key'
+_CREATE_OPTIONS = (
+    'compat=1.1,cluster_size=64k,encrypt.format=luks,'
+    'encrypt.cipher-alg=aes-256,encrypt.cipher-mode=xts,'
+    # A random passphrase needs no slow derivation.
+    f'encrypt.iter-time=1,encrypt.key-secret={_SECRET}'
+)
+# qemu-nbd gets its socket as descriptor 3.
+_LOWEST_DESCRIPTOR = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Image:
+    """Its options name all that a tool may open, so none guesses a format."""
+
+    options: Mapping[str, Any]
+    #: What the tool must be given beside the name, and must inherit.
+    arguments: Sequence[str] = ()
+    descriptors: Sequence[int] = ()
+
+    @property
+    def name(self) -> str:
+        return f'json:{json.dumps(self.options)}'
+
+    @property
+    def format(self) -> str:
+        return str(self.options['driver'])
+
+
+def raw(path: str) -> Image:
+    return Image({'driver': 'raw', 'file': _file(path)})
+
+
+@contextlib.contextmanager
+def encrypted(path: str, passphrase: str) -> Iterator[Image]:
+    options = {
+        'driver': 'qcow2',
+        'file': _file(path),
+        'backing': None,
+        'encrypt': {'format': 'luks', 'key-secret': _SECRET},
+    }
+    with _in_memory(passphrase.encode()) as key:
+        yield Image(options, _secret_arguments(key), (key,))
+
+
+def new_encrypted(size: int, passphrase: str) -> bytes:
+    """Return the first bytes of a disk of zeros, with a new random key.
+
+    What follows them is never read before it is written.
+    """
+    with _in_memory(passphrase.encode()) as key, _in_memory(b'') as head:
+        argv = [
+            *('qemu-img', 'create', *_secret_arguments(key), '-f', 'qcow2'),
+            *('-o', _CREATE_OPTIONS, f'/dev/fd/{head}', str(size)),
+        ]
+        # QEMU times its key derivation, which fails now and then.
+        retry.call(
+            lambda: process.run(argv, descriptors=(key, head)),
+            process.HostError,
+            when=lambda error: 'accurate CPU usage' in str(error),
+            attempts=10,
+        )
+        return os.pread(head, os.fstat(head).st_size, 0)
+
+
+def unlocks(path: str, passphrase: str) -> bool:
+    """Try a passphrase. It writes nothing, and a guest may have the disk."""
+    with encrypted(path, passphrase) as image:
+        argv = [
+            *('qemu-img', 'map', *image.arguments, '--force-share'),
+            *('--output=json', '--max-length=512', '-f', 'qcow2', image.name),
+        ]
+        try:
+            process.run(argv, descriptors=image.descriptors)
+        except process.HostError as error:
+            if 'Invalid password' not in str(error):
+                raise
+            return False
+    return True
+
+
+def fill(image: Image, source: str, source_format: str) -> None:
+    """Copy a file into a disk of zeros, which keeps its size and its room."""
+    argv = [
+        *('qemu-img', 'convert', *image.arguments, '-n', '--target-is-zero'),
+        *('-t', 'none', '-f', source_format, '-O', image.format),
+        *(source, image.name),
+    ]
+    process.run(argv, descriptors=image.descriptors)
+
+
+def _file(path: str) -> dict[str, Any]:
+    driver = 'file' if os.path.isfile(path) else 'host_device'
+    return {'driver': driver, 'filename': path, 'cache': {'direct': True}}
+
+
+def _secret_arguments(key: int) -> tuple[str, str]:
+    return '--object', f'secret,id={_SECRET},file=/dev/fd/{key}'
+
+
+@contextlib.contextmanager
+def _in_memory(data: bytes) -> Iterator[int]:
+    first = os.memfd_create('nova-serials')
+    try:
+        os.write(first, data)
+        descriptor = fcntl.fcntl(
+            first, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR
+        )
+    finally:
+        os.close(first)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

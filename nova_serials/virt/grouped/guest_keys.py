@@ -1,0 +1,82 @@
+"""Giving libvirt what opens an instance's encrypted disks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from nova.virt.libvirt import config as libvirt_config
+from nova.virt.libvirt import guest as libvirt_guest
+from oslo_log import log as logging
+
+from nova_serials import exceptions
+from nova_serials.flavors import encryption
+from nova_serials.groups import spec as specs
+from nova_serials.servers import contents
+from nova_serials.servers import disk_lists
+from nova_serials.servers import libvirt_secrets
+from nova_serials.volumes import api
+
+LOG = logging.getLogger(__name__)
+
+
+class GuestKeys:
+    """Its methods pass over the volumes that are not encrypted."""
+
+    def __init__(self, driver: Any, volumes: api.Volumes) -> None:
+        self._driver = driver
+        self._volumes = volumes
+        # It is kept, so that Nova's claims never wait for the drives.
+        self._obstacle: str | None = ''
+
+    def give(self, names: Iterable[str]) -> None:
+        for name in filter(specs.is_encrypted, names):
+            passphrase = contents.passphrase(self._volumes, name)
+            libvirt_secrets.define(self._connection(), name, passphrase)
+
+    def take_back(self, names: Iterable[str]) -> None:
+        for name in filter(specs.is_encrypted, names):
+            try:
+                libvirt_secrets.undefine(self._connection(), name)
+            except libvirt_guest.libvirt.libvirtError as error:
+                # It opens nothing once the volume's key is destroyed.
+                LOG.info('libvirt keeps the secret of %s: %s', name, error)
+
+    def examine(self) -> None:
+        """Find out whether this host could take a new encrypted disk."""
+        if not self._volumes.groups.enabled:
+            return
+        try:
+            self._connection().listAllSecrets(0)
+            obstacle = self._volumes.obstacle_to_encryption()
+        except libvirt_guest.libvirt.libvirtError as error:
+            obstacle = f'libvirt keeps no secrets ({error}); start virtsecretd'
+        except exceptions.Error as error:
+            obstacle = str(error)
+        if obstacle and obstacle != self._obstacle:
+            LOG.warning('This host takes no encrypted disks: %s', obstacle)
+        self._obstacle = obstacle
+
+    def report(self, provider_tree: Any, nodename: str) -> None:
+        if self._obstacle is None:
+            provider_tree.add_traits(nodename, encryption.TRAIT)
+        else:
+            provider_tree.remove_traits(nodename, encryption.TRAIT)
+
+    def _connection(self) -> Any:
+        return self._driver._host.get_connection()
+
+
+def describe(disk: Any, volume: str) -> None:
+    """Have the domain's disk open a volume with its passphrase."""
+    owner = disk_lists.owner_of(volume)
+    if not (owner and specs.is_encrypted(volume)):
+        return
+    disk.driver_format = 'qcow2'
+    # QEMU reuses a freed cluster only if the next write fits the gap. So
+    # discards could make the disk outgrow its volume.
+    disk.driver_discard = 'ignore'
+    secret = libvirt_config.LibvirtConfigGuestDiskEncryptionSecret()
+    secret.type = 'passphrase'
+    secret.uuid = libvirt_secrets.uuid_of(owner.instance, owner.disk)
+    luks = libvirt_config.LibvirtConfigGuestDiskEncryption()
+    luks.format, luks.secret = 'luks', secret
+    disk.ephemeral_encryption = luks

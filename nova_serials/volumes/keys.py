@@ -1,0 +1,164 @@
+"""The host's secret, which protects the key of each encrypted volume.
+
+A volume's key is random, and lies in its LUKS header. The passphrase of that
+header is derived from the secret and the volume's name, so a QEMU that is
+given one learns nothing of the others.
+"""
+
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import hmac
+import itertools
+import logging
+import os
+import re
+import secrets
+
+from nova_serials.flavors import encryption
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import spec as specs
+from nova_serials.host import blockio
+from nova_serials.host import files
+from nova_serials.host import process
+from nova_serials.host import qemu_images
+from nova_serials.host import state
+from nova_serials.volumes import snapshot as snapshots
+
+LOG = logging.getLogger(__name__)
+
+_FILE_NAME = 'secret'
+_FORM = re.compile(r'nova-serials-secret-([0-9]+):(\S+)')
+_VERSION = '1'
+_VALUE = re.compile('[0-9a-fA-F]{64}')
+_LONGEST_FILE = 4096
+# One volume may have come on a drive of another host.
+_TRIES = 3
+_RESTORE = 'restore it from its backup'
+
+
+class NoKey(errors.Unavailable):
+    """The host's secret is missing, or is not that of its volumes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Secret:
+    path: str
+    value: bytes = dataclasses.field(repr=False)
+
+    def passphrase(self, name: str) -> str:
+        return hmac.new(self.value, name.encode(), 'sha256').hexdigest()
+
+    def opens(self, volume: snapshots.Volume) -> bool:
+        assert volume.device
+        return qemu_images.unlocks(volume.device, self.passphrase(volume.name))
+
+    def refused_by(self, name: str) -> NoKey:
+        return NoKey(
+            f"This host's secret does not open the encrypted volume {name}, "
+            f'and nothing was changed; {self.path} is wrong, so {_RESTORE}'
+        )
+
+    def format(self, name: str, size: int, device: str) -> None:
+        """Give a device a new key, after which it reads as zeros."""
+        head = qemu_images.new_encrypted(size, self.passphrase(name))
+        with blockio.opened(device, os.O_RDWR) as descriptor:
+            area = head.ljust(encryption.KEY_AREA, b'\0')
+            blockio.write(descriptor, 0, area)
+
+
+def path_of(state_path: str) -> str:
+    return os.path.join(state_path, _FILE_NAME)
+
+
+def load(state_path: str) -> Secret:
+    path = path_of(state_path)
+    try:
+        with open(path, encoding='utf-8-sig', errors='replace') as file:
+            match = _FORM.fullmatch(file.read(_LONGEST_FILE).strip())
+    except FileNotFoundError:
+        raise NoKey(
+            "This host's secret is missing, and its encrypted volumes need "
+            f'it. Nothing was changed; {path} is not made again, so {_RESTORE}'
+        ) from None
+    if match and match[1] != _VERSION:
+        raise NoKey(f'{path} is in format {match[1]}; upgrade nova-serials')
+    if not (match and _VALUE.fullmatch(match[2])):
+        raise NoKey(
+            f"This host's secret is damaged: {path} must be one line of UTF-8 "
+            f'text, "nova-serials-secret-1:" and 64 hex digits; {_RESTORE}'
+        )
+    return Secret(path, bytes.fromhex(match[2]))
+
+
+def encrypted(snapshot: snapshots.Snapshot) -> list[snapshots.Volume]:
+    """Return the volumes that need the secret, or will if they come back."""
+    return [
+        volume
+        for volume in snapshot.volumes
+        if specs.holds_key(volume.name) and volume.state != model.ERASING
+    ]
+
+
+def examine(state_path: str, snapshot: snapshots.Snapshot) -> Secret | None:
+    """Return the secret for new volumes, or None if one is to be made.
+
+    A wrong one is refused, or the host would come to need two.
+    """
+    volumes = encrypted(snapshot)
+    if not (volumes or os.path.lexists(path_of(state_path))):
+        _require_fresh_start(state_path, snapshot)
+        return None
+    secret = load(state_path)
+    refusing = None
+    for name, opened in itertools.islice(verdicts(secret, snapshot), _TRIES):
+        if opened:
+            return secret
+        refusing = name
+    if refusing:
+        raise secret.refused_by(refusing)
+    return secret
+
+
+def verdicts(
+    secret: Secret, snapshot: snapshots.Snapshot
+) -> Iterator[tuple[str, bool]]:
+    """Say of each active volume whether the secret opens it."""
+    for volume in encrypted(snapshot):
+        usable = volume.state not in (model.LOST, model.STALE)
+        if usable and volume.device and specs.is_encrypted(volume.name):
+            try:
+                opened = secret.opens(volume)
+            except process.HostError as error:
+                # It may be half made, or on a drive that fails.
+                LOG.info('Cannot try %s: %s', volume.name, error)
+            else:
+                yield volume.name, opened
+
+
+def make(state_path: str) -> Secret:
+    """Of two processes that come at once, both get the first one's secret."""
+    line = f'nova-serials-secret-{_VERSION}:{secrets.token_hex(32)}\n'
+    os.makedirs(state_path, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        files.create(path_of(state_path), line.encode(), 0o400)
+        files.sync_directory(os.path.dirname(state_path))
+        LOG.warning('Made %s; back it up.', path_of(state_path))
+    return load(state_path)
+
+
+def _require_fresh_start(
+    state_path: str, snapshot: snapshots.Snapshot
+) -> None:
+    unread = [group.name for group in snapshot.groups if group.broken]
+    if unread := [*unread, *(path for path, _ in snapshot.strangers)]:
+        raise NoKey(
+            f'This host has no secret yet, and {unread[0]} may hold encrypted '
+            'volumes; see "nova-serials doctor"'
+        )
+    if state.is_fleeting(state_path):
+        raise NoKey(
+            f'A secret in {state_path} would be lost with its container; set '
+            '[replicas] state_path to a directory that outlives it'
+        )

@@ -1,0 +1,215 @@
+"""Encrypted volumes: their keys, the host's secret, and their room."""
+
+import functools
+import itertools
+import json
+import os
+import random
+from unittest import mock
+
+import pytest
+
+from nova_serials.flavors import encryption
+from nova_serials.groups import spec
+from nova_serials.health import key_checks
+from nova_serials.host import blockio
+from nova_serials.host import qemu_images
+from nova_serials.servers import contents
+from nova_serials.servers import device_access
+from nova_serials.servers import disk_lists
+from nova_serials.volumes import keys
+from tests.rigs import encrypted
+from tests.rigs import kills
+from tests.rigs import loop_devices
+from tests.rigs.encrypted import HEADER
+from tests.rigs.loop_devices import MIB
+from tests.rigs.loop_devices import holds
+
+MARKER = b'the data of a tenant'.ljust(512)
+
+
+@pytest.fixture
+def no_zeroing():
+    def refused():
+        error = AssertionError('It has zeroed room')
+        return mock.patch(
+            'nova_serials.groups.erasing.Erase', side_effect=error
+        )
+
+    return refused
+
+
+def made(host, mib=8):
+    disk = encrypted.new_spec(mib)
+    host.groups.door.create([disk])
+    encrypted.write(host.groups.door, disk, MARKER, MIB)
+    return disk
+
+
+def test_from_a_dirty_drive_to_a_delete(host, raw, no_zeroing):
+    (drive,) = raw(8 + 17 + 2, fill=b'x')
+    door = host.groups.door
+
+    with no_zeroing():
+        first = made(host)
+        expected = (bytes(MIB) + MARKER).ljust(first.size, b'\0')
+        assert encrypted.read(door, first) == expected
+        assert not holds(drive, MARKER) and holds(drive, HEADER)
+        assert host.rows('volume', 'list', columns='size') == [(first.size,)]
+        assert (
+            'resize its server'
+            in host.cli('volume', 'extend', first.name, '--size=9M')[2]
+        )
+
+        # As in a rebuild, which keeps its room.
+        second = encrypted.new_spec(8)
+        door.create([second], replacing=[first.name])
+        assert encrypted.read(door, second) == bytes(second.size)
+        door.retire([second.name])
+
+    assert host.states() == [] and not holds(drive, HEADER)
+    plain = host.groups.create('plain', 'fast', 25 * MIB)
+    assert loop_devices.read(plain.device) == bytes(plain.size)
+
+
+def test_it_does_not_cover_up_a_retired_plain_volume(host, raw):
+    (drive,) = raw(8 + 17 + 2)
+    plain = host.groups.create('plain', 'fast', 25 * MIB)
+    loop_devices.write(plain.device, MARKER, 24 * MIB)
+    host.groups.door.retire(['plain'])
+
+    host.groups.door.create([encrypted.new_spec(8)])
+
+    assert not holds(drive, MARKER)
+
+
+def test_a_disk_that_is_filled_in_any_order_fits(host, raw):
+    raw(64 + 17 + 2)
+    door, disk = host.groups.door, made(host, 64)
+    offsets = list(range(0, disk.size, 1 << 16))
+    random.Random(1).shuffle(offsets)
+
+    with contents.opened(door, disk.name, disk.size, os.O_RDWR) as opened:
+        for offset in offsets:
+            opened.write(memoryview(MARKER), offset)
+
+    assert encrypted.read(door, disk, disk.size - (1 << 16), 512) == MARKER
+
+
+@pytest.mark.parametrize('size', [MIB, 100 << 30, encryption.MAX_SIZE])
+def test_qemu_agrees_with_the_overhead(size):
+    measured = loop_devices.run(
+        *('qemu-img', 'measure', '--output=json', '-Oqcow2', f'--size={size}')
+    )
+    head = qemu_images.new_encrypted(size, 'passphrase')
+
+    needed = json.loads(measured)['fully-allocated'] + len(head)
+    assert needed < encryption.stored_size(size)
+    # A replica has a header of its own before it.
+    assert HEADER in head and len(head) + MIB <= encryption.KEY_AREA
+
+
+def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
+    (drive,) = raw(64)
+    disk = made(host)
+    path = host.directory / 'state' / 'secret'
+    right, before = path.read_text(), loop_devices.read(drive)
+
+    def doctor():
+        snapshot = host.groups.door.snapshot()
+        ((_, *result),) = key_checks.examine(str(path.parent), snapshot)
+        return result
+
+    assert path.stat().st_mode & 0o777 == 0o400 and doctor()[0] == 'ok'
+    for text, cause in (
+        (None, 'is missing'),
+        (f'nova-serials-secret-1:{"0" * 64}', 'is wrong'),
+        (right[:-5], 'is damaged'),
+        (right.replace('-1:', '-2:'), 'upgrade'),
+    ):
+        path.unlink() if text is None else path.write_text(text)
+        host.reboot()
+        door = host.groups.door
+        with pytest.raises(keys.NoKey, match=cause):
+            door.create([encrypted.new_spec(8)])
+        with pytest.raises(keys.NoKey, match=cause):
+            contents.passphrase(door, disk.name)
+        assert cause in door.obstacle_to_encryption()
+        assert doctor()[0] == 'failed' and cause in doctor()[1]
+        assert (path.read_text() if path.exists() else None) == text
+    assert loop_devices.read(drive) == before
+
+    # As an editor on Windows saves it.
+    path.write_text(f'{right.strip()} \r\n\r\n', 'utf-8-sig')
+    assert encrypted.read(host.groups.door, disk, MIB, 512) == MARKER
+    assert 'chmod 400' in doctor()[1]
+
+
+def test_a_lost_volume_keeps_the_secret_and_is_recreated(host, raw):
+    raw(32, 32)
+    disk = made(host)
+    host.unplug(*host.groups.get(disk.name).disks)
+    path = host.directory / 'state' / 'secret'
+    path.rename(host.directory / 'backup')
+    with pytest.raises(keys.NoKey):
+        host.groups.door.create([encrypted.new_spec(1)])
+    (host.directory / 'backup').rename(path)
+
+    assert host.cli('volume', 'recreate', disk.name)[0] == 0
+
+    door = host.groups.door
+    # A kill came before it had its key.
+    loop_devices.write(door.device_of(disk.name), bytes(MIB))
+    assert device_access.starts_blank(door, disk.name)
+    assert encrypted.read(door, disk) == bytes(disk.size)
+
+
+def test_a_kill_at_every_step_of_a_create_and_a_delete(host, raw, monkeypatch):
+    (drive,) = raw(8 + 17 + 2, fill=b'x')
+    # QEMU takes two seconds to make each key.
+    once = functools.cache(qemu_images.new_encrypted)
+    monkeypatch.setattr(qemu_images, 'new_encrypted', once)
+    disk = made(host)
+    monkeypatch.setattr(blockio, 'write_zeros', _as_a_step)
+
+    def recovers():
+        host.reboot()
+        host.groups.door.retire([disk.name])
+        assert host.groups.apply().failures == ()
+        assert host.states() == [] and not holds(drive, HEADER)
+        plain = host.groups.create('plain', 'fast', 25 * MIB)
+        assert loop_devices.read(plain.device) == bytes(plain.size)
+        host.groups.delete('plain')
+
+    for steps in itertools.count(1):
+        door = host.groups.door
+        if not kills.killed_after(steps, lambda: door.retire([disk.name])):  # noqa: B023
+            break
+        if (disk.name, 'ready') in host.states():
+            assert encrypted.read(door, disk, MIB, 512) == MARKER
+        recovers()
+        door.create([disk])
+        encrypted.write(door, disk, MARKER, MIB)
+    assert steps > 4
+
+    for steps in itertools.count(1):
+        door = host.groups.door
+        if not kills.killed_after(steps, lambda: door.create([disk])):  # noqa: B023
+            break
+        recovers()
+    assert steps > 4
+    assert encrypted.read(door, disk) == bytes(disk.size)
+
+
+def _as_a_step(descriptor, offset, size):
+    blockio.write(descriptor, offset, bytes(size))
+
+
+def test_the_list_of_disks_is_newer_only_when_encrypted():
+    disk = encrypted.new_spec(8)
+    plain = spec.VolumeSpec(disk.name.replace('-luks', ''), 'fast', MIB)
+
+    for each, version in ((plain, 1), (disk, 3)):
+        document = disk_lists.to_document([each])
+        assert document['version'] == version
+        assert disk_lists.from_document(document) == {'disk': each}
