@@ -14,6 +14,8 @@ import pytest
 
 from tests.cloud import groups
 from tests.cloud import guest as guests
+from tests.rigs import encrypted
+from tests.rigs import loop_devices
 from tests.rigs import stepping
 from tests.rigs import tiny_guest
 from tests.rigs.cloud import kolla
@@ -22,8 +24,9 @@ from tests.rigs.cloud import server
 
 
 class Guest(server.Server):
-    def __init__(self, cloud, root_group='fast'):
+    def __init__(self, cloud, root_group='fast', encrypted=False):
         self.cloud = cloud
+        self._encrypted = encrypted
         image = cloud.facts['image']
         disks = [
             server.root_disk('root', image),
@@ -52,6 +55,7 @@ class Guest(server.Server):
             *('--disk', str(root_gib), '--ephemeral', '1', '--swap', '8'),
             *(('--root-group', root_group) if root_group else ()),
             *('--ephemeral-group', 'fast'),
+            *['--encrypted'] * self._encrypted,
         )
         return self.cloud.client.create_flavor(
             uuidutils.generate_uuid(),
@@ -385,3 +389,52 @@ def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(guest):
     node.wait_until(lambda: to_erase() < left, 'the erase to go on')
     slow.throttle(0)
     guest.wait_for_volumes(host1=[], host2=[])
+
+
+def test_an_encrypted_guest_moves_between_hosts_with_other_secrets(guest):
+    cloud, both = guest.cloud, ['fast', 'roomy']
+    secret = '/var/lib/libvirt/nova-serials/secret'
+    hidden = Guest(cloud, 'roomy', encrypted=True)
+
+    def found(texts, hosts=cloud.hosts):
+        images = (i for h in hosts for i in guest.drives[h].images.values())
+        return {t for image in images for t in loop_devices.find(image, texts)}
+
+    def check(host):
+        hidden.check(host)
+        others = cloud.hosts.keys() - {host}
+        hidden.wait_for_volumes(**{host: both}, **{h: [] for h in others})
+        assert found([m.encode() for m in hidden.markers.values()]) == set()
+        assert found([encrypted.HEADER], others) == set()
+
+    try:
+        hidden.first_boot()
+        hidden.wait_for_charges(host1=(1, 4), host2=(0, 0))
+        hidden.act('os-migrateLive', {'host': None, 'block_migration': 'auto'})
+        cloud.hosts['host2'].power_off()
+        cloud.hosts['host2'].power_on()
+        check('host2')
+
+        hidden.act('migrate', status='VERIFY_RESIZE')
+        hidden.act('confirmResize')
+        check('host1')
+        secrets = {
+            host.path(secret).read_text() for host in cloud.hosts.values()
+        }
+        assert len(secrets) == 2
+
+        source = cloud.hosts['host1']
+        source.power_off()
+        cloud.client.force_down('host1', True)
+        try:
+            hidden.act('evacuate', {}, status='SHUTOFF')
+            hidden.act('os-start')
+            hidden.markers = hidden.look()
+        finally:
+            source.power_on()
+            cloud.client.force_down('host1', False)
+        hidden.wait_for_volumes(host1=[], host2=both)
+        assert found([m.encode() for m in hidden.markers.values()]) == set()
+    finally:
+        hidden.delete()
+    assert found([encrypted.HEADER]) == set()

@@ -20,7 +20,7 @@ MARKERS = (
     b'the image ',
     boot_sector.contents(1)[:64],
     b'SWAPSPACE2',
-    b'ephemeral0',
+    b'mkfs.fat',
 )
 
 
@@ -83,7 +83,7 @@ def test_every_operation_on_one_host(host, tmp_path):
     host.drives.groups.cordon(drive, False)
     assert not loop_devices.find(host.drives.images[drive], [encrypted.HEADER])
     disks = disks_of(host, server)
-    assert b'ephemeral0' in encrypted.read(door, disks['disk.eph0'], 0, 4096)
+    assert b'mkfs.fat' in encrypted.read(door, disks['disk.eph0'], 0, 4096)
     assert b'SWAPSPACE2' in encrypted.read(door, disks['disk.swap'], 0, 4096)
     assert encrypted.read(door, disks['disk'], 1 << 29, 4096) == bytes(4096)
 

@@ -12,9 +12,9 @@ from tests.rigs import loop_devices
 HEADER = b'LUKS\xba\xbe'
 
 
-def new_spec(mib, group='fast', **more):
+def new_spec(mib, group='fast', disk='disk.eph0', **more):
     generation = disk_lists.new_generation(encrypted=True)
-    owner = disk_lists.Owner(str(uuid.uuid4()), generation, 'disk')
+    owner = disk_lists.Owner(str(uuid.uuid4()), generation, disk)
     name = disk_lists.volume_name(owner)
     return spec.VolumeSpec(name, group, mib * loop_devices.MIB, **more)
 

@@ -212,4 +212,4 @@ def test_the_list_of_disks_is_newer_only_when_encrypted():
     for each, version in ((plain, 1), (disk, 3)):
         document = disk_lists.to_document([each])
         assert document['version'] == version
-        assert disk_lists.from_document(document) == {'disk': each}
+        assert disk_lists.from_document(document) == {'disk.eph0': each}
