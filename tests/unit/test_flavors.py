@@ -13,6 +13,7 @@ import pytest
 
 from nova_serials.cmd import main
 from nova_serials.flavors import allocator
+from nova_serials.flavors import encryption
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import extents
@@ -132,6 +133,35 @@ def test_nova_asks_placement_for_each_gigabyte_once(sizes, groups):
     grouped = request_spec(*sizes, **groups)
     room.disks_of(grouped.flavor).check(grouped.flavor.extra_specs)
     assert gigabytes(grouped) == gigabytes(request_spec(*sizes))
+
+
+def test_encryption_is_charged_filtered_and_needs_its_trait():
+    wanted = {'root': 20, 'swap': 512, 'root_in': 'fast', 'encrypted': 'true'}
+    asked = scheduler_utils.ResourceRequest.from_request_spec(
+        request_spec(**wanted)
+    )
+
+    assert asked.merged_resources() == {
+        'VCPU': 1,
+        'MEMORY_MB': 1,
+        'CUSTOM_DISK_GROUP_FAST': 21,
+        'DISK_GB': 1,
+    }
+    assert asked.all_required_traits == {'CUSTOM_DISK_GROUP_ENCRYPTION'}
+    assert passes(host(capacity(20 + 36 / 1024)), **wanted)
+    assert not passes(host(capacity(20 + 35 / 1024)), **wanted)
+    disks = flavor_disks(**wanted)
+    specs = {k: v for k, v in disks.specs().items() if 'trait' not in k}
+    with pytest.raises(flavor_specs.InvalidFlavor, match='ENCRYPTION=requ'):
+        disks.check(specs)
+
+
+@quick
+@hypothesis.given(st.integers(1, encryption.MAX_SIZE >> 20))
+def test_a_guests_size_follows_from_its_volumes(mib):
+    assert (
+        encryption.guest_size(encryption.stored_size(mib << 20)) == mib << 20
+    )
 
 
 def test_a_stale_resource_class_is_named():
