@@ -394,6 +394,8 @@ def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(guest):
 def test_an_encrypted_guest_moves_between_hosts_with_other_secrets(guest):
     cloud, both = guest.cloud, ['fast', 'roomy']
     secret = '/var/lib/libvirt/nova-serials/secret'
+    if cloud.client.exists(f'/servers/{guest.id}'):
+        guest.delete()
     hidden = Guest(cloud, 'roomy', encrypted=True)
 
     def found(texts, hosts=cloud.hosts):

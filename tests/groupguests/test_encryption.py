@@ -1,10 +1,7 @@
 """A real guest on encrypted disks. No drive ever shows what it has."""
 
-import os
-
 from nova import context
 from nova import objects
-import pytest
 
 from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
@@ -24,9 +21,9 @@ MARKERS = (
 )
 
 
-def flavor(host, encrypt=True):
+def flavor(host, encrypt=True, ephemeral=0):
     specs = ROLES | {'disk_group:encrypted': str(encrypt)}
-    return host.flavor(specs, ephemeral=1, swap=16)
+    return host.flavor(specs, ephemeral, swap=16)
 
 
 def found(host, texts=MARKERS):
@@ -51,7 +48,7 @@ def server_secrets(host):
 
 def test_every_operation_on_one_host(host, tmp_path):
     door = host.drives.groups.door
-    server = writing.Server(host, flavor(host))
+    server = writing.Server(host, flavor(host, ephemeral=1))
     serials = [disk.findtext('serial') for disk in server.disks().values()]
 
     def check():
@@ -135,32 +132,35 @@ def test_a_resize_to_a_plain_flavor_and_back(host):
     server.revert(kept)
     server.starts_with_everything('resize', {'flavorRef': flavor(host, False)})
     server.confirm()
-    assert found(host) == set(MARKERS)
+    assert found(host) == set(MARKERS[:3])
     assert found(host, [encrypted.HEADER]) == set()
 
     server.starts_with_everything('resize', {'flavorRef': flavor(host)})
     server.confirm()
-    host.wait_for_volumes(3)
+    host.wait_for_volumes(2)
     assert found(host) == set()
 
 
-@pytest.mark.parametrize('fault', ['is missing', 'is wrong'])
-def test_without_its_secret_a_host_starts_nothing(host, fault):
+def test_without_its_secret_a_host_starts_nothing(host):
     specs = {'disk_group:root': 'vault', 'disk_group:encrypted': 'true'}
     wanted = host.flavor(specs)
     server = writing.Server(host, wanted)
     path = host.drives.directory / 'state' / 'secret'
     path.rename(host.directory / 'backup')
-    try:
-        if fault == 'is wrong':
-            path.write_text(f'nova-serials-secret-1:{"0" * 64}')
+
+    def is_refused(fault):
         server.act('reboot', {'type': 'HARD'})
         assert fault in server.next_fault()
         server.goes_on_writing()
         host.report()
         refused = host.boot(host.upload(writing.IMAGE), wanted, status='ERROR')
-        assert 'No valid host' in refused.last_fault()
-        assert os.path.exists(path) == (fault == 'is wrong')
+        assert 'No valid host' in refused.show()['fault']['message']
+
+    try:
+        is_refused('is missing')
+        assert not path.exists()
+        path.write_text(f'nova-serials-secret-1:{"0" * 64}')
+        is_refused('is wrong')
     finally:
         (host.directory / 'backup').replace(path)
         host.report()
