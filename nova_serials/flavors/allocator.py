@@ -14,6 +14,8 @@ MIB = 1 << 20
 #: The start of each replica, for md's superblock and bitmap and our record.
 REPLICA_HEADER = MIB
 _FORMAT = 1
+# A scheduler that does not know this kind of group takes it for a pool.
+_POOL_WITHOUT_MIRRORS = 2
 
 
 class DriveSpace(NamedTuple):
@@ -55,6 +57,8 @@ class Capacity:
     pooled: bool
     #: The drives that can take a volume now.
     drives: tuple[DriveSpace, ...] = ()
+    #: Its volumes can be replicas.
+    mirrors: bool = True
 
     @property
     def free(self) -> int:
@@ -77,13 +81,14 @@ class Capacity:
             [[size // MIB for size in d.free], int(d.empty), d.slots]
             for d in self.drives
         ]
-        document = [_FORMAT, self.total // MIB, int(self.pooled), drives]
+        kind = int(self.pooled) if self.mirrors else _POOL_WITHOUT_MIRRORS
+        document = [_FORMAT, self.total // MIB, kind, drives]
         return json.dumps(document, separators=(',', ':'))
 
     @classmethod
     def loads(cls, text: str) -> 'Capacity':
         try:
-            version, total, pooled, drives = json.loads(text)
+            version, total, kind, drives = json.loads(text)
             if version != _FORMAT:
                 raise ValueError(f'format {version} is unknown; upgrade')
             spaces = tuple(
@@ -95,7 +100,8 @@ class Capacity:
                 )
                 for number, (free, empty, slots) in enumerate(drives)
             )
-            return cls(int(total) * MIB, bool(pooled), spaces)
+            mirrors = kind != _POOL_WITHOUT_MIRRORS
+            return cls(int(total) * MIB, bool(kind), spaces, mirrors)
         except (TypeError, ValueError) as error:
             raise ValueError(f'Unreadable group capacity: {error}') from None
 
@@ -108,7 +114,7 @@ def place(
 ) -> list[Piece]:
     """Return where one copy goes, or nothing. ``pick`` breaks ties."""
     drives = [drive for drive in capacity.drives if drive.id not in avoid]
-    return _place(capacity.pooled, drives, request, pick)
+    return _place(capacity, drives, request, pick)
 
 
 def fits(capacity: Capacity, requests: Iterable[Request]) -> bool:
@@ -125,7 +131,7 @@ def remaining(
     for request in requests:
         allowed = dict(drives)
         for _ in range(request.copies):
-            pieces = _place(capacity.pooled, allowed.values(), request, first)
+            pieces = _place(capacity, allowed.values(), request, first)
             if not pieces:
                 return None
             for piece in pieces:
@@ -133,7 +139,12 @@ def remaining(
                 drives[piece.drive] = _after(
                     drives[piece.drive], piece, request.exclusive
                 )
-    return Capacity(capacity.total, capacity.pooled, tuple(drives.values()))
+    return Capacity(
+        capacity.total,
+        capacity.pooled,
+        tuple(drives.values()),
+        capacity.mirrors,
+    )
 
 
 def _after(drive: DriveSpace, piece: Piece, exclusive: bool) -> DriveSpace:
@@ -146,9 +157,14 @@ def _after(drive: DriveSpace, piece: Piece, exclusive: bool) -> DriveSpace:
 
 
 def _place(
-    pooled: bool, drives: Collection[DriveSpace], request: Request, pick: _Pick
+    capacity: Capacity,
+    drives: Collection[DriveSpace],
+    request: Request,
+    pick: _Pick,
 ) -> list[Piece]:
-    if pooled:
+    if request.single_drive and not capacity.mirrors:
+        return []
+    if capacity.pooled:
         return [] if request.exclusive else _from_pool(drives, request)
     # Partitioned drives come first, to keep empty ones for exclusive claims.
     fitting = [

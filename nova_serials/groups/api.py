@@ -9,7 +9,6 @@ import socket
 
 from oslo_config import cfg
 
-from nova_serials.groups import backend
 from nova_serials.groups import drive_eraser
 from nova_serials.groups import errors
 from nova_serials.groups import groupsfile
@@ -88,7 +87,7 @@ class DiskGroups:
         except OSError:
             stamp = object()
         if self._loaded is None or self._loaded[0] != stamp:
-            file = groupsfile.load(self._path, backend.installed())
+            file = groupsfile.load(self._path)
             for warning in file.warnings:
                 LOG.warning('%s', warning)
             self._loaded = (stamp, file)
@@ -135,15 +134,18 @@ class DiskGroups:
         return membership.plan(self.settings(strict=True))
 
     @process.as_host_error()
-    def apply(self, sweep: bool = True) -> model.Plan:
+    def apply(
+        self, sweep: bool = True, unattended: bool = False
+    ) -> model.Plan:
         """Claim new disks, repair what a kill left, and activate volumes.
 
         A failure stops no other group, and is returned in ``failures``. With
-        ``sweep``, retired volumes are erased too, which can take long.
+        ``sweep``, retired volumes are erased too, which can take long. An
+        ``unattended`` run marks no directory.
         """
         if not self._path:
             return model.Plan()
-        return membership.apply(self.settings(strict=True), sweep)
+        return membership.apply(self.settings(strict=True), sweep, unattended)
 
     @process.as_host_error()
     def erase_free_space(self) -> None:

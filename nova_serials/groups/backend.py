@@ -9,6 +9,7 @@ import functools
 
 from stevedore import extension
 
+from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import trust
@@ -141,6 +142,47 @@ class Vetting(Backend):
         self, group: str, disk: sysfs.Disk, joining: Sequence[sysfs.Disk]
     ) -> str | None:
         """Say why a claim would fail, once those of ``joining`` are made."""
+
+
+class InDirectory(Backend):
+    """A policy whose group has one directory in place of drives.
+
+    The group's ``re`` names the directory, and its volumes are files.
+    """
+
+    #: For a group whose ``re`` is empty.
+    default_directory: str
+    #: The file that makes a directory ours.
+    mark_name: str
+
+    @abc.abstractmethod
+    def read(
+        self, paths: Sequence[str], recorded: Sequence[str]
+    ) -> list[model.Group]:
+        """Do for directories what ``scan`` does for disks.
+
+        Of two with the mark of one group, that with a ``recorded`` id counts,
+        or else the first. One that is in no group and not in ``refused`` is
+        ready to be marked.
+        """
+
+    @abc.abstractmethod
+    def mark(self, group: model.Group, path: str) -> None:
+        """Make a directory the drive of a group that has none."""
+
+    def scan(
+        self, disks: Sequence[sysfs.Disk], names: Sequence[str]
+    ) -> list[model.Group]:
+        return []
+
+    def claim(self, group: model.Group, disk: sysfs.Disk) -> None:
+        raise errors.InvalidRequest(model.one_directory(group.name))
+
+
+def in_directory(policy: str) -> type[InDirectory] | None:
+    """Return a policy's backend, if it is of that kind."""
+    factory = installed().get(policy)
+    return factory if factory and issubclass(factory, InDirectory) else None
 
 
 @functools.cache

@@ -1,14 +1,15 @@
 """The groups file, in each of the forms that Carina's users have."""
 
 from collections.abc import Callable
-from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Mapping
 import functools
 import itertools
+import os
 import re
 from typing import Any
 
+from nova_serials.groups import backend
 from nova_serials.groups import document
 from nova_serials.groups import errors
 from nova_serials.groups import model
@@ -16,6 +17,7 @@ from nova_serials.groups import patterns
 
 MAX_GROUPS = 64
 MAX_PATTERNS = 256
+MAX_PATH_LENGTH = 1024
 HOSTNAME_LABEL = 'kubernetes.io/hostname'
 
 _NAME = re.compile(r'([A-Za-z0-9][-A-Za-z0-9_.]{0,61})?[A-Za-z0-9]')
@@ -34,14 +36,12 @@ _DEFAULTS = model.GroupsFile()
 _Fields = Mapping[str, document.Value]
 
 
-def load(
-    path: str, policies: Collection[str] = ('LVM', 'RAW')
-) -> model.GroupsFile:
+def load(path: str) -> model.GroupsFile:
     """Read a groups file, or raise ``InvalidGroupsFile``."""
     settings = _settings_in(document.read(path), path)
     try:
         with patterns.budget():
-            return _Reader(policies).read(settings)
+            return _Reader().read(settings)
     except errors.SlowPattern as error:
         raise errors.InvalidGroupsFile(f'{path}: {error}') from None
 
@@ -52,7 +52,7 @@ def dump(file: model.GroupsFile) -> dict[str, Any]:
     for spec in file.groups:
         entry: dict[str, Any] = {
             'name': spec.name,
-            're': list(spec.patterns),
+            're': list(spec.re),
             'policy': spec.policy,
         }
         if spec.node_label:
@@ -124,8 +124,7 @@ def _from_config_map(
 
 
 class _Reader:
-    def __init__(self, policies: Collection[str]) -> None:
-        self._policies = policies
+    def __init__(self) -> None:
         self._warnings: list[str] = []
         self._lines: dict[str, int] = {}
 
@@ -193,18 +192,21 @@ class _Reader:
         name = self._name(fields['name'])
         written = fields['policy'].text('policy')
         policy = written.upper()
-        if policy == 'HOST':
-            self._warnings.append(
-                entry.remark(
-                    f'group {name} is left out: the HOST policy is for a '
-                    'directory, not for drives'
-                )
-            )
-            return None
-        if policy not in self._policies:
+        if factory := backend.in_directory(policy):
+            try:
+                directory = self._directory(fields.get('re'), name)
+                label = _label(fields.get('nodelabel'))
+            except errors.InvalidGroupsFile as error:
+                # The first release ignored such a group, whatever it said, so
+                # it must not cost an upgraded host its other groups.
+                self._warnings.append(f'{error}. Group {name} is left out')
+                return None
+            directory = directory or factory.default_directory
+            return model.GroupSpec(name, policy, (), label, None, directory)
+        if policy not in backend.installed():
             raise fields['policy'].error(
                 f'unknown policy {document.quote(written)} in group {name}; '
-                f'use {" or ".join(sorted(self._policies))}'
+                f'use {" or ".join(sorted(backend.installed()))}'
             )
         if 're' not in fields:
             raise entry.error(
@@ -225,6 +227,35 @@ class _Reader:
             _label(fields.get('nodelabel')),
             _rotational(fields.get('rotational')),
         )
+
+    def _directory(self, value: document.Value | None, group: str) -> str:
+        """As in Carina, it is the first entry, and is not a pattern."""
+        if value is None:
+            return ''
+        what = f're of group {group}'
+        items = value.items(what, MAX_PATTERNS) if value.is_list else [value]
+        path = items[0].text(what) if items else ''
+        if not path and not (value.is_list and items):
+            return ''
+        if not (
+            path.startswith('/')
+            and path.isprintable()
+            and len(path) <= MAX_PATH_LENGTH
+            and (tidy := os.path.normpath('/' + path.lstrip('/'))) != '/'
+            and not tidy.startswith('/dev/')
+        ):
+            raise items[0].error(
+                f'{what} is {document.quote(path)}; write the absolute path '
+                'of a directory, such as /srv/volumes'
+            )
+        if len(items) > 1:
+            self._warnings.append(
+                items[1].remark(
+                    f'group {group} uses only its first directory; give each '
+                    'directory a group of its own'
+                )
+            )
+        return tidy
 
     def _name(self, value: document.Value) -> str:
         name = value.text('name')

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
+import shutil
 
 from nova_serials import exceptions
 from nova_serials.groups import backend
@@ -19,6 +21,7 @@ from nova_serials.groups import space
 from nova_serials.groups import survey
 from nova_serials.host import blockio
 from nova_serials.host import hardware
+from nova_serials.host import mounts
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host import usage
@@ -51,7 +54,37 @@ def _plan(host: survey.Survey, only: str | None = None) -> model.Plan:
         _examine(host, candidates),
         {path: host.whole.refused[path] for path in host.whole.strangers},
     )
-    return dataclasses.replace(planned, steps=_vetted(host, planned.steps))
+    directories = (
+        _directory_step(host, spec, spec.directory)
+        for spec in specs
+        if spec.directory and only in (None, spec.directory)
+    )
+    remarks = (remark for group in host.groups for remark in group.remarks)
+    return model.Plan(
+        (*_vetted(host, planned.steps), *directories),
+        (*planned.warnings, *remarks),
+    )
+
+
+def _directory_step(
+    host: survey.Survey, spec: model.GroupSpec, path: str
+) -> model.Step:
+    obstacle = (
+        survey.SILENT if path in host.silent else host.whole.refused.get(path)
+    )
+    action, group, reason = planner.for_directory(
+        spec,
+        host.settings.groups,
+        host.expected,
+        obstacle or host.whole.failures.get(spec.policy),
+    )
+    size = host.group(spec.name).capacity.total if group else 0
+    if action == model.CLAIM:
+        # The operator should notice a mount point with nothing mounted.
+        mount = mounts.mount_of(path)
+        reason += f', and is on the {mount.kind} mounted at {mount.target}'
+        size = shutil.disk_usage(path).free
+    return model.Step(path, size, action, group, reason)
 
 
 def _vetted(
@@ -114,7 +147,9 @@ def _examine(
     return found
 
 
-def apply(settings: model.Settings, sweep: bool) -> model.Plan:
+def apply(
+    settings: model.Settings, sweep: bool, unattended: bool
+) -> model.Plan:
     failures: list[str] = []
 
     @contextlib.contextmanager
@@ -127,16 +162,22 @@ def apply(settings: model.Settings, sweep: bool) -> model.Plan:
     host = survey.Survey(settings)
     with host.locked():
         planned = _plan(host)
-        steps = list(planned.steps)
+        steps, changed = list(planned.steps), False
         for index, step in enumerate(steps):
-            if step.action == model.CLAIM:
-                steps[index] = dataclasses.replace(
-                    step, action=model.SKIP, group=None, reason='failed'
-                )
-                with noting(f'claim {step.disk} for {step.group}'):
-                    _claim(host, step)
-                    steps[index] = step
-        if any(step.action == model.CLAIM for step in planned.steps):
+            if step.action != model.CLAIM:
+                continue
+            skipped = functools.partial(
+                dataclasses.replace, step, action=model.SKIP, group=None
+            )
+            # Only a person can know that the right file system is mounted.
+            if unattended and step.disk in host.directories:
+                steps[index] = skipped(reason='waits for "group apply"')
+                continue
+            steps[index], changed = skipped(reason='failed'), True
+            with noting(f'claim {step.disk} for {step.group}'):
+                _claim(host, step)
+                steps[index] = step
+        if changed:
             host.read()
         for group in host.groups:
             with noting(f'refresh group {group.name}'):
@@ -174,12 +215,20 @@ def _repair(host: survey.Survey, group: model.Group) -> None:
 def _claim(host: survey.Survey, step: model.Step) -> None:
     # The plan is as old as the claims before this one.
     host.read()
-    if _plan(host, only=step.disk).steps != (step,) or step.group is None:
+    again = _plan(host, only=step.disk).steps
+    if step.disk in host.directories:
+        # Its free space changes all the time.
+        again = tuple(dataclasses.replace(s, size=step.size) for s in again)
+    if again != (step,) or step.group is None:
         raise errors.Busy('it has changed since the plan was made')
     group = host.group(step.group)
-    (disk,) = (disk for disk in host.disks if disk.path == step.disk)
-    host.backend_of(group).claim(group, disk)
-    LOG.info('Claimed %s for disk group %s', disk.path, group.name)
+    driver = host.backend_of(group)
+    if isinstance(driver, backend.InDirectory):
+        driver.mark(group, step.disk)
+    else:
+        (disk,) = (disk for disk in host.disks if disk.path == step.disk)
+        driver.claim(group, disk)
+    LOG.info('Claimed %s for disk group %s', step.disk, group.name)
 
 
 def adopt(settings: model.Settings, name: str) -> None:

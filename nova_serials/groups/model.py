@@ -38,6 +38,13 @@ class GroupSpec:
     node_label: str = ''
     #: Take only disks that rotate, or only those that do not.
     rotational: bool | None = None
+    #: Where its volumes are files. It then has no patterns.
+    directory: str | None = None
+
+    @property
+    def re(self) -> tuple[str, ...]:
+        """As the groups file has it."""
+        return (self.directory,) if self.directory else self.patterns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +98,11 @@ class Drive:
     failed: bool = False
     #: It keeps its volumes, and takes no more.
     cordoned: bool = False
+    #: Of a directory: equal for all that share their free space. See
+    #: ``mounts.room_of``.
+    file_system: str = ''
+    #: What an operator should look into, though the drive can be used.
+    remarks: tuple[str, ...] = ()
 
     @property
     def where(self) -> str | None:
@@ -128,7 +140,7 @@ class Volume:
     name: str
     group: str
     size: int
-    #: The block device, or None until the volume is activated.
+    #: The block device or the file, or None until the volume is activated.
     device: str | None
     #: The paths of the disks that it lies on.
     disks: tuple[str, ...]
@@ -166,6 +178,8 @@ class Group:
     adopted: bool = True
     #: Why the whole group cannot be used.
     broken: str | None = None
+    #: Its one drive is a directory, and its volumes are regular files.
+    in_directory: bool = False
 
     @property
     def state(self) -> str:
@@ -177,8 +191,9 @@ class Group:
 
     @property
     def problem(self) -> str | None:
+        kind = 'directory' if self.in_directory else 'drive'
         problems = (
-            f'drive {drive.where or drive.id} {drive.problem}'
+            f'{kind} {drive.where or drive.id} {drive.problem}'
             for drive in self.drives
             if drive.problem
         )
@@ -209,7 +224,16 @@ class Group:
             for d in self.open_drives
         )
         total = sum(drive.size for drive in self.drives if drive.disk)
-        return allocator.Capacity(total, self.pooled, spaces)
+        mirrors = not self.in_directory
+        return allocator.Capacity(total, self.pooled, spaces, mirrors)
+
+    @property
+    def remarks(self) -> list[str]:
+        return [
+            f'{drive.where}: {remark}'
+            for drive in self.drives
+            for remark in drive.remarks
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,6 +253,13 @@ class Plan:
     warnings: tuple[str, ...] = ()
     #: What went wrong while it was applied.
     failures: tuple[str, ...] = ()
+
+
+def one_directory(group: str) -> str:
+    return (
+        f'Group {group} is one directory, so there is no other drive to move '
+        'to; resize or migrate its servers'
+    )
 
 
 def format_size(size: int) -> str:

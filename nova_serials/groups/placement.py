@@ -153,6 +153,8 @@ def for_new(
             f'Only a RAW group gives a whole drive, and {group.name} is '
             f'{group.policy}'
         )
+    if request.single_drive and not group.capacity.mirrors:
+        raise no_replicas(group.name)
     if group.pooled:
         group = _clean_first(group)
     drives = {drive.id: drive for drive in group.drives}
@@ -176,6 +178,13 @@ def for_new(
     order = [piece.drive for piece in pieces]
     parts = extents.merge(map(part, pieces))
     return tuple(sorted(parts, key=lambda each: order.index(each.drive)))
+
+
+def no_replicas(group: str) -> errors.InvalidRequest:
+    return errors.InvalidRequest(
+        f'Group {group} is one directory, and each replica needs a drive of '
+        'its own; do without replicas, or use another group'
+    )
 
 
 def _clean_first(group: model.Group) -> model.Group:
@@ -224,10 +233,36 @@ def for_growth(
     return (extents.Extent(part.drive, part.end, more),)
 
 
+def _why_not_in_directory(group: model.Group, wanted: str) -> str:
+    closed = f'Group {group.name} takes no new volumes'
+    if not group.drives:
+        return (
+            f'{closed}: its directory is not marked yet; see "nova-serials '
+            'group plan", then run "nova-serials group apply"'
+        )
+    drive = group.drives[0]
+    if group.problem:
+        return f'{closed}: {group.problem}'
+    if drive.cordoned:
+        return (
+            f'{closed}: it is cordoned; run "nova-serials group uncordon '
+            f'{drive.disk}"'
+        )
+    if not group.open_drives:
+        return f'{closed}: it has as many as it can list; delete a volume'
+    return (
+        f'Group {group.name} has only {_size(group.capacity.free)} free, and '
+        f'{wanted} is needed; delete a volume, or remove other data from the '
+        f'file system of {drive.disk}'
+    )
+
+
 def _why_not(
     group: model.Group, request: allocator.Request, avoid: Collection[str]
 ) -> str:
     name, wanted = group.name, _size(request.size)
+    if group.in_directory and group.configured:
+        return _why_not_in_directory(group, wanted)
     if not group.drives or not group.adopted:
         return (
             f'Group {name} has no drives yet; see "nova-serials group plan", '

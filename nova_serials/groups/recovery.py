@@ -75,6 +75,12 @@ def _afterwards(
         for volume in group.volumes
     )
     drives = (drive for drive in group.drives if drive not in missing)
+    if group.in_directory and missing:
+        raise errors.NoSpace(
+            f'In group {group.name}, {group.problem}. If it is gone for good, '
+            f'run "nova-serials group release {missing[0].where}", and then '
+            '"nova-serials group apply"'
+        )
     if all(drive in missing for drive in group.drives):
         raise errors.NoSpace(
             f'Group {group.name} has no drive; release the missing ones, add '

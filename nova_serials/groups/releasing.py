@@ -55,7 +55,7 @@ def give_up(
         if any(other.id in volume.drives for other in leaving)
         and not volume.remembered
     ]
-    _refuse_live(drive, listed, force)
+    _refuse_live(group, drive, listed, force)
     _require_adopted(group)
     for volume in listed:
         if volume.state == model.LOST:
@@ -75,7 +75,10 @@ def give_up(
 
 
 def _refuse_live(
-    drive: model.Drive, volumes: list[model.Volume], force: bool
+    group: model.Group,
+    drive: model.Drive,
+    volumes: list[model.Volume],
+    force: bool,
 ) -> None:
     what = drive.where or drive.id
     live = [volume for volume in volumes if volume.state != model.ERASING]
@@ -85,10 +88,11 @@ def _refuse_live(
         return
     or_force = (
         ', or give up their data for good with --force'
-        if all(volume.state == model.LOST for volume in live)
+        if not drive.disk and all(v.state == model.LOST for v in live)
         else ''
     )
-    or_drain = 'drain the drive, or ' if drive.disk else ''
+    can_drain = drive.disk and not group.in_directory
+    or_drain = 'drain the drive, or ' if can_drain else ''
     raise errors.Busy(
         f'{what} holds {len(live)} volume(s), such as {live[0].name}; '
         f'{or_drain}delete them first{or_force}'
@@ -109,7 +113,7 @@ def _make_blank(
     there = [
         v for v in group.volumes if drive.id in v.drives and not v.remembered
     ]
-    _refuse_live(drive, there, force=False)
+    _refuse_live(group, drive, there, force=False)
     if there:
         raise errors.Busy(
             f'{drive.disk} has deleted volumes that are not erased yet; wait '

@@ -1,5 +1,6 @@
 """Asking each policy what is on some disks."""
 
+from collections.abc import Mapping
 from collections.abc import Sequence
 import dataclasses
 
@@ -26,13 +27,23 @@ class Scan:
     strangers: set[str] = dataclasses.field(default_factory=set)
 
 
-def scan(disks: Sequence[sysfs.Disk], trust: trusts.Trust) -> Scan:
+def scan(
+    disks: Sequence[sysfs.Disk],
+    trust: trusts.Trust,
+    directories: Mapping[str, str],
+) -> Scan:
+    """:param directories: each path to read, and its policy."""
     result = Scan()
     for policy, factory in backend.installed().items():
         names = [s.name.lower() for s in trust.specs if s.policy == policy]
         driver = result.backends[policy] = factory()
         try:
-            if isinstance(driver, backend.Vetting):
+            strangers: dict[str, str] = {}
+            if isinstance(driver, backend.InDirectory):
+                paths = [p for p in directories if directories[p] == policy]
+                recorded = trust.record.drives if trust.record else ()
+                groups = driver.read(paths, [drive.id for drive in recorded])
+            elif isinstance(driver, backend.Vetting):
                 driver.trust = trust
                 groups, strangers = driver.scan(disks, names), driver.strangers
             else:

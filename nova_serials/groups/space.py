@@ -49,7 +49,9 @@ def later(group: model.Group) -> model.Group:
 def ready(group: model.Group, erasing: Collection[str]) -> model.Group:
     """Return a group in which these drives offer only what is zeroed."""
     drives = (
-        dataclasses.replace(d, free=d.clean) if d.id in erasing else d
+        dataclasses.replace(d, free=extents.within(d.free, d.clean))
+        if d.id in erasing
+        else d
         for d in group.drives
     )
     return dataclasses.replace(group, drives=tuple(drives))

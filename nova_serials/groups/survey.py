@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from collections.abc import Collection
 from collections.abc import Iterator
+from collections.abc import Mapping
 from collections.abc import Sequence
 import contextlib
 import dataclasses
@@ -29,6 +30,7 @@ from nova_serials.host import turns
 LOG = logging.getLogger(__name__)
 
 SILENT = 'does not answer'
+_UNMARKED = "lacks the group's mark; mount its file system"
 
 # For so long, one operation does not ask a disk again whether it answers.
 _TRUST_SECONDS = 10
@@ -58,7 +60,9 @@ class Survey:
         #: The paths whose labels the operator vouches for.
         self.adopting: Collection[str] = ()
         self.disks: list[sysfs.Disk] = []
-        #: The paths of the disks that did not answer.
+        #: Those that are recorded or configured, each with its policy.
+        self.directories: dict[str, str] = {}
+        #: The paths of the disks and directories that did not answer.
         self.silent: set[str] = set()
         self.backends: dict[str, backend.Backend] = {}
         # The drives that these backends have read, and have not yet changed.
@@ -97,6 +101,9 @@ class Survey:
 
     def path_of(self, name: str) -> str:
         """Return the device that an operator means by a name."""
+        # Looking at it might hang.
+        if os.path.normpath(name) in self.directories:
+            return os.path.normpath(name)
         if name.startswith('/'):
             return os.path.realpath(name)
         named = (disk.path for disk in self.disks if name in disk.aliases)
@@ -161,7 +168,7 @@ class Survey:
         """Read every drive."""
         self._partial = False
         self._list_disks()
-        self.whole = self._scan(self.disks, self.adopting)
+        self.whole = self._scan(self.disks, self.adopting, self.directories)
         self.found = list(self.whole.groups)
         self._arrange()
 
@@ -213,6 +220,14 @@ class Survey:
 
     def _list_disks(self) -> None:
         self.disks = sysfs.disks(self._wanted, self.settings.also_local)
+        # As a drive does, a directory stays in its group if the file changes.
+        self.directories = {
+            drive.hardware.disk: drive.policy
+            for drive in self.record.drives
+            if backend.in_directory(drive.policy)
+        } | {
+            s.directory: s.policy for s in self.settings.groups if s.directory
+        }
 
     def _wanted(self, aliases: Sequence[str]) -> bool:
         devices = self.settings.devices
@@ -245,7 +260,9 @@ class Survey:
         paths = {drive.disk for drive in wanted.values()}
         disks = [disk for disk in self.disks if paths.intersection(disk.nodes)]
         believed = [drive.id for drive in wanted.values() if drive.disk]
-        found = self._scan(disks, believed).groups
+        # The room in one depends on the others on its file system.
+        directories = self.directories if backend.in_directory(policy) else {}
+        found = self._scan(disks, believed, directories, name).groups
         new = _one(found, name, policy)
         if new is None or not self._fresh.issuperset(wanted):
             return False
@@ -266,28 +283,44 @@ class Survey:
         return True
 
     def _scan(
-        self, disks: Sequence[sysfs.Disk], granted: Collection[str]
+        self,
+        disks: Sequence[sysfs.Disk],
+        granted: Collection[str],
+        directories: Mapping[str, str],
+        only: str | None = None,
     ) -> scanning.Scan:
+        """:param only: the one group that the caller takes over."""
         # A tenant can write anything on a Cinder volume, our label included.
         disks = [d for d in disks if not (d.remote or d.virtual)]
-        disks = self._answering(disks)
+        self._ask(disks, directories)
+        disks = _without(disks, self.silent)
         scan = scanning.scan(
             disks,
             trust.Trust(self.settings.groups, disks, self._record, granted),
+            {p: directories[p] for p in directories if p not in self.silent},
         )
         self.backends = scan.backends
-        self._fresh = {d.id for g in scan.groups for d in g.drives if d.disk}
+        taken = (group for group in scan.groups if only in (None, group.name))
+        self._fresh = {d.id for g in taken for d in g.drives if d.disk}
         self._read_now |= self._fresh
         return scan
 
-    def _answering(self, disks: Sequence[sysfs.Disk]) -> list[sysfs.Disk]:
+    def _ask(
+        self, disks: Sequence[sysfs.Disk], directories: Mapping[str, str]
+    ) -> None:
+        """Add to ``silent`` those that do not answer."""
         lately = time.monotonic() - _TRUST_SECONDS
+        marks = {
+            path: factory.mark_name
+            for path, policy in directories.items()
+            if (factory := backend.in_directory(policy))
+        }
         unsure = {
-            disk.path
-            for disk in disks
+            path
             # What is built on disks answers if they do.
-            if not (disk.slaves or disk.path in self.silent)
-            and self._answered.get(disk.path, lately) <= lately
+            for path in (*(d.path for d in disks if not d.slaves), *marks)
+            if path not in self.silent
+            and self._answered.get(path, lately) <= lately
         }
         # A drive that is being zeroed answers, but only after each step.
         unsure -= {
@@ -297,11 +330,11 @@ class Survey:
             if drive.disk in unsure
             and progress.read(self.settings.lock_path, drive.id, seconds=3)
         }
-        for path in sorted(liveness.silent(self.settings.lock_path, unsure)):
+        silent = liveness.silent(self.settings.lock_path, unsure, marks)
+        for path in sorted(silent):
             LOG.warning('%s does not answer, and counts as missing', path)
             self.silent.add(path)
         self._answered |= dict.fromkeys(unsure - self.silent, time.monotonic())
-        return _without(disks, self.silent)
 
     def _arrange(self) -> None:
         problems = self.whole.refused | dict.fromkeys(self.silent, SILENT)
@@ -317,6 +350,10 @@ class Survey:
                 hardware.of(disk): problems[disk.path]
                 for disk in self.disks
                 if disk.path in problems
+            }
+            | {
+                hardware.Hardware(path): problems.get(path, _UNMARKED)
+                for path in self.directories
             },
         )
         groups = [self._configured(spec) for spec in self.settings.groups]
@@ -361,7 +398,10 @@ class Survey:
             for volume in group.volumes
         )
         return dataclasses.replace(
-            group, volumes=volumes, broken=_HUNG if hung else group.broken
+            group,
+            volumes=volumes,
+            broken=_HUNG if hung else group.broken,
+            in_directory=bool(backend.in_directory(group.policy)),
         )
 
 

@@ -53,7 +53,10 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
             yield initramfs
         if lvm_filter := host_checks.lvm_filter(snapshot):
             yield lvm_filter
-        yield from map(_group, snapshot.groups)
+        for group in snapshot.groups:
+            yield _group(group)
+            for remark in group.remarks:
+                yield f'group {group.name}', 'warning', f'{remark}.'
         yield from _drives(snapshot)
         yield from _volumes(snapshot)
         yield from _mirrors(snapshot.mirrors)
@@ -135,7 +138,10 @@ def _drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
     for path, reason in snapshot.strangers:
         yield 'drives', 'warning', f'{path} {reason}.'
     paths = {
-        d.hardware.disk for g in snapshot.groups for d in g.drives if d.disk
+        drive.hardware.disk
+        for group in snapshot.groups
+        for drive in group.drives
+        if drive.disk and not group.in_directory
     }
     for path, verdict in sorted(smart.verdicts(paths).items()):
         if verdict == smart.FAILED:
@@ -179,7 +185,8 @@ def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
 def _group(group: model.Group) -> Result:
     check = f'group {group.name}'
     if group.problem:
-        advice = 'See "A drive has failed" in the manual.'
+        page = 'Directories' if group.in_directory else 'A drive has failed'
+        advice = f'See "{page}" in the manual.'
         return (
             check,
             'failed',
@@ -195,10 +202,11 @@ def _group(group: model.Group) -> Result:
             'away, then release its drives.',
         )
     if not group.drives:
+        lack = 'marked directory' if group.in_directory else 'drives'
         return (
             check,
             'warning',
-            'It has no drives; "nova-serials group plan" says why.',
+            f'It has no {lack}; "nova-serials group plan" says why.',
         )
     capacity = group.capacity
     return (

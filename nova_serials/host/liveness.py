@@ -1,4 +1,4 @@
-"""Finding the disks that do not answer, without hanging on them.
+"""Finding the disks and directories that do not answer, without hanging.
 
 A read from a hung drive cannot be interrupted, and its process cannot even
 exit. So a child reads first. While that child hangs it holds a lock, which
@@ -6,6 +6,7 @@ spares everybody else the wait.
 """
 
 from collections.abc import Iterable
+from collections.abc import Mapping
 import contextlib
 
 from nova_serials.host import locks
@@ -14,9 +15,24 @@ from nova_serials.host import retry
 
 #: Enough for a hard disk to spin up.
 ANSWER_SECONDS = 30.0
+# A server is asked for the figures, and a drive for the file's bytes.
+_ASK_DIRECTORY = (
+    'stat -f -- "$1"; '
+    'exec dd "if=$1/$2" iflag=direct,nofollow,nonblock bs=4K count=1'
+)
 
 
-def silent(lock_path: str, paths: Iterable[str]) -> set[str]:
+def _question(path: str, file: str | None) -> list[str]:
+    if file:
+        return ['sh', '-c', _ASK_DIRECTORY, 'sh', path, file]
+    # The first MiB has all that a scan reads of most disks.
+    return ['dd', f'if={path}', 'iflag=direct', 'bs=1M', 'count=1']
+
+
+def silent(
+    lock_path: str, paths: Iterable[str], files: Mapping[str, str]
+) -> set[str]:
+    """:param files: for each path that is a directory, a file to read."""
     found = set()
     with contextlib.ExitStack() as stack:
         readers = []
@@ -26,8 +42,7 @@ def silent(lock_path: str, paths: Iterable[str]) -> set[str]:
             if file.rival(byte) is not None:
                 found.add(path)
                 continue
-            # The first MiB has all that a scan reads of most disks.
-            argv = ['dd', f'if={path}', 'iflag=direct', 'bs=1M', 'count=1']
+            argv = _question(path, files.get(path))
             child = process.start(argv, file.descriptor)
             readers.append((path, file, byte, child))
         children = [child for *_, child in readers]

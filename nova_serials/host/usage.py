@@ -1,11 +1,13 @@
-"""Who is using a block device."""
+"""Who is using a block device, or a file."""
 
 from collections.abc import Iterable
 from collections.abc import Iterator
 import contextlib
 import errno
+import fcntl
 import glob
 import os
+import signal
 import stat
 from xml.etree import ElementTree
 
@@ -17,7 +19,9 @@ _RUNNING_GUESTS = '/run/libvirt/qemu/*.xml'
 
 
 def user_of(path: str) -> str | None:
-    """Say how a device is in use, as in "mounted on /srv", if it is."""
+    """Say how a volume is in use, as in "mounted on /srv", if it is."""
+    if os.path.isfile(path):
+        return _user_of_file(path)
     path = os.path.realpath(path)
     return users_of([path]).get(path)
 
@@ -51,6 +55,62 @@ def is_open_elsewhere(descriptor: int) -> bool:
     return any(number == ours for number, _ in _uses(str(os.getpid())))
 
 
+def _user_of_file(path: str) -> str | None:
+    leased = _can_lease(path)
+    if leased:
+        return None
+    status, name = os.stat(path), os.path.basename(path)
+
+    def is_it(named: str, through: str) -> bool:
+        # Other files may be on an NFS server that never answers.
+        return os.path.basename(named) == name and os.path.samestat(
+            os.stat(through), status
+        )
+
+    for loop in sysfs.entries(sysfs.BLOCK):
+        backing = sysfs.read(sysfs.BLOCK, loop, 'loop/backing_file')
+        if os.path.basename(backing) == name:
+            return f'held by {loop}'
+    for pid, link in _descriptors():
+        with contextlib.suppress(OSError):
+            if is_it(os.readlink(link), link):
+                return _open_in(pid)
+    return None if leased is None else 'open in another process'
+
+
+def _can_lease(path: str) -> bool | None:
+    """Ask the kernel whether nobody has a file open, in any container.
+
+    Return None on a file system that has no leases.
+    """
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except BlockingIOError:
+        return False
+    try:
+        # An open would now send us SIGIO, which kills. This one is ignored.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    return True
+
+
+def _descriptors() -> Iterator[tuple[str, str]]:
+    for pid in filter(str.isdigit, sysfs.entries('/proc')):
+        for descriptor in sysfs.entries('/proc', pid, 'fd'):
+            yield pid, f'/proc/{pid}/fd/{descriptor}'
+
+
+def _open_in(pid: str) -> str:
+    return f'open in process {pid} ({sysfs.read("/proc", pid, "comm")})'
+
+
 def _is_claimed(path: str) -> bool:
     """Ask the kernel, which sees the mounts of every namespace."""
     try:
@@ -68,14 +128,9 @@ def _uses(ignored_pid: str = '') -> Iterator[tuple[int | None, str]]:
     for name in sysfs.entries(sysfs.BLOCK):
         backing = sysfs.read(sysfs.BLOCK, name, 'loop/backing_file')
         yield _number(backing), f'held by {name}'
-    for pid in filter(str.isdigit, sysfs.entries('/proc')):
-        if pid == ignored_pid:
-            continue
-        for descriptor in sysfs.entries('/proc', pid, 'fd'):
-            number = _opened(f'/proc/{pid}/fd/{descriptor}')
-            if number is not None:
-                command = sysfs.read('/proc', pid, 'comm')
-                yield number, f'open in process {pid} ({command})'
+    for pid, link in _descriptors():
+        if pid != ignored_pid and (number := _opened(link)) is not None:
+            yield number, _open_in(pid)
     if os.readlink('/proc/self/ns/pid') != _ALL_PROCESSES:
         yield from _guests()
 

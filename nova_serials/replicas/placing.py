@@ -17,6 +17,13 @@ def new_id() -> str:
     return uuid.uuid4().hex.upper()
 
 
+def require_drives(settings: groups_model.Settings, group: str) -> None:
+    """Refuse a directory early, since no fix of the host would help."""
+    for spec in settings.groups:
+        if spec.name.lower() == group.lower() and spec.directory:
+            raise placement.no_replicas(spec.name)
+
+
 def orders(
     record: model.ReplicaSet, ids: Sequence[str], avoid: Collection[str] = ()
 ) -> list[placement.Order]:

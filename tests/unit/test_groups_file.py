@@ -148,7 +148,11 @@ def test_every_form_reads_the_same_however_it_was_saved(load, form):
         ('nodeLabel', 'nodeLable', 'line 7: unknown key .* use nodeLabel$'),
         ('diskSelector', 'diskSelecter', 'line 1: unknown key "diskSelecter"'),
         ('schedulerStrategy', 'diskSelectors', 'line 12: duplicate key'),
-        ('RAW', 'ZFS', 'line 10: unknown policy "ZFS" .* use LVM or RAW'),
+        (
+            'RAW',
+            'ZFS',
+            'line 10: unknown policy "ZFS" .* use HOST or LVM or RAW',
+        ),
         ('    policy: RAW\n', '', 'line 8: the group has no policy'),
         ('    re: [nvme*]\n', '', 'line 8: group Fast has no re'),
         ('policy: RAW', '<<: RAW', 'line 10: "<<" merges only mappings'),
@@ -230,10 +234,29 @@ def test_scalars_stay_text(load):
     assert (group.name, group.patterns) == ('no', ('010',))
 
 
-def test_a_host_group_is_left_out_with_a_warning(load):
-    file = load(YAML.replace('RAW', 'host'))
-    assert file.groups == EXPECTED.groups[:1]
-    assert 'line 8: group Fast is left out' in file.warnings[0]
+@pytest.mark.parametrize(
+    ('written', 'directory', 'warning'),
+    [
+        ('re: ["/srv/a+ (b"]', '/srv/a+ (b', ''),
+        ('re: //srv//a/', '/srv/a', ''),
+        ('re: []', '/opt/carina-hostpath', ''),
+        ('', '/opt/carina-hostpath', ''),
+        ('re: [/a, /b]', '/a', 'only its first directory'),
+        ('re: [srv]', None, 'absolute path'),
+        ('re: [/dev/sdb]', None, 'of a directory'),
+        ('re: [""]', None, 'absolute path'),
+        ('re: [/a/..]', None, 'absolute path'),
+        ('re: ["/a\\0"]', None, 'Group Fast is left out'),
+    ],
+)
+def test_a_host_group_names_a_directory(load, written, directory, warning):
+    text = YAML.replace('RAW', 'host').replace('re: [nvme*]', written)
+    file = load(text)
+    spec = model.GroupSpec('Fast', 'HOST', (), directory=directory)
+    assert file.groups == (EXPECTED.groups[0], *[spec] * bool(directory))
+    assert [warning in each for each in file.warnings] == [True] * bool(
+        warning
+    )
 
 
 def test_the_old_form_is_two_groups_told_apart_by_rotation(load):
