@@ -100,6 +100,7 @@ class Validate(Lister):
     The file is YAML or JSON, such as: diskSelector: [{name: fast, re:
     ["nvme[1-4]n1"], policy: RAW}]. The policy is RAW (partitions) or LVM. Each
     pattern in "re" must match the whole of a disk's name, path or by-id name.
+    With the policy HOST, volumes are files in the directory that "re" names.
 
     Exits with 1 if the file is not valid. "group plan" shows which disks
     match, and finds a pattern that is too slow for them.
@@ -111,7 +112,7 @@ class Validate(Lister):
             (
                 spec.name,
                 spec.policy,
-                list(spec.patterns),
+                list(spec.re),
                 spec.node_label or None,
                 groups.applies(spec),
             )
@@ -166,9 +167,9 @@ def _plan_table(args: argparse.Namespace, plan: model.Plan) -> Table:
 class Plan(Lister):
     """Show which group each disk would join, or why none. Changes nothing.
 
-    The action is "claim" (a blank disk joins the group), "adopt" (its LVM
-    volume group becomes the group), "keep" (it is a member) or "skip". "group
-    apply" carries the plan out. Needs root.
+    The action is "claim" (a blank disk or a directory joins the group),
+    "adopt" (its LVM volume group becomes the group), "keep" (it is a member)
+    or "skip". "group apply" carries the plan out. Needs root.
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> Table:
@@ -310,6 +311,8 @@ def _warn_about(group: model.Group) -> None:
         LOG.warning(
             'Group %s is %s: %s', group.name, group.state, group.problem
         )
+    for remark in group.remarks:
+        LOG.warning('%s', remark)
     if not group.configured:
         LOG.warning(
             'Group %s takes no new volumes: the groups file has no %s group '
@@ -350,7 +353,9 @@ class Show(Lister):
                 drive.hardware.disk
                 for group in groups
                 for drive in group.drives
-                if drive.where and drive.where not in snapshot.silent
+                if drive.where
+                and drive.where not in snapshot.silent
+                and not group.in_directory
             }
         )
         servers = _servers(parsed_args, snapshot, groups)

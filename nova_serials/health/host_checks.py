@@ -153,10 +153,12 @@ def lvm_filter(snapshot: snapshots.Snapshot) -> results.Result | None:
 
 def _active(snapshot: snapshots.Snapshot) -> Sequence[snapshots.Volume]:
     """Return the volumes that have a device, less replicas, which md holds."""
+    files = {group.name for group in snapshot.groups if group.in_directory}
     return [
         volume
         for volume in snapshot.volumes
         if volume.device
+        and volume.group not in files
         and os.path.exists(volume.device)
         and volume.state not in (model.FOREIGN, model.LOST, model.ERASING)
         and not replicas.owner_of(volume.name)

@@ -150,6 +150,7 @@ def blank(
             f'The name of a mirrored volume has up to {model.MAX_NAME_LENGTH} '
             "characters, and is no replica's; choose another"
         )
+    placing.require_drives(host.settings.groups, spec.group)
     reconciler.require_md()
     count = spec.replicas or 1
     ids = sorted(placing.new_id() for _ in range(count))

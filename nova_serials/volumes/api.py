@@ -93,7 +93,7 @@ class Volumes:
     @gate.privileged
     def rescan(self) -> model.Plan:
         """Claim new drives, as the groups file says. This erases nothing."""
-        return self.groups.apply(sweep=False)
+        return self.groups.apply(sweep=False, unattended=True)
 
     @gate.privileged
     def create(

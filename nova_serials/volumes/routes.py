@@ -166,6 +166,8 @@ class Router:
         # The other replicas have the data of one that is lost.
         if state in _IMMOVABLE and not (mirror and state == model.LOST):
             raise errors.Unavailable(f'{part.name} {_IMMOVABLE[state]}')
+        if group.in_directory and left:
+            raise errors.InvalidRequest(model.one_directory(group.name))
         sectors = {
             drive.id: sysfs.sector_size(os.path.basename(drive.disk))
             for drive in group.drives
