@@ -1,0 +1,384 @@
+"""Groups with the policy HOST, on small file systems of their own."""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import pathlib
+import signal
+import subprocess
+
+import pytest
+
+from nova_serials.flavors import allocator
+from nova_serials.flavors import room
+from nova_serials.groups import directory
+from nova_serials.groups import errors
+from nova_serials.groups import pool
+from nova_serials.groups import space
+from nova_serials.groups import spec
+from nova_serials.groups import survey
+from nova_serials.host import blockio
+from nova_serials.host import liveness
+from nova_serials.host import retry
+from tests.rigs import kills
+from tests.rigs.loop_devices import MIB
+from tests.rigs.loop_devices import read
+from tests.rigs.loop_devices import run
+from tests.rigs.loop_devices import write
+
+NOBODY = 65534
+
+
+@pytest.fixture
+def mounted(host):
+    """Return a new file system's mount point, and its loop device."""
+    with contextlib.ExitStack() as stack:
+
+        def make(kind='ext4', **options):
+            disk = host.add_disk(300 if kind == 'xfs' else 64, **options)
+            run(f'mkfs.{kind}', '-q', disk)
+            path = host.directory / f'on {os.path.basename(disk)}'
+            path.mkdir()
+            run('mount', disk, path)
+            stack.callback(subprocess.run, ['umount', '--lazy', path])
+            return path, disk
+
+        yield make
+
+
+def use(host, **paths):
+    host.write_groups(**{n: ('HOST', [str(p)]) for n, p in paths.items()})
+    assert not host.groups.apply().failures
+
+
+def free(host, group='files'):
+    return host.groups.group(group).capacity.free
+
+
+def names(path):
+    return sorted({*os.listdir(path)} - {'lost+found'})
+
+
+def refused(host, *argv):
+    code, _, err = host.cli(*argv)
+    assert code == 1 and 'Traceback' not in err
+    return err
+
+
+def doctor(host):
+    (host.directory / 'instances').mkdir(exist_ok=True)
+    config = host.directory / 'nova.conf'
+    config.write_text(f'[DEFAULT]\nstate_path = {host.directory}\n')
+    _, out, _ = host.cli('doctor', '-f', 'json', f'--config-file={config}')
+    rows = (row for row in json.loads(out) if row['check'] == 'group files')
+    return [(row['status'], row['detail']) for row in rows]
+
+
+def punch(volume):
+    run('fallocate', '--punch-hole', '--length', volume.size, volume.device)
+
+
+def fill(path):
+    """Leave not even root a block."""
+    with open(path / 'other', 'wb', buffering=0) as file:
+        for size in (MIB, 1024):
+            with pytest.raises(OSError, match='No space'):
+                while True:
+                    file.write(bytes(size))
+            os.fsync(file.fileno())
+
+
+def test_only_an_operator_marks_a_directory(host, mounted):
+    path, disk = mounted()
+    host.write_groups(files=('HOST', [f'{path}/']))
+    assert not host.groups.door.rescan().failures
+    plan = host.rows('group', 'plan', columns='disk action reason')
+    reason = f'has no mark yet, and is on the ext4 mounted at {path}'
+    assert plan[-1] == (str(path), 'claim', reason)
+    create = ('volume', 'create', 'v', '--group=files', '--size=8M')
+    assert 'not marked yet' in refused(host, *create)
+    assert doctor(host)[0][0] == 'warning'
+    assert names(path) == []
+
+    assert host.cli('group', 'apply')[0] == host.cli(*create)[0] == 0
+    write(host.groups.get('v').device, b'kept')
+    assert doctor(host)[0][0] == 'ok'
+
+    # Nothing is written under a mount point, whoever asks.
+    run('umount', path)
+    host.cli('group', 'apply')
+    assert host.states() == [('v', 'lost')]
+    assert "lacks the group's mark" in doctor(host)[0][1]
+    assert 'mount its' in refused(host, *create[:2], 'w', *create[3:])
+    assert 'group release' in refused(host, 'volume', 'recreate', 'v')
+    assert names(path) == []
+    run('mount', disk, path)
+    assert read(host.groups.activate('v').device, size=4) == b'kept'
+
+    # It stays in use where it is, and is followed to a new mount point.
+    moved = host.directory / 'moved'
+    moved.mkdir()
+    use(host, files=moved)
+    assert names(moved) == [] and host.groups.get('v').disks == (str(path),)
+    run('umount', path)
+    run('mount', disk, moved)
+    try:
+        assert host.groups.get('v').disks == (str(moved),)
+    finally:
+        run('umount', moved)
+
+    use(host, files=path)
+    assert host.cli('group', 'release', path)[0] == 0
+    assert host.cli('group', 'apply')[0] == 0
+    assert read(host.groups.door.recreate('v').device) == bytes(8 * MIB)
+    run('mount', disk, path)
+    assert sorted(host.states()) == [('v', 'lost'), ('v', 'stale')]
+
+
+# Like ZFS, ext3 cannot preallocate.
+@pytest.mark.parametrize('kind', ['ext4', 'xfs', 'ext3'])
+def test_room_is_never_overcommitted(host, mounted, kind):
+    path, _ = mounted(kind)
+    for name in ('a', 'b'):
+        (path / name).mkdir()
+    use(host, files=path / 'a', more=path / 'b')
+    groups, door, whole = host.groups, host.groups.door, free(host)
+    both = [spec.VolumeSpec(g, g, whole) for g in ('files', 'more')]
+    with pytest.raises(errors.NoSpace):
+        door.create(both)
+    assert host.states() == []
+
+    groups.create('v', 'files', 8 * MIB)
+    small = groups.create('w', 'more', 4 * MIB)
+    write(groups.get('v').device, b'old')
+    volume = groups.extend('v', 16 * MIB)
+    assert read(volume.device) == b'old'.ljust(16 * MIB, b'\0')
+    allocated = os.stat(volume.device).st_blocks * 512 >= volume.size
+    assert allocated == (kind != 'ext3')
+    punch(volume)
+    punch(small)
+    write(groups.get('v').device, b'old')
+    (path / 'other').write_bytes(bytes(4 * MIB))
+    assert whole - 25 * MIB <= free(host) <= whole - 24 * MIB
+    assert free(host) == free(host, 'more')
+    with pytest.raises(errors.NoSpace, match='has only'):
+        groups.create('last', 'more', free(host) + MIB)
+    last = groups.create('last', 'more', free(host))
+
+    # A rebuild in a full group takes its old room, and waits for no zeros.
+    (new,) = door.create([spec.VolumeSpec('v', 'files', 16 * MIB)], ['v'])
+    assert read(new.device) == bytes(16 * MIB)
+    groups.delete('v', wait=False)
+    later = space.later(groups.group('files'))
+    ready = space.ready(later, [later.drives[0].id])
+    assert ready.capacity == later.capacity
+    new = groups.create('new', 'files', 12 * MIB)
+    for each in (new, small, last):
+        write(each.device, b'x' * each.size)
+
+    punch(small)
+    groups.activate('w')
+    assert (os.stat(small.device).st_blocks * 512 > MIB) == allocated
+
+    # On a full file system, volumes still start and can be deleted.
+    punch(new)
+    fill(path)
+    assert free(host) == 0
+    assert any('more than its file system' in d for _, d in doctor(host))
+    groups.activate('new')
+    for name in ('last', 'w', 'new'):
+        groups.delete(name)
+    assert not groups.apply().failures
+    assert names(path / 'a') == names(path / 'b') == [directory.MARK]
+
+
+def test_what_a_directory_cannot_do_is_refused(host, mounted):
+    path, _ = mounted()
+    use(host, files=path)
+    create = ('volume', 'create', 'v', '--group=files', '--size=1M')
+    assert 'Only a RAW group' in refused(host, *create, '--exclusive')
+    assert 'without replicas' in refused(host, *create, '--replicas=1')
+    text = room.dumps(host.groups.group('files').capacity, 'binpack')
+    requests = [(False, None), (True, None), (False, 1)]
+    fitting = [room.Need([room.request(MIB, *r)]).fits(text) for r in requests]
+    assert fitting == [True, False, False]
+    assert allocator.Capacity.loads(text.split(';')[-1]).pooled
+    assert host.states() == []
+
+    assert host.cli(*create)[0] == 0
+    assert 'one directory' in refused(host, 'volume', 'move', 'v')
+    assert 'holds 1 volume' in refused(host, 'group', 'release', path)
+    assert 'one directory' in refused(host, 'group', 'drain', path)
+    assert host.rows('group', 'show', columns='cordoned') == [(True,)]
+    assert 'uncordon' in refused(host, 'volume', 'extend', 'v', '--size=2M')
+    assert host.cli('group', 'uncordon', path)[0] == 0
+    assert host.cli('volume', 'extend', 'v', '--size=2M')[0] == 0
+
+    # A group that has left the file is still found.
+    host.write_groups()
+    assert host.cli('volume', 'delete', 'v', '--unlisted')[0] == 0
+    assert host.cli('group', 'release', path)[0] == 0
+    assert names(path) == []
+
+
+def test_only_the_owner_of_a_file_can_use_it(host, mounted):
+    path, _ = mounted()
+    path.chmod(0o700)
+    use(host, files=path)
+    file = pathlib.Path(host.groups.create('v', 'files', MIB).device)
+    assert file.parent == path
+    # pytest's own directory is closed to others.
+    assert any('chmod o+x' in detail for _, detail in doctor(host))
+
+    def can_read(user):
+        options = {'cwd': path, 'user': user, 'group': user}
+        argv = ['head', '-c1', file.name]
+        done = subprocess.run(argv, capture_output=True, **options)
+        return done.returncode == 0
+
+    os.chown(file, NOBODY, NOBODY)
+    assert can_read(NOBODY) and not can_read(NOBODY - 1)
+
+    assert host.groups.in_use('v') is None
+    with file.open('rb'):
+        assert f'process {os.getpid()}' in host.groups.in_use('v')
+        with pytest.raises(errors.Busy):
+            host.groups.delete('v')
+    host.groups.delete('v', wait=False)
+    drives = survey.Survey(host.groups.settings())
+    with drives.locked():
+        ((group, retired),) = drives.named('v')
+        with pool.Pool(drives, group).open_for_erasing(retired) as descriptor:
+            blockio.write(descriptor, 0, b'x' * 8192)
+            blockio.write_zeros(descriptor, 0, 4096)
+        assert read(file, 4095, 2) == b'\0x'
+        pool.Pool(drives, group).remove(retired, erased=False)
+    assert names(path) == [directory.MARK]
+
+
+def test_nothing_is_reached_through_a_link(host, mounted):
+    path, _ = mounted()
+    home, precious = path / 'home', path / 'precious'
+    precious.write_bytes(b'x' * MIB)
+    (path / 'link').symlink_to(path)
+    (path / 'open').mkdir()
+    (path / 'open').chmod(0o777)
+    for name, why in {
+        'link/open': 'link is a symbolic link',
+        'open': 'other than root can write',
+        'home': 'does not exist',
+    }.items():
+        host.write_groups(files=('HOST', [str(path / name)]))
+        step = host.groups.apply().steps[-1]
+        assert step.action == 'skip' and why in step.reason
+    assert names(path / 'open') == []
+
+    home.mkdir()
+    use(host, files=home)
+    for put in (os.symlink, os.link, lambda _, file: os.mkfifo(file)):
+        file = host.groups.create('v', 'files', MIB).device
+        os.unlink(file)
+        put(precious, file)
+        assert host.states() == [('v', 'lost')]
+        with pytest.raises(errors.Lost):
+            host.groups.activate('v')
+        host.groups.door.recreate('v')
+        host.groups.delete('v')
+        assert names(home) == [directory.MARK]
+    assert precious.read_bytes() == b'x' * MIB
+
+    host.groups.create('v', 'files', MIB)
+    mark = home / directory.MARK
+    good = mark.read_text()
+    for old, new, why in (
+        ('"version": 1', '"version": 2', 'upgrade nova-serials'),
+        ('"name": "v"', '"name": "../precious"', 'damaged'),
+    ):
+        mark.write_text(bad := good.replace(old, new))
+        host.groups.apply()
+        assert why in host.groups.group('files').problem
+        assert mark.read_text() == bad
+
+
+def killed_at(step, function):
+    """Kill a child before one of its calls that change a file system."""
+    counter = itertools.count(1)
+
+    def counted(real):
+        def wrapper(*args, **kwargs):
+            if next(counter) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*args, **kwargs)
+
+        return wrapper
+
+    def child():
+        for name in ('replace', 'unlink', 'ftruncate', 'fsync'):
+            setattr(os, name, counted(getattr(os, name)))
+        function()
+
+    status = kills.wait(kills.spawn(child))
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
+
+
+@pytest.mark.parametrize(
+    ('change', 'before', 'after'),
+    [
+        (lambda groups: groups.create('v', 'files', MIB), None, 1),
+        (lambda groups: groups.extend('v', 2 * MIB), 1, 2),
+        (lambda groups: groups.delete('v'), 1, None),
+    ],
+    ids=['create', 'extend', 'delete'],
+)
+def test_a_killed_change_is_made_or_not(host, mounted, change, before, after):
+    path, _ = mounted()
+    use(host, files=path)
+    groups, seen = host.groups, set()
+    for step in itertools.count(1):
+        if before:
+            write(groups.create('v', 'files', MIB).device, b'kept')
+        if not killed_at(step, lambda: change(groups)):
+            break
+        assert not groups.apply().failures
+        volume = groups.find('v')
+        seen.add(volume and volume.size // MIB)
+        assert len(names(path)) == 1 + len(host.states()) == 1 + bool(volume)
+        if volume:
+            data = b'kept' * bool(before)
+            assert read(volume.device) == data.ljust(volume.size, b'\0')
+            groups.delete('v')
+    assert seen == {before, after}
+
+
+def test_a_failed_allocation_changes_nothing(host, mounted, monkeypatch):
+    def fail(*args):
+        raise OSError(errno.EDQUOT, 'Disk quota exceeded')
+
+    path, _ = mounted()
+    use(host, files=path)
+    volume, listed = host.groups.create('v', 'files', MIB), names(path)
+    monkeypatch.setattr(directory.folders, 'preallocate', fail)
+    with pytest.raises(errors.NoSpace):
+        host.groups.create('w', 'files', MIB)
+    with pytest.raises(errors.NoSpace):
+        host.groups.extend('v', 2 * MIB)
+    assert host.groups.volumes() == [volume] and names(path) == listed
+
+
+def test_a_hung_file_system_stops_no_other(host, mounted, monkeypatch):
+    monkeypatch.setattr(liveness, 'ANSWER_SECONDS', 3)
+    (slow, disk), (sound, _) = mounted(slow=True), mounted()
+    # Only the directory is to be asked.
+    monkeypatch.setattr(survey.sysfs, 'disks', lambda *args: [])
+    use(host, files=slow, more=sound)
+    host.groups.create('v', 'files', MIB)
+    run('sync', '--file-system', slow)
+    with host.hung(disk):
+        host.groups.create('w', 'more', MIB)
+        problem = host.groups.group('files').problem
+        assert problem == f'directory {slow} does not answer'
+        assert host.states() == [('v', 'lost'), ('w', 'ready')]
+    assert retry.until(lambda: ('v', 'ready') in host.states(), 30)
