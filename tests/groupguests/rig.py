@@ -39,7 +39,9 @@ def running(drives=None):
             enter(tempfile.TemporaryDirectory(prefix='serials-'))
         )
         scratch = enter(small_disk.mounted(directory / 'small', SCRATCH_MIB))
+        files = directory / 'files'
         if drives is None:
+            enter(small_disk.mounted(files, 4500))
             drives = enter(loop_devices.Host(directory / 'drives'))
             # Guests see sectors of 512 bytes all the same.
             disk = drives.add_disk(1100, sector_size=4096)
@@ -48,11 +50,14 @@ def running(drives=None):
             drives.frail += (drives.add_mortal_disk(1100) for _ in range(4))
             drives.vault = [drives.add_disk(3300) for _ in range(3)]
             drives.write_groups(
+                files=('HOST', [str(files)]),
                 vault=('RAW', drives.vault),
                 fast=('RAW', [disk]),
                 pair=('RAW', drives.pair),
                 frail=('RAW', drives.frail),
             )
+            # nova-compute marks no directory.
+            assert drives.groups.apply().failures == ()
         # As on a real host, QEMU is in the network of nova-compute.
         daemon = enter(
             libvirtd.Libvirtd(directory, prefix=['env'], respawn=True)
@@ -93,6 +98,7 @@ class Host:
         self.daemon = daemon
         self.directory = directory
         self.scratch = scratch
+        self.files = directory / 'files'
         self._update = self.glance.update
         self.grouped = self.flavor({'disk_group:root': 'fast'})
         self.plain = self.flavor({})

@@ -266,6 +266,32 @@ def test_replicas_beyond_the_flavors_count_are_reserved():
     assert (reserved(3), reserved(2), reserved(1)) == (0, 3, 5)
 
 
+@quick
+@hypothesis.given(
+    taken=st.lists(st.integers(0, 30), min_size=2, max_size=3),
+    other_data=st.integers(0, 10),
+    beside_nova=st.booleans(),
+)
+def test_a_file_systems_room_is_offered_once(taken, other_data, beside_nova):
+    files, *groups = taken
+    free = 100 - other_data - sum(groups)
+    supplies = {
+        f'G{n}': group_inventory.Supply(free + size, free + size, size, 'fs')
+        for n, size in enumerate(groups)
+    }
+    used = {'DISK_GB': files} | dict(zip(supplies, groups, strict=True))
+    disk = {'total': 100, 'reserved': 0}
+
+    found = group_inventory.shared_out(
+        supplies, used, disk, 'fs' if beside_nova else 'another'
+    )
+
+    left = {n: i['total'] - i['reserved'] - used[n] for n, i in found.items()}
+    assert ('DISK_GB' in left) == beside_nova and min(left.values()) >= 0
+    room = 100 - sum(taken) if beside_nova else free
+    assert room - len(groups) < sum(left.values()) <= room
+
+
 def test_a_cold_move_never_shrinks_and_makes_the_flavors_count():
     held = {'disk': 5 * GIB, 'disk.eph0': 2 * GIB, 'disk.eph1': GIB}
     new = flavor_disks(

@@ -17,8 +17,10 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import reports
 from nova_serials.flavors import room
+from nova_serials.flavors import sharing
 from nova_serials.groups import model
 from nova_serials.groups import space
+from nova_serials.host import mounts
 from nova_serials.replicas import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
@@ -34,6 +36,7 @@ CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
 
 _GIB = 1 << 30
+_DISK_GB = 'DISK_GB'
 # Lowered below an allocation, it would make that instance's moves fail.
 _MAX_UNIT = 2**31 - 1
 
@@ -47,6 +50,9 @@ class Supply:
     total: int = 0
     #: Free, or taken by disks that placement has charged for.
     offered: int = 0
+    #: Of a group in a directory, what its volumes take, and whose room it is.
+    filled: int = 0
+    file_system: str | None = None
 
 
 def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
@@ -56,8 +62,12 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     count, the rest of an exclusive drive, and volumes made by hand.
     """
     total = group.capacity.total // _GIB
+    closed = Supply(total)
+    for drive in (drive for drive in group.drives if drive.file_system):
+        filled = -(-sum(volume.size for volume in group.volumes) // _GIB)
+        closed = Supply(total, 0, filled, drive.file_system)
     if not group.configured or group.broken:
-        return Supply(total)
+        return closed
     group = space.later(group)
     charged = 0
     counted: dict[str, int] = {}
@@ -73,7 +83,40 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
                 charged += volume.size
         elif disk_lists.owner_of(volume.name):
             charged += volume.size
-    return Supply(total, min(total, (group.capacity.free + charged) // _GIB))
+    offered = min(total, (group.capacity.free + charged) // _GIB)
+    return dataclasses.replace(closed, offered=offered)
+
+
+def shared_out(
+    supplies: Mapping[str, Supply],
+    used: Mapping[str, int],
+    disk: dict[str, Any] | None,
+    disk_file_system: str | None,
+) -> Inventories:
+    """Return the groups' inventories, and ``DISK_GB`` if it must make way."""
+    result = {n: inventory(s, used.get(n, 0)) for n, s in supplies.items()}
+    for file_system in {s.file_system for s in supplies.values()} - {None}:
+        there = {
+            name: sharing.Party(
+                max(each.filled, used.get(name, 0)),
+                max(each.offered - used.get(name, 0), 0),
+            )
+            for name, each in supplies.items()
+            if each.file_system == file_system
+        }
+        novas = None
+        if disk and file_system == disk_file_system:
+            taken = used.get(_DISK_GB, 0)
+            free = disk['total'] - disk['reserved'] - taken
+            novas = sharing.Party(taken, free)
+        share = sharing.share(list(there.values()), novas)
+        for name, party in there.items():
+            result[name]['reserved'] += max(party.free - share, 0)
+        if disk and novas:
+            ours = sum(p.taken + min(p.free, share) for p in there.values())
+            reserved = disk['reserved'] + min(ours, max(novas.free, 0))
+            result[_DISK_GB] = disk | {'reserved': reserved}
+    return result
 
 
 def inventory(offer: Supply, used: int) -> dict[str, Any]:
@@ -147,7 +190,10 @@ class Reporter:
             return
         provider = provider_tree.data(nodename)
         used = self._used(provider.uuid)
-        ours = {n: inventory(s, used.get(n, 0)) for n, s in supplies.items()}
+        disk = provider.inventory.get(_DISK_GB)
+        in_directory = any(each.file_system for each in supplies.values())
+        novas = _novas_file_system() if in_directory else None
+        ours = shared_out(supplies, used, disk, novas)
         provider_tree.update_inventory(nodename, provider.inventory | ours)
 
     def _used(self, provider_uuid: str) -> dict[str, int]:
@@ -258,6 +304,12 @@ def _stats(
         if ready.capacity == later.capacity
         else room.dumps(ready.capacity, strategy),
     }
+
+
+def _novas_file_system() -> str | None:
+    if CONF.libvirt.images_type in ('rbd', 'lvm'):
+        return None
+    return mounts.room_of(CONF.instances_path)
 
 
 def _health(snapshot: snapshots.Snapshot) -> list[reports.Health]:
