@@ -41,13 +41,13 @@ def running(drives=None):
         scratch = enter(small_disk.mounted(directory / 'small', SCRATCH_MIB))
         files = directory / 'files'
         if drives is None:
-            enter(small_disk.mounted(files, 4500))
             drives = enter(loop_devices.Host(directory / 'drives'))
             # Guests see sectors of 512 bytes all the same.
             disk = drives.add_disk(1100, sector_size=4096)
             drives.pair = [drives.add_disk(2200, size) for size in (512, 4096)]
             drives.frail = [drives.add_disk(1100)]
             drives.frail += (drives.add_mortal_disk(1100) for _ in range(4))
+            enter(small_disk.on_a_loop_device(files, drives.add_disk(4500)))
             drives.vault = [drives.add_disk(3300) for _ in range(3)]
             drives.write_groups(
                 files=('HOST', [str(files)]),

@@ -29,6 +29,18 @@ def mounted(directory, mib):
         loop_devices.run('umount', '--lazy', directory)
 
 
+@contextlib.contextmanager
+def on_a_loop_device(directory, disk, kind='ext4'):
+    loop_devices.run(f'mkfs.{kind}', '-q', disk)
+    directory.mkdir()
+    loop_devices.run('mount', disk, directory)
+    try:
+        yield directory
+    finally:
+        # A test may have unmounted it.
+        subprocess.run(['umount', '--lazy', directory])
+
+
 class Watch:
     """Finds the least free space, and the most used, during a block."""
 

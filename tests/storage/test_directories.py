@@ -23,6 +23,7 @@ from nova_serials.host import blockio
 from nova_serials.host import liveness
 from nova_serials.host import retry
 from tests.rigs import kills
+from tests.rigs import small_disk
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import read
 from tests.rigs.loop_devices import run
@@ -38,11 +39,8 @@ def mounted(host):
 
         def make(kind='ext4', **options):
             disk = host.add_disk(300 if kind == 'xfs' else 64, **options)
-            run(f'mkfs.{kind}', '-q', disk)
             path = host.directory / f'on {os.path.basename(disk)}'
-            path.mkdir()
-            run('mount', disk, path)
-            stack.callback(subprocess.run, ['umount', '--lazy', path])
+            stack.enter_context(small_disk.on_a_loop_device(path, disk, kind))
             return path, disk
 
         yield make
