@@ -10,8 +10,8 @@ MAX_SIZE = 128 << 40
 KEY_AREA = 8 * allocator.MIB
 
 _FIXED_MIB = 16
-# qcow2's tables take one byte in 6,553. The rest is for the clusters that a
-# power cut leaks, since a full container would stop the guest.
+# qcow2's tables take one byte in 6,553. The rest is a margin, since a full
+# container would stop the guest.
 _ONE_IN = 1024
 
 

@@ -17,7 +17,6 @@ from nova_serials.groups import model
 from nova_serials.groups import names
 from nova_serials.groups import pool as pools
 from nova_serials.groups import space
-from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
 from nova_serials.host import locks
 
@@ -126,6 +125,9 @@ class DriveEraser:
         volume: model.Volume,
         seconds: float,
     ) -> Outcome:
+        if space.has_key(volume):
+            with host.locked(volume.name):
+                pool.destroy_key(pool.current(volume), free=False)
         erase = erasing.Erase(host, pool, volume, idle=self.idle)
         stop = functools.partial(self._must_stop, host)
         freed = erase.take_turn(seconds, stop, only=self.drive)
@@ -166,8 +168,7 @@ class DriveEraser:
 
 def _rank(volume: model.Volume) -> tuple[bool, int]:
     """A key that a kill has left comes first, then what frees room soonest."""
-    has_key = specs.holds_key(volume.name) and not volume.erased
-    return not has_key, extents.total(space.unerased(volume))
+    return not space.has_key(volume), extents.total(space.unerased(volume))
 
 
 def _lock(stack: contextlib.ExitStack, host: survey.Survey, name: str) -> bool:

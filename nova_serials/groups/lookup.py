@@ -6,6 +6,7 @@ import logging
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import pool as pools
+from nova_serials.groups import space
 from nova_serials.groups import survey
 from nova_serials.host import process
 from nova_serials.host import usage
@@ -132,3 +133,8 @@ def retire(host: survey.Survey, name: str, drive: str | None = None) -> None:
             LOG.info('Retired volume %s', name)
         elif all(v.state != model.ERASING for _, v in host.named(name)):
             raise not_found(host, name)
+        else:
+            # A kill may have come between the mark and the key.
+            for group, volume in host.named(name):
+                if space.has_key(volume):
+                    pools.Pool(host, group).destroy_key(volume, free=False)

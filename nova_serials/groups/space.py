@@ -7,6 +7,7 @@ import dataclasses
 
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import spec as specs
 
 #: How the name of a stand-in for free space begins. No volume's name does.
 FREE_SPACE = '+free-space'
@@ -34,6 +35,12 @@ def namesakes(groups: Iterable[model.Group]) -> list[str]:
 
 def is_free_space(volume: model.Volume) -> bool:
     return volume.state == model.ERASING and volume.name.startswith(FREE_SPACE)
+
+
+def has_key(volume: model.Volume) -> bool:
+    """Tell a retired encrypted volume whose erase has not begun."""
+    waiting = volume.state == model.ERASING and not volume.erased
+    return waiting and specs.holds_key(volume.name)
 
 
 def now(group: model.Group) -> model.Group:

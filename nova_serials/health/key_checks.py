@@ -16,7 +16,7 @@ def examine(state_path: str, snapshot: snapshots.Snapshot) -> Iterator[Result]:
     if not (keys.encrypted(snapshot) or os.path.lexists(path)):
         return
     try:
-        secret = keys.load(state_path)
+        secret = keys.examine(state_path, snapshot) or keys.load(state_path)
     except keys.NoKey as error:
         yield _CHECK, 'failed', f'{error}.'
         return

@@ -97,6 +97,15 @@ def unlocks(path: str, passphrase: str) -> bool:
     return True
 
 
+def free_leaks(image: Image) -> None:
+    """Take back the clusters that writes had got when their QEMU died."""
+    argv = [
+        *('qemu-img', 'check', *image.arguments, '-r', 'leaks'),
+        *('-f', image.format, image.name),
+    ]
+    process.run(argv, descriptors=image.descriptors)
+
+
 def fill(image: Image, source: str, source_format: str) -> None:
     """Copy a file into a disk of zeros, which keeps its size and its room."""
     argv = [

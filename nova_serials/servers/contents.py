@@ -14,6 +14,7 @@ import os
 import re
 import secrets
 import socket
+import struct
 import tempfile
 from typing import TypeVar
 
@@ -31,6 +32,8 @@ from nova_serials.volumes import gate
 
 _T = TypeVar('_T')
 _PASSPHRASE_LENGTH = 64
+# The process, its user and its group.
+_CREDENTIALS = struct.Struct('iII')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,8 +140,13 @@ def formatting(
             yield device
         return
     with tempfile.NamedTemporaryFile(prefix='blank-', dir=directory) as draft:
-        with process.as_host_error():
+        try:
             draft.truncate(volume.size)
+        except OSError as error:
+            raise process.HostError(
+                f'Cannot make a file as large as {name} in {directory}: '
+                f'{error.strerror}; use XFS there, or smaller disks'
+            ) from error
         yield draft.name
         fill(volumes, name, draft.name, 'raw')
 
@@ -151,8 +159,14 @@ def passphrase(volumes: api.Volumes, name: str) -> str:
     token = secrets.token_hex(16)
     with socket.create_server(_address(token), family=socket.AF_UNIX) as ours:
         _send_passphrase(volumes, name, token)
-        with ours.accept()[0] as connection:
-            return connection.recv(_PASSPHRASE_LENGTH).decode()
+        while True:
+            # Anybody can connect, and the helper has done so by now.
+            with ours.accept()[0] as connection:
+                peer = connection.getsockopt(
+                    socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+                )
+                if _CREDENTIALS.unpack(peer)[1] == 0:
+                    return connection.recv(_PASSPHRASE_LENGTH).decode()
 
 
 @gate.privileged

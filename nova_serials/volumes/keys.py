@@ -12,6 +12,7 @@ import hmac
 import itertools
 import logging
 import os
+import pathlib
 import re
 import secrets
 
@@ -29,6 +30,7 @@ from nova_serials.volumes import snapshot as snapshots
 LOG = logging.getLogger(__name__)
 
 _FILE_NAME = 'secret'
+_CHECK_SUFFIX = '.check'
 _FORM = re.compile(r'nova-serials-secret-([0-9]+):(\S+)')
 _VERSION = '1'
 _VALUE = re.compile('[0-9a-fA-F]{64}')
@@ -49,6 +51,25 @@ class Secret:
 
     def passphrase(self, name: str) -> str:
         return hmac.new(self.value, name.encode(), 'sha256').hexdigest()
+
+    @property
+    def _check(self) -> bytes:
+        # No volume has such a name.
+        return f'{_VERSION}:{self.passphrase("+check")}\n'.encode()
+
+    def note_in_use(self) -> None:
+        """Leave a way to know it while none of its volumes can be tried."""
+        if self._noted() != self._check:
+            files.replace(self.path + _CHECK_SUFFIX, self._check, 0o400)
+
+    def was_replaced(self) -> bool:
+        return self._noted() not in (None, self._check)
+
+    def _noted(self) -> bytes | None:
+        try:
+            return pathlib.Path(self.path + _CHECK_SUFFIX).read_bytes()
+        except FileNotFoundError:
+            return None
 
     def opens(self, volume: snapshots.Volume) -> bool:
         assert volume.device
@@ -101,6 +122,16 @@ def encrypted(snapshot: snapshots.Snapshot) -> list[snapshots.Volume]:
     ]
 
 
+def present(snapshot: snapshots.Snapshot) -> list[snapshots.Volume]:
+    """Return those on which a secret can be tried, once they are active."""
+    return [
+        volume
+        for volume in encrypted(snapshot)
+        if specs.is_encrypted(volume.name)
+        and volume.state not in (model.LOST, model.STALE)
+    ]
+
+
 def examine(state_path: str, snapshot: snapshots.Snapshot) -> Secret | None:
     """Return the secret for new volumes, or None if one is to be made.
 
@@ -111,7 +142,7 @@ def examine(state_path: str, snapshot: snapshots.Snapshot) -> Secret | None:
         _require_fresh_start(state_path, snapshot)
         return None
     secret = load(state_path)
-    refusing = None
+    refusing = volumes[0].name if volumes and secret.was_replaced() else None
     for name, opened in itertools.islice(verdicts(secret, snapshot), _TRIES):
         if opened:
             return secret
@@ -125,9 +156,8 @@ def verdicts(
     secret: Secret, snapshot: snapshots.Snapshot
 ) -> Iterator[tuple[str, bool]]:
     """Say of each active volume whether the secret opens it."""
-    for volume in encrypted(snapshot):
-        usable = volume.state not in (model.LOST, model.STALE)
-        if usable and volume.device and specs.is_encrypted(volume.name):
+    for volume in present(snapshot):
+        if volume.device:
             try:
                 opened = secret.opens(volume)
             except process.HostError as error:

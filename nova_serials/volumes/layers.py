@@ -228,7 +228,7 @@ def secret_for_new(host: inventory.Inventory) -> keys.Secret:
         settings = dataclasses.replace(host.settings, groups=every)
         host = inventory.Inventory(settings, host.survey.found)
     found = snapshot.take(host)
-    others = keys.encrypted(found)
+    others = keys.present(found)
     # After a reboot there may be no device on which to try the secret.
     for other in () if any(v.device for v in others) else others:
         with contextlib.suppress(exceptions.Error, OSError):
@@ -237,7 +237,9 @@ def secret_for_new(host: inventory.Inventory) -> keys.Secret:
             found = snapshot.take(host)
             break
     state_path = host.settings.groups.state_path
-    return keys.examine(state_path, found) or keys.make(state_path)
+    secret = keys.examine(state_path, found) or keys.make(state_path)
+    secret.note_in_use()
+    return secret
 
 
 def for_new(host: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:

@@ -158,6 +158,11 @@ def test_without_its_secret_a_host_starts_nothing(host):
 
     try:
         is_refused('is missing')
+        for action in ('shelve', 'rescue'):
+            server.act(action, {} if action == 'rescue' else None)
+            assert 'is missing' in server.next_fault()
+            server.goes_on_writing()
+        server.act('os-resetState', {'state': 'active'})
         assert not path.exists()
         path.write_text(f'nova-serials-secret-1:{"0" * 64}')
         is_refused('is wrong')

@@ -83,15 +83,24 @@ def test_it_does_not_cover_up_a_retired_plain_volume(host, raw):
     assert not holds(drive, MARKER)
 
 
-def test_a_disk_that_is_filled_in_any_order_fits(host, raw):
+def test_a_disk_that_is_filled_in_any_order_fits_after_a_crash(host, raw):
     raw(64 + 17 + 2)
     door, disk = host.groups.door, made(host, 64)
     offsets = list(range(0, disk.size, 1 << 16))
     random.Random(1).shuffle(offsets)
+    # As a kill of QEMU leaves them: clusters that are counted, and not used.
+    device = door.device_of(disk.name)
+    loop_devices.write(device, b'\0\1' * 512, (2 << 16) + 2 * 64)
 
-    with contents.opened(door, disk.name, disk.size, os.O_RDWR) as opened:
-        for offset in offsets:
-            opened.write(memoryview(MARKER), offset)
+    def fill():
+        with contents.opened(door, disk.name, disk.size, os.O_RDWR) as opened:
+            for offset in offsets:
+                opened.write(memoryview(MARKER), offset)
+
+    with pytest.raises(OSError, match='No space'):
+        fill()
+    contents.with_qemu(door, disk.name, qemu_images.free_leaks)
+    fill()
 
     assert encrypted.read(door, disk, disk.size - (1 << 16), 512) == MARKER
 
@@ -153,6 +162,9 @@ def test_a_lost_volume_keeps_the_secret_and_is_recreated(host, raw):
     path.rename(host.directory / 'backup')
     with pytest.raises(keys.NoKey):
         host.groups.door.create([encrypted.new_spec(1)])
+    path.write_text(f'nova-serials-secret-1:{"0" * 64}')
+    with pytest.raises(keys.NoKey, match='is wrong'):
+        host.groups.door.create([encrypted.new_spec(1)])
     (host.directory / 'backup').rename(path)
 
     assert host.cli('volume', 'recreate', disk.name)[0] == 0
@@ -175,6 +187,7 @@ def test_a_kill_at_every_step_of_a_create_and_a_delete(host, raw, monkeypatch):
     def recovers():
         host.reboot()
         host.groups.door.retire([disk.name])
+        assert not holds(drive, HEADER)
         assert host.groups.apply().failures == ()
         assert host.states() == [] and not holds(drive, HEADER)
         plain = host.groups.create('plain', 'fast', 25 * MIB)

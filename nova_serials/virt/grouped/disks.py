@@ -36,6 +36,7 @@ from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import turns
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
+from nova_serials.volumes import keys as volume_keys
 from nova_serials.volumes import snapshot as snapshots
 
 CONF = nova.conf.CONF
@@ -45,6 +46,11 @@ _ELSEWHERE = (
     group_errors.NoSpace,
     group_errors.GroupNotFound,
     group_errors.Unavailable,
+)
+_STOPS_THAT_NEED_KEYS = (
+    task_states.RESCUING,
+    task_states.SHELVING,
+    task_states.RESIZE_MIGRATING,
 )
 
 
@@ -152,15 +158,24 @@ class GroupedDisks:
         return attached
 
     @errors.as_fault()
-    def unlock(self, instance: Any, only: str | None = None) -> None:
-        """Find out while the guest still runs whether it could start again."""
+    def unlock(self, instance: Any) -> None:
+        """Give libvirt the keys, or refuse while the guest still has them."""
+        listed: disk_lists.DiskList = {}
         with contextlib.suppress(disk_lists.InvalidDiskList):
             listed = disk_lists.load(directory_of(instance))
-            self.keys.give(
-                disk.name
-                for name, disk in listed.items()
-                if only in (None, name)
-            )
+        for name in disk_lists.volumes(listed):
+            try:
+                self.keys.give([name])
+            except volume_keys.NoKey:
+                raise
+            except exceptions.Error as error:
+                # A rescue can do without a lost disk.
+                LOG.warning('%s', error, instance=instance)
+
+    def stopping(self, instance: Any) -> None:
+        """Nova stops a guest before it tells the driver what is to follow."""
+        if instance.task_state in _STOPS_THAT_NEED_KEYS:
+            self.unlock(instance)
 
     def unlink(self, instance: Any) -> None:
         with self.turns.cancelling(instance, Need.NOTHING):
@@ -179,6 +194,7 @@ class GroupedDisks:
         }
         self.attach(instance, used)
         with self._held_open(used):
+            self.keys.before_start(disk_lists.volumes(used))
             yield
 
     @contextlib.contextmanager

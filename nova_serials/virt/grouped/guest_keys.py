@@ -10,6 +10,7 @@ from oslo_log import log as logging
 from nova_serials import exceptions
 from nova_serials.flavors import encryption
 from nova_serials.groups import spec as specs
+from nova_serials.host import qemu_images
 from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
 from nova_serials.servers import libvirt_secrets
@@ -31,6 +32,14 @@ class GuestKeys:
         for name in filter(specs.is_encrypted, names):
             passphrase = contents.passphrase(self._volumes, name)
             libvirt_secrets.define(self._connection(), name, passphrase)
+
+    def before_start(self, names: Iterable[str]) -> None:
+        """Free what a crash has leaked, or a full disk would not fit."""
+        for name in filter(specs.is_encrypted, names):
+            try:
+                contents.with_qemu(self._volumes, name, qemu_images.free_leaks)
+            except exceptions.Error as error:
+                LOG.warning('Cannot check the tables of %s: %s', name, error)
 
     def take_back(self, names: Iterable[str]) -> None:
         for name in filter(specs.is_encrypted, names):

@@ -10,7 +10,6 @@ import nova.conf
 from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.flavors import flavor_specs
-from nova_serials.identity import names
 from nova_serials.servers import links
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cleanup as group_cleanup
@@ -164,11 +163,23 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._grouped.unlock(instance)
         return super()._soft_reboot(instance)
 
-    def rescue(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    def suspend(self, context: Any, instance: Any) -> None:
+        self._grouped.unlock(instance)
+        super().suspend(context, instance)
+
+    def _resume_guest_after_snapshot(
+        self,
+        context: Any,
+        live_snapshot: bool,
+        original_power_state: Any,
+        instance: Any,
+        guest: Any,
     ) -> None:
-        self._grouped.unlock(instance, only=names.ROOT)
-        super().rescue(context, instance, *args, **kwargs)
+        # libvirtd may have restarted during the copy.
+        self._grouped.unlock(instance)
+        super()._resume_guest_after_snapshot(
+            context, live_snapshot, original_power_state, instance, guest
+        )
 
     def snapshot(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
@@ -286,6 +297,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         return arrival.announce(disk_info)
 
     def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
+        self._grouped.stopping(instance)
         super().power_off(instance, *args, **kwargs)
         # The one point after Nova's own refusals, and before it unplugs the
         # guest and sets its directory aside.
