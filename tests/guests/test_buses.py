@@ -65,10 +65,12 @@ def test_scsi_serials_stay_with_the_data_through_a_hard_reboot(cloud):
     assert sightings.mismatches(before) == []
     assert len({disk.data_marker for disk in before}) == 4
     # The guest has no Python, so the tool works here on what it reported.
-    assert guest.plan_links(
+    matches = guest.Matches(
         guest.parse(json.dumps(server.report.metadata).encode()),
         [guest.Disk(d.name, d.serial, {}) for d in server.report.disks],
-    ) == ({disk.tag: disk.guest_device for disk in before}, [])
+    )
+    links = {disk.tag: disk.guest_device for disk in before}
+    assert guest.plan_links(matches) == (links, [])
 
     cloud.hard_reboot(server)
 

@@ -121,10 +121,11 @@ TAGS = st.sampled_from(['a', 'b', 'c', 'a-part1'])
 def test_a_default_costs_the_guest_no_link(own, volume, stored):
     def links(local):
         tagged = local | ({'volume': volume} if volume else {})
-        made, problems = guest.plan_links(
+        matches = guest.Matches(
             [guest.Entry(name, (tag,)) for name, tag in tagged.items()],
             [guest.Disk(name, name, {'1': f'{name}p1'}) for name in tagged],
         )
+        made, problems = guest.plan_links(matches)
         return made.items(), len(problems)
 
     items = {tags.KEY_PREFIX + r: f'v=1;tag={t}' for r, t in stored.items()}
