@@ -1,0 +1,7 @@
+"""The fleet's list and the flavors' check, with a read-only account."""
+
+# ruff: noqa: F401
+from tests.db.test_fleet import cloud
+from tests.db.test_fleet import (
+    test_a_reader_sees_hosts_of_both_releases_and_checks_flavors,
+)
