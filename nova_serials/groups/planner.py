@@ -95,11 +95,12 @@ def for_directory(
         names = ', '.join(rivals)
         return model.SKIP, None, f'is named by more than one group: {names}'
     for group in found:
-        # Marking it again would write under a mount point.
-        if group.name == spec.name.lower() and group.drives:
+        # Marking it again, under any name, would write under a mount point.
+        had_it = any(drive.where == spec.directory for drive in group.drives)
+        if had_it or (group.name == spec.name.lower() and group.drives):
             drive = group.drives[0]
             obstacle = obstacle or (
-                f'the group has {drive.where or drive.id}'
+                f'group {group.name} has {drive.where or drive.id}'
                 + (f', which {drive.problem}' if drive.problem else '')
                 + '; to begin again here, run "nova-serials group release '
                 f'{drive.where or drive.id}"'

@@ -111,7 +111,9 @@ def test_only_an_operator_marks_a_directory(host, mounted):
     assert "lacks the group's mark" in doctor(host)[0][1]
     assert 'mount its' in refused(host, *create[:2], 'w', *create[3:])
     assert 'group release' in refused(host, 'volume', 'recreate', 'v')
+    use(host, renamed=path)
     assert names(path) == []
+    use(host, files=path)
     run('mount', disk, path)
     assert read(host.groups.activate('v').device, size=4) == b'kept'
 
