@@ -1,5 +1,6 @@
 """Who is using a block device, or a file."""
 
+from collections.abc import Collection
 from collections.abc import Iterable
 from collections.abc import Iterator
 import contextlib
@@ -59,29 +60,46 @@ def _user_of_file(path: str) -> str | None:
     leased = _can_lease(path)
     if leased:
         return None
-    status, name = os.stat(path), os.path.basename(path)
+    unseen = None if leased is None else 'open in another process'
+    return users_of_files([path]).get(path, unseen)
 
-    def is_it(named: str, through: str) -> bool:
+
+def users_of_files(paths: Iterable[str]) -> dict[str, str]:
+    """Find who uses files of different names, without opening them."""
+    named = {os.path.basename(p): p for p in paths if os.path.isfile(p)}
+    found: dict[str, str] = {}
+    for name, through, use in _uses_of_files(named) if named else ():
         # Other files may be on an NFS server that never answers.
-        return os.path.basename(named) == name and os.path.samestat(
-            os.stat(through), status
-        )
+        if path := named.get(os.path.basename(name)):
+            with contextlib.suppress(OSError):
+                if through is None or os.path.samefile(through, path):
+                    found.setdefault(path, use)
+    return found
 
+
+def _uses_of_files(
+    names: Collection[str],
+) -> Iterator[tuple[str, str | None, str]]:
+    """Yield a file's path, a way to it if there is one, and its use."""
     for loop in sysfs.entries(sysfs.BLOCK):
         backing = sysfs.read(sysfs.BLOCK, loop, 'loop/backing_file')
-        if os.path.basename(backing) == name:
-            return f'held by {loop}'
+        yield backing, None, f'held by {loop}'
     for pid, link in _descriptors():
         with contextlib.suppress(OSError):
-            if is_it(os.readlink(link), link):
-                return _open_in(pid)
-    return None if leased is None else 'open in another process'
+            if os.path.basename(path := os.readlink(link)) in names:
+                yield path, link, _open_in(pid)
+    for guest, source in _guests('file'):
+        # A server names its files through links, and they have its uuid.
+        own = any(guest in name for name in names)
+        path = os.path.realpath(source) if own else source
+        yield path, path, f'open in guest {guest}'
 
 
 def _can_lease(path: str) -> bool | None:
     """Ask the kernel whether nobody has a file open, in any container.
 
-    Return None on a file system that has no leases.
+    Return None on a file system that has no leases, and in the privsep
+    helper, which may not lease a file of QEMU's.
     """
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -131,18 +149,20 @@ def _uses(ignored_pid: str = '') -> Iterator[tuple[int | None, str]]:
     for pid, link in _descriptors():
         if pid != ignored_pid and (number := _opened(link)) is not None:
             yield number, _open_in(pid)
-    if os.readlink('/proc/self/ns/pid') != _ALL_PROCESSES:
-        yield from _guests()
+    for guest, source in _guests('dev'):
+        yield _number(os.path.realpath(source)), f'open in guest {guest}'
 
 
-def _guests() -> Iterator[tuple[int | None, str]]:
+def _guests(kind: str) -> Iterator[tuple[str, str]]:
     """A container cannot see QEMU, but shares libvirt's notes about it."""
+    if os.readlink('/proc/self/ns/pid') == _ALL_PROCESSES:
+        return
     for path in glob.glob(_RUNNING_GUESTS):
         with contextlib.suppress(OSError, ElementTree.ParseError):
             status = ElementTree.parse(path)
-            use = f'open in guest {status.findtext("domain/uuid")}'
-            for source in status.iterfind('domain/devices/disk//source[@dev]'):
-                yield _number(os.path.realpath(source.attrib['dev'])), use
+            sources = f'domain/devices/disk//source[@{kind}]'
+            for source in status.iterfind(sources):
+                yield str(status.findtext('domain/uuid')), source.attrib[kind]
 
 
 def _table(path: str) -> list[list[str]]:

@@ -42,7 +42,8 @@ def observe(
     """
     strays = _strays(snapshot, instances_path, lambda name: None)
     found = [stray.volume for stray in strays if stray.state == ORPHAN]
-    used = usage.users_of((v.device for v in found if v.device), claim=False)
+    paths = [volume.device for volume in found if volume.device]
+    used = usage.users_of(paths, claim=False) | usage.users_of_files(paths)
     return [volume for volume in found if volume.device not in used]
 
 

@@ -8,10 +8,12 @@ import os
 import pathlib
 import signal
 import subprocess
+import uuid
 
 import pytest
 
 from nova_serials.flavors import allocator
+from nova_serials.flavors import reports
 from nova_serials.flavors import room
 from nova_serials.groups import directory
 from nova_serials.groups import errors
@@ -22,7 +24,10 @@ from nova_serials.groups import survey
 from nova_serials.host import blockio
 from nova_serials.host import liveness
 from nova_serials.host import retry
+from nova_serials.host import usage
+from nova_serials.volumes import summary
 from tests.rigs import kills
+from tests.rigs import scrapes
 from tests.rigs import small_disk
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import read
@@ -30,6 +35,8 @@ from tests.rigs.loop_devices import run
 from tests.rigs.loop_devices import write
 
 NOBODY = 65534
+INSTANCE = uuid.uuid4()
+DISK = f'nova-{INSTANCE}-0123abcd-disk'
 
 
 @pytest.fixture
@@ -256,6 +263,60 @@ def test_only_the_owner_of_a_file_can_use_it(host, mounted):
         assert read(file, 4095, 2) == b'\0x'
         pool.Pool(drives, group).remove(retired, erased=False)
     assert names(path) == [directory.MARK]
+
+
+def test_a_guest_that_cannot_be_seen_keeps_its_file(
+    host, mounted, monkeypatch
+):
+    path, _ = mounted()
+    use(host, files=path)
+    link = host.directory / 'disk'
+    link.symlink_to(host.groups.create(DISK, 'files', MIB).device)
+    notes = host.directory / 'guest.xml'
+    notes.write_text(
+        f'<domstatus><domain><uuid>{INSTANCE}</uuid><devices><disk>'
+        f'<source file="{link}"/></disk></devices></domain></domstatus>'
+    )
+    # As it is for the privsep helper in a container.
+    monkeypatch.setattr(usage, '_RUNNING_GUESTS', str(notes))
+    monkeypatch.setattr(usage, '_ALL_PROCESSES', 'another')
+    monkeypatch.setattr(usage, '_can_lease', lambda path: None)
+
+    with pytest.raises(errors.Busy, match=f'open in guest {INSTANCE}'):
+        host.groups.delete(DISK)
+    notes.unlink()
+    host.groups.delete(DISK)
+
+
+def test_the_metrics_and_the_fleets_report(host, mounted):
+    path, _ = mounted()
+    host.configure(f'[DEFAULT]\nstate_path = {host.directory}\n')
+    (host.directory / 'instances').mkdir()
+    use(host, files=path)
+    volume = host.groups.create(DISK, 'files', 2 * MIB)
+
+    def reported():
+        found = host.groups.door.snapshot()
+        stats = reports.items(summary.of(found, found.groups, 0))
+        (report,) = reports.read(stats)
+        return report.health, scrapes.once(host, '--timeout=120')
+
+    health, scraped = reported()
+    assert health[1:4] == ('files', 'HOST', 'ok')
+    assert health.free == scraped('group_free_bytes') == free(host) > 0
+    assert health.total == scraped('group_size_bytes') == free(host) + 2 * MIB
+    assert health.to_erase == scraped('drive_erase_backlog_bytes') == 0
+    assert scraped('drive_info', disk=str(path)) == 1
+    assert scraped('orphaned_bytes') == 2 * MIB
+    # So a migration holds the disks of a server that has yet to arrive.
+    with open(volume.device, 'rb'):
+        assert reported()[1]('orphaned_bytes') == 0
+
+    (path / directory.MARK).unlink()
+    health, scraped = reported()
+    assert (health.state, health.free) == ('degraded', 0)
+    assert scraped('group_state', policy='HOST', state='degraded') == 1
+    assert health.lost_volumes == scraped('volumes', state='lost') == 1
 
 
 def test_nothing_is_reached_through_a_link(host, mounted):
