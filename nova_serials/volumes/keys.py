@@ -149,6 +149,8 @@ def examine(state_path: str, snapshot: snapshots.Snapshot) -> Secret | None:
         refusing = name
     if refusing:
         raise secret.refused_by(refusing)
+    if secret.was_replaced():
+        _require_all_read(snapshot, 'has another secret than before')
     return secret
 
 
@@ -181,14 +183,18 @@ def make(state_path: str) -> Secret:
 def _require_fresh_start(
     state_path: str, snapshot: snapshots.Snapshot
 ) -> None:
-    unread = [group.name for group in snapshot.groups if group.broken]
-    if unread := [*unread, *(path for path, _ in snapshot.strangers)]:
-        raise NoKey(
-            f'This host has no secret yet, and {unread[0]} may hold encrypted '
-            'volumes; see "nova-serials doctor"'
-        )
+    _require_all_read(snapshot, 'has no secret yet')
     if state.is_fleeting(state_path):
         raise NoKey(
             f'A secret in {state_path} would be lost with its container; set '
             '[replicas] state_path to a directory that outlives it'
+        )
+
+
+def _require_all_read(snapshot: snapshots.Snapshot, trouble: str) -> None:
+    unread = [group.name for group in snapshot.groups if group.broken]
+    if unread := [*unread, *(path for path, _ in snapshot.strangers)]:
+        raise NoKey(
+            f'This host {trouble}, and {unread[0]} may hold encrypted '
+            'volumes; see "nova-serials doctor"'
         )

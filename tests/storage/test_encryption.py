@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from nova_serials.flavors import encryption
+from nova_serials.groups import model
 from nova_serials.groups import spec
 from nova_serials.health import key_checks
 from nova_serials.host import blockio
@@ -18,6 +19,7 @@ from nova_serials.servers import contents
 from nova_serials.servers import device_access
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import keys
+from nova_serials.volumes import snapshot
 from tests.rigs import encrypted
 from tests.rigs import kills
 from tests.rigs import loop_devices
@@ -125,8 +127,8 @@ def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
     right, before = path.read_text(), loop_devices.read(drive)
 
     def doctor():
-        snapshot = host.groups.door.snapshot()
-        ((_, *result),) = key_checks.examine(str(path.parent), snapshot)
+        found = host.groups.door.snapshot()
+        ((_, *result),) = key_checks.examine(str(path.parent), found)
         return result
 
     assert path.stat().st_mode & 0o777 == 0o400 and doctor()[0] == 'ok'
@@ -216,6 +218,21 @@ def test_a_kill_at_every_step_of_a_create_and_a_delete(host, raw, monkeypatch):
 
 def _as_a_step(descriptor, offset, size):
     blockio.write(descriptor, offset, bytes(size))
+
+
+def test_no_secret_is_begun_while_a_group_cannot_be_read(tmp_path):
+    broken = model.Group('bulk', 'LVM', True, broken='lvm has failed')
+    unsure, state = snapshot.Snapshot((broken,)), str(tmp_path)
+    with pytest.raises(keys.NoKey, match='no secret yet, and bulk'):
+        keys.examine(state, unsure)
+    keys.make(state).note_in_use()
+    assert keys.examine(state, unsure)
+
+    (tmp_path / 'secret').write_text(f'nova-serials-secret-1:{"0" * 64}')
+
+    with pytest.raises(keys.NoKey, match='another secret than before'):
+        keys.examine(state, unsure)
+    assert keys.examine(state, snapshot.Snapshot())
 
 
 def test_the_list_of_disks_is_newer_only_when_encrypted():
