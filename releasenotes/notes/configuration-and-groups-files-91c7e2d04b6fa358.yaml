@@ -6,7 +6,7 @@ features:
   - |
     A groups file may use YAML merge keys (``<<``), may be the ``config.json``
     entry of a ConfigMap alone, and may have comments anywhere in JSON. A group
-    with an empty ``re`` claims no disk, and still adopts its volume group.
+    with an empty ``re`` claims no disk, and keeps the drives that it has.
 upgrade:
   - |
     ``nova-serials-compute`` now reads ``nova-compute.conf`` and

@@ -20,20 +20,20 @@ upgrade:
     container, and is not shared. The first ``group apply``, or nova-compute's
     start, records the present members, so have all drives attached then.
   - |
-    Install the new ``63-nova-serials.rules`` and
-    ``nova-serials-replica-watch.service``.
+    Run ``nova-serials host install``, for the new udev rule and the watcher's unit.
   - |
     ``replica watch`` checks every mirror that is older than 30 days soon after
     the upgrade, one on each drive at a time, at idle priority.
 security:
   - |
-    The first version used any local disk that had the label of a disk group,
-    and put new volumes there. A tenant could write such a label on a StorPool or PowerPath volume.
-    A label now counts only if the host has recorded the drive, the drive matches
-    its group's patterns, or another member lists it. Otherwise run ``group
-    adopt``. That includes an LVM volume group that is not adopted yet and
-    matches no pattern, as with ``re: []``. The upgrade keeps today's members, so check in ``group
-    show`` that they are all your own.
+    The first release used any local disk that had the label of a disk group, and
+    put new volumes there. A tenant could write such a label on a StorPool or
+    PowerPath volume. A label now counts only if the host has recorded the drive,
+    the drive matches its group's patterns, or another member lists it.
+
+    For any other drive, run ``group adopt``. That includes an LVM volume group
+    that is not adopted yet and matches no pattern, as with ``re: []``. The upgrade
+    keeps today's members, so check in ``group show`` that they are all your own.
   - |
     Only drives on a transport that is known to be local are claimed. Add others
     to ``[disk_groups] extra_local_transports``.

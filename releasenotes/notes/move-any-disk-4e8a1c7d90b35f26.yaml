@@ -18,6 +18,4 @@ upgrade:
     a disk group. A server whose disk was moved while it ran can live-migrate to an
     older host only after a hard reboot.
   - |
-    ``nova-serials volume receive`` now also reads ``instances_path``,
-    ``use_cow_images`` and ``[libvirt] images_type``, and needs ``qemu-img`` and
-    ``qemu-nbd``, when a disk leaves its group.
+    nova-compute needs ``qemu-nbd``, which comes with ``qemu-img``, for such a resize.
