@@ -21,10 +21,10 @@ _INTERRUPTED = 130
 _WORD = re.compile(r'[A-Za-z]+(-[a-z]+)?')
 _EPILOG = """
 "nova-serials COMMAND --help" explains a command. On a compute host, start
-with "nova-serials doctor". Commands read Nova's configuration as nova-manage
-does, and take its --config-file FILE and --config-dir DIR before or after
-their name. The group, volume and replica commands read this host's drives,
-and need root.
+with "nova-serials doctor". The commands that need Nova's configuration read
+it as nova-manage does, and take its --config-file FILE and --config-dir DIR
+before or after their name. The group, volume and replica commands read this
+host's drives, and need root.
 """
 
 

@@ -38,6 +38,9 @@ drive, and are made again from the drives that are present. The directory must
 not be shared between hosts or compute services, and only root may be able to
 write to it.
 
+It also holds the secret of the encrypted volumes, which cannot be made again.
+Back that file up.
+
 If the default directory would be lost with its container, and /var/lib/libvirt
 would not, the records go to /var/lib/libvirt/nova-serials.
 """,

@@ -24,8 +24,8 @@ def examine(state_path: str, snapshot: snapshots.Snapshot) -> Iterator[Result]:
     if closed := [name for name, opened in verdicts.items() if not opened]:
         count = f'{len(closed)} of {len(verdicts)} do not open'
         yield _CHECK, 'failed', f'{secret.refused_by(closed[0])} ({count}).'
-    elif os.stat(path).st_mode & 0o077:
-        fix = f'Run "chmod 400 {path}".'
+    elif os.stat(path).st_mode & 0o077 or os.stat(path).st_uid:
+        fix = f'Run "chown root" and "chmod 400" on {path}.'
         yield _CHECK, 'failed', f'Other users can read the secret. {fix}'
     else:
         opened = f'opens all {len(verdicts)} encrypted volumes that are active'

@@ -19,6 +19,7 @@ def with_groups(host):
             fast=('RAW', [drives.add_disk(1100) for _ in range(3)]),
             roomy=('RAW', [drives.add_disk(2100, slow=True)]),
         )
+        drives.spare = drives.add_disk(2100)
         conf = host.path(nova_node.NOVA_CONF).read_text()
         options = drives.options
         # The locks and the records are where the manual has them.

@@ -24,9 +24,12 @@ from tests.rigs.cloud import server
 
 
 class Guest(server.Server):
-    def __init__(self, cloud, root_group='fast', encrypted=False):
+    def __init__(
+        self, cloud, root_group='fast', data_group='fast', encrypted=False
+    ):
         self.cloud = cloud
         self._encrypted = encrypted
+        self._data_group = data_group
         image = cloud.facts['image']
         disks = [
             server.root_disk('root', image),
@@ -54,7 +57,7 @@ class Guest(server.Server):
             *('nova-serials', 'flavor', 'specs', '-f', 'json'),
             *('--disk', str(root_gib), '--ephemeral', '1', '--swap', '8'),
             *(('--root-group', root_group) if root_group else ()),
-            *('--ephemeral-group', 'fast'),
+            *('--ephemeral-group', self._data_group),
             *['--encrypted'] * self._encrypted,
         )
         return self.cloud.client.create_flavor(
@@ -391,39 +394,63 @@ def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(guest):
     guest.wait_for_volumes(host1=[], host2=[])
 
 
-def test_an_encrypted_guest_moves_between_hosts_with_other_secrets(guest):
-    cloud, both = guest.cloud, ['fast', 'roomy']
+def test_an_encrypted_guest_on_a_drive_and_in_a_directory(guest):
+    cloud, both = guest.cloud, ['files', 'roomy']
     secret = '/var/lib/libvirt/nova-serials/secret'
+    live = {'host': None, 'block_migration': 'auto'}
     if cloud.client.exists(f'/servers/{guest.id}'):
         guest.delete()
-    hidden = Guest(cloud, 'roomy', encrypted=True)
+
+    def directory(name):
+        return guest.drives[name].directory / 'files'
+
+    def offer_files(name, policy, place):
+        drives, host = guest.drives[name], cloud.hosts[name]
+        file = json.loads(drives.groups_file.read_text())
+        files = {'name': 'files', 'policy': policy, 're': [str(place)]}
+        file['diskSelector'][2:] = [files]
+        drives.groups_file.write_text(json.dumps(file))
+        host.run('nova-serials', 'group', 'apply')
+        host.restart('nova-compute')
 
     def found(texts, hosts=cloud.hosts):
-        images = (i for h in hosts for i in guest.drives[h].images.values())
-        return {t for image in images for t in loop_devices.find(image, texts)}
+        return {
+            text
+            for name in hosts
+            for path in (
+                *guest.drives[name].images.values(),
+                *directory(name).iterdir(),
+            )
+            for text in loop_devices.find(path, texts)
+        }
 
     def check(host):
-        hidden.check(host)
         others = cloud.hosts.keys() - {host}
         hidden.wait_for_volumes(**{host: both}, **{h: [] for h in others})
         assert found([m.encode() for m in hidden.markers.values()]) == set()
         assert found([encrypted.HEADER], others) == set()
 
+    for name in cloud.hosts:
+        directory(name).mkdir()
+        offer_files(name, 'HOST', directory(name))
+    hidden = Guest(cloud, 'roomy', 'files', encrypted=True)
     try:
         hidden.first_boot()
         hidden.wait_for_charges(host1=(1, 4), host2=(0, 0))
-        hidden.act('os-migrateLive', {'host': None, 'block_migration': 'auto'})
+        hidden.act('os-migrateLive', live)
         cloud.hosts['host2'].power_off()
         cloud.hosts['host2'].power_on()
+        hidden.check('host2')
         check('host2')
 
         hidden.act('migrate', status='VERIFY_RESIZE')
         hidden.act('confirmResize')
+        hidden.check('host1')
         check('host1')
-        secrets = {
-            host.path(secret).read_text() for host in cloud.hosts.values()
-        }
-        assert len(secrets) == 2
+        assert (
+            len({h.path(secret).read_text() for h in cloud.hosts.values()})
+            == 2
+        )
 
         source = cloud.hosts['host1']
         source.power_off()
@@ -435,8 +462,14 @@ def test_an_encrypted_guest_moves_between_hosts_with_other_secrets(guest):
         finally:
             source.power_on()
             cloud.client.force_down('host1', False)
-        hidden.wait_for_volumes(host1=[], host2=both)
-        assert found([m.encode() for m in hidden.markers.values()]) == set()
+        check('host2')
+
+        source.run('nova-serials', 'group', 'release', str(directory('host1')))
+        offer_files('host1', 'RAW', guest.drives['host1'].spare)
+        with pytest.raises(node.CloudError, match='migrate it cold'):
+            hidden.act('os-migrateLive', live)
+        assert hidden.host == 'host2'
+        check('host2')
     finally:
         hidden.delete()
     assert found([encrypted.HEADER]) == set()

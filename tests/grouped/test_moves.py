@@ -444,7 +444,7 @@ class RefusalsTest(_Moves):
         ):
             fault = self.fault_of(server, 'migrate', {'host': 'host2'})
 
-        self.assertIn('127.0.0.2: Ephemeral encryption', fault)
+        self.assertIn("127.0.0.2: Nova's own ephemeral encryption", fault)
         self.assert_untouched(server, volumes)
 
     def test_live_migration_beside_ceph_is_refused_in_a_tunnel(self):

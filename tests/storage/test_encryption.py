@@ -154,6 +154,9 @@ def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
     path.write_text(f'{right.strip()} \r\n\r\n', 'utf-8-sig')
     assert encrypted.read(host.groups.door, disk, MIB, 512) == MARKER
     assert 'chmod 400' in doctor()[1]
+    path.chmod(0o400)
+    os.chown(path, 65534, -1)
+    assert 'chown root' in doctor()[1]
 
 
 def test_a_lost_volume_keeps_the_secret_and_is_recreated(host, raw):
