@@ -39,6 +39,8 @@ def running(drives=None):
             enter(tempfile.TemporaryDirectory(prefix='serials-'))
         )
         scratch = enter(small_disk.mounted(directory / 'small', SCRATCH_MIB))
+        # The way to a group's directory must be open to QEMU's user.
+        directory.chmod(0o711)
         files = directory / 'files'
         if drives is None:
             drives = enter(loop_devices.Host(directory / 'drives'))

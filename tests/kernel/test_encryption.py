@@ -1,5 +1,7 @@
 """An encrypted volume on a mirror, in an LVM group."""
 
+from nova_serials.servers import disk_lists
+from tests.rigs import bare_guest
 from tests.rigs import encrypted
 from tests.rigs import mirrors
 from tests.rigs.encrypted import HEADER
@@ -7,11 +9,15 @@ from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import holds
 
 MARKER = b'the data of a tenant'.ljust(512)
+STOPPED = """<domain type='qemu'><name>{0}</name><uuid>{0}</uuid>
+<memory unit='MiB'>32</memory><os><type>hvm</type></os></domain>"""
 
 
-def test_each_replica_loses_its_key_as_it_leaves(scratch_disks, tmp_path):
+def test_each_replica_loses_its_key_as_it_leaves(
+    scratch_disks, tmp_path_factory
+):
     drives = list(map(str, scratch_disks(*[28 * MIB] * 3)))
-    host = mirrors.Host(tmp_path, 'LVM')
+    host = mirrors.Host(tmp_path_factory.mktemp('h'), 'LVM')
     host.groups.apply()
     door = host.sets.door
     disk = encrypted.new_spec(1, mirrors.GROUP, replicas=2)
@@ -23,7 +29,13 @@ def test_each_replica_loses_its_key_as_it_leaves(scratch_disks, tmp_path):
     encrypted.write(door, disk, MARKER)
     assert volume.size == MIB and holding(HEADER) == sorted(volume.disks)
 
-    code, _, said = host.cli('group', 'drain', volume.disks[0])
+    server = disk_lists.owner_of(disk.name).instance
+    home = host.directory / 'instances' / server
+    disk_lists.save(str(home), {'disk.eph0': disk})
+    (home / 'domain.xml').write_text(STOPPED.format(server))
+    with bare_guest.daemon_for(host) as daemon:
+        daemon.virsh('define', home / 'domain.xml')
+        code, _, said = host.cli('group', 'drain', volume.disks[0])
     assert code == 0, said
     host.reboot()
     assert encrypted.read(door, disk) == MARKER.ljust(MIB, b'\0')
