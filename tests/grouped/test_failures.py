@@ -3,6 +3,7 @@
 import nova.conf
 
 from tests.functional import disk_command
+from tests.rigs import encrypted
 from tests.rigs import failure_page
 from tests.rigs import fake_server
 from tests.rigs import grouped_cloud
@@ -106,6 +107,25 @@ class FailureTest(grouped_cloud.GroupedCloud):
         loop_devices.write(server.paths['disk.eph0'], bytes(1 << 20))
         server.act('reboot', {'type': 'HARD'}, 'ACTIVE')
         self.assertEqual([], formats(server)['disk.eph0'])
+
+    def test_a_lost_encrypted_disk_is_recreated_and_formatted(self):
+        flavor = self.grouped_flavor(1, 1, ephemeral_in='fast', encrypted='1')
+        server = self.boot(flavor)
+        server.act('os-stop', None, 'SHUTOFF')
+        self.host.kill(self.disk)
+        self.plug(self.host.add_disk(1100), self.disk)
+        door = self.host.groups.door
+
+        (name,) = self.lost()
+        door.recreate(name)
+        server.act('os-start', None, 'ACTIVE')
+
+        (disk,) = door.activate([name])
+        self.assertEqual((1 << 30, False), (disk.size, disk.unformatted))
+        superblock = encrypted.read(door, disk, 1024, 1024)
+        self.assertEqual(b'\x53\xef', superblock[56:58], "ext4's magic")
+        image = self.host.images[self.disk]
+        self.assertEqual(set(), loop_devices.find(image, [superblock]))
 
     def test_a_lost_root_is_rebuilt_or_deleted(self):
         flavor = self.grouped_flavor(root_in='fast')
