@@ -11,10 +11,10 @@ from typing import Any
 from nova_serials import exceptions
 from nova_serials import guest
 from nova_serials.cmd import base
+from nova_serials.identity import tags
 
-#: Nova's limits: the length of user data in base64, and of a tag.
+#: Nova's limit for the length of user data in base64.
 MAX_USER_DATA = 65535
-_MAX_TAG = 60
 _WINDOWS_TOOL = 'nova-serials-guest.ps1'
 # Nothing in it means anything in the quotes of an environment file.
 _URL = re.compile(r'https?://[\w.:\[\]-]+(/[\w./~%-]*)?', re.ASCII)
@@ -105,9 +105,9 @@ def _parse_mounts(options: Sequence[str], windows: bool) -> _Mounts:
         tag, path = (_windows_mount if windows else _linux_mount)(option)
         # Nova counts no partition's suffix, and only Linux has those.
         own = tag if windows else re.sub(r'(?<=.)-part\d+$', '', tag)
-        if not re.fullmatch(f'[^,/]{{1,{_MAX_TAG}}}', own):
+        if not re.fullmatch(tags.PATTERN, own):
             raise BadOption(
-                f'Nova allows no tag "{tag}"; give 1 to {_MAX_TAG} '
+                f'Nova allows no tag "{tag}"; give 1 to {tags.MAX_LENGTH} '
                 'characters, without "," or "/"'
             )
         key = ntpath.normcase(path) if windows else path

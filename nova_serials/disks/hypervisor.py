@@ -40,8 +40,6 @@ def read(uri: str, uuids: Collection[str] | None = None) -> dict[str, Guest]:
             'Reading domains needs libvirt-python: run this where '
             'nova-compute is installed, or install that package.'
         ) from None
-    # By default libvirt also prints each error.
-    libvirt.registerErrorHandler(lambda context, error: None, None)
     try:
         connection = libvirt_login.connect(libvirt, uri, read_only=True)
         with contextlib.closing(connection):

@@ -101,9 +101,6 @@ class Record:
     awaited: tuple[str, ...] = ()
     moves: tuple[Move, ...] = ()
 
-    def move_of(self, name: str) -> Move | None:
-        return next((move for move in self.moves if move.name == name), None)
-
     def moving(self, move: Move) -> 'Record':
         others = self.moved(move.name).moves
         return dataclasses.replace(self, moves=(*others, move))

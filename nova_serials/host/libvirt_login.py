@@ -22,6 +22,8 @@ def as_nova(uri: str) -> str:
 
 
 def connect(libvirt: Any, uri: str, read_only: bool = False) -> Any:
+    # By default libvirt also prints each error.
+    libvirt.registerErrorHandler(lambda context, error: None, None)
     # libvirt reads the file only for a caller who offers to answer. Whatever
     # the file lacks is refused, since nobody may be there to type it.
     asks = [libvirt.VIR_CRED_AUTHNAME, libvirt.VIR_CRED_PASSPHRASE]

@@ -1,6 +1,6 @@
 """What a guest sees in a volume, for the tools that fill it or read it.
 
-Only here does it matter whether the volume is encrypted.
+They need not know whether the volume is encrypted.
 """
 
 from collections.abc import Callable

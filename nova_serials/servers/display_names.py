@@ -68,8 +68,6 @@ def read(config: cfg.ConfigOpts, uuids: Collection[str]) -> dict[str, str]:
 def _ask(uri: str, uuids: Collection[str], names: dict[str, str]) -> None:
     import libvirt
 
-    # By default libvirt also prints each error.
-    libvirt.registerErrorHandler(lambda context, error: None, None)
     connection = libvirt_login.connect(libvirt, uri, read_only=True)
     with contextlib.closing(connection):
         for domain in connection.listAllDomains():

@@ -172,8 +172,6 @@ def connected(uri: str, uuid: str) -> Iterator[Domain | None]:
             "Moving a server's disk needs libvirt-python; run this where "
             'nova-compute is installed'
         ) from None
-    # By default libvirt also prints each error.
-    libvirt.registerErrorHandler(lambda context, error: None, None)
     with contextlib.ExitStack() as stack:
         try:
             connection = threads.offload(libvirt_login.connect, libvirt, uri)

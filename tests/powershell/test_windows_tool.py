@@ -2,7 +2,6 @@
 
 from importlib import resources
 import json
-import threading
 
 import pytest
 
@@ -174,18 +173,8 @@ def test_the_first_source_that_answers(windows, service, config_drive):
 
 
 def test_the_time_out_holds_against_a_trickle(windows, service):
-    done = threading.Event()
-
-    def trickle(out):
-        out.write(b'HTTP/1.0 200 OK\r\n\r\n')
-        while not done.wait(0.02):
-            out.write(b' ')
-
-    service.answer = trickle
-    try:
+    with guest_cases.trickling(service):
         (result,) = windows([call('list', Metadata=service.url, Timeout=0.3)])
-    finally:
-        done.set()
     assert 'no answer in 0.3 s' in refusal(result)
 
 

@@ -152,3 +152,20 @@ def service():
             yield httpd
         finally:
             httpd.shutdown()
+
+
+@contextlib.contextmanager
+def trickling(service):
+    """Make the service answer without end, one byte at a time."""
+    done = threading.Event()
+
+    def trickle(out):
+        out.write(b'HTTP/1.0 200 OK\r\n\r\n')
+        while not done.wait(0.02):
+            out.write(b' ')
+
+    service.answer = trickle
+    try:
+        yield
+    finally:
+        done.set()

@@ -10,7 +10,6 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 
 import hypothesis
 from hypothesis import strategies
@@ -437,18 +436,8 @@ def test_link_removes_only_links_to_disks(vm):
 
 
 def test_the_time_out_holds_against_a_trickle(vm, service):
-    done = threading.Event()
-
-    def trickle(out):
-        out.write(b'HTTP/1.0 200 OK\r\n\r\n')
-        while not done.wait(0.02):
-            out.write(b' ')
-
-    service.answer = trickle
-    try:
+    with guest_cases.trickling(service):
         err = vm.refuses('list', '--timeout=0.3', sources=[service.url])
-    finally:
-        done.set()
     assert 'no answer in 0.3 s' in err
 
 
