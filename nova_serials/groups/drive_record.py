@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import json
 import os
+import typing
 from typing import Any
 
 from nova_serials.groups import errors
@@ -22,9 +23,9 @@ from nova_serials.host import files
 from nova_serials.host import hardware
 from nova_serials.host import process
 
-_VERSION = 1
-# A release that cannot finish a move must not use either copy.
-_VERSION_WITH_MOVES = 2
+# The version that each of these lists needs, unless it is empty. A release
+# that would ignore one must refuse the record.
+_SINCE = {'moves': 2, 'kept_out': 3, 'failing': 3, 'cordoned': 3}
 _FILE_NAME = 'drives.json'
 
 #: From this state of a move on, the copy is the volume.
@@ -40,6 +41,17 @@ class Drive:
     hardware: hardware.Hardware
     #: It is being released, so it is not missed once its label is gone.
     leaving: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class KeptOut:
+    """A released drive that joins no group until it is adopted."""
+
+    #: Its id as a member. The label may still be on it.
+    id: str
+    hardware: hardware.Hardware
+    #: See ``hardware.place``. Empty if it was missing.
+    place: str = ''
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +112,27 @@ class Record:
     #: The groups of which the first record found no drive, and none since.
     awaited: tuple[str, ...] = ()
     moves: tuple[Move, ...] = ()
+    kept_out: tuple[KeptOut, ...] = ()
+    #: The ids of the members that have failed a write.
+    failing: tuple[str, ...] = ()
+    #: The ids of the members whose cordon could not be written on them.
+    cordoned: tuple[str, ...] = ()
+
+    def with_failing(self, drive: str, failing: bool = True) -> 'Record':
+        ids = _with(self.failing, drive, failing)
+        return dataclasses.replace(self, failing=ids)
+
+    def with_cordon(self, drive: str, cordoned: bool = True) -> 'Record':
+        ids = _with(self.cordoned, drive, cordoned)
+        return dataclasses.replace(self, cordoned=ids)
+
+    def keeping_out(self, drive: KeptOut) -> 'Record':
+        others = self.letting_in([drive.id]).kept_out
+        return dataclasses.replace(self, kept_out=(*others, drive))
+
+    def letting_in(self, drives: Collection[str]) -> 'Record':
+        others = (out for out in self.kept_out if out.id not in drives)
+        return dataclasses.replace(self, kept_out=tuple(others))
 
     def moving(self, move: Move) -> 'Record':
         others = self.moved(move.name).moves
@@ -145,6 +178,10 @@ class Record:
         return dataclasses.replace(self, given_up=tuple(given_up))
 
 
+def _with(ids: Sequence[str], drive: str, listed: bool) -> tuple[str, ...]:
+    return tuple(sorted({*ids, drive} if listed else set(ids) - {drive}))
+
+
 def id_of(volume: model.Volume) -> str:
     """A policy need not give its volumes ids."""
     return volume.id or f'{volume.name}@{volume.parts[0].drive}'
@@ -162,7 +199,12 @@ def updated(
             record = _with_volumes(
                 _with_drives(record, group, here), group, here
             )
-    return record
+    members = {drive.id for drive in record.drives}
+    return dataclasses.replace(
+        record,
+        failing=tuple(d for d in record.failing if d in members),
+        cordoned=tuple(d for d in record.cordoned if d in members),
+    )
 
 
 def _with_drives(record: Record, group: model.Group, here: set[str]) -> Record:
@@ -221,48 +263,51 @@ def load(state_path: str) -> Record | None:
             return _parse(file.read())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (KeyError, TypeError, ValueError, errors.InvalidRequest) as error:
-        raise errors.Unavailable(
-            f'{path} is damaged ({error!r}); move it away, and run '
-            '"nova-serials group apply"'
-        ) from None
+    except (json.JSONDecodeError, UnicodeError, RecursionError):
+        cause = 'it is not complete JSON'
+    except (KeyError, TypeError, ValueError, errors.InvalidRequest):
+        cause = 'an entry is missing or has a wrong value'
+    raise errors.Unavailable(
+        f'{path} is damaged: {cause}; restore it, or move it away and run '
+        '"nova-serials group apply"'
+    )
 
 
 @functools.lru_cache(maxsize=4)
 def _parse(data: bytes) -> Record:
-    document = json.loads(data)
-    if document['version'] not in (_VERSION, _VERSION_WITH_MOVES):
+    document = dict(json.loads(data))
+    version = _typed(int, document.pop('version'))
+    if version > max(_SINCE.values()):
         raise errors.Unavailable(
-            f"This host's record of its drives is in format "
-            f'{document["version"]}; upgrade nova-serials'
+            f"This host's record of its drives is in format {version}; "
+            'upgrade nova-serials'
         )
-    return Record(
-        tuple(
-            Drive(**d | {'hardware': hardware.Hardware(**d['hardware'])})
-            for d in document['drives']
-        ),
-        tuple(
-            Volume(
-                **v | {'parts': tuple(extents.Extent(**p) for p in v['parts'])}
-            )
-            for v in document['volumes']
-        ),
-        tuple(
-            GivenUp(**old | {'drives': tuple(old['drives'])})
-            for old in document['given_up']
-        ),
-        tuple(specs.VolumeSpec(**spec) for spec in document['recreated']),
-        tuple(document['awaited']),
-        tuple(Move(**move) for move in document.get('moves', ())),
-    )
+    always = vars(Record()).keys() - _SINCE.keys()
+    if version < 1 or not always <= document.keys():
+        raise ValueError
+    record: Record = _typed(Record, document)
+    return record
+
+
+_fields = functools.cache(typing.get_type_hints)
+
+
+def _typed(kind: Any, value: Any) -> Any:
+    """Make what JSON has into a ``kind``, or raise TypeError or KeyError."""
+    if isinstance(value, dict) and dataclasses.is_dataclass(kind):
+        make: Any = kind
+        kinds = _fields(make)
+        return make(**{key: _typed(kinds[key], value[key]) for key in value})
+    if isinstance(value, list) and typing.get_origin(kind) is tuple:
+        return tuple(_typed(kind.__args__[0], item) for item in value)
+    if isinstance(value, kind):
+        return value
+    raise TypeError
 
 
 def save(state_path: str, record: Record) -> None:
-    document: dict[str, Any] = {'version': _VERSION, **vars(record)}
-    if record.moves:
-        document['version'] = _VERSION_WITH_MOVES
-    else:
-        del document['moves']
+    lists = {k: v for k, v in vars(record).items() if v or k not in _SINCE}
+    document = {'version': max(_SINCE.get(key, 1) for key in lists), **lists}
     try:
         os.makedirs(state_path, exist_ok=True)
         files.replace(

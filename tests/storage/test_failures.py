@@ -269,7 +269,7 @@ def test_a_damaged_or_newer_record_is_not_overwritten(host, raw):
     record = host.directory / 'state/drives.json'
     for text, advice in (
         ('{"ver', 'move it away'),
-        ('{"version": 3}', 'upgrade'),
+        ('{"version": 4}', 'upgrade'),
     ):
         record.write_text(text)
         code, _, said = host.cli('group', 'apply')
