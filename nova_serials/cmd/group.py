@@ -181,11 +181,11 @@ class Plan(Lister):
 class Apply(Lister):
     """Claim the disks of the plan, and activate every volume.
 
-    This writes to each disk that it claims, and does not ask. A disk that
-    holds data with no signature looks blank, so read "group plan" first. It
-    also ends interrupted moves, and finishes the erases that nobody else is
-    working on, which can take long. It is safe to repeat. Needs root, and
-    exits with 1 if any step fails.
+    This writes to each disk that it claims, and does not ask. Unlike
+    nova-compute, it also claims a disk that holds data with no signature, so
+    read "group plan" first. It also ends interrupted moves, and finishes the
+    erases that nobody else is working on, which can take long. It is safe to
+    repeat. Needs root, and exits with 1 if any step fails.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -438,9 +438,10 @@ def _erase_cells(
 class Release(Command):
     """Take an empty drive out of its group, or one that is missing or failed.
 
-    An empty drive is left blank. Take it out of the patterns in the groups
-    file first, or the next rescan claims it again. A missing or failed drive
-    is not erased, and its volumes stay listed as lost. Needs root.
+    An empty drive is left blank. If it is cordoned, it stays out until "group
+    adopt". If not, take it out of the patterns in the groups file first, or it
+    is claimed again. A missing or failed drive is not erased, and its volumes
+    stay listed as lost. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -462,12 +463,15 @@ class Release(Command):
 
 
 class Adopt(Command):
-    """Believe the label of a drive that nothing on this host vouches for.
+    """Let in a drive that this host does not know, or that it keeps out.
 
     Adopt only a drive that you know to be your own: a tenant can write such a
     label on a volume. It joins the group that its label names, with its
     volumes and with the attached drives that it lists. Its free space is
-    zeroed before any new volume gets it. Needs root.
+    zeroed before any new volume gets it.
+
+    A drive that was cordoned when it was released joins the group whose
+    patterns it matches, as an empty drive. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:

@@ -134,6 +134,11 @@ class DiskGroups:
         return membership.plan(self.settings(strict=True))
 
     @process.as_host_error()
+    def waiting(self) -> list[str]:
+        """Describe each disk that an unattended ``apply`` leaves out."""
+        return membership.waiting(self.settings(strict=True))
+
+    @process.as_host_error()
     def apply(
         self, sweep: bool = True, unattended: bool = False
     ) -> model.Plan:
@@ -141,7 +146,7 @@ class DiskGroups:
 
         A failure stops no other group, and is returned in ``failures``. With
         ``sweep``, retired volumes are erased too, which can take long. An
-        ``unattended`` run marks no directory.
+        ``unattended`` run marks no directory, and takes no disk with data.
         """
         if not self._path:
             return model.Plan()
@@ -158,7 +163,7 @@ class DiskGroups:
 
     @process.as_host_error()
     def adopt(self, disk: str) -> None:
-        """Believe the label of a drive that nothing vouches for."""
+        """Trust the label of a drive, or let in one that is kept out."""
         membership.adopt(self.settings(), disk)
 
     @process.as_host_error()

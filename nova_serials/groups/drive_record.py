@@ -22,6 +22,7 @@ from nova_serials.groups import spec as specs
 from nova_serials.host import files
 from nova_serials.host import hardware
 from nova_serials.host import process
+from nova_serials.host import sysfs
 
 # The version that each of these lists needs, unless it is empty. A release
 # that would ignore one must refuse the record.
@@ -52,6 +53,12 @@ class KeptOut:
     hardware: hardware.Hardware
     #: See ``hardware.place``. Empty if it was missing.
     place: str = ''
+
+    def is_on(self, disk: sysfs.Disk) -> bool:
+        """Only a drive with no serial is known by where it is attached."""
+        if self.hardware.serial or self.hardware.wwn:
+            return self.hardware.is_same(hardware.of(disk))
+        return self.place == hardware.place(disk)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +116,7 @@ class Record:
     given_up: tuple[GivenUp, ...] = ()
     #: The blank volumes that replace lost ones, until they are formatted.
     recreated: tuple[specs.VolumeSpec, ...] = ()
-    #: The groups of which the first record found no drive, and none since.
+    #: Every version of the format has it. Nothing reads it.
     awaited: tuple[str, ...] = ()
     moves: tuple[Move, ...] = ()
     kept_out: tuple[KeptOut, ...] = ()
@@ -148,6 +155,9 @@ class Record:
             for d in self.drives
         )
         return dataclasses.replace(self, drives=tuple(drives))
+
+    def without(self, drive: str) -> 'Record':
+        return updated(self.leaving(drive), (), ())
 
     def giving_up(self, volume: model.Volume, kept: bool) -> 'Record':
         given_up = GivenUp(id_of(volume), volume.name, volume.drives, kept)

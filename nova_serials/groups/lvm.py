@@ -26,6 +26,8 @@ LOG = logging.getLogger(__name__)
 
 # With LVM's 4 MiB, most sizes would be rounded up.
 _EXTENT_SIZE = '--physicalextentsize=1m'
+# We choose the extents, so the volume group's own policy must not object.
+_ANY_EXTENTS = '--alloc=normal'
 
 
 class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
@@ -46,7 +48,7 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         if not labels:
             return []
         self._sector_sizes = {n: d.sector_size for d in disks for n in d.nodes}
-        believed, self.strangers = lvm_drives.sort(labels, names, self.trust)
+        trusted, self.strangers = lvm_drives.sort(labels, names, self.trust)
         self.leftovers.update(
             path
             for path, label in labels.items()
@@ -55,10 +57,14 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         mapped = sysfs.mapped_devices()
         groups = []
         # One at a time, so that damage in one harms no other.
-        for name in dict.fromkeys(believed.values()):
-            paths = [path for path in believed if believed[path] == name]
+        for name in dict.fromkeys(trusted.values()):
+            paths = [path for path in trusted if trusted[path] == name]
+            ours = any(
+                self.trust.knows(labels[path].uuid, path, name)
+                for path in paths
+            )
             try:
-                vgs = lvm.report(paths)
+                vgs = lvm.report(paths, ours)
             except process.HostError as error:
                 groups.append(
                     model.Group(name, 'LVM', True, broken=str(error))
@@ -67,14 +73,27 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
             same = [
                 vg
                 for vg in vgs
-                if lvmtags.group_name(vg.name, vg.tags, names) == name
+                if lvmtags.group_name(vg.name.lower(), vg.tags, names) == name
             ]
+            if not (vgs or ours):
+                self._note_foreign(name, paths)
             if rivals := self._known(name, same):
                 groups.append(self._group(name, rivals, mapped))
                 self._sort_out(
                     name, set(paths).difference(*(vg.devices for vg in vgs))
                 )
         return groups
+
+    def _note_foreign(self, name: str, paths: Sequence[str]) -> None:
+        """Another host may be using drives that have its system ID."""
+        for path in paths:
+            if owner := self._labels[path].system_id:
+                self.strangers[path] = name
+                self.refused[path] = (
+                    f'has the LVM system ID {owner}, which is not that of '
+                    'this host; if no other host uses the drive, run '
+                    f'"nova-serials group adopt {path}"'
+                )
 
     def _known(
         self, name: str, vgs: Sequence[lvm.VolumeGroup]
@@ -264,6 +283,7 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
             'lvcreate',
             vg.devices,
             '--type=linear',
+            _ANY_EXTENTS,
             '--activate=y',
             '--zero=n',
             '--wipesignatures=n',
@@ -301,6 +321,7 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         lvm.run(
             'lvextend',
             vg.devices,
+            _ANY_EXTENTS,
             f'--extents={size // vg.extent_size}',
             f'{vg.name}/{lv.name}',
             *_ranges(vg, parts),

@@ -21,31 +21,33 @@ def read_labels(disks: Sequence[sysfs.Disk]) -> Labels:
 def sort(
     labels: Labels, names: Collection[str], trust: trusts.Trust
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the group of each device that is believed, and of the others.
+    """Return the group of each device that is trusted, and of the others.
 
     A neighbour's physical volume is in neither.
     """
-    believed, doubted = {}, {}
+    trusted, doubted = {}, {}
     for path, label in labels.items():
         tags = label.vg_tags
-        said = lvmtags.group_name(label.vg_name, tags, names)
+        said = lvmtags.group_name(label.vg_name.lower(), tags, names)
         group = said or (None if label.orphan else trust.group_of(label.uuid))
-        tagged = bool(lvmtags.value(tags, lvmtags.GROUP))
-        old = tagged and lvmtags.RECORDED not in tags
-        if group and trust.vouches(label.uuid, path, group, old):
-            believed[path] = group
-        elif group:
+        if group and trust.vouches(label.uuid, path, group, False):
+            trusted[path] = group
+        # A neighbour's volume group may differ from ours only in its case.
+        elif group and (
+            label.vg_name == label.vg_name.lower()
+            or lvmtags.value(tags, lvmtags.GROUP)
+        ):
             doubted[path] = group
     listed = {
         uuid: group
-        for path, group in believed.items()
+        for path, group in trusted.items()
         for uuid in labels[path].members
     }
     for path, label in labels.items():
-        if label.uuid in listed and path not in believed:
-            believed[path] = listed[label.uuid]
+        if label.uuid in listed and path not in trusted:
+            trusted[path] = listed[label.uuid]
             doubted.pop(path, None)
-    return believed, doubted
+    return trusted, doubted
 
 
 def _possible_pvs(disks: Sequence[sysfs.Disk]) -> Iterator[str]:

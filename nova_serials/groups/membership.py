@@ -1,6 +1,7 @@
 """Planning, claiming and adopting drives."""
 
 from collections.abc import Iterator
+from collections.abc import Mapping
 from collections.abc import Sequence
 import contextlib
 import dataclasses
@@ -19,10 +20,13 @@ from nova_serials.groups import pool as pools
 from nova_serials.groups import recovery
 from nova_serials.groups import space
 from nova_serials.groups import survey
+from nova_serials.groups import trust
 from nova_serials.host import blockio
 from nova_serials.host import hardware
+from nova_serials.host import lvm_label
 from nova_serials.host import mounts
 from nova_serials.host import process
+from nova_serials.host import samples
 from nova_serials.host import sysfs
 from nova_serials.host import usage
 
@@ -33,7 +37,47 @@ def plan(settings: model.Settings) -> model.Plan:
     # Not shared: two plans would each find the other using the disks.
     host = survey.Survey(settings)
     with host.locked():
-        return _plan(host)
+        planned = _plan(host)
+        reasons = _needing_an_operator(host, planned)
+    steps = tuple(_explained(step, reasons) for step in planned.steps)
+    return dataclasses.replace(planned, steps=steps)
+
+
+def waiting(settings: model.Settings) -> list[str]:
+    """Describe each disk that joins its group only by an operator's apply."""
+    host = survey.Survey(settings)
+    with host.locked():
+        planned = _plan(host)
+        return _notices(planned, _needing_an_operator(host, planned))
+
+
+def _needing_an_operator(
+    host: survey.Survey, planned: model.Plan
+) -> dict[str, str]:
+    claims = {s.disk for s in planned.steps if s.action == model.CLAIM}
+    with_data = samples.not_blank([d for d in host.disks if d.path in claims])
+    return planner.needing_an_operator(planned.steps, with_data)
+
+
+def _explained(step: model.Step, reasons: Mapping[str, str]) -> model.Step:
+    if step.disk not in reasons:
+        return step
+    reason = f'{reasons[step.disk]}; only "group apply" lets it join'
+    return dataclasses.replace(step, reason=reason)
+
+
+def _notices(planned: model.Plan, reasons: Mapping[str, str]) -> list[str]:
+    return [
+        f'{step.disk} waits to join group {step.group}: it '
+        f'{reasons[step.disk]}. To let it join, run "nova-serials group '
+        'apply". Otherwise change the groups file.'
+        for step in planned.steps
+        if step.disk in reasons
+    ]
+
+
+def _kept_out(host: survey.Survey, path: str, drive: str = '') -> set[str]:
+    return trust.Trust((), host.disks, host.record).kept_out(path, drive)
 
 
 def _plan(host: survey.Survey, only: str | None = None) -> model.Plan:
@@ -125,7 +169,12 @@ def _examine(
         leftovers.update(driver.leftovers)
     multipath = hardware.multipath_members()
     for disk in disks:
-        if disk.name in multipath:
+        if _kept_out(host, disk.path):
+            found[disk.path] = (
+                'was cordoned or failing when it was released; to use it '
+                f'again, run "nova-serials group adopt {disk.path}"'
+            )
+        elif disk.name in multipath:
             found[disk.path] = 'is a multipath member'
         elif disk.slaves or not disk.local:
             found[disk.path] = planner.unfit(disk)
@@ -162,9 +211,13 @@ def apply(
     host = survey.Survey(settings)
     with host.locked():
         planned = _plan(host)
-        steps, changed = list(planned.steps), False
-        for index, step in enumerate(steps):
-            if step.action != model.CLAIM:
+        reasons = _needing_an_operator(host, planned)
+        steps = [_explained(step, reasons) for step in planned.steps]
+        for notice in _notices(planned, reasons) if unattended else ():
+            LOG.warning('%s', notice)
+        changed = False
+        for index, step in enumerate(planned.steps):
+            if step.action not in (model.CLAIM, model.ADOPT):
                 continue
             skipped = functools.partial(
                 dataclasses.replace, step, action=model.SKIP, group=None
@@ -173,15 +226,21 @@ def apply(
             if unattended and step.disk in host.directories:
                 steps[index] = skipped(reason='waits for "group apply"')
                 continue
+            if unattended and step.disk in reasons:
+                steps[index] = skipped(reason=steps[index].reason)
+                continue
+            if step.action == model.ADOPT:
+                continue
             steps[index], changed = skipped(reason='failed'), True
             with noting(f'claim {step.disk} for {step.group}'):
-                _claim(host, step)
-                steps[index] = step
+                _claim(host, step, unattended)
+                steps[index] = _explained(step, reasons)
         if changed:
             host.read()
         for group in host.groups:
             with noting(f'refresh group {group.name}'):
-                _repair(host, group)
+                if group.adopted or not unattended:
+                    _repair(host, group)
                 for volume in _inactive(host, group):
                     with noting(f'activate volume {volume.name}'):
                         host.backend_of(group).activate(volume)
@@ -212,22 +271,23 @@ def _repair(host: survey.Survey, group: model.Group) -> None:
             host.read_again(group, ())
 
 
-def _claim(host: survey.Survey, step: model.Step) -> None:
+def _claim(host: survey.Survey, step: model.Step, unattended: bool) -> None:
     # The plan is as old as the claims before this one.
     host.read()
     again = _plan(host, only=step.disk).steps
     if step.disk in host.directories:
         # Its free space changes all the time.
         again = tuple(dataclasses.replace(s, size=step.size) for s in again)
-    if again != (step,) or step.group is None:
+    disks = [disk for disk in host.disks if disk.path == step.disk]
+    written = unattended and samples.not_blank(disks, spread=16)
+    if again != (step,) or step.group is None or written:
         raise errors.Busy('it has changed since the plan was made')
     group = host.group(step.group)
     driver = host.backend_of(group)
     if isinstance(driver, backend.InDirectory):
         driver.mark(group, step.disk)
     else:
-        (disk,) = (disk for disk in host.disks if disk.path == step.disk)
-        driver.claim(group, disk)
+        driver.claim(group, disks[0])
     LOG.info('Claimed %s for disk group %s', step.disk, group.name)
 
 
@@ -238,11 +298,8 @@ def adopt(settings: model.Settings, name: str) -> None:
         nodes = next((d.nodes for d in host.disks if d.path == path), (path,))
         members = {d.disk for group in host.found for d in group.drives}
         host.adopting = host.whole.strangers.intersection(nodes)
-        if not host.adopting:
-            if members.isdisjoint(nodes):
-                raise _not_adoptable(host, name, nodes)
-            return
-        host.read()
+        if host.adopting:
+            host.read()
         new = [
             (group, ids)
             for group in host.groups
@@ -255,7 +312,9 @@ def adopt(settings: model.Settings, name: str) -> None:
             )
         ]
         if not new:
-            raise _not_adoptable(host, name, nodes)
+            if host.adopting or members.isdisjoint(nodes):
+                _let_in(host, name, nodes)
+            return
         for group, ids in new:
             driver = host.backend_of(group)
             # Another host, or a tenant, may have called anything clean.
@@ -270,7 +329,8 @@ def adopt(settings: model.Settings, name: str) -> None:
             host.backend_of(group).repair(pools.Pool(host, group).group)
             host.read()
             LOG.info('Adopted %s for disk group %s', path, group.name)
-        host.amend(lambda record: record)
+        kept_out = _kept_out(host, path).union(*(ids for _, ids in new))
+        host.amend(lambda record: record.letting_in(kept_out))
         LOG.warning('Run "nova-serials group apply" to activate its volumes')
         for volume in space.namesakes(host.groups):
             LOG.warning(
@@ -278,6 +338,23 @@ def adopt(settings: model.Settings, name: str) -> None:
                 'one with "nova-serials volume delete --drive"',
                 volume,
             )
+
+
+def _let_in(host: survey.Survey, name: str, nodes: Sequence[str]) -> None:
+    """Treat a drive that was kept out as any other disk, and claim it."""
+    label = lvm_label.read(nodes[0])
+    kept_out = _kept_out(host, nodes[0], label.uuid if label else '')
+    if not kept_out:
+        raise _not_adoptable(host, name, nodes)
+    host.amend(lambda record: record.letting_in(kept_out))
+    host.read()
+    for step in _plan(host, only=nodes[0]).steps:
+        if step.action == model.CLAIM:
+            _claim(host, step, unattended=False)
+            host.read()
+            _repair(host, host.group(str(step.group)))
+        else:
+            LOG.warning('%s is not kept out now; it %s', name, step.reason)
 
 
 def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:

@@ -1,5 +1,6 @@
 """Deciding which disk joins which group. Changes nothing."""
 
+from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -33,6 +34,7 @@ def unfit(disk: sysfs.Disk) -> str | None:
             f'is attached by "{disk.transport}", which is not known to be '
             'local; if it is, add it to [disk_groups] extra_local_transports',
         ),
+        (disk.zoned, 'is host-managed zoned, and takes no random writes'),
         (disk.read_only, 'is read-only'),
         (disk.holders, f'is held by {", ".join(disk.holders)}'),
         (disk.partitions, 'has partitions'),
@@ -55,7 +57,7 @@ def plan(
 
     ``obstacles`` maps a path to what a closer look found in the way, or to
     None if it found nothing. A disk that had no such look is never claimed.
-    ``strangers`` has the reason for each label that is not believed.
+    ``strangers`` has the reason for each label that is not trusted.
     """
     members = {d.where: (group, d) for group in found for d in group.drives}
     steps = []
@@ -76,6 +78,25 @@ def plan(
             warnings += _looser_matches(specs, disk)
         steps.append(model.Step(disk.path, disk.size, *step))
     return model.Plan(tuple(steps), tuple(warnings))
+
+
+def needing_an_operator(
+    steps: Sequence[model.Step], with_data: Collection[str]
+) -> dict[str, str]:
+    """Return the disks that must not join unattended, each with the reason.
+
+    All the free space of a group gets zeroed, that of an adopted one too.
+    """
+    adopted = {step.group for step in steps if step.action == model.ADOPT}
+    reasons = {}
+    for step in steps:
+        if step.action == model.ADOPT:
+            reasons[step.disk] = 'holds data in a volume group of that name'
+        elif step.action == model.CLAIM and step.disk in with_data:
+            reasons[step.disk] = 'holds data, which a claim erases'
+        elif step.action == model.CLAIM and step.group in adopted:
+            reasons[step.disk] = 'is for a volume group that is not adopted'
+    return reasons
 
 
 def for_directory(

@@ -5,12 +5,14 @@ import dataclasses
 import logging
 
 from nova_serials.groups import allocation
+from nova_serials.groups import drive_record
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import planner
 from nova_serials.groups import pool as pools
 from nova_serials.groups import space
 from nova_serials.groups import survey
+from nova_serials.host import hardware
 
 LOG = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ def give_up(
     ]
     _refuse_live(group, drive, listed, force)
     _require_adopted(group)
+    for other in leaving:
+        _keep_out(host, group, other)
     for volume in listed:
         if volume.state == model.LOST:
             pool.forget(volume)
@@ -66,12 +70,31 @@ def give_up(
         host.backend_of(pool.group).release(pool.group, drive)
     host.read()
     for other in leaving:
-        host.amend(lambda record: record.leaving(other.id))  # noqa: B023
+        host.amend(lambda record: record.without(other.id))  # noqa: B023
     LOG.warning(
         'Released %s from disk group %s. It was not erased',
         drive.where or drive.id,
         group.name,
     )
+
+
+def _keep_out(
+    host: survey.Survey, group: model.Group, drive: model.Drive
+) -> bool:
+    """Record whether a drive that is about to leave must then stay out.
+
+    That has no effect for as long as the record lists it as a member.
+    """
+    marked = (*host.record.cordoned, *host.record.failing)
+    if group.in_directory or not (drive.cordoned or drive.id in marked):
+        if any(out.id == drive.id for out in host.record.kept_out):
+            host.amend(lambda record: record.letting_in([drive.id]))
+        return False
+    disks = (disk for disk in host.disks if drive.where in disk.nodes)
+    place = next(map(hardware.place, disks), '')
+    out = drive_record.KeptOut(drive.id, drive.hardware, place)
+    host.amend(lambda record: record.keeping_out(out))
+    return True
 
 
 def _refuse_live(
@@ -128,6 +151,7 @@ def _make_blank(
     # The eraser may be zeroing the drive's free space.
     allocation.require_unlocked(host, pool.in_the_way(drive.free))
     pool.clear(drive.free)
+    kept_out = _keep_out(host, group, drive)
     host.amend(lambda record: record.leaving(drive.id))
     host.backend_of(pool.group).release(pool.group, drive)
     host.read()
@@ -135,7 +159,7 @@ def _make_blank(
     specs = host.settings.groups
     # The drive is released, and a slow pattern must not say otherwise.
     with contextlib.suppress(errors.SlowPattern):
-        if any(
+        if not kept_out and any(
             disk.path == drive.disk and planner.matching(specs, disk)
             for disk in host.disks
         ):

@@ -56,10 +56,10 @@ def scan(
             groups, strangers = [], {}
         result.groups += (_identified(group, disks) for group in groups)
         result.strangers.update(strangers)
-        result.refused |= driver.refused | {
+        result.refused |= {
             path: trusts.complaint(path, group)
             for path, group in strangers.items()
-        }
+        } | driver.refused
         # The next policy must not look at what a guest wrote on these.
         taken = {drive.disk for group in groups for drive in group.drives}
         taken.update(result.refused)

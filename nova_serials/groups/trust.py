@@ -1,4 +1,4 @@
-"""Whose label is believed. A tenant can write one on any volume it has."""
+"""Whose label is trusted. A tenant can write one on any volume it has."""
 
 from collections.abc import Collection
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from nova_serials.host import sysfs
 
 @dataclasses.dataclass(frozen=True)
 class Trust:
-    """A policy also believes the drives that a believed one lists."""
+    """A policy also trusts the drives that a trusted one lists."""
 
     specs: Sequence[model.GroupSpec] = ()
     disks: Sequence[sysfs.Disk] = ()
     #: None until this host first changes a drive with this release.
     record: drive_record.Record | None = None
-    #: Ids that an earlier scan believed, and paths that are being adopted.
+    #: Ids that an earlier scan trusted, and paths that are being adopted.
     granted: Collection[str] = ()
 
     def group_of(self, drive: str) -> str | None:
@@ -35,21 +35,29 @@ class Trust:
             and not drive.leaving
         }
 
-    def vouches(self, drive: str, path: str, group: str, old: bool) -> bool:
-        """:param old: the label is of a release that kept no record."""
+    def kept_out(self, path: str, drive: str = '') -> set[str]:
+        """Return the ids under which this disk, or this id, is kept out."""
+        disks = [disk for disk in self.disks if path in disk.nodes]
+        return {
+            out.id
+            for out in (self.record.kept_out if self.record else ())
+            if out.id == drive or any(map(out.is_on, disks))
+        }
+
+    def knows(self, drive: str, path: str, group: str) -> bool:
+        """Tell a drive that is this host's by more than its patterns."""
         return (
             self.group_of(drive) == group
             or drive in self.granted
             or path in self.granted
-            or (old and self._may_predate_record(path, group))
-            or (self._is_local(path) and self._matches(path, group))
         )
 
-    def _may_predate_record(self, path: str, group: str) -> bool:
-        if self.record and group not in self.record.awaited:
-            return False
-        # The first release also claimed drives on unknown transports.
-        return self._is_local(path) or self._matches(path, group)
+    def vouches(self, drive: str, path: str, group: str, old: bool) -> bool:
+        return self.knows(drive, path, group) or (
+            self._is_local(path)
+            and not self.kept_out(path, drive)
+            and self._matches(path, group)
+        )
 
     def _is_local(self, path: str) -> bool:
         return any(d.local or d.slaves for d in self.disks if path in d.nodes)
@@ -68,6 +76,6 @@ class Trust:
 
 def complaint(path: str, group: str) -> str:
     return (
-        f'has a label of group {group} that nothing on this host vouches '
-        f'for; if it is your own drive, run "nova-serials group adopt {path}"'
+        f'is labelled for group {group}, but is not a known drive of this '
+        f'host; if it is your own, run "nova-serials group adopt {path}"'
     )

@@ -63,6 +63,8 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield from key_checks.examine(volumes.groups.state_path, snapshot)
         instances_path = nova_options.instances_path(config)
         yield _orphans(orphans.find(volumes, snapshot, instances_path))
+        for notice in volumes.groups.waiting():
+            yield 'drives', 'warning', notice
     except (exceptions.Error, cfg.Error) as error:
         yield 'disk groups', 'failed', str(error)
 

@@ -38,6 +38,17 @@ def of(disk: sysfs.Disk) -> Hardware:
     )
 
 
+def place(disk: sysfs.Disk) -> str:
+    """Say where a drive is attached, whatever the kernel calls it."""
+    base = f'{sysfs.BLOCK}/{disk.name}'
+    return (
+        sysfs.read(base, 'loop/backing_file')
+        or of(disk).by_path
+        or sysfs.mapper_uuid(disk.name)
+        or os.path.realpath(f'{base}/device')
+    )
+
+
 def _wwn(name: str) -> str:
     base = f'{sysfs.BLOCK}/{name}'
     return sysfs.read(base, 'wwid') or sysfs.read(base, 'device/wwid')

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import re
 
+from nova_serials.host import lvm_label
 from nova_serials.host import process
 
 _CONFIG = (
@@ -92,10 +93,29 @@ class MetadataFull(process.HostError):
     """The metadata area has no room for a change."""
 
 
-def run(command: str, devices: Sequence[str], *args: str) -> str:
+def _as_owner(devices: Sequence[str]) -> str:
+    """Return settings under which LVM accepts these devices' system IDs."""
+    labels = filter(None, map(lvm_label.read, devices))
+    ids = [label.system_id for label in labels if label.system_id]
+    if not ids:
+        return ''
+    return (
+        f' global{{system_id_source="lvmlocal"}} local{{system_id="{ids[0]}" '
+        f'extra_system_ids={json.dumps(sorted(set(ids)))}}}'
+    )
+
+
+def run(
+    command: str, devices: Sequence[str], *args: str, ours: bool = True
+) -> str:
+    """:param ours: the devices are this host's, whatever their system ID.
+
+    That of the host changes with its name, and may differ in a container.
+    """
     if not devices:
         raise ValueError('With no devices named, LVM would scan them all')
-    options = (f'--devices={",".join(devices)}', f'--config={_CONFIG}')
+    config = _CONFIG + (_as_owner(devices) if ours else '')
+    options = (f'--devices={",".join(devices)}', f'--config={config}')
     try:
         return process.run(['lvm', command, *options, *args])
     except process.HostError as error:
@@ -109,11 +129,11 @@ def run(command: str, devices: Sequence[str], *args: str) -> str:
         ) from error
 
 
-def report(devices: Sequence[str]) -> list[VolumeGroup]:
+def report(devices: Sequence[str], ours: bool = True) -> list[VolumeGroup]:
     args = ['--reportformat=json', '--units=b', '--nosuffix', '--binary']
     for name, fields in _REPORTS.items():
         args += ['--configreport', name, '--options', fields]
-    output = run('fullreport', devices, *args)
+    output = run('fullreport', devices, *args, ours=ours)
     # LVM puts remarks between the lines, such as that it scans once more.
     lines = re.findall(r'^ *[][{}",].*', output, re.MULTILINE)
     try:

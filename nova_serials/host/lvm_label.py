@@ -20,6 +20,7 @@ _IN_A_GROUP = 0x1
 _AREA_HEADER = struct.Struct('<32xQQQ')
 # The volume group's tags and drives come first, and take far less.
 _LONGEST_HEAD = 256 << 10
+_LINES = re.MULTILINE | re.ASCII
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Label:
     vg_tags: tuple[str, ...] = ()
     #: The physical volumes of its volume group.
     members: frozenset[str] = frozenset()
+    #: LVM hides the volume group from a host that has another one.
+    system_id: str = ''
 
 
 def read(path: str) -> Label | None:
@@ -59,12 +62,14 @@ def _label(descriptor: int, sector: bytes) -> Label:
     name = re.match(r'([\w+.-]+) \{', group, re.ASCII)
     tags = re.search(r'^[ \t]{0,9}tags = \[(.*)\]$', group, re.MULTILINE)
     members = re.findall(r'^[ \t]{0,9}id = "(.*)"$', drives, re.MULTILINE)
+    owner = re.search(r'^[ \t]{0,9}system_id = "([\w+.-]+)"$', group, _LINES)
     return Label(
         b'-'.join(uuid).decode('latin-1'),
         not (text or flags & _IN_A_GROUP),
         name[1] if name else '',
         tuple(re.findall(r'"([^"]*)"', tags[1])) if tags else (),
         frozenset(members),
+        owner[1] if owner else '',
     )
 
 

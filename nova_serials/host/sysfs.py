@@ -38,6 +38,8 @@ class Disk:
     transport: str = ''
     #: Its transport is one that only the host's own drives have.
     local: bool = True
+    #: It takes writes only in order, zone by zone.
+    zoned: bool = False
 
     @property
     def path(self) -> str:
@@ -124,6 +126,7 @@ def _described(disk: Disk, also_local: Collection[str]) -> Disk:
         partitions=_partition_names(disk.name),
         transport=transport,
         local=transport in transports.LOCAL or transport in also_local,
+        zoned=read(base, 'queue/zoned') == 'host-managed',
     )
 
 

@@ -1,4 +1,4 @@
-"""Whose labels are believed."""
+"""Whose labels are trusted."""
 
 import pytest
 
@@ -86,8 +86,9 @@ def test_a_stranger_is_shown_and_never_touched(
 
 
 @policies
-def test_a_new_host_does_not_believe_it_either(host, policy):
-    stranger = bring(host, policy)
+@pytest.mark.parametrize('released', [False, True])
+def test_a_new_host_does_not_trust_it_either(host, policy, released):
+    stranger = bring(host, policy, released)
     host.write_groups(fast=(policy, ['none']))
     host.groups.apply()
     assert members(host) == set()
@@ -134,16 +135,16 @@ def test_the_record_vouches_and_a_member_does(host, policy):
 
 
 @policies
-def test_an_upgrade_records_the_members_that_match_nothing(host, policy):
+def test_an_upgrade_records_the_members_that_match(host, policy):
     (disk,) = make_group(host, policy)
     as_released(disk, policy)
     host.reinstall()
-    host.write_groups(fast=(policy, ['none']))
     assert members(host) == {disk}
     host.groups.plan()
     assert not (host.directory / 'state').exists()
 
     host.groups.apply()
+    host.write_groups(fast=(policy, ['none']))
     bring(host, policy, released=True)
     assert members(host) == {disk}
 
@@ -157,7 +158,7 @@ def test_only_known_local_transports_are_claimed(host, monkeypatch):
     reasons = {step.disk: step.reason for step in host.groups.apply().steps}
     assert members(host) == set()
     assert 'attached by "sp"' in reasons[blank]
-    assert 'nothing on this host vouches' in reasons[stranger]
+    assert 'not a known drive' in reasons[stranger]
 
     with host.config_file.open('a') as file:
         file.write('extra_local_transports = sp\n')
@@ -166,21 +167,12 @@ def test_only_known_local_transports_are_claimed(host, monkeypatch):
 
 
 @policies
-def test_a_drive_may_be_away_during_the_upgrade(host, policy):
-    (disk,) = make_group(host, policy)
-    as_released(disk, policy)
-    host.reinstall()
-    host.write_groups(fast=(policy, ['none']))
-    host.unplug(disk)
+def test_a_group_with_no_drive_trusts_no_old_label(host, policy):
+    host.write_groups(
+        fast=(policy, ['none']), other=('RAW', [host.add_disk()])
+    )
     host.groups.apply()
-    disk = host.replug(disk)
-    assert members(host) == {disk}
-
-
-def test_the_upgrade_vouches_for_no_unknown_transport(host, monkeypatch):
-    bring(host, 'RAW', released=True)
-    host.write_groups(fast=('RAW', ['none']))
-    monkeypatch.setattr(sysfs, '_transport', lambda base: 'sp')
+    bring(host, policy, released=True)
     assert members(host) == set()
 
 
