@@ -18,6 +18,7 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import reports
 from nova_serials.flavors import room
 from nova_serials.flavors import sharing
+from nova_serials.groups import lvmtags
 from nova_serials.groups import model
 from nova_serials.groups import space
 from nova_serials.host import mounts
@@ -37,6 +38,7 @@ LOG = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _DISK_GB = 'DISK_GB'
+_VOLUME_GROUP = 'volume group '
 # Lowered below an allocation, it would make that instance's moves fail.
 _MAX_UNIT = 2**31 - 1
 
@@ -50,9 +52,10 @@ class Supply:
     total: int = 0
     #: Free, or taken by disks that placement has charged for.
     offered: int = 0
-    #: Of a group in a directory, what its volumes take, and whose room it is.
+    #: Of a group that may share its room, what its volumes take, and whose
+    #: room it is: a file system's or a volume group's.
     filled: int = 0
-    file_system: str | None = None
+    store: str | None = None
 
 
 def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
@@ -62,10 +65,8 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     count, the rest of an exclusive drive, and volumes made by hand.
     """
     total = group.capacity.total // _GIB
-    closed = Supply(total)
-    for drive in (drive for drive in group.drives if drive.file_system):
-        filled = -(-sum(volume.size for volume in group.volumes) // _GIB)
-        closed = Supply(total, 0, filled, drive.file_system)
+    filled = sum(v.size for v in group.volumes if v.state != model.FOREIGN)
+    closed = Supply(total, 0, -(-filled // _GIB), _store_of(group))
     if not group.configured or group.broken:
         return closed
     group = space.later(group)
@@ -87,25 +88,31 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     return dataclasses.replace(closed, offered=offered)
 
 
+def _store_of(group: model.Group) -> str | None:
+    if group.policy == 'LVM':
+        return _VOLUME_GROUP + lvmtags.vg_name(group.name).lower()
+    return next((d.file_system for d in group.drives if d.file_system), None)
+
+
 def shared_out(
     supplies: Mapping[str, Supply],
     used: Mapping[str, int],
     disk: dict[str, Any] | None,
-    disk_file_system: str | None,
+    novas_store: str | None,
 ) -> Inventories:
     """Return the groups' inventories, and ``DISK_GB`` if it must make way."""
     result = {n: inventory(s, used.get(n, 0)) for n, s in supplies.items()}
-    for file_system in {s.file_system for s in supplies.values()} - {None}:
+    for store in {s.store for s in supplies.values()} - {None}:
         there = {
             name: sharing.Party(
                 max(each.filled, used.get(name, 0)),
                 max(each.offered - used.get(name, 0), 0),
             )
             for name, each in supplies.items()
-            if each.file_system == file_system
+            if each.store == store
         }
         novas = None
-        if disk and file_system == disk_file_system:
+        if disk and store == novas_store:
             taken = used.get(_DISK_GB, 0)
             free = disk['total'] - disk['reserved'] - taken
             novas = sharing.Party(taken, free)
@@ -191,8 +198,8 @@ class Reporter:
         provider = provider_tree.data(nodename)
         used = self._used(provider.uuid)
         disk = provider.inventory.get(_DISK_GB)
-        in_directory = any(each.file_system for each in supplies.values())
-        novas = _novas_file_system() if in_directory else None
+        shares = any(each.store for each in supplies.values())
+        novas = _novas_store() if shares else None
         ours = shared_out(supplies, used, disk, novas)
         provider_tree.update_inventory(nodename, provider.inventory | ours)
 
@@ -306,8 +313,10 @@ def _stats(
     }
 
 
-def _novas_file_system() -> str | None:
-    if CONF.libvirt.images_type in ('rbd', 'lvm'):
+def _novas_store() -> str | None:
+    if CONF.libvirt.images_type == 'lvm':
+        return f'{_VOLUME_GROUP}{CONF.libvirt.images_volume_group}'.lower()
+    if CONF.libvirt.images_type == 'rbd':
         return None
     return mounts.room_of(CONF.instances_path)
 
