@@ -97,20 +97,25 @@ def with_qemu(
 ) -> _T:
     """Call what runs one of QEMU's tools on a volume, as this user."""
 
+    def run() -> _T:
+        device = volumes.device_of(name)
+        if not specs.is_encrypted(name):
+            return tool(qemu_images.raw(device))
+        key = passphrase(volumes, name)
+        with qemu_images.encrypted(device, key) as image:
+            return tool(image)
+
+    return _as_owner(volumes, name, run)
+
+
+def _as_owner(volumes: api.Volumes, name: str, run: Callable[[], _T]) -> _T:
     def attempt() -> _T:
         with device_access.borrowed(volumes, name):
-            device = volumes.device_of(name)
-            if not specs.is_encrypted(name):
-                return tool(qemu_images.raw(device))
-            key = passphrase(volumes, name)
-            with qemu_images.encrypted(device, key) as image:
-                return tool(image)
+            return run()
 
     # udev takes a device back when it is new, or has just been written.
     return retry.call(
-        attempt,
-        (process.HostError, OSError),
-        when=lambda error: 'Permission denied' in str(error),
+        attempt, when=lambda error: 'Permission denied' in str(error)
     )
 
 
@@ -125,11 +130,13 @@ def fill(
     )
 
 
-@contextlib.contextmanager
-def formatting(
-    volumes: api.Volumes, name: str, directory: str
-) -> Iterator[str]:
-    """Yield a path for mkfs, whose work ends up in a blank volume.
+def format_with(
+    volumes: api.Volumes,
+    name: str,
+    directory: str,
+    mkfs: Callable[[str], None],
+) -> None:
+    """Give ``mkfs`` a path that this user can write, for a blank volume.
 
     mkfs cannot encrypt, and would punch holes in a volume that is a file. For
     those it gets a sparse file in ``directory``, as in stock Nova.
@@ -137,7 +144,7 @@ def formatting(
     (volume,) = volumes.activate([name])
     if not (specs.is_encrypted(name) or os.path.isfile(str(volume.device))):
         with device_access.as_guest_sees_it(volumes, name) as device:
-            yield device
+            _as_owner(volumes, name, lambda: mkfs(device))
         return
     with tempfile.NamedTemporaryFile(prefix='blank-', dir=directory) as draft:
         try:
@@ -147,7 +154,7 @@ def formatting(
                 f'Cannot make a file as large as {name} in {directory}: '
                 f'{error.strerror}; use XFS there, or smaller disks'
             ) from error
-        yield draft.name
+        mkfs(draft.name)
         fill(volumes, name, draft.name, 'raw')
 
 

@@ -16,8 +16,8 @@ from nova_serials.volumes import gate
 # QEMU gives a guest such sectors, whatever the drive has.
 _GUEST_SECTOR = 512
 _HEAD = 1 << 20
-# The loop devices that this process keeps open, by path.
-_views: dict[str, int] = {}
+# The loop devices that this process keeps open, by volume.
+_views: dict[str, tuple[str, int]] = {}
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def opened(volumes: api.Volumes, name: str, flags: int) -> Iterator[int]:
 
 @gate.privileged
 def _set_owner(volumes: api.Volumes, name: str, uid: int) -> int:
-    device = volumes.device_of(name)
+    device = _views[name][0] if name in _views else volumes.device_of(name)
     before = os.stat(device).st_uid
     os.chown(device, uid, -1)
     return before
@@ -73,18 +73,29 @@ def starts_blank(volumes: api.Volumes, name: str) -> bool:
             return blockio.read(descriptor, 0, _HEAD) == bytes(_HEAD)
 
 
+@gate.privileged
+def wipe_unformatted(volumes: api.Volumes, name: str) -> None:
+    """Take the header of a half made file system off a recreated volume."""
+    with volumes.held_open([name]):
+        (volume,) = volumes.activate([name])
+        if volume.unformatted:
+            with blockio.opened(str(volume.device), os.O_RDWR) as descriptor:
+                blockio.write_zeros(descriptor, 0, _HEAD)
+
+
 @contextlib.contextmanager
 def as_guest_sees_it(volumes: api.Volumes, name: str) -> Iterator[str]:
     """Yield a volume's device with a guest's sector size, for mkfs.
 
     NTFS and FAT record the size, and Windows refuses them under another.
+    Meanwhile, this is the device that ``borrowed`` lends.
     """
     with volumes.held_open([name]):
         device = _open_view(volumes, name)
         try:
             yield device
         finally:
-            _close_view(volumes, device)
+            _close_view(volumes, name)
 
 
 @gate.privileged
@@ -95,7 +106,7 @@ def _open_view(volumes: api.Volumes, name: str) -> str:
     size = f'--sector-size={_GUEST_SECTOR}'
     loop = process.run(['losetup', '--find', '--show', size, device]).strip()
     try:
-        _views[loop] = os.open(loop, os.O_RDONLY)
+        _views[name] = loop, os.open(loop, os.O_RDONLY)
     finally:
         # It goes at its last close, even if we are killed.
         process.run(['losetup', '--detach', loop])
@@ -103,8 +114,9 @@ def _open_view(volumes: api.Volumes, name: str) -> str:
 
 
 @gate.privileged
-def _close_view(volumes: api.Volumes, device: str) -> None:
-    if (descriptor := _views.pop(device, None)) is not None:
+def _close_view(volumes: api.Volumes, name: str) -> None:
+    if name in _views:
+        _, descriptor = _views.pop(name)
         try:
             threads.offload(os.fsync, descriptor)
         finally:

@@ -84,20 +84,6 @@ def bdm_of(device: Any) -> Any:
     return device._bdm_obj
 
 
-def format_ephemeral(
-    driver: Any, instance: Any, device: str, index: int, fs: str | None
-) -> None:
-    """Make the file system that ``_create_image`` would have."""
-    driver._create_ephemeral(
-        device,
-        None,
-        f'ephemeral{index}',
-        instance.os_type,
-        is_block_dev=True,
-        specified_fs=fs,
-    )
-
-
 def publish_stats(driver: Any, stats: Callable[[], Mapping[str, str]]) -> None:
     """Save the node's stats and inventory ahead of the periodic task."""
     tracker = driver.virtapi._compute.rt

@@ -1,7 +1,8 @@
 """Rig 1 with real RAW groups, on loop devices.
 
 Its hosts share their instances directory, as on NFS. The volumes, the tools
-that fill them and ``volume receive`` are real; the guests and SSH are not.
+that fill them, Nova's privileged helper and ``volume receive`` are real; the
+guests and SSH are not.
 """
 
 import json
@@ -14,7 +15,6 @@ from unittest import mock
 import fixtures
 from lxml import etree
 import nova.conf
-import nova.privsep
 from nova.tests import fixtures as nova_fixtures
 from nova.virt.libvirt import driver as libvirt_driver
 from oslo_concurrency import processutils
@@ -26,6 +26,7 @@ from tests.rigs import fake_cloud
 from tests.rigs import fake_server
 from tests.rigs import loop_devices
 from tests.rigs import manual_settings
+from tests.rigs import nova_helper
 
 CONF = nova.conf.CONF
 
@@ -51,12 +52,11 @@ def _ssh_execute(dest, *command, **kwargs):
 
 class GroupedCloud(fake_cloud.FakeCloud):
     def setUp(self):
-        # Nova's tests forbid /sys, where the drives are found.
-        self.useFixture(
-            fixtures.MockPatchObject(
-                nova_fixtures, 'SysFsPoisonFixture', fixtures.Fixture
+        # Nova's tests forbid /sys, where the drives are found, and its helper.
+        for name in ('SysFsPoisonFixture', 'PrivsepNoHelperFixture'):
+            self.useFixture(
+                fixtures.MockPatchObject(nova_fixtures, name, fixtures.Fixture)
             )
-        )
         self.directory = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
         self.drives = {}
         super().setUp()
@@ -64,11 +64,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         self.flags(rpc_response_timeout=600)
         self.flags(default_ephemeral_format='ext4')
         self.flags(receive_command='receive', group='grouped_disks')
-        self.useFixture(
-            fixtures.MockPatchObject(
-                nova.privsep.sys_admin_pctxt, 'client_mode', False
-            )
-        )
+        nova_helper.start()
         self._fake_ssh()
 
     def _setup_scheduler_service(self):

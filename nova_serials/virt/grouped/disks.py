@@ -151,7 +151,7 @@ class GroupedDisks:
         for name, volume in attached.items():
             if volume.unformatted:
                 formatting.format_recreated(
-                    self._driver, self.volumes, instance, name, volume.name
+                    self.volumes, instance, name, volume.name
                 )
         if keys:
             self.keys.give(names)

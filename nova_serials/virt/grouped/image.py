@@ -10,11 +10,9 @@ import os
 from typing import Any
 from typing import NamedTuple
 
-import nova.privsep.fs
 import nova.privsep.path
 from nova.virt.image import model as image_model
 from nova.virt.libvirt import imagebackend
-from nova.virt.libvirt import utils as libvirt_utils
 
 from nova_serials import exceptions
 from nova_serials.identity import names
@@ -22,6 +20,7 @@ from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.virt.grouped import cached_image
+from nova_serials.virt.grouped import formatting
 from nova_serials.virt.grouped import guest_keys
 from nova_serials.virt.grouped import snapshots as group_snapshots
 from nova_serials.volumes import api
@@ -121,7 +120,6 @@ class Volume(imagebackend.Image):
             found.path,
             'block',
             'raw',
-            # Otherwise Nova would make the file anew, before mkfs.
             is_block_dev=True,
             disk_info_mapping=disk_info_mapping,
         )
@@ -177,12 +175,10 @@ class Volume(imagebackend.Image):
     ) -> None:
         volumes, volume = self._volumes, self._volume
         if self._name != names.ROOT:
-            directory = libvirt_utils.get_instance_path(self._instance)
-            with contents.formatting(volumes, volume, directory) as device:
-                if self._name == names.SWAP:
-                    nova.privsep.fs.mkfs('swap', device)
-                else:
-                    prepare_template(device, *args, **kwargs)
+            formatting.format_new(
+                *(volumes, self._instance, self._name, volume),
+                kwargs.get('specified_fs'),
+            )
         else:
             # Even if the file is there, since it may be half downloaded.
             prepare_template(base, *args, **kwargs)
