@@ -20,11 +20,9 @@ class SharedVolumeGroupTest(grouped_cloud.GroupedCloud):
 
     def test_each_gigabyte_is_offered_once(self):
         # Nova would run "vgs", which looks at every disk of this machine.
-        self.useFixture(
-            fixtures.MockPatch(
-                'nova.virt.libvirt.driver.LibvirtDriver._get_local_gb_info',
-                return_value={'total': SIZE, 'used': 0, 'free': SIZE},
-            )
+        self.stub_out(
+            'nova.virt.libvirt.driver.LibvirtDriver._get_local_gb_info',
+            lambda _: {'total': SIZE, 'used': 0, 'free': SIZE},
         )
         (self.directory / 'lvm.conf').write_text('global { activation = 0 }')
         self.useFixture(
