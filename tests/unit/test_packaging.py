@@ -10,8 +10,11 @@ import sysconfig
 import zipfile
 
 from packaging import requirements
+from packaging import version
 import pytest
 import yaml
+
+from tests.rigs import released
 
 CHECKOUT = pathlib.Path(__file__).parents[2]
 INSTALLED_AS = {
@@ -133,6 +136,14 @@ def test_the_wrapper_finds_the_driver_in_another_site(wheel, tmp_path):
 
     assert 'nova-serials-compute.' in python(sites, doctor)
     assert python(sites, wrapper)[0] == 'nova_serials.virt.driver'
+
+
+def test_pip_takes_the_wheel_for_newer_than_the_release(wheel):
+    ours = wheel.name.split('-')[1]
+
+    assert version.parse(ours) > version.parse(released.VERSION)
+    kolla = (CHECKOUT / 'docs/kolla.rst').read_text()
+    assert f'nova_serials-{ours}.tar.gz' in kolla
 
 
 def test_the_sample_configuration_is_current():

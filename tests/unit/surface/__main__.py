@@ -27,6 +27,7 @@ def describe(scratch):
         'runs': runs.describe(scratch),
         'options': plugins.options(),
         'extra specs': plugins.extra_specs(),
+        'monitoring': plugins.monitoring(),
         'tempest': plugins.tempest(),
         'python': python_names.describe(manual.python_names()),
     }

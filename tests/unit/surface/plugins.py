@@ -2,7 +2,9 @@
 
 import ast
 from importlib import metadata
+from importlib import resources
 import pathlib
+import re
 import sys
 import types
 from unittest import mock
@@ -49,6 +51,17 @@ def _options(sections):
 
 def options():
     return _options(ours('oslo.config.opts')['nova_serials'].load()())
+
+
+def monitoring():
+    from nova_serials.health import metrics
+
+    rules = resources.files('nova_serials.etc') / 'prometheus'
+    text = (rules / 'nova-serials.rules.yml').read_text()
+    return {
+        'metrics': [metrics.PREFIX + name for name in metrics.HELP],
+        'alerts': re.findall(r'- alert: (\w+)', text),
+    }
 
 
 def extra_specs():

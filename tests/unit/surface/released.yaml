@@ -1,4 +1,4 @@
-# Generated from f1df38e; __init__.py says how. Do not edit.
+# Generated from a6e29ae; __init__.py says how. Do not edit.
 commands:
   nova-serials:
     --debug: [takes 0]
@@ -12,6 +12,11 @@ commands:
     -v: [takes 0, repeats, default 1]
     required: []
   nova-serials db contract:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --help: [takes 0]
@@ -21,6 +26,11 @@ commands:
     -h: [takes 0]
     required: []
   nova-serials db expand:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --help: [takes 0]
@@ -30,6 +40,11 @@ commands:
     required: []
   nova-serials db migrate:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --dry-run: [takes 0]
@@ -48,6 +63,11 @@ commands:
     required: []
   nova-serials db status:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
@@ -61,6 +81,11 @@ commands:
     required: []
   nova-serials disk adopt:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --dry-run: [takes 0]
@@ -77,6 +102,11 @@ commands:
     required: [argument 1]
   nova-serials disk audit:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --existing-instances: [takes 1, choice all, choice none, choice safe]
@@ -92,6 +122,11 @@ commands:
     required: []
   nova-serials disk find:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --exhaustive: [takes 0]
@@ -108,6 +143,11 @@ commands:
     required: [argument 1]
   nova-serials disk list:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --existing-instances: [takes 1, choice all, choice none, choice safe]
@@ -124,6 +164,11 @@ commands:
     required: [argument 1]
   nova-serials disk repair:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --connection: [takes 1]
     --dry-run: [takes 0]
@@ -142,6 +187,28 @@ commands:
     required: [argument 1]
   nova-serials doctor:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
+    --help: [takes 0]
+    --sort-ascending: [takes 0]
+    --sort-column: [takes 1, repeats]
+    --sort-descending: [takes 0]
+    -c: [takes 1, repeats]
+    -f: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
+    -h: [takes 0]
+    required: []
+  nova-serials flavor check:
+    --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     --help: [takes 0]
@@ -154,6 +221,7 @@ commands:
     required: []
   nova-serials flavor specs:
     --disk: [takes 1]
+    --encrypted: [takes 0]
     --ephemeral: [takes 1]
     --ephemeral-group: [takes 1]
     --exclusive: [takes 0]
@@ -166,8 +234,26 @@ commands:
     -f: [takes 1, choice json, choice options, choice yaml, default options]
     -h: [takes 0]
     required: [--disk]
+  nova-serials group adopt:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --unlisted: [takes 0]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    required: [argument 1]
   nova-serials group apply:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --erase: [takes 0]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
@@ -182,6 +268,11 @@ commands:
     -h: [takes 0]
     required: []
   nova-serials group convert:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice json, choice yaml, default yaml]
     --groups-file: [takes 1]
@@ -190,9 +281,54 @@ commands:
     -f: [takes 1, choice json, choice yaml, default yaml]
     -h: [takes 0]
     required: []
-  nova-serials group list:
-    --column: [takes 1, repeats]
+  nova-serials group cordon:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --unlisted: [takes 0]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    required: [argument 1]
+  nova-serials group drain:
+    --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --dry-run: [takes 0]
+    --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --rate: [takes 1]
+    --sort-ascending: [takes 0]
+    --sort-column: [takes 1, repeats]
+    --sort-descending: [takes 0]
+    --unlisted: [takes 0]
+    -c: [takes 1, repeats]
+    -f: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    required: [argument 1]
+  nova-serials group list:
+    --all-hosts: [takes 0]
+    --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --connection: [takes 1]
+    --fi: [takes 0]
+    --fit: [takes 0]
+    --fits: [takes 1]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     --groups-file: [takes 1]
     --help: [takes 0]
@@ -206,6 +342,11 @@ commands:
     required: []
   nova-serials group plan:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     --groups-file: [takes 1]
@@ -219,7 +360,13 @@ commands:
     -h: [takes 0]
     required: []
   nova-serials group release:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
+    --force: [takes 0]
     --groups-file: [takes 1]
     --help: [takes 0]
     --unlisted: [takes 0]
@@ -228,6 +375,11 @@ commands:
     required: [argument 1]
   nova-serials group show:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     --groups-file: [takes 1]
@@ -241,8 +393,26 @@ commands:
     -h: [takes 0]
     argument 1: [takes 0, takes 1]
     required: []
+  nova-serials group uncordon:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --unlisted: [takes 0]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    required: [argument 1]
   nova-serials group validate:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     --groups-file: [takes 1]
@@ -255,8 +425,59 @@ commands:
     -f: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     -h: [takes 0]
     required: []
+  nova-serials guest user-data:
+    --help: [takes 0]
+    --metadata: [takes 1, repeats]
+    --mount: [takes 1, repeats]
+    --windows: [takes 0]
+    -h: [takes 0]
+    required: []
+  nova-serials host install:
+    --column: [takes 1, repeats]
+    --force: [takes 0]
+    --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
+    --help: [takes 0]
+    --root: [takes 1, default /]
+    --sort-ascending: [takes 0]
+    --sort-column: [takes 1, repeats]
+    --sort-descending: [takes 0]
+    -c: [takes 1, repeats]
+    -f: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
+    -h: [takes 0]
+    required: []
+  nova-serials host uninstall:
+    --column: [takes 1, repeats]
+    --force: [takes 0]
+    --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
+    --help: [takes 0]
+    --root: [takes 1, default /]
+    --sort-ascending: [takes 0]
+    --sort-column: [takes 1, repeats]
+    --sort-descending: [takes 0]
+    -c: [takes 1, repeats]
+    -f: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
+    -h: [takes 0]
+    required: []
+  nova-serials metrics:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --help: [takes 0]
+    --listen: [takes 1]
+    --output: [takes 1]
+    --timeout: [takes 1, default 8]
+    -h: [takes 0]
+    required: []
   nova-serials replica add:
     --cancel: [takes 0]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --drive: [takes 1]
     --groups-file: [takes 1]
@@ -267,6 +488,24 @@ commands:
     argument 1: [takes 1]
     required: [argument 1]
   nova-serials replica apply:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --unlisted: [takes 0]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    required: [argument 1]
+  nova-serials replica check:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --groups-file: [takes 1]
     --help: [takes 0]
@@ -275,6 +514,11 @@ commands:
     argument 1: [takes 1]
     required: [argument 1]
   nova-serials replica delete:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --groups-file: [takes 1]
     --help: [takes 0]
@@ -285,6 +529,11 @@ commands:
     required: [argument 1, argument 2]
   nova-serials replica events:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     --groups-file: [takes 1]
@@ -300,6 +549,11 @@ commands:
     required: []
   nova-serials replica list:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     --groups-file: [takes 1]
@@ -314,6 +568,11 @@ commands:
     argument 1: [takes 0, takes 1]
     required: []
   nova-serials replica remove:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --failed: [takes 0]
     --groups-file: [takes 1]
@@ -324,6 +583,11 @@ commands:
     argument 2: [takes 0, takes 1]
     required: [argument 1]
   nova-serials replica show:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice json, choice yaml, default yaml]
     --groups-file: [takes 1]
@@ -334,6 +598,11 @@ commands:
     argument 1: [takes 1]
     required: [argument 1]
   nova-serials replica start:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --force: [takes 0]
     --groups-file: [takes 1]
@@ -342,15 +611,51 @@ commands:
     -h: [takes 0]
     argument 1: [takes 0, takes 1]
     required: []
+  nova-serials replica stop:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --unlisted: [takes 0]
+    -h: [takes 0]
+    argument 1: [takes 0, takes 1]
+    required: []
   nova-serials replica watch:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --groups-file: [takes 1]
     --help: [takes 0]
     --unlisted: [takes 0]
     -h: [takes 0]
     required: []
+  nova-serials replica zero:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --unlisted: [takes 0]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    required: [argument 1]
   nova-serials volume create:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --exclusive: [takes 0]
     --format: [takes 1, choice json, choice shell, choice table, choice value, choice yaml, default table]
@@ -366,20 +671,33 @@ commands:
     argument 1: [takes 1]
     required: [argument 1, --size, --group]
   nova-serials volume delete:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --drive: [takes 1]
     --groups-file: [takes 1]
     --help: [takes 0]
+    --no-wait: [takes 0]
     --unlisted: [takes 0]
     -h: [takes 0]
     argument 1: [takes 1]
     required: [argument 1]
   nova-serials volume extend:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice json, choice shell, choice table, choice value, choice yaml, default table]
     --groups-file: [takes 1]
     --help: [takes 0]
+    --move: [takes 0]
+    --rate: [takes 1]
     --size: [takes 1]
     --unlisted: [takes 0]
     -c: [takes 1, repeats]
@@ -389,6 +707,11 @@ commands:
     required: [argument 1, --size]
   nova-serials volume list:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     --group: [takes 1]
@@ -402,8 +725,33 @@ commands:
     -f: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
     -h: [takes 0]
     required: []
+  nova-serials volume move:
+    --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --drive: [takes 1]
+    --format: [takes 1, choice json, choice shell, choice table, choice value, choice yaml, default table]
+    --from: [takes 1]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --rate: [takes 1]
+    --unlisted: [takes 0]
+    -c: [takes 1, repeats]
+    -f: [takes 1, choice json, choice shell, choice table, choice value, choice yaml, default table]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    required: [argument 1]
   nova-serials volume orphans:
     --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --erase: [takes 1, takes many]
     --format: [takes 1, choice csv, choice json, choice table, choice value, choice yaml, default table]
@@ -416,17 +764,39 @@ commands:
     -h: [takes 0]
     required: []
   nova-serials volume receive:
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
     --config-file: [takes 1, repeats]
     --help: [takes 0]
     -h: [takes 0]
     required: []
+  nova-serials volume recreate:
+    --column: [takes 1, repeats]
+    --conf: [takes 1, repeats]
+    --confi: [takes 1, repeats]
+    --config: [takes 1, repeats]
+    --config-: [takes 1, repeats]
+    --config-dir: [takes 1, repeats]
+    --config-file: [takes 1, repeats]
+    --format: [takes 1, choice json, choice shell, choice table, choice value, choice yaml, default table]
+    --groups-file: [takes 1]
+    --help: [takes 0]
+    --unlisted: [takes 0]
+    -c: [takes 1, repeats]
+    -f: [takes 1, choice json, choice shell, choice table, choice value, choice yaml, default table]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    required: [argument 1]
   nova-serials-guest:
     --help: [takes 0]
     --metadata: [takes 1, repeats]
     --sysfs: [takes 1]
     --timeout: [takes 1]
     -h: [takes 0]
-    argument 1: [takes A..., choice link, choice list, choice resolve]
+    argument 1: [takes A..., choice link, choice list, choice mount, choice resolve]
     required: [argument 1]
   nova-serials-guest link:
     --directory: [takes 1, default /dev/disk/by-tag]
@@ -446,6 +816,15 @@ commands:
     -f: [takes 1, choice json, choice table, default table]
     -h: [takes 0]
     required: []
+  nova-serials-guest mount:
+    --help: [takes 0]
+    --metadata: [takes 1, repeats]
+    --sysfs: [takes 1]
+    --timeout: [takes 1]
+    -h: [takes 0]
+    argument 1: [takes 1]
+    argument 2: [takes 1]
+    required: [argument 1, argument 2]
   nova-serials-guest resolve:
     --help: [takes 0]
     --metadata: [takes 1, repeats]
@@ -456,18 +835,39 @@ commands:
     required: [argument 1]
 entry points:
   console_scripts: [nova-serials, nova-serials-compute, nova-serials-guest, nova-serials-manage]
-  nova.api.extra_spec_validators: [disk_group]
-  nova_serials.group_backends: [lvm, raw]
+  nova.api.extra_spec_validators: [disk_group, disk_tag]
+  nova_serials.group_backends: [host, lvm, raw]
   oslo.config.opts: [nova_serials]
   tempest.test_plugins: [nova_serials]
 extra specs:
+  disk_group:encrypted: ['0', '1', 'true', 'False', 'yes']
   disk_group:ephemeral: ['0', '1', '5', 'true', 'False', 'yes', a, Fast-NVMe_1.0, aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa]
   disk_group:exclusive: ['0', '1', 'true', 'False', 'yes']
   disk_group:replicas: ['1', '5']
   disk_group:root: ['0', '1', '5', 'true', 'False', 'yes', a, Fast-NVMe_1.0, aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa]
   disk_group:swap: ['0', '1', '5', 'true', 'False', 'yes', a, Fast-NVMe_1.0, aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa]
+  disk_tag:ephemeral: ['0', '1', '5', 'true', 'False', 'yes', a, Fast-NVMe_1.0]
+  disk_tag:root: ['0', '1', '5', 'true', 'False', 'yes', a, Fast-NVMe_1.0]
+  disk_tag:swap: ['0', '1', '5', 'true', 'False', 'yes', a, Fast-NVMe_1.0]
+monitoring:
+  alerts: [NovaSerialsMetricsStale, NovaSerialsMetricsIncomplete, NovaSerialsGroupBroken, NovaSerialsGroupAlmostFull, NovaSerialsDriveFailed, NovaSerialsVolumesLost, NovaSerialsOrphanedVolumes, NovaSerialsEraseStalled,
+    NovaSerialsMirrorDegraded, NovaSerialsMirrorWritesPaused, NovaSerialsMirrorRebuildStalled, NovaSerialsMirrorCheckFailed, NovaSerialsMirrorCheckOverdue, NovaSerialsMoveInterrupted]
+  metrics: [nova_serials_reading_fresh, nova_serials_reading_timestamp_seconds, nova_serials_reading_duration_seconds, nova_serials_reading_complete, nova_serials_silent_disks, nova_serials_untrusted_disks,
+    nova_serials_group_state, nova_serials_group_configured, nova_serials_group_size_bytes, nova_serials_group_free_bytes, nova_serials_group_available_bytes, nova_serials_group_largest_volume_bytes, nova_serials_group_empty_drives,
+    nova_serials_drive_info, nova_serials_drive_state, nova_serials_drive_cordoned, nova_serials_drive_size_bytes, nova_serials_drive_free_bytes, nova_serials_drive_erase_backlog_bytes, nova_serials_drive_erase_rate_bytes_per_second,
+    nova_serials_volumes, nova_serials_orphaned_volumes, nova_serials_orphaned_bytes, nova_serials_mirror_running, nova_serials_mirror_replicas, nova_serials_mirror_healthy_replicas, nova_serials_mirror_writes_paused,
+    nova_serials_mirror_rebuild_progress_ratio, nova_serials_mirror_check_failed, nova_serials_mirror_check_timestamp_seconds, nova_serials_mirror_check_progress_ratio, nova_serials_mirror_check_due_timestamp_seconds,
+    nova_serials_moves, nova_serials_move_running]
 options:
   '[disk_groups] devices':
+    choices: []
+    default: '[]'
+    type: List
+  '[disk_groups] erase_ahead':
+    choices: []
+    default: 'True'
+    type: Boolean
+  '[disk_groups] extra_local_transports':
     choices: []
     default: '[]'
     type: List
@@ -491,10 +891,22 @@ options:
     choices: []
     default: '''nova-serials volume receive'''
     type: String
+  '[grouped_disks] snapshot_floor_mb':
+    choices: []
+    default: '2048'
+    type: Integer
   '[grouped_disks] weight_multiplier':
     choices: []
     default: '1.0'
     type: Float
+  '[replicas] check_interval_days':
+    choices: []
+    default: '30'
+    type: Integer
+  '[replicas] on_missing_replica':
+    choices: [wait, start]
+    default: '''wait'''
+    type: String
   '[replicas] on_quorum_loss':
     choices: [continue, pause]
     default: '''continue'''
@@ -653,11 +1065,12 @@ python:
     bases: []
     can: [__eq__, __hash__]
     constructor:
-      defaults: {clean: (), free: (), problem: None, size: '0', slots: None}
-      keywords: [id, disk, size, free, clean, slots, problem]
-      positional: [id, disk, size, free, clean, slots, problem]
+      defaults: {clean: (), cordoned: 'False', failed: 'False', file_system: '''''', free: (), hardware: 'Hardware(disk='''', model='''', serial='''', wwn='''', by_path='''')', problem: None, remarks: (),
+        size: '0', slots: None, start: None}
+      keywords: [id, disk, size, free, clean, slots, problem, start, hardware, failed, cordoned, file_system, remarks]
+      positional: [id, disk, size, free, clean, slots, problem, start, hardware, failed, cordoned, file_system, remarks]
       required: [id, disk]
-    fields: [id, disk, size, free, clean, slots, problem]
+    fields: [id, disk, size, free, clean, slots, problem, start, hardware, failed, cordoned, file_system, remarks]
     required: []
   nova_serials.groups.model:Drive.empty: property
   nova_serials.groups.model:ERASING: '''erasing'''
@@ -666,11 +1079,11 @@ python:
     bases: []
     can: [__eq__, __hash__]
     constructor:
-      defaults: {adopted: 'True', broken: None, configured: 'True', drives: (), volumes: ()}
-      keywords: [name, policy, pooled, drives, volumes, configured, adopted, broken]
-      positional: [name, policy, pooled, drives, volumes, configured, adopted, broken]
+      defaults: {adopted: 'True', broken: None, configured: 'True', drives: (), in_directory: 'False', volumes: ()}
+      keywords: [name, policy, pooled, drives, volumes, configured, adopted, broken, in_directory]
+      positional: [name, policy, pooled, drives, volumes, configured, adopted, broken, in_directory]
       required: [name, policy, pooled]
-    fields: [name, policy, pooled, drives, volumes, configured, adopted, broken]
+    fields: [name, policy, pooled, drives, volumes, configured, adopted, broken, in_directory]
     required: []
   nova_serials.groups.model:Group.clean: property
   nova_serials.groups.model:Group.problem: property
@@ -681,22 +1094,32 @@ python:
     bases: []
     can: [__eq__, __hash__]
     constructor:
-      defaults: {exclusive: 'False', id: '''''', single_drive: 'False', state: '''ready'''}
-      keywords: [name, group, size, device, disks, parts, state, exclusive, single_drive, id]
-      positional: [name, group, size, device, disks, parts, state, exclusive, single_drive, id]
+      defaults: {erased: (), exclusive: 'False', id: '''''', remembered: 'False', reserved: 'False', single_drive: 'False', state: '''ready'''}
+      keywords: [name, group, size, device, disks, parts, state, exclusive, single_drive, id, erased, reserved, remembered]
+      positional: [name, group, size, device, disks, parts, state, exclusive, single_drive, id, erased, reserved, remembered]
       required: [name, group, size, device, disks, parts]
-    fields: [name, group, size, device, disks, parts, state, exclusive, single_drive, id]
+    fields: [name, group, size, device, disks, parts, state, exclusive, single_drive, id, erased, reserved, remembered]
     required: []
   nova_serials.groups.model:Volume.drives: property
+  nova_serials.host.hardware:Hardware:
+    bases: []
+    can: [__eq__, __hash__]
+    constructor:
+      defaults: {by_path: '''''', disk: '''''', model: '''''', serial: '''''', wwn: ''''''}
+      keywords: [disk, model, serial, wwn, by_path]
+      positional: [disk, model, serial, wwn, by_path]
+      required: []
+    fields: [disk, model, serial, wwn, by_path]
+    required: []
   nova_serials.host.sysfs:Disk:
     bases: []
     can: [__eq__, __hash__]
     constructor:
-      defaults: {holders: (), links: (), partitions: (), read_only: 'False', remote: 'False', rotational: 'False', sector_size: '512', slaves: (), virtual: 'False'}
-      keywords: [name, size, sector_size, rotational, read_only, remote, virtual, links, holders, slaves, partitions]
-      positional: [name, size, sector_size, rotational, read_only, remote, virtual, links, holders, slaves, partitions]
+      defaults: {holders: (), links: (), local: 'True', partitions: (), read_only: 'False', remote: 'False', rotational: 'False', sector_size: '512', slaves: (), transport: '''''', virtual: 'False'}
+      keywords: [name, size, sector_size, rotational, read_only, remote, virtual, links, holders, slaves, partitions, transport, local]
+      positional: [name, size, sector_size, rotational, read_only, remote, virtual, links, holders, slaves, partitions, transport, local]
       required: [name, size]
-    fields: [name, size, sector_size, rotational, read_only, remote, virtual, links, holders, slaves, partitions]
+    fields: [name, size, sector_size, rotational, read_only, remote, virtual, links, holders, slaves, partitions, transport, local]
     required: []
   nova_serials.host.sysfs:Disk.aliases: property
   nova_serials.host.sysfs:Disk.path: property
@@ -780,21 +1203,21 @@ runs:
   nova-serials db migrate --dry-run -f json:
     exit code: 0
     json:
-      each: {cell: str, cell_uuid: null, failed: bool, found: int, would_migrate: int}
+      each: {cell: str, cell_uuid: str, failed: bool, found: int, would_migrate: int}
   nova-serials db migrate --max-count 0: {exit code: 127}
   nova-serials db migrate --max-count 1 -f json:
     exit code: 1
     json:
-      each: {cell: str, cell_uuid: null, failed: bool, found: int, migrated: int}
+      each: {cell: str, cell_uuid: str, failed: bool, found: int, migrated: int}
   nova-serials db migrate -f json:
     exit code: 0
     json:
-      each: {cell: str, cell_uuid: null, failed: bool, found: int, migrated: int}
+      each: {cell: str, cell_uuid: str, failed: bool, found: int, migrated: int}
   nova-serials db status --connection {no_database}: {exit code: 1}
   nova-serials db status -f json:
     exit code: 0
     json:
-      each: {cell: str, cell_uuid: null, next_step: str, phase: str, rows_left: int}
+      each: {cell: str, cell_uuid: str, next_step: str, phase: str, rows_left: int}
   nova-serials disk adopt {server} -f json:
     exit code: 0
     json:
@@ -817,12 +1240,12 @@ runs:
   nova-serials disk find {serial} -f json:
     exit code: 0
     json:
-      each: {cell: str, disk: str, host: str, instance: str, serial: str, state: str, tag: str}
+      each: {cell: str, disk: str, group: null, host: str, instance: str, project: null, serial: str, server_name: null, server_state: str, size: null, state: str, tag: str}
   nova-serials disk find {stranger}: {exit code: 1}
   nova-serials disk list {server} -f json:
     exit code: 0
     json:
-      each: {bus: str, by_id: str, device: null, disk: str, group: null, serial: str, state: str, tag: str}
+      each: {bus: str, by_id: str, device: null, disk: str, group: null, host: str, project: null, serial: str, server_name: null, server_state: str, size: null, state: str, tag: str}
   nova-serials disk list {stranger}: {exit code: 1}
   nova-serials disk repair {server} --libvirt-uri {host} --dry-run -f json:
     exit code: 0
@@ -838,12 +1261,17 @@ runs:
     exit code: 0
     json:
       each: {check: str, detail: str, status: str}
+  nova-serials flavor check -f json:
+    exit code: 1
+    json:
+      each: {fix: str, id: str, name: str, problem: str}
   nova-serials flavor specs: {exit code: 2}
   nova-serials flavor specs --disk 1: {exit code: 1}
   nova-serials flavor specs --disk 1 --ephemeral 1 --swap 1 {every_wish} -f json:
     exit code: 0
     json: {'disk_group:ephemeral': str, 'disk_group:exclusive': str, 'disk_group:replicas': str, 'disk_group:root': str, 'disk_group:swap': str, 'resources:CUSTOM_DISK_GROUP_B': str, 'resources:CUSTOM_DISK_GROUP_FAST_1_A': str,
       'resources:DISK_GB': str}
+  nova-serials group adopt nothing: {exit code: 1}
   nova-serials group apply -f json:
     exit code: 0
     json:
@@ -860,6 +1288,16 @@ runs:
           re: {each: str}
           rotational: bool
       schedulerStrategy: str
+  nova-serials group cordon nothing: {exit code: 1}
+  nova-serials group drain image --dry-run -f json:
+    exit code: 1
+    json:
+      each: {name: str, reason: str, result: str, server: null, size: int, to: null}
+  nova-serials group drain nothing: {exit code: 1}
+  nova-serials group list --all-hosts -f json:
+    exit code: 0
+    json:
+      each: {age: int, cell: str, degraded_mirrors: int, empty_disks: int, free: int, host: str, largest: int, lost_volumes: int, name: str, offered: bool, policy: str, state: str, to_erase: int, total: int}
   nova-serials group list -f json:
     exit code: 0
     json:
@@ -873,14 +1311,26 @@ runs:
     exit code: 0
     json:
       each:
+        by_path: null
+        cordoned: bool
         disk: str
+        erase_rate: null
+        erase_time_left: null
         free: int
         group: str
         id: str
         layout: str
+        model: null
+        serial: null
+        servers: {each: null}
         size: int
+        smart: str
+        state: str
+        to_erase: int
         volumes: {each: str}
+        wwn: null
   nova-serials group show nothing: {exit code: 1}
+  nova-serials group uncordon nothing: {exit code: 1}
   nova-serials group validate --groups-file {no_file}: {exit code: 1}
   nova-serials group validate -f json:
     exit code: 0
@@ -891,9 +1341,21 @@ runs:
         on_this_host: bool
         policy: str
         re: {each: str}
+  nova-serials guest user-data --mount scratch: {exit code: 2}
+  nova-serials guest user-data --mount scratch:/scratch: {exit code: 0}
+  nova-serials host install --root {root} -f json:
+    exit code: 0
+    json:
+      each: {backup: null, file: str, result: str}
+  nova-serials host uninstall --root {root} -f json:
+    exit code: 0
+    json:
+      each: {backup: null, file: str, result: str}
+  nova-serials metrics: {exit code: 0}
   nova-serials no such command: {exit code: 2}
   nova-serials replica add nothing: {exit code: 1}
   nova-serials replica apply {no_file}: {exit code: 1}
+  nova-serials replica check nothing: {exit code: 1}
   nova-serials replica delete nothing nothing: {exit code: 1}
   nova-serials replica events -f json:
     exit code: 0
@@ -920,32 +1382,41 @@ runs:
         capacity: int
         device: null
         group: str
+        lastCheck: null
         phase: str
         replicaDetails:
           knownReplicas: {AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA: str}
         replicaStatuses:
           each: {disk: null, drive: str, rebuildProgress: null, replicaId: str, state: str}
+        replicasDiffer: bool
         writesPaused: bool
   nova-serials replica show nothing: {exit code: 1}
   nova-serials replica start nothing: {exit code: 1}
+  nova-serials replica stop nothing: {exit code: 1}
   nova-serials volume create data --group fast --size 1M -f json:
     exit code: 0
-    json: {device: str, disk: str, exclusive: bool, group: str, name: str, replicas: null, size: int, state: str}
+    json: {device: str, disk: str, exclusive: bool, group: str, name: str, replicas: null, server: null, server_disk: null, size: int, state: str}
   nova-serials volume create data --group fast --size 2M: {exit code: 1}
   nova-serials volume delete nothing: {exit code: 1}
   nova-serials volume extend data --size 2M -f json:
     exit code: 0
-    json: {device: str, disk: str, exclusive: bool, group: str, name: str, replicas: null, size: int, state: str}
+    json: {device: str, disk: str, exclusive: bool, group: str, name: str, replicas: null, server: null, server_disk: null, size: int, state: str}
   nova-serials volume extend nothing --size 2M: {exit code: 1}
   nova-serials volume list -f json:
     exit code: 0
     json:
-      each: {device: null, disk: str, exclusive: bool, group: str, name: str, replicas: null, size: int, state: str}
+      each: {device: null, disk: str, exclusive: bool, group: str, name: str, replicas: null, server: null, server_disk: null, server_name: null, size: int, state: str}
+  nova-serials volume move data -f json:
+    exit code: 0
+    json: {device: str, disk: str, exclusive: bool, group: str, name: str, replicas: null, server: null, server_disk: null, size: int, state: str}
   nova-serials volume orphans --erase data: {exit code: 1}
   nova-serials volume orphans -f json:
     exit code: 0
     json:
       each: {disk: null, group: null, instance: null, name: null, reason: null, size: null, state: null}
+  nova-serials volume recreate data -f json:
+    exit code: 0
+    json: {device: str, disk: str, exclusive: bool, group: str, name: str, replicas: null, server: null, server_disk: null, size: int, state: str}
   nova-serials-guest link --directory {links}: {exit code: 0}
   nova-serials-guest list -f json:
     exit code: 0

@@ -12,6 +12,7 @@ import shutil
 import sqlite3
 from unittest import mock
 
+from tests.rigs import compute_nodes
 from tests.rigs import databases
 from tests.unit.surface import command_line
 from tests.unit.surface import mirror
@@ -53,6 +54,12 @@ disk audit --no-such-flag
 flavor specs --disk 1 --ephemeral 1 --swap 1 {every_wish} -f json
 flavor specs --disk 1
 flavor specs
+flavor check -f json
+host install --root {root} -f json
+host uninstall --root {root} -f json
+guest user-data --mount scratch:/scratch
+guest user-data --mount scratch
+metrics
 group validate -f json
 group validate --groups-file {no_file}
 group convert -f json
@@ -64,6 +71,14 @@ volume create data --group fast --size 2M
 volume extend data --size 2M -f json
 volume extend nothing --size 2M
 volume delete nothing
+volume move data -f json
+volume recreate data -f json
+group adopt nothing
+group cordon nothing
+group uncordon nothing
+group drain nothing
+group drain image --dry-run -f json
+group list --all-hosts -f json
 volume list -f json
 volume orphans -f json
 volume orphans --erase data
@@ -79,6 +94,8 @@ replica apply {no_file}
 replica delete nothing nothing
 replica remove nothing --failed
 replica start nothing
+replica stop nothing
+replica check nothing
 """
 _GUEST = """
 list -f json
@@ -88,12 +105,18 @@ link --directory {links}
 no-such-command
 """
 
+_WITHOUT_SETTINGS = ('flavor specs', 'guest', 'host', 'no such')
+
 _CONFIG = """\
 [DEFAULT]
 compute_driver = serials.LibvirtDriver
 instances_path = {0}
+[api_database]
+connection = sqlite:///{0}/api
 [database]
 connection = sqlite:///{0}/cell
+[libvirt]
+connection_uri = test:///default
 [disk_groups]
 devices = none
 lock_path = {0}/locks
@@ -124,6 +147,15 @@ INSERT INTO block_device_mapping (
 );
 INSERT INTO block_device_mapping (instance_uuid, deleted) VALUES (NULL, 0);
 """
+_API_ROWS = f"""
+INSERT INTO cell_mappings (uuid, name, transport_url, database_connection)
+VALUES ('{_STRANGER}', 'cell', 'fake:/', 'sqlite:///{{0}}/cell');
+INSERT INTO flavors (id, flavorid, name, memory_mb, vcpus, swap, root_gb)
+VALUES (1, '1', 'wrong', 512, 1, 0, 1);
+INSERT INTO flavor_extra_specs (flavor_id, key, value)
+VALUES (1, 'disk_group:root', 'fast');
+"""
+_STATS = compute_nodes.stats('fast', 50)
 _HOST = f"""\
 <node><domain type="test">
   <name>server</name><uuid>{_SERVER}</uuid><memory>1024</memory>
@@ -149,6 +181,11 @@ def _prepare(scratch):
     databases.sync_schema(f'sqlite:///{scratch}/cell', 'cell')
     with contextlib.closing(sqlite3.connect(scratch / 'cell')) as cell:
         cell.executescript(_ROWS)
+    databases.sync_schema(f'sqlite:///{scratch}/api', 'api')
+    with contextlib.closing(sqlite3.connect(scratch / 'api')) as api:
+        api.executescript(_API_ROWS.format(scratch))
+    compute_nodes.add(f'sqlite:///{scratch}/cell', {'host': _STATS})
+    (scratch / 'root').mkdir()
     shutil.copytree(mirror.STATE_PATH, scratch / 'state')
     os.truncate(write('drive', ''), 16 << 20)
     write('sys/block/vda/serial', _SERIAL[:20])
@@ -160,6 +197,7 @@ def _prepare(scratch):
         'other_driver': write('other.conf', '[DEFAULT]\ncompute_driver = x\n'),
         'metadata': write('metadata', json.dumps({'devices': [device]})),
         'sysfs': scratch / 'sys',
+        'root': scratch / 'root',
         'links': scratch / 'links',
         'server': _SERVER,
         'serial': _SERIAL,
@@ -177,10 +215,10 @@ def _prepare(scratch):
 
 def _with_settings(line):
     """Keep each run from this machine's configuration and drives."""
-    if '--connection' in line or line.startswith(('flavor', 'no such')):
+    if '--connection' in line or line.startswith(_WITHOUT_SETTINGS):
         return line
     settings = '--config-file {config}'
-    if line.startswith(('group', 'volume', 'replica')):
+    if line.startswith(('group', 'volume', 'replica', 'metrics')):
         settings += ' --config-file {groups}'
     command, flag, rest = line.partition(' --config-file')
     return f'{command} {settings}{flag}{rest}'
@@ -198,6 +236,12 @@ def describe(scratch):
     with (
         # The commands ask for root before they find that there is no device.
         mock.patch('os.geteuid', return_value=0),
+        # A file cannot be lost, and there is no second one to move to.
+        mock.patch('nova_serials.servers.mover.Mover.move'),
+        mock.patch(
+            'nova_serials.servers.lost_disks.recreate',
+            lambda volumes, name: volumes.activate([name])[0],
+        ),
         mock.patch.dict(os.environ, LEDGER_IMAGE=str(scratch / 'drive')),
     ):
         return {
