@@ -56,6 +56,12 @@ _UNIT = 'nova-serials-guest.service'
 #: On virtio, SATA, IDE and USB, a serial is cut to this length.
 _SHORT_SERIAL = 20
 _NOT_DISKS = re.compile(r'(loop|z?ram|dm-|md|sr|fd|nbd)\d')
+#: A mount here would hide programs, settings, SSH keys or the system's state.
+_SYSTEM_PATH = re.compile(
+    r'/(home|root|usr(/local|/share)?|var(/lib)?)/?'
+    r'|/(boot|dev|etc|proc|run|sys|(usr/(local/)?)?(s?bin|lib(x?32|64|exec)?)'
+    r'|var/(lock|run|lib/(cloud|dpkg|rpm|systemd)))(/.*)?'
+)
 
 
 class Error(Exception):
@@ -555,7 +561,7 @@ def _unit_name(path: str, kind: str) -> str:
 
 
 def check_mount(tag: str, path: str) -> None:
-    """Refuse what fstab or systemd would take for something else."""
+    """Refuse what fstab or systemd would misread, and what harms a guest."""
     if not tag:
         raise Error('The tag is empty: name one.')
     if (
@@ -566,6 +572,11 @@ def check_mount(tag: str, path: str) -> None:
         raise Error(
             f'Cannot mount on "{path}": give a full path such as /srv/data, '
             'without "..", a backslash, a control character or a last space.'
+        )
+    if _SYSTEM_PATH.fullmatch(path):
+        raise Error(
+            f'A disk on {path} would hide files that the system needs: give '
+            'a path such as /srv/data.'
         )
     # The longest name is that of the unit which checks the file system.
     check = 'systemd-fsck@' + _unit_name(
@@ -649,7 +660,13 @@ def cloud_config(
         setting = f'NOVA_SERIALS_METADATA="{" ".join(sources)}"\n'
         # It is in place before the rule can start the service.
         files.insert(0, (_SETTINGS, '0644', _utf8(setting)))
-    lines = ['#cloud-config', 'write_files:']
+    lines = [
+        '#cloud-config',
+        '# This keeps the lists of an earlier part of the user data.',
+        # Ours go first: a later "[ephemeral0]" would cancel a tenant's mount.
+        'merge_how: list(prepend)+dict(no_replace,recurse_list)',
+        'write_files:',
+    ]
     for path, mode, content in files:
         packed = io.BytesIO()
         # Without a date in it, the same options give the same text.

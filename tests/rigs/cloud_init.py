@@ -5,6 +5,7 @@ machine's own boot or files.
 """
 
 import json
+import subprocess
 
 from tests.rigs import kernel_package
 
@@ -20,6 +21,28 @@ _CONFIG = {
     'cloud_init_modules': ['write-files', 'mounts', 'runcmd', 'scripts-user'],
     'system_info': {'distro': 'debian'},
 }
+# It calls only the code that joins the parts, which touches no file.
+_MERGE = """
+import json, sys
+from cloudinit import helpers
+from cloudinit.handlers import cloud_config
+
+handler = cloud_config.CloudConfigPartHandler(helpers.Paths({}))
+handler.cloud_buf = {}
+for part in sys.argv[1:]:
+    handler.handle_part(None, 'text/cloud-config', 'part', part, None, {})
+print(json.dumps(handler.cloud_buf))
+"""
+
+
+def merged(*parts):
+    """Return what cloud-init makes of user data in several parts."""
+    root = kernel_package.cached('cloud-init', _unpack)
+    printed = subprocess.check_output(
+        [_PYTHON, '-c', _MERGE, *parts],
+        env={'PYTHONPATH': str(root / _LIBRARIES)},
+    )
+    return json.loads(printed)
 
 
 def run(machine):

@@ -253,6 +253,16 @@ def test_mount_formats_only_a_disk_of_zeros(vm, commands, tmp_path, last):
     assert commands[-1] == ['systemctl', 'start', '--', 'srv-a.mount']
 
 
+def test_mount_hides_nothing_that_the_system_needs(vm, commands, tmp_path):
+    pathlib.Path(guest.FSTAB).write_text('')
+    (tmp_path / 'settings').symlink_to('/etc')
+
+    for path in ('/etc', str(tmp_path / 'settings')):
+        assert 'system needs' in vm.refuses('mount', 'a', path)
+
+    assert pathlib.Path(guest.FSTAB).read_text() == '' and not commands
+
+
 def test_mount_adds_one_line_and_never_guesses(vm, commands):
     vm.describe(disk(A, 'twice'), disk(B, 'twice'))
     fstab = pathlib.Path(guest.FSTAB)

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ import yaml
 from nova_serials import guest
 from nova_serials.cmd import guest as command
 from nova_serials.cmd import main
+from tests.rigs import cloud_init
 
 ETC = pathlib.Path(__file__).parents[2] / 'etc/guest'
 
@@ -29,7 +31,7 @@ def run(capsys):
 def test_it_carries_the_files_and_leaves_mnt_alone(run):
     config = yaml.safe_load(run()[1])
 
-    assert config.keys() == {'write_files', 'runcmd'}
+    assert config.keys() == {'merge_how', 'write_files', 'runcmd'}
     assert [
         gzip.decompress(base64.b64decode(file['content']))
         for file in config['write_files']
@@ -56,6 +58,37 @@ def test_tags_and_paths_stay_text_and_parents_come_first(run):
     ]
 
 
+@pytest.mark.parametrize(
+    'path',
+    ['/mnt', '/etcd', '/library', '/var/lib/etcd', '/usr/local/pgsql/data'],
+)
+def test_a_place_for_data_is_taken(run, path):
+    assert run(f'--mount=a:{path}')[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.periodic
+def test_cloud_init_joins_it_with_a_tenants_own_part(run):
+    own = {
+        'write_files': [{'path': '/etc/app.conf'}],
+        'runcmd': ['start app'],
+        'mounts': [['ephemeral0', '/data']],
+    }
+    text = run('--mount=db:/srv/db')[1]
+    ours = yaml.safe_load(text)
+    # A later entry of "mounts" would cancel the tenant's for that disk.
+    joined = {key: ours[key] + own[key] for key in own}
+
+    def part(config):
+        return f'#cloud-config\n{yaml.safe_dump(config)}'
+
+    assert cloud_init.merged(part(own), text) == joined
+    # The last part decides, so there the tenant has to ask as the manual says.
+    manual = (ETC.parents[1] / 'docs/tenants.rst').read_text()
+    (line,) = re.findall(r'(?m)^   (merge_how: .*)$', manual)
+    assert cloud_init.merged(text, f'{part(own)}{line}') == joined
+
+
 def test_the_released_script_prints_the_same(run):
     printed = subprocess.check_output(
         ['sh', ETC / 'make-user-data'], text=True
@@ -78,6 +111,13 @@ def test_the_released_script_prints_the_same(run):
         *(
             ([f'--mount=a:{path}'], 'full path')
             for path in ('/', '/a/../b', '//a', '/a\\', '/a /')
+        ),
+        *(
+            ([f'--mount=a:{path}'], 'system needs')
+            for path in (
+                *('/etc', '/etc/ssh/', '/usr', '/usr/local/bin', '/lib64'),
+                *('/dev/a', '/var', '/var/lib', '/var/lib/cloud', '/home'),
+            )
         ),
         (['--mount=a:/x', '--mount=b:/x/'], 'Two tags'),
         (['--windows', '--mount=a:s:', '--mount=b:S:\\'], 'Two tags'),
