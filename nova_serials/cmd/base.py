@@ -1,6 +1,7 @@
 """What every ``nova-serials`` command shares."""
 
 import argparse
+from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Sequence
 import functools
@@ -100,6 +101,20 @@ def load_config(
     return config
 
 
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    """Return the ``type`` of an argument."""
+
+    def parse(text: str) -> int:
+        match = re.fullmatch(r'\+?0*([0-9]{1,20})', text.strip())
+        if not (match and least <= int(match[1]) <= most):
+            raise argparse.ArgumentTypeError(
+                f'give a whole number from {least} to {most}'
+            )
+        return int(match[1])
+
+    return parse
+
+
 class _HelpFormatter(argparse.HelpFormatter):
     def _fill_text(self, text: str, width: int, indent: str) -> str:
         fill = super()._fill_text
@@ -152,7 +167,21 @@ class Lister(Command, lister.Lister):
 
 
 class ShowOne(Command, show.ShowOne):
-    """A command that shows one thing."""
+    """A command that shows one thing, whose text stays text."""
+
+    def produce_output(
+        self,
+        parsed_args: argparse.Namespace,
+        column_names: Sequence[str],
+        data: Sequence[Any],
+    ) -> int:
+        formatter = parsed_args.formatter
+        if formatter not in ('json', 'yaml'):
+            data = [
+                _cell(value, formatter) if isinstance(value, str) else value
+                for value in data
+            ]
+        return super().produce_output(parsed_args, column_names, data)
 
 
 def _usage_error(
@@ -182,4 +211,7 @@ def _cell(value: Any, formatter: str) -> Any:
         return value
     if formatter == 'csv':
         return terminal.csv_cell(value)
+    if formatter == 'shell':
+        # cliff puts it in double quotes, and escapes only those.
+        return re.sub(r'[\\$`]', r'\\\g<0>', value)
     return terminal.printable(value)

@@ -1,7 +1,6 @@
 """``nova-serials db``: a uuid on every block device mapping."""
 
 import argparse
-from collections.abc import Callable
 from collections.abc import Sequence
 import logging
 from typing import Any
@@ -27,15 +26,6 @@ _Listing = tuple[Sequence[str], Sequence[Sequence[Any]]]
 _RUN_AGAIN = 1
 _FAILED = 2
 _BAD_MAX_COUNT = 127
-
-
-def _number_up_to(most: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f'must be from 1 to {most}')
-        return int(text)
-
-    return number
 
 
 def _report(failures: Sequence[errors.DatabaseError], cell_count: int) -> None:
@@ -102,7 +92,7 @@ class _SchemaCommand(base.Command):
         )
         parser.add_argument(
             '--lock-timeout',
-            type=_number_up_to(3600),
+            type=base.whole_number(1, 3600),
             default=schema.LOCK_TIMEOUT,
             metavar='SECONDS',
             help="give up after waiting this long for the table's lock, from "
@@ -193,7 +183,7 @@ class Migrate(base.Lister):
         )
         parser.add_argument(
             '--max-rate',
-            type=_number_up_to(10**9),
+            type=base.whole_number(1, 10**9),
             metavar='ROWS',
             help='migrate at most this many rows a second, to spare the '
             "database's replicas (default: no limit)",

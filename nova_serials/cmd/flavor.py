@@ -10,16 +10,7 @@ from nova_serials.cmd import base
 from nova_serials.flavors import flavor_specs
 
 # What Nova's API takes for a size.
-_MAX_SIZE = 2**31 - 1
-
-
-def _size(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text[:11]) <= _MAX_SIZE):
-        raise argparse.ArgumentTypeError(
-            f'give a whole number, as for "openstack flavor create", not '
-            f'{text!r}'
-        )
-    return int(text)
+_size = base.whole_number(0, 2**31 - 1)
 
 
 class Specs(base.Command):
