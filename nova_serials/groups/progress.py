@@ -7,6 +7,7 @@ import os
 import pathlib
 import time
 
+from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.host import locks
 
@@ -32,13 +33,16 @@ def publish(lock_path: str, drive: str, progress: Progress) -> None:
 
 def read(lock_path: str, drive: str, seconds: float = 15) -> Progress | None:
     """Return the figures, unless they are older than so many seconds."""
-    try:
-        with open(_path(lock_path, drive)) as file:
-            written, *figures = json.load(file)
-    except FileNotFoundError:
-        return None
-    fresh = 0 <= time.monotonic() - written < seconds
-    return Progress(*figures) if fresh else None
+    with (
+        contextlib.suppress(FileNotFoundError, *documents.DAMAGE),
+        open(_path(lock_path, drive)) as file,
+    ):
+        written, *figures = documents.shaped(
+            json.load(file), tuple[float, int, int]
+        )
+        if 0 <= time.monotonic() - written < seconds:
+            return Progress(*figures)
+    return None
 
 
 def note_retired(lock_path: str) -> None:

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 from nova_serials import exceptions
 from nova_serials.health import metrics
+from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.host import locks
 from nova_serials.host import process
@@ -63,12 +64,12 @@ class Reader:
     def last(self) -> Reading:
         """Return the newest reading that any process has finished."""
         with (
-            contextlib.suppress(OSError, ValueError),
+            contextlib.suppress(OSError, *documents.DAMAGE),
             open(self._path, 'rb') as file,
         ):
             stored = json.load(file)
             if stored['version'] == _VERSION:
-                return Reading(stored['began'], tuple(stored['samples']))
+                return documents.shaped(stored, Reading)
         return Reading()
 
     @process.as_host_error()

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 import dataclasses
 import json
+import logging
 
 from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
+from nova_serials.host import documents
 from nova_serials.replicas import copies
 from nova_serials.replicas import model
+
+LOG = logging.getLogger(__name__)
 
 _VERSION = 1
 
@@ -19,23 +23,27 @@ def _files(state_path: str) -> copies.HostFiles:
 def load_all(state_path: str, record: model.ReplicaSet) -> list[model.Check]:
     """Return the checks that are kept, the newest last."""
     data = _files(state_path).read(record.name)
-    document = json.loads(data) if data else {}
-    if document.get('version', _VERSION) != _VERSION:
+    try:
+        return _parse(data, record) if data else []
+    except documents.DAMAGE:
+        LOG.warning(
+            'The file of the last check of %s is damaged, so its result is '
+            'unknown; run "nova-serials replica check %s"',
+            *(record.name, record.name),
+        )
+        return []
+
+
+def _parse(data: bytes, record: model.ReplicaSet) -> list[model.Check]:
+    document = json.loads(data)
+    if documents.shaped(document['version'], int) != _VERSION:
         raise errors.Unavailable(
             f'The last check of {record.name} is in format '
             f'{document["version"]}; upgrade nova-serials'
         )
-    return [
-        model.Check(
-            **fields
-            | {
-                'camps': tuple(map(tuple, fields['camps'])),
-                'unreadable': tuple(fields['unreadable']),
-            }
-        )
-        for fields in document.get('checks', ())
-        if document['uid'] == record.uid
-    ]
+    if documents.shaped(document['uid'], str) != record.uid:
+        return []
+    return list(documents.shaped(document['checks'], tuple[model.Check, ...]))
 
 
 def load(state_path: str, record: model.ReplicaSet) -> model.Check | None:

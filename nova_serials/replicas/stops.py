@@ -4,8 +4,10 @@ A replica cannot tell that by itself: one that was pulled from an idle array
 looks just as clean. The note is removed before the set runs again.
 """
 
+import contextlib
 import json
 
+from nova_serials.host import documents
 from nova_serials.replicas import assembly
 from nova_serials.replicas import copies
 from nova_serials.replicas import model
@@ -29,9 +31,13 @@ def note(
 
 def events(state_path: str, record: model.ReplicaSet) -> dict[str, int]:
     """Return md's count on each replica at the stop, if there was one."""
-    document = json.loads(_files(state_path).read(record.name) or '{}')
-    counts: dict[str, int] = document.pop('events', {})
-    return counts if document == _identity(record) else {}
+    # Without a sound note, the set starts as it would after a crash.
+    with contextlib.suppress(*documents.DAMAGE):
+        document = {**json.loads(_files(state_path).read(record.name))}
+        counts = documents.shaped(document.pop('events'), dict[str, int])
+        if document == _identity(record):
+            return counts
+    return {}
 
 
 def forget(state_path: str, name: str) -> None:
