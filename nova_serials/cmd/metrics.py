@@ -5,6 +5,7 @@ import math
 import re
 from typing import Any
 
+from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import orphans
 from nova_serials.health import exporter
@@ -74,9 +75,14 @@ class Metrics(base.Command):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> int:
-        config = base.load_config(parsed_args)
-        volumes = orphans.open_configured(config)
-        volumes.groups.settings(strict=True)
+        try:
+            config = base.load_config(parsed_args)
+            volumes = orphans.open_configured(config)
+            volumes.groups.settings(strict=True)
+        except exceptions.Error:
+            if parsed_args.output:
+                exporter.mark_stale(parsed_args.output)
+            raise
         reader = readings.Reader(volumes, nova_options.instances_path(config))
         collector = exporter.Collector(reader, parsed_args.timeout)
         if parsed_args.listen:
