@@ -208,6 +208,7 @@ class BlockCopy(Copier):
                     self._plain.abandon()
                     raise
                 switch()
+                domain.restore_filter(self._disk_name)
                 if pause:
                     domain.resume()
 

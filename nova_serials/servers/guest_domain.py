@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import os
 from typing import Any
 from xml.etree import ElementTree
 
@@ -31,6 +32,8 @@ class Disk:
     #: The path to which a block copy writes, and whether it has caught up.
     copy: str | None
     ready: bool
+    #: Its guest is to reach it through QEMU's copy-on-read filter.
+    filtered: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +97,7 @@ class Domain:
                     'id' in root.attrib,
                     _attribute(disk, 'mirror/source', 'dev'),
                     _attribute(disk, 'mirror', 'ready') == 'yes',
+                    _attribute(disk, 'driver', 'copy_on_read') == 'on',
                 )
         return None
 
@@ -143,18 +147,62 @@ class Domain:
         self._call(self._handle.blockJobAbort, disk.target, flags)
 
     def writes_to(self, path: str) -> bool:
-        """Ask QEMU itself. libvirt then marks the domain as tainted."""
-        ask = importlib.import_module('libvirt_qemu').qemuMonitorCommand
-        command = json.dumps({'execute': 'query-block'})
-        answer = json.loads(self._call(ask, self._handle, command, 0))
-        if 'return' not in answer:
-            raise LibvirtFailed(f'QEMU does not list its disks: {answer}')
-        files = (
-            d['inserted']['file'] for d in answer['return'] if 'inserted' in d
+        """Ask QEMU itself, and not what libvirt believes."""
+        return self._device_on(path) is not None
+
+    def restore_filter(self, name: str) -> None:
+        """Put a disk's filter on its new source. It can be repeated.
+
+        An older libvirt pivots past the filter, which then keeps the old
+        source open, and no longer keeps the guest inside its room.
+        """
+        disk = self.disk(name)
+        if not (disk and disk.filtered):
+            return
+        device, top = (
+            self._device_on(disk.source),
+            f'libvirt-CoR-{disk.target}',
         )
-        # A disk with options has a line of JSON for its name.
-        quoted = json.dumps(path)
-        return any(file == path or quoted in file for file in files)
+        if not device or device['inserted']['node-name'] == top:
+            return
+        nodes = {
+            node['node-name']: node['file']
+            for node in self._ask('query-named-block-nodes', {'flat': True})
+        }
+        old = (
+            node.replace('storage', layer)
+            for node, file in nodes.items()
+            if file != disk.source
+            and names.from_source(self.uuid, file) == name
+            for layer in ('format', 'storage')
+        )
+        for node in dict.fromkeys((top, *old)):
+            if node in nodes:
+                self._ask('blockdev-del', {'node-name': node})
+        below = device['inserted']['node-name']
+        self._ask(
+            'blockdev-add',
+            {'driver': 'copy-on-read', 'node-name': top, 'file': below},
+        )
+        path = os.path.join('/machine/peripheral', device['qdev'])
+        self._ask('qom-set', {'path': path, 'property': 'drive', 'value': top})
+
+    def _device_on(self, path: str) -> Any:
+        for device in self._ask('query-block', {}):
+            file = device.get('inserted', {}).get('file', '')
+            # A disk with options has a line of JSON for its name.
+            if file == path or json.dumps(path) in file:
+                return device
+        return None
+
+    def _ask(self, command: str, arguments: dict[str, Any]) -> Any:
+        """Talk to QEMU itself. libvirt then marks the domain as tainted."""
+        ask = importlib.import_module('libvirt_qemu').qemuMonitorCommand
+        request = json.dumps({'execute': command, 'arguments': arguments})
+        answer = json.loads(self._call(ask, self._handle, request, 0))
+        if 'return' not in answer:
+            raise LibvirtFailed(f'QEMU refuses {command}: {answer}')
+        return answer['return']
 
 
 def _attribute(parent: ElementTree.Element, tag: str, key: str) -> str | None:

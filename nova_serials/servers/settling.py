@@ -88,6 +88,11 @@ def _let_go_on(
             return 'its new drive failed during the switch'
         if on_copy and not seen:
             trouble = 'libvirt has missed its move'
+        try:
+            if seen:
+                domain.restore_filter(name)
+        except guest_domain.LibvirtFailed as error:
+            trouble = str(error)
         if move.paused:
             domain.resume()
     work.note(paused=False)
