@@ -16,6 +16,9 @@ REPLICA_HEADER = MIB
 _FORMAT = 1
 # A scheduler that does not know this kind of group takes it for a pool.
 _POOL_WITHOUT_MIRRORS = 2
+# It begins the free extents of a drive that fails together with the one before
+# it. A scheduler that does not know this takes it for an extent of no size.
+_SAME_DEVICE = False
 
 
 class DriveSpace(NamedTuple):
@@ -27,6 +30,8 @@ class DriveSpace(NamedTuple):
     empty: bool
     #: How many more volumes the drive takes, if there is a limit.
     slots: int | None = None
+    #: Equal for drives that fail together, and else empty.
+    device: str = ''
 
 
 class Request(NamedTuple):
@@ -77,10 +82,12 @@ class Capacity:
 
     def dumps(self) -> str:
         """Return a short text for ``loads``. Drives lose their ids."""
-        drives = [
-            [[size // MIB for size in d.free], int(d.empty), d.slots]
-            for d in self.drives
-        ]
+        drives, last = [], ''
+        for d in sorted(self.drives, key=lambda drive: drive.device):
+            mark = [_SAME_DEVICE] if d.device and d.device == last else []
+            free = [*mark, *(size // MIB for size in d.free)]
+            drives.append([free, int(d.empty), d.slots])
+            last = d.device
         kind = int(self.pooled) if self.mirrors else _POOL_WITHOUT_MIRRORS
         document = [_FORMAT, self.total // MIB, kind, drives]
         return json.dumps(document, separators=(',', ':'))
@@ -91,17 +98,18 @@ class Capacity:
             version, total, kind, drives = json.loads(text)
             if version != _FORMAT:
                 raise ValueError(f'format {version} is unknown; upgrade')
-            spaces = tuple(
-                DriveSpace(
-                    str(number),
-                    tuple([int(size) * MIB for size in free]),
-                    bool(empty),
-                    slots,
+            spaces: list[DriveSpace] = []
+            for number, (free, empty, slots) in enumerate(drives):
+                device = ''
+                if spaces and free and free[0] is _SAME_DEVICE:
+                    device, free = spaces[-1].device or str(number), free[1:]
+                    spaces[-1] = spaces[-1]._replace(device=device)
+                sizes = tuple([int(size) * MIB for size in free])
+                spaces.append(
+                    DriveSpace(str(number), sizes, bool(empty), slots, device)
                 )
-                for number, (free, empty, slots) in enumerate(drives)
-            )
             mirrors = kind != _POOL_WITHOUT_MIRRORS
-            return cls(int(total) * MIB, bool(kind), spaces, mirrors)
+            return cls(int(total) * MIB, bool(kind), tuple(spaces), mirrors)
         except (TypeError, ValueError) as error:
             raise ValueError(f'Unreadable group capacity: {error}') from None
 
@@ -136,6 +144,12 @@ def remaining(
                 return None
             for piece in pieces:
                 allowed.pop(piece.drive, None)
+                if device := drives[piece.drive].device:
+                    allowed = {
+                        key: d
+                        for key, d in allowed.items()
+                        if d.device != device
+                    }
                 drives[piece.drive] = _after(
                     drives[piece.drive], piece, request.exclusive
                 )
@@ -150,10 +164,10 @@ def remaining(
 def _after(drive: DriveSpace, piece: Piece, exclusive: bool) -> DriveSpace:
     slots = None if drive.slots is None else drive.slots - 1
     if exclusive or slots == 0:
-        return DriveSpace(drive.id, (), False, 0)
+        return DriveSpace(drive.id, (), False, 0, drive.device)
     free = list(drive.free)
     free[piece.extent] -= piece.size
-    return DriveSpace(drive.id, tuple(free), False, slots)
+    return DriveSpace(drive.id, tuple(free), False, slots, drive.device)
 
 
 def _place(

@@ -10,6 +10,8 @@ from nova_serials.groups import patterns
 from nova_serials.host import sysfs
 
 MIN_DISK_SIZE = 8 * model.MIB
+# QEMU cannot open a device with larger ones for direct I/O, nor LVM write it.
+_LARGEST_SECTOR = 4096
 
 
 def matching(
@@ -35,6 +37,11 @@ def unfit(disk: sysfs.Disk) -> str | None:
             'local; if it is, add it to [disk_groups] extra_local_transports',
         ),
         (disk.zoned, 'is host-managed zoned, and takes no random writes'),
+        (
+            disk.sector_size > _LARGEST_SECTOR,
+            f'has sectors of {disk.sector_size} bytes, which QEMU cannot '
+            f'use; format the drive with sectors of 512 or {_LARGEST_SECTOR}',
+        ),
         (disk.read_only, 'is read-only'),
         (disk.holders, f'is held by {", ".join(disk.holders)}'),
         (disk.partitions, 'has partitions'),

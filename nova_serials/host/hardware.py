@@ -19,6 +19,14 @@ class Hardware:
     wwn: str = ''
     by_path: str = ''
 
+    @property
+    def device(self) -> str:
+        """What fails as one: a disk, or all namespaces of an NVMe drive."""
+        # Elsewhere a serial may be that of a RAID controller or a USB bridge.
+        if self.serial and self.disk.startswith('/dev/nvme'):
+            return f'{self.model} {self.serial}'
+        return self.disk
+
     def is_same(self, other: 'Hardware') -> bool:
         """Tell whether this is the same drive, without reading either."""
         if self.serial or self.wwn:

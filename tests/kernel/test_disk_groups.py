@@ -220,6 +220,14 @@ def test_with_udev_a_mirrors_signatures_start_nothing(
     assert 'ID_FS_LABEL=guest' in said and 'ID_FS_TYPE=swap' not in said
     assert not os.path.lexists('/dev/disk/by-label/guest')
     assert os.path.exists(found.device.replace('md_', 'md/'))
+
+    theirs = '11111111-2222-4333-8444-555555555555'
+    table = f'label: gpt\nstart=64, size=64, uuid={theirs}, name=guest\n'
+    run('sfdisk', '--wipe=always', found.device, stdin=table)
+    run('udevadm', 'trigger', '--settle', '--subsystem-match=block')
+    (partition,) = sysfs.partitions(os.path.basename(found.device)).values()
+    assert theirs not in run('udevadm', 'info', partition.path)
+    assert not os.path.lexists(f'/dev/disk/by-partuuid/{theirs}')
     host.sets.delete('v')
     assert host.groups.volumes() == []
 

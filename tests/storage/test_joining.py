@@ -97,17 +97,28 @@ def test_a_volume_group_is_not_adopted_unattended(host):
     assert len(host.groups.group('fast').open_drives) == 2
 
 
+def pretend(monkeypatch, attribute, value):
+    real = sysfs.read
+    monkeypatch.setattr(
+        sysfs, 'read', lambda *at: value if at[-1] == attribute else real(*at)
+    )
+
+
 def test_a_zoned_drive_is_not_claimed(host, monkeypatch):
     disk = host.add_disk()
     host.write_groups(fast=('RAW', [disk]))
-    real = sysfs.read
-    monkeypatch.setattr(
-        sysfs,
-        'read',
-        lambda *at: 'host-managed' if at[-1] == 'queue/zoned' else real(*at),
-    )
+    pretend(monkeypatch, 'queue/zoned', 'host-managed')
     (step,) = host.groups.apply().steps
     assert step.action == 'skip' and 'zoned' in step.reason
+
+
+@policies
+def test_sectors_over_4_kib_are_named(host, policy, monkeypatch):
+    """Only new kernels can give a loop device such sectors."""
+    host.write_groups(fast=(policy, [host.add_disk()]))
+    pretend(monkeypatch, 'queue/logical_block_size', '16384')
+    (step,) = host.groups.apply().steps
+    assert step.action == 'skip' and 'sectors of 16384 bytes' in step.reason
 
 
 def replug(host, disk):
