@@ -19,7 +19,6 @@ import sys
 import nova_serials
 from nova_serials.cmd import main
 
-_BLKZEROOUT = 0x127F
 _BLOCK = 4096
 
 
@@ -35,24 +34,54 @@ def command(*argv):
     return code, out.getvalue(), err.getvalue()
 
 
-def kill_while_erasing(*argv):
-    """Run a command, and kill it before it zeroes its second stretch."""
-    stretches = []
-
-    def watch(event, arguments):
-        if event == 'fcntl.ioctl' and arguments[1] == _BLKZEROOUT:
-            stretches.append(arguments)
-            if len(stretches) == 2:
-                os.kill(os.getpid(), signal.SIGKILL)
-
+def _killed(prepare, argv):
     pid = os.fork()
     if not pid:
         try:
-            sys.addaudithook(watch)
+            prepare()
             command(*argv)
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+
+
+def kill_while_erasing(*argv):
+    """Run a command, and kill it once its first step is zeroed and noted."""
+    # Private names of the release that writes the samples, here and below.
+    from nova_serials.groups import erasing
+    from nova_serials.host import blockio
+
+    zero_step, steps = blockio.zero_step, []
+
+    def zero_or_die(*arguments):
+        if steps:
+            os.kill(os.getpid(), signal.SIGKILL)
+        steps.append(zero_step(*arguments))
+
+    def prepare():
+        erasing.turn_length = lambda worked: 0
+        blockio.zero_step = zero_or_die
+
+    _killed(prepare, argv)
+
+
+def kill_while_moving(name, step, *argv):
+    """Run a command, and kill it just before the journal leaves a step."""
+    from nova_serials.groups import drive_record
+
+    save, steps = drive_record.save, []
+
+    def save_or_die(path, record):
+        if step in steps:
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(path, record)
+        steps.extend(
+            'renamed' if m.target and not m.switched else m.state
+            for m in record.moves
+            if m.name == name
+        )
+
+    _killed(lambda: setattr(drive_record, 'save', save_or_die), argv)
 
 
 def shell(script):
@@ -93,6 +122,7 @@ def put_files(directory, files):
         path = pathlib.Path(directory, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(base64.b64decode(content))
+        path.chmod(0o600)
 
 
 def put_text(path, text):

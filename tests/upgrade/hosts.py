@@ -43,7 +43,11 @@ class Host:
             }
             for name, group in groups.items()
         ]
-        seen = [d for name, d in self.disks.items() if name not in without]
+        seen = [
+            disk
+            for name, disk in self.disks.items()
+            if name not in without and disk.startswith('/dev/')
+        ]
         self.state_path = f'{directory}/state'
         self._config = f'{directory}/nova.conf'
         self.call('put_files', self.state_path, state or {})
@@ -76,18 +80,24 @@ class Host:
     def kill_while_erasing(self, line):
         self.call('kill_while_erasing', *self._argv(line))
 
+    def kill_while_moving(self, name, step):
+        argv = self._argv(f'volume move {name}')
+        self.call('kill_while_moving', name, step, *argv)
+
     def listing(self, line):
         """Return a command's JSON, with drives' names for their devices."""
         names = {disk: name for name, disk in self.disks.items()}
         text = re.sub(
-            r'/dev/\w+',
+            r'/[\w/.-]*\w',
             lambda path: names.get(path[0], path[0]),
             self.run(f'{line} -f json'),
         )
         return json.loads(text, object_hook=_without_device)
 
     def volumes(self):
-        return {row['name']: row for row in self.json('volume list')}
+        """A stale copy has its volume's name, and is left out."""
+        rows = self.json('volume list')
+        return {row['name']: row for row in rows if row['state'] != 'stale'}
 
 
 def _without_device(row):

@@ -24,6 +24,8 @@ from tests.upgrade import samples
 _MAKERS = {
     'raw': 'make_volumes',
     'lvm-and-mirrors': 'make_volumes',
+    'moves': 'make_volumes',
+    'directory': 'make_volumes',
     'servers': 'make_servers',
 }
 _HERE = pathlib.Path(__file__).resolve().parent
@@ -36,7 +38,7 @@ def install(site):
     (origin,) = site.glob('nova_serials-*/direct_url.json')
     commit = json.loads(origin.read_text())['vcs_info']['commit_id']
     rigs = subprocess.check_output(
-        ['git', 'archive', commit, 'tests'], cwd=_CHECKOUT
+        ['git', 'archive', commit, 'tests', 'docs'], cwd=_CHECKOUT
     )
     subprocess.run(['tar', '--extract'], input=rigs, cwd=site, check=True)
     shutil.copytree(_HERE, site / 'tests/upgrade', dirs_exist_ok=True)
@@ -47,7 +49,10 @@ def check_no_paths(directory, paths):
         # As stored, without the holes.
         archive.fileobj.seek(0)
         stored = archive.fileobj.read()
-    stored += (directory / 'sample.json').read_bytes()
+    sample = (directory / 'sample.json').read_bytes()
+    stored += b''.join(
+        [sample, *samples.state_text(json.loads(sample)).values()]
+    )
     for path in paths:
         if os.fsencode(path) in stored:
             sys.exit(f'The sample {directory.name} mentions {path}')

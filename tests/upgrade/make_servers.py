@@ -11,14 +11,18 @@ import sys
 import unittest
 
 from lxml import etree
+from nova import objects
 import nova.conf
 
 import nova_serials
+from nova_serials.servers import disk_lists
 from tests.functional import bdm_order
+from tests.rigs import encrypted
 from tests.rigs import fake_cloud
 from tests.rigs import fake_server
 from tests.rigs import grouped_cloud
 from tests.rigs import loop_devices
+from tests.upgrade import agent
 from tests.upgrade import hosts
 from tests.upgrade import make_volumes
 from tests.upgrade import samples
@@ -27,7 +31,7 @@ from tests.upgrade import servers
 CONF = nova.conf.CONF
 
 #: Each group has one drive, of so many MiB.
-_GROUPS = {'fast': 6200, 'slow': 2200, 'solo': 1500, 'big': 264}
+_GROUPS = {'fast': 6200, 'slow': 4300, 'solo': 1500, 'big': 264}
 #: With what the record, XML and URLs each give a meaning to.
 _AWKWARD_TAG = 'swap;state=held %41 <&"> \N{SNOWMAN}'
 _ROOT = fake_server.root(None)
@@ -58,6 +62,12 @@ class Writer(grouped_cloud.GroupedCloud):
     def use(self, server, text):
         for disk, path in server.paths.items():
             data = f'{text}: {disk}\n'.encode() * 100
+            spec = disk_lists.load(f'{CONF.instances_path}/{server.id}')[disk]
+            if spec.encrypted:
+                # Beside the image, since each cluster makes the sample grow.
+                door = self.drives['host1'].groups.door
+                encrypted.write(door, spec, data, len(grouped_cloud.IMAGE))
+                continue
             for offset in (4 << 20, (server.sizes[disk] << 20) - len(data)):
                 loop_devices.write(path, data, offset)
 
@@ -104,6 +114,13 @@ class Writer(grouped_cloud.GroupedCloud):
         self.add('usb', _flavor(), hw_disk_bus='usb')
         self.add('swapless', _flavor(swap=8), _swap(_AWKWARD_TAG))
         self.resize('swapless', _flavor(), confirm=True)
+        # The tag outlives the flavor that gave it.
+        tagging = _flavor(1, 1, **{'disk_tag:ephemeral': 'scratch;v=2'})
+        self.add('tagged', tagging)
+        self.resize('tagged', _flavor(1, 1), confirm=True)
+        self.add(
+            'encrypted', self.grouped(1, root_in='slow', encrypted='true')
+        )
         fast = {'root_in': 'fast', 'swap_in': 'fast'}
         self.add(
             'grouped',
@@ -130,13 +147,24 @@ class Writer(grouped_cloud.GroupedCloud):
         with hosts.beside(self.directory, disks, images) as host:
             make_volumes.check_release(host.call('package'), site)
             host.configure(
-                {g: {'policy': 'RAW', 'drives': [g]} for g in _GROUPS}
+                {g: {'policy': 'RAW', 'drives': [g]} for g in _GROUPS},
+                agent.get_files(CONF.replicas.state_path),
             )
             make_volumes.leave_half_erased(host, 'big')
+            state = agent.get_files(host.state_path)
         samples.save_drives(directory, images)
         self.report()
         top = pathlib.Path(CONF.instances_path)
+        server = self.servers['grouped']
+        (node,) = objects.ComputeNodeList.get_all(self.cell_context(server.id))
         sample = {
+            'state': state,
+            'stats': {
+                key: value
+                for key, value in node.stats.items()
+                if key.startswith('disk_group')
+            },
+            'fleet': servers.fleet_list(self, server),
             'inventory': {
                 group: self.inventory(group)
                 for group in ('fast', 'slow', 'solo')
@@ -162,6 +190,7 @@ class Writer(grouped_cloud.GroupedCloud):
             links[name] = [drives[disk], int(number)]
         return {
             'record': server.record,
+            'other_keys': servers.other_keys(server),
             'mappings': [
                 {
                     field: getattr(bdm, field)

@@ -24,7 +24,11 @@ _LVM_AND_MIRRORS = {
     'big': ('LVM', {'big': 264}),
     'pair': ('LVM', {'pair-a': 10, 'pair-b': 10}),
     'trio': ('RAW', {'trio-a': 16, 'trio-b': 16, 'trio-c': 16}),
+    'duo': ('RAW', {'duo-a': 10, 'duo-b': 10}),
 }
+_MOVES = {'fast': ('RAW', {'from': 10, 'to': 10})}
+#: Each is also the name of the volume whose move is killed there.
+_STEPS = ('copying', 'renamed', 'switched')
 
 
 def check_release(package, site):
@@ -79,6 +83,10 @@ class _Writer:
         }
         return volume
 
+    def leave_unerased(self, name):
+        self.host.run(f'volume delete {name} --no-wait')
+        del self.sample['data'][name]
+
     def volumes(self):
         host = self.host
         self.create(LONG_NAME, 'Main', 2)
@@ -99,9 +107,10 @@ class _Writer:
             self.create('single', 'pair', 2, '--replicas 1'),
             self.create('scaled', 'trio', 3, '--replicas 3'),
             self.create('hurt', 'trio', 2, '--replicas 3'),
+            self.create('stopped', 'duo', 1, '--replicas 2'),
         ]
         self.sample['mirrors'] = {m['name']: m['device'] for m in made}
-        _, scaled, hurt = made
+        _, scaled, hurt, _ = made
         # Each leaves a replica behind with data that is out of date.
         host.run(f'replica remove scaled {host.disks["trio-b"]}')
         self.fill(scaled, 'after the removal')
@@ -109,6 +118,7 @@ class _Writer:
         host.call('shell', f'echo faulty > {array}/md/rd0/state')
         self.fill(hurt, 'after the failure')
         host.run('replica show hurt')
+        host.run('replica check stopped')
 
     def save(self, directory, views):
         """Store the drives, and then what the release lists of them."""
@@ -159,9 +169,16 @@ def lvm_and_mirrors(site, directory, scratch):
         assert ',' in writer.create('wide', 'Main', 10)['disk']
         writer.mirrors()
         leave_half_erased(host, 'big')
+        # The others stop as in a crash.
+        host.run('replica stop stopped')
+        writer.sample['pulled'] = ['duo-b']
         host.call('shell', 'mdadm --stop --scan; dmsetup remove_all; sync')
         listings = ['group list', 'group show', 'volume list', 'replica list']
-        records = ['replica show scaled', 'replica events']
+        records = [
+            'replica show scaled',
+            'replica show stopped',
+            'replica events',
+        ]
         writer.save(
             directory,
             {
@@ -173,8 +190,50 @@ def lvm_and_mirrors(site, directory, scratch):
         )
 
 
+def moves(site, directory, scratch):
+    with hosts.on_loop_devices(scratch, _used_drives(scratch, _MOVES)) as host:
+        check_release(host.call('package'), site)
+        writer = _Writer(host, _MOVES)
+        host.run('group apply')
+        host.run(f'group cordon {host.disks["to"]}')
+        for name in (*_STEPS, 'leaving'):
+            writer.create(name, 'fast', 2)
+        # First, since a delete would end the moves.
+        writer.leave_unerased('leaving')
+        host.run(f'group uncordon {host.disks["to"]}')
+        host.run(f'group cordon {host.disks["from"]}')
+        for name in _STEPS:
+            host.kill_while_moving(name, name)
+            # Only the current copy has this.
+            writer.fill(host.volumes()[name], f'newer in {name}')
+        writer.save(directory, {'whole': ([], True, ['volume list'])})
+
+
+def in_a_directory(site, directory, scratch):
+    files = scratch / 'files'
+    files.mkdir()
+    with hosts.beside(scratch, {'files': str(files)}, {}) as host:
+        check_release(host.call('package'), site)
+        writer = _Writer(host, {'Files': ('HOST', ['files'])})
+        host.run('group apply')
+        writer.create(LONG_NAME, 'Files', 2)
+        writer.create('grown', 'Files', 1)
+        writer.create('leaving', 'Files', 1)
+        writer.fill(host.json('volume extend grown --size 3M'), 'grown')
+        writer.leave_unerased('leaving')
+        host.images = {path.name: path for path in sorted(files.iterdir())}
+        writer.save(directory, {'whole': ([], True, ['volume list'])})
+        state = samples.with_path(writer.sample, files, samples.GROUP_PATH)
+        samples.save(directory, writer.sample | {'state': state})
+
+
 if __name__ == '__main__':
     made = pathlib.Path(sys.argv[2])
-    write = {'raw': raw, 'lvm-and-mirrors': lvm_and_mirrors}[made.name]
+    write = {
+        'raw': raw,
+        'lvm-and-mirrors': lvm_and_mirrors,
+        'moves': moves,
+        'directory': in_a_directory,
+    }[made.name]
     with tempfile.TemporaryDirectory() as scratch:
         write(sys.argv[1], made, pathlib.Path(scratch))

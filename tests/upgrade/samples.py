@@ -4,6 +4,7 @@ Each has its drives in ``drives.tar.xz``, and in ``sample.json`` all else that
 the release stored, with what the release itself said of it.
 """
 
+import base64
 import errno
 import json
 import os
@@ -13,11 +14,13 @@ import tarfile
 
 DIRECTORY = pathlib.Path(__file__).with_name('releases')
 MIB = 1 << 20
+#: Stands for the path of a group's directory.
+GROUP_PATH = '@DIRECTORY@'
 
 
-def releases():
-    found = sorted(path.name for path in DIRECTORY.iterdir())
-    assert found, f'{DIRECTORY} has no samples'
+def releases(kind):
+    found = sorted(path.parent.name for path in DIRECTORY.glob(f'*/{kind}'))
+    assert found, f'{DIRECTORY} has no sample of {kind}'
     return found
 
 
@@ -29,6 +32,22 @@ def load(release, kind, directory):
         archive.extractall(directory)
         images = {n: pathlib.Path(directory, n) for n in archive.getnames()}
     return json.loads((stored / 'sample.json').read_text()), images
+
+
+def state_text(sample):
+    """Return the host's files, which are stored in base64."""
+    files = sample.get('state', {})
+    return {name: base64.b64decode(data) for name, data in files.items()}
+
+
+def with_path(sample, old, new):
+    """Return the host's files, as if a directory were at another path."""
+    return {
+        name: base64.b64encode(
+            data.replace(os.fsencode(old), os.fsencode(new))
+        ).decode()
+        for name, data in state_text(sample).items()
+    }
 
 
 def save_drives(directory, images):

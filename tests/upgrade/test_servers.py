@@ -12,6 +12,7 @@ from unittest import mock
 
 import ddt
 from lxml import etree
+from nova import objects
 from nova.compute import api as compute_api
 import nova.conf
 from nova.db.main import api as db
@@ -19,17 +20,21 @@ from nova.db.main import models
 from nova.virt.libvirt import driver as libvirt_driver
 from oslo_utils import uuidutils
 
+from nova_serials.flavors import encryption
 from nova_serials.scheduler import filters
+from nova_serials.servers import disk_lists
+from tests.rigs import encrypted
 from tests.rigs import fake_cloud
 from tests.rigs import grouped_cloud
 from tests.rigs import loop_devices
+from tests.upgrade import agent
 from tests.upgrade import samples
 from tests.upgrade import servers
 
 CONF = nova.conf.CONF
 STOCK = libvirt_driver.LibvirtDriver
 
-each_release = ddt.data(*samples.releases())
+each_release = ddt.data(*samples.releases('servers'))
 
 
 class _UpgradedCloud(grouped_cloud.GroupedCloud):
@@ -57,6 +62,9 @@ class _UpgradedCloud(grouped_cloud.GroupedCloud):
             path = pathlib.Path(CONF.instances_path, name)
             path.parent.mkdir(exist_ok=True)
             path.write_text(text)
+        agent.put_files(
+            drives.directory / 'state', self.sample.get('state', {})
+        )
         for name, server in made.items():
             self._restore_rows(server, self.stored[name])
             self._restore_guest(server, self.stored[name])
@@ -78,6 +86,7 @@ class _UpgradedCloud(grouped_cloud.GroupedCloud):
         def with_groups(driver, tree, node, *args, **kwargs):
             update(driver, tree, node, *args, **kwargs)
             tree.update_inventory(node, tree.data(node).inventory | offer)
+            tree.add_traits(node, encryption.TRAIT)
 
         with (
             mock.patch.object(STOCK, 'update_provider_tree', with_groups),
@@ -102,7 +111,7 @@ class _UpgradedCloud(grouped_cloud.GroupedCloud):
         return server
 
     def _restore_rows(self, server, stored):
-        server.store_record(stored['record'])
+        server.store_record(stored['record'] | stored.get('other_keys', {}))
         table = models.BlockDeviceMapping.__table__
         rows = zip(servers.mappings(server), stored['mappings'], strict=True)
         with db.get_engine(
@@ -172,6 +181,10 @@ class ServersTest(_UpgradedCloud):
             self.assert_reboots_as(self.stored[name]['guest'], server)
             # A host that is not upgraded yet must still be able to read it.
             self.assertEqual(self.stored[name]['record'], server.record)
+            self.assertEqual(
+                self.stored[name].get('other_keys', {}),
+                servers.other_keys(server),
+            )
         # A format that went unread would have been made up again.
         self.assertNotIn('Recovered', self.log.output)
 
@@ -185,6 +198,38 @@ class ServersTest(_UpgradedCloud):
         self.assertEqual(
             self.stored['resized']['guest']['disks'],
             servers.guest_view(resized)['disks'],
+        )
+
+    def test_what_a6e29ae_first_wrote_of_servers(self):
+        made = self.upgrade('a6e29ae', 'encrypted', 'tagged', 'usb')
+        views = {}
+        for name, server in made.items():
+            server.lose_domain()
+            self.assert_reboots_as(self.stored[name]['guest'], server)
+            views[name] = self.stored[name]['guest']
+
+        self.assertEqual(20, len(views['usb']['disks']['disk']['serial']))
+        self.assertIn('scratch;v=2', dict(views['tagged']['tagged']))
+        server = made['encrypted']
+        (root,) = disk_lists.load(
+            f'{CONF.instances_path}/{server.id}'
+        ).values()
+        text = grouped_cloud.IMAGE + b'encrypted: disk\n' * 100
+        door = self.drives['host1'].groups.door
+        self.assertEqual(text, encrypted.read(door, root, 0, len(text)))
+        self.assertEqual([], samples.find(self.images['slow'], 'encrypted: '))
+
+        (node,) = objects.ComputeNodeList.get_all(self.cell_context(server.id))
+        node.stats = self.sample['stats']
+        node.save()
+        stored = self.sample['fleet']
+        self.assertEqual({'ok'}, {row['state'] for row in stored})
+        self.assertEqual(
+            stored,
+            [
+                {key: row[key] for key in stored[0]}
+                for row in servers.fleet_list(self, server)
+            ],
         )
 
     @each_release

@@ -43,7 +43,7 @@ def is_intact(host, sample, volume):
 class _Volumes:
     """What holds for both policies."""
 
-    @pytest.fixture(scope='class', params=samples.releases())
+    @pytest.fixture(scope='class', params=samples.releases('raw'))
     def unpacked(self, request, tmp_path_factory):
         directory = tmp_path_factory.mktemp(self.kind)
         sample, images = samples.load(request.param, self.kind, directory)
@@ -75,7 +75,9 @@ class _Volumes:
     @pytest.fixture(scope='class')
     def host(self, untouched, sample, listings):
         """The host once it is listed, and then started as after a reboot."""
-        untouched.configure(sample['groups'], sample['state'])
+        # Only the note of its clean stop lets a mirror start without these.
+        pulled = sample.get('pulled', ())
+        untouched.configure(sample['groups'], sample['state'], pulled)
         untouched.run('group apply')
         untouched.run('replica start')
         return untouched
@@ -180,3 +182,65 @@ class TestLvmAndMirrors(_Volumes):
         }
         assert is_intact(host, sample, grown)
         assert holds(host, grown['device'], bytes(MIB), 2 * MIB)
+
+
+def assert_listed_as_by_the_release(host, sample):
+    for line, stored in sample['views']['whole']['listings'].items():
+        found = host.listing(line)
+        assert known_part(found, stored) == known_part(stored, stored)
+
+
+def assert_only_current_data_is_left(host, sample):
+    rows = host.json('volume list')
+    assert sorted(row['name'] for row in rows) == sorted(sample['data'])
+    for row in rows:
+        assert row['state'] == 'ready'
+        assert is_intact(host, sample, row), row['name']
+
+
+@pytest.mark.parametrize('release', samples.releases('moves'))
+def test_interrupted_moves_end_on_the_current_copy(release, tmp_path):
+    sample, images = samples.load(release, 'moves', tmp_path)
+    assert json.loads(samples.state_text(sample)['drives.json'])['moves']
+    assert all(samples.find(image, 'data of') for image in images.values())
+    with hosts.on_loop_devices(tmp_path, images) as host:
+        host.configure(sample['groups'], sample['state'])
+        assert_listed_as_by_the_release(host, sample)
+
+        host.run('group apply')
+
+        assert_only_current_data_is_left(host, sample)
+        rows = host.listing('volume list')
+        assert {row['name']: row['disk'] for row in rows} == {
+            'copying': 'from',
+            'renamed': 'from',
+            'switched': 'to',
+        }
+        # That is in each old copy, and in the deleted volume.
+        for image in host.images.values():
+            assert samples.find(image, 'data of') == []
+
+        host.run(f'group drain {host.disks["from"]}')
+        host.run('group apply')
+
+        assert_only_current_data_is_left(host, sample)
+        assert samples.find(host.images['from'], 'newer in') == []
+
+
+@pytest.mark.parametrize('release', samples.releases('directory'))
+def test_a_directory_keeps_its_volumes(release, tmp_path):
+    directory = tmp_path / 'files'
+    sample, files = samples.load(release, 'directory', directory)
+    (leaving,) = (f for name, f in files.items() if name.startswith('leaving'))
+    state = samples.with_path(sample, samples.GROUP_PATH, directory)
+    with hosts.beside(tmp_path, {'files': str(directory)}, {}) as host:
+        host.configure(sample['groups'], state)
+        assert_listed_as_by_the_release(host, sample)
+
+        host.run('group apply')
+
+        assert_only_current_data_is_left(host, sample)
+        assert not leaving.exists()
+        grown = host.json('volume extend grown --size 4M')
+        assert is_intact(host, sample, grown)
+        assert holds(host, grown['device'], bytes(MIB), 3 * MIB)
