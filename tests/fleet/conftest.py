@@ -13,7 +13,7 @@ from tests.rigs import tiny_guest
 
 @pytest.fixture(scope='session')
 def like_kolla():
-    """The release cannot receive a disk there."""
+    """sudo would drop PYTHONPATH, and give both hosts today's helper."""
     return False
 
 

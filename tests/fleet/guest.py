@@ -68,26 +68,19 @@ class Guest(server.Server):
             f"WHERE instance_uuid = '{self.id}'",
         )
         self._serials = dict(rows)
-        self._markers = self._look(defined_on=self.home)
+        self._markers = self._look()
         assert len(set(self._markers.values()) - {None}) == len(rows) - 1
         assert self.host == self.home
 
-    def check(self, host, defined_on=None):
-        """Check the next boot, in a domain that a live move may have brought.
-
-        :param defined_on: the host that wrote the domain, if another.
-        """
-        assert self._look(defined_on or host) == self._markers
+    def check(self, host):
+        """Check the next boot."""
+        assert self._look() == self._markers
         assert self.host == host
 
-    def _look(self, defined_on):
+    def _look(self):
         """Check the serials. Return the markers of all disks but swap."""
-        # The release shows every USB disk with 36 characters, and today's
-        # code changes that for none of the release's servers.
-        is_short = self.home == defined_on == hosts.CURRENT
-        lengths = {'scsi': 36, 'usb': 20 if is_short else 36}
         shown = {
-            tag: serial[: lengths.get(tag, 20)]
+            tag: serial if tag == 'scsi' else serial[:20]
             for tag, serial in self._serials.items()
         }
         report = self.next_report()

@@ -30,11 +30,11 @@ def migrate(guest, to):
     guest.wait_for_volumes(guest.home, guest.away)
 
 
-def migrate_live(guest, to, defined_on):
+def migrate_live(guest, to):
     guest.act('os-migrateLive', {'host': None, 'block_migration': 'auto'})
     # A guest reports when it boots, and this starts the domain as it stands.
     guest.act('reboot', {'type': 'SOFT'})
-    guest.check(to, defined_on)
+    guest.check(to)
     guest.wait_for_volumes(to)
 
 
@@ -46,7 +46,7 @@ def test_cold_away_and_revert(guest):
 
 
 def test_live_away(guest):
-    migrate_live(guest, guest.away, defined_on=guest.home)
+    migrate_live(guest, guest.away)
 
 
 def test_cold_home_and_confirm(guest):
@@ -62,7 +62,7 @@ def test_cold_away_and_confirm(guest):
 
 
 def test_live_home(guest):
-    migrate_live(guest, guest.home, defined_on=guest.away)
+    migrate_live(guest, guest.home)
 
 
 def test_hard_reboot_at_home(guest):
