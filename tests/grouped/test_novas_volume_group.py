@@ -30,8 +30,9 @@ class SharedVolumeGroupTest(grouped_cloud.GroupedCloud):
         )
         self.flags(erase_ahead=False, group='disk_groups')
         self.flags(images_type='lvm', group='libvirt')
+        self.flags(reserved_host_disk_mb=0)
         self.add_host()
-        self.drives['host1'].make_group('both', 'LVM', (SIZE << 10) + 10)
+        self.drives['host1'].make_group('both', 'LVM', (SIZE << 10) + 99)
         self.restart_host()
 
         self.assertEqual([SIZE, SIZE], self.offered('another'))
