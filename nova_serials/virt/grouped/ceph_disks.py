@@ -11,13 +11,16 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from nova import exception
 from nova.compute import task_states
+from nova.compute import utils as compute_utils
 import nova.conf
 from nova.storage import rbd_utils
-from nova.virt.libvirt import utils as libvirt_utils
+from nova.virt.libvirt import imagebackend
 from oslo_log import log as logging
 
 from nova_serials.flavors import allocator
+from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.host import process
 from nova_serials.identity import names
@@ -151,6 +154,80 @@ class Pool:
                 )
 
 
+class Disk(imagebackend.Rbd):
+    """Nova's disk on Ceph, which is rolled back over this resize only.
+
+    Nova gives every resize's snapshot the same name, and one that has failed
+    can leave its own behind. A revert ends by removing that snapshot.
+    """
+
+    def __init__(
+        self, instance: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(instance, *args, **kwargs)
+        self._instance = instance
+
+    def create_snap(self, name: str) -> None:
+        self.remove_snap(name, ignore_errors=True)
+        super().create_snap(name)
+
+    def rollback_to_snap(self, name: str) -> None:
+        if _destination_had_the_root(self._instance):
+            super().rollback_to_snap(name)
+
+
+def _destination_had_the_root(instance: Any) -> bool:
+    """Only then has it made a snapshot, and written to the image."""
+    # Nova also reverts after a restart, if the source had not finished.
+    if instance.task_state != task_states.RESIZE_REVERTING:
+        return False
+    move = instance.migration_context
+    if move and move.is_cross_cell_move():
+        return False
+    asked = room.disks_of(instance.new_flavor)
+    return not (asked and flavor_specs.ROOT in asked.groups)
+
+
+def copy_image(
+    context: Any,
+    instance: Any,
+    image_id: str,
+    fill: Callable[[str, str], None],
+    check_size: Callable[[int], None],
+) -> bool:
+    """Copy an image that Glance keeps in Ceph. False asks for a download.
+
+    The last two arguments are those of ``cached_image.copy``.
+    """
+    may_download = not CONF.workarounds.never_download_image_if_on_rbd
+    # Only a download checks a signature.
+    signed = CONF.glance.verify_glance_signatures or instance.trusted_certs
+    if not is_default_storage() or (signed and may_download):
+        return False
+    clone = imagebackend.Rbd(instance, f'{_INCOMING}image')
+
+    def remove() -> None:
+        with _logged():
+            if clone.exists():
+                clone.driver.destroy_volume(clone.rbd_name)
+
+    # A kill may have left one.
+    remove()
+    try:
+        clone.clone(context, image_id)
+    except exception.ImageUnacceptable:
+        if may_download:
+            return False
+        raise
+    try:
+        check_size(clone.get_disk_size(clone.rbd_name))
+        with compute_utils.disk_ops_semaphore:
+            fill(clone.path, 'raw')
+    finally:
+        remove()
+    return True
+
+
 def confirmed(instance: Any) -> None:
     """Remove the images of the disks that the new flavor has on groups."""
     asked = room.disks_of(instance.flavor)
@@ -176,12 +253,6 @@ def reverted(uuid: str, back_on_groups: Container[str]) -> None:
     _make_stale(uuid, back_on_groups.__contains__)
     with _logged():
         _remove_stale(uuid)
-    # Nova rolls a root back to this snapshot. It has made none if the root was
-    # to go onto a group, or if a restart has cut the copy short.
-    driver, root = rbd_utils.RBDDriver(), _name(uuid, names.ROOT)
-    if driver.exists(root):
-        with contextlib.suppress(rbd_utils.rbd.ImageExists):
-            driver.create_snap(root, libvirt_utils.RESIZE_SNAPSHOT_NAME)
 
 
 def _disks(uuid: str) -> list[str]:

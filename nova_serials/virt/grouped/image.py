@@ -20,6 +20,7 @@ from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.virt.grouped import cached_image
+from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import formatting
 from nova_serials.virt.grouped import guest_keys
 from nova_serials.virt.grouped import snapshots as group_snapshots
@@ -74,6 +75,7 @@ class Backend(imagebackend.Backend):
         snapshots: group_snapshots.Snapshots,
     ) -> None:
         super().__init__(use_cow)
+        self.BACKEND['rbd'] = ceph_disks.Disk
         self._volumes = volumes
         self._snapshots = snapshots
 
@@ -179,15 +181,18 @@ class Volume(imagebackend.Image):
                 *(volumes, self._instance, self._name, volume),
                 kwargs.get('specified_fs'),
             )
-        else:
-            # Even if the file is there, since it may be half downloaded.
-            prepare_template(base, *args, **kwargs)
-            # So that the image cache keeps it; NFS may refuse.
-            with contextlib.suppress(PermissionError):
-                nova.privsep.path.utime(base)
-            check_size = functools.partial(self.verify_base_size, base, size)
-            fill = functools.partial(contents.fill, volumes, volume)
-            cached_image.copy(base, fill, check_size)
+            return
+        check_size = functools.partial(self.verify_base_size, base, size)
+        fill = functools.partial(contents.fill, volumes, volume)
+        image = (kwargs['context'], self._instance, kwargs['image_id'])
+        if ceph_disks.copy_image(*image, fill, check_size):
+            return
+        # Even if the file is there, since it may be half downloaded.
+        prepare_template(base, *args, **kwargs)
+        # So that the image cache keeps it; NFS may refuse.
+        with contextlib.suppress(PermissionError):
+            nova.privsep.path.utime(base)
+        cached_image.copy(base, fill, check_size)
 
     def get_disk_size(self, name: str) -> int:
         """Return 0, where Nova would have qemu-img probe the cached image.
