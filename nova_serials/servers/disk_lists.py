@@ -19,6 +19,7 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import spec as specs
+from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.identity import names
 from nova_serials.identity import serial
@@ -39,6 +40,10 @@ _VOLUME = re.compile(rf'nova-({serial.PATTERN})-({_GENERATION})-(disk.*)')
 
 class InvalidDiskList(exceptions.Error):
     """A list of grouped disks cannot be read."""
+
+
+class _Damaged(InvalidDiskList):
+    pass
 
 
 class Owner(NamedTuple):
@@ -114,9 +119,10 @@ def to_document(disks: Collection[specs.VolumeSpec]) -> dict[str, Any]:
 
 def from_document(document: Any) -> DiskList:
     try:
-        if document['version'] not in (VERSION, _VERSION_ENCRYPTED):
+        version = documents.shaped(document['version'], int)
+        if version not in (VERSION, _VERSION_ENCRYPTED):
             raise InvalidDiskList(
-                f'The list of grouped disks has format {document["version"]}, '
+                f'The list of grouped disks has format {version}, '
                 'which this release cannot read; upgrade nova-serials on this '
                 'host'
             )
@@ -124,10 +130,8 @@ def from_document(document: Any) -> DiskList:
         disk_list = {_checked_name(disk): disk for disk in disks}
         if len(disk_list) != len(disks):
             raise ValueError('a disk is there twice')
-    except (KeyError, TypeError, ValueError, errors.InvalidRequest) as error:
-        raise InvalidDiskList(
-            f'The list of grouped disks is damaged ({error})'
-        ) from None
+    except (*documents.DAMAGE, errors.InvalidRequest):
+        raise _Damaged('The list of grouped disks is damaged') from None
     return disk_list
 
 
@@ -155,11 +159,13 @@ def load(directory: str) -> DiskList:
             return from_document(json.load(file))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, InvalidDiskList) as error:
+    except (*documents.DAMAGE, _Damaged):
         raise InvalidDiskList(
-            f'Cannot read {path}: {error}. If it is damaged, move it away and '
-            'hard reboot the server'
+            f'{path} is damaged; move it away, and hard reboot the server'
         ) from None
+    except (OSError, InvalidDiskList) as error:
+        cause = getattr(error, 'strerror', error)
+        raise InvalidDiskList(f'Cannot read {path}: {cause}') from None
 
 
 def exists(directory: str) -> bool:

@@ -1,4 +1,4 @@
-"""A small state file that is damaged counts as absent, and stops nothing."""
+"""A small state file that is damaged counts as absent, or gets plain words."""
 
 import json
 import pathlib
@@ -12,6 +12,8 @@ from nova_serials.health import readings
 from nova_serials.replicas import checks
 from nova_serials.replicas import model
 from nova_serials.replicas import stops
+from nova_serials.servers import disk_lists
+from tests.rigs import encrypted
 from tests.rigs import library
 
 MIRROR = types.SimpleNamespace(name='db', uid='a' * 32, epoch=1)
@@ -94,3 +96,15 @@ def test_a_newer_check_is_not_called_damaged(tmp_path):
 
     with pytest.raises(checks.errors.Unavailable, match='upgrade'):
         checks.load(str(tmp_path), MIRROR)
+
+
+def test_a_disk_list_is_named_with_its_fix(tmp_path):
+    disk_lists.save(str(tmp_path), {'disk.eph0': encrypted.new_spec(1)})
+
+    for data in damaging(tmp_path, disk_lists.FILE_NAME):
+        with pytest.raises(disk_lists.InvalidDiskList) as caught:
+            disk_lists.load(str(tmp_path))
+        assert str(caught.value) == (
+            f'{tmp_path}/disk.groups is damaged; move it away, and hard '
+            'reboot the server'
+        ), data
