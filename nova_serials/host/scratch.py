@@ -49,6 +49,16 @@ class Writer:
     full: bool = False
 
 
+@contextlib.contextmanager
+def unnamed(directory: str) -> Iterator[str]:
+    """Yield the path of a new file that is in no directory.
+
+    Only this user can open it, and it is gone with the block or after a kill.
+    """
+    with tempfile.TemporaryFile(dir=directory) as file:
+        yield f'{os.path.realpath("/proc/self")}/fd/{file.fileno()}'
+
+
 class Scratch:
     """The writers of one file system, which leave ``floor`` bytes free."""
 
@@ -138,7 +148,8 @@ class Scratch:
         retry.until(lambda: not self.check(writer), None, POLL_SECONDS)
 
     def _share(self, path: str, writers: int) -> int:
-        free = shutil.disk_usage(os.path.dirname(path)).free
+        # An unnamed file's path leads to the directory that it was made in.
+        free = shutil.disk_usage(os.path.dirname(os.path.realpath(path))).free
         return (free - self._floor) // writers
 
 

@@ -6,6 +6,7 @@ would have. qemu-img is always told the format, and so never guesses it.
 
 from collections.abc import Callable
 import os
+import pathlib
 import tempfile
 from typing import Any
 
@@ -14,6 +15,8 @@ from nova.compute import utils as compute_utils
 from nova.virt import images
 from oslo_log import log as logging
 from oslo_utils.imageutils import format_inspector
+
+from nova_serials.host import scratch
 
 LOG = logging.getLogger(__name__)
 
@@ -37,14 +40,16 @@ def copy(
     path: str,
     fill: Callable[[str, str], None],
     check_size: Callable[[int], None],
+    declared: str | None = None,
 ) -> None:
     """Write what a guest would see of an image, and of no other file.
 
     :param fill: gets the path and the format.
+    :param declared: Glance's format, if the file is just as Glance has it.
     """
     # While the file is open, no other can get its inode's number.
     with open(path, 'rb') as checked:
-        image_format, size = examine(path)
+        image_format, size = examine(path, declared)
         check_size(size)
         with compute_utils.disk_ops_semaphore:
             fill(path, image_format)
@@ -52,9 +57,12 @@ def copy(
             raise _refusal('was replaced while it was being copied')
 
 
-def examine(path: str) -> tuple[str, int]:
+def examine(path: str, declared: str | None = None) -> tuple[str, int]:
     """Return an image's format and size, unless it names another file."""
-    image_format = _safe_format(path)
+    # A raw disk may begin with anything, and is not looked into.
+    image_format = 'raw' if declared == 'raw' else _safe_format(path)
+    if _FORMATS.get(declared or '', image_format) != image_format:
+        raise _refusal(f'is not in the format {declared}')
     info = images.qemu_img_info(path, image_format)
     _refuse_references(path, info)
     return image_format, info.virtual_size
@@ -63,13 +71,13 @@ def examine(path: str) -> tuple[str, int]:
 def passes_as_raw(path: str) -> bool:
     """Tell whether Nova would take this file from Glance as a raw image."""
     # A VMDK header would have the inspector read every byte, and never yield.
-    with open(path, 'rb') as file, tempfile.NamedTemporaryFile() as head:
-        head.write(file.read(_HEAD_SIZE))
-        head.flush()
+    with (
+        open(path, 'rb') as file,
+        scratch.unnamed(tempfile.gettempdir()) as head,
+    ):
+        pathlib.Path(head).write_bytes(file.read(_HEAD_SIZE))
         try:
-            images.do_image_deep_inspection(
-                {'disk_format': 'raw'}, path, head.name
-            )
+            images.do_image_deep_inspection({'disk_format': 'raw'}, path, head)
         except exception.ImageUnacceptable:
             return False
     return True

@@ -23,6 +23,7 @@ from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import formatting
 from nova_serials.virt.grouped import guest_keys
+from nova_serials.virt.grouped import private_image
 from nova_serials.virt.grouped import snapshots as group_snapshots
 from nova_serials.volumes import api
 
@@ -186,6 +187,9 @@ class Volume(imagebackend.Image):
         fill = functools.partial(contents.fill, volumes, volume)
         image = (kwargs['context'], self._instance, kwargs['image_id'])
         if ceph_disks.copy_image(*image, fill, check_size):
+            return
+        if private_image.is_wanted(self._instance, volume):
+            private_image.copy(*image, fill, check_size)
             return
         # Even if the file is there, since it may be half downloaded.
         prepare_template(base, *args, **kwargs)

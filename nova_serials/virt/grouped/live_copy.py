@@ -42,6 +42,7 @@ def copy(
     guest: Any,
     source: str,
     path: str,
+    socket_path: str,
     scratch: scratches.Scratch,
     frozen: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> None:
@@ -58,7 +59,10 @@ def copy(
     processutils.execute('qemu-img', 'create', '-f', 'qcow2', path, size)
     confined = is_confined(guest.get_xml_desc())
     with (
-        _serving(path, scratch, confined) as (server, destination),
+        _serving(path, socket_path, scratch, confined) as (
+            server,
+            destination,
+        ),
         _outcome(guest._domain, target) as succeeded,
     ):
         try:
@@ -128,7 +132,7 @@ def _abort(job: Any) -> None:
 
 @contextlib.contextmanager
 def _serving(
-    path: str, scratch: scratches.Scratch, confined: bool
+    path: str, socket_path: str, scratch: scratches.Scratch, confined: bool
 ) -> Iterator[tuple[scratches.Writer, str]]:
     """Yield the server, and the XML of a disk that it serves.
 
@@ -139,7 +143,7 @@ def _serving(
         *(*nbd.ON_STDIN, '--format=qcow2'),
         *('--shared=1', '--discard=unmap', '--detect-zeroes=unmap', path),
     ]
-    listener, address = _listen(f'{os.path.dirname(path)}/nbd', confined)
+    listener, address = _listen(socket_path, confined)
     with contextlib.ExitStack() as stack:
         # Only the server keeps it open, or QEMU could wait for a dead one.
         with listener:

@@ -1,6 +1,7 @@
 """Snapshots of grouped roots, in scratch space that follows the data.
 
 The disk is first copied to a qcow2 file, which is usually the image itself.
+The files hold a tenant's data, decrypted, so they have no names.
 """
 
 from collections.abc import Iterator
@@ -37,13 +38,17 @@ class Snapshots:
         )
         # What Nova will tell Glance, by instance. It has one snapshot at most.
         self._metadata: dict[str, dict[str, Any]] = {}
+        # Its files, which must last until the upload has ended.
+        self._files: dict[str, contextlib.ExitStack] = {}
 
     @contextlib.contextmanager
     def taking(self, instance: Any) -> Iterator[None]:
         try:
-            with errors.as_fault():
+            with errors.as_fault(), contextlib.ExitStack() as files:
+                self._files[instance.uuid] = files
                 yield
         finally:
+            self._files.pop(instance.uuid, None)
             self._metadata.pop(instance.uuid, None)
 
     def described(self, instance: Any, metadata: dict[str, Any]) -> None:
@@ -51,7 +56,7 @@ class Snapshots:
         self._metadata[instance.uuid] = metadata
 
     def extract_idle(self, instance: Any, device: str, image: str) -> None:
-        copy = f'{image}.qcow2'
+        copy = self._new_file(instance)
         directory = libvirt_utils.get_instance_path(instance)
         volume = disk_lists.load(directory)[os.path.basename(device)].name
 
@@ -87,32 +92,39 @@ class Snapshots:
                     LOG.info('Not quiescing: %s', error, instance=instance)
                 yield
 
-        copy = f'{image}.qcow2'
-        live_copy.copy(guest, device, copy, self._scratch, frozen)
+        copy = self._new_file(instance)
+        meeting = os.path.join(os.path.dirname(image), 'nbd')
+        live_copy.copy(guest, device, copy, meeting, self._scratch, frozen)
         self._finish(instance, copy, image)
 
-    def _finish(self, instance: Any, copy: str, image: str) -> None:
-        image_format = _wanted_format()
+    def _new_file(self, instance: Any) -> str:
+        return self._files[instance.uuid].enter_context(
+            scratch.unnamed(CONF.libvirt.snapshots_directory)
+        )
+
+    def _finish(self, instance: Any, copy: str, link: str) -> None:
+        """Make ``link``, which Nova uploads, lead to the image."""
+        image, image_format = self._new_file(instance), _wanted_format()
         argv = ['qemu-img', 'convert', '-f', 'qcow2', '-O', image_format, copy]
+        unused = copy
         if image_format == 'raw':
             self._convert(argv, image, sparse_bytes=os.path.getsize(copy))
-            if not cached_image.passes_as_raw(image):
-                # Or a server with a hybrid MBR could never be unshelved.
+            if _may_download() and not cached_image.passes_as_raw(image):
+                # Or nothing else could be built from it.
                 LOG.warning(
                     'The snapshot is made as qcow2, because Nova would refuse '
                     'to boot this disk from a raw image.',
                     instance=instance,
                 )
-                image_format = 'qcow2'
-                os.replace(copy, image)
+                image, unused, image_format = copy, image, 'qcow2'
         elif image_format != 'qcow2':
             self._convert(argv, image)
         elif CONF.libvirt.snapshot_compression:
             self._convert([*argv, '-c'], image)
         else:
-            os.replace(copy, image)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(copy)
+            image, unused = copy, image
+        os.truncate(unused, 0)
+        os.symlink(image, link)
         self._metadata[instance.uuid]['disk_format'] = image_format
 
     def _convert(
@@ -124,6 +136,14 @@ class Snapshots:
     ) -> None:
         with compute_utils.disk_ops_semaphore:
             self._scratch.run([*argv, path], path, sparse_bytes, descriptors)
+
+
+def _may_download() -> bool:
+    """If not, only a raw image can come back, and nothing inspects that."""
+    return not (
+        CONF.libvirt.images_type == 'rbd'
+        and CONF.workarounds.never_download_image_if_on_rbd
+    )
 
 
 def _wanted_format() -> str:
