@@ -19,6 +19,10 @@ _ENCRYPTED = re.compile(
     rf'nova-[-0-9a-f]{{36}}-[0-9a-f]{{8}}{ENCRYPTED_MARK}-'
     r'disk(\.(swap|local|eph[0-9]+))?'
 )
+# Only these endings, since an operator may give a plain volume any other.
+_KEYED = re.compile(
+    rf'{_ENCRYPTED.pattern}(\.r-[0-9A-F]{{32}}|\.m[0-9a-f]{{8}})?'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +65,7 @@ def is_encrypted(name: str) -> bool:
 
 def holds_key(name: str) -> bool:
     """Tell an encrypted volume, each of its replicas, and a move's copy."""
-    return _ENCRYPTED.match(name) is not None
+    return _KEYED.fullmatch(name) is not None
 
 
 def check_name(name: str) -> None:

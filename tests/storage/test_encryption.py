@@ -246,3 +246,14 @@ def test_the_list_of_disks_is_newer_only_when_encrypted():
         document = disk_lists.to_document([each])
         assert document['version'] == version
         assert disk_lists.from_document(document) == {'disk.eph0': each}
+
+
+def test_a_plain_volume_named_like_an_encrypted_one_is_erased(host, raw):
+    (drive,) = raw(16 + 2)
+    name = f'{encrypted.new_spec(8, disk="disk").name}.backup'
+    plain = host.groups.create(name, 'fast', 16 * MIB)
+    loop_devices.write(plain.device, MARKER, 12 * MIB)
+
+    host.groups.delete(name)
+
+    assert not holds(drive, MARKER)
