@@ -214,8 +214,9 @@ def _with_losses(
     if os.geteuid() != 0:
         LOG.warning('Only root can see whether a grouped disk is lost')
         return findings
+    snapshot = api.Volumes(config).snapshot()
     lost = lost_disks.of_servers(
-        api.Volumes(config).snapshot(),
+        snapshot,
         nova_options.instances_path(config),
         {finding.instance for finding in findings},
     )
@@ -225,7 +226,9 @@ def _with_losses(
         if volume is None:
             return finding
         verdict = audit.Verdict(
-            'lost', finding.verdict.next_serial, lost_disks.fix(volume)
+            'lost',
+            finding.verdict.next_serial,
+            lost_disks.fix(volume, snapshot),
         )
         return dataclasses.replace(finding, verdict=verdict)
 

@@ -12,16 +12,30 @@ from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
 
 
-def describe(volume: str) -> str:
+def describe(
+    volume: str, snapshot: snapshots.Snapshot = snapshots.Snapshot()
+) -> str:
     """Name a lost volume as its user knows it, with the fix."""
     owner = disk_lists.owner_of(volume)
     if owner is None:
-        return f'Volume {volume} is lost. {fix(volume)}'
+        return f'Volume {volume} is lost. {fix(volume, snapshot)}'
     disk = 'The root disk' if owner.disk == names.ROOT else owner.disk
-    return f'{disk} of server {owner.instance} is lost. {fix(volume)}'
+    return (
+        f'{disk} of server {owner.instance} is lost. {fix(volume, snapshot)}'
+    )
 
 
-def fix(volume: str) -> str:
+def fix(volume: str, snapshot: snapshots.Snapshot) -> str:
+    for group in snapshot.groups:
+        if (
+            group.in_directory
+            and not all(drive.disk for drive in group.drives)
+            and any(each.name == volume for each in group.volumes)
+        ):
+            return (
+                'Do not replace it: it comes back when you fix its '
+                f'directory. The {group.problem}.'
+            )
     owner = disk_lists.owner_of(volume)
     if owner and owner.disk == names.ROOT:
         return 'Bring its drive back, or rebuild the server.'

@@ -138,7 +138,7 @@ class GroupedDisks:
             for name, disk in disk_list.items():
                 if disk.name in lost or disk.name not in there:
                     why = (
-                        lost_disks.fix(disk.name)
+                        lost_disks.fix(disk.name, snapshot)
                         if disk.name in lost
                         else error
                     )

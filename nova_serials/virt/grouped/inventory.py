@@ -262,7 +262,7 @@ class Reporter:
                 for group in snapshot.groups
                 if group.problem
             ),
-            *(lost_disks.describe(volume.name) for volume in snapshot.lost),
+            *(lost_disks.describe(v.name, snapshot) for v in snapshot.lost),
             *(f'{path} {reason}.' for path, reason in snapshot.strangers),
         ]
         for trouble in troubles:
