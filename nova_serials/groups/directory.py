@@ -50,6 +50,8 @@ _SHARED = re.compile(
     r'|fuse\.(glusterfs|ceph-fuse|sshfs)'
 )
 _FLEETING = ('tmpfs', 'overlay', 'fuse.fuse-overlayfs')
+# Below this, ZFS's parity and block pointers outgrow what it reports.
+_ZFS_RECORD = 128 << 10
 _WAY_THROUGH = stat.S_IXGRP | stat.S_IXOTH
 
 
@@ -172,6 +174,8 @@ class _Directory:
     available: int
     #: Of each volume whose file is in order, by its id.
     files: Mapping[str, os.stat_result]
+    #: Why a volume could take more than its size, and the fix.
+    hazards: Sequence[str]
 
     @property
     def entries(self) -> list[_Entry]:
@@ -204,16 +208,41 @@ def _read(path: str) -> _Directory | None:
         before = folder.available()
         found = {entry.id: folder.status(entry.file) for entry in mark.entries}
         figures = os.fstatvfs(folder.descriptor)
+        # btrfs may need two records, twice over, for each block of a file.
+        one_in = 10 if mount.kind == 'btrfs' else 100
         return _Directory(
             path,
             mark,
             mount,
             mounts.room_of(path),
             bool(figures.f_flag & os.ST_RDONLY),
-            max(figures.f_blocks * figures.f_frsize // 100, 4 * model.MIB),
+            max(figures.f_blocks * figures.f_frsize // one_in, 4 * model.MIB),
             min(before, folder.available()),
             {id_: status for id_, status in found.items() if status},
+            tuple(_hazards(folder, mount, mark)),
         )
+
+
+def _hazards(
+    folder: folders.Folder, mount: mounts.Mount, mark: _Mark
+) -> Iterator[str]:
+    if mount.kind == 'zfs' and (
+        os.fstatvfs(folder.descriptor).f_bsize < _ZFS_RECORD
+    ):
+        yield (
+            'with small records a volume can outgrow its room; set '
+            'recordsize=128K'
+        )
+    for entry in mark.entries if mount.kind == 'btrfs' else ():
+        # A file that is gone has a remark of its own.
+        with contextlib.suppress(OSError), folder.opened(entry.file) as file:
+            if entry.state == model.READY and not (
+                folders.is_written_in_place(file)
+            ):
+                yield (
+                    f'btrfs copies {entry.file} on write, so it can outgrow '
+                    'its room; see "Directories" in the manual'
+                )
 
 
 def _unpromised(own: _Directory, every: Sequence[_Directory]) -> int:
@@ -223,6 +252,8 @@ def _unpromised(own: _Directory, every: Sequence[_Directory]) -> int:
 
 
 def _remarks(directory: _Directory, unpromised: int) -> Iterator[str]:
+    for hazard in directory.hazards:
+        yield f'it takes no new volumes, because {hazard}'
     if unpromised < 0:
         yield (
             f'its volumes may need {-(unpromised // model.MIB)} MiB more '
@@ -255,6 +286,8 @@ def _remarks(directory: _Directory, unpromised: int) -> Iterator[str]:
 def _group(directory: _Directory, unpromised: int) -> model.Group:
     mark, entries = directory.mark, directory.entries
     room = max(unpromised - directory.margin, 0) // model.MIB * model.MIB
+    if directory.hazards:
+        room = 0
     everything = extents.Extent(mark.id, 0, _ADDRESSES)
     taken = [part for entry in entries for part in entry.parts]
     free = []
@@ -463,6 +496,9 @@ class DirectoryBackend(backend.InDirectory, backend.Movable):
         with folder.opened(entry.file, os.O_RDWR) as descriptor:
             had = os.fstat(descriptor).st_size
             try:
+                if not had and self._kind(mark) == 'btrfs':
+                    # Or each overwrite takes new room, and may free none.
+                    folders.write_in_place(descriptor)
                 if had < entry.size and self._preallocates(mark):
                     folders.preallocate(descriptor, had, entry.size - had)
                 os.ftruncate(descriptor, entry.size)
@@ -473,7 +509,10 @@ class DirectoryBackend(backend.InDirectory, backend.Movable):
 
     def _preallocates(self, mark: _Mark) -> bool:
         # ZFS reserves nothing, and refuses unless a tenth more is free.
-        return self._directories[mark.group].mount.kind != 'zfs'
+        return self._kind(mark) != 'zfs'
+
+    def _kind(self, mark: _Mark) -> str:
+        return self._directories[mark.group].mount.kind
 
     def grow(
         self, volume: model.Volume, parts: Sequence[extents.Extent]
@@ -571,6 +610,9 @@ def _discard(folder: folders.Folder, entry: _Entry) -> None:
         # XFS would free the blocks later, and any file system only once
         # nobody has the file open.
         threads.offload(os.ftruncate, descriptor, 0)
+    if mounts.file_system_of(folder.path) == 'btrfs':
+        # Or the room would be counted as used until its next commit.
+        folder.sync()
 
 
 def _try_out(folder: folders.Folder) -> None:

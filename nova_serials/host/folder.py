@@ -4,9 +4,11 @@ from collections.abc import Iterator
 import contextlib
 import ctypes
 import errno
+import fcntl
 import os
 import pathlib
 import stat
+import sys
 
 from nova_serials.host import blockio
 from nova_serials.host import files
@@ -15,6 +17,9 @@ from nova_serials.host import threads
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+# FS_IOC_GETFLAGS and FS_IOC_SETFLAGS; FS_NOCOW_FL and FS_COMPR_FL.
+_GET_FLAGS, _SET_FLAGS = 0x80086601, 0x40086602
+_IN_PLACE, _COMPRESSED = 0x00800000, 0x4
 
 
 class Unsafe(OSError):
@@ -83,6 +88,10 @@ class Folder:
             os.unlink(name, dir_fd=self.descriptor)
             os.fsync(self.descriptor)
 
+    def sync(self) -> None:
+        """Commit the whole file system's changes."""
+        threads.offload(_LIBC.syncfs, self.descriptor)
+
     def names(self) -> list[str]:
         return os.listdir(self.descriptor)
 
@@ -120,6 +129,23 @@ def opened(path: str) -> Iterator[Folder]:
         yield Folder(path, descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_in_place(descriptor: int) -> None:
+    """Keep btrfs from copying on write. It works only on an empty file."""
+    plain = _flags(descriptor) & ~_COMPRESSED
+    # btrfs refuses to do both in one step.
+    for flags in (plain, plain | _IN_PLACE):
+        fcntl.ioctl(descriptor, _SET_FLAGS, flags.to_bytes(4, sys.byteorder))
+
+
+def is_written_in_place(descriptor: int) -> bool:
+    return bool(_flags(descriptor) & _IN_PLACE)
+
+
+def _flags(descriptor: int) -> int:
+    flags = fcntl.ioctl(descriptor, _GET_FLAGS, bytes(4))
+    return int.from_bytes(flags, sys.byteorder)
 
 
 def preallocate(descriptor: int, start: int, size: int) -> None:

@@ -12,13 +12,17 @@ import fcntl
 import json
 import os
 from typing import Any
+from typing import NamedTuple
 
 from nova_serials.host import process
 from nova_serials.host import retry
 
+#: The unit in which an encrypted image gives out its room.
+CLUSTER = 64 << 10
+
 _SECRET = 'key'
 _CREATE_OPTIONS = (
-    'compat=1.1,cluster_size=64k,encrypt.format=luks,'
+    f'compat=1.1,cluster_size={CLUSTER},encrypt.format=luks,'
     'encrypt.cipher-alg=aes-256,encrypt.cipher-mode=xts,'
     # A random passphrase needs no slow derivation.
     f'encrypt.iter-time=1,encrypt.key-secret={_SECRET}'
@@ -43,6 +47,17 @@ class Image:
     @property
     def format(self) -> str:
         return str(self.options['driver'])
+
+
+class Usage(NamedTuple):
+    """How a qcow2 image lies in its volume."""
+
+    #: The bytes that its guest sees.
+    size: int
+    #: The byte behind its last cluster.
+    end: int
+    #: The number of the guest's clusters that have no place yet.
+    unplaced: int
 
 
 def raw(path: str) -> Image:
@@ -97,13 +112,32 @@ def unlocks(path: str, passphrase: str) -> bool:
     return True
 
 
-def free_leaks(image: Image) -> None:
+def free_leaks(image: Image) -> Usage:
     """Take back the clusters that writes had got when their QEMU died."""
+    found = _report(image, 'check', '--repair=leaks')
+    total, placed = found['total-clusters'], found.get('allocated-clusters', 0)
+    return Usage(total * CLUSTER, found['image-end-offset'], total - placed)
+
+
+def zero_clusters(image: Image) -> Iterator[int]:
+    """Return where the guest has a cluster that holds no data."""
+    spans = _report(image, 'map')
+    return (
+        offset
+        for span in spans
+        if span['zero'] and not span['data']
+        for offset in range(
+            span['start'], span['start'] + span['length'], CLUSTER
+        )
+    )
+
+
+def _report(image: Image, *command: str) -> Any:
     argv = [
-        *('qemu-img', 'check', *image.arguments, '-r', 'leaks'),
+        *('qemu-img', *command, *image.arguments, '--output=json'),
         *('-f', image.format, image.name),
     ]
-    process.run(argv, descriptors=image.descriptors)
+    return json.loads(process.run(argv, descriptors=image.descriptors))
 
 
 def fill(image: Image, source: str, source_format: str) -> None:

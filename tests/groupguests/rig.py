@@ -19,6 +19,7 @@ import nova.conf
 from nova_serials.flavors import flavor_specs
 from tests.rigs import libvirtd
 from tests.rigs import loop_devices
+from tests.rigs import new_qemu
 from tests.rigs import real_guests
 from tests.rigs import small_disk
 from tests.rigs import tiny_guest
@@ -50,9 +51,16 @@ def running(drives=None):
             drives.frail = [drives.add_disk(1100)]
             drives.frail += (drives.add_mortal_disk(1100) for _ in range(4))
             enter(small_disk.on_a_loop_device(files, drives.add_disk(4500)))
+            cow = directory / 'cow'
+            enter(
+                small_disk.on_a_loop_device(
+                    cow, drives.add_disk(2500), 'btrfs'
+                )
+            )
             drives.vault = [drives.add_disk(3300) for _ in range(3)]
             drives.write_groups(
                 files=('HOST', [str(files)]),
+                cow=('HOST', [str(cow)]),
                 vault=('RAW', drives.vault),
                 fast=('RAW', [disk]),
                 pair=('RAW', drives.pair),
@@ -60,9 +68,16 @@ def running(drives=None):
             )
             # nova-compute marks no directory.
             assert drives.groups.apply().failures == ()
+        emulator = new_qemu.Emulator(directory / 'bin')
+        emulator.use_the_machines()
         # As on a real host, QEMU is in the network of nova-compute.
         daemon = enter(
-            libvirtd.Libvirtd(directory, prefix=['env'], respawn=True)
+            libvirtd.Libvirtd(
+                directory,
+                prefix=['env'],
+                path=[emulator.directory],
+                respawn=True,
+            )
         )
         settings = {
             'DEFAULT': {
@@ -79,6 +94,7 @@ def running(drives=None):
         }
         cloud = enter(real_guests.running(directory, daemon.uri, settings))
         host = Host(cloud, daemon, directory, scratch, drives)
+        host.emulator = emulator
         enter(fixtures.MockPatchObject(host.glance, 'update', host.uploaded))
         yield host
 
@@ -101,6 +117,7 @@ class Host:
         self.directory = directory
         self.scratch = scratch
         self.files = directory / 'files'
+        self.cow = directory / 'cow'
         self._update = self.glance.update
         self.grouped = self.flavor({'disk_group:root': 'fast'})
         self.plain = self.flavor({})

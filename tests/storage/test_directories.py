@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pathlib
+import re
 import signal
 import subprocess
 import uuid
@@ -23,6 +24,7 @@ from nova_serials.groups import spec
 from nova_serials.groups import survey
 from nova_serials.host import blockio
 from nova_serials.host import liveness
+from nova_serials.host import mounts
 from nova_serials.host import retry
 from nova_serials.host import usage
 from nova_serials.volumes import summary
@@ -39,13 +41,19 @@ INSTANCE = uuid.uuid4()
 DISK = f'nova-{INSTANCE}-0123abcd-disk'
 
 
+on_ext4_and_btrfs = pytest.mark.parametrize(
+    'mounted', ['ext4', 'btrfs'], indirect=True
+)
+
+
 @pytest.fixture
-def mounted(host):
+def mounted(host, request):
     """Return a new file system's mount point, and its loop device."""
+    usual = getattr(request, 'param', 'ext4')
     with contextlib.ExitStack() as stack:
 
-        def make(kind='ext4', **options):
-            disk = host.add_disk(300 if kind == 'xfs' else 64, **options)
+        def make(kind=usual, **options):
+            disk = host.add_disk(64 if 'ext' in kind else 300, **options)
             path = host.directory / f'on {os.path.basename(disk)}'
             stack.enter_context(small_disk.on_a_loop_device(path, disk, kind))
             return path, disk
@@ -72,12 +80,12 @@ def refused(host, *argv):
     return err
 
 
-def doctor(host):
+def doctor(host, check='group files'):
     (host.directory / 'instances').mkdir(exist_ok=True)
     config = host.directory / 'nova.conf'
     config.write_text(f'[DEFAULT]\nstate_path = {host.directory}\n')
     _, out, _ = host.cli('doctor', '-f', 'json', f'--config-file={config}')
-    rows = (row for row in json.loads(out) if row['check'] == 'group files')
+    rows = (row for row in json.loads(out) if row['check'] == check)
     return [(row['status'], row['detail']) for row in rows]
 
 
@@ -95,12 +103,14 @@ def fill(path):
             os.fsync(file.fileno())
 
 
+@on_ext4_and_btrfs
 def test_only_an_operator_marks_a_directory(host, mounted):
     path, disk = mounted()
     host.write_groups(files=('HOST', [f'{path}/']))
     assert not host.groups.door.rescan().failures
     plan = host.rows('group', 'plan', columns='disk action reason')
-    reason = f'has no mark yet, and is on the ext4 mounted at {path}'
+    kind = mounts.file_system_of(str(path))
+    reason = f'has no mark yet, and is on the {kind} mounted at {path}'
     assert plan[-1] == (str(path), 'claim', reason)
     create = ('volume', 'create', 'v', '--group=files', '--size=8M')
     assert 'not marked yet' in refused(host, *create)
@@ -145,7 +155,7 @@ def test_only_an_operator_marks_a_directory(host, mounted):
 
 
 # Like ZFS, ext3 cannot preallocate.
-@pytest.mark.parametrize('kind', ['ext4', 'xfs', 'ext3'])
+@pytest.mark.parametrize('kind', ['ext4', 'xfs', 'ext3', 'btrfs'])
 def test_room_is_never_overcommitted(host, mounted, kind):
     path, _ = mounted(kind)
     for name in ('a', 'b'):
@@ -168,6 +178,7 @@ def test_room_is_never_overcommitted(host, mounted, kind):
     punch(small)
     write(groups.get('v').device, b'old')
     (path / 'other').write_bytes(bytes(4 * MIB))
+    run('sync', '--file-system', path)
     assert whole - 25 * MIB <= free(host) <= whole - 24 * MIB
     assert free(host) == free(host, 'more')
     with pytest.raises(errors.NoSpace, match='has only'):
@@ -201,6 +212,56 @@ def test_room_is_never_overcommitted(host, mounted, kind):
     assert names(path / 'a') == names(path / 'b') == [directory.MARK]
 
 
+@pytest.mark.parametrize('compressed', [False, True])
+def test_overwrites_take_no_room_on_btrfs(host, mounted, compressed):
+    path, _ = mounted('btrfs')
+    if compressed:
+        run('mount', '-oremount,compress-force=zstd', path)
+        run('chattr', '+c', path)
+    use(host, files=path)
+    volume = host.groups.create('v', 'files', free(host))
+    data = os.urandom(MIB)
+
+    with blockio.opened(volume.device, os.O_RDWR) as disk:
+        for start, size in (0, MIB), (4096, MIB // 2), (8192, MIB // 2):
+            for offset in range(start, volume.size, MIB):
+                blockio.write(disk, offset, data[:size])
+
+    assert not [row for row in doctor(host) if 'may need' in row[1]]
+
+
+def test_a_file_that_btrfs_copies_closes_its_group(host, mounted, monkeypatch):
+    path, _ = mounted('btrfs')
+    use(host, files=path)
+    with monkeypatch.context() as released:
+        released.setattr(directory.folders, 'write_in_place', id, False)
+        file = host.groups.create('v', 'files', MIB).device
+    write(file, b'kept')
+
+    assert any(
+        f'copies {os.path.basename(file)}' in d for _, d in doctor(host)
+    )
+    assert free(host) == 0 and host.groups.activate('v').device == file
+
+    page = pathlib.Path(__file__).parents[2] / 'docs/directories.rst'
+    steps = re.findall(r'# (.*\$FILE.*)', page.read_text())
+    run('env', f'FILE={file}', 'sh', '-ec', '\n'.join(steps))
+    assert read(file) == b'kept'.ljust(MIB, b'\0')
+    host.groups.create('w', 'files', MIB)
+
+
+def test_zfs_with_small_records_takes_no_volume(host, mounted, monkeypatch):
+    path, _ = mounted()
+    use(host, files=path)
+    # Like ext4 here, it reports its record size as the size of a block.
+    zfs = mounts.Mount('pool/volumes', str(path), 'zfs')
+    monkeypatch.setattr(mounts, 'mount_of', lambda path: zfs)
+
+    create = ('volume', 'create', 'v', '--group=files', '--size=1M')
+    assert 'set recordsize=128K' in refused(host, *create)
+
+
+@on_ext4_and_btrfs
 def test_what_a_directory_cannot_do_is_refused(host, mounted):
     path, _ = mounted()
     use(host, files=path)
@@ -230,6 +291,7 @@ def test_what_a_directory_cannot_do_is_refused(host, mounted):
     assert names(path) == []
 
 
+@on_ext4_and_btrfs
 def test_only_the_owner_of_a_file_can_use_it(host, mounted):
     path, _ = mounted()
     path.chmod(0o700)
@@ -265,6 +327,7 @@ def test_only_the_owner_of_a_file_can_use_it(host, mounted):
     assert names(path) == [directory.MARK]
 
 
+@on_ext4_and_btrfs
 def test_a_guest_that_cannot_be_seen_keeps_its_file(
     host, mounted, monkeypatch
 ):
@@ -288,6 +351,7 @@ def test_a_guest_that_cannot_be_seen_keeps_its_file(
     host.groups.delete(DISK)
 
 
+@on_ext4_and_btrfs
 def test_the_metrics_and_the_fleets_report(host, mounted):
     path, _ = mounted()
     host.configure(f'[DEFAULT]\nstate_path = {host.directory}\n')
@@ -319,6 +383,7 @@ def test_the_metrics_and_the_fleets_report(host, mounted):
     assert health.lost_volumes == scraped('volumes', state='lost') == 1
 
 
+@on_ext4_and_btrfs
 def test_nothing_is_reached_through_a_link(host, mounted):
     path, _ = mounted()
     home, precious = path / 'home', path / 'precious'
@@ -363,6 +428,19 @@ def test_nothing_is_reached_through_a_link(host, mounted):
         assert mark.read_text() == bad
 
 
+def test_wrong_permissions_are_no_reason_to_recreate(host, mounted):
+    path, _ = mounted()
+    use(host, files=path)
+    host.groups.create('v', 'files', MIB)
+    path.chmod(0o777)
+
+    ((_, advice),) = doctor(host, 'lost volume')
+
+    assert 'chmod go-w' in advice and 'recreate' not in advice
+    path.chmod(0o755)
+    assert doctor(host, 'lost volume') == []
+
+
 def killed_at(step, function):
     """Kill a child before one of its calls that change a file system."""
     counter = itertools.count(1)
@@ -394,6 +472,7 @@ def killed_at(step, function):
     ],
     ids=['create', 'extend', 'delete'],
 )
+@on_ext4_and_btrfs
 def test_a_killed_change_is_made_or_not(host, mounted, change, before, after):
     path, _ = mounted()
     use(host, files=path)
@@ -414,6 +493,7 @@ def test_a_killed_change_is_made_or_not(host, mounted, change, before, after):
     assert seen == {before, after}
 
 
+@on_ext4_and_btrfs
 def test_a_failed_allocation_changes_nothing(host, mounted, monkeypatch):
     def fail(*args):
         raise OSError(errno.EDQUOT, 'Disk quota exceeded')

@@ -10,9 +10,9 @@ from oslo_log import log as logging
 from nova_serials import exceptions
 from nova_serials.flavors import encryption
 from nova_serials.groups import spec as specs
-from nova_serials.host import qemu_images
 from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
+from nova_serials.servers import gaps
 from nova_serials.servers import libvirt_secrets
 from nova_serials.volumes import api
 
@@ -34,11 +34,11 @@ class GuestKeys:
             libvirt_secrets.define(self._connection(), name, passphrase)
 
     def before_start(self, names: Iterable[str]) -> None:
-        """Free what a crash has leaked, or a full disk would not fit."""
+        """Make sure that each would fit when full. No guest may have them."""
         for name in filter(specs.is_encrypted, names):
             try:
-                contents.with_qemu(self._volumes, name, qemu_images.free_leaks)
-            except exceptions.Error as error:
+                gaps.close(self._volumes, name)
+            except (exceptions.Error, OSError) as error:
                 LOG.warning('Cannot check the tables of %s: %s', name, error)
 
     def take_back(self, names: Iterable[str]) -> None:
@@ -80,9 +80,6 @@ def describe(disk: Any, volume: str) -> None:
     if not (owner and specs.is_encrypted(volume)):
         return
     disk.driver_format = 'qcow2'
-    # QEMU reuses a freed cluster only if the next write fits the gap. So
-    # discards could make the disk outgrow its volume.
-    disk.driver_discard = 'ignore'
     secret = libvirt_config.LibvirtConfigGuestDiskEncryptionSecret()
     secret.type = 'passphrase'
     secret.uuid = libvirt_secrets.uuid_of(owner.instance, owner.disk)

@@ -1,0 +1,134 @@
+"""Keeping a guest from giving up its disk's room, or taking more.
+
+A discard, or a request to write zeros, can free part of a file or of an
+encrypted image. Other data may then take the hole in a file, and an image
+grows past its gaps. On btrfs, even zeros that free nothing take new room.
+"""
+
+from collections.abc import Callable
+import contextlib
+from typing import Any
+
+from lxml import etree
+from nova.virt.libvirt import blockinfo
+
+from nova_serials import exceptions
+from nova_serials.flavors import room
+from nova_serials.groups import errors
+from nova_serials.host import mounts
+from nova_serials.virt.serials import guest_disks
+from nova_serials.volumes import api
+
+#: With discard='ignore', it lets no request for zeros free anything.
+FIRM_QEMU = (10, 0, 0)
+_LIBVIRT_WITH_OVERRIDES = (8, 2, 0)
+_QEMU = 'http://libvirt.org/schemas/domain/qemu/1.0'
+# The device would serve a request that it has not offered, up to its limit.
+_NO_ZEROING = (
+    {'name': 'write-zeroes', 'type': 'bool', 'value': 'false'},
+    {'name': 'max-write-zeroes-sectors', 'type': 'unsigned', 'value': '0'},
+)
+_BUSES_WITHOUT_ZEROING = ('ide', 'sata')
+
+
+class Unguarded(errors.Unavailable):
+    """This host could not keep a disk inside its room."""
+
+
+def guarded(
+    xml: str,
+    firm_qemu: bool,
+    is_grouped: Callable[[str], bool],
+    is_on_btrfs: Callable[[str], bool],
+) -> str:
+    """Return a domain's XML. The functions get the path of a disk."""
+    domain = etree.fromstring(xml)
+    devices = []
+    for disk in domain.xpath('devices/disk[not(readonly)]'):
+        path = disk.xpath('string(source/@file | source/@dev)')
+        driver = disk.find('driver')
+        encrypted = disk.xpath('driver/@type = "qcow2"')
+        if not (
+            is_grouped(path) and (encrypted or disk.get('type') == 'file')
+        ):
+            continue
+        driver.set('discard', 'ignore')
+        if not firm_qemu:
+            # It applies "ignore" to zeros only between two nodes of a disk,
+            # and this is the one node that libvirt can put on top.
+            driver.set('copy_on_read', 'on')
+        target = disk.find('target')
+        if (
+            not encrypted
+            and target.get('bus') == 'virtio'
+            and is_on_btrfs(path)
+        ):
+            devices.append(f'ua-grouped-{target.get("dev")}')
+            etree.SubElement(disk, 'alias', name=devices[-1])
+    if devices:
+        domain.append(_without_zeroing(devices))
+    return str(etree.tostring(domain, encoding='unicode'))
+
+
+def _without_zeroing(aliases: list[str]) -> Any:
+    override = etree.Element(f'{{{_QEMU}}}override', nsmap={'qemu': _QEMU})
+    for alias in aliases:
+        device = etree.SubElement(override, f'{{{_QEMU}}}device', alias=alias)
+        frontend = etree.SubElement(device, f'{{{_QEMU}}}frontend')
+        for each in _NO_ZEROING:
+            etree.SubElement(frontend, f'{{{_QEMU}}}property', each)
+    return override
+
+
+def check(
+    driver: Any,
+    instance: Any,
+    flavor: Any,
+    image_meta: Any,
+    live: bool = False,
+) -> None:
+    """Refuse new plain disks on btrfs, if QEMU could be made to zero them."""
+    on_btrfs = _plain_on_btrfs(driver._grouped.volumes, flavor)
+    if not on_btrfs:
+        return
+    buses = _buses(instance, image_meta) - {*_BUSES_WITHOUT_ZEROING}
+    if live:
+        cause, fix = 'that arrives by live migration', 'migrate it cold'
+    elif others := buses - {'virtio'}:
+        cause, fix = f'on the bus {min(others)}', 'use virtio'
+    elif buses and not driver._host.has_min_version(_LIBVIRT_WITH_OVERRIDES):
+        cause, fix = 'with this libvirt', 'install libvirt 8.2 or later'
+    else:
+        return
+    raise Unguarded(
+        f'Disk group {on_btrfs[0]} is on btrfs, where a plain disk {cause} '
+        f"can take its neighbours' room; {fix}, or use an encrypted flavor "
+        'or another file system'
+    )
+
+
+def _plain_on_btrfs(volumes: api.Volumes, flavor: Any) -> list[str]:
+    # A wrong flavor or groups file is refused where the disks are planned.
+    with contextlib.suppress(exceptions.Error):
+        if (asked := room.disks_of(flavor)) and not asked.encrypted:
+            wanted = {asked.groups[r] for r in asked.groups if asked.sizes[r]}
+            return [
+                group.name
+                for group in volumes.groups.settings().groups
+                if group.name.lower() in wanted
+                and group.directory
+                and mounts.file_system_of(group.directory) == 'btrfs'
+            ]
+    return []
+
+
+def _buses(instance: Any, image_meta: Any) -> set[str]:
+    info = guest_disks.load_block_device_info(instance)
+    disks = blockinfo.get_disk_info('kvm', instance, image_meta, info)
+    # These names are those of local disks. A volume goes by its device.
+    return {
+        disk['bus']
+        for name, disk in disks['mapping'].items()
+        if name.startswith('disk') and name != 'disk.config'
+        if disk['type'] == 'disk'
+    }
