@@ -330,11 +330,11 @@ class Show(Lister):
     "erase_rate" and "erase_time_left" are filled in. Outside a table they are
     bytes a second, and seconds.
 
-    "state" is "ok", "missing", "failed" (it is there, and cannot be read) or
-    "unusable". A missing drive has the model, serial, WWN and by-path name
-    that it had last. "smart" needs smartctl. A "cordoned" drive takes no new
-    volumes. "servers" has the server behind each letter: its uuid, and its
-    name if libvirt knows it. Needs root.
+    "state" is "ok", "missing", "failed" (it is there, and cannot be read),
+    "failing" (it has failed a write) or "unusable". A missing drive has the
+    model, serial, WWN and by-path name that it had last. "smart" needs
+    smartctl. A "cordoned" drive takes no new volumes. "servers" has the server
+    behind each letter: its uuid, and its name if libvirt knows it. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -441,7 +441,8 @@ class Release(Command):
     An empty drive is left blank. If it is cordoned, it stays out until "group
     adopt". If not, take it out of the patterns in the groups file first, or it
     is claimed again. A missing or failed drive is not erased, and its volumes
-    stay listed as lost. Needs root.
+    stay listed as lost. A failing drive is not written to, and what stays on
+    it is named. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:

@@ -83,8 +83,9 @@ class _OnDrive(group.Command):
 class Cordon(_OnDrive):
     """Keep new volumes and replicas off a drive. It keeps those that it has.
 
-    The mark is on the drive, and "group show" shows it. The scheduler no
-    longer counts the drive's free space. Needs root.
+    The mark is on the drive, or in the host's record if the drive fails
+    writes. "group show" shows it. The scheduler no longer counts the drive's
+    free space. Needs root.
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
@@ -97,6 +98,17 @@ class Uncordon(_OnDrive):
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         groups = group.open_volumes(parsed_args).groups
         groups.cordon(parsed_args.disk, cordoned=False)
+
+
+class Retest(_OnDrive):
+    """Use a "failing" drive again, if it takes a write now.
+
+    Run this after you have repaired the cause, such as a cable. What was
+    deleted on the drive can then be erased. A cordon stays. Needs root.
+    """
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        group.open_volumes(parsed_args).groups.retest(parsed_args.disk)
 
 
 class Drain(group.Lister):
@@ -123,8 +135,11 @@ class Drain(group.Lister):
         action = drain.plan if parsed_args.dry_run else drain.run
         with open_mover(parsed_args) as mover:
             outcomes = list(action(mover, parsed_args.disk))
+            unerasable = drain.unerasable(mover, parsed_args.disk)
         self.exit_code = int(any(o.result == drain.STAYS for o in outcomes))
-        if not (self.exit_code or parsed_args.dry_run):
+        if unerasable:
+            LOG.warning('%s', unerasable)
+        elif not (self.exit_code or parsed_args.dry_run):
             LOG.warning(
                 '%s has no volumes now. To take it out, see "nova-serials '
                 'group release --help"',

@@ -49,7 +49,7 @@ def _row(
         ','.join(volume.disks) or None,
         group.size_cell(args, volume.size),
         volume.exclusive,
-        volume.state,
+        volume.shown_state,
         volume.replicas,
         owner.instance if owner else None,
         owner.disk if owner else None,
@@ -209,14 +209,37 @@ class Recreate(base.ShowOne):
         return _COLUMNS, _row(parsed_args, volume)
 
 
+class Choose(group.Command):
+    """Say which copy of a volume is current, if this host cannot prove it.
+
+    "doctor" names such a volume. The other copy is kept as stale, and nothing
+    is erased. Afterwards, start or hard reboot the server. Needs root.
+    """
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument('name', help="the volume's name")
+        parser.add_argument(
+            '--drive',
+            required=True,
+            metavar='DISK',
+            help='the disk or drive id of the current copy, or its device',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        volumes = group.open_volumes(parsed_args)
+        volumes.choose(parsed_args.name, parsed_args.drive)
+
+
 class List(group.Lister):
     """List the volumes. "replica list" has the replicas of mirrored ones.
 
     A "lost" volume is on a drive that is missing or has failed. A "stale" one
-    came back with its drive after it was recreated. A "copy" is being filled
-    by a move. "server_name" comes from libvirt, and is empty if that does not
-    answer. Sizes are rounded in a table, and are bytes in the other formats.
-    Needs root.
+    is an old copy. A "copy" is being filled by a move. An "unerased" one is
+    deleted, and its drive fails writes. "server_name" comes from libvirt, and
+    is empty if that does not answer. Sizes are rounded in a table, and are
+    bytes in the other formats. Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -251,7 +274,8 @@ class Delete(group.Command):
 
     This does not ask, and cannot be undone. It waits until the volume is
     zeroed, which can take long on a hard disk. A mirrored volume loses all its
-    replicas. Needs root.
+    replicas. On a failing drive it is deleted but not erased, with a warning.
+    Needs root.
     """
 
     def get_parser(self, prog_name: str) -> Any:

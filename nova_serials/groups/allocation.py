@@ -12,6 +12,7 @@ import threading
 from typing import TypeVar
 
 from nova_serials import exceptions
+from nova_serials.groups import drive_record
 from nova_serials.groups import erasing
 from nova_serials.groups import errors
 from nova_serials.groups import extents
@@ -23,6 +24,7 @@ from nova_serials.groups import pool as pools
 from nova_serials.groups import space
 from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
+from nova_serials.groups import write_faults
 from nova_serials.host import retry
 
 LOG = logging.getLogger(__name__)
@@ -75,6 +77,10 @@ class _InTheWay(Exception):
     """Others are erasing the volumes that are its arguments."""
 
 
+class _MustBeErased(Exception):
+    """The volumes that are its arguments cannot be taken apart."""
+
+
 def require_unlocked(
     host: survey.Survey, volumes: Sequence[model.Volume]
 ) -> None:
@@ -94,6 +100,10 @@ def undisturbed(
                     return action()
             except _InTheWay as error:
                 wanted = error.args
+            except _MustBeErased as error:
+                for name in error.args:
+                    erasing.finish(host, name)
+                continue
             # Earlier flags stay, or those erasers would be back by now.
             flags.enter_context(host.names.flagging(names.WANTED, wanted))
             retry.until(
@@ -148,9 +158,11 @@ def _free_keyless(host: survey.Survey, replaced: Collection[str]) -> None:
     """These were kept only to hold their room, and need no erase."""
     for name in filter(specs.holds_key, replaced):
         for group, volume in host.named(name):
-            if volume.state == model.ERASING:
+            # A placeholder of that name may lie on a plain volume's bytes.
+            if drive_record.id_of(volume) in host.keyless:
                 require_unlocked(host, [volume])
-                pools.Pool(host, group).destroy_key(volume, free=True)
+                if not volume.unerasable:
+                    pools.Pool(host, group).remove(volume, erased=False)
 
 
 def _exists(host: survey.Survey, order: placement.Order) -> bool:
@@ -182,8 +194,13 @@ def _take(
 ) -> list[Claim]:
     in_the_way = []
     for claim in claims:
-        retired = claim.pool.in_the_way(claim.blueprint.parts)
-        claim.inherited = not all(map(space.is_free_space, retired))
+        parts = claim.blueprint.parts
+        retired = claim.pool.in_the_way(parts)
+        deleted = [v.name for v in retired if not space.is_free_space(v)]
+        if deleted and not claim.pool.can_owe:
+            raise _MustBeErased(*deleted)
+        owed = extents.within(parts, claim.pool.group.owed)
+        claim.inherited = bool(deleted or owed)
         in_the_way += retired
     require_unlocked(host, in_the_way)
     approve()
@@ -197,6 +214,7 @@ def _take(
                 claim.volume = claim.pool.add_stand_in(claim.blueprint)
             else:
                 claim.hand_over()
+            claim.pool.trim_owed(parts if claim.inherited else ())
     except BaseException:
         _give_back(claims)
         raise
@@ -252,7 +270,7 @@ def _zero(
         return failed.is_set()
 
     def on_one_drive(drive: str) -> None:
-        own = survey.Survey(host.settings, host.found)
+        own = survey.Survey(host.settings, host.known)
         for claim, group in zip(claims, groups, strict=True):
             if claim.volume and claim.volume.drives[0] == drive:
                 LOG.info('Volume %s waits for zeros', claim.volume.name)
@@ -282,6 +300,8 @@ def _give_back(claims: Sequence[Claim]) -> None:
             try:
                 zeros = not (claim.waits or claim.needs_no_zeros)
                 claim.pool.remove(claim.volume, erased=zeros)
+            except write_faults.WriteFailed:
+                continue
             except (exceptions.Error, OSError) as error:
                 name = claim.volume.name
                 LOG.error('Volume %s stays behind: %s', name, error)

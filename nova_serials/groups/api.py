@@ -9,6 +9,7 @@ import socket
 
 from oslo_config import cfg
 
+from nova_serials.groups import cordons
 from nova_serials.groups import drive_eraser
 from nova_serials.groups import errors
 from nova_serials.groups import groupsfile
@@ -169,7 +170,12 @@ class DiskGroups:
     @process.as_host_error()
     def cordon(self, drive: str, cordoned: bool = True) -> None:
         """Close a drive to new volumes, or open it again."""
-        membership.cordon(self.settings(), drive, cordoned)
+        cordons.cordon(self.settings(), drive, cordoned)
+
+    @process.as_host_error()
+    def retest(self, drive: str) -> None:
+        """Use a drive that has failed a write again, if it takes one now."""
+        cordons.retest(self.settings(), drive)
 
     @process.as_host_error()
     def release(self, drive: str, force: bool = False) -> None:

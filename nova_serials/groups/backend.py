@@ -109,6 +109,23 @@ class Resumable(Backend):
         """Note that these parts of an ``ERASING`` volume read as zeros."""
 
 
+class Owing(Backend):
+    """A policy that records which free space is still to be erased.
+
+    A retired volume can then be taken apart, in several changes. With any
+    other policy, it is erased whole before a part of it is used again.
+    """
+
+    @abc.abstractmethod
+    def record_owed(
+        self, group: model.Group, drive: str, parts: Sequence[extents.Extent]
+    ) -> None:
+        """Replace a drive's list.
+
+        ``scan`` reports in ``Drive.owed`` what is free of it, and not clean.
+        """
+
+
 class Movable(Backend):
     """A policy whose volumes can be moved from one drive to another."""
 
@@ -121,6 +138,10 @@ class Movable(Backend):
     @abc.abstractmethod
     def rename(self, volume: model.Volume, name: str) -> None:
         """Change a volume's name, and neither its id nor its device."""
+
+    def mark_rival(self, volume: model.Volume, rival: str) -> None:
+        """Store what ``scan`` reports in ``Volume.rival``."""
+        raise errors.InvalidRequest(f'Volume {volume.name} cannot be marked')
 
 
 class Vetting(Backend):

@@ -72,11 +72,15 @@ class DriveEraser:
             pool = self._pool(host)
         if pool is None:
             return Outcome.NOTHING_LEFT
+        if self._is_owed(pool):
+            with host.locked(self.drive):
+                pool.hold_owed(self.drive)
         waiting = [
             volume
             for volume in pool.group.volumes
             if volume.state == model.ERASING
             and pool.has_drives_of(volume)
+            and not volume.unerasable
             and self._is_next_for(volume)
             and not self._has_failed(volume.name)
         ]
@@ -152,6 +156,11 @@ class DriveEraser:
             if self.drive in usable and not group.broken:
                 return pools.Pool(host, group)
         return None
+
+    def _is_owed(self, pool: pools.Pool) -> bool:
+        return any(self.drive == p.drive for p in pool.group.owed) or any(
+            v.unerasable and self.drive in v.drives for v in pool.group.volumes
+        )
 
     def _has_failed(self, name: str) -> bool:
         since = time.monotonic() - self._failed.get(name, -math.inf)

@@ -141,6 +141,14 @@ class Record:
         others = (out for out in self.kept_out if out.id not in drives)
         return dataclasses.replace(self, kept_out=tuple(others))
 
+    @property
+    def given_up_ids(self) -> set[str]:
+        return {old.id for old in self.given_up}
+
+    def switching(self, move: Move) -> 'Record':
+        switched = dataclasses.replace(move, state=SWITCHED)
+        return self.taking_back(move.target).moving(switched)
+
     def moving(self, move: Move) -> 'Record':
         others = self.moved(move.name).moves
         return dataclasses.replace(self, moves=(*others, move))
@@ -161,6 +169,9 @@ class Record:
 
     def giving_up(self, volume: model.Volume, kept: bool) -> 'Record':
         given_up = GivenUp(id_of(volume), volume.name, volume.drives, kept)
+        return self.with_given_up(given_up)
+
+    def with_given_up(self, given_up: GivenUp) -> 'Record':
         return dataclasses.replace(
             self,
             volumes=tuple(v for v in self.volumes if v.id != given_up.id),
@@ -263,6 +274,15 @@ def _with_volumes(
     } | {key: live[key] for key in live.keys() - {old.id for old in given_up}}
     ordered = tuple(volumes[key] for key in sorted(volumes))
     return dataclasses.replace(record, volumes=ordered, given_up=given_up)
+
+
+def stamp(state_path: str) -> object:
+    """Return what changes whenever the file is written or put back."""
+    try:
+        status = os.stat(os.path.join(state_path, _FILE_NAME))
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def load(state_path: str) -> Record | None:

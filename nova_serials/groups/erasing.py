@@ -20,6 +20,7 @@ from nova_serials.groups import names
 from nova_serials.groups import pool as pools
 from nova_serials.groups import progress
 from nova_serials.groups import survey
+from nova_serials.groups import write_faults
 from nova_serials.host import blockio
 from nova_serials.host import threads
 
@@ -61,10 +62,13 @@ class Erase:
         with contextlib.ExitStack() as stack:
             with self.host.locked(self.volume.name):
                 self.volume = self.pool.current(self.volume)
+                self.pool.refuse_failing(self.volume.parts)
                 self.done = extents.merge([*self.done, *self.volume.erased])
                 descriptor = stack.enter_context(
                     self.pool.open_for_erasing(self.volume)
                 )
+            suspects = set(self.volume.drives)
+            stack.enter_context(write_faults.watching(self.host, suspects))
             # Nothing counts as zeroed before the drive's cache is written.
             stack.callback(threads.offload, os.fsync, descriptor)
             # The wait for the lock must not use the time up.
@@ -73,6 +77,8 @@ class Erase:
                 self.volume.parts, self.done
             ):
                 meter = stack.enter_context(self._metering(part.drive))
+                suspects.clear()
+                suspects.add(part.drive)
                 start = part.start
                 while size := min(meter.step, part.end - start):
                     late = time.monotonic() > deadline
@@ -170,7 +176,8 @@ def finish(
 ) -> None:
     """Erase and free all that is retired under a name.
 
-    Without ``wait``, it is left to whoever else is at it.
+    Without ``wait``, it is left to whoever else is at it. What is on a failing
+    drive stays.
     """
     if not wait and host.names.is_locked(name):
         LOG.info('Another process is erasing volume %s', name)
@@ -183,7 +190,11 @@ def finish(
             if erase is None:
                 return
             erase.on_step = on_step
-            freed = erase.take_turn(turn_length(time.monotonic() - began))
+            try:
+                freed = erase.take_turn(turn_length(time.monotonic() - began))
+            except write_faults.WriteFailed:
+                erase.pool.warn_if_unerasable(erase.volume)
+                continue
             if freed and not _erasing(host, name):
                 return
 
@@ -197,7 +208,8 @@ def _erasing(
 def _next_of(host: survey.Survey, name: str) -> Erase | None:
     for group, volume in _erasing(host, name):
         pool = pools.Pool(host, group)
-        if pool.has_drives_of(volume):
+        if not pool.has_drives_of(volume):
+            pool.dissolve(volume)
+        elif not volume.unerasable:
             return Erase(host, pool, volume)
-        pool.remove(volume, erased=False)
     return None

@@ -3,7 +3,8 @@
 The copy is made under a name of its own. Shortly before the switch it takes
 the volume's name, as a stale copy. The switch is one write of the record,
 after which the source is the stale one. So at every moment just one volume of
-that name can be used.
+that name can be used. Should the record be lost, ``rivals`` has what the
+drives say.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,9 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import placement
 from nova_serials.groups import pool as pools
+from nova_serials.groups import rivals
 from nova_serials.groups import survey
+from nova_serials.host import process
 
 LOG = logging.getLogger(__name__)
 
@@ -30,6 +33,16 @@ _BLANK = ('planned', 'reserved')
 def moves(state_path: str) -> tuple[Move, ...]:
     """Read the journal. It takes no lock, and reads no drive."""
     return (drive_record.load(state_path) or drive_record.Record()).moves
+
+
+def as_proved(host: survey.Survey, move: Move) -> Move:
+    """Return a move as switched, if the drives say so and the journal not."""
+    if move.switched or not move.target:
+        return move
+    with host.locked(shared=True):
+        return next(
+            (m for m in host.record.moves if m.name == move.name), move
+        )
 
 
 def reserve(
@@ -64,8 +77,13 @@ def rename(host: survey.Survey, move: Move) -> Move:
             break
         named = dataclasses.replace(move, target=drive_record.id_of(copy))
         host.amend(lambda r: r.giving_up(copy, kept=True).moving(named))  # noqa: B023
+        pool = pools.Pool(host, group)
+        pool.mark_rival(copy, move.source)
         if copy.name != move.name:
-            pools.Pool(host, group).rename(copy, move.name)
+            pool.rename(copy, move.name)
+        # A drive that is failing must still be emptied.
+        for _, source in _with_id(host, move.source):
+            pool.try_to_mark(source, named.target)
         return named
     if move.target:
         return move
@@ -89,12 +107,21 @@ def switch(host: survey.Survey, move: Move) -> Move:
     def change(record: drive_record.Record) -> drive_record.Record:
         for _, source in sources:
             record = record.giving_up(source, kept=True)
-        record = record.taking_back(move.target).moving(switched)
+        record = record.switching(move)
         # In the same write, so that it is missed if its drive fails now.
         drives = {d for _, v in _copies(host, move) for d in v.drives}
         return drive_record.updated(record, host.found, drives)
 
-    host.amend(change)
+    try:
+        host.amend(change)
+    except process.HostError:
+        # The guest is paused, and must not wait for room in the state
+        # directory. This mark decides the move just as well.
+        if not any(
+            pools.Pool(host, group).try_to_mark(source, rivals.SUPERSEDED)
+            for group, source in sources
+        ):
+            raise
     return switched
 
 
@@ -106,8 +133,8 @@ def strike_out(host: survey.Survey, move: Move) -> None:
 def end(host: survey.Survey, move: Move) -> None:
     """Strike a move out, and retire the volume that it has left over.
 
-    If the current one is lost, the other may be all that remains of the data.
-    It is then kept, as a stale copy.
+    If the current one is lost or failing, the other may be all that remains of
+    the data. It is then kept, as a stale copy.
     """
     current_id, left_id = move.source, move.target
     if move.switched:
@@ -134,15 +161,17 @@ def end(host: survey.Survey, move: Move) -> None:
     with host.names.holding([move.name, move.copy]), host.locked():
         kept = move.state not in _BLANK and not any(
             volume.state == model.READY
-            for _, volume in _with_id(host, current_id)
+            and rivals.is_proved(volume, host.record)
+            and pools.Pool(host, group).confirm(volume)
+            for group, volume in _with_id(host, current_id)
         )
         host.amend(change)
         for group, volume in left():
             where = ', '.join(volume.disks or volume.drives)
             if kept:
                 LOG.warning(
-                    'Volume %s was lost during its move. %s on %s is kept as '
-                    'a stale copy, and may not be whole',
+                    'Volume %s was lost during its move, or is in doubt. %s '
+                    'on %s is kept as a stale copy, and may not be whole',
                     *(move.name, volume.name, where),
                 )
                 continue

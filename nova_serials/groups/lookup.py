@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 import logging
+import os
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import pool as pools
+from nova_serials.groups import rivals
 from nova_serials.groups import space
 from nova_serials.groups import survey
 from nova_serials.host import process
@@ -14,6 +16,16 @@ from nova_serials.host import usage
 LOG = logging.getLogger(__name__)
 
 Found = tuple[model.Group, model.Volume]
+
+
+class InDoubt(errors.Conflict, errors.Unavailable):
+    """It is not known which copy of a volume is current."""
+
+
+def is_on(volume: model.Volume, drive: str) -> bool:
+    """:param drive: an id, a disk, or the volume's own device."""
+    device = volume.device and os.path.realpath(volume.device)
+    return drive in (*volume.drives, *volume.disks, volume.device, device)
 
 
 def find(
@@ -29,9 +41,10 @@ def find(
         for group, volume in named
         if volume.state != model.ERASING
         and (
-            drive in (*volume.drives, *volume.disks)
+            is_on(volume, drive)
             if drive
-            else volume.state != model.STALE
+            # A move's copy is stale once it has no move, and has no namesake.
+            else volume.state != model.STALE or rivals.original_of(name)
         )
     ]
     stale = [pair for pair in named if pair[1].state == model.STALE]
@@ -45,15 +58,10 @@ def find(
             f'{drive}; nothing was changed'
         )
     if len(found) > 1:
-        # A pool goes on listing a copy whose drive failed during a move.
-        given_up = {old.id for old in host.record.given_up}
-        found = [f for f in found if f[1].id not in given_up] or found
+        left = rivals.candidates([volume for _, volume in found], host.record)
+        found = [pair for pair in found if pair[1] in left] or found[:1]
     if len(found) > 1:
-        disks = ' and '.join(', '.join(v.disks or v.drives) for _, v in found)
-        raise errors.Conflict(
-            f'There are volumes named {name} on {disks}; remove the stale '
-            'one with "nova-serials volume delete --drive"'
-        )
+        raise InDoubt(rivals.doubt([v for _, v in found], host.record))
     return found[0] if found else None
 
 
@@ -100,6 +108,8 @@ def refuse_foreign(volume: model.Volume) -> None:
 def usable(host: survey.Survey, name: str) -> Found:
     group, volume = get(host, name)
     refuse_foreign(volume)
+    if why := rivals.doubt([volume], host.record):
+        raise InDoubt(why)
     if volume.state == model.LOST:
         raise errors.Lost(
             f'Volume {name} is lost: its drive is missing or has failed; '
@@ -112,6 +122,11 @@ def activate(host: survey.Survey, names: Sequence[str]) -> list[model.Volume]:
     """Return the volumes, each with its ``device``."""
     with host.locked(*names):
         found = [usable(host, name) for name in names]
+        undecided = {m.name for m in host.record.moves if not m.switched}
+        for group, volume in found:
+            # From its next write on, the other copy is out of date.
+            if volume.name not in undecided:
+                pools.Pool(host, group).confirm(volume)
         return [pools.Pool(host, g).activate(volume) for g, volume in found]
 
 
@@ -123,18 +138,33 @@ def in_use(host: survey.Survey, name: str) -> str | None:
         return usage.user_of(device) if device else None
 
 
+def retire_every(host: survey.Survey, name: str) -> None:
+    """Retire all the copies of a volume, whichever is current."""
+    with host.names.holding([name]), host.locked():
+        for group, volume in host.named(name):
+            if volume.state not in (model.ERASING, model.FOREIGN):
+                pools.Pool(host, group).retire(volume)
+
+
 def retire(host: survey.Survey, name: str, drive: str | None = None) -> None:
     """Mark a volume for erasing, unless that is done already."""
     with host.names.holding([name]), host.locked(name):
         if found := find(host, name, drive):
             group, volume = found
             refuse_foreign(volume)
-            pools.Pool(host, group).retire(volume)
+            pool = pools.Pool(host, group)
+            pool.retire(volume)
+            for other in pool.group.volumes:
+                # The operator has chosen it, by deleting its rival.
+                if other.rival == volume.id and other.state == model.READY:
+                    pool.confirm(other)
             LOG.info('Retired volume %s', name)
         elif all(v.state != model.ERASING for _, v in host.named(name)):
             raise not_found(host, name)
         else:
             # A kill may have come between the mark and the key.
             for group, volume in host.named(name):
+                pool = pools.Pool(host, group)
                 if space.has_key(volume):
-                    pools.Pool(host, group).destroy_key(volume, free=False)
+                    pool.destroy_key(volume, free=False)
+                pool.warn_if_unerasable(volume)

@@ -28,7 +28,10 @@ def completed(
         if policy in pooled and (name, policy) not in groups:
             groups[name, policy] = model.Group(name, policy, pooled[policy])
     return [
-        _with_volumes(_with_drives(group, remembered, ailing), record)
+        _with_volumes(
+            _with_marks(_with_drives(group, remembered, ailing), record),
+            record,
+        )
         for group in groups.values()
     ]
 
@@ -65,6 +68,22 @@ def _with_drives(
     return dataclasses.replace(group, drives=tuple(drives.values()))
 
 
+def _with_marks(
+    group: model.Group, record: drive_record.Record
+) -> model.Group:
+    """Add what could not be written on a drive that fails writes."""
+    drives = (
+        dataclasses.replace(
+            drive,
+            problem=drive.problem
+            or (model.FAILING if drive.id in record.failing else None),
+            cordoned=drive.cordoned or drive.id in record.cordoned,
+        )
+        for drive in group.drives
+    )
+    return dataclasses.replace(group, drives=tuple(drives))
+
+
 def _with_volumes(
     group: model.Group, record: drive_record.Record
 ) -> model.Group:
@@ -89,12 +108,24 @@ def _with_volumes(
         and not volume.drives <= present.keys()
         and not group.broken
     )
-    given_up = {old.id for old in record.given_up}
-    volumes = (
-        dataclasses.replace(volume, state=model.STALE)
-        if volume.state == model.READY
-        and drive_record.id_of(volume) in given_up
-        else volume
-        for volume in group.volumes
-    )
+    kept = {old.id: old.kept for old in record.given_up}
+    volumes = (_with_fate(group, volume, kept) for volume in group.volumes)
     return dataclasses.replace(group, volumes=(*volumes, *lost))
+
+
+def _with_fate(
+    group: model.Group, volume: model.Volume, kept: Mapping[str, bool]
+) -> model.Volume:
+    """:param kept: of each id that is given up."""
+    failing = bool(group.failing_among(volume.drives))
+    if volume.state == model.READY and drive_record.id_of(volume) in kept:
+        unwanted = not kept[drive_record.id_of(volume)]
+        full = group.pooled and all(d.slots == 0 for d in group.drives)
+        # Where no mark can be written, the record's word must do.
+        state = (
+            model.ERASING if unwanted and (failing or full) else model.STALE
+        )
+        volume = dataclasses.replace(volume, state=state, unwanted=unwanted)
+    if failing and volume.state == model.ERASING:
+        return dataclasses.replace(volume, unerasable=True)
+    return volume

@@ -30,7 +30,9 @@ _EXTENT_SIZE = '--physicalextentsize=1m'
 _ANY_EXTENTS = '--alloc=normal'
 
 
-class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
+class LvmBackend(
+    backend.Resumable, backend.Owing, backend.Vetting, backend.Movable
+):
     pooled = True
 
     def __init__(self) -> None:
@@ -139,7 +141,7 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         # A stranger's drive must not take down a group that is ours already.
         ours = [vg for vg in rivals if lvmtags.value(vg.tags, lvmtags.GROUP)]
         vg, *others = ours or rivals
-        self._vgs[name] = vg
+        vg = self._vgs[name] = self._with_health(vg)
         devices = {lv.uuid: _device(vg, lv, mapped) for lv in vg.lvs}
         group = lvmtags.as_group(
             name, vg, {uuid: path for uuid, path in devices.items() if path}
@@ -149,6 +151,20 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         disks = ' and '.join(', '.join(v.devices) for v in (vg, *others))
         broken = f'{disks} hold different volume groups for it; remove one'
         return dataclasses.replace(group, broken=broken)
+
+    def _with_health(self, vg: lvm.VolumeGroup) -> lvm.VolumeGroup:
+        failing = self.trust.record.failing if self.trust.record else ()
+        seqnos = {label.uuid: label.seqno for label in self._labels.values()}
+        pvs = (
+            dataclasses.replace(
+                pv,
+                behind=0 < seqnos.get(pv.uuid, 0) < vg.seqno,
+                failing=pv.uuid in failing,
+                sector_size=self._sector_sizes.get(str(pv.path), 512),
+            )
+            for pv in vg.pvs
+        )
+        return dataclasses.replace(vg, pvs=tuple(pvs))
 
     def obstacle(
         self, group: str, disk: sysfs.Disk, joining: Sequence[sysfs.Disk]
@@ -186,9 +202,8 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         name = group.name.lower()
         vg = self._vgs.get(name)
         if vg:
-            devices = [*vg.devices, disk.path]
-            lvm.run('vgextend', devices, vg.name, disk.path)
-            _record_clean(vg, devices=devices, changes=changes)
+            lvm.change('vgextend', vg, vg.name, disk.path, more=[disk.path])
+            _record_clean(vg, more=[disk.path], changes=changes)
         else:
             lvm.run(
                 'vgcreate',
@@ -204,7 +219,7 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         """LVM wipes a drive's metadata only if it finds that outdated."""
         if path in self._outdated:
             vg = self._vgs[self._outdated[path]]
-            lvm.run('vgck', [*vg.devices, path], '--updatemetadata', vg.name)
+            lvm.change('vgck', vg, '--updatemetadata', vg.name, more=[path])
         return path in self._outdated
 
     def repair(self, group: model.Group) -> None:
@@ -212,20 +227,18 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         vg = self._vgs[name]
         if not group.adopted:
             if vg.extent_size > model.MIB:
-                lvm.run('vgchange', vg.devices, _EXTENT_SIZE, vg.name)
+                lvm.change('vgchange', vg, _EXTENT_SIZE, vg.name)
             tags = (lvmtags.GROUP + name, lvmtags.RECORDED)
             options = (f'--addtag={tag}' for tag in tags)
-            lvm.run('vgchange', vg.devices, *options, vg.name)
+            lvm.change('vgchange', vg, *options, vg.name)
             return
         returned = [str(pv.path) for pv in vg.pvs if pv.returned]
         if returned:
-            lvm.run(
-                'vgextend', vg.devices, '--restoremissing', vg.name, *returned
-            )
+            lvm.change('vgextend', vg, '--restoremissing', vg.name, *returned)
         whole = len(vg.devices) == len(vg.pvs)
         grown = [pv for pv in vg.pvs if whole and lvmtags.has_grown(vg, pv)]
         for pv in grown:
-            lvm.run('pvresize', vg.devices, str(pv.path))
+            lvm.change('pvresize', vg, str(pv.path))
         if returned or grown:
             _record_clean(vg, changes=bool(returned) + len(grown))
         for volume in group.volumes:
@@ -235,21 +248,23 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
     def adopt(self, group: model.Group, drives: Collection[str]) -> None:
         vg = self._vgs[group.name.lower()]
         if options := _dropping_clean_tags(vg):
-            lvm.run('vgchange', vg.devices, *options, vg.name)
+            lvm.change('vgchange', vg, *options, vg.name)
 
     def release(self, group: model.Group, drive: model.Drive) -> None:
         vg = self._vgs[group.name.lower()]
         if drive.disk is None:
             # Without --force, LVM keeps any that a volume still needs.
-            lvm.run('vgreduce', vg.devices, '--removemissing', vg.name)
-            _record_clean(vg)
+            lvm.change('vgreduce', vg, '--removemissing', vg.name)
+            _record_clean(vg, changes=1 + _drop_owed(vg, drive))
             return
         if len(vg.pvs) == 1:
-            lvm.run('vgremove', vg.devices, vg.name)
+            lvm.change('vgremove', vg, vg.name)
         else:
-            lvm.run('vgreduce', vg.devices, vg.name, drive.disk)
-            _record_clean(vg, taken=drive.clean)
-        self.wipe_leftover(drive.disk)
+            lvm.change('vgreduce', vg, vg.name, drive.disk)
+            changes = 1 + _drop_owed(vg, drive)
+            _record_clean(vg, taken=drive.clean, changes=changes)
+        if not drive.failing:
+            self.wipe_leftover(drive.disk)
 
     def wipe_leftover(self, path: str) -> None:
         self._clear_outdated(path)
@@ -259,17 +274,13 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         self, group: model.Group, drive: model.Drive, cordoned: bool
     ) -> None:
         vg = self._vgs[group.name.lower()]
-        tags = {lvmtags.CORDON + d.id for d in group.drives if d.cordoned}
-        tags.discard(lvmtags.CORDON + drive.id)
+        others = {d.id for d in group.drives if d.cordoned} - {drive.id}
         # This also drops the tags of drives that were released.
-        options = [
-            f'--deltag={tag}'
-            for tag in vg.tags
-            if tag.startswith(lvmtags.CORDON) and tag not in tags
-        ]
-        if cordoned:
-            options.append(f'--addtag={lvmtags.CORDON}{drive.id}')
-        lvm.run('vgchange', vg.devices, *options, vg.name)
+        options = _replacing(vg.tags, lvmtags.CORDON, others)
+        verb = '--addtag' if cordoned else '--deltag'
+        own = f'{lvmtags.CORDON}{drive.id}'
+        options = [*(o for o in options if own not in o), f'{verb}={own}']
+        lvm.change('vgchange', vg, *options, vg.name)
         _record_clean(vg)
 
     def add(self, group: model.Group, blueprint: model.Blueprint) -> None:
@@ -279,9 +290,9 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
             tags.append(lvmtags.ERASING)
         if blueprint.single_drive:
             tags.append(lvmtags.SINGLE_DRIVE)
-        lvm.run(
+        lvm.change(
             'lvcreate',
-            vg.devices,
+            vg,
             '--type=linear',
             _ANY_EXTENTS,
             '--activate=y',
@@ -318,9 +329,9 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
     ) -> None:
         vg, lv = self._plain(volume)
         size = lv.size + sum(part.size for part in parts)
-        lvm.run(
+        lvm.change(
             'lvextend',
-            vg.devices,
+            vg,
             _ANY_EXTENTS,
             f'--extents={size // vg.extent_size}',
             f'{vg.name}/{lv.name}',
@@ -330,13 +341,19 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
 
     def rename(self, volume: model.Volume, name: str) -> None:
         vg, lv = self._holding(volume)
-        lvm.run(
+        lvm.change(
             'lvchange',
-            vg.devices,
+            vg,
             f'--deltag={lvmtags.NAME}{volume.name}',
             f'--addtag={lvmtags.NAME}{name}',
             f'{vg.name}/{lv.name}',
         )
+        _record_clean(vg)
+
+    def mark_rival(self, volume: model.Volume, rival: str) -> None:
+        vg, lv = self._holding(volume)
+        options = _replacing(lv.tags, lvmtags.RIVAL, [rival] * bool(rival))
+        lvm.change('lvchange', vg, *options, f'{vg.name}/{lv.name}')
         _record_clean(vg)
 
     def activate(self, volume: model.Volume) -> str:
@@ -364,7 +381,7 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
         _refuse_open(vg, lv, volume)
         tag = f'--addtag={lvmtags.ERASING}'
         try:
-            lvm.run('lvchange', vg.devices, tag, f'{vg.name}/{lv.name}')
+            lvm.change('lvchange', vg, tag, f'{vg.name}/{lv.name}')
         except lvm.MetadataFull as error:
             raise errors.NoSpace(str(error)) from error
         _record_clean(vg, taken=volume.parts)
@@ -388,11 +405,23 @@ class LvmBackend(backend.Resumable, backend.Vetting, backend.Movable):
     ) -> None:
         _record_clean(self._holding(volume)[0], erased=parts, changes=0)
 
+    def record_owed(
+        self, group: model.Group, drive: str, parts: Sequence[extents.Extent]
+    ) -> None:
+        vg = self._vgs[group.name.lower()]
+        ranges = lvmtags.owed_ranges(parts)
+        if options := _replacing(vg.tags, f'{lvmtags.OWED}{drive}:', ranges):
+            lvm.change('vgchange', vg, *options, vg.name)
+            _record_clean(vg)
+
     def remove(self, volume: model.Volume, erased: bool) -> None:
         vg, lv = self._plain(volume)
         if volume.state == model.LOST:
             _refuse_open(vg, lv, volume)
-        lvm.run('lvremove', vg.devices, '--yes', f'{vg.name}/{lv.name}')
+        path = f'{vg.name}/{lv.name}'
+        if volume.device and any(pv.failing for pv in vg.pvs):
+            lvm.run('lvchange', vg.devices, '--activate=n', path)
+        lvm.change('lvremove', vg, '--yes', path)
         _record_clean(vg, erased=volume.parts if erased else ())
 
 
@@ -449,15 +478,34 @@ def _ranges(vg: lvm.VolumeGroup, parts: Iterable[extents.Extent]) -> list[str]:
     ]
 
 
+def _replacing(
+    tags: Iterable[str], prefix: str, values: Iterable[str]
+) -> list[str]:
+    """Return the options after which just these tags have a prefix."""
+    old = {tag for tag in tags if tag.startswith(prefix)}
+    new = {prefix + value for value in values}
+    return [
+        *(f'--deltag={tag}' for tag in sorted(old - new)),
+        *(f'--addtag={tag}' for tag in sorted(new - old)),
+    ]
+
+
+def _drop_owed(vg: lvm.VolumeGroup, released: model.Drive) -> bool:
+    """Tell whether that was a change."""
+    if options := _replacing(vg.tags, f'{lvmtags.OWED}{released.id}:', ()):
+        lvm.change('vgchange', vg, *options, vg.name)
+    return bool(options)
+
+
 def _dropping_clean_tags(vg: lvm.VolumeGroup) -> list[str]:
-    return [f'--deltag={t}' for t in vg.tags if t.startswith(lvmtags.CLEAN)]
+    return _replacing(vg.tags, lvmtags.CLEAN, ())
 
 
 def _record_clean(
     vg: lvm.VolumeGroup,
     taken: Iterable[extents.Extent] = (),
     erased: Iterable[extents.Extent] = (),
-    devices: Sequence[str] = (),
+    more: Sequence[str] = (),
     changes: int = 1,
 ) -> None:
     """Carry the clean ranges over our changes since ``vg`` was read.
@@ -474,6 +522,6 @@ def _record_clean(
     ]
     if clean:
         try:
-            lvm.run('vgchange', devices or vg.devices, *options, vg.name)
+            lvm.change('vgchange', vg, *options, vg.name, more=more)
         except process.HostError as error:
             LOG.warning('Free space will be erased once more: %s', error)

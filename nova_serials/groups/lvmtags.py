@@ -15,7 +15,9 @@ MIB = model.MIB
 GROUP = 'nova-serials.1.group='
 CLEAN = 'nova-serials.1.clean='
 CORDON = 'nova-serials.1.cordon='
+OWED = 'nova-serials.1.owed='
 NAME = 'nova-serials.1.name='
+RIVAL = 'nova-serials.1.rival='
 ERASING = 'nova-serials.1.erasing'
 SINGLE_DRIVE = 'nova-serials.1.single-drive'
 #: The host that made the volume group keeps a record of its drives.
@@ -27,6 +29,7 @@ PV_PREFIX = 'NovaSe-rial-s1'
 _CARINA_VGS = {'hdd': 'carina-vg-hdd', 'ssd': 'carina-vg-ssd'}
 _NEWER = re.compile(r'nova-serials\.(?!1\.)\d+\.')
 _CLEAN_RANGE = re.compile(re.escape(CLEAN) + r'(\d+):([^:]+):(\d+):(\d+)')
+_OWED_RANGE = re.compile(re.escape(OWED) + r'([^:]+):(\d+):(\d+)')
 _MAX_CLEAN_RANGES = 128
 _LONGEST_MAPPER_NAME = 120
 # Metadata that deletes need: the clean ranges, some stand-ins, and one tag for
@@ -96,10 +99,23 @@ def lv_name(vg: lvm.VolumeGroup, name: str) -> str:
     return readable
 
 
+def _range(part: extents.Extent) -> str:
+    return f'{part.start // MIB}:{part.size // MIB}'
+
+
 def clean_tags(clean: Iterable[extents.Extent], seqno: int) -> list[str]:
+    largest = extents.largest(clean, _MAX_CLEAN_RANGES)
+    return [f'{CLEAN}{seqno}:{part.drive}:{_range(part)}' for part in largest]
+
+
+def owed_ranges(owed: Iterable[extents.Extent]) -> list[str]:
+    return list(map(_range, extents.merge(owed)))
+
+
+def _owed_extents(vg: lvm.VolumeGroup) -> list[extents.Extent]:
     return [
-        f'{CLEAN}{seqno}:{part.drive}:{part.start // MIB}:{part.size // MIB}'
-        for part in extents.largest(clean, _MAX_CLEAN_RANGES)
+        extents.Extent(match[1], int(match[2]) * MIB, int(match[3]) * MIB)
+        for match in filter(None, map(_OWED_RANGE.fullmatch, vg.tags))
     ]
 
 
@@ -169,6 +185,8 @@ def _drive(vg: lvm.VolumeGroup, pv: lvm.PhysicalVolume) -> model.Drive:
         problem=_problem(vg, pv),
         start=pv.start,
         cordoned=CORDON + pv.uuid in vg.tags,
+        owed=extents.within(unknown, _owed_extents(vg)),
+        behind=pv.behind,
     )
 
 
@@ -200,4 +218,5 @@ def _volume(
         single_drive=SINGLE_DRIVE in lv.tags,
         id=lv.uuid,
         erased=extents.within(parts, clean),
+        rival=value(lv.tags, RIVAL) or '',
     )

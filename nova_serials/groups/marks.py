@@ -22,6 +22,8 @@ class Place(NamedTuple):
     size: int
 
 
+#: The free ranges that still have a deleted volume's data.
+OWED = Place(432 * _KIB, 4 * _KIB)
 #: Whether the drive is closed to new volumes.
 CORDON = Place(436 * _KIB, 4 * _KIB)
 #: The ids of all the group's drives, to notice one that is missing.
@@ -40,12 +42,12 @@ def volume(number: int) -> Place:
 def read_area(descriptor: int, last_volume: int) -> bytes:
     """Fetch the records in one request, since a busy disk is slow to seek."""
     end = sum(volume(last_volume))
-    return blockio.read(descriptor, CORDON.offset, end - CORDON.offset)
+    return blockio.read(descriptor, OWED.offset, end - OWED.offset)
 
 
 def read(area: bytes, place: Place, guid: str) -> dict[str, Any]:
     """Return a record, or nothing if it is torn or about something else."""
-    start = place.offset - CORDON.offset
+    start = place.offset - OWED.offset
     data = area[start : start + place.size]
     try:
         record = json.loads(frames.unpack(_MAGIC, data, 'has records') or '')

@@ -18,9 +18,11 @@ from nova_serials.groups import model
 from nova_serials.groups import planner
 from nova_serials.groups import pool as pools
 from nova_serials.groups import recovery
+from nova_serials.groups import rivals
 from nova_serials.groups import space
 from nova_serials.groups import survey
 from nova_serials.groups import trust
+from nova_serials.groups import write_faults
 from nova_serials.host import blockio
 from nova_serials.host import hardware
 from nova_serials.host import lvm_label
@@ -245,7 +247,7 @@ def apply(
                     with noting(f'activate volume {volume.name}'):
                         host.backend_of(group).activate(volume)
     with noting('retire what came back with a drive'):
-        recovery.retire_unwanted(host)
+        recovery.catch_up(host)
     retired = {v.name for g in host.groups for v in space.retired(g)}
     for name in sorted(retired) if sweep else ():
         with noting(f'finish erasing volume {name}'):
@@ -265,7 +267,9 @@ def _inactive(host: survey.Survey, group: model.Group) -> list[model.Volume]:
 def _repair(host: survey.Survey, group: model.Group) -> None:
     driver = host.backend_of(group)
     if any(drive.disk for drive in group.drives):
-        driver.repair(group)
+        drives = [drive.id for drive in group.drives]
+        with write_faults.watching(host, drives, locked=True):
+            driver.repair(group)
         # A pool may have been adopted, or have got a drive back.
         if group.pooled and (group.problem or not group.adopted):
             host.read_again(group, ())
@@ -332,12 +336,8 @@ def adopt(settings: model.Settings, name: str) -> None:
         kept_out = _kept_out(host, path).union(*(ids for _, ids in new))
         host.amend(lambda record: record.letting_in(kept_out))
         LOG.warning('Run "nova-serials group apply" to activate its volumes')
-        for volume in space.namesakes(host.groups):
-            LOG.warning(
-                'Two volumes are named %s, and neither can be used; delete '
-                'one with "nova-serials volume delete --drive"',
-                volume,
-            )
+        for _, why in rivals.doubts(host.groups, host.record):
+            LOG.warning('%s', why)
 
 
 def _let_in(host: survey.Survey, name: str, nodes: Sequence[str]) -> None:
@@ -355,20 +355,6 @@ def _let_in(host: survey.Survey, name: str, nodes: Sequence[str]) -> None:
             _repair(host, host.group(str(step.group)))
         else:
             LOG.warning('%s is not kept out now; it %s', name, step.reason)
-
-
-def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
-    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
-    with host.locked():
-        group, drive = host.drive(name)
-        if drive.problem or not group.adopted:
-            raise errors.Unavailable(
-                f'Drive {drive.where or drive.id} '
-                f'{drive.problem or "is not adopted yet"}, so it cannot be '
-                'marked; it takes no new volumes as it is'
-            )
-        if drive.cordoned != cordoned:
-            pools.Pool(host, group).cordon(drive, cordoned)
 
 
 def _not_adoptable(

@@ -1,5 +1,6 @@
 """What the groups file asks for, and what the drives hold."""
 
+from collections.abc import Collection
 import dataclasses
 
 from nova_serials.flavors import allocator
@@ -20,6 +21,11 @@ COPY = 'copy'
 
 #: The problem of a drive that is not there.
 MISSING = 'is missing'
+#: The problem of a drive that can be read, and is not written to any more.
+FAILING = (
+    'has failed a write; drain it and release it, or repair it and run '
+    '"nova-serials group retest"'
+)
 
 #: What a plan does with a disk.
 CLAIM = 'claim'
@@ -103,6 +109,14 @@ class Drive:
     file_system: str = ''
     #: What an operator should look into, though the drive can be used.
     remarks: tuple[str, ...] = ()
+    #: Free space that still has a deleted volume's data.
+    owed: tuple[extents.Extent, ...] = ()
+    #: Its copy of a pool's metadata has missed a change.
+    behind: bool = False
+
+    @property
+    def failing(self) -> bool:
+        return self.problem == FAILING
 
     @property
     def where(self) -> str | None:
@@ -111,6 +125,8 @@ class Drive:
 
     @property
     def state(self) -> str:
+        if self.failing:
+            return 'failing'
         if self.disk:
             return 'unusable' if self.problem else 'ok'
         return 'failed' if self.failed else 'missing'
@@ -157,6 +173,12 @@ class Volume:
     reserved: bool = False
     #: It is lost, and only the host's record knows of it.
     remembered: bool = False
+    #: The id of the other copy in its move. See ``rivals``.
+    rival: str = ''
+    #: It is deleted, and only the host's record says so.
+    unwanted: bool = False
+    #: It is deleted, and a failing drive keeps it from being erased.
+    unerasable: bool = False
 
     @property
     def drives(self) -> tuple[str, ...]:
@@ -200,9 +222,21 @@ class Group:
         return self.broken or '; '.join(problems) or None
 
     @property
+    def is_whole(self) -> bool:
+        """Whether each drive is there, and can at least be read."""
+        return all(d.failing or not d.problem for d in self.drives)
+
+    def failing_among(self, drives: Collection[str]) -> list[Drive]:
+        return [d for d in self.drives if d.failing and d.id in drives]
+
+    @property
+    def owed(self) -> tuple[extents.Extent, ...]:
+        return tuple(part for drive in self.drives for part in drive.owed)
+
+    @property
     def open_drives(self) -> tuple[Drive, ...]:
         """The drives that can take a new volume."""
-        stopped = self.problem if self.pooled else self.broken
+        stopped = self.broken or (self.pooled and not self.is_whole)
         if stopped or not (self.configured and self.adopted):
             return ()
         return tuple(

@@ -207,6 +207,11 @@ def for_growth(
     group: model.Group, volume: model.Volume, more: int
 ) -> tuple[extents.Extent, ...]:
     later = space.later(group)
+    for drive in group.failing_among(volume.drives):
+        raise errors.NoSpace(
+            f'Volume {volume.name} cannot grow on {drive.disk}, which has '
+            'failed a write; pass --move'
+        )
     if group.pooled:
         others = {drive.id for drive in group.drives} - set(volume.drives)
         avoid = others if volume.single_drive else ()
@@ -250,6 +255,8 @@ def _why_not_in_directory(group: model.Group, wanted: str) -> str:
         )
     if not group.open_drives:
         return f'{closed}: it has as many as it can list; delete a volume'
+    if drive.remarks and not drive.free:
+        return f'{closed}: {drive.remarks[0]}'
     return (
         f'Group {group.name} has only {_size(group.capacity.free)} free, and '
         f'{wanted} is needed; delete a volume, or remove other data from the '
@@ -274,10 +281,10 @@ def _why_not(
             f'{group.policy} group of that name for this host'
         )
     if group.problem and not group.open_drives:
-        return (
-            f'Group {name} takes no new volumes: {group.problem}; bring the '
-            'drive back or release it'
+        advice = (
+            '' if group.is_whole else '; bring the drive back or release it'
         )
+        return f'Group {name} takes no new volumes: {group.problem}{advice}'
     if not group.open_drives and any(d.cordoned for d in group.drives):
         return (
             f'Group {name} takes no new volumes: its drives are cordoned or '

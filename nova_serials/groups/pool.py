@@ -3,10 +3,12 @@
 A plain volume is only ever given bytes that read as zeros. Bytes that may not
 be zeros are first held by a stand-in: a volume of the same name, in the state
 ``ERASING``. So whatever a kill leaves is a volume that the eraser finishes.
+
+A deleted volume's bytes never become plain free space before they are erased.
+Where its volume must go first, the drive records those bytes as owed.
 """
 
-from collections.abc import Collection
-from collections.abc import Iterator
+from collections.abc import Callable
 from collections.abc import Sequence
 import contextlib
 import dataclasses
@@ -15,15 +17,22 @@ import logging
 from nova_serials import exceptions
 from nova_serials.flavors import encryption
 from nova_serials.groups import backend
+from nova_serials.groups import drive_record
 from nova_serials.groups import errors
 from nova_serials.groups import extents
+from nova_serials.groups import lost_keys
 from nova_serials.groups import model
 from nova_serials.groups import names
 from nova_serials.groups import progress
+from nova_serials.groups import rivals
 from nova_serials.groups import space
 from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
+from nova_serials.groups import write_faults
 from nova_serials.host import blockio
+from nova_serials.host import locks
+from nova_serials.host import process
+from nova_serials.host import usage
 
 LOG = logging.getLogger(__name__)
 
@@ -72,39 +81,127 @@ class Pool:
         retired = space.retired(self.group)
         return [v for v in retired if extents.within(v.parts, parts)]
 
+    @property
+    def can_owe(self) -> bool:
+        """Whether a retired volume can give up a part, and keep the rest."""
+        driver = self._host.backends[self.group.policy]
+        return self.group.in_directory or isinstance(driver, backend.Owing)
+
     def clear(self, parts: Parts) -> None:
-        """Take these bytes from retired volumes, which keep the rest."""
+        """Take these bytes from retired volumes, which keep the rest.
+
+        The bytes stay owed until ``trim_owed`` finds a volume on them.
+        """
         for volume in self.in_the_way(parts):
-            self.remove(volume, erased=False)
+            self.dissolve(volume)
             rest = extents.subtract(volume.parts, parts)
             pieces = [rest] if self.group.pooled else [(p,) for p in rest]
             for piece in () if space.is_free_space(volume) else pieces:
                 if extents.subtract(piece, volume.erased):
-                    self.add_stand_in(model.Blueprint(volume.name, piece))
+                    # In a full table, the piece stays owed.
+                    with contextlib.suppress(errors.NoSpace):
+                        self.add_stand_in(model.Blueprint(volume.name, piece))
+            # Its other drives are none of the caller's business.
+            drives = {part.drive for part in parts}
+            self.trim_owed([p for p in rest if p.drive not in drives])
+
+    def dissolve(self, volume: model.Volume) -> None:
+        """Remove a volume that is not erased, and go on owing its bytes."""
+        dirty = extents.subtract(space.unerased(volume), self.group.clean)
+        if not space.is_free_space(volume):
+            self._record_owed(dirty, [*self.group.owed, *dirty])
+        self.remove(volume, erased=False)
+
+    def trim_owed(self, where: Parts) -> None:
+        """Drop from these drives' lists what volumes hold by now."""
+        self._record_owed(where, self.group.owed)
+
+    def _record_owed(self, where: Parts, owed: Parts) -> None:
+        for drive in sorted({part.drive for part in where}):
+            self._record_owed_on(drive, [p for p in owed if p.drive == drive])
+
+    def _record_owed_on(self, drive: str, owed: Parts) -> None:
+        def record(driver: backend.Backend) -> None:
+            if isinstance(driver, backend.Owing):
+                driver.record_owed(self.group, drive, owed)
+
+        self._change([extents.Extent(drive, 0, 0)], record)
+
+    def hold_owed(self, drive: str) -> None:
+        """Give the eraser placeholders for what is owed on a drive."""
+        group = self.group
+        usable = (d.id for d in group.drives if d.disk and not d.problem)
+        if drive not in usable or (group.pooled and not group.is_whole):
+            return
+        for volume in group.volumes:
+            # Its other part is on a failing drive.
+            if volume.unerasable and drive in volume.drives:
+                self.dissolve(volume)
+        name = f'{space.DELETED}.{locks.byte_of(drive).start:x}'
+        owed = [part for part in self.group.owed if part.drive == drive]
+        with contextlib.suppress(errors.NoSpace):
+            for part in owed:
+                self.add_stand_in(model.Blueprint(name, (part,)))
+        self.trim_owed(owed)
 
     def add(self, blueprint: model.Blueprint) -> model.Volume:
-        with self._changing(blueprint.parts) as driver:
-            driver.add(self.group, blueprint)
+        self.refuse_failing(blueprint.parts)
+        self._change(blueprint.parts, lambda d: d.add(self.group, blueprint))
         return self.find(blueprint.name, blueprint.state, blueprint.parts)
 
     def add_stand_in(self, blueprint: model.Blueprint) -> model.Volume:
         return self.add(dataclasses.replace(blueprint, state=model.ERASING))
 
     def grow(self, volume: model.Volume, parts: Parts) -> model.Volume:
-        with self._changing([*volume.parts, *parts]) as driver:
-            driver.grow(self.current(volume), parts)
-        return self.find(volume.name, volume.state, [*volume.parts, *parts])
+        whole = [*volume.parts, *parts]
+        self.refuse_failing(whole)
+        self._change(whole, lambda d: d.grow(self.current(volume), parts))
+        return self.find(volume.name, volume.state, whole)
 
     def cordon(self, drive: model.Drive, cordoned: bool) -> None:
-        whole = [extents.Extent(drive.id, 0, drive.size)]
-        with self._changing(whole) as driver:
-            movable(self.group, driver).cordon(self.group, drive, cordoned)
+        self._change(
+            [extents.Extent(drive.id, 0, drive.size)],
+            lambda d: movable(self.group, d).cordon(
+                self.group, drive, cordoned
+            ),
+        )
         # So that nova-compute reports the group's room at once.
         progress.note_retired(self._host.settings.lock_path)
 
     def rename(self, volume: model.Volume, name: str) -> None:
-        with self._changing(volume.parts) as driver:
-            movable(self.group, driver).rename(volume, name)
+        self._change(
+            volume.parts, lambda d: movable(self.group, d).rename(volume, name)
+        )
+
+    def mark_rival(self, volume: model.Volume, rival: str) -> None:
+        # Its state and its mark may have changed since it was looked up.
+        for now in self.group.volumes:
+            if now.id == volume.id and now.rival != rival:
+                self._change(
+                    now.parts,
+                    lambda d: movable(self.group, d).mark_rival(now, rival),  # noqa: B023
+                )
+
+    def try_to_mark(self, volume: model.Volume, rival: str) -> bool:
+        """Mark a volume unless its drive is away or failing, and tell."""
+        if volume.remembered:
+            return False
+        try:
+            self.mark_rival(volume, rival)
+        except (exceptions.Error, OSError) as error:
+            LOG.info('Cannot mark volume %s: %s', volume.name, error)
+            return False
+        return True
+
+    def confirm(self, volume: model.Volume) -> bool:
+        """Note on the drives that a copy is current, and tell if that worked.
+
+        The host's record must prove it.
+        """
+        for other in self.group.volumes if volume.rival else ():
+            if other.id == volume.rival:
+                self.try_to_mark(other, rivals.SUPERSEDED)
+        return not volume.rival or self.try_to_mark(volume, '')
 
     def activate(self, volume: model.Volume) -> model.Volume:
         driver = self._host.backend_of(self.group, volume.drives)
@@ -121,26 +218,55 @@ class Pool:
             )
             return
         try:
-            with self._changing(volume.parts) as driver:
-                driver.retire(volume)
-        except errors.NoSpace:
-            self._retire_without_room(volume)
-        else:
+            self._mark_retired(volume)
+        finally:
+            progress.note_retired(self._host.settings.lock_path)
+        for retired in self._on(volume.parts):
             if specs.holds_key(volume.name):
                 # A rebuild has yet to take the room over.
                 kept = self._host.names.has_set(names.RESERVED, volume.name)
-                retired = self.find(volume.name, model.ERASING, volume.parts)
-                self.destroy_key(retired, free=not kept)
-        finally:
-            progress.note_retired(self._host.settings.lock_path)
+                if self.destroy_key(retired, free=not kept):
+                    self._host.keyless.add(drive_record.id_of(retired))
+        self.warn_if_unerasable(volume)
 
-    def destroy_key(self, retired: model.Volume, free: bool) -> None:
+    def _on(self, parts: Parts) -> list[model.Volume]:
+        return [v for v in self.group.volumes if v.parts == parts]
+
+    def _mark_retired(self, volume: model.Volume) -> None:
+        try:
+            self._change(volume.parts, lambda driver: driver.retire(volume))
+        except (errors.NoSpace, write_faults.WriteFailed):
+            if self.group.in_directory:
+                self.remove(volume, erased=False)
+                return
+            if volume.device and (user := usage.user_of(volume.device)):
+                raise errors.Busy(
+                    f'Volume {volume.name} is {user}; stop using it first'
+                ) from None
+            self._host.amend(
+                lambda record: record.giving_up(volume, kept=False)
+            )
+
+    def warn_if_unerasable(self, deleted: model.Volume) -> None:
+        if self._on(deleted.parts):
+            for drive in self.group.failing_among(deleted.drives):
+                LOG.warning(
+                    'Volume %s is deleted, but it is NOT erased: %s has '
+                    'failed a write. Destroy that drive when you take it out',
+                    *(deleted.name, drive.disk),
+                )
+
+    def destroy_key(self, retired: model.Volume, free: bool) -> bool:
         """Make an encrypted volume noise, which is as good as erased.
 
         If this fails or is killed, the eraser does it.
         """
         try:
-            with self.open_for_erasing(retired) as descriptor:
+            self.refuse_failing(retired.parts[:1])
+            with (
+                write_faults.watching(self._host, retired.drives[:1], True),
+                self.open_for_erasing(retired) as descriptor,
+            ):
                 # Unmapping could leave the bytes on the medium.
                 size = min(encryption.KEY_AREA, retired.size)
                 blockio.write_zeros(descriptor, 0, size)
@@ -148,29 +274,20 @@ class Pool:
                 self.remove(retired, erased=False)
         except (exceptions.Error, OSError) as error:
             LOG.error(
-                'The key of %s may stay until the volume is erased: %s',
+                'The key of %s is NOT destroyed, and stays until the volume '
+                'is erased: %s',
                 *(retired.name, error),
             )
-
-    def _retire_without_room(self, volume: model.Volume) -> None:
-        """Free space that is not clean is zeroed before anybody gets it."""
-        if specs.holds_key(volume.name):
-            self.destroy_key(self.current(volume), free=False)
-        self.remove(volume, erased=False)
-        LOG.warning(
-            'Group %s had no room to mark volume %s for erasing. Its data '
-            'stays until that free space is zeroed; see "nova-serials group '
-            'apply --erase"',
-            self._key[0],
-            volume.name,
-        )
+            return False
+        return True
 
     def forget(self, volume: model.Volume) -> None:
         """Take a lost volume out of its policy's own records."""
         if not volume.remembered:
             # The host's record must have it first.
             self._host.amend(lambda record: record)
-            self.remove(volume, erased=False)
+            self.dissolve(volume)
+            lost_keys.destroy(self.group, volume)
 
     def has_drives_of(self, volume: model.Volume) -> bool:
         present = {drive.id for drive in self.group.drives if drive.disk}
@@ -184,24 +301,53 @@ class Pool:
 
     def record_erased(self, volume: model.Volume, parts: Parts) -> bool:
         """Store an erase's progress, and tell whether that has worked."""
-        with self._changing(volume.parts) as driver:
-            if isinstance(driver, backend.Resumable):
+
+        def record(driver: backend.Backend) -> None:
+            # Were the record lost, such a volume could be used again.
+            if isinstance(driver, backend.Resumable) and not volume.unwanted:
                 driver.record_erased(volume, parts)
+
+        self._change(volume.parts, record)
         return not extents.subtract(parts, self.current(volume).erased)
 
     def remove(self, volume: model.Volume, erased: bool) -> None:
-        with self._changing(volume.parts) as driver:
-            driver.remove(self.current(volume), erased)
+        self._change(
+            volume.parts, lambda d: d.remove(self.current(volume), erased)
+        )
 
-    @contextlib.contextmanager
-    def _changing(self, parts: Parts) -> Iterator[backend.Backend]:
+    def refuse_failing(self, parts: Parts) -> None:
+        for drive in self.group.failing_among({p.drive for p in parts}):
+            raise write_faults.WriteFailed.of(drive)
+
+    def _change(
+        self, parts: Parts, change: Callable[[backend.Backend], None]
+    ) -> None:
+        """Make one change, and read its drives again.
+
+        A pool writes each change to all its drives, and needs only one.
+        """
         group = self.group
-        drives: Collection[str] = {part.drive for part in parts}
+        drives = {part.drive for part in parts}
+        written = [d for d in group.drives if group.pooled or d.id in drives]
+        if all(drive.failing or not drive.disk for drive in written):
+            for drive in group.failing_among([d.id for d in written]):
+                raise write_faults.WriteFailed.of(drive)
         driver = self._host.backend_of(group, drives)
         try:
-            yield driver
-        finally:
-            self._host.read_again(group, drives)
+            try:
+                change(driver)
+            finally:
+                self._host.read_again(group, drives)
+        except (OSError, process.HostError) as error:
+            suspects = [drive.id for drive in written]
+            if not write_faults.find_out(self._host, suspects, error):
+                raise
+            self.refuse_failing(parts)
+            self._change(parts, change)
+        else:
+            # LVM lets some changes succeed though a drive has refused them.
+            behind = [drive.id for drive in self.group.drives if drive.behind]
+            write_faults.find_out(self._host, behind)
 
     def _changed_meanwhile(self) -> Changed:
         return Changed(

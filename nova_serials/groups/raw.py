@@ -29,7 +29,9 @@ _GPT_NAME_LENGTH = 36
 _TOOLS = ('sfdisk', 'partx')
 
 
-class RawBackend(backend.Resumable, backend.Vetting, backend.Movable):
+class RawBackend(
+    backend.Resumable, backend.Owing, backend.Vetting, backend.Movable
+):
     pooled = False
     drives_stand_alone = True
 
@@ -41,13 +43,16 @@ class RawBackend(backend.Resumable, backend.Vetting, backend.Movable):
         self, disks: Sequence[sysfs.Disk], names: Sequence[str]
     ) -> list[model.Group]:
         copies = collections.defaultdict(list)
+        failing = self.trust.record.failing if self.trust.record else ()
         labelled = (self._read(disk) for disk in disks if not disk.slaves)
         for drive in self._believed([drive for drive in labelled if drive]):
             copies[drive.id].append(drive)
         for same in copies.values():
             paths = [drive.disk.path for drive in same]
             if len(same) == 1:
-                self._drives[same[0].id] = same[0]
+                self._drives[same[0].id] = dataclasses.replace(
+                    same[0], failing=same[0].id in failing
+                )
             else:
                 reason = f'{" and ".join(paths)} are copies of one drive'
                 self.refused.update(dict.fromkeys(paths, reason))
@@ -66,7 +71,12 @@ class RawBackend(backend.Resumable, backend.Vetting, backend.Movable):
         # The list grows meanwhile, so that a listed drive lists others too.
         for member in believed:
             for drive in list(doubted):
-                if drive.group == member.group and drive.id in member.roster:
+                if (
+                    drive.group == member.group
+                    and drive.id in member.roster
+                    # A failing drive's list cannot be brought up to date.
+                    and not self.trust.kept_out(drive.disk.path, drive.id)
+                ):
                     doubted.remove(drive)
                     believed.append(drive)
         self.strangers.update({d.disk.path: d.group for d in doubted})
@@ -192,7 +202,7 @@ class RawBackend(backend.Resumable, backend.Vetting, backend.Movable):
     def release(self, group: model.Group, drive: model.Drive) -> None:
         members = self._members(group.name)
         roster = self._roster(group.name) - {drive.id}
-        if drive.disk is None:
+        if drive.disk is None or drive.failing:
             self._write_roster(members, roster)
             return
         leaving = self._drives[drive.id]
@@ -270,16 +280,14 @@ class RawBackend(backend.Resumable, backend.Vetting, backend.Movable):
         drive, entry, others = self._holding(volume)
         renamed = dataclasses.replace(entry, name=name[:_GPT_NAME_LENGTH])
         with drive.opened() as descriptor:
-            # Both records fit in one sector, so a power cut tears neither.
-            marks.write(
-                descriptor,
-                marks.volume(entry.number),
-                entry.uuid,
-                name=name,
-                exclusive=volume.exclusive,
-            )
+            _rewrite(descriptor, drive, entry, name=name)
             if renamed != entry:
                 drive.write_table(descriptor, (*others, renamed))
+
+    def mark_rival(self, volume: model.Volume, rival: str) -> None:
+        drive, entry, _ = self._holding(volume)
+        with drive.opened() as descriptor:
+            _rewrite(descriptor, drive, entry, rival=rival)
 
     def activate(self, volume: model.Volume) -> str:
         drive, entry, _ = self._holding(volume)
@@ -319,6 +327,12 @@ class RawBackend(backend.Resumable, backend.Vetting, backend.Movable):
         with drive.opened() as descriptor:
             drive.write_clean(descriptor, (*drive.clean, *parts))
 
+    def record_owed(
+        self, group: model.Group, drive: str, parts: Sequence[extents.Extent]
+    ) -> None:
+        with self._drives[drive].opened() as descriptor:
+            self._drives[drive].write_owed(descriptor, parts)
+
     def remove(self, volume: model.Volume, erased: bool) -> None:
         drive, entry, others = self._holding(volume)
         with drive.opened(leaving=entry) as descriptor:
@@ -327,3 +341,11 @@ class RawBackend(backend.Resumable, backend.Vetting, backend.Movable):
             if erased:
                 drive.write_clean(descriptor, (*drive.clean, *volume.parts))
             blockio.zero(descriptor, *marks.volume(entry.number))
+
+
+def _rewrite(
+    descriptor: int, drive: rawdrive.RawDrive, entry: gpt.Entry, **changes: str
+) -> None:
+    """Both records fit in one sector, so a power cut tears neither."""
+    fields = drive.volume_records[entry.number] | changes
+    marks.write(descriptor, marks.volume(entry.number), **fields)

@@ -26,6 +26,7 @@ TYPES = {
 }
 _STATES = {guid: state for state, guid in TYPES.items()}
 _MAX_CLEAN_RANGES = 160
+_MAX_OWED_RANGES = 160
 _NODE_ATTEMPTS = 6
 
 
@@ -43,6 +44,8 @@ class RawDrive:
     #: The host that claimed it keeps a record of its drives.
     recorded: bool = True
     cordoned: bool = False
+    owed: tuple[extents.Extent, ...] = ()
+    failing: bool = False
 
     @property
     def id(self) -> str:
@@ -72,7 +75,7 @@ class RawDrive:
                 return f'has a partition {entry.number} that is not ours'
             if extents.subtract([self.extent(entry)], [self.usable]):
                 return f'is too small for its partition {entry.number}'
-        return None
+        return model.FAILING if self.failing else None
 
     def as_drive(self) -> model.Drive:
         taken = [self.extent(entry) for entry in self.table.entries]
@@ -87,6 +90,9 @@ class RawDrive:
             problem=self.problem,
             start=0,
             cordoned=self.cordoned,
+            owed=extents.subtract(
+                extents.within(self.owed, [self.usable]), [*taken, *self.clean]
+            ),
         )
 
     def volumes(self) -> Iterator[model.Volume]:
@@ -107,6 +113,7 @@ class RawDrive:
                     single_drive=True,
                     id=entry.uuid,
                     erased=extents.within([self.extent(entry)], clean),
+                    rival=str(record.get('rival', '')),
                 )
 
     @contextlib.contextmanager
@@ -161,11 +168,16 @@ class RawDrive:
     def write_clean(
         self, descriptor: int, clean: Iterable[extents.Extent]
     ) -> None:
-        ranges = [
-            (extent.start // MIB, extent.size // MIB)
-            for extent in extents.largest(clean, _MAX_CLEAN_RANGES)
-        ]
-        marks.write(descriptor, marks.CLEAN, self.id, mib=ranges)
+        largest = extents.largest(clean, _MAX_CLEAN_RANGES)
+        marks.write(descriptor, marks.CLEAN, self.id, mib=_in_mib(largest))
+
+    def write_owed(
+        self, descriptor: int, owed: Iterable[extents.Extent]
+    ) -> None:
+        merged = extents.merge(owed)
+        # To erase too much of the free space does no harm.
+        ranges = merged if len(merged) <= _MAX_OWED_RANGES else [self.usable]
+        marks.write(descriptor, marks.OWED, self.id, mib=_in_mib(ranges))
 
     def add_node(self, entry: gpt.Entry) -> str:
         """Give the kernel a partition just as the table has it."""
@@ -228,6 +240,10 @@ class RawDrive:
             raise errors.Busy(f'{what} is {user}; stop using it first')
 
 
+def _in_mib(parts: Iterable[extents.Extent]) -> list[tuple[int, int]]:
+    return [(part.start // MIB, part.size // MIB) for part in parts]
+
+
 def _device(entry: gpt.Entry, nodes: dict[int, sysfs.Partition]) -> str | None:
     node = nodes.get(entry.number)
     if node and (node.start, node.size) == (entry.start, entry.size):
@@ -249,7 +265,15 @@ def read(disk: sysfs.Disk) -> RawDrive | None:
         if ours:
             raise errors.Unavailable('has our volumes, and lost its label')
         return None
-    clean = marks.read(area, marks.CLEAN, table.guid)
+
+    def ranges(place: marks.Place) -> tuple[extents.Extent, ...]:
+        return tuple(
+            extents.Extent(table.guid, start * MIB, size * MIB)
+            for start, size in marks.read(area, place, table.guid).get(
+                'mib', ()
+            )
+        )
+
     roster = marks.read(area, marks.ROSTER, table.guid)
     volumes = {
         entry.number: marks.read(area, marks.volume(entry.number), entry.uuid)
@@ -262,12 +286,10 @@ def read(disk: sysfs.Disk) -> RawDrive | None:
         str(label['group']),
         {number: record for number, record in volumes.items() if record},
         sysfs.partitions(disk.name),
-        tuple(
-            extents.Extent(table.guid, start * MIB, size * MIB)
-            for start, size in clean.get('mib', ())
-        ),
+        ranges(marks.CLEAN),
         frozenset(roster.get('drives', ())),
         roster.get('generation', 0),
         'recorded' in label,
         bool(marks.read(area, marks.CORDON, table.guid).get('cordoned')),
+        ranges(marks.OWED),
     )

@@ -1,16 +1,20 @@
 """Making way for a lost volume's successor, and what comes back later."""
 
 from collections.abc import Collection
+from collections.abc import Iterator
 from collections.abc import Sequence
+import contextlib
 import dataclasses
 import logging
 
+from nova_serials import exceptions
 from nova_serials.groups import drive_record
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import placement
 from nova_serials.groups import pool as pools
 from nova_serials.groups import releasing
+from nova_serials.groups import rivals
 from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
 
@@ -91,22 +95,57 @@ def _afterwards(
     )
 
 
+def catch_up(host: survey.Survey) -> None:
+    """Do on the drives what a kill, or their absence, has kept from them."""
+    if any(group.owed or _of_interest(group) for group in host.groups):
+        with host.locked():
+            for group in host.groups:
+                _catch_up(host, group)
+    retire_unwanted(host)
+
+
+def _of_interest(group: model.Group) -> bool:
+    return any(v.state == model.STALE or v.unerasable for v in group.volumes)
+
+
+def _catch_up(host: survey.Survey, group: model.Group) -> None:
+    pool = pools.Pool(host, group)
+    moving = {move.name for move in host.record.moves}
+    for volume in group.volumes:
+        kept = volume.state == model.STALE and not volume.unwanted
+        if kept and volume.name not in moving:
+            pool.try_to_mark(volume, rivals.SUPERSEDED)
+    for drive in group.drives:
+        with _logged(f'What is left to erase on {drive.disk} waits'):
+            pool.hold_owed(drive.id)
+
+
 def retire_unwanted(host: survey.Survey) -> None:
-    """Retire the volumes that were deleted while their drives were away."""
+    """Retire the volumes that only the host's record has as deleted.
+
+    One that fails does not keep the others from being retired.
+    """
     for name in sorted({volume.name for _, volume in _unwanted(host)}):
         with host.names.holding([name]), host.locked():
             for group, volume in _unwanted(host):
                 if volume.name == name:
-                    pools.Pool(host, group).retire(volume)
-                    LOG.info('Retired the stale copy of volume %s', name)
+                    with _logged(f'A stale copy of {name} is not erased yet'):
+                        pools.Pool(host, group).retire(volume)
+                        LOG.info('Retired the stale copy of volume %s', name)
+
+
+@contextlib.contextmanager
+def _logged(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.Error, OSError) as error:
+        LOG.error('%s: %s', what, error)
 
 
 def _unwanted(host: survey.Survey) -> list[tuple[model.Group, model.Volume]]:
-    groups = host.groups
-    ids = {old.id for old in host.record.given_up if not old.kept}
     return [
         (group, volume)
-        for group in groups
+        for group in host.groups
         for volume in group.volumes
-        if volume.state == model.STALE and drive_record.id_of(volume) in ids
+        if volume.state == model.STALE and volume.unwanted
     ]

@@ -12,6 +12,7 @@ from nova_serials.groups import planner
 from nova_serials.groups import pool as pools
 from nova_serials.groups import space
 from nova_serials.groups import survey
+from nova_serials.groups import write_faults
 from nova_serials.host import hardware
 
 LOG = logging.getLogger(__name__)
@@ -19,7 +20,12 @@ LOG = logging.getLogger(__name__)
 
 def release(settings: model.Settings, name: str, force: bool) -> None:
     host = survey.Survey(dataclasses.replace(settings, unlisted=True))
-    allocation.undisturbed(host, lambda: _release_named(host, name, force))
+    # The release may be what finds out that a drive fails writes.
+    write_faults.elsewhere(
+        lambda: allocation.undisturbed(
+            host, lambda: _release_named(host, name, force)
+        )
+    )
 
 
 def _release_named(host: survey.Survey, name: str, force: bool) -> None:
@@ -34,10 +40,55 @@ def _release_named(host: survey.Survey, name: str, force: bool) -> None:
         raise
     group = space.now(group)
     (drive,) = (each for each in group.drives if each.id == drive.id)
-    if drive.disk:
-        _make_blank(host, group, drive)
-    else:
-        give_up(host, group, drive, force)
+    drives = [each.id for each in group.drives]
+    with write_faults.watching(host, drives, locked=True):
+        if drive.failing:
+            _leave_as_it_is(host, group, drive)
+        elif drive.disk:
+            _make_blank(host, group, drive)
+        else:
+            give_up(host, group, drive, force)
+
+
+def _leave_as_it_is(
+    host: survey.Survey, group: model.Group, drive: model.Drive
+) -> None:
+    """Release a failing drive with no write to it, and say what it keeps."""
+    pool = pools.Pool(host, group)
+    recordable = any(d.disk and not d.failing for d in group.drives)
+    # A pool that can record no change can only go as a whole.
+    leaving = [
+        other
+        for other in group.drives
+        if other == drive or (group.pooled and other.disk and not recordable)
+    ]
+    there = [
+        volume
+        for volume in pool.group.volumes
+        if any(other.id in volume.drives for other in leaving)
+        and not volume.remembered
+    ]
+    _refuse_live(group, drive, there, force=False)
+    for other in leaving:
+        _keep_out(host, group, other)
+    if recordable:
+        for volume in there if group.pooled else ():
+            pool.dissolve(volume)
+        host.backend_of(pool.group).release(pool.group, drive)
+
+    def without(record: drive_record.Record) -> drive_record.Record:
+        for other in leaving:
+            record = record.without(other.id)
+        return record
+
+    host.amend(without)
+    host.read()
+    for other in leaving:
+        LOG.warning(
+            'Released %s from disk group %s, with no write to it. %s',
+            *(other.disk, group.name),
+            space.unerasable(group, other) or 'Remove it from the machine',
+        )
 
 
 def give_up(
@@ -65,7 +116,7 @@ def give_up(
         if volume.state == model.LOST:
             pool.forget(volume)
         else:
-            pool.remove(volume, erased=False)
+            pool.dissolve(volume)
     if any(other.disk for other in group.drives):
         host.backend_of(pool.group).release(pool.group, drive)
     host.read()
@@ -137,7 +188,7 @@ def _make_blank(
         v for v in group.volumes if drive.id in v.drives and not v.remembered
     ]
     _refuse_live(group, drive, there, force=False)
-    if there:
+    if there or drive.owed:
         raise errors.Busy(
             f'{drive.disk} has deleted volumes that are not erased yet; wait '
             'for nova-compute, or run "nova-serials group apply"'

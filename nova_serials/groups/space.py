@@ -1,6 +1,5 @@
 """A group's room, now and once its erases have ended. Pure."""
 
-import collections
 from collections.abc import Collection
 from collections.abc import Iterable
 import dataclasses
@@ -11,6 +10,8 @@ from nova_serials.groups import spec as specs
 
 #: How the name of a stand-in for free space begins. No volume's name does.
 FREE_SPACE = '+free-space'
+#: The same for a placeholder on what is left of deleted volumes.
+DELETED = '+deleted'
 
 
 def retired(group: model.Group) -> list[model.Volume]:
@@ -18,19 +19,29 @@ def retired(group: model.Group) -> list[model.Volume]:
     return [
         volume
         for volume in group.volumes
-        if volume.state == model.ERASING and not volume.reserved
+        if volume.state == model.ERASING
+        and not (volume.reserved or volume.unerasable)
     ]
 
 
-def namesakes(groups: Iterable[model.Group]) -> list[str]:
-    """Return the names that two volumes have, as after a drive is adopted."""
-    counts = collections.Counter(
-        volume.name
-        for group in groups
+def unerasable(group: model.Group, drive: model.Drive) -> str | None:
+    """Say what deleted data stays on a drive because it is failing."""
+    left = [
+        f'{volume.name} (encrypted, and its key may not be destroyed)'
+        if has_key(volume)
+        else volume.name
         for volume in group.volumes
-        if volume.state == model.READY
+        if volume.unerasable and drive.id in volume.drives
+        if unerased(volume) and not is_free_space(volume)
+    ]
+    if drive.failing and (owed := extents.total(drive.owed)):
+        left.append(f'{model.format_size(owed)} of other deleted volumes')
+    if not left:
+        return None
+    return (
+        f'This data stays on {drive.disk}, and is NOT erased: '
+        f'{", ".join(left)}. Destroy that drive when you take it out'
     )
-    return sorted(name for name, count in counts.items() if count > 1)
 
 
 def is_free_space(volume: model.Volume) -> bool:
@@ -89,13 +100,16 @@ def unerased(volume: model.Volume) -> tuple[extents.Extent, ...]:
 def unzeroed(group: model.Group, drive: str) -> tuple[extents.Extent, ...]:
     """Return the free space of a drive that is worth zeroing ahead."""
     found = (d for d in group.open_drives if d.id == drive)
-    return tuple(p for d in found for p in extents.subtract(d.free, d.clean))
+    return tuple(
+        p for d in found for p in extents.subtract(d.free, d.clean + d.owed)
+    )
 
 
 def backlog(group: model.Group, drive: str, erase_ahead: bool) -> int:
     """Return the bytes that are left to erase on a drive."""
     erasing = (v for v in group.volumes if v.state == model.ERASING)
     parts = [p for v in erasing for p in unerased(v) if p.drive == drive]
+    parts += (part for part in group.owed if part.drive == drive)
     return extents.total([*parts, *unzeroed(group, drive) * erase_ahead])
 
 

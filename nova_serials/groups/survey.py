@@ -19,6 +19,7 @@ from nova_serials.groups import model
 from nova_serials.groups import names
 from nova_serials.groups import patterns
 from nova_serials.groups import progress
+from nova_serials.groups import rivals
 from nova_serials.groups import scanning
 from nova_serials.groups import trust
 from nova_serials.host import hardware
@@ -39,20 +40,33 @@ _RECORD = 'the record'
 _HUNG = 'a change to its drives does not end; look for a hung drive'
 
 
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """What an operation has found, which tells the next where to look."""
+
+    groups: Sequence[model.Group] = ()
+    #: Of the record's file. A volume is superseded only with a write of that.
+    stamp: object = None
+
+
 class Survey:
     """What one operation knows of the drives. It is for one thread.
 
     It reads every drive once, and from then on only those that it works on.
-    ``known`` is what an earlier operation found, and says where to look.
     """
 
     def __init__(
-        self, settings: model.Settings, known: Sequence[model.Group] = ()
+        self, settings: model.Settings, known: Known | None = None
     ) -> None:
         self.settings = settings
         self.names = names.Names(settings.lock_path)
         #: All that is on the drives, whether in the groups file or not.
-        self.found = list(known)
+        self.found = list(known.groups if known else ())
+        self._stamp = known.stamp if known else None
+        # Those that this operation found failing, recorded or not.
+        self._failing: set[str] = set()
+        #: The ids of the volumes whose keys this operation has destroyed.
+        self.keyless: set[str] = set()
         #: The same, with the drives and volumes that the record misses.
         self.expected: list[model.Group] = []
         #: What the last reading of every drive found, beside the groups.
@@ -86,12 +100,25 @@ class Survey:
         return self._groups or []
 
     @property
+    def known(self) -> Known:
+        return Known(self.found, self._stamp)
+
+    @property
     def record(self) -> drive_record.Record:
-        if self._record:
-            return self._record
+        """The host's record, with what the drives prove beyond it."""
         listed = (spec.name.lower() for spec in self.settings.groups)
         broken = (group.name for group in self.found if group.broken)
-        return drive_record.Record(awaited=tuple(sorted({*listed, *broken})))
+        record = self._record or drive_record.Record(
+            awaited=tuple(sorted({*listed, *broken}))
+        )
+        for drive in self._failing:
+            record = record.with_failing(drive)
+        return rivals.caught_up(record, self.found)
+
+    def note_failing(self, group: model.Group, drive: str) -> None:
+        self._failing.add(drive)
+        self._store()
+        self.read_again(group, [drive])
 
     def outdate(self) -> None:
         self._groups = None
@@ -135,7 +162,8 @@ class Survey:
         """Hold the host's lock, with the drives read afresh.
 
         :param near: names of volumes and ids of drives. If each is still
-            where it was last seen, no other drive is read.
+            where it was last seen, and nobody else has written the record,
+            no other drive is read.
         """
         with (
             turns.taken(self.settings.lock_path, shared) as self._turn,
@@ -143,8 +171,10 @@ class Survey:
         ):
             self.silent, self._read_now, self._changing = set(), set(), False
             self._record = drive_record.load(self.settings.state_path)
+            stamp = drive_record.stamp(self.settings.state_path)
             # The first record must have every drive.
-            if places := self._places(near) if self._record else []:
+            unchanged = self._record and stamp == self._stamp
+            if places := self._places(near) if unchanged else []:
                 self._list_disks()
             self._partial = bool(
                 places
@@ -153,16 +183,20 @@ class Survey:
             )
             if not self._partial:
                 self.read()
+            self._stamp = stamp
             try:
                 yield
             finally:
                 self._partial = False
             if self._changing:
-                try:
-                    self.amend(lambda record: record)
-                except process.HostError as error:
-                    # A full root file system must not stop the servers.
-                    LOG.warning('%s', error)
+                self._store()
+
+    def _store(self) -> None:
+        try:
+            self.amend(lambda record: record)
+        except process.HostError as error:
+            # A full root file system must not stop the servers.
+            LOG.warning('%s', error)
 
     def read(self) -> None:
         """Read every drive."""
@@ -196,6 +230,7 @@ class Survey:
         self._turn.change(_RECORD)
         drive_record.save(self.settings.state_path, record)
         self._record = record
+        self._stamp = drive_record.stamp(self.settings.state_path)
         self._arrange()
 
     def backend_of(
@@ -236,10 +271,12 @@ class Survey:
     def _places(self, near: Sequence[str]) -> list[tuple[str, str, set[str]]]:
         """Return the drives in question by group, if all are known."""
         places, unknown = [], set(near)
-        given_up = {old.id for old in self.record.given_up}
+        given_up = self.record.given_up_ids
         for group in self.found:
             there = [v for v in group.volumes if v.name in near]
-            if given_up.intersection(map(drive_record.id_of, there)):
+            if any(
+                v.rival or drive_record.id_of(v) in given_up for v in there
+            ):
                 return []
             drives = {drive.id for drive in group.drives if drive.id in near}
             unknown -= drives | {volume.name for volume in there}
@@ -294,9 +331,10 @@ class Survey:
         disks = [d for d in disks if not (d.remote or d.virtual)]
         self._ask(disks, directories)
         disks = _without(disks, self.silent)
+        record = self._record and self.record
         scan = scanning.scan(
             disks,
-            trust.Trust(self.settings.groups, disks, self._record, granted),
+            trust.Trust(self.settings.groups, disks, record, granted),
             {p: directories[p] for p in directories if p not in self.silent},
         )
         self.backends = scan.backends

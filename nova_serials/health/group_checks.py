@@ -156,13 +156,12 @@ def _drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
 
 
 def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
-    for name in space.namesakes(snapshot.groups):
-        yield (
-            'volumes',
-            'failed',
-            f'Two volumes are named {name}. Delete one with "nova-serials '
-            'volume delete --drive".',
-        )
+    for _, why in snapshot.doubts:
+        yield 'volumes', 'failed', f'{why}.'
+    for group in snapshot.groups:
+        for drive in group.drives:
+            if left := space.unerasable(group, drive):
+                yield 'unerased data', 'warning', f'{left}.'
     moving = {move.name for move in snapshot.moves}
     for name in sorted(moving):
         yield (
@@ -173,7 +172,11 @@ def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
         )
     for volume in snapshot.volumes:
         if volume.state == model.LOST:
-            yield 'lost volume', 'failed', lost_disks.describe(volume.name)
+            yield (
+                'lost volume',
+                'failed',
+                lost_disks.describe(volume.name, snapshot),
+            )
         elif volume.state == model.STALE and volume.name not in moving:
             yield (
                 'stale volume',

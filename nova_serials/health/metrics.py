@@ -65,10 +65,11 @@ HELP = {
 
 # A state that nothing is in has a 0, so that its series does not come and go.
 _GROUP_STATES = ('ok', 'empty', 'degraded', 'broken')
-_DRIVE_STATES = ('ok', 'unusable', 'failed', 'missing')
+_DRIVE_STATES = ('ok', 'failing', 'unusable', 'failed', 'missing')
 _VOLUME_STATES = (
     *(model.READY, model.ERASING, model.LOST, model.STALE, model.COPY),
     *(model.FOREIGN, 'degraded', 'offline', 'init', 'deleting'),
+    snapshots.UNERASED,
 )
 
 
@@ -176,7 +177,7 @@ def _volumes(facts: Facts, spelled: dict[str, str]) -> Iterator[Sample]:
         {(name, s): 0 for name in spelled.values() for s in _VOLUME_STATES}
     )
     counts.update(
-        (spelled.get(volume.group.lower(), volume.group), volume.state)
+        (spelled.get(volume.group.lower(), volume.group), volume.shown_state)
         for volume in facts.snapshot.volumes
     )
     for (name, state), count in counts.items():

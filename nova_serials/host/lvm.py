@@ -2,10 +2,12 @@
 
 import collections
 from collections.abc import Sequence
+import contextlib
 import dataclasses
 import json
 import re
 
+from nova_serials.host import decoys
 from nova_serials.host import lvm_label
 from nova_serials.host import process
 
@@ -54,6 +56,11 @@ class PhysicalVolume:
     returned: bool
     #: The bytes that its device has now.
     device_size: int
+    #: Its metadata has missed a change.
+    behind: bool = False
+    #: Nothing may be written to it.
+    failing: bool = False
+    sector_size: int = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +134,31 @@ def run(
             'LVM volumes need device-mapper, which this kernel lacks; load '
             'dm_mod, or use a RAW group'
         ) from error
+
+
+def change(
+    command: str, vg: VolumeGroup, *args: str, more: Sequence[str] = ()
+) -> None:
+    """Change a volume group's metadata. ``more`` are drives outside it.
+
+    LVM writes that to every drive, and makes no volume if one refuses or is
+    missing. So it is shown a decoy in the place of each failing drive. It must
+    then leave the kernel's devices alone, or it would map them to the decoy.
+    """
+    with contextlib.ExitStack() as stack:
+        shown = {
+            pv.path: stack.enter_context(
+                decoys.of(pv.path, pv.device_size, pv.sector_size, pv.start)
+            )
+            for pv in vg.pvs
+            if pv.path and pv.failing
+        }
+        run(
+            command,
+            [shown.get(path, path) for path in (*vg.devices, *more)],
+            *['--driverloaded=n'] * bool(shown),
+            *(shown.get(arg, arg) for arg in args),
+        )
 
 
 def report(devices: Sequence[str], ours: bool = True) -> list[VolumeGroup]:

@@ -35,6 +35,8 @@ class Label:
     members: frozenset[str] = frozenset()
     #: LVM hides the volume group from a host that has another one.
     system_id: str = ''
+    #: Of the last change that has reached it, or 0.
+    seqno: int = 0
 
 
 def read(path: str) -> Label | None:
@@ -63,6 +65,7 @@ def _label(descriptor: int, sector: bytes) -> Label:
     tags = re.search(r'^[ \t]{0,9}tags = \[(.*)\]$', group, re.MULTILINE)
     members = re.findall(r'^[ \t]{0,9}id = "(.*)"$', drives, re.MULTILINE)
     owner = re.search(r'^[ \t]{0,9}system_id = "([\w+.-]+)"$', group, _LINES)
+    seqno = re.search(r'^[ \t]{0,9}seqno = (\d{1,19})$', group, _LINES)
     return Label(
         b'-'.join(uuid).decode('latin-1'),
         not (text or flags & _IN_A_GROUP),
@@ -70,6 +73,7 @@ def _label(descriptor: int, sector: bytes) -> Label:
         tuple(re.findall(r'"([^"]*)"', tags[1])) if tags else (),
         frozenset(members),
         owner[1] if owner else '',
+        int(seqno[1]) if seqno else 0,
     )
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from collections.abc import Iterable
 from collections.abc import Iterator
-from collections.abc import Sequence
 import dataclasses
 import logging
 
@@ -30,7 +29,7 @@ class Inventory:
     def __init__(
         self,
         settings: records.SetSettings,
-        known: Sequence[groups_model.Group] = (),
+        known: survey.Known | None = None,
     ) -> None:
         self.settings = settings
         self.survey = survey.Survey(settings.groups, known)
@@ -181,9 +180,12 @@ class Inventory:
         found = self.volumes(name)
         devices = self.devices(name)
         for replica_id in sorted(found.keys() & set(replica_ids)):
-            if replica_id in devices:
+            volume = found[replica_id]
+            if any(g.failing_among(volume.drives) for g in self.survey.groups):
+                stop_strays([volume.device] if volume.device else [])
+            elif replica_id in devices:
                 _take_from_md(devices[replica_id])
-            lookup.retire(self.survey, found[replica_id].name)
+            lookup.retire(self.survey, volume.name)
 
     def drop_released(self, described: model.ReplicaSet) -> model.ReplicaSet:
         """Forget the removed replicas whose drives have left their group."""

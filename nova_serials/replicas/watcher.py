@@ -121,7 +121,7 @@ class Watcher:
         stopping = threads.Jobs()
 
         def stop(name: str) -> None:
-            own = inventory.Inventory(self._settings, host.survey.found)
+            own = inventory.Inventory(self._settings, host.survey.known)
             lifecycle.stop(own, name)
 
         for name in names:

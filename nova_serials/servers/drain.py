@@ -7,6 +7,7 @@ import logging
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import space
 from nova_serials.servers import disk_lists
 from nova_serials.servers import mover as movers
 from nova_serials.servers import settling
@@ -58,12 +59,13 @@ def run(mover: movers.Mover, disk: str) -> Iterator[Outcome]:
     """Cordon a drive, and move what can be moved."""
     drive = mover.volumes.drive(disk).id
     settling.settle_abandoned(mover.volumes)
+    mover.volumes.retire_unwanted()
     try:
         mover.volumes.groups.cordon(drive)
     except errors.InvalidRequest:
         raise
     except exceptions.Error as error:
-        # A drive that takes no more writes may still be read.
+        # A read-only drive can still be emptied.
         LOG.warning('%s is not cordoned: %s', disk, error)
     planned = plan(mover, drive)
     for outcome in planned:
@@ -78,6 +80,15 @@ def run(mover: movers.Mover, disk: str) -> Iterator[Outcome]:
             )
             outcome = _move(mover, drive, outcome, busy)
         yield outcome
+
+
+def unerasable(mover: movers.Mover, disk: str) -> str | None:
+    """Say what data stays on a drive because it fails writes."""
+    drive_id = mover.volumes.drive(disk).id
+    for group in mover.volumes.snapshot().groups:
+        for drive in group.failing_among([drive_id]):
+            return space.unerasable(group, drive)
+    return None
 
 
 def _move(
@@ -105,4 +116,4 @@ def _move(
             busy.add(owner.instance)
         LOG.error('%s stays: %s', planned.name, error)
         return outcome(STAYS, reason=str(error))
-    return outcome(MOVED, chosen[0].disks) if moved else outcome(GONE)
+    return outcome(MOVED, chosen[-1].disks) if moved else outcome(GONE)

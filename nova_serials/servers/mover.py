@@ -9,6 +9,7 @@ import os
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import write_faults
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.servers import copiers
@@ -76,6 +77,11 @@ class Mover:
         self, name: str, choose: Callable[[routes.Router], routes.Route | None]
     ) -> bool:
         """Move a volume by the route that is chosen once it is locked."""
+        return write_faults.elsewhere(lambda: self._follow(name, choose))
+
+    def _follow(
+        self, name: str, choose: Callable[[routes.Router], routes.Route | None]
+    ) -> bool:
         with contextlib.ExitStack() as stack:
             owner = disk_lists.owner_of(name)
             wanted = owner and stack.enter_context(

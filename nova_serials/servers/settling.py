@@ -12,6 +12,7 @@ import logging
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import journal
+from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.servers import disk_lists
 from nova_serials.servers import guest_domain
@@ -63,15 +64,23 @@ def _decide(
     if is_decided(work.move):
         return
     # Until the guest runs on after a pivot, the source is as good as the copy.
+    pivoted = domain and _has_pivoted(domain, name, work.move)
     if (
         domain
-        and _has_pivoted(domain, name, work.move)
+        and pivoted
+        and work.move.target
         and (domain.is_running or work.has_copy)
     ):
         with work.switching(work.move.paused) as switch:
             switch()
     else:
-        work.note(state=State.ABANDONED.value)
+        try:
+            work.note(state=State.ABANDONED.value)
+        except process.HostError:
+            # On its source, the guest need not wait for the journal.
+            if domain and work.move.paused and not pivoted:
+                domain.resume()
+            raise
 
 
 def _let_go_on(

@@ -17,14 +17,19 @@ from oslo_config import cfg
 from nova_serials import exceptions
 from nova_serials.groups import allocation
 from nova_serials.groups import api as groups_api
+from nova_serials.groups import choosing
 from nova_serials.groups import drive_eraser
 from nova_serials.groups import erasing
 from nova_serials.groups import errors
 from nova_serials.groups import journal
+from nova_serials.groups import lookup
 from nova_serials.groups import model
 from nova_serials.groups import names as flags
 from nova_serials.groups import progress
+from nova_serials.groups import recovery
 from nova_serials.groups import spec as specs
+from nova_serials.groups import survey
+from nova_serials.groups import write_faults
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.replicas import api as replicas_api
@@ -67,7 +72,7 @@ class Volumes:
         self.links_path: str = config.grouped_disks.links_path
         # Where the volumes were last seen, so that one can be found again
         # without reading every drive.
-        self._known: Sequence[model.Group] = ()
+        self._known = survey.Known()
         self._latest: snapshots.Snapshot | None = None
         self._erasers: dict[str, drive_eraser.DriveEraser] = {}
         self._stopping = threading.Event()
@@ -80,7 +85,7 @@ class Volumes:
         try:
             yield host
         finally:
-            self._known = host.survey.found
+            self._known = host.survey.known
 
     @gate.privileged
     def snapshot(self) -> snapshots.Snapshot:
@@ -105,7 +110,8 @@ class Volumes:
 
         Their room is reserved in one step. This then waits only if that room
         is not zeroed yet. The volumes in ``replacing`` are retired first, and
-        nobody else can take their room meanwhile.
+        nobody else can take their room meanwhile. If a drive fails a write,
+        the others are tried.
         """
         if len({spec.name for spec in wanted}) < len(wanted):
             raise errors.InvalidRequest('Two new volumes have the same name')
@@ -127,6 +133,18 @@ class Volumes:
         """Replace a lost volume with a blank one of the same spec."""
         with self._host() as host:
             return _create(host, [lost.give_up(host, name)])[0]
+
+    @process.as_host_error()
+    def choose(self, name: str, drive: str) -> None:
+        """Say which copy of a volume is current. Nothing is erased."""
+        with self.relocating(name, seconds=2) as host:
+            choosing.choose(host.survey, name, drive)
+
+    @process.as_host_error()
+    def retire_unwanted(self) -> None:
+        """Retire the copies that a killed move has left over."""
+        with self._host() as host:
+            recovery.retire_unwanted(host.survey)
 
     @gate.privileged
     def note_formatted(self, name: str) -> None:
@@ -318,6 +336,19 @@ def _create(
     wanted: Sequence[specs.VolumeSpec],
     replacing: Collection[str] = (),
 ) -> Sequence[snapshots.Volume]:
+    old = [p for name in replacing for p in layers.parts_of(host, name)]
+    with host.survey.names.flagging(flags.RESERVED, old):
+        return write_faults.elsewhere(
+            lambda: _try_to_create(host, wanted, replacing, old)
+        )
+
+
+def _try_to_create(
+    host: inventory.Inventory,
+    wanted: Sequence[specs.VolumeSpec],
+    replacing: Collection[str],
+    old: Collection[str],
+) -> Sequence[snapshots.Volume]:
     drives = host.survey
     new = {spec: layers.for_new(host, spec) for spec in wanted}
     with contextlib.ExitStack() as stack:
@@ -337,16 +368,19 @@ def _create(
             for creation in creations:
                 creation.begin()
 
-        old = [p for name in replacing for p in layers.parts_of(host, name)]
-        with drives.names.flagging(flags.RESERVED, old):
-            _retire_all(host, replacing)
-            claims = allocation.reserve(drives, orders, check, begin, old)
+        _retire_all(host, replacing)
+        claims = allocation.reserve(drives, orders, check, begin, old)
         allocation.prepare(drives, claims, [spec.name for spec in wanted])
         made = {c.blueprint.name: c.volume for c in claims if c.volume}
-        return [creation.complete(made) for creation in creations]
+        used = {drive for volume in made.values() for drive in volume.drives}
+        with write_faults.watching(drives, used):
+            return [creation.complete(made) for creation in creations]
 
 
-def _retire(layer: layers.Layer, drive: str | None = None) -> None:
+def _retire(
+    layer: layers.Layer, drive: str | None = None, every: bool = False
+) -> None:
+    """:param every: it does not matter which of its copies is current."""
     # A move, or a create that still waits for zeros, would keep us waiting.
     with (
         layer.host.survey.names.flagging(flags.CANCELLED, [layer.name]),
@@ -354,6 +388,11 @@ def _retire(layer: layers.Layer, drive: str | None = None) -> None:
     ):
         try:
             layer.retire(drive)
+        except lookup.InDoubt:
+            if not every:
+                raise
+            lookup.retire_every(layer.host.survey, layer.name)
+            lost.forget(layer.host, layer.name)
         except errors.VolumeNotFound:
             if drive or not lost.forget(layer.host, layer.name):
                 raise
@@ -368,7 +407,7 @@ def _retire_all(host: inventory.Inventory, names: Collection[str]) -> None:
     for name in names:
         try:
             retry.call(
-                functools.partial(_retire, layers.of(host, name)),
+                functools.partial(_retire, layers.of(host, name), every=True),
                 errors.Busy,
                 attempts=_BUSY_ATTEMPTS if not failures else 1,
                 longest_pause=0.5,

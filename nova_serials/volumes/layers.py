@@ -14,6 +14,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import lookup
 from nova_serials.groups import model
 from nova_serials.groups import placement
+from nova_serials.groups import rivals
 from nova_serials.groups import spec as specs
 from nova_serials.replicas import inventory
 from nova_serials.replicas import lifecycle
@@ -95,6 +96,10 @@ class Plain(Layer):
 
         if replicas.owner_of(self.name):
             raise _mirrored(self.name)
+        if rivals.original_of(self.name):
+            raise errors.InvalidRequest(
+                f'{self.name} is the name of a copy in a move; choose another'
+            )
         drives = self.host.survey
         with drives.names.holding([self.name]), contextlib.ExitStack() as undo:
             yield Creation([placement.Order(spec)], begin, complete)
@@ -226,7 +231,7 @@ def secret_for_new(host: inventory.Inventory) -> keys.Secret:
     if not host.settings.groups.unlisted:
         every = dataclasses.replace(host.settings.groups, unlisted=True)
         settings = dataclasses.replace(host.settings, groups=every)
-        host = inventory.Inventory(settings, host.survey.found)
+        host = inventory.Inventory(settings, host.survey.known)
     found = snapshot.take(host)
     others = keys.present(found)
     # After a reboot there may be no device on which to try the secret.

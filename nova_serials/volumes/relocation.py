@@ -211,7 +211,10 @@ class Mirror(Relocation):
 def found(host: inventory.Inventory, name: str) -> Relocation | None:
     """Return the move that the journal has for a volume."""
     moves = journal.moves(host.settings.groups.state_path)
-    return next((_of(host, move) for move in moves if move.name == name), None)
+    for move in moves:
+        if move.name == name:
+            return _of(host, journal.as_proved(host.survey, move))
+    return None
 
 
 def planned(

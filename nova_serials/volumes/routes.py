@@ -73,6 +73,8 @@ class Router:
             return None
         route = self._route(group, name, part, [leaving] if leaving else [])
         where = drive.where or to
+        if drive.failing:
+            raise errors.InvalidRequest(f'{where} {drive.problem}')
         if drive.cordoned:
             raise errors.InvalidRequest(
                 f'{where} is cordoned; choose another drive, or run '
@@ -110,6 +112,7 @@ class Router:
             for volume in sorted(group.volumes, key=lambda v: -v.size)
             if drive in volume.drives
             and (volume.state != model.ERASING or volume.reserved)
+            and not volume.unwanted
         ]
         routes, stuck = [], []
         for part in there:
@@ -130,6 +133,8 @@ class Router:
 
     def _parts(self, name: str) -> tuple[model.Group, list[model.Volume]]:
         specs.check_name(name)
+        if why := dict(self.snapshot.doubts).get(name):
+            raise errors.Unavailable(why)
         names = {name}
         if mirror := self._mirror(name):
             known = sets.ids(mirror.spec.known)
@@ -166,6 +171,8 @@ class Router:
         # The other replicas have the data of one that is lost.
         if state in _IMMOVABLE and not (mirror and state == model.LOST):
             raise errors.Unavailable(f'{part.name} {_IMMOVABLE[state]}')
+        if why := dict(self.snapshot.doubts).get(part.name):
+            raise errors.Unavailable(why)
         if group.in_directory and left:
             raise errors.InvalidRequest(model.one_directory(group.name))
         sectors = {
@@ -248,7 +255,8 @@ def _leaving(
 
 
 def _cordoned(group: model.Group, part: model.Volume) -> set[str]:
-    return {d.id for d in group.drives if d.cordoned and d.id in part.drives}
+    closed = {d.id for d in group.drives if d.cordoned or d.failing}
+    return closed.intersection(part.drives)
 
 
 def _member(group: model.Group, drive: str) -> model.Drive:

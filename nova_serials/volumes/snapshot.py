@@ -10,11 +10,14 @@ from nova_serials.flavors import encryption
 from nova_serials.groups import journal
 from nova_serials.groups import model
 from nova_serials.groups import progress
+from nova_serials.groups import rivals
 from nova_serials.groups import space
 from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
 from nova_serials.replicas import inventory
 from nova_serials.replicas import model as sets
+
+UNERASED = 'unerased'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Volume:
     reserved: bool = False
     #: It replaces a lost volume, and nothing has formatted it yet.
     unformatted: bool = False
+    #: It is deleted, and a failing drive keeps it from being erased.
+    unerasable: bool = False
+
+    @property
+    def shown_state(self) -> str:
+        return UNERASED if self.unerasable else self.state
 
     @classmethod
     def of(cls, found: model.Volume | sets.ReplicaSet) -> 'Volume':
@@ -59,6 +68,7 @@ class Volume:
             state,
             count,
             reserved,
+            unerasable=isinstance(found, model.Volume) and found.unerasable,
         )
 
 
@@ -91,6 +101,8 @@ class Snapshot:
     #: The volumes that replace lost ones, whether made yet or not.
     recreated: tuple[specs.VolumeSpec, ...] = ()
     moves: tuple[journal.Move, ...] = ()
+    #: Each volume whose current copy is not known, with what to do.
+    doubts: tuple[tuple[str, str], ...] = ()
 
     def is_copy(self, name: str) -> bool:
         return any(move.copy == name for move in self.moves)
@@ -175,4 +187,5 @@ def take(host: inventory.Inventory) -> Snapshot:
         tuple((path, whole.refused[path]) for path in sorted(whole.strangers)),
         host.survey.record.recreated,
         host.survey.record.moves,
+        tuple(rivals.doubts(groups, host.survey.record)),
     )

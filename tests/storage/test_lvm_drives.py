@@ -224,7 +224,12 @@ def test_a_group_that_others_have_filled_still_deletes(host, bulk):
 
     host.groups.delete('v', wait=False)
 
-    assert host.states() == [] and host.groups.group('bulk').clean == ()
+    assert host.states() == [('v', 'erasing')]
+    assert host.rows('group', 'show', columns='to_erase') == [(4 * MIB,)]
+    tag(disk, *(f'--deltag={number:01000}' for number in range(60)))
+    host.groups.apply(sweep=False)
+    host.reinstall()
+    assert host.states() == [('v', 'erasing')]
 
 
 def test_the_archive_stays_small(host, bulk):

@@ -1,0 +1,33 @@
+"""A drive that can be read, and fails every write."""
+
+import contextlib
+import hashlib
+
+from tests.rigs.loop_devices import run
+
+
+@contextlib.contextmanager
+def failing(host, disk):
+    """ext4 refuses writes to an immutable file, even to one that is open."""
+    image = host.images[disk]
+    run('blockdev', '--flushbufs', disk)
+    run('chattr', '+i', image)
+    try:
+        yield
+    finally:
+        run('chattr', '-i', image)
+
+
+@contextlib.contextmanager
+def untouched(host, disk):
+    """Check that nothing is written to a drive which would take it."""
+
+    def state():
+        with open(f'/sys/class/block/{disk.rpartition("/")[2]}/stat') as file:
+            sectors = file.read().split()[6]
+        data = host.images[disk].read_bytes()
+        return sectors, hashlib.sha256(data).hexdigest()
+
+    before = state()
+    yield
+    assert state() == before
