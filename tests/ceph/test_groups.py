@@ -116,8 +116,8 @@ def test_both_disks_go_to_ceph(guest):
     assert images(guest) == BESIDE | {'disk.eph0'}
 
 
-def test_a_restart_during_a_cold_copy_leaves_the_images_whole(guest):
-    source = guest.cloud.hosts['host2']
+def restart_during_a_cold_copy(guest):
+    source = guest.cloud.hosts[guest.host]
     # After its first line, the stream is read but not passed on.
     first = 'head -n1; cat 3>&1 >/dev/null'
     stalled = f"sh -c '({first}) | nova-serials volume receive'"
@@ -130,6 +130,10 @@ def test_a_restart_during_a_cold_copy_leaves_the_images_whole(guest):
         'the copy to begin',
     )
     source.restart('nova-compute')
+
+
+def test_a_restart_during_a_cold_copy_leaves_the_images_whole(guest):
+    restart_during_a_cold_copy(guest)
 
     guest.check('host2')
     assert images(guest) == BESIDE | {'disk.eph0'}

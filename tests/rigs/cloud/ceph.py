@@ -1,5 +1,6 @@
 """A Ceph on the control node, which keeps its data in memory."""
 
+import contextlib
 import glob
 import json
 import os
@@ -58,8 +59,7 @@ def start(cloud):
     control.wait_for('ceph-mgr', has_a_size)
 
 
-def use(host):
-    """Let the next nova-compute keep its default disks on Ceph."""
+def _give_modules(host):
     modules = host.directory / 'ceph-modules'
     modules.mkdir()
     for name in ('rados', 'rbd'):
@@ -68,6 +68,11 @@ def use(host):
             raise node.CloudError(f'Ceph needs the package python3-{name}')
         (modules / os.path.basename(found[0])).symlink_to(found[0])
     host.variables = {'PYTHONPATH': str(modules)}
+
+
+def use(host):
+    """Let the next nova-compute keep its default disks on Ceph."""
+    _give_modules(host)
     host.configure(
         {
             'libvirt': {
@@ -78,6 +83,37 @@ def use(host):
             }
         }
     )
+
+
+@contextlib.contextmanager
+def in_glance(control):
+    """Have Glance keep new images in the pool, and say where."""
+    path = '/etc/glance/glance-api.conf'
+    before = control.path(path).read_text()
+    more = {
+        'DEFAULT': {
+            'enabled_backends': 'files:file,ceph:rbd',
+            'show_image_direct_url': True,
+        },
+        'glance_store': {'default_backend': 'ceph'},
+        'ceph': {
+            'rbd_store_pool': POOL,
+            'rbd_store_ceph_conf': _CONF,
+            'rbd_thin_provisioning': True,
+        },
+    }
+
+    def restart(text):
+        control.stop('glance')
+        control.write(path, text)
+        control.start_glance()
+
+    _give_modules(control)
+    try:
+        restart(before + settings.render(more))
+        yield
+    finally:
+        restart(before)
 
 
 def images(cloud, server_id):
