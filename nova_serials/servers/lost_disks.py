@@ -12,9 +12,7 @@ from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
 
 
-def describe(
-    volume: str, snapshot: snapshots.Snapshot = snapshots.Snapshot()
-) -> str:
+def describe(volume: str, snapshot: snapshots.Snapshot) -> str:
     """Name a lost volume as its user knows it, with the fix."""
     owner = disk_lists.owner_of(volume)
     if owner is None:

@@ -53,6 +53,9 @@ def test_no_file_has_the_data_of_an_encrypted_root(host, tmp_path):
     assert seen == [([], 0o600)] * 2
     assert copies(host) == []
 
+    # Nova's client of the real Glance leaves the empty ones out.
+    image = host.glance.images[live]
+    image['properties'] = {k: v for k, v in image['properties'].items() if v}
     clone = host.boot(live, flavor)
     assert copies(host) == []
     for each in (server, clone):
@@ -93,8 +96,19 @@ def test_a_root_that_begins_like_an_image_comes_back(
     assert loop_devices.read(server.root, 0, len(data)) == data
 
 
+@pytest.mark.periodic
 def test_a_download_stops_above_the_floor(host):
-    snapshot = host.upload(SECRET * 4096, instance_uuid='another server')
-    with host.setting('grouped_disks', snapshot_floor_mb=rig.SCRATCH_MIB):
-        server = host.boot(snapshot, host.flavor(ENCRYPTED), status='ERROR')
-    assert 'too little free space' in server.last_fault()
+    server = host.boot(host.upload(SECRET * MIB))
+    with host.setting(None, shutdown_timeout=0):
+        server.act('shelve')
+    rig.wait_for('the offload', lambda: server.settle() == 'SHELVED_OFFLOADED')
+    other = host.scratch / 'other'
+    other.write_bytes(bytes((rig.SCRATCH_MIB - rig.FLOOR_MIB - 8) * MIB))
+    try:
+        server.act('unshelve')
+    finally:
+        other.unlink()
+    assert 'too little free space' in server.next_fault()
+
+    server.act('unshelve')
+    assert loop_devices.read(server.root, 0, len(SECRET)) == SECRET

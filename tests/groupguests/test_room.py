@@ -4,6 +4,9 @@ import itertools
 import os
 import shutil
 
+from nova import context
+from nova import exception
+from nova import objects
 import pytest
 
 from nova_serials.servers import disk_lists
@@ -154,3 +157,22 @@ def test_btrfs_takes_no_plain_disk_that_a_guest_could_zero(host):
     assert 'on the bus scsi' in server.next_fault()
     host.boot(image, wanted, status='ERROR')
     assert list(host.cow.glob('*.raw')) == []
+
+
+def test_btrfs_takes_no_plain_disk_by_live_migration(host):
+    server = host.boot(host.upload(bytes(MIB)), flavor(host, 'cow', 'plain'))
+    admin = context.get_admin_context()
+    instance = objects.Instance.get_by_uuid(admin, server.id)
+
+    with pytest.raises(exception.MigrationPreCheckError, match='btrfs.* cold'):
+        host.compute.driver.check_can_live_migrate_destination(
+            admin, instance, {}, {}
+        )
+
+
+@periodic
+def test_a_cd_rom_needs_no_guard(host, tmp_path):
+    loop_devices.run('genisoimage', '-o', tmp_path / 'iso', __file__)
+    image = host.upload((tmp_path / 'iso').read_bytes(), 'iso')
+    server = host.boot(image, host.flavor({'disk_group:root': 'files'}))
+    assert 'copy_on_read' not in host.daemon.virsh('dumpxml', server.id)

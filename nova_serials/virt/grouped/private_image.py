@@ -25,6 +25,8 @@ from nova_serials.virt.grouped import ceph_disks
 
 CONF = nova.conf.CONF
 
+_STEP = 1 << 20
+
 
 def is_wanted(instance: Any, volume: str) -> bool:
     """Tell whether this root's image must stay out of the cache."""
@@ -71,13 +73,15 @@ class _SparseFile:
     directory: str
 
     def write(self, data: bytes) -> None:
-        left = shutil.disk_usage(self.directory).free - len(data)
-        if data == bytes(len(data)):
-            self.file.seek(len(data), os.SEEK_CUR)
-        elif left < CONF.grouped_disks.snapshot_floor_mb << 20:
-            raise scratch.Full()
-        else:
-            self.file.write(data)
+        floor = CONF.grouped_disks.snapshot_floor_mb << 20
+        for start in range(0, len(data), _STEP):
+            piece = data[start : start + _STEP]
+            if piece == bytes(len(piece)):
+                self.file.seek(len(piece), os.SEEK_CUR)
+            elif shutil.disk_usage(self.directory).free - _STEP < floor:
+                raise scratch.Full()
+            else:
+                self.file.write(piece)
 
     def truncate(self, size: int) -> None:
         self.file.truncate(size)

@@ -42,9 +42,9 @@ def guarded(
     is_on_btrfs: Callable[[str], bool],
 ) -> str:
     """Return a domain's XML. The functions get the path of a disk."""
-    domain = etree.fromstring(xml)
+    domain: Any = etree.fromstring(xml)
     devices = []
-    for disk in domain.xpath('devices/disk[not(readonly)]'):
+    for disk in domain.xpath('devices/disk[@device="disk"][not(readonly)]'):
         path = disk.xpath('string(source/@file | source/@dev)')
         driver = disk.find('driver')
         encrypted = disk.xpath('driver/@type = "qcow2"')
