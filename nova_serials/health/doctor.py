@@ -4,6 +4,7 @@ Nova is imported only inside the checks, since it may be absent or broken.
 """
 
 from collections.abc import Iterator
+import contextlib
 import dataclasses
 import importlib
 from importlib import metadata
@@ -13,6 +14,7 @@ from oslo_config import cfg
 
 from nova_serials import exceptions
 from nova_serials.host import nova_options
+from nova_serials.servers import migration_notes
 
 DRIVER = 'serials.LibvirtDriver'
 
@@ -33,6 +35,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Finding]:
         yield _loading()
         yield _libvirt_bindings()
     yield _configuration(config)
+    yield from _migrations(config)
     if config.disk_groups.groups_file:
         from nova_serials.health import group_checks
 
@@ -107,6 +110,15 @@ def _libvirt_bindings() -> Finding:
             f'libvirt-python cannot be imported ({error}). Install it.',
         )
     return Finding('libvirt', 'ok', 'libvirt-python is installed.')
+
+
+def _migrations(config: cfg.ConfigOpts) -> Iterator[Finding]:
+    # The check of the configuration has reported its errors.
+    with contextlib.suppress(cfg.Error, exceptions.Error):
+        notes = migration_notes.find(nova_options.instances_path(config))
+        for uuid, note in notes.items():
+            detail = migration_notes.describe(uuid, note)
+            yield Finding('live migration', 'warning', detail)
 
 
 def _configuration(config: cfg.ConfigOpts) -> Finding:

@@ -52,7 +52,7 @@ class Qemu:
         """QEMU mirrors each disk, and the guest's writes to it."""
 
     def verify(self, check: Callable[[], None]) -> None:
-        """QEMU ends a migration only when its mirrors are in step."""
+        """libvirt reports a success only when the mirrors are in step."""
 
 
 class Move(contextlib.ExitStack):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from collections.abc import Iterator
+from collections.abc import Sequence
 import dataclasses
 import os
 
@@ -17,6 +18,9 @@ from nova_serials.volumes import snapshot as snapshots
 ORPHAN = 'orphan'
 KEPT = 'kept'
 UNSURE = 'unsure'
+
+# Of a live migration, a cold move, and an evacuation.
+_FINISHED = ('completed', 'confirmed', 'done')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +84,30 @@ def _strays(
             verdict = UNSURE, "the server's disks are being made or erased"
         if verdict:
             yield Stray(volume, owner, *verdict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Migration:
+    source: str | None
+    destination: str | None
+    status: str
+
+
+def has_moved_away(
+    this_host: str, its_host: str | None, migrations: Sequence[Migration]
+) -> bool:
+    """Tell whether a server's last stay here has ended in a finished move.
+
+    ``migrations`` are the server's, the oldest first. Nova completes an
+    evacuation when its source returns, even one that is still queued.
+    """
+    ours = [m for m in migrations if this_host in (m.source, m.destination)]
+    return (
+        its_host != this_host
+        and bool(ours)
+        and ours[-1].destination not in (this_host, None)
+        and ours[-1].status in _FINISHED
+    )
 
 
 def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:

@@ -62,7 +62,7 @@ def receive(
     source: IO[bytes],
     sink: IO[bytes],
     admit: Callable[
-        [disk_lists.DiskList, disk_files.Incoming | None], transfer.Intake
+        [disk_lists.DiskList, disk_files.Incoming | None], transfer.Blank
     ],
     ceph: bool = False,
 ) -> None:

@@ -8,7 +8,9 @@ from oslo_log import log as logging
 from nova_serials import conf
 from nova_serials.virt import compat
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import guard_hooks
 from nova_serials.virt.grouped import hooks as group_hooks
+from nova_serials.virt.grouped import room_hooks
 from nova_serials.virt.grouped import turn_hooks
 from nova_serials.virt.serials import hooks as serial_hooks
 
@@ -19,12 +21,17 @@ conf.register_opts(CONF)
 
 
 class LibvirtDriver(
-    turn_hooks.TurnHooks, serial_hooks.SerialHooks, group_hooks.GroupHooks
+    turn_hooks.TurnHooks,
+    guard_hooks.GuardHooks,
+    serial_hooks.SerialHooks,
+    room_hooks.RoomHooks,
+    group_hooks.GroupHooks,
 ):
     """Nova's libvirt driver, with serials and disk groups.
 
-    The server's lock is taken before anything reads its domain. The serials
-    come before the groups: they settle which ephemeral disk is which.
+    The server's lock is taken before anything reads its domain, and the guards
+    refuse before anything changes. The serials come before the groups: they
+    decide which ephemeral disk is which.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -53,7 +53,6 @@ class Guest(server.Server):
         super().__init__(cloud.client, 'guest', image, flavor, disks)
         self.serials = {}
         self.markers = {}
-        self.config_drive_may_be_blank = False
 
     def larger_flavor(self):
         """Make a flavor whose root and swap outgrow all earlier ones."""
@@ -93,18 +92,12 @@ class Guest(server.Server):
             assert disks[tag].serial == serial, tag
             assert link in disks[tag].links, tag
         assert len({disk.serial for disk in report.disks}) == len(disks)
-        self._check_config_drive(report.metadata, expected)
+        assert report.metadata, 'no config drive'
+        assert serials_by_tag(report.metadata) == expected, 'config drive'
         served = self.cloud.client.metadata(self.id)
         assert serials_by_tag(served) == expected, 'metadata service'
         assert all(disk.marker for disk in report.disks)
         return {tag: disks[tag].marker for tag in expected}
-
-    def _check_config_drive(self, metadata, expected):
-        if metadata is None:
-            assert self.config_drive_may_be_blank, 'no config drive'
-        else:
-            self.config_drive_may_be_blank = False
-            assert serials_by_tag(metadata) == expected, metadata['devices']
 
     def fates(self, markers):
         """Say of each disk whether its data was kept, or is new."""

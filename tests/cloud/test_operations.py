@@ -142,9 +142,6 @@ def cold_migration(guest):
 def live_migration(guest):
     with changing_host(guest):
         guest.act('os-migrateLive', {'host': None, 'block_migration': True})
-    # Nova's own driver makes an empty file for an ISO config drive on the
-    # destination, and then copies no read-only disk. A new spawn refills it.
-    guest.config_drive_may_be_blank = True
     soft_reboot(guest)
 
 

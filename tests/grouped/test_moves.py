@@ -99,26 +99,6 @@ class MovesTest(_Moves):
             'disk', size, digest.hexdigest()
         )
 
-    def test_a_live_move_releases_the_source_only_if_qemu_succeeds(self):
-        server = self.start()
-        driver = self.computes['host1'].driver
-        seen = []
-
-        def migrate(qemu):
-            with mock.patch.object(STOCK, 'live_migration', qemu):
-                driver.live_migration(
-                    *(self.context, server.instance, 'host2'),
-                    lambda: seen.append(self.states(server)),
-                    mock.Mock(),
-                )
-
-        migrate(lambda *args: args[5]())
-        migrate(lambda *args: args[4]())
-
-        steps = 'copying abandoned copying verified switched'
-        self.assertEqual([steps], seen)
-        self.assertEqual(f'{steps} released', self.states(server))
-
     def test_a_resize_on_one_host_grows_into_another_group(self):
         server = self.start()
         volumes = self.volumes()
@@ -425,7 +405,7 @@ class RefusalsTest(_Moves):
         home = os.path.join(CONF.instances_path, server.id)
         disk_list = layouts.renewed(server.id, disk_lists.load(home))
 
-        with self.assertRaisesRegex(transfer.CopyFailed, 'Nova has no cold'):
+        with self.assertRaisesRegex(transfer.CopyFailed, 'Nova has no migr'):
             transfer_stream.Sender(self.receiver, 'x', disk_list).__enter__()
 
         self.assert_untouched(server, volumes)
@@ -447,18 +427,13 @@ class RefusalsTest(_Moves):
         self.assertIn("127.0.0.2: Nova's own ephemeral encryption", fault)
         self.assert_untouched(server, volumes)
 
-    def test_live_migration_beside_ceph_is_refused_in_a_tunnel(self):
+    def test_live_migration_is_refused_in_a_tunnel(self):
         server = self.start(fast=[2200])
         volumes = self.volumes()
-        self.flags(
-            images_type='rbd', live_migration_tunnelled=True, group='libvirt'
-        )
+        self.flags(live_migration_tunnelled=True, group='libvirt')
 
-        with (
-            mock.patch('nova.storage.rbd_utils.RBDDriver'),
-            mock.patch.object(
-                STOCK, '_check_shared_storage_test_file', return_value=False
-            ),
+        with mock.patch.object(
+            STOCK, '_check_shared_storage_test_file', return_value=False
         ):
             live = {'host': 'host2', 'block_migration': 'auto'}
             self.fault_of(server, 'os-migrateLive', live)

@@ -5,6 +5,7 @@ Its ``XMLDesc()`` makes the disks up again without ``<serial>``, and drops
 """
 
 import copy
+import os
 
 import fixtures
 from lxml import etree
@@ -38,6 +39,20 @@ class Domain(fakelibvirt.Domain):
         # gives none to a domain that starts again.
         self._id = self._connection._id_counter
         return super().createWithFlags(flags)
+
+    def isActive(self):
+        paused = self._state == fakelibvirt.VIR_DOMAIN_PAUSED
+        return paused or super().isActive()
+
+    def managedSave(self, flags):
+        super().managedSave(flags)
+        self._state = fakelibvirt.VIR_DOMAIN_SHUTOFF
+
+    def blockInfo(self, disk, flags=0):
+        # It has no QEMU, whose idea of the size could be an old one.
+        (path,) = self._disks[disk].xpath('source/@dev | source/@file')
+        with open(path, 'rb') as device:
+            return [device.seek(0, os.SEEK_END)] * 3
 
     def managedSaveRemove(self, flags=0):
         # The fake's own undefineFlags() passes no flags.

@@ -4,6 +4,7 @@ As in ``serial_hooks``, arguments that are not read pass through untouched.
 """
 
 import copy
+import functools
 from typing import Any
 
 import nova.conf
@@ -13,10 +14,12 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.servers import links
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cleanup as group_cleanup
+from nova_serials.virt.grouped import current_copy
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import file_disks
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import inventory as group_inventory
+from nova_serials.virt.grouped import leftovers
 from nova_serials.virt.grouped import live_migration
 from nova_serials.virt.grouped import moves as group_moves
 from nova_serials.virt.grouped import reception
@@ -39,9 +42,15 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         )
         self._turns = self._grouped.turns
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
+        self._leftovers = leftovers.Leftovers(self._grouped)
         self._cold_moves = group_moves.ColdMoves(self, self._grouped)
-        self._live_moves = live_migration.LiveMoves(self, self._grouped)
-        self._reception = reception.Reception(volumes, self._reporter.changed)
+        self._copy = current_copy.CurrentCopy(self)
+        self._live_moves = live_migration.LiveMoves(
+            self, self._grouped, self._copy
+        )
+        self._reception = reception.Reception(
+            self, volumes, self._reporter.changed
+        )
         self._snapshots = group_snapshots.Snapshots(self, volumes)
         self.image_backend = group_image.Backend(
             CONF.use_cow_images, volumes, self._snapshots
@@ -61,7 +70,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
 
     def get_available_resource(self, nodename: str) -> Any:
         resources = super().get_available_resource(nodename)
-        if stats := self._reporter.periodic_stats():
+        if stats := self._reporter.periodic_stats(self._leftovers.examine):
             resources['stats'] = (resources.get('stats') or {}) | stats
         self._grouped.keys.examine()
         return resources
@@ -239,6 +248,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._cold_moves.cancel(instance)
+        self._live_moves.cancel(instance)
         super().destroy(context, instance, *args, **kwargs)
 
     def cleanup(
@@ -408,13 +418,35 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         instance: Any,
         dest: str,
         post_method: Any,
-        *args: Any,
-        **kwargs: Any,
+        recover_method: Any,
+        block_migration: bool = False,
+        migrate_data: Any = None,
     ) -> None:
-        with self._live_moves.leaving(instance, post_method) as post:
+        with self._live_moves.leaving(
+            instance, dest, migrate_data, post_method, recover_method
+        ) as ends:
             super().live_migration(
-                context, instance, dest, post, *args, **kwargs
+                context, instance, dest, *ends, block_migration, migrate_data
             )
+
+    def _live_migration_operation(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        block_migration: bool,
+        migrate_data: Any,
+        guest: Any,
+        device_names: Any,
+    ) -> None:
+        start_qemu = functools.partial(
+            super()._live_migration_operation,
+            *(context, instance, dest, block_migration),
+            *(migrate_data, guest, device_names),
+        )
+        self._live_moves.run(
+            context, instance, guest, device_names, start_qemu
+        )
 
     def _live_migration_data_gb(self, instance: Any, disk_paths: Any) -> Any:
         # It sets the time-out, and takes a block device for an empty file.

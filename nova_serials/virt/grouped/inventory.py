@@ -1,5 +1,6 @@
 """Telling placement, the scheduler and operators of this host's groups."""
 
+from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Mapping
 import dataclasses
@@ -9,7 +10,6 @@ import time
 from typing import Any
 
 from nova import context as nova_context
-from nova import objects
 import nova.conf
 from oslo_log import log as logging
 
@@ -25,7 +25,6 @@ from nova_serials.host import mounts
 from nova_serials.replicas import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
-from nova_serials.servers import orphans
 from nova_serials.servers import sweeper
 from nova_serials.virt import compat
 from nova_serials.volumes import api
@@ -161,7 +160,10 @@ class Reporter:
         self._health: list[reports.Health] = []
         self._reported: set[str] = set()
 
-    def periodic_stats(self) -> dict[str, str]:
+    def periodic_stats(
+        self, tidy: Callable[[snapshots.Snapshot, bool], None]
+    ) -> dict[str, str]:
+        """:param tidy: gets the snapshot, and whether this was a rescan."""
         if self._volumes.groups.enabled:
             self.sweeper.start()
             rescanned = False
@@ -172,6 +174,7 @@ class Reporter:
             snapshot = self._survey()
             if rescanned:
                 self._warn(snapshot)
+            tidy(snapshot, rescanned)
         return self._stats
 
     def changed(self) -> None:
@@ -229,29 +232,6 @@ class Reporter:
         listed = (g.name for g in snapshot.groups if g.configured)
         for names in flavor_specs.collisions(listed):
             LOG.error('%s', flavor_specs.describe_collision(names))
-        try:
-            self._warn_of_orphans(snapshot)
-        except exceptions.Error as error:
-            LOG.error('Cannot look for orphans: %s', error)
-
-    def _warn_of_orphans(self, snapshot: snapshots.Snapshot) -> None:
-        owned = disk_lists.owned(snapshot)
-        if not owned:
-            return
-        context = nova_context.get_admin_context()
-        here = set(objects.InstanceList.get_uuids_by_host(context, self._host))
-        strays = {v.name for o, v in owned.items() if o.instance not in here}
-        found = orphans.find(self._volumes, snapshot, CONF.instances_path)
-        strays.update(
-            s.volume.name for s in found if s.state == orphans.ORPHAN
-        )
-        if strays:
-            LOG.warning(
-                'These volumes belong to no server on this host, and are '
-                'orphans unless it is being moved: %s. See "nova-serials '
-                'volume orphans".',
-                ', '.join(sorted(strays)),
-            )
 
     def _log_once(self, snapshot: snapshots.Snapshot) -> None:
         """Log each trouble when it begins, not on every periodic task."""

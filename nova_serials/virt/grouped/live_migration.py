@@ -1,16 +1,23 @@
-"""Carrying grouped disks through a live migration."""
+"""Carrying a server's disks through a live migration."""
 
+from collections.abc import Callable
+from collections.abc import Collection
 from collections.abc import Iterable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
 import os
+import threading
 from typing import Any
 
 from nova import exception
+from nova.compute import utils as compute_utils
 import nova.conf
+from nova.virt.libvirt import guest as libvirt_guest
+from oslo_log import log as logging
 
 from nova_serials import exceptions
+from nova_serials.identity import names
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
@@ -20,17 +27,49 @@ from nova_serials.servers.move import State
 from nova_serials.servers.server_lock import Need
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
+from nova_serials.virt.grouped import current_copy
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import uncopied
 from nova_serials.virt.grouped.arrival import Arrival
 from nova_serials.virt.grouped.arrival import wanted_by
 
 CONF = nova.conf.CONF
+LOG = logging.getLogger(__name__)
+
+_End = Callable[..., None]
+
+
+class _Departure:
+    """What Nova's two threads of one live migration tell each other."""
+
+    def __init__(self, dest: str, data: Any, move: Move) -> None:
+        self._data = data
+        self.move = move
+        #: Where libvirt reaches the destination.
+        self.address = dest
+        if 'target_connect_addr' in data:
+            self.address = data.target_connect_addr or dest
+        self.sending = threading.Lock()
+        #: QEMU's part has begun, and has ended with no error.
+        self.started = self.succeeded = False
+        self.ended = threading.Event()
+
+    @property
+    def in_post_copy(self) -> bool:
+        return bool(self._data.migration.status == 'running (post-copy)')
 
 
 class LiveMoves:
-    def __init__(self, driver: Any, disks: group_disks.GroupedDisks) -> None:
+    def __init__(
+        self,
+        driver: Any,
+        disks: group_disks.GroupedDisks,
+        copy: current_copy.CurrentCopy,
+    ) -> None:
         self._driver = driver
         self._disks = disks
+        self._copy = copy
+        self._departures: dict[str, _Departure] = {}
 
     def check_destination(self, instance: Any) -> None:
         with _as_precheck():
@@ -41,11 +80,11 @@ class LiveMoves:
     def checking_source(self, instance: Any, data: Any) -> Iterator[None]:
         """Nova's own check, in the block, is to choose a block migration."""
         with _as_precheck(), self._disks.turns.waiting(instance, Need.ENDED):
+            self._copy.require(instance)
             disk_list = self._disks.disk_list(instance)
             if disk_list:
                 self._refuse_shared(instance, data)
-                # So that a host which has lost its secret can be emptied.
-                self._disks.attach(instance, disk_list, keys=False)
+                self._as_they_are(instance, disk_list)
         yield
         if disk_list and data.image_type == 'rbd':
             # Otherwise Nova deletes the Ceph images: on the source after a
@@ -67,23 +106,37 @@ class LiveMoves:
                 'Grouped disks cannot migrate live unless both hosts have '
                 'images_type = rbd, or neither'
             )
-        # QEMU would then copy every disk, and each Ceph image onto itself.
-        if on_ceph and CONF.libvirt.live_migration_tunnelled:
+        if CONF.libvirt.live_migration_tunnelled:
             raise layouts.CannotMove(
-                'Grouped disks cannot migrate live beside Ceph with '
-                'live_migration_tunnelled; turn that off, or migrate it cold'
+                'Nova copies no disk with live_migration_tunnelled; turn '
+                'that off, or migrate it cold'
             )
 
     def announce(self, instance: Any, disk_info: str) -> str:
-        """QEMU needs equal sizes, and an operator may have grown a volume."""
         disk_list = self._disks.disk_list(instance)
-        sources = self._disks.attach(instance, disk_list, keys=False)
-        as_they_are = {
-            name: dataclasses.replace(disk, size=sources[name].size)
-            for name, disk in disk_list.items()
-        }
+        with errors.as_fault():
+            as_they_are = self._as_they_are(instance, disk_list)
         files = self._files(instance, disk_list)
         return Arrival(as_they_are, in_directories=files).announce(disk_info)
+
+    def _as_they_are(
+        self, instance: Any, disk_list: disk_lists.DiskList
+    ) -> disk_lists.DiskList:
+        """Return the volumes' sizes, which QEMU must have at both ends.
+
+        An operator may have grown one since QEMU opened it.
+        """
+        # With no keys, so that a host which lost its secret can be emptied.
+        volumes = self._disks.attach(instance, disk_list, keys=False)
+        guest = self._copy.guest(instance) if volumes else None
+        for disk in guest.get_all_disks() if guest else ():
+            name = names.from_source(instance.uuid, disk.source_path)
+            if name in volumes and not disk.readonly:
+                _grow(guest, disk.target_dev, name, volumes[name].size)
+        return {
+            name: dataclasses.replace(disk, size=volumes[name].size)
+            for name, disk in disk_list.items()
+        }
 
     def _files(self, instance: Any, disks: Iterable[str]) -> list[str]:
         paths = self._disks.paths(instance, disks)
@@ -103,6 +156,8 @@ class LiveMoves:
             disk_list = layouts.renewed(instance.uuid, arrival.disk_list)
             if not (disk_info and disk_list):
                 yield disk_info
+                if disk_info:
+                    self._copy.arriving(instance)
                 return
             with Move(instance.uuid) as move:
                 move.reserve(self._disks.arriving(instance, disk_list))
@@ -115,6 +170,7 @@ class LiveMoves:
                         'directory and one on drives; migrate it cold'
                     )
                 yield arrival.without(disk_info)
+                self._copy.arriving(instance)
                 # Nova skips this in a block migration beside Ceph.
                 self._driver._fetch_instance_kernel_ramdisk(
                     context, instance, fallback_from_host=instance.host
@@ -122,22 +178,110 @@ class LiveMoves:
                 disk_lists.save(group_disks.directory_of(instance), disk_list)
 
     @contextlib.contextmanager
-    def leaving(self, instance: Any, post_method: Any) -> Iterator[Any]:
-        """Yield what Nova is to call once QEMU has moved the guest."""
-        if not disk_lists.exists(group_disks.directory_of(instance)):
-            yield post_method
+    def leaving(
+        self, instance: Any, dest: str, data: Any, post: _End, recover: _End
+    ) -> Iterator[tuple[_End, _End]]:
+        """Yield what Nova is to call after a success, and after a failure."""
+        directory = group_disks.directory_of(instance)
+        if not (data.block_migration or disk_lists.exists(directory)):
+            yield post, recover
             return
 
-        def moved(*args: Any, **kwargs: Any) -> None:
+        def finish(context: Any) -> None:
             move.verify()
             with move.switch():
                 pass  # QEMU has resumed the guest on the copies.
             with move.release():
-                post_method(*args, **kwargs)
+                post(context, instance, dest, data.block_migration, data)
+
+        def moved(context: Any, *args: Any) -> None:
+            # Nova also calls this if the guest has crashed or shut down.
+            if self._has_left(instance, departure) or departure.in_post_copy:
+                finish(context)
+            else:
+                recover(context, instance, dest, data)
+                self._copy.declare(instance)
+
+        def failed(context: Any, *args: Any, **kwargs: Any) -> None:
+            # And this if libvirt does not answer. A rollback erases the copy.
+            if self._has_left(instance, departure):
+                finish(context)
+            elif departure.in_post_copy:
+                raise errors.Refused(
+                    reason='The migration failed after the guest had begun '
+                    'to run on the destination; both copies were kept'
+                )
+            else:
+                recover(context, *args, **kwargs)
 
         with Move(instance.uuid, State.RESERVED) as move:
+            move.enter_context(self._copy.leaving(instance, dest))
+            departure = _Departure(dest, data, move)
+            self._departures[instance.uuid] = departure
+            move.callback(self._departures.pop, instance.uuid)
             move.copy(Qemu())
-            yield moved
+            yield moved, failed
+
+    def run(
+        self,
+        context: Any,
+        instance: Any,
+        guest: Any,
+        listed: Collection[str],
+        start_qemu: Callable[[], None],
+    ) -> None:
+        """Send what is not in Nova's list of disks, and then let QEMU work.
+
+        Nova rolls the migration back if this ends with the guest still here.
+        """
+        departure = self._departures.get(instance.uuid)
+        if departure is None:
+            start_qemu()
+            return
+        try:
+            with departure.sending, errors.as_fault():
+                uncopied.send(
+                    *(self._disks, instance, guest),
+                    # In a tunnel, Nova drops the list and copies nothing.
+                    () if CONF.libvirt.live_migration_tunnelled else listed,
+                    *(departure.address, departure.move.check),
+                )
+        except errors.Refused as error:
+            # Raised, it would put a guest that still runs in ERROR.
+            LOG.error('Cannot migrate live: %s', error, instance=instance)
+            compute_utils.add_instance_fault_from_exc(context, instance, error)
+        else:
+            departure.started = True
+            start_qemu()
+            departure.succeeded = True
+        finally:
+            departure.ended.set()
+
+    def cancel(self, instance: Any) -> None:
+        """Stop our own copy, which keeps volumes open, and wait for it."""
+        if departure := self._departures.get(instance.uuid):
+            departure.move.cancelled = True
+            with departure.sending:
+                pass
+
+    def _has_left(self, instance: Any, departure: _Departure) -> bool:
+        departure.ended.wait()
+        # libvirt undefines the domain after a success, and only then.
+        return departure.succeeded or (
+            departure.started and self._copy.guest(instance) is None
+        )
+
+
+def _grow(guest: Any, target: str, name: str, size: int) -> None:
+    try:
+        # QEMU would cut a disk down to a smaller size without a word.
+        if guest._domain.blockInfo(target)[0] < size:
+            guest.get_block_device(target).resize(size)
+    except libvirt_guest.libvirt.libvirtError as error:
+        raise layouts.CannotMove(
+            f'The guest has not seen that {name} has grown ({error}); hard '
+            'reboot it first'
+        ) from error
 
 
 @contextlib.contextmanager

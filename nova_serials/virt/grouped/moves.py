@@ -261,8 +261,7 @@ class ColdMoves:
             return transfer.Intake(
                 volumes, disk_list, files, reception.storage
             )
-        command = shlex.split(CONF.grouped_disks.receive_command)
-        argv = [*_SSH, '--', dest, shlex.join(command)]
+        argv = receiver(dest)
         return transfer_stream.Sender(argv, dest, disk_list, files, plan.ceph)
 
     def _turn_back(self, instance: Any, departure: _Departure) -> None:
@@ -277,6 +276,12 @@ class ColdMoves:
             directory = shlex.quote(group_disks.directory_of(instance))
             with contextlib.suppress(processutils.ProcessExecutionError):
                 utils.ssh_execute(departure.dest, 'rmdir', directory)
+
+
+def receiver(address: str) -> list[str]:
+    """Return the command that takes a stream of disks to another host."""
+    command = shlex.split(CONF.grouped_disks.receive_command)
+    return [*_SSH, '--', address, shlex.join(command)]
 
 
 def _has_groups_beside_ceph(instance: Any) -> bool:

@@ -1,6 +1,7 @@
-"""The destination's end of a cold move, inside nova-compute."""
+"""The destination's end of a stream of disks, inside nova-compute."""
 
 from collections.abc import Callable
+from collections.abc import Collection
 import contextlib
 from typing import IO
 from typing import Any
@@ -14,14 +15,22 @@ from oslo_log import log as logging
 from nova_serials.servers import admission
 from nova_serials.servers import disk_files
 from nova_serials.servers import disk_lists
+from nova_serials.servers import migration_notes
 from nova_serials.servers import relay
 from nova_serials.servers import transfer
 from nova_serials.servers import transfer_stream
 from nova_serials.virt.grouped import ceph_disks
+from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import room_guard
 from nova_serials.volumes import api
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
+
+_UNDER_WAY = (
+    ('migrating', task_states.RESIZE_MIGRATING),
+    ('running', task_states.MIGRATING),
+)
 
 
 def storage() -> disk_files.Storage:
@@ -47,8 +56,9 @@ def storage() -> disk_files.Storage:
 
 class Reception:
     def __init__(
-        self, volumes: api.Volumes, changed: Callable[[], None]
+        self, driver: Any, volumes: api.Volumes, changed: Callable[[], None]
     ) -> None:
+        self._driver = driver
         self._host = CONF.host
         self._volumes = volumes
         self._changed = changed
@@ -78,15 +88,25 @@ class Reception:
             def admit(
                 disk_list: disk_lists.DiskList,
                 files: disk_files.Incoming | None,
-            ) -> transfer.Intake:
-                uuid = self._migration(disk_list, files).uuid
+            ) -> transfer.Blank:
+                migration = self._migration(disk_list, files)
+                uuid = migration.uuid
                 if self._serving.setdefault(uuid, source) is not source:
                     raise transfer.CopyFailed(
                         'This move is being copied already'
                     )
                 stack.callback(self._serving.pop, uuid)
+                instance = migration.instance
+                directory = group_disks.directory_of(instance)
+                if migration.is_live_migration:
+                    return self._waiting(directory, disk_list)
                 if CONF.ephemeral_storage_encryption.enabled:
                     raise admission.EncryptionWanted()
+                flavor = instance.new_flavor or instance.flavor
+                room_guard.check(
+                    self._driver, instance, flavor, instance.image_meta
+                )
+                self._forget_earlier_stay(directory)
                 stack.callback(self._changed)
                 return transfer.Intake(
                     self._volumes, disk_list, files, storage
@@ -95,6 +115,25 @@ class Reception:
             transfer_stream.receive(
                 source, sink, admit, ceph_disks.is_default_storage()
             )
+
+    def _waiting(
+        self, directory: str, disks: Collection[str]
+    ) -> transfer.Blank:
+        """Return volumes that a live migration has made here already."""
+        note = migration_notes.load(directory)
+        made = disk_lists.load(directory) if note and note.arriving else {}
+        return transfer.Blank(
+            self._volumes, {n: made[n] for n in made if n in disks}
+        )
+
+    def _forget_earlier_stay(self, directory: str) -> None:
+        """If this move broke off, the server would start from that list."""
+        with contextlib.suppress(disk_lists.InvalidDiskList):
+            if listed := disk_lists.volumes(disk_lists.load(directory)):
+                # On shared storage, the list is the source's own.
+                here = {v.name for v in self._volumes.snapshot().volumes}
+                if listed & here:
+                    disk_lists.save(directory, {})
 
     def _migration(
         self, disk_list: disk_lists.DiskList, files: disk_files.Incoming | None
@@ -112,12 +151,11 @@ class Reception:
             last = max(migrations, key=lambda each: each.id, default=None)
             if (
                 last
-                and last.status == 'migrating'
                 and last.dest_compute == self._host
-                and last.instance.task_state == task_states.RESIZE_MIGRATING
+                and (last.status, last.instance.task_state) in _UNDER_WAY
             ):
                 return last
         raise relay.Unexpected(
-            'Nova has no cold migration or resize of this server under way to '
-            'this host'
+            'Nova has no migration or resize of this server under way to this '
+            'host'
         )

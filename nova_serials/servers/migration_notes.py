@@ -1,0 +1,67 @@
+"""The note that a live migration is copying a server's disks.
+
+Both hosts have one in the instance's directory, from before QEMU starts until
+they know the outcome. libvirt can finish a migration with no nova-compute, so
+a note that is left means that the other host may have the current disks.
+"""
+
+import json
+import os
+import pathlib
+from typing import NamedTuple
+
+from nova_serials.host import files
+
+VERSION = 1
+FILE_NAME = 'disk.migrating'
+
+
+class Note(NamedTuple):
+    other_host: str
+    #: This host is the destination.
+    arriving: bool = False
+
+
+def save(directory: str, note: Note) -> None:
+    document = {'version': VERSION} | note._asdict()
+    path = os.path.join(directory, FILE_NAME)
+    files.replace(path, json.dumps(document).encode())
+
+
+def load(directory: str) -> Note | None:
+    """A note that cannot be read counts all the same."""
+    path = pathlib.Path(directory, FILE_NAME)
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError):
+        document = None
+    match document:
+        case {'version': 1, 'other_host': str(host), 'arriving': bool(here)}:
+            return Note(host, here)
+    return Note('another host')
+
+
+def remove(directory: str) -> None:
+    files.remove(os.path.join(directory, FILE_NAME))
+
+
+def find(instances_path: str) -> dict[str, Note]:
+    """Return this host's notes, by the server's uuid."""
+    paths = sorted(pathlib.Path(instances_path).glob(f'*/{FILE_NAME}'))
+    return {
+        path.parent.name: note
+        for path in paths
+        if '_' not in path.parent.name and (note := load(str(path.parent)))
+    }
+
+
+def describe(uuid: str, note: Note) -> str:
+    way = 'from' if note.arriving else 'to'
+    return (
+        f'A live migration of server {uuid} {way} {note.other_host} has not '
+        'ended. If Nova does not show it as running, it broke off, and either '
+        'host may have the current disks. Erase nothing, and follow "A live '
+        'migration broke off" in the manual.'
+    )

@@ -1,0 +1,31 @@
+---
+features:
+  - |
+    nova-compute retires a closed volume by itself if its server is deleted,
+    or has moved away by a migration or an evacuation that is complete. Other
+    orphans still wait for ``nova-serials volume orphans``.
+upgrade:
+  - |
+    A live block migration of a server with an ISO config drive or an ISO root
+    now needs Nova's SSH between the two hosts, as a cold migration does. This
+    is also true with no disk groups. Without it, the migration is rolled back.
+  - |
+    At its first start, nova-compute erases the volumes that deleted and moved
+    servers have left. To keep one, copy it before you upgrade.
+fixes:
+  - |
+    After a live migration that broke off, the source could start the server
+    from old disks while the guest ran on the destination. Such a start now
+    fails, and ``doctor`` names the server. The manual's steps for this case
+    could erase the current disks: use "A live migration broke off" now.
+  - |
+    A live migration no longer loses disks. An ISO root and an ISO config drive
+    arrive whole. The source keeps its disks if the guest stops during the
+    copy, and both hosts keep theirs after a failure in post-copy.
+    ``live_migration_tunnelled``, with which Nova copies no disk, is refused.
+  - |
+    A live migration works after ``volume extend``.
+  - |
+    A restart of nova-compute early in a resize or cold migration leaves the
+    running guest alone. It could lose its ports and volumes, or have its disk
+    damaged.
