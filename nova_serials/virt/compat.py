@@ -36,6 +36,8 @@ _CALLS = {
     'confirm_migration': '_cleanup_resize',
     'migrate_disk_and_power_off': 'power_off',
     '_get_instance_disk_info': '_get_instance_disk_info_from_config',
+    '_live_migration': '_live_migration_operation',
+    'finish_revert_migration': '_create_guest_with_network',
     'check_can_live_migrate_source': '_is_shared_block_storage',
 }
 

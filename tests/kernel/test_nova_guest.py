@@ -11,6 +11,7 @@ MIB = 1100
 
 
 @pytest.mark.host
+@pytest.mark.periodic
 @pytest.mark.timeout(2400)
 def test_from_a_dead_drive_to_full_redundancy(tmp_path):
     # Built here, since that takes minutes under emulation.

@@ -47,8 +47,9 @@ def send(
             path = left_out[name].source_path
             libvirt_utils.copy_image(path, path, host=address)
         except processutils.ProcessExecutionError as error:
+            said = str(error.stderr).strip()
             raise transfer.CopyFailed(
-                f"Cannot copy {name} over Nova's SSH: {error.stderr.strip()}"
+                f"Cannot copy {name} over Nova's SSH: {said}"
             ) from error
     if wanted := {n: disk_list[n] for n in left_out.keys() & disk_list.keys()}:
         volumes = disks.attach(instance, disk_list, keys=False)
