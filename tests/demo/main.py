@@ -8,6 +8,8 @@ import signal
 import sys
 import time
 
+from eventlet import hubs
+import greenlet
 import prettytable
 
 from tests.demo import drain
@@ -17,6 +19,7 @@ from tests.demo import scenario
 from tests.rigs import kernel_package
 from tests.rigs import sightings
 
+_MAIN = greenlet.getcurrent()
 _HEADINGS = (
     'disk',
     'tag',
@@ -61,7 +64,11 @@ def _interrupt(number, _frame):
     # A second Ctrl-C must not cut the clean-up short.
     signal.signal(number, signal.SIG_IGN)
     print('Interrupted; cleaning up', file=sys.stderr)
-    sys.exit(128 + number)
+    end = SystemExit(128 + number)
+    if greenlet.getcurrent() is _MAIN:
+        raise end
+    # Raised here, it would end one of Nova's green threads in mid-step.
+    hubs.get_hub().schedule_call_global(0, _MAIN.throw, end)
 
 
 def show(first_boot, after_reboot, as_json, group=None):

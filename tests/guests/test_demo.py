@@ -63,7 +63,7 @@ def test_ctrl_c_leaves_nothing_behind(demo, short_tmp_path):
     os.killpg(demo.pid, signal.SIGINT)
 
     output, progress = demo.communicate()
-    assert (demo.returncode, output) == (130, '')
+    assert (demo.returncode, output) == (130, ''), progress
     assert 'Traceback' not in progress
     assert processes_using(short_tmp_path) == []
     assert list(short_tmp_path.iterdir()) == []

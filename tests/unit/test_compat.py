@@ -71,8 +71,8 @@ def test_an_added_argument_passes_through(monkeypatch):
     )
     ours = virt_driver.load_compute_driver(None, 'serials.LibvirtDriver')
 
-    ours.power_off(mock.Mock(), 'by place')
-    ours.power_off(mock.Mock(), new='by name')
+    ours.power_off(mock.Mock(uuid='server'), 'by place')
+    ours.power_off(mock.Mock(uuid='server'), new='by name')
 
     assert received == ['by place', 'by name']
 
