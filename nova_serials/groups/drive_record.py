@@ -243,8 +243,7 @@ def _with_drives(record: Record, group: model.Group, here: set[str]) -> Record:
         if d.id in here
     }
     ordered = tuple(drives[key] for key in sorted(drives))
-    awaited = tuple(name for name in record.awaited if name != group.name)
-    return dataclasses.replace(record, drives=ordered, awaited=awaited)
+    return dataclasses.replace(record, drives=ordered)
 
 
 def _with_volumes(

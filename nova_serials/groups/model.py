@@ -1,5 +1,6 @@
 """What the groups file asks for, and what the drives hold."""
 
+import collections
 from collections.abc import Collection
 import dataclasses
 
@@ -250,10 +251,28 @@ class Group:
         return tuple(part for drive in self.drives for part in drive.clean)
 
     @property
+    def _shared_devices(self) -> dict[str, str]:
+        """The device of each drive that does not have one to itself."""
+        here = {d.id: d.hardware.device for d in self.drives if d.disk}
+        counts = collections.Counter(filter(None, here.values()))
+        return {key: each for key, each in here.items() if counts[each] > 1}
+
+    def sharing(self, drives: Collection[str]) -> set[str]:
+        """Return these drives, and all that would fail together with one."""
+        shared = self._shared_devices
+        hit = {shared[key] for key in drives if key in shared}
+        return {*drives, *(key for key in shared if shared[key] in hit)}
+
+    @property
     def capacity(self) -> allocator.Capacity:
+        shared = self._shared_devices
         spaces = tuple(
             allocator.DriveSpace(
-                d.id, tuple(part.size for part in d.free), d.empty, d.slots
+                d.id,
+                tuple(part.size for part in d.free),
+                d.empty,
+                d.slots,
+                shared.get(d.id, ''),
             )
             for d in self.open_drives
         )

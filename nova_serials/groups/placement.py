@@ -89,7 +89,9 @@ def _place(
             spec.size, spec.exclusive, single_drive=bool(order.mirror)
         )
         try:
-            parts = _first_fit(views, request, [*order.avoid, *siblings])
+            parts = _first_fit(
+                views, request, [*order.avoid, *views[0].sharing(siblings)]
+            )
         except errors.NoSpace as error:
             if not order.mirror:
                 raise
@@ -134,7 +136,10 @@ def _in_old_places(
     for order in orders:
         spec = order.spec
         for volume in left:
-            place = (order.mirror or spec.name, volume.drives)
+            place = (
+                order.mirror or spec.name,
+                *sorted(group.sharing(volume.drives)),
+            )
             if volume.size == spec.size and place not in taken:
                 taken.add(place)
                 left.remove(volume)

@@ -64,7 +64,7 @@ class RawBackend(
     ) -> list[rawdrive.RawDrive]:
         believed, doubted = [], []
         for d in drives:
-            if self.trust.vouches(d.id, d.disk.path, d.group, not d.recorded):
+            if self.trust.vouches(d.id, d.disk.path, d.group, d.cordoned):
                 believed.append(d)
             else:
                 doubted.append(d)
@@ -184,6 +184,7 @@ class RawBackend(
                 marks.LABEL,
                 drive.id,
                 group=drive.group,
+                # Or the previous release would trust it on any host.
                 recorded=True,
             )
             drive.write_table(descriptor, ())

@@ -41,8 +41,6 @@ class RawDrive:
     clean: tuple[extents.Extent, ...] = ()
     roster: frozenset[str] = frozenset()
     generation: int = 0
-    #: The host that claimed it keeps a record of its drives.
-    recorded: bool = True
     cordoned: bool = False
     owed: tuple[extents.Extent, ...] = ()
     failing: bool = False
@@ -289,7 +287,6 @@ def read(disk: sysfs.Disk) -> RawDrive | None:
         ranges(marks.CLEAN),
         frozenset(roster.get('drives', ())),
         roster.get('generation', 0),
-        'recorded' in label,
         bool(marks.read(area, marks.CORDON, table.guid).get('cordoned')),
         ranges(marks.OWED),
     )

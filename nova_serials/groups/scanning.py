@@ -75,8 +75,7 @@ def _strangers(
         drive.disk: group.name
         for group in groups
         for drive in group.drives
-        if drive.disk
-        and not trust.vouches(drive.id, drive.disk, group.name, old=True)
+        if drive.disk and not trust.vouches(drive.id, drive.disk, group.name)
     }
 
 

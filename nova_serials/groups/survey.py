@@ -106,11 +106,7 @@ class Survey:
     @property
     def record(self) -> drive_record.Record:
         """The host's record, with what the drives prove beyond it."""
-        listed = (spec.name.lower() for spec in self.settings.groups)
-        broken = (group.name for group in self.found if group.broken)
-        record = self._record or drive_record.Record(
-            awaited=tuple(sorted({*listed, *broken}))
-        )
+        record = self._record or drive_record.Record()
         for drive in self._failing:
             record = record.with_failing(drive)
         return rivals.caught_up(record, self.found)

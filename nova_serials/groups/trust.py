@@ -52,9 +52,16 @@ class Trust:
             or path in self.granted
         )
 
-    def vouches(self, drive: str, path: str, group: str, old: bool) -> bool:
+    def vouches(
+        self, drive: str, path: str, group: str, cordoned: bool = False
+    ) -> bool:
+        """:param cordoned: as the label says.
+
+        A host cannot read that when it releases a drive that is missing.
+        """
         return self.knows(drive, path, group) or (
             self._is_local(path)
+            and not (cordoned and self.record)
             and not self.kept_out(path, drive)
             and self._matches(path, group)
         )

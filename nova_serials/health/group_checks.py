@@ -60,6 +60,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield from _drives(snapshot)
         yield from _volumes(snapshot)
         yield from _mirrors(snapshot.mirrors)
+        yield from _shared_drives(snapshot)
         yield from key_checks.examine(volumes.groups.state_path, snapshot)
         instances_path = nova_options.instances_path(config)
         yield _orphans(orphans.find(volumes, snapshot, instances_path))
@@ -246,6 +247,27 @@ def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
         )
     else:
         yield 'mirrors', 'ok', 'Every running mirror is healthy.'
+
+
+def _shared_drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
+    for mirror in snapshot.mirrors:
+        drives = {
+            replica.drive
+            for replica in mirror.status.replicas
+            if replica.drive and replica.state != replicas.REMOVED
+        }
+        if any(
+            len(drives & group.sharing([drive])) > 1
+            for group in snapshot.groups
+            for drive in drives
+        ):
+            yield (
+                'mirrors',
+                'warning',
+                f'Two replicas of {mirror.name} are on one physical drive. '
+                f'Move one with "nova-serials volume move {mirror.name} '
+                '--from DISK".',
+            )
 
 
 def _is_watched() -> bool:

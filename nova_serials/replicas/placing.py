@@ -51,7 +51,9 @@ def newcomers(
 ) -> list[model.Replica]:
     """Place new replicas, all on other drives than the present ones."""
     replicas = described.status.replicas
-    taken = {r.drive for r in replicas if r.state != model.REMOVED}
+    taken = group.sharing(
+        [r.drive for r in replicas if r.drive and r.state != model.REMOVED]
+    )
     avoid = {
         drive.id
         for drive in group.drives
@@ -92,8 +94,8 @@ def _drive(
             )
         if drive.id in avoid:
             raise errors.InvalidRequest(
-                f'{wanted} has a replica of this volume already, or larger '
-                'sectors than the others; choose another drive'
+                f'The drive of {wanted} has a replica of this volume already, '
+                'or larger sectors than the others; choose another drive'
             )
         return drive.id
     raise errors.InvalidRequest(

@@ -236,7 +236,8 @@ class Reconciler:
             taken = [
                 v.drives[0] for i, v in made.items() if i in record.states
             ]
-            orders = placing.orders(record, missing, taken)
+            group = self.host.survey.group(record.group)
+            orders = placing.orders(record, missing, group.sharing(taken))
             allocation.create(self.host.survey, orders)
         names = [model.volume_name(record.name, i) for i in record.states]
         devices = {}

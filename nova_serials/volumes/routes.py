@@ -81,7 +81,7 @@ class Router:
                 '"nova-serials group uncordon"'
             )
         if to in route.order.avoid:
-            has_part = any(to in each.drives for each in parts)
+            has_part = any(to in group.sharing(each.drives) for each in parts)
             cause = f'a part of {name}' if has_part else 'another sector size'
             raise errors.InvalidRequest(
                 f'{where} has {cause}; choose another drive'
@@ -187,7 +187,8 @@ class Router:
             largest = sysfs.sector_size(mirror.array) or max(
                 sectors.get(drive, 0) for drive in (*others, *part.drives)
             )
-            avoid |= others | {d for d in sectors if sectors[d] > largest}
+            avoid |= group.sharing(others)
+            avoid |= {d for d in sectors if sectors[d] > largest}
             copy = sets.volume_name(name, placing.new_id())
         else:
             copy = f'{name[:_STEM]}.m{secrets.token_hex(4)}'

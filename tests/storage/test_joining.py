@@ -156,7 +156,7 @@ def test_a_cordoned_drive_stays_out(host, policy, serials, monkeypatch):
     assert record.startswith('{"version": 1,')
 
 
-@pytest.mark.parametrize('policy', ['LVM'])
+@policies
 def test_so_does_one_that_was_pulled_before_its_release(host, policy):
     good, bad = host.make_group('fast', policy, 32, 32)
     host.write_groups(fast=(policy, ['loop.*']))
