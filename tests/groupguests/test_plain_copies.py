@@ -56,7 +56,7 @@ def test_no_file_has_the_data_of_an_encrypted_root(host, tmp_path):
     # Nova's client of the real Glance leaves the empty ones out.
     image = host.glance.images[live]
     image['properties'] = {k: v for k, v in image['properties'].items() if v}
-    clone = host.boot(live, flavor)
+    clone = host.boot(live, host.grouped)
     assert copies(host) == []
     for each in (server, clone):
         host.download(each.snapshot(), tmp_path / 'disk')

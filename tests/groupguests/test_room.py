@@ -164,7 +164,7 @@ def test_btrfs_takes_no_plain_disk_by_live_migration(host):
     admin = context.get_admin_context()
     instance = objects.Instance.get_by_uuid(admin, server.id)
 
-    with pytest.raises(exception.MigrationPreCheckError, match='btrfs.* cold'):
+    with pytest.raises(exception.MigrationPreCheckError, match='it cold'):
         host.compute.driver.check_can_live_migrate_destination(
             admin, instance, {}, {}
         )

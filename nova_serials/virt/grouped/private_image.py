@@ -25,6 +25,9 @@ from nova_serials.virt.grouped import ceph_disks
 
 CONF = nova.conf.CONF
 
+#: The property of an image that was made from an encrypted root.
+WAS_ENCRYPTED = 'disk_group_was_encrypted'
+
 _STEP = 1 << 20
 
 
@@ -36,6 +39,8 @@ def is_wanted(instance: Any, volume: str) -> bool:
         instance.vm_state == vm_states.SHELVED_OFFLOADED
         # Only a resize across cells fills a root from an image.
         or instance.task_state == task_states.RESIZE_FINISH
+        or f'image_{WAS_ENCRYPTED}' in instance.system_metadata
+        # An older snapshot does not say what it was made from.
         or (of_snapshot and specs.is_encrypted(volume))
         # There it is raw, and as large as its disk.
         or (of_snapshot and ceph_disks.is_default_storage())

@@ -16,6 +16,7 @@ import nova.conf
 from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
+from nova_serials.groups import spec as specs
 from nova_serials.host import qemu_images
 from nova_serials.host import scratch
 from nova_serials.servers import contents
@@ -23,6 +24,7 @@ from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import live_copy
+from nova_serials.virt.grouped import private_image
 from nova_serials.volumes import api
 
 CONF = nova.conf.CONF
@@ -57,16 +59,16 @@ class Snapshots:
 
     def extract_idle(self, instance: Any, device: str, image: str) -> None:
         copy = self._new_file(instance)
-        directory = libvirt_utils.get_instance_path(instance)
-        volume = disk_lists.load(directory)[os.path.basename(device)].name
 
         def convert(disk: qemu_images.Image) -> None:
             argv = ['qemu-img', 'convert', *disk.arguments, '-f', disk.format]
             argv += ['-O', 'qcow2', disk.name]
             self._convert(argv, copy, descriptors=disk.descriptors)
 
-        contents.with_qemu(self._volumes, volume, convert)
-        self._finish(instance, copy, image)
+        contents.with_qemu(
+            self._volumes, _disk_at(instance, device).name, convert
+        )
+        self._finish(instance, device, copy, image)
 
     def extract_live(
         self,
@@ -95,14 +97,16 @@ class Snapshots:
         copy = self._new_file(instance)
         meeting = os.path.join(os.path.dirname(image), 'nbd')
         live_copy.copy(guest, device, copy, meeting, self._scratch, frozen)
-        self._finish(instance, copy, image)
+        self._finish(instance, device, copy, image)
 
     def _new_file(self, instance: Any) -> str:
         return self._files[instance.uuid].enter_context(
             scratch.unnamed(CONF.libvirt.snapshots_directory)
         )
 
-    def _finish(self, instance: Any, copy: str, link: str) -> None:
+    def _finish(
+        self, instance: Any, device: str, copy: str, link: str
+    ) -> None:
         """Make ``link``, which Nova uploads, lead to the image."""
         image, image_format = self._new_file(instance), _wanted_format()
         argv = ['qemu-img', 'convert', '-f', 'qcow2', '-O', image_format, copy]
@@ -125,7 +129,10 @@ class Snapshots:
             image, unused = copy, image
         os.truncate(unused, 0)
         os.symlink(image, link)
-        self._metadata[instance.uuid]['disk_format'] = image_format
+        metadata = self._metadata[instance.uuid]
+        metadata['disk_format'] = image_format
+        if _disk_at(instance, device).encrypted:
+            metadata['properties'][private_image.WAS_ENCRYPTED] = 'true'
 
     def _convert(
         self,
@@ -136,6 +143,11 @@ class Snapshots:
     ) -> None:
         with compute_utils.disk_ops_semaphore:
             self._scratch.run([*argv, path], path, sparse_bytes, descriptors)
+
+
+def _disk_at(instance: Any, device: str) -> specs.VolumeSpec:
+    directory = libvirt_utils.get_instance_path(instance)
+    return disk_lists.load(directory)[os.path.basename(device)]
 
 
 def _may_download() -> bool:
