@@ -53,19 +53,16 @@ class Guest(server.Server):
         )
         return self.id in listed
 
-    def begin_slowly(self):
+    def begin(self):
+        """Return the source, once QEMU is copying. That takes seconds."""
         source = self.cloud.hosts['host1']
-        source.restart(
-            'nova-compute', {'libvirt': {'live_migration_bandwidth': 1}}
-        )
         self._post('os-migrateLive', LIVE)
         node.wait_until(
-            lambda: 'File processed' in self.job(), 'the copy to begin'
+            lambda: 'File' in source.libvirtd.virsh('domjobinfo', self.id),
+            'the copy to begin',
+            interval=0.1,
         )
         return source
-
-    def job(self):
-        return self.cloud.hosts['host1'].libvirtd.virsh('domjobinfo', self.id)
 
 
 @pytest.fixture(scope='module')
@@ -184,7 +181,7 @@ def test_a_volume_that_has_grown_under_its_guest_arrives(boot, hosts):
 def test_a_guest_that_stops_during_the_copy_keeps_its_disks(boot):
     guest = boot('raw', '--root-group', 'fast')
     before = guest.sums('host1')
-    source = guest.begin_slowly()
+    source = guest.begin()
 
     source.libvirtd.virsh('destroy', guest.id)
 
@@ -192,7 +189,6 @@ def test_a_guest_that_stops_during_the_copy_keeps_its_disks(boot):
     node.wait_until(
         lambda: not guest.show()['OS-EXT-STS:task_state'], 'the rollback'
     )
-    source.restart('nova-compute')
     guest.act('reboot', {'type': 'HARD'})
     assert (guest.host, guest.sums('host1')) == ('host1', before)
 
@@ -200,13 +196,13 @@ def test_a_guest_that_stops_during_the_copy_keeps_its_disks(boot):
 def test_a_migration_that_libvirt_finishes_alone(boot, hosts):
     guest = boot('raw', '--root-group', 'fast')
     before = guest.sums('host1')
-    source = guest.begin_slowly()
+    source = guest.begin()
 
     source.stop('nova-compute')
-    source.libvirtd.virsh('migrate-setspeed', guest.id, '10000')
-    source.libvirtd.virsh('blockjob', guest.id, 'vda', '--bandwidth', '0')
-    node.wait_until(lambda: guest.is_running_on('host2'), 'the move')
-    source.restart('nova-compute')
+    try:
+        node.wait_until(lambda: guest.is_running_on('host2'), 'the move', 90)
+    finally:
+        source.restart('nova-compute')
 
     guest.wait('ERROR')
     assert 'live migration' in guest.show()['fault']['message']
