@@ -64,15 +64,23 @@ class RoomHooks(libvirt_driver.LibvirtDriver):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        disks = self._grouped.disk_list(instance).values()
-        if (
-            any(disk.encrypted for disk in disks)
-            and not CONF.libvirt.live_migration_tunnelled
-            and not self._host.has_min_version(hv_ver=room_guard.FIRM_QEMU)
-        ):
-            guest = _mirroring_each_write(guest)
+        def migrate(*args: Any, flags: int, **kwargs: Any) -> None:
+            disks = self._grouped.disk_list(instance).values()
+            if (
+                # libvirt refuses the flag if it has no disk to copy.
+                kwargs['migrate_disks']
+                and any(disk.encrypted for disk in disks)
+                and not self._host.has_min_version(hv_ver=room_guard.FIRM_QEMU)
+            ):
+                # A copy in the background would free each range that the
+                # guest zeroes, and leave gaps in the new images.
+                flags |= _SYNCHRONOUS_WRITES
+            guest.migrate(*args, flags=flags, **kwargs)
+
+        ours = copy.copy(guest)
+        ours.migrate = migrate
         super()._live_migration_operation(
-            *(context, instance, dest, block_migration, migrate_data, guest),
+            *(context, instance, dest, block_migration, migrate_data, ours),
             *args,
             **kwargs,
         )
@@ -152,17 +160,3 @@ def _refused_as(fault: Any) -> Iterator[None]:
         yield
     except room_guard.Unguarded as error:
         raise fault(reason=str(error)) from error
-
-
-def _mirroring_each_write(guest: Any) -> Any:
-    """Return a guest whose migration frees nothing in the new images.
-
-    A copy in the background would, for each range that the guest zeroes.
-    """
-
-    def migrate(*args: Any, flags: int, **kwargs: Any) -> None:
-        guest.migrate(*args, flags=flags | _SYNCHRONOUS_WRITES, **kwargs)
-
-    changed = copy.copy(guest)
-    changed.migrate = migrate
-    return changed
