@@ -1,11 +1,13 @@
 """A host whose default storage is Ceph: reverts, restarts and images."""
 
 import io
+import os
 from unittest import mock
 import uuid
 
 import fixtures
 from nova import objects
+import nova.conf
 from nova.tests import fixtures as nova_fixtures
 from nova.virt import images
 from nova.virt.libvirt import driver as libvirt_driver
@@ -173,7 +175,8 @@ class ImageTest(_Ceph):
 
         def upload(context, image_id, metadata, data=None, **kwargs):
             if data:
-                stored = self.ceph.store(image_id, data.read(8 << 20))
+                head = self.glance._imagedata[image_id] = data.read(8 << 20)
+                stored = self.ceph.store(image_id, head)
                 metadata = metadata | {'locations': [stored]}
             return update(context, image_id, metadata, **kwargs)
 
@@ -197,6 +200,15 @@ class ImageTest(_Ceph):
         self.download.assert_not_called()
         self.flags(never_download_image_if_on_rbd=False, group='workarounds')
         self.assert_filled(self.boot(self.grouped, imageRef=image))
+
+    def test_a_snapshot_from_elsewhere_stays_out_of_the_cache(self):
+        image = self.upload(in_ceph=False)
+        self.glance.images[image]['properties']['instance_uuid'] = image
+
+        self.assert_filled(self.boot(self.grouped, imageRef=image))
+
+        cache = f'{nova.conf.CONF.instances_path}/_base'
+        self.assertEqual([], os.listdir(cache))
 
     def test_a_signature_is_still_checked(self):
         self.flags(verify_glance_signatures=True, group='glance')

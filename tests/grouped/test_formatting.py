@@ -4,7 +4,7 @@ import os
 import sys
 from unittest import mock
 
-from oslo_concurrency import processutils
+from nova.virt.disk import api as disk_api
 
 from tests.rigs import fake_server
 from tests.rigs import grouped_cloud
@@ -85,18 +85,16 @@ class RecreatedTest(grouped_cloud.GroupedCloud):
         self.wait_for_eraser()
 
     def test_a_format_that_was_cut_short_is_made_again(self):
-        execute = processutils.execute
+        mkfs = disk_api.mkfs
 
-        def half(*argv, **kwargs):
-            result = execute(*argv, **kwargs)
-            if argv[0] != 'mkfs':
-                return result
+        def half(*args, **kwargs):
+            mkfs(*args, **kwargs)
             loop_devices.write(self.device, bytes(1 << 20), 512)
             raise RuntimeError('killed')
 
         driver = self.computes['host1'].driver
         instance = self.server.instance
-        with mock.patch.object(processutils, 'execute', half):
+        with mock.patch.object(disk_api, 'mkfs', half):
             self.assertRaises(
                 RuntimeError,
                 driver._grouped.attach,

@@ -60,8 +60,8 @@ def _without_storage(element):
     element = copy.deepcopy(element)
     del element.attrib['type']
     etree.strip_elements(element, 'source', 'encryption')
-    # A volume that must keep its room ignores discards.
-    for name in ('type', 'io', 'discard'):
+    # The last two make a volume keep its room.
+    for name in ('type', 'io', 'discard', 'copy_on_read'):
         element.find('driver').attrib.pop(name, None)
     for serial in element.iter('serial'):
         serial.text = str(len(serial.text))
