@@ -1,4 +1,4 @@
-"""A root through reverts, and through a shelve. They run in order."""
+"""A root through a shelve, and through reverts."""
 
 import itertools
 
@@ -6,9 +6,33 @@ import pytest
 
 from tests.ceph import test_groups
 from tests.ceph.test_groups import guest  # noqa: F401
+from tests.cloud import test_groups as cloud_groups
 from tests.rigs.cloud import ceph
 
 _PATTERNS = itertools.count(1)
+
+
+def test_an_unshelve_downloads_nothing(cloud, drives):
+    shelved = cloud_groups.Guest(cloud)
+    host = cloud.hosts['host2']
+    cache = host.path('/var/lib/nova/instances/_base')
+    try:
+        shelved.first_boot()
+        never = {'never_download_image_if_on_rbd': True}
+        host.restart('nova-compute', {'workarounds': never})
+        cached = set(cache.glob('*'))
+
+        with ceph.in_glance(cloud.control):
+            shelved.act('shelve', status='SHELVED_OFFLOADED')
+            shelved.act('unshelve', {'host': 'host2'})
+
+        assert shelved.look()['root'] == shelved.markers['root']
+        assert set(cache.glob('*')) == cached
+        assert test_groups.images(shelved) == test_groups.BESIDE - {'disk'}
+    finally:
+        host.restart('nova-compute')
+        shelved.delete()
+    shelved.wait_for_volumes(host1=[], host2=[])
 
 
 @pytest.fixture
@@ -38,25 +62,3 @@ def test_a_revert_ignores_an_earlier_snapshot(stays_current, root_group):
 
 def test_a_restart_ignores_an_earlier_snapshot(stays_current):
     test_groups.restart_during_a_cold_copy(stays_current)
-
-
-def test_an_unshelve_downloads_nothing(guest):  # noqa: F811
-    resize = {'flavorRef': guest.flavor('fast', 1)}
-    guest.act('resize', resize, status='VERIFY_RESIZE')
-    guest.check('host2')
-    guest.act('confirmResize')
-    host = guest.cloud.hosts['host1']
-    never = {'workarounds': {'never_download_image_if_on_rbd': True}}
-    host.restart('nova-compute', never)
-    cache = host.path('/var/lib/nova/instances/_base')
-    cached = set(cache.iterdir())
-    try:
-        with ceph.in_glance(guest.cloud.control):
-            guest.act('shelve', status='SHELVED_OFFLOADED')
-            guest.act('unshelve', {'host': 'host1'})
-    finally:
-        host.restart('nova-compute')
-
-    assert guest.look()['root'] == guest.markers['root']
-    assert set(cache.iterdir()) == cached
-    assert test_groups.images(guest) == test_groups.BESIDE - {'disk'}

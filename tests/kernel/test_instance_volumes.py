@@ -12,6 +12,7 @@ import uuid
 
 import pytest
 
+from tests.rigs import guest_view
 from tests.rigs import kernel_devices
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import read
@@ -84,11 +85,12 @@ def flavor(root, ephemeral, swap, **specs):
     asked = {
         f'disk_group:{k.removesuffix("_in")}': v for k, v in specs.items()
     }
+    disks = flavor_specs.parse(asked, root, ephemeral, swap)
     return objects.Flavor(
         root_gb=root,
         ephemeral_gb=ephemeral,
         swap=swap,
-        extra_specs=flavor_specs.parse(asked, root, ephemeral, swap).specs(),
+        extra_specs=disks.specs() if disks else {},
     )
 
 
@@ -199,6 +201,58 @@ def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
     assert read(paths['disk'], 0, len(IMAGE)) == IMAGE
     assert read(paths['disk'], GIB - 4) == b'mine'
     delete(host, instance)
+
+
+@pytest.mark.periodic
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ('virt_mkfs', 'expected'),
+    [
+        (None, ('ext4', 'ephemeral0')),
+        ('mkfs.vfat -n MINE %(target)s', ('vfat', 'MINE')),
+    ],
+)
+def test_a_guest_sees_what_it_would_on_the_default_storage(
+    host, tmp_path, monkeypatch, virt_mkfs, expected
+):
+    import nova.conf
+    import nova.privsep.fs
+    from nova.virt.libvirt import blockinfo
+
+    from tests.rigs import nova_helper
+
+    nova.conf.CONF.set_override('images_type', 'flat', 'libvirt')
+    monkeypatch.setattr(nova.privsep.fs, '_DEFAULT_MKFS_COMMAND', virt_mkfs)
+    nova.privsep.sys_admin_pctxt.client_mode = True
+    nova_helper.start()
+
+    def seen(group=None, **specs):
+        roles = ('root', 'ephemeral', 'swap') if group else ()
+        specs |= dict.fromkeys(roles, group)
+        instance = make_instance(flavor(1, 1, 8, **specs))
+        meta = instance.image_meta
+        mapping = blockinfo.get_disk_info('kvm', instance, meta)['mapping']
+        with host._grouped.building(instance, meta, INFO):
+            host._create_image(None, instance, mapping, block_device_info=INFO)
+        disks = (
+            host.image_backend.by_name(instance, name, None, mapping[name])
+            for name in ('disk', 'disk.local', 'disk.swap')
+        )
+        return dict(
+            guest_view.of(
+                disk.libvirt_info('none', {}).format_dom(),
+                host._grouped.volumes,
+                tmp_path / instance.uuid,
+            )
+            for disk in disks
+        )
+
+    default = seen()
+
+    ephemeral = default['disk.local']
+    assert (ephemeral['TYPE'], ephemeral['LABEL']) == expected
+    assert seen('pool') == default
+    assert seen('fast', replicas='2') == default
 
 
 @pytest.mark.timeout(1800)
