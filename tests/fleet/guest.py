@@ -87,7 +87,7 @@ class Guest(server.Server):
         assert sorted(d.serial for d in report.disks) == sorted(shown.values())
         disks = {tag: report.disk_with_serial(shown[tag]) for tag in shown}
         for tag, disk in disks.items():
-            assert _LINKS[tag].format(shown[tag]) in disk.links
+            assert _LINKS[tag].format(shown[tag]) in disk.links, disk
             size = _SWAP_MIB * units.Mi if tag == 'swap' else units.Gi
             assert disk.size == size
         served = guests.serials_by_tag(self.cloud.client.metadata(self.id))
