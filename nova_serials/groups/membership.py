@@ -212,6 +212,7 @@ def apply(
 
     host = survey.Survey(settings)
     with host.locked():
+        write_faults.follow_the_kernel(host)
         planned = _plan(host)
         reasons = _needing_an_operator(host, planned)
         steps = [_explained(step, reasons) for step in planned.steps]

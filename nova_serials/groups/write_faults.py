@@ -19,6 +19,7 @@ from nova_serials.groups import model
 from nova_serials.groups import progress
 from nova_serials.groups import survey
 from nova_serials.host import blockio
+from nova_serials.host import kernel_log
 from nova_serials.host import process
 from nova_serials.host import retry
 
@@ -89,6 +90,14 @@ def find_out(
         # So that nova-compute reports the group's room at once.
         progress.note_retired(host.settings.lock_path)
     return failing
+
+
+def follow_the_kernel(host: survey.Survey) -> None:
+    """Test the drives on which a write of QEMU's or md's has failed."""
+    names = kernel_log.failed_writes(host.settings.lock_path)
+    paths = {path for d in host.disks if d.name in names for path in d.nodes}
+    drives = (drive for group in host.groups for drive in group.drives)
+    find_out(host, [drive.id for drive in drives if drive.disk in paths])
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import time
 from nova_serials import exceptions
 from nova_serials.groups import erasing
 from nova_serials.groups import errors as groups_errors
+from nova_serials.groups import write_faults
 from nova_serials.replicas import errors
 from nova_serials.replicas import inventory
 from nova_serials.replicas import lifecycle
@@ -85,8 +86,11 @@ def apply(
 def add(
     host: inventory.Inventory, name: str, drive: str | None
 ) -> model.ReplicaSet:
-    with _editing(host, name) as work:
-        return _apply(work, rules.addition(work.record), drive)
+    def attempt() -> model.ReplicaSet:
+        with _editing(host, name) as work:
+            return _apply(work, rules.addition(work.record), drive)
+
+    return attempt() if drive else write_faults.elsewhere(attempt)
 
 
 def take_in(

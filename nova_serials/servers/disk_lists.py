@@ -18,6 +18,7 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import rivals
 from nova_serials.groups import spec as specs
 from nova_serials.host import documents
 from nova_serials.host import files
@@ -104,6 +105,19 @@ def owned(
         and (owner := owner_of(volume.name))
         and instance_uuid in (None, owner.instance)
     }
+
+
+def with_copies(
+    snapshot: snapshots.Snapshot, instance_uuid: str | None = None
+) -> list[tuple[Owner, snapshots.Volume]]:
+    """Return the owned volumes, and the copies of moves that are forgotten."""
+    return [*owned(snapshot, instance_uuid).items()] + [
+        (owner, volume)
+        for volume in snapshot.volumes
+        if volume.state == model.STALE
+        and (owner := owner_of(rivals.original_of(volume.name) or ''))
+        and instance_uuid in (None, owner.instance)
+    ]
 
 
 def to_document(disks: Collection[specs.VolumeSpec]) -> dict[str, Any]:

@@ -67,16 +67,17 @@ def _strays(
         (owner.instance, owner.generation)
         for volume in snapshot.volumes
         if volume.state == model.ERASING
+        and not volume.unerasable
         and (
             owner := disk_lists.owner_of(
                 replicas.owner_of(volume.name) or volume.name
             )
         )
     }
-    for owner, volume in disk_lists.owned(snapshot).items():
+    for owner, volume in disk_lists.with_copies(snapshot):
         directory = os.path.join(instances_path, owner.instance)
         try:
-            verdict = _judge(in_use, volume.name, directory)
+            verdict = _judge(in_use, volume.name, owner, directory)
         except exceptions.Error as error:
             verdict = UNSURE, str(error)
         generation = (owner.instance, owner.generation)
@@ -130,13 +131,18 @@ def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:
 
 
 def _judge(
-    in_use: Callable[[str], str | None], name: str, directory: str
+    in_use: Callable[[str], str | None],
+    name: str,
+    owner: disk_lists.Owner,
+    directory: str,
 ) -> tuple[str, str] | None:
+    # A move's copy is wanted for as long as its disk is.
+    disk = disk_lists.volume_name(owner)
     current = disk_lists.load(directory)
-    if name in disk_lists.volumes(current):
+    if disk in disk_lists.volumes(current):
         return None
     set_aside = directory + disk_lists.SET_ASIDE
-    if name in disk_lists.volumes(disk_lists.load(set_aside)):
+    if disk in disk_lists.volumes(disk_lists.load(set_aside)):
         return KEPT, f'the move that left {set_aside} was not confirmed'
     if user := in_use(name):
         return UNSURE, f'it is {user}'

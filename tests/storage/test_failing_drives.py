@@ -8,6 +8,8 @@ import pytest
 from nova_serials.groups import errors
 from nova_serials.groups import spec
 from nova_serials.health import metrics
+from nova_serials.host import blockio
+from nova_serials.host import retry
 from nova_serials.volumes import summary
 from tests.rigs import encrypted
 from tests.rigs.loop_devices import MIB
@@ -71,6 +73,24 @@ def test_a_create_goes_elsewhere_though_the_record_cannot_be_written(
     monkeypatch.setattr('nova_serials.host.files.replace', full)
     with failing(host, bad):
         assert host.groups.create('v', 'fast', MIB).disks == (good,)
+
+
+def test_a_rescan_learns_of_a_guests_failed_write(host, raw):
+    (bad,) = raw(16)
+    device = on(host, bad, 'v').device
+
+    def is_noticed():
+        with (
+            blockio.opened(device, os.O_RDWR) as descriptor,
+            pytest.raises(OSError, match='Input/output'),
+        ):
+            blockio.write(descriptor, 0, bytes(4096))
+        host.groups.door.rescan()
+        return drives(host)[bad][0] == 'failing'
+
+    with failing(host, bad):
+        # The kernel logs only ten errors in five seconds.
+        assert retry.until(is_noticed, 30, longest_pause=2)
 
 
 def test_with_no_other_drive_the_create_says_why(host, raw):

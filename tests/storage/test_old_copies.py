@@ -208,6 +208,23 @@ def test_a_copy_with_no_move_goes_with_its_volume(host, raw):
     assert host.states() == []
 
 
+def test_a_copy_whose_server_is_gone_is_an_orphan(host, raw):
+    disks = raw(16, 16)
+    on(host, disks[0], DISK)
+    copy = begin_by_hand(host, DISK, switch=False).copy
+    host.reinstall()
+    host.unplug(disks[0])
+    (host.directory / 'instances').mkdir()
+    host.configure(f'[DEFAULT]\nstate_path = {host.directory}\n')
+
+    assert host.rows('volume', 'orphans', columns='name state') == [
+        (copy, 'orphan')
+    ]
+
+    assert host.cli('volume', 'orphans', '--erase', copy)[0] == 0
+    assert host.states() == []
+
+
 def test_a_drain_after_a_kill_at_the_end_of_a_move(host, raw):
     old, new = raw(16, 16)
     on(host, old, 'v')

@@ -344,8 +344,8 @@ class GroupedDisks:
         with contextlib.suppress(disk_lists.InvalidDiskList):
             listed = disk_lists.load(directory)
         snapshot = self.volumes.snapshot()
-        owned = disk_lists.owned(snapshot, instance.uuid).values()
-        if names := {volume.name for volume in owned if chosen(volume.name)}:
+        owned = disk_lists.with_copies(snapshot, instance.uuid)
+        if names := {v.name for _, v in owned if chosen(v.name)}:
             try:
                 self.volumes.retire(names)
             finally:

@@ -73,7 +73,7 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     counted: dict[str, int] = {}
     for volume in group.volumes:
         mirror = replicas.owner_of(volume.name)
-        if volume.state in (model.LOST, model.STALE):
+        if volume.state in (model.LOST, model.STALE) or volume.unerasable:
             continue
         if mirror and disk_lists.owner_of(mirror):
             counted[mirror] = counted.get(mirror, 0) + 1

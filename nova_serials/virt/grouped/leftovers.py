@@ -48,14 +48,12 @@ class Leftovers:
             )
 
     def _sort_out(self, snapshot: snapshots.Snapshot, warn: bool) -> set[str]:
-        owned = disk_lists.owned(snapshot)
+        owned = disk_lists.with_copies(snapshot)
         if not owned:
             return set()
         context = nova_context.get_admin_context()
         here = set(objects.InstanceList.get_uuids_by_host(context, self._host))
-        strays = {
-            v.name: o for o, v in owned.items() if o.instance not in here
-        }
+        strays = {v.name: o for o, v in owned if o.instance not in here}
         if warn:
             volumes = self._disks.volumes
             strays |= {

@@ -1,0 +1,26 @@
+"""What Nova does with a drive that fails writes."""
+
+from tests.rigs import grouped_cloud
+from tests.rigs.write_faults import failing
+
+
+class FailingDriveTest(grouped_cloud.GroupedCloud):
+    def test_a_build_goes_elsewhere_and_a_delete_ends(self):
+        self.add_host(fast=[3200, 4200])
+        drives = self.drives['host1']
+        bad, good = drives.members['fast']
+        flavor = self.grouped_flavor(root_in='fast')
+        old = self.boot(flavor)
+        self.assertEqual([(bad,)], [v.disks for v in drives.groups.volumes()])
+
+        with failing(drives, bad):
+            new = self.boot(flavor)
+            disks = [volume.disks for volume in drives.groups.volumes()]
+            self.assertCountEqual([(bad,), (good,)], disks)
+            old.delete()
+        self.report()
+
+        self.assertIn('is deleted, but it is NOT erased', self.log.output)
+        total, reserved = self.inventory()
+        self.assertEqual(4, total - reserved, 'only the sound drive')
+        self.assertEqual('ACTIVE', new.show()['status'])
