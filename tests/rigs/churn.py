@@ -12,8 +12,11 @@ from tests.rigs import tiny_guest
 _SEED = int(os.environ.get('NOVA_SERIALS_SEED', '1').split()[0])
 #: The server's user data.
 SCRIPT = f"""#!/bin/sh
-mount -r /dev/[sv]da /mnt && cp /mnt/churn /run && umount /mnt
-/run/churn /dev/[sv]db {_SEED}
+# SCSI disks get their names in any order.
+for disk in /dev/[sv]d[ab]; do
+    mount -r -t vfat $disk /mnt 2>/dev/null || second=$disk
+done
+/mnt/churn $second {_SEED} || echo CHURN FAILED
 """
 
 
