@@ -5,6 +5,7 @@ they know the outcome. libvirt can finish a migration with no nova-compute, so
 a note that is left means that the other host may have the current disks.
 """
 
+import errno
 import json
 import os
 import pathlib
@@ -25,7 +26,14 @@ class Note(NamedTuple):
 def save(directory: str, note: Note) -> None:
     document = {'version': VERSION} | note._asdict()
     path = os.path.join(directory, FILE_NAME)
-    files.replace(path, json.dumps(document).encode())
+    try:
+        files.replace(path, json.dumps(document).encode())
+    except OSError as error:
+        if note.arriving or error.errno != errno.ENOSPC:
+            raise
+        # A full host must be able to lose a server. An empty file still fits.
+        pathlib.Path(path).touch()
+        files.sync_directory(directory)
 
 
 def load(directory: str) -> Note | None:

@@ -10,6 +10,10 @@ upgrade:
     now needs Nova's SSH between the two hosts, as a cold migration does. This
     is also true with no disk groups. Without it, the migration is rolled back.
   - |
+    A host at 0.1.0 loses a grouped ISO root in a live migration. An upgraded
+    destination refuses such a server from it: migrate it cold, or upgrade the
+    source first.
+  - |
     At its first start, nova-compute erases the volumes that deleted and moved
     servers have left. To keep one, copy it before you upgrade.
 fixes:

@@ -5,8 +5,10 @@ no block migration. The driver of the source is called here as Nova calls it.
 The cloud suite has the main paths with real guests.
 """
 
+import errno
 import os
 import re
+import threading
 from unittest import mock
 
 from nova import objects
@@ -15,6 +17,9 @@ from nova.tests.fixtures import libvirt as fakelibvirt
 from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.health import doctor
+from nova_serials.host import files
+from nova_serials.servers import migration_notes
+from nova_serials.virt.grouped import uncopied
 from tests.rigs import fake_cloud
 from tests.rigs import fake_libvirt
 from tests.rigs import fake_server
@@ -117,6 +122,74 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
         self.assertEqual([], self.migrate(switch_and_fail))
         self.assertIn(BROKE_OFF, self.server.attempt(self.server.hard_reboot))
 
+    def test_so_does_a_guest_that_stops_in_what_nova_calls_post_copy(self):
+        """QEMU may accept the request while it is still copying the disks."""
+
+        def ask_and_crash():
+            self.migration.status = 'running (post-copy)'
+            self.domain.destroy()
+            fail()
+
+        self.assertEqual([], self.migrate(ask_and_crash))
+        self.assertIn(BROKE_OFF, self.server.attempt(self.server.hard_reboot))
+
+    def test_a_host_whose_file_system_is_full_can_be_emptied(self):
+        def leave():
+            notes.extend(migration_notes.find(CONF.instances_path))
+            self.leave()
+
+        notes = []
+        full = OSError(errno.ENOSPC, 'No space left on device')
+        with mock.patch.object(files, 'replace', side_effect=full):
+            self.assertEqual(['post'], self.migrate(leave))
+
+        self.assertEqual([self.server.id], notes)
+
+    def test_a_copy_that_no_guest_has_followed_is_not_started(self):
+        """Stock Nova reports a success if the guest stops during the copy."""
+        driver, instance = self.computes['host1'].driver, self.server.instance
+        self.leave()
+        driver._copy.arriving(instance)
+
+        with mock.patch.object(
+            libvirt_driver.LibvirtDriver, 'post_live_migration_at_destination'
+        ):
+            driver.post_live_migration_at_destination(
+                self.context, instance, []
+            )
+
+        self.assertIn(BROKE_OFF, self.server.attempt(self.server.hard_reboot))
+
+    def test_qemu_does_not_begin_once_nova_has_stopped_watching(self):
+        qemu = mock.Mock()
+        moves = self.computes['host1'].driver._live_moves
+        sending, given_up = threading.Event(), threading.Event()
+        departures = []
+
+        def send(*args):
+            departures.extend(moves._departures.values())
+            sending.set()
+            given_up.wait(60)
+
+        def monitor(*args):
+            sending.wait(60)
+            fail()
+
+        with (
+            mock.patch.object(uncopied, 'send', send),
+            mock.patch.multiple(
+                libvirt_driver.LibvirtDriver,
+                _live_migration_monitor=monitor,
+                _live_migration_operation=qemu,
+            ),
+        ):
+            self.migrate(qemu)
+            given_up.set()
+            departures[0].ended.wait(60)
+
+        self.assertEqual([], self.doubts())
+        qemu.assert_not_called()
+
     def test_a_writable_disk_that_is_not_on_novas_list_is_refused(self):
         qemu = mock.Mock()
         with mock.patch.object(
@@ -165,6 +238,49 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
         ):
             self.assertRaisesRegex(Exception, BROKE_OFF, call)
         self.assertFalse(self.server.domain.isActive())
+
+    def test_nor_is_it_rebuilt_beside_the_guest_that_has_its_volumes(self):
+        self.break_off()
+        self.leave()
+        self.restart_host()
+
+        self.server.attempt(self.server.rebuild)
+
+        self.assertEqual([], self.connection('host1').listAllDomains(3))
+        self.assertEqual(1, len(self.doubts()))
+
+    def test_a_tenants_pause_does_not_pass_for_a_proof(self):
+        """libvirt leaves the source paused if it misses the outcome."""
+        self.break_off()
+        self.domain.suspend()
+        self.domain._job_type = fakelibvirt.VIR_DOMAIN_JOB_NONE
+        self.restart_host()
+
+        self.server.attempt(lambda: self.server.act('pause', status='PAUSED'))
+        self._run_periodics()
+
+        self.assertEqual(1, len(self.doubts()))
+
+    def test_a_guest_that_does_not_answer_holds_up_no_other_server(self):
+        other = fake_server.Server.boot(self, bdms=[]).instance
+        copy = self.computes['host1'].driver._copy
+        self.break_off()
+        proved = []
+
+        def stuck():
+            thread = threading.Thread(
+                target=lambda: proved.append(copy.prove(other))
+            )
+            thread.start()
+            thread.join(20)
+            meanwhile.extend(proved)
+            return {}
+
+        meanwhile = []
+        with mock.patch.object(self.domain, 'jobStats', stuck):
+            copy.prove(self.server.instance)
+
+        self.assertEqual([True], meanwhile)
 
     def test_a_guest_that_still_runs_here_proves_its_copy(self):
         self.break_off()

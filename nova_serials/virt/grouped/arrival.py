@@ -30,14 +30,18 @@ class Arrival(NamedTuple):
     files: disk_files.Incoming | None = None
     #: The volumes that the source's running domain has as files.
     in_directories: Sequence[str] = ()
+    #: In a live migration, the source sends the disks that QEMU leaves out.
+    sends_read_only: bool = False
 
     def announce(self, disk_info: str) -> str:
         if not (self.disk_list or self.files):
             return disk_info
         document = transfer_stream.request(self.disk_list, self.files)
-        entry = {_ENTRY: document, 'blank': self.blank}
+        entry: dict[str, Any] = {_ENTRY: document, 'blank': self.blank}
         if self.in_directories:
             entry['in_directories'] = self.in_directories
+        if self.sends_read_only:
+            entry['sends_read_only'] = True
         return json.dumps([*json.loads(disk_info), entry])
 
     @classmethod
@@ -45,8 +49,11 @@ class Arrival(NamedTuple):
         for entry in json.loads(disk_info):
             if _ENTRY in entry:
                 disk_list, files = transfer_stream.parse_request(entry[_ENTRY])
-                in_directories = entry.get('in_directories', ())
-                return cls(disk_list, entry['blank'], files, in_directories)
+                return cls(
+                    *(disk_list, entry['blank'], files),
+                    entry.get('in_directories', ()),
+                    entry.get('sends_read_only', False),
+                )
         return cls({})
 
     def without(self, disk_info: str) -> str:

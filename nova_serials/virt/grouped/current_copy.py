@@ -90,6 +90,9 @@ class CurrentCopy:
     def prove(self, instance: Any) -> bool:
         """Tell whether the copy is current, and if so drop any note."""
         directory = group_disks.directory_of(instance)
+        # The lock's holder may be waiting for another guest's QEMU.
+        if migration_notes.load(directory) is None:
+            return True
         with self._lock:
             note = migration_notes.load(directory)
             if note is None:

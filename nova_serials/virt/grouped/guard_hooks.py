@@ -84,6 +84,11 @@ class GuardHooks(libvirt_driver.LibvirtDriver):
             compute_utils.add_instance_fault_from_exc(context, instance, error)
             raise
 
+    def pause(self, instance: Any) -> None:
+        # Otherwise a guest that libvirt has paused would pass for a proof.
+        self._copy.require(instance)
+        super().pause(instance)
+
     def unpause(self, instance: Any) -> None:
         self._copy.require(instance)
         super().unpause(instance)
@@ -108,6 +113,14 @@ class GuardHooks(libvirt_driver.LibvirtDriver):
             context, instance, *args, **kwargs
         )
 
+    def rebuild(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        # A guest on the other host would have the same ports and volumes.
+        if not kwargs.get('evacuate'):
+            self._copy.require(instance)
+        super().rebuild(context, instance, *args, **kwargs)
+
     # These end the doubt.
 
     def get_available_resource(self, nodename: str) -> Any:
@@ -121,7 +134,9 @@ class GuardHooks(libvirt_driver.LibvirtDriver):
     def post_live_migration_at_destination(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self._copy.declare(instance)
+        # Stock Nova also calls this if the guest has stopped during the copy.
+        if self._copy.guest(instance):
+            self._copy.declare(instance)
         super().post_live_migration_at_destination(
             context, instance, *args, **kwargs
         )

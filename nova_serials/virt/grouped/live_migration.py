@@ -117,7 +117,9 @@ class LiveMoves:
         with errors.as_fault():
             as_they_are = self._as_they_are(instance, disk_list)
         files = self._files(instance, disk_list)
-        return Arrival(as_they_are, in_directories=files).announce(disk_info)
+        return Arrival(
+            as_they_are, in_directories=files, sends_read_only=True
+        ).announce(disk_info)
 
     def _as_they_are(
         self, instance: Any, disk_list: disk_lists.DiskList
@@ -159,6 +161,8 @@ class LiveMoves:
                 if disk_info:
                     self._copy.arriving(instance)
                 return
+            if not arrival.sends_read_only:
+                _refuse_iso_root(instance, disk_list)
             with Move(instance.uuid) as move:
                 move.reserve(self._disks.arriving(instance, disk_list))
                 # QEMU opens a file and a device in different ways.
@@ -196,7 +200,7 @@ class LiveMoves:
 
         def moved(context: Any, *args: Any) -> None:
             # Nova also calls this if the guest has crashed or shut down.
-            if self._has_left(instance, departure) or departure.in_post_copy:
+            if self._has_left(instance, departure):
                 finish(context)
             else:
                 recover(context, instance, dest, data)
@@ -206,11 +210,6 @@ class LiveMoves:
             # And this if libvirt does not answer. A rollback erases the copy.
             if self._has_left(instance, departure):
                 finish(context)
-            elif departure.in_post_copy:
-                raise errors.Refused(
-                    reason='The migration failed after the guest had begun '
-                    'to run on the destination; both copies were kept'
-                )
             else:
                 recover(context, *args, **kwargs)
 
@@ -251,9 +250,11 @@ class LiveMoves:
             LOG.error('Cannot migrate live: %s', error, instance=instance)
             compute_utils.add_instance_fault_from_exc(context, instance, error)
         else:
-            departure.started = True
-            start_qemu()
-            departure.succeeded = True
+            # If Nova has stopped watching, the note may be gone by now.
+            if self._departures.get(instance.uuid) is departure:
+                departure.started = True
+                start_qemu()
+                departure.succeeded = True
         finally:
             departure.ended.set()
 
@@ -265,10 +266,28 @@ class LiveMoves:
                 pass
 
     def _has_left(self, instance: Any, departure: _Departure) -> bool:
+        """Raise if either host may have the current disks."""
         departure.ended.wait()
         # libvirt undefines the domain after a success, and only then.
-        return departure.succeeded or (
+        if departure.succeeded or (
             departure.started and self._copy.guest(instance) is None
+        ):
+            return True
+        # Nova knows only that it has asked for post-copy.
+        if departure.in_post_copy and not departure.move.cancelled:
+            raise errors.Refused(
+                reason='The migration failed, and the guest may have begun '
+                'to run on the destination; both copies were kept'
+            )
+        return False
+
+
+def _refuse_iso_root(instance: Any, disk_list: disk_lists.DiskList) -> None:
+    image_format = instance.system_metadata.get('image_disk_format')
+    if names.ROOT in disk_list and image_format == 'iso':
+        raise layouts.CannotMove(
+            'The source would not copy an ISO root; upgrade nova-serials '
+            'there, or migrate it cold'
         )
 
 

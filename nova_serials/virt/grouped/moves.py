@@ -119,7 +119,8 @@ class ColdMoves:
         """Take up the volumes that the source has filled; yield the rest."""
         directory = group_disks.directory_of(instance)
         with errors.as_fault():
-            disk_list, blank, files, _ = arrival = Arrival.announced(disk_info)
+            arrival = Arrival.announced(disk_info)
+            disk_list, blank, files, *_ = arrival
             if files:
                 reception.storage().take_up(files)
             if disk_list:
@@ -236,7 +237,7 @@ class ColdMoves:
         self, move: Move, dest: str, plan: _Plan
     ) -> tuple[_Plan, transfer.Destination | None]:
         """Return the plan that the destination has accepted."""
-        sources, (disk_list, _, files, _), ceph = plan
+        sources, (disk_list, _, files, *_), ceph = plan
         if not (disk_list or files):
             return plan, None
         try:
@@ -254,7 +255,7 @@ class ColdMoves:
     def _destination(
         self, move: Move, dest: str, plan: _Plan
     ) -> transfer.Intake | transfer_stream.Sender:
-        disk_list, _, files, _ = plan.arrival
+        disk_list, _, files, *_ = plan.arrival
         if dest == self._driver.get_host_ip_addr():
             move.callback(self._disks.changed)
             volumes = self._disks.volumes
