@@ -42,6 +42,8 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
         self.start_host()
         self.server = fake_server.Server.boot(self, bdms=[])
         self.domain = self.server.domain
+        # Nova 31's fake domain has a job from the start.
+        self.domain._job_type = fakelibvirt.VIR_DOMAIN_JOB_NONE
         self.migration = objects.Migration(status='running')
         self.ends = mock.Mock()
 
@@ -82,7 +84,9 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
         instance.save()
 
     def doubts(self):
-        found = doctor.examine(CONF)
+        # Nova's tests forbid the import of the real libvirt.
+        with mock.patch.object(doctor, '_libvirt_bindings'):
+            found = list(doctor.examine(CONF))
         return [f.detail for f in found if f.check == 'live migration']
 
     def states(self):
