@@ -98,6 +98,7 @@ def in_glance(control):
         'glance_store': {'default_backend': 'ceph'},
         'ceph': {
             'rbd_store_pool': POOL,
+            'rbd_store_user': 'admin',
             'rbd_store_ceph_conf': _CONF,
             'rbd_thin_provisioning': True,
         },
@@ -106,7 +107,10 @@ def in_glance(control):
     def restart(text):
         control.stop('glance')
         control.write(path, text)
-        control.start_glance()
+        # With -I, Python would not find Ceph's modules.
+        argv = ['-P' if a == '-I' else a for a in control.program('glance')]
+        control.start('glance', *argv)
+        control.wait_until_ready('glance', None)
 
     _give_modules(control)
     try:
