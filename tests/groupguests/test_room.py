@@ -3,7 +3,9 @@
 import itertools
 import os
 import shutil
+from unittest import mock
 
+import libvirt
 from nova import context
 from nova import exception
 from nova import objects
@@ -176,3 +178,32 @@ def test_a_cd_rom_needs_no_guard(host, tmp_path):
     image = host.upload((tmp_path / 'iso').read_bytes(), 'iso')
     server = host.boot(image, host.flavor({'disk_group:root': 'files'}))
     assert 'copy_on_read' not in host.daemon.virsh('dumpxml', server.id)
+
+
+def test_both_ends_of_a_live_migration_keep_the_room(host):
+    """A real one needs two hosts, and is in the cloud suite."""
+    server = host.boot(
+        host.upload(bytes(MIB)), flavor(host, 'files', 'encrypted')
+    )
+    admin, driver = context.get_admin_context(), host.compute.driver
+    instance = objects.Instance.get_by_uuid(admin, server.id)
+    guest = driver._host.get_guest(instance)
+    data = objects.LibvirtLiveMigrateData(
+        block_migration=True,
+        serial_listen_addr=None,
+        bdms=[],
+        serial_listen_ports=[],
+        target_connect_addr=None,
+    )
+
+    with mock.patch.object(type(guest), 'migrate') as migrate:
+        driver._live_migration_operation(
+            admin, instance, 'there', True, data, guest, ['vdb']
+        )
+    flags = migrate.call_args.kwargs['flags']
+    assert flags & libvirt.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES
+
+    (file,) = host.files.glob('*.raw')
+    loop_devices.run('fallocate', '--punch-hole', '-o32M', '-l32M', file)
+    driver.post_live_migration_at_destination(admin, instance, [])
+    assert file.stat().st_blocks * 512 >= file.stat().st_size
