@@ -1,5 +1,6 @@
 """What Nova does at nova-compute's start, to a server in each task state."""
 
+import functools
 import os
 import pathlib
 import shutil
@@ -73,6 +74,7 @@ class EachStateTest(_Restarts):
         def watch(owner, name):
             step = getattr(owner, name)
 
+            @functools.wraps(step)
             def watched(*args, **kwargs):
                 under_a_guest.extend([name] * len(self.qemu()))
                 return step(*args, **kwargs)

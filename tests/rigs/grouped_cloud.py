@@ -66,6 +66,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         self.flags(receive_command='receive', group='grouped_disks')
         nova_helper.start()
         self._fake_ssh()
+        self._fake_uploads()
 
     def _setup_scheduler_service(self):
         manual_settings.apply(self, 'flavors', 'filter_scheduler')
@@ -86,6 +87,18 @@ class GroupedCloud(fake_cloud.FakeCloud):
                 nova_fixtures.LibvirtImageBackendFixture, '_fake_cache'
             )
         )
+
+    def _fake_uploads(self):
+        """Nova's fake Glance keeps no upload. Serve what a fetch would."""
+        update = self.glance.update
+
+        def upload(context, image_id, metadata, data=None, **kwargs):
+            if data:
+                self.glance._imagedata[image_id] = IMAGE
+                metadata = metadata | {'disk_format': 'raw'}
+            return update(context, image_id, metadata, **kwargs)
+
+        self.glance.update = upload
 
     def _fake_ssh(self):
         config = self.directory / 'instances.conf'
