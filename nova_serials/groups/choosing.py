@@ -40,6 +40,9 @@ def choose(host: survey.Survey, name: str, drive: str) -> None:
                 record = record.with_given_up(absent)
             for _, other in others:
                 record = record.giving_up(other, kept=True)
+            if chosen.state == model.STALE:
+                # Or the next start would format it, as a recreated volume.
+                record = record.formatted(name)
             return record.taking_back(drive_record.id_of(chosen)).moved(name)
 
         pool = pools.Pool(host, group)

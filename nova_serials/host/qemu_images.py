@@ -132,6 +132,11 @@ def zero_clusters(image: Image) -> Iterator[int]:
     )
 
 
+def holds_data(image: Image) -> bool:
+    """It writes nothing, and a guest may have the disk."""
+    return any(span['data'] for span in _report(image, 'map', '--force-share'))
+
+
 def _report(image: Image, *command: str) -> Any:
     argv = [
         *('qemu-img', *command, *image.arguments, '--output=json'),

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 import contextlib
 import os
 
+from nova_serials import exceptions
 from nova_serials.groups import spec as specs
 from nova_serials.host import blockio
 from nova_serials.host import process
+from nova_serials.host import qemu_images
 from nova_serials.host import retry
 from nova_serials.host import sysfs
 from nova_serials.host import threads
@@ -65,8 +67,16 @@ def starts_blank(volumes: api.Volumes, name: str) -> bool:
     with volumes.held_open([name]):
         (volume,) = volumes.activate([name])
         device = str(volume.device)
-        # No guest has had it yet, and a kill may have left it half made.
         if volume.unformatted and specs.is_encrypted(name):
+            # A record from a backup does not know that a guest has had it.
+            with (
+                contextlib.suppress(exceptions.Error),
+                qemu_images.encrypted(
+                    device, volumes.passphrase(name)
+                ) as disk,
+            ):
+                return not qemu_images.holds_data(disk)
+            # A kill has left it half made.
             volumes.give_new_key(name, volume.size, device)
             return True
         with blockio.opened(device) as descriptor:

@@ -11,6 +11,9 @@ from nova_serials.groups import drive_record
 from nova_serials.groups import errors
 from nova_serials.groups import journal
 from nova_serials.groups import survey
+from nova_serials.servers import device_access
+from nova_serials.volumes import lost
+from tests.rigs import encrypted
 from tests.rigs import kills
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import holds
@@ -246,3 +249,37 @@ def test_a_drain_after_a_kill_at_the_end_of_a_move(host, raw):
     assert host.cli('group', 'drain', old)[0] == 0
     assert sorted(host.states()) == [('v', 'erasing'), ('v', 'ready')]
     assert host.groups.get('v').disks == (new,)
+
+
+def test_a_chosen_old_copy_is_not_taken_for_a_recreated_one(host, raw):
+    old, _ = raw(16, 16)
+    on(host, old, 'v')
+    host.unplug(old)
+    kills.dies_after(
+        lost, 'give_up', lambda: host.cli('volume', 'recreate', 'v')
+    )
+    old = host.replug(old)
+
+    assert host.cli('volume', 'choose', 'v', '--drive', old)[0] == 0
+
+    (volume,) = host.groups.door.activate(['v'])
+    assert not volume.unformatted
+    assert read(volume.device, 0, 5) == b'old v'
+
+
+@pytest.mark.periodic
+def test_an_old_record_gives_no_new_key_to_a_disk_in_use(host, raw):
+    raw(32, 32)
+    door, disk = host.groups.door, encrypted.new_spec(1)
+    (made,) = door.create([disk])
+    host.unplug(*made.disks)
+    door.recreate(disk.name)
+    backup = record(host).read_bytes()
+    door.note_formatted(disk.name)
+    encrypted.write(door, disk, b'tenant')
+    record(host).write_bytes(backup)
+
+    blank = device_access.starts_blank(door, disk.name)
+
+    assert encrypted.read(door, disk, size=6) == b'tenant'
+    assert not blank
