@@ -5,6 +5,7 @@ from concurrent import futures
 
 from nova_serials.host import blockio
 from nova_serials.host import sysfs
+from nova_serials.host import threads
 
 _SIZE = 64 << 10
 # Each end of a disk is read whole, up to this size.
@@ -21,7 +22,9 @@ def not_blank(disks: Sequence[sysfs.Disk], spread: int = 1024) -> set[str]:
     A hard disk needs seconds for them, so all disks are read side by side.
     """
     with futures.ThreadPoolExecutor(len(disks) or 1) as pool:
-        blank = pool.map(lambda disk: _is_blank(disk, spread), disks)
+        blank = pool.map(
+            lambda disk: threads.offload(_is_blank, disk, spread), disks
+        )
         return {d.path for d, ok in zip(disks, blank, strict=True) if not ok}
 
 
