@@ -47,6 +47,17 @@ def retest(settings: model.Settings, name: str) -> None:
                 f'{drive.where or drive.id} {drive.problem or "is no drive"}, '
                 'so it cannot be tested; see "nova-serials group show"'
             )
+        readable = [each for each in group.drives if each.disk]
+        # Changes to its old metadata could come to outrank the newest.
+        if (
+            group.pooled
+            and len(readable) < len(group.drives)
+            and all(each.failing for each in readable)
+        ):
+            raise errors.Unavailable(
+                f'{drive.disk} may have an old list of the volumes of group '
+                f'{group.name}; bring the missing drive back first'
+            )
         if not write_faults.takes_writes(host, group, drive):
             host.note_failing(group, drive.id)
             raise errors.Unavailable(

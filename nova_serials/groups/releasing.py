@@ -198,6 +198,12 @@ def _make_blank(
         raise errors.Busy(
             f'{drive.disk} holds data that is not ours; move it first'
         )
+    others = [d for d in group.drives if d.disk and d.id != drive.id]
+    if group.pooled and others and all(other.failing for other in others):
+        raise errors.Busy(
+            f'Only {drive.disk} has the current list of the volumes of group '
+            f'{group.name}; release {others[0].disk} first, or add a drive'
+        )
     pool = pools.Pool(host, group)
     # The eraser may be zeroing the drive's free space.
     allocation.require_unlocked(host, pool.in_the_way(drive.free))

@@ -193,7 +193,8 @@ def _require_fresh_start(
 
 def _require_all_read(snapshot: snapshots.Snapshot, trouble: str) -> None:
     unread = [group.name for group in snapshot.groups if group.broken]
-    if unread := [*unread, *(path for path, _ in snapshot.strangers)]:
+    unread += (p for p, _ in snapshot.strangers if p not in snapshot.kept_out)
+    if unread:
         raise NoKey(
             f'This host {trouble}, and {unread[0]} may hold encrypted '
             'volumes; see "nova-serials doctor"'

@@ -14,6 +14,7 @@ from nova_serials.groups import rivals
 from nova_serials.groups import space
 from nova_serials.groups import spec as specs
 from nova_serials.groups import survey
+from nova_serials.groups import trust
 from nova_serials.replicas import inventory
 from nova_serials.replicas import model as sets
 
@@ -103,6 +104,8 @@ class Snapshot:
     moves: tuple[journal.Move, ...] = ()
     #: Each volume whose current copy is not known, with what to do.
     doubts: tuple[tuple[str, str], ...] = ()
+    #: The paths among ``strangers`` that this host has released.
+    kept_out: tuple[str, ...] = ()
 
     def is_copy(self, name: str) -> bool:
         return any(move.copy == name for move in self.moves)
@@ -178,6 +181,7 @@ def take(host: inventory.Inventory) -> Snapshot:
                 )
     silent = tuple(sorted(host.survey.silent))
     whole = host.survey.whole
+    known = trust.Trust((), host.survey.disks, host.survey.record)
     return Snapshot(
         groups,
         host.observe_all(),
@@ -188,4 +192,5 @@ def take(host: inventory.Inventory) -> Snapshot:
         host.survey.record.recreated,
         host.survey.record.moves,
         tuple(rivals.doubts(groups, host.survey.record)),
+        tuple(filter(known.kept_out, sorted(whole.strangers))),
     )

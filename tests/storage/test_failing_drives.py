@@ -248,3 +248,44 @@ def test_an_lvm_drive_comes_back_with_new_metadata(host):
 
     assert drives(host) == {bad: ('ok', False), good: ('ok', False)}
     assert holds(bad, b'nova-serials.1.name=v')
+
+
+def test_old_lvm_metadata_does_not_come_to_outrank_the_new(host):
+    bad, good = host.make_group('fast', 'LVM', 16, 32)
+    with failing(host, bad):
+        host.add_volume('v', 'fast', 20)
+    host.unplug(good)
+
+    code, _, said = host.cli('group', 'retest', bad)
+    for verb in ('cordon', 'uncordon') * 2:
+        host.cli('group', verb, bad)
+    host.replug(good)
+
+    assert host.states() == [('v', 'ready')]
+    assert code == 1 and 'bring the missing drive back' in said
+    assert host.cli('group', 'retest', bad)[0] == 0
+
+
+def test_an_lvm_group_keeps_its_last_drive_with_new_metadata(host):
+    bad, good = host.make_group('fast', 'LVM', 16, 32)
+    host.groups.cordon(good)
+    host.add_volume('old', 'fast', 4)
+    with failing(host, bad):
+        assert host.cli('volume', 'delete', 'old')[0] == 0
+
+    code, _, said = host.cli('group', 'release', good)
+
+    assert listed(host) == [('old', 'unerased', bad)]
+    assert code == 1 and f'release {bad} first' in said
+    for disk in (bad, good):
+        assert host.cli('group', 'release', disk)[0] == 0
+
+
+def test_once_released_it_does_not_keep_the_first_secret_away(host, raw):
+    bad, good = raw(16, 32)
+    with failing(host, bad):
+        assert host.cli('group', 'release', bad)[0] == 0
+
+    (made,) = host.groups.door.create([encrypted.new_spec(1)])
+
+    assert made.disks == (good,)
