@@ -70,7 +70,7 @@ class Erase:
             suspects = set(self.volume.drives)
             stack.enter_context(write_faults.watching(self.host, suspects))
             # Nothing counts as zeroed before the drive's cache is written.
-            stack.callback(threads.offload, os.fsync, descriptor)
+            stack.callback(self._flush, descriptor, suspects)
             # The wait for the lock must not use the time up.
             deadline, first = time.monotonic() + seconds, True
             for offset, part in extents.offsets_outside(
@@ -91,6 +91,14 @@ class Erase:
                     meter.add(size)
                     self.on_step(size)
                     start, first = step.end, False
+
+    def _flush(self, descriptor: int, suspects: set[str]) -> None:
+        try:
+            threads.offload(os.fsync, descriptor)
+        except OSError:
+            # A flush goes to all the volume's drives, written or not.
+            suspects.update(self.volume.drives)
+            raise
 
     def complete(self, stop: Callable[[str], bool]) -> None:
         """Zero all of it unless told to stop, and keep the volume."""

@@ -264,7 +264,7 @@ class Pool:
         try:
             self.refuse_failing(retired.parts[:1])
             with (
-                write_faults.watching(self._host, retired.drives[:1], True),
+                write_faults.watching(self._host, retired.drives, True),
                 self.open_for_erasing(retired) as descriptor,
             ):
                 # Unmapping could leave the bytes on the medium.

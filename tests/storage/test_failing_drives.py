@@ -1,12 +1,18 @@
 """Drives that can be read, and fail writes."""
 
+import contextlib
+import errno
 import json
 import os
 
 import pytest
 
+from nova_serials.groups import erasing
 from nova_serials.groups import errors
+from nova_serials.groups import lvm
+from nova_serials.groups import pool as pools
 from nova_serials.groups import spec
+from nova_serials.groups import survey
 from nova_serials.health import metrics
 from nova_serials.host import blockio
 from nova_serials.host import retry
@@ -289,3 +295,41 @@ def test_once_released_it_does_not_keep_the_first_secret_away(host, raw):
     (made,) = host.groups.door.create([encrypted.new_spec(1)])
 
     assert made.disks == (good,)
+
+
+@pytest.mark.parametrize('work', ['the key', 'the erase'])
+def test_a_failed_flush_is_not_blamed_on_the_drive_that_was_written(
+    host, monkeypatch, tmp_path, work
+):
+    """device-mapper passes a flush on to every drive of a volume."""
+    host.make_group('fast', 'LVM', 16, 16)
+    host.add_volume('v', 'fast', 20)
+    good, bad = host.groups.get('v').disks
+    host.groups.door.retire(['v'])
+    fsync = os.fsync
+
+    @contextlib.contextmanager
+    def opened(backend, volume):
+        def flush(descriptor):
+            if descriptor == file.fileno():
+                monkeypatch.setattr(os, 'fsync', fsync)
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            fsync(descriptor)
+
+        with open(tmp_path / 'device', 'wb') as file:
+            monkeypatch.setattr(os, 'fsync', flush)
+            yield file.fileno()
+
+    monkeypatch.setattr(lvm.LvmBackend, 'open_for_erasing', opened)
+    found = survey.Survey(host.groups.settings())
+    ((group, volume),) = found.named('v')
+    pool = pools.Pool(found, group)
+
+    with failing(host, bad), contextlib.suppress(errors.Unavailable):
+        if work == 'the key':
+            with found.locked():
+                pool.destroy_key(volume, free=False)
+        else:
+            erasing.Erase(found, pool, volume).zero(lambda drive: True)
+
+    assert drives(host) == {good: ('ok', False), bad: ('failing', False)}
