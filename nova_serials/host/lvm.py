@@ -159,6 +159,14 @@ def change(
             *['--driverloaded=n'] * bool(shown),
             *(shown.get(arg, arg) for arg in args),
         )
+    # For some changes, LVM is content if a decoy alone has taken them.
+    real = [path for path in vg.devices if path not in shown]
+    if shown and real:
+        labels = filter(None, map(lvm_label.read, real))
+        if all(label.seqno <= vg.seqno for label in labels):
+            raise process.HostError(
+                f'No drive of {vg.name} has taken a change; see the kernel log'
+            )
 
 
 def report(devices: Sequence[str], ours: bool = True) -> list[VolumeGroup]:

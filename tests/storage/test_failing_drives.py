@@ -333,3 +333,16 @@ def test_a_failed_flush_is_not_blamed_on_the_drive_that_was_written(
             erasing.Erase(found, pool, volume).zero(lambda drive: True)
 
     assert drives(host) == {good: ('ok', False), bad: ('failing', False)}
+
+
+def test_a_change_that_reaches_only_a_decoy_has_failed(host):
+    first, second = host.make_group('fast', 'LVM', 16, 32)
+    host.add_volume('v', 'fast', 20)
+    with failing(host, first):
+        host.groups.cordon(first)
+
+    with failing(host, second):
+        host.groups.door.retire(['v'])
+
+    assert [state for _, state, _ in listed(host)] == ['unerased']
+    assert drives(host)[second][0] == 'failing'
