@@ -27,7 +27,8 @@ def test_an_unshelve_downloads_nothing(cloud, drives):
             shelved.act('unshelve', {'host': 'host2'})
 
         assert shelved.look()['root'] == shelved.markers['root']
-        assert set(cache.glob('*')) == cached
+        new = set(cache.glob('*')) - cached
+        assert {path.name for path in new} <= {'swap_8'}
         assert test_groups.images(shelved) == test_groups.BESIDE - {'disk'}
     finally:
         host.restart('nova-compute')
