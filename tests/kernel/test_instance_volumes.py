@@ -227,7 +227,7 @@ def test_a_guest_sees_what_it_would_on_the_default_storage(
     nova_helper.start()
 
     def seen(group=None, **specs):
-        roles = ('root', 'ephemeral', 'swap') if group else ()
+        roles = ('root_in', 'ephemeral_in', 'swap_in') if group else ()
         specs |= dict.fromkeys(roles, group)
         instance = make_instance(flavor(1, 1, 8, **specs))
         meta = instance.image_meta
