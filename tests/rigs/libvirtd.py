@@ -9,13 +9,10 @@ import json
 import os
 import pathlib
 import shlex
-import signal
 import socket
 import subprocess
 import sys
 import time
-
-import psutil
 
 from nova_serials.host import retry
 from tests.rigs import kernel_package
@@ -187,9 +184,11 @@ class Libvirtd:
         return int((self.directory / pid_file).read_text())
 
     def _kill(self, pid_file):
-        pid = self._pid(pid_file)
-        os.kill(pid, signal.SIGKILL)
-        assert retry.until(lambda: not psutil.pid_exists(pid), 60)
+        # The id holds only in the daemons' own namespace.
+        script = 'kill -KILL "$0" && while [ -e /proc/$0 ]; do sleep 0.1; done'
+        kernel_package.run(
+            *self._prefix, 'sh', '-c', script, self._pid(pid_file), timeout=60
+        )
 
     def virsh(self, *args):
         """Run virsh against these daemons and return its output."""

@@ -85,6 +85,7 @@ class Host(nova_node.NovaNode):
             qemu_settings=kolla.QEMU_CONF if self.is_like_kolla else None,
             prefix=self.command(),
             detach=True,
+            respawn=True,
         )
 
     def start_daemons(self):
