@@ -130,6 +130,16 @@ class ColdMoveTest(_Restarts):
         self.assertIs(domain, self.server.domain)
         self.assertIn('The move had not stopped the guest', self.log.output)
 
+    def test_a_guest_that_the_move_had_shut_down_starts_again(self):
+        self.flags(resume_guests_state_on_host_boot=False)
+        self.server.domain.destroy()
+        self.leave_in('resize_migrating')
+
+        self.restart_host()
+
+        self.assertTrue(self.qemu())
+        self.assertNotIn('Failed to revert', self.log.output)
+
     def test_the_directory_that_this_move_set_aside_comes_back(self):
         self.server.domain.destroy()
         self.directory_of.rename(f'{self.directory_of}_resize')

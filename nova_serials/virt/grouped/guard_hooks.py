@@ -6,6 +6,7 @@ of these calls when nova-compute starts, for a task that a restart cut short.
 
 from typing import Any
 
+from nova import utils
 from nova.compute import task_states
 from nova.compute import utils as compute_utils
 from nova.virt.libvirt import driver as libvirt_driver
@@ -36,7 +37,10 @@ class GuardHooks(libvirt_driver.LibvirtDriver):
             return
         self._copy.require_closed(instance)
         self._copy.require_own_set_aside(instance)
-        super().finish_revert_migration(context, instance, *args, **kwargs)
+        # Nova's revert fails without it, and only the destination sets it.
+        old_flavor = instance.old_flavor or instance.flavor
+        with utils.temporary_mutation(instance, old_flavor=old_flavor):
+            super().finish_revert_migration(context, instance, *args, **kwargs)
 
     def power_on(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
