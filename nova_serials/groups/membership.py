@@ -172,10 +172,7 @@ def _examine(
     multipath = hardware.multipath_members()
     for disk in disks:
         if _kept_out(host, disk.path):
-            found[disk.path] = (
-                'was cordoned or failing when it was released; to use it '
-                f'again, run "nova-serials group adopt {disk.path}"'
-            )
+            found[disk.path] = trust.released(disk.path)
         elif disk.name in multipath:
             found[disk.path] = 'is a multipath member'
         elif disk.slaves or not disk.local:

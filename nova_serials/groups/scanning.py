@@ -57,7 +57,7 @@ def scan(
         result.groups += (_identified(group, disks) for group in groups)
         result.strangers.update(strangers)
         result.refused |= {
-            path: trusts.complaint(path, group)
+            path: trusts.complaint(trust, path, group)
             for path, group in strangers.items()
         } | driver.refused
         # The next policy must not look at what a guest wrote on these.

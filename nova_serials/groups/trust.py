@@ -81,7 +81,16 @@ class Trust:
         return False
 
 
-def complaint(path: str, group: str) -> str:
+def released(path: str) -> str:
+    return (
+        'was cordoned or failing when it was released; to use it again, run '
+        f'"nova-serials group adopt {path}"'
+    )
+
+
+def complaint(trust: Trust, path: str, group: str) -> str:
+    if trust.kept_out(path):
+        return released(path)
     return (
         f'is labelled for group {group}, but is not a known drive of this '
         f'host; if it is your own, run "nova-serials group adopt {path}"'

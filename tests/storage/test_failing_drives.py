@@ -140,6 +140,8 @@ def test_it_is_cordoned_drained_and_released_with_no_write(host, raw):
         code, _, said = host.cli('group', 'release', bad)
         assert code == 0 and 'NOT erased: moved, deleted' in said
         assert host.cli('group', 'apply')[0] == 0
+        said = host.cli('group', 'list')[2]
+        assert f'{bad} was cordoned or failing when it was released' in said
 
     assert drives(host) == {good: ('ok', False)}
     assert listed(host) == [('moved', 'ready', good)]
