@@ -32,4 +32,4 @@ fixes:
   - |
     A restart of nova-compute early in a resize or cold migration leaves the
     running guest alone. It could lose its ports and volumes, or have its disk
-    damaged.
+    damaged. A guest that the move had already shut down now starts again.
