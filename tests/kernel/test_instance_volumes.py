@@ -238,7 +238,7 @@ def test_a_guest_sees_what_it_would_on_the_default_storage(
             host.image_backend.by_name(instance, name, None, mapping[name])
             for name in ('disk', 'disk.local', 'disk.swap')
         )
-        return dict(
+        found = dict(
             guest_view.of(
                 disk.libvirt_info('none', {}).format_dom(),
                 host._grouped.volumes,
@@ -246,6 +246,8 @@ def test_a_guest_sees_what_it_would_on_the_default_storage(
             )
             for disk in disks
         )
+        delete(host, instance)
+        return found
 
     default = seen()
 
