@@ -33,3 +33,6 @@ fixes:
     A restart of nova-compute early in a resize or cold migration leaves the
     running guest alone. It could lose its ports and volumes, or have its disk
     damaged. A guest that the move had already shut down now starts again.
+  - |
+    If nova-compute was killed during a rebuild or an unshelve, a hard reboot
+    started the server from half-written disks. It now asks for a rebuild.

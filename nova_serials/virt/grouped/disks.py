@@ -28,6 +28,7 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import links
 from nova_serials.servers import lost_disks
+from nova_serials.servers import unfilled
 from nova_serials.servers.server_lock import Need
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import formatting
@@ -96,6 +97,9 @@ class GroupedDisks:
         if not wanted:
             return {}
         owned = disk_lists.owned(self.volumes.snapshot(), instance.uuid)
+        unfilled.refuse(
+            directory_of(instance), [volume.name for volume in owned.values()]
+        )
         found = {owner: volume.size for owner, volume in owned.items()}
         stock = self._driver.image_backend
         # A driver that knew nothing of groups may have built it.
@@ -263,6 +267,9 @@ class GroupedDisks:
         with contextlib.ExitStack() as stack:
             with errors.as_fault(), _as_build_failure(instance, self._host):
                 disk_list = self.plan(instance, image_meta, info)
+                unfilled.note(
+                    directory_of(instance), disk_lists.volumes(disk_list)
+                )
                 stack.enter_context(self.arriving(instance, disk_list))
             stack.enter_context(self.expecting(instance, disk_list, disk_list))
             yield
@@ -327,6 +334,7 @@ class GroupedDisks:
             yield
         # Only now, since Nova cleans up a directory only if it has made it.
         disk_lists.save(directory_of(instance), arrival.disk_list)
+        unfilled.forget(directory_of(instance))
 
     def retire(
         self,
@@ -352,6 +360,8 @@ class GroupedDisks:
                 self.changed()
             if unlink:
                 self.keys.take_back(names)
+        if all(volume.name in names for _, volume in owned):
+            unfilled.forget(directory)
         groups = {d.group for d in listed.values() if chosen(d.name)}
         admission.check_usable(groups, snapshot, to_create=False)
         # On shared storage the disk list may be another host's by now.
