@@ -235,11 +235,12 @@ class Sender:
         self._hang_up()
         self._said.seek(0)
         lines = self._said.read().decode(errors='replace').strip().splitlines()
-        reason = (
-            lines[-1].removeprefix('nova-serials: ')
-            if lines
-            else f'the receiver ended with status {self._process.returncode}'
-        )
+        if lines:
+            reason = lines[-1].removeprefix('nova-serials: ')
+        elif status := self._process.returncode:
+            reason = f'the receiver ended with status {status}'
+        else:
+            reason = 'its nova-compute hung up; see the log there'
         return transfer.CopyFailed(
             f'Cannot copy disks to {self._host}: {reason}'
         )
