@@ -209,7 +209,8 @@ def apply(
 
     host = survey.Survey(settings)
     with host.locked():
-        write_faults.follow_the_kernel(host)
+        suspects = write_faults.logged(settings.lock_path, host.groups)
+        write_faults.find_out(host, suspects)
         planned = _plan(host)
         reasons = _needing_an_operator(host, planned)
         steps = [_explained(step, reasons) for step in planned.steps]

@@ -6,6 +6,7 @@ written to it, until the operator has it tested again.
 
 from collections.abc import Callable
 from collections.abc import Collection
+from collections.abc import Iterable
 from collections.abc import Iterator
 import contextlib
 import errno
@@ -92,12 +93,17 @@ def find_out(
     return failing
 
 
-def follow_the_kernel(host: survey.Survey) -> None:
-    """Test the drives on which a write of QEMU's or md's has failed."""
-    names = kernel_log.failed_writes(host.settings.lock_path)
-    paths = {path for d in host.disks if d.name in names for path in d.nodes}
-    drives = (drive for group in host.groups for drive in group.drives)
-    find_out(host, [drive.id for drive in drives if drive.disk in paths])
+def logged(lock_path: str, groups: Iterable[model.Group]) -> list[str]:
+    """Return the drives on which a write of QEMU's or md's has just failed."""
+    names = kernel_log.failed_writes(lock_path)
+    return [
+        drive.id
+        for group in groups
+        for drive in group.drives
+        if drive.disk
+        and not drive.problem
+        and os.path.basename(os.path.realpath(drive.disk)) in names
+    ]
 
 
 @contextlib.contextmanager

@@ -37,6 +37,8 @@ CONTEXT = _Context(
         capabilities.CAP_SYS_ADMIN,
         # To see which process has a device open.
         capabilities.CAP_SYS_PTRACE,
+        # To see in the kernel's log that a guest's write has failed.
+        capabilities.CAP_SYSLOG,
     ],
 )
 

@@ -5,6 +5,7 @@ The note is beside the server's directory, which Nova must make by itself.
 """
 
 from collections.abc import Collection
+import json
 import pathlib
 
 from nova_serials.host import files
@@ -15,7 +16,8 @@ _SUFFIX = '_unfilled'
 
 def note(directory: str, volumes: Collection[str]) -> None:
     if volumes:
-        files.replace(directory + _SUFFIX, '\n'.join(volumes).encode())
+        document = {'version': 1, 'volumes': sorted(volumes)}
+        files.replace(directory + _SUFFIX, json.dumps(document).encode())
 
 
 def forget(directory: str) -> None:
@@ -27,7 +29,8 @@ def refuse(directory: str, volumes: Collection[str]) -> None:
         noted = pathlib.Path(directory + _SUFFIX).read_text(errors='replace')
     except FileNotFoundError:
         return
-    if set(noted.split()).intersection(volumes):
+    # A name counts even in a note that is damaged, or from a newer release.
+    if any(json.dumps(name) in noted for name in volumes):
         raise layouts.MissingDisk(
             "The server's disks are not complete, because its last build or "
             'unshelve broke off; rebuild it. After an unshelve, use the image '

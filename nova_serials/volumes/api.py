@@ -270,6 +270,14 @@ class Volumes:
                 erasing.finish(host.survey, part, on_step=on_step)
 
     @gate.privileged
+    def test_logged_drives(self) -> None:
+        """Test those on which the kernel has just seen a write fail."""
+        lock_path = self.groups.lock_path
+        if suspects := write_faults.logged(lock_path, self._known.groups):
+            with self._host() as host, host.survey.locked(*suspects):
+                write_faults.find_out(host.survey, suspects)
+
+    @gate.privileged
     def last_retired(self) -> int:
         """Return a number that rises when any process retires a volume."""
         return progress.last_retired(self.groups.lock_path)

@@ -65,10 +65,11 @@ class Eraser:
             LOG.warning('An erase does not stop; look for a hung drive.')
 
     def _watch(self) -> None:
-        """Notice what a command or a failed move has retired."""
+        """Notice what others have retired, and drives that begin to fail."""
         while not self._stopping.wait(_WATCH_SECONDS):
             # The periodic task reports the failure, and finds the volumes.
             with contextlib.suppress(exceptions.Error):
+                self._volumes.test_logged_drives()
                 if (last := self._volumes.last_retired()) > self._last_retired:
                     self._last_retired = last
                     self._changed()

@@ -1,6 +1,9 @@
 """What Nova does with a drive that fails writes."""
 
+import time
+
 from tests.rigs import grouped_cloud
+from tests.rigs.write_faults import fail_a_write
 from tests.rigs.write_faults import failing
 
 
@@ -24,3 +27,17 @@ class FailingDriveTest(grouped_cloud.GroupedCloud):
         total, reserved = self.inventory()
         self.assertEqual(4, total - reserved, 'only the sound drive')
         self.assertEqual('ACTIVE', new.show()['status'])
+
+    def test_a_guests_failed_write_closes_the_drive_with_no_rescan(self):
+        self.add_host(fast=[3200])
+        drives = self.drives['host1']
+        server = self.boot(self.grouped_flavor(root_in='fast'))
+
+        def is_closed():
+            # The kernel logs only ten errors in five seconds.
+            fail_a_write(server.paths['disk'])
+            time.sleep(1)
+            return self.inventory() == (3, 2)
+
+        with failing(drives, *drives.members['fast']):
+            self.wait(is_closed, 'placement to lose the free room')

@@ -2,7 +2,11 @@
 
 import contextlib
 import hashlib
+import os
 
+import pytest
+
+from nova_serials.host import blockio
 from tests.rigs.loop_devices import run
 
 
@@ -16,6 +20,15 @@ def failing(host, disk):
         yield
     finally:
         run('chattr', '-i', image)
+
+
+def fail_a_write(device):
+    """Write as a guest would, to a volume on a failing drive."""
+    with (
+        blockio.opened(device, os.O_RDWR) as descriptor,
+        pytest.raises(OSError, match='Input/output'),
+    ):
+        blockio.write(descriptor, 0, bytes(4096))
 
 
 @contextlib.contextmanager

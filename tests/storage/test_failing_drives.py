@@ -14,13 +14,13 @@ from nova_serials.groups import pool as pools
 from nova_serials.groups import spec
 from nova_serials.groups import survey
 from nova_serials.health import metrics
-from nova_serials.host import blockio
 from nova_serials.host import retry
 from nova_serials.volumes import summary
 from tests.rigs import encrypted
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import holds
 from tests.rigs.loop_devices import read
+from tests.rigs.write_faults import fail_a_write
 from tests.rigs.write_faults import failing
 from tests.rigs.write_faults import untouched
 from tests.storage.test_erasing import erase_all
@@ -86,11 +86,7 @@ def test_a_rescan_learns_of_a_guests_failed_write(host, raw):
     device = on(host, bad, 'v').device
 
     def is_noticed():
-        with (
-            blockio.opened(device, os.O_RDWR) as descriptor,
-            pytest.raises(OSError, match='Input/output'),
-        ):
-            blockio.write(descriptor, 0, bytes(4096))
+        fail_a_write(device)
         host.groups.door.rescan()
         return drives(host)[bad][0] == 'failing'
 

@@ -6,8 +6,11 @@ import pathlib
 import sys
 import uuid
 
+from nova_serials.host import retry
 from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import run
+from tests.rigs.write_faults import fail_a_write
+from tests.rigs.write_faults import failing
 
 HELPER = pathlib.Path(sys.executable).with_name('privsep-helper')
 INSTANCE = str(uuid.uuid4())
@@ -42,18 +45,39 @@ print(json.dumps([outcome(line) for line in json.loads(sys.argv[3])]))
 """
 
 
-def test_it_reaches_our_volumes_and_nothing_else(host, raw):
-    (ours,) = raw(16)
-    blank = host.add_disk(16)
-    greedy = host.directory / 'greedy.json'
-    group = {'name': 'more', 'policy': 'RAW', 're': [blank]}
-    greedy.write_text(json.dumps({'diskSelector': [group]}))
+def configure(host):
     with host.config_file.open('a') as file:
         file.write(
             f'[nova_serials_privsep]\nhelper_command = {HELPER}\n'
             f'[DEFAULT]\nstate_path = {host.directory}\n'
             '[grouped_disks]\nlinks_path = $state_path/links\n'
         )
+
+
+def test_the_helper_learns_of_a_guests_failed_write(host, raw):
+    (bad,) = raw(16)
+    device = host.groups.create('v', 'fast', MIB).device
+    configure(host)
+    lines = ['volumes.snapshot()', 'volumes.test_logged_drives()']
+
+    def is_noticed():
+        fail_a_write(device)
+        arguments = (host.config_file, host.groups_file, json.dumps(lines))
+        run(sys.executable, '-c', SERVICE, *arguments)
+        return host.groups.group('fast').drives[0].problem
+
+    with failing(host, bad):
+        # The kernel logs only ten errors in five seconds.
+        assert retry.until(is_noticed, 30, longest_pause=2)
+
+
+def test_it_reaches_our_volumes_and_nothing_else(host, raw):
+    (ours,) = raw(16)
+    blank = host.add_disk(16)
+    greedy = host.directory / 'greedy.json'
+    group = {'name': 'more', 'policy': 'RAW', 're': [blank]}
+    greedy.write_text(json.dumps({'diskSelector': [group]}))
+    configure(host)
     api = 'nova_serials.volumes.api:Volumes'
     expected = {
         f'volumes.create([spec.VolumeSpec({DISK!r}, "fast", {MIB})])': ours,
