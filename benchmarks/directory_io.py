@@ -14,6 +14,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 import disk_io
 
+from nova_serials.host import qemu_images
 from tests.rigs import loop_devices
 from tests.rigs.loop_devices import run
 
@@ -31,7 +32,15 @@ def main(directory):
         run('qemu-img', 'create', '-f', 'raw', novas, SIZE)
         run('fallocate', '-n', '-l', SIZE, novas)
         print("Rates, as a ratio to those of Nova's file")
-        contenders = {'nova': (novas, 'raw'), 'volume': (volume.device, 'raw')}
+        options = qemu_images.raw(volume.device).options
+        contenders = {
+            'nova': (novas, 'raw'),
+            'volume': (volume.device, 'raw'),
+            'with copy_on_read': (
+                disk_io.behind_the_filter(options),
+                disk_io.FILTER,
+            ),
+        }
         disk_io.compare(contenders, rounds=61, scale=8)
 
 

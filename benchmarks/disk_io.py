@@ -11,6 +11,7 @@ kernel rig, for md.
 
 import collections
 import contextlib
+import json
 import operator
 import os
 import pathlib
@@ -30,6 +31,7 @@ from tests.rigs.loop_devices import MIB
 from tests.rigs.loop_devices import run
 
 SIZE_MIB = 256
+FILTER = 'copy-on-read'
 #: The size of a request, and whether it writes.
 LOADS = [(size, write) for size in (4096, MIB) for write in (False, True)]
 
@@ -43,6 +45,14 @@ def seconds(path, image_format, size, write, scale):
         path,
     )
     return float(re.search(r'completed in ([0-9.]+)', said)[1])
+
+
+def behind_the_filter(options):
+    """Name a disk as a guest has it before QEMU 10, with copy_on_read."""
+    node = options | {'file': options['file'] | {'aio': 'native'}}
+    # It may write while it reads.
+    top = {'driver': FILTER, 'file': node, 'read-only': False}
+    return f'json:{json.dumps(top)}'
 
 
 def compare(contenders, rounds, scale):

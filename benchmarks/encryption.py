@@ -68,28 +68,32 @@ def made_by_qemu(device, image_format, prefix):
 def input_and_output(directory):
     with loop_devices.Host(directory) as host, contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        (drive,) = host.make_group('fast', 'RAW', 5 * SIZE_MIB)
+        (drive,) = host.make_group('fast', 'RAW', 6 * SIZE_MIB)
         run('losetup', '--direct-io=on', drive)
         door, disk = host.groups.door, encrypted.new_spec(SIZE_MIB)
-        (ours,) = door.create([disk])
+        other = encrypted.new_spec(SIZE_MIB)
+        ours, filtered = door.create([disk, other])
         bare, raw, plain = (
             host.groups.create(name, 'fast', disk.stored.size).device
             for name in ('bare', 'raw', 'plain')
         )
         passphrase = contents.passphrase(door, disk.name)
         image = enter(qemu_images.encrypted(ours.device, passphrase))
+        passphrase = contents.passphrase(door, other.name)
+        second = enter(qemu_images.encrypted(filtered.device, passphrase))
+        keys = (*image.descriptors, *second.descriptors)
         arguments = {
             'bare qcow2 with LUKS': made_by_qemu(bare, 'qcow2', 'encrypt.'),
             'encrypted volume': (*image.arguments, image.name),
+            'with copy_on_read': (
+                *second.arguments,
+                disk_io.behind_the_filter(second.options),
+            ),
             'raw LUKS': made_by_qemu(raw, 'luks', ''),
             'plain volume': ('--format=raw', plain),
         }
         contenders = {
-            name: enter(
-                served(
-                    f'{directory}/{n}', *each, descriptors=image.descriptors
-                )
-            )
+            name: enter(served(f'{directory}/{n}', *each, descriptors=keys))
             for n, (name, each) in enumerate(arguments.items())
         }
         print("Rates, as a ratio to bare QEMU's qcow2 with LUKS")
