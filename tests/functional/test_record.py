@@ -98,6 +98,7 @@ class RecordTest(_TwoHosts):
             info = compute.manager._get_instance_block_device_info(
                 context, instance
             )
+            server.domain.destroy()
             statements.clear()
             compute.driver.power_on(
                 context, instance, [], info, None, objects.ShareMappingList()
