@@ -60,7 +60,13 @@ def test_these_are_all_the_steps(server):
 
 
 @pytest.mark.parametrize(
-    'fault', [kill_the_command, kill_libvirtd, kill_qemu, cut_the_power]
+    'fault',
+    [
+        kill_the_command,
+        kill_libvirtd,
+        pytest.param(kill_qemu, marks=pytest.mark.periodic),
+        pytest.param(cut_the_power, marks=pytest.mark.periodic),
+    ],
 )
 def test_one_copy_has_every_write(host, server, fault):
     for step in (*BEFORE, *AFTER):

@@ -38,14 +38,24 @@ wait_for_usb() {
     done
 }
 
+udev_knows_all_disks() {
+    for number in /sys/block/[sv]d*/dev /sys/block/sr*/dev; do
+        [ -e "$number" ] || continue
+        [ -e "/run/udev/data/b$(cat "$number")" ] || return 1
+    done
+}
+
 find_disks() {
     # shellcheck disable=SC2046
     modprobe -a $(cat /etc/modules)
     wait_for_usb
     until all_devices_have_nodes; do sleep 0.1; done
     /lib/systemd/systemd-udevd --daemon --resolve-names=never 2>/dev/null
-    udevadm trigger --action=add --subsystem-match=block
-    udevadm settle
+    # The kernel drops the events of a disk that it is still adding.
+    until udev_knows_all_disks; do
+        udevadm trigger --action=add --subsystem-match=block
+        udevadm settle
+    done
     udevadm control --exit
 }
 
