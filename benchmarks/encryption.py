@@ -55,12 +55,14 @@ def served(address, *arguments, descriptors=()):
 
 
 def made_by_qemu(device, image_format, prefix):
-    run(
+    argv = (
         *('qemu-img', 'create', *KEY, '-f', image_format, '-o'),
         f'{prefix}key-secret=key,{prefix}iter-time=1'
         + ',encrypt.format=luks' * bool(prefix),
         *(device, f'{SIZE_MIB}M'),
     )
+    # QEMU times its key derivation, which fails now and then.
+    retry.call(lambda: run(*argv), AssertionError, attempts=10)
     options = f'driver={image_format},file.filename={device}'
     return *KEY, '--image-opts', f'{options},{prefix}key-secret=key'
 
