@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 from nova import exception
-import nova.conf
 from nova.virt.libvirt import driver as libvirt_driver
 from oslo_log import log as logging
 
@@ -19,7 +18,6 @@ from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import room_guard
 
-CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
 
 # libvirt's VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES.
@@ -121,7 +119,7 @@ class RoomHooks(libvirt_driver.LibvirtDriver):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        with _refused_as(errors.Refused):
+        with errors.as_fault():
             room_guard.check(self, instance, instance.flavor, image_meta)
         super().rebuild(context, instance, image_meta, *args, **kwargs)
 
@@ -136,7 +134,7 @@ class RoomHooks(libvirt_driver.LibvirtDriver):
     ) -> Any:
         # Another host checks when the disks are offered to it.
         if dest == self.get_host_ip_addr():
-            with errors.as_rollback(), _refused_as(errors.Refused):
+            with errors.as_rollback(), errors.as_fault():
                 room_guard.check(self, instance, flavor, instance.image_meta)
         return super().migrate_disk_and_power_off(
             context, instance, dest, flavor, *args, **kwargs

@@ -23,6 +23,7 @@ from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cached_image
+from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import live_copy
 from nova_serials.virt.grouped import private_image
 from nova_serials.volumes import api
@@ -153,7 +154,7 @@ def _disk_at(instance: Any, device: str) -> specs.VolumeSpec:
 def _may_download() -> bool:
     """If not, only a raw image can come back, and nothing inspects that."""
     return not (
-        CONF.libvirt.images_type == 'rbd'
+        ceph_disks.is_default_storage()
         and CONF.workarounds.never_download_image_if_on_rbd
     )
 
