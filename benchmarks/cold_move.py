@@ -36,15 +36,15 @@ from oslo_config import cfg
 
 from nova_serials import conf
 from nova_serials.groups import spec
-from nova_serials.servers import relay
-from nova_serials.servers import transfer
-from nova_serials.servers import transfer_stream
-from nova_serials.servers.move import Move
+from nova_serials.moves import transfer
+from nova_serials.moves.hosts import relay
+from nova_serials.moves.hosts import transfer_stream
+from nova_serials.moves.move import Move
 from nova_serials.volumes import api
-from tests.rigs import loop_devices
 from tests.rigs.cloud import ssh as ssh_rig
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
 
 ROUNDS = 3
 SMALL_MIB, LARGE_MIB = 64, 1024

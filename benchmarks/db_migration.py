@@ -30,7 +30,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 from nova_serials.db import cells
 from nova_serials.db import migration
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 TABLE = 'block_device_mapping'
 WRITES_A_SECOND = 50

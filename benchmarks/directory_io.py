@@ -14,9 +14,9 @@ sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 import disk_io
 
-from nova_serials.host import qemu_images
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import run
+from nova_serials.host.qemu import qemu_images
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import run
 
 SIZE = disk_io.SIZE_MIB * loop_devices.MIB
 

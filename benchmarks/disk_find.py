@@ -23,7 +23,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1]))
 from nova_serials.db import cells
 from nova_serials.disks import directory
 from nova_serials.identity import serial as serials
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 ROUNDS = 200
 SLOW_ROUNDS = 3

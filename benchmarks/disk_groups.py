@@ -19,11 +19,11 @@ from unittest import mock
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
-from nova_serials.groups import lvmtags
-from tests.rigs import kernel
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from nova_serials.groups.policies.lvm import lvmtags
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.kernel import kernel
 
 ROUNDS = 7
 VOLUME_MIB = 256

@@ -24,11 +24,11 @@ import tempfile
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 from nova_serials.host import sysfs
-from tests.rigs import kernel
-from tests.rigs import loop_devices
-from tests.rigs import mirrors
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import mirrors
 
 SIZE_MIB = 256
 FILTER = 'copy-on-read'

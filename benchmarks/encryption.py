@@ -24,12 +24,12 @@ sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 import disk_io
 
-from nova_serials.host import qemu_images
 from nova_serials.host import retry
-from nova_serials.servers import contents
-from tests.rigs import encrypted
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import run
+from nova_serials.host.qemu import qemu_images
+from nova_serials.servers.access import contents
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import run
 
 SIZE_MIB = disk_io.SIZE_MIB
 SMALL, LARGE = 1, 100

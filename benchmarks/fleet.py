@@ -18,8 +18,8 @@ import time
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 from tests.db import support
-from tests.rigs import compute_nodes
-from tests.rigs import databases
+from tests.rigs.databases import databases
+from tests.rigs.nova import compute_nodes
 from tests.unit.surface import command_line
 
 ROUNDS = 7

@@ -24,8 +24,8 @@ import sqlalchemy
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 from nova_serials.virt.serials import guest_disks
-from tests.rigs import fake_cloud
-from tests.rigs import fake_server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_server
 
 ROUNDS = 300
 REAL_BACKEND = imagebackend.Backend.backend

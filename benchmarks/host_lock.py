@@ -17,8 +17,8 @@ from unittest import mock
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 from nova_serials.host import retry
-from nova_serials.host import turns
-from tests.rigs import loop_devices
+from nova_serials.host.locking import turns
+from tests.rigs.drives import loop_devices
 
 PROCESSES = 20
 VOLUMES_EACH = 5

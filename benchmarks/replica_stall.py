@@ -22,11 +22,11 @@ import time
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
-from nova_serials.host import mdadm
-from tests.rigs import kernel
-from tests.rigs import loop_devices
-from tests.rigs import mirrors
-from tests.rigs import writer
+from nova_serials.host.devices import mdadm
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import writer
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import mirrors
 
 _PAUSE = 0.002
 

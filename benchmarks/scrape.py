@@ -21,8 +21,8 @@ import disk_groups
 
 from nova_serials.groups import spec
 from nova_serials.servers import disk_lists
-from tests.rigs import loop_devices
-from tests.rigs import scrapes
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives import scrapes
 
 ROUNDS = 15
 PATIENT = '--timeout=600'

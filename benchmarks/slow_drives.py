@@ -23,9 +23,9 @@ import time
 import unittest
 from unittest import mock
 
-from nova_serials.groups import raw
-from nova_serials.groups import survey
-from tests.rigs import grouped_cloud
+from nova_serials.groups.policies.raw import policy as raw
+from nova_serials.groups.reading import survey
+from tests.rigs.nova import grouped_cloud
 
 ROUNDS = 9
 SMALL, LARGE = 1, 100

@@ -13,7 +13,7 @@ import sys
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
-from tests.rigs import real_guests  # isort: skip
+from tests.rigs.guests import real_guests  # isort: skip
 
 import statistics
 import tempfile
@@ -24,7 +24,7 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.virt import driver
 from tests.demo import groups
 from tests.demo import scenario
-from tests.rigs import libvirtd
+from tests.rigs.guests import libvirtd
 
 ROUNDS = 5
 ALL_GROUPED = {

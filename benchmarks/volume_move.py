@@ -21,10 +21,10 @@ import time
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 from nova_serials.servers import links
-from tests.rigs import bare_guest
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.guests import bare_guest
 
 ROUNDS = 5
 SMALL_MIB, LARGE_MIB = 256, 4096

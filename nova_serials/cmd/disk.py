@@ -15,7 +15,7 @@ from oslo_config import cfg
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import cells
-from nova_serials.cmd import group as groups
+from nova_serials.cmd import tables
 from nova_serials.db import instances
 from nova_serials.disks import audit
 from nova_serials.disks import directory
@@ -23,8 +23,8 @@ from nova_serials.disks import edits
 from nova_serials.disks import forecast
 from nova_serials.disks import hypervisor
 from nova_serials.flavors import flavor_specs
-from nova_serials.host import libvirt_login
 from nova_serials.host import nova_options
+from nova_serials.host.qemu import libvirt_login
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
 from nova_serials.identity import record as records
@@ -96,7 +96,7 @@ class List(_DiskCommand):
             (
                 *(d.name, d.tag, d.given_serial, d.bus, d.by_id_path, d.state),
                 *(_group(instance, d), _device(args, instance, d)),
-                groups.size_cell(args, d.size),
+                tables.size_cell(args, d.size),
                 *(*_server_cells(instance), instance.host),
             )
             for d in disks
@@ -146,7 +146,7 @@ class Find(_DiskCommand):
             (
                 *(place.cell.name, place.instance.uuid, place.instance.host),
                 *(disk.name, disk.tag, disk.given_serial, disk.state),
-                groups.size_cell(args, disk.size),
+                tables.size_cell(args, disk.size),
                 _group(place.instance, disk),
                 *_server_cells(place.instance),
             )

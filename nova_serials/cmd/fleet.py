@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 from nova_serials.cmd import cells
-from nova_serials.cmd import group
 from nova_serials.cmd import sizes
+from nova_serials.cmd import tables
 from nova_serials.flavors import room
 from nova_serials.groups import errors
 from nova_serials.health import fleet
@@ -23,7 +23,7 @@ _COLUMNS = (
 )
 
 
-def listing(args: argparse.Namespace) -> tuple[group.Table, int]:
+def listing(args: argparse.Namespace) -> tuple[tables.Table, int]:
     """Return the table, and the command's exit code."""
     need = None if args.fits is None else _need(args.fits)
     found = fleet.read(cells.find(args))
@@ -52,20 +52,20 @@ def _row(
     return (
         *(found.cell, found.host, health.name),
         *(health.policy, health.state, health.offered),
-        group.size_cell(args, health.total),
-        group.size_cell(args, health.free),
-        group.size_cell(args, health.largest),
+        tables.size_cell(args, health.total),
+        tables.size_cell(args, health.free),
+        tables.size_cell(args, health.largest),
         health.empty_disks,
-        group.size_cell(args, health.to_erase),
+        tables.size_cell(args, health.to_erase),
         health.lost_volumes,
         health.degraded_mirrors,
         None if found.time is None else _age_cell(args, now - found.time),
     )
 
 
-def _age_cell(args: argparse.Namespace, seconds: int) -> int | group.Shown:
+def _age_cell(args: argparse.Namespace, seconds: int) -> int | tables.Shown:
     # The host's clock may be ahead of ours.
     seconds = max(seconds, 0)
     if args.formatter != 'table':
         return seconds
-    return group.Shown(seconds, str(datetime.timedelta(seconds=seconds)))
+    return tables.Shown(seconds, str(datetime.timedelta(seconds=seconds)))

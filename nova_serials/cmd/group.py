@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-import dataclasses
 import datetime
 import json
 import logging
@@ -13,19 +12,18 @@ import yaml
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
+from nova_serials.cmd import drive_map
+from nova_serials.cmd import tables
 from nova_serials.groups import extents
-from nova_serials.groups import groupsfile
-from nova_serials.groups import layout
 from nova_serials.groups import model
-from nova_serials.host import smart
+from nova_serials.groups.config import groupsfile
+from nova_serials.host.devices import smart
+from nova_serials.moves.drives import settling
 from nova_serials.servers import display_names
-from nova_serials.servers import settling
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
 
 LOG = logging.getLogger(__name__)
-
-Table = tuple[Sequence[str], list[Sequence[Any]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,29 +55,6 @@ def open_volumes(
     return api.Volumes(config, args.groups_file, args.unlisted)
 
 
-@dataclasses.dataclass(frozen=True, order=True)
-class Shown:
-    """A number's text in a table, which --sort-column sorts by the number."""
-
-    number: int
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-
-def size_cell(
-    args: argparse.Namespace, size: int | None
-) -> int | Shown | None:
-    """Return bytes for programs, and a rounded size for people."""
-    if size is None or args.formatter != 'table':
-        return size
-    units = ((40, 'TiB'), (30, 'GiB'), (20, 'MiB'))
-    shift, unit = next((u for u in units if size >> u[0]), units[-1])
-    # Rounded down: a size that is shown as free can be had.
-    return Shown(size, f'{(size * 10 >> shift) / 10:g} {unit}')
-
-
 class Lister(base.Lister):
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -106,7 +81,7 @@ class Validate(Lister):
     match, and finds a pattern that is too slow for them.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         groups = open_volumes(parsed_args, needs_root=False).groups
         return ('name', 'policy', 're', 'node_label', 'on_this_host'), [
             (
@@ -153,13 +128,13 @@ class Convert(Printer):
         self.write(parsed_args, groupsfile.dump(file))
 
 
-def _plan_table(args: argparse.Namespace, plan: model.Plan) -> Table:
+def _plan_table(args: argparse.Namespace, plan: model.Plan) -> tables.Table:
     for warning in plan.warnings:
         LOG.warning('%s', warning)
     for failure in plan.failures:
         LOG.error('%s', failure)
     return ('disk', 'size', 'action', 'group', 'reason'), [
-        (s.disk, size_cell(args, s.size), s.action, s.group, s.reason)
+        (s.disk, tables.size_cell(args, s.size), s.action, s.group, s.reason)
         for s in plan.steps
     ]
 
@@ -172,7 +147,7 @@ class Plan(Lister):
     or "skip". "group apply" carries the plan out. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         return _plan_table(
             parsed_args, open_volumes(parsed_args).groups.plan()
         )
@@ -198,7 +173,7 @@ class Apply(Lister):
         )
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         volumes = open_volumes(parsed_args)
         groups = volumes.groups
         unended = settling.settle_abandoned(volumes)
@@ -254,7 +229,7 @@ class List(Lister):
         )
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         if not parsed_args.all_hosts:
             return self._this_host(parsed_args)
         if parsed_args.groups_file or parsed_args.unlisted:
@@ -268,7 +243,7 @@ class List(Lister):
         table, self.exit_code = fleet.listing(parsed_args)
         return table
 
-    def _this_host(self, parsed_args: argparse.Namespace) -> Table:
+    def _this_host(self, parsed_args: argparse.Namespace) -> tables.Table:
         if (parsed_args.fits, parsed_args.connection) != (None, None):
             raise exceptions.Error(
                 '--fits and --connection are for the list of every host; add '
@@ -286,7 +261,7 @@ class List(Lister):
                     sum(1 for drive in group.drives if drive.disk),
                     room.empty_disks,
                     len(group.volumes),
-                    *(size_cell(parsed_args, size) for size in sizes),
+                    *(tables.size_cell(parsed_args, size) for size in sizes),
                 )
             )
         counts = ('disks', 'empty_disks', 'volumes')
@@ -344,7 +319,7 @@ class Show(Lister):
         )
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         rows: list[Sequence[Any]] = []
         snapshot = open_volumes(parsed_args).snapshot()
         groups = select(snapshot, parsed_args.name)
@@ -362,13 +337,15 @@ class Show(Lister):
         for group in groups:
             for drive in group.drives:
                 label = drive.hardware
-                bar, legend = layout.draw(group, drive)
+                bar, legend = drive_map.draw(group, drive)
                 rows.append(
                     (
                         group.name,
                         drive.where,
-                        size_cell(parsed_args, drive.size),
-                        size_cell(parsed_args, extents.total(drive.free)),
+                        tables.size_cell(parsed_args, drive.size),
+                        tables.size_cell(
+                            parsed_args, extents.total(drive.free)
+                        ),
                         *(bar, legend),
                         drive.id,
                         *_erase_cells(parsed_args, snapshot.backlog(drive.id)),
@@ -427,10 +404,14 @@ def _erase_cells(
     args: argparse.Namespace, backlog: snapshots.Backlog
 ) -> tuple[object, ...]:
     if args.formatter != 'table' or not (backlog.rate and backlog.seconds):
-        return size_cell(args, backlog.size), backlog.rate, backlog.seconds
+        return (
+            tables.size_cell(args, backlog.size),
+            backlog.rate,
+            backlog.seconds,
+        )
     return (
-        size_cell(args, backlog.size),
-        f'{size_cell(args, backlog.rate)}/s',
+        tables.size_cell(args, backlog.size),
+        f'{tables.size_cell(args, backlog.rate)}/s',
         str(datetime.timedelta(seconds=backlog.seconds)),
     )
 

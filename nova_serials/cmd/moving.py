@@ -11,11 +11,12 @@ from typing import Any
 from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.cmd import sizes
+from nova_serials.cmd import tables
 from nova_serials.groups import errors
 from nova_serials.host import nova_options
+from nova_serials.moves.drives import drain
+from nova_serials.moves.drives import mover as movers
 from nova_serials.servers import disk_lists
-from nova_serials.servers import drain
-from nova_serials.servers import mover as movers
 
 LOG = logging.getLogger(__name__)
 
@@ -131,7 +132,7 @@ class Drain(group.Lister):
         add_rate_argument(parser)
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         action = drain.plan if parsed_args.dry_run else drain.run
         with open_mover(parsed_args) as mover:
             outcomes = list(action(mover, parsed_args.disk))
@@ -152,7 +153,7 @@ class Drain(group.Lister):
                 (
                     outcome.name,
                     owner.instance if owner else None,
-                    group.size_cell(parsed_args, outcome.size),
+                    tables.size_cell(parsed_args, outcome.size),
                     outcome.result,
                     ','.join(outcome.disks) or None,
                     outcome.reason,

@@ -8,7 +8,7 @@ from oslo_config import cfg
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
-from nova_serials.cmd import group
+from nova_serials.cmd import tables
 from nova_serials.host import nova_options
 from nova_serials.servers import orphans
 from nova_serials.volumes import api
@@ -48,7 +48,7 @@ class Orphans(base.Lister):
         )
         return parser
 
-    def take_action(self, args: argparse.Namespace) -> group.Table:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         config = base.load_config(args)
         volumes = open_configured(config)
         instances_path = nova_options.instances_path(config)
@@ -58,7 +58,7 @@ class Orphans(base.Lister):
             (
                 stray.volume.name,
                 stray.volume.group,
-                group.size_cell(args, stray.volume.size),
+                tables.size_cell(args, stray.volume.size),
                 stray.owner.instance,
                 stray.owner.disk,
                 stray.state,

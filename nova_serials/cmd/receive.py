@@ -8,7 +8,7 @@ from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.host import nova_options
 from nova_serials.host import process
-from nova_serials.servers import relay
+from nova_serials.moves.hosts import relay
 
 
 class Receive(base.Command):

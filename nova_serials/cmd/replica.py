@@ -14,13 +14,14 @@ import tqdm
 from nova_serials import exceptions
 from nova_serials.cmd import group
 from nova_serials.cmd import sizes
+from nova_serials.cmd import tables
 from nova_serials.cmd import terminal
 from nova_serials.groups import spec as specs
 from nova_serials.replicas import api
-from nova_serials.replicas import checks
-from nova_serials.replicas import inventory
-from nova_serials.replicas import model
 from nova_serials.replicas import spec_file
+from nova_serials.replicas.record import checks
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import model
 from nova_serials.servers import disk_lists
 
 LOG = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ class List(_Listing):
     A replica is one copy of a mirrored volume, on one drive. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         columns = ('volume', 'phase', 'id', 'state', 'progress', 'group')
         return (*columns, 'disk', 'size'), [
             (
@@ -102,7 +103,7 @@ class List(_Listing):
                 replica.progress,
                 replica.group,
                 replica.disk,
-                group.size_cell(parsed_args, replica.size),
+                tables.size_cell(parsed_args, replica.size),
             )
             for found in self.chosen(parsed_args)
             for replica in found.status.replicas
@@ -115,7 +116,7 @@ class Events(_Listing):
     Times are in UTC. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         rows: list[Sequence[Any]] = [
             (
                 spec_file.timestamp(e.time),

@@ -8,7 +8,6 @@ from typing import NoReturn
 
 import tqdm
 
-from nova_serials.groups import document
 from nova_serials.groups import errors
 from nova_serials.groups import model
 
@@ -22,7 +21,7 @@ def parse(text: str) -> int:
     match = _SIZE.fullmatch(text.strip().upper())
     if not match:
         raise errors.InvalidRequest(
-            f'Invalid size {document.quote(text)}; write it as 100M, 10G or '
+            f'Invalid size {errors.quote(text)}; write it as 100M, 10G or '
             '10GiB'
         )
     number, unit, in_bytes = match.groups()

@@ -9,11 +9,12 @@ from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.cmd import moving
 from nova_serials.cmd import sizes
+from nova_serials.cmd import tables
 from nova_serials.groups import spec as specs
+from nova_serials.moves.drives import settling
 from nova_serials.servers import disk_lists
 from nova_serials.servers import display_names
 from nova_serials.servers import lost_disks
-from nova_serials.servers import settling
 from nova_serials.volumes import snapshot
 
 LOG = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def _row(
         volume.group,
         volume.device,
         ','.join(volume.disks) or None,
-        group.size_cell(args, volume.size),
+        tables.size_cell(args, volume.size),
         volume.exclusive,
         volume.shown_state,
         volume.replicas,
@@ -247,7 +248,7 @@ class List(group.Lister):
         parser.add_argument('--group', help='only the volumes of this group')
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> group.Table:
+    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         found = group.open_volumes(parsed_args).snapshot()
         wanted = (parsed_args.group or '').lower()
         group.select(found, parsed_args.group)

@@ -8,7 +8,7 @@ from typing import Any
 
 from nova_serials import exceptions
 from nova_serials.db import instances
-from nova_serials.host import libvirt_login
+from nova_serials.host.qemu import libvirt_login
 from nova_serials.identity import domain as domains
 
 

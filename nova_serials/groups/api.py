@@ -9,15 +9,15 @@ import socket
 
 from oslo_config import cfg
 
-from nova_serials.groups import cordons
-from nova_serials.groups import drive_eraser
 from nova_serials.groups import errors
-from nova_serials.groups import groupsfile
-from nova_serials.groups import membership
 from nova_serials.groups import model
-from nova_serials.groups import patterns
-from nova_serials.groups import releasing
-from nova_serials.groups import survey
+from nova_serials.groups.config import groupsfile
+from nova_serials.groups.membership import claiming
+from nova_serials.groups.membership import cordons
+from nova_serials.groups.membership import releasing
+from nova_serials.groups.ownership import patterns
+from nova_serials.groups.pools import drive_eraser
+from nova_serials.groups.reading import survey
 from nova_serials.host import process
 from nova_serials.host import state
 
@@ -132,12 +132,12 @@ class DiskGroups:
         """Return what ``apply`` would do with each disk."""
         if not self._path:
             return model.Plan()
-        return membership.plan(self.settings(strict=True))
+        return claiming.plan(self.settings(strict=True))
 
     @process.as_host_error()
     def waiting(self) -> list[str]:
         """Describe each disk that an unattended ``apply`` leaves out."""
-        return membership.waiting(self.settings(strict=True))
+        return claiming.waiting(self.settings(strict=True))
 
     @process.as_host_error()
     def apply(
@@ -151,7 +151,7 @@ class DiskGroups:
         """
         if not self._path:
             return model.Plan()
-        return membership.apply(self.settings(strict=True), sweep, unattended)
+        return claiming.apply(self.settings(strict=True), sweep, unattended)
 
     @process.as_host_error()
     def erase_free_space(self) -> None:
@@ -165,7 +165,7 @@ class DiskGroups:
     @process.as_host_error()
     def adopt(self, disk: str) -> None:
         """Trust the label of a drive, or let in one that is kept out."""
-        membership.adopt(self.settings(), disk)
+        claiming.adopt(self.settings(), disk)
 
     @process.as_host_error()
     def cordon(self, drive: str, cordoned: bool = True) -> None:

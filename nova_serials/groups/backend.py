@@ -12,7 +12,7 @@ from stevedore import extension
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import trust
+from nova_serials.groups.ownership import trust
 from nova_serials.host import sysfs
 
 

@@ -45,3 +45,8 @@ class Unavailable(exceptions.Error):
 
 class Lost(Unavailable):
     """The volume is on a drive that is missing, or has failed."""
+
+
+def quote(text: str) -> str:
+    """Return a user's text for a message, cut if it is long."""
+    return '"' + (text if len(text) <= 60 else text[:60] + '...') + '"'

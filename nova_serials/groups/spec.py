@@ -5,7 +5,6 @@ import re
 
 from nova_serials.flavors import encryption
 from nova_serials.flavors import flavor_specs
-from nova_serials.groups import document
 from nova_serials.groups import errors
 from nova_serials.groups import model
 
@@ -71,7 +70,7 @@ def holds_key(name: str) -> bool:
 def check_name(name: str) -> None:
     if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
         raise errors.InvalidRequest(
-            f'Invalid volume name {document.quote(name)}; use up to '
+            f'Invalid volume name {errors.quote(name)}; use up to '
             f'{MAX_NAME_LENGTH} letters, digits, "-", "_" and ".", starting '
             'with a letter or a digit'
         )

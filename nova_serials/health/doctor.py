@@ -14,7 +14,7 @@ from oslo_config import cfg
 
 from nova_serials import exceptions
 from nova_serials.host import nova_options
-from nova_serials.servers import migration_notes
+from nova_serials.moves.hosts import migration_notes
 
 DRIVER = 'serials.LibvirtDriver'
 

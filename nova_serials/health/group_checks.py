@@ -12,16 +12,16 @@ import psutil
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import model
-from nova_serials.groups import space
+from nova_serials.groups.pools import space
 from nova_serials.health import host_checks
 from nova_serials.health import host_files
 from nova_serials.health import key_checks
 from nova_serials.health.results import Result
 from nova_serials.host import mounts
 from nova_serials.host import nova_options
-from nova_serials.host import smart
 from nova_serials.host import state
-from nova_serials.replicas import model as replicas
+from nova_serials.host.devices import smart
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import admission
 from nova_serials.servers import lost_disks
 from nova_serials.servers import orphans

@@ -7,11 +7,11 @@ import re
 from nova_serials.groups import model
 from nova_serials.health import host_files
 from nova_serials.health import results
-from nova_serials.host import lvm
 from nova_serials.host import process
 from nova_serials.host import state
 from nova_serials.host import sysfs
-from nova_serials.replicas import model as replicas
+from nova_serials.host.devices import lvm
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.volumes import snapshot as snapshots
 
 # Of files with one name, udev reads the first.

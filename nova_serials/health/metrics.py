@@ -8,8 +8,8 @@ import dataclasses
 
 from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import space
-from nova_serials.replicas import model as sets
+from nova_serials.groups.pools import space
+from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import snapshot as snapshots
 
 PREFIX = 'nova_serials_'

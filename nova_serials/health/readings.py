@@ -21,9 +21,9 @@ from nova_serials import exceptions
 from nova_serials.health import metrics
 from nova_serials.host import documents
 from nova_serials.host import files
-from nova_serials.host import locks
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host.locking import locks
 from nova_serials.servers import disk_lists
 from nova_serials.servers import orphans
 from nova_serials.volumes import api

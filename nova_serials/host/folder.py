@@ -10,9 +10,9 @@ import pathlib
 import stat
 import sys
 
-from nova_serials.host import blockio
 from nova_serials.host import files
 from nova_serials.host import threads
+from nova_serials.host.devices import blockio
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW

@@ -12,7 +12,7 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_serials import exceptions
-from nova_serials.host import libvirt_login
+from nova_serials.host.qemu import libvirt_login
 
 LOG = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from nova_serials.groups import api as groups_api
 from nova_serials.groups import extents
 from nova_serials.host import process
 from nova_serials.host import state
-from nova_serials.replicas import inventory
-from nova_serials.replicas import lifecycle
-from nova_serials.replicas import model
-from nova_serials.replicas import records
-from nova_serials.replicas import scaling
+from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.operations import scaling
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.record import records
+from nova_serials.replicas.rules import model
 
 _T = TypeVar('_T')
 

@@ -4,10 +4,10 @@ import datetime
 import re
 from typing import Any
 
-from nova_serials.groups import document
 from nova_serials.groups import errors as groups_errors
-from nova_serials.replicas import errors
-from nova_serials.replicas import model
+from nova_serials.groups.config import document
+from nova_serials.replicas.rules import errors
+from nova_serials.replicas.rules import model
 
 _API_VERSION = 'nova-serials/v1'
 _KIND = 'ReplicaSet'
@@ -115,8 +115,8 @@ def _edit(root: document.Value) -> tuple[str, model.Edit]:
         written = top[key].text(key)
         if written.lower() != expected.lower():
             raise top[key].error(
-                f'{key} is {document.quote(written)}, and this release reads '
-                f'{expected}; {_SOURCE}'
+                f'{key} is {groups_errors.quote(written)}, and this release '
+                f'reads {expected}; {_SOURCE}'
             )
     meta = _fields(
         top['metadata'], 'metadata', 'name', 'uid', 'resourceVersion'
@@ -145,6 +145,6 @@ def _number(fields: _Fields, key: str) -> int:
     match = _NUMBER.fullmatch(written)
     if not match:
         raise fields[key].error(
-            f'{key} is {document.quote(written)}; write a whole number'
+            f'{key} is {groups_errors.quote(written)}; write a whole number'
         )
     return int(match[1])

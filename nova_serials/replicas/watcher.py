@@ -11,22 +11,22 @@ import time
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
-from nova_serials.host import locks
-from nova_serials.host import mdadm
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host import threads
-from nova_serials.replicas import checking
+from nova_serials.host.devices import mdadm
+from nova_serials.host.locking import locks
+from nova_serials.replicas.operations import checking
+from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.operations import reconciler
 
 # Imported now, or the first failure would wait for it.
-from nova_serials.replicas import codec  # noqa: F401
-from nova_serials.replicas import copies
-from nova_serials.replicas import inventory
-from nova_serials.replicas import lifecycle
-from nova_serials.replicas import model
-from nova_serials.replicas import reconciler
-from nova_serials.replicas import records
-from nova_serials.replicas import steps
+from nova_serials.replicas.record import codec  # noqa: F401
+from nova_serials.replicas.record import copies
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.record import records
+from nova_serials.replicas.rules import model
+from nova_serials.replicas.rules import steps
 
 LOG = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.groups import space
-from nova_serials.replicas import model as replicas
+from nova_serials.groups.pools import space
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots

@@ -18,8 +18,8 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.groups import rivals
 from nova_serials.groups import spec as specs
+from nova_serials.groups.ownership import rivals
 from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.identity import names

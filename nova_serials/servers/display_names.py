@@ -13,9 +13,9 @@ from xml.etree import ElementTree
 
 from oslo_config import cfg
 
-from nova_serials.host import libvirt_login
 from nova_serials.host import nova_options
-from nova_serials.replicas import model as replicas
+from nova_serials.host.qemu import libvirt_login
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import snapshot as snapshots
 

@@ -5,7 +5,7 @@ import os
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.groups import survey
+from nova_serials.groups.reading import survey
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api

@@ -9,8 +9,8 @@ import os
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.host import usage
-from nova_serials.replicas import model as replicas
+from nova_serials.host.devices import usage
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots

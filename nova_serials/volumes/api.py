@@ -15,25 +15,25 @@ import threading
 from oslo_config import cfg
 
 from nova_serials import exceptions
-from nova_serials.groups import allocation
 from nova_serials.groups import api as groups_api
-from nova_serials.groups import choosing
-from nova_serials.groups import drive_eraser
-from nova_serials.groups import erasing
 from nova_serials.groups import errors
-from nova_serials.groups import journal
-from nova_serials.groups import lookup
 from nova_serials.groups import model
-from nova_serials.groups import names as flags
-from nova_serials.groups import progress
-from nova_serials.groups import recovery
 from nova_serials.groups import spec as specs
-from nova_serials.groups import survey
-from nova_serials.groups import write_faults
+from nova_serials.groups.membership import choosing
+from nova_serials.groups.membership import recovery
+from nova_serials.groups.pools import allocation
+from nova_serials.groups.pools import drive_eraser
+from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import journal
+from nova_serials.groups.pools import lookup
+from nova_serials.groups.pools import write_faults
+from nova_serials.groups.reading import names as flags
+from nova_serials.groups.reading import progress
+from nova_serials.groups.reading import survey
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.replicas import api as replicas_api
-from nova_serials.replicas import inventory
+from nova_serials.replicas.record import inventory
 from nova_serials.volumes import gate
 from nova_serials.volumes import keys
 from nova_serials.volumes import layers

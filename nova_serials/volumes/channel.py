@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from collections.abc import Sequence
+import functools
 import inspect
 import pkgutil
 import threading
@@ -14,18 +15,19 @@ from nova_serials.groups import errors
 from nova_serials.host import nova_options
 from nova_serials.host import privsep
 from nova_serials.host import process
-from nova_serials.volumes import api
 from nova_serials.volumes import wire
 
-_PACKAGES = ('nova_serials.servers.', 'nova_serials.volumes.')
+_PACKAGES = (
+    'nova_serials.moves.',
+    'nova_serials.servers.',
+    'nova_serials.volumes.',
+)
 _opening = threading.Lock()
-_opened: list[api.Volumes] = []
 
 
 def send(function: Callable[..., Any], args: Sequence[Any]) -> Any:
-    name = f'{function.__module__}:{function.__qualname__}'
     try:
-        answer = serve(name, wire.encode(args))
+        answer = serve(_name_of(function), wire.encode(args))
     except (daemon.FailedToDropPrivileges, OSError) as error:
         raise process.HostError(
             f'Cannot reach the privsep helper ({error}); run as root, allow '
@@ -41,22 +43,30 @@ def serve(name: str, args: Any) -> Any:
     if not (callable(function) and hasattr(function, 'is_privileged')):
         raise errors.InvalidRequest(f'{name!r} is not a privileged function')
     hints = wire.hints_of(function)
-    _, *parameters = inspect.signature(function).parameters
+    first, *parameters = inspect.signature(function).parameters
     checked = wire.decode_each(args, [hints[each] for each in parameters])
+    # A method's first argument is of its class.
+    kind = hints.get(first) or pkgutil.resolve_name(
+        _name_of(function).rpartition('.')[0]
+    )
     with process.as_host_error():
-        return wire.encode(inspect.unwrap(function)(_volumes(), *checked))
+        with _opening:
+            volumes = _opened(kind)
+        return wire.encode(inspect.unwrap(function)(volumes, *checked))
 
 
-def _volumes() -> api.Volumes:
-    with _opening:
-        if not _opened:
-            # The helper's own configuration lacks Nova's $variables.
-            config = nova_options.Config()
-            conf.register_opts(config)
-            config(
-                privsep.config_arguments(),
-                default_config_files=[],
-                default_config_dirs=[],
-            )
-            _opened.append(api.Volumes(config))
-    return _opened[0]
+def _name_of(function: Callable[..., Any]) -> str:
+    return f'{function.__module__}:{function.__qualname__}'
+
+
+@functools.cache
+def _opened(kind: Callable[[nova_options.Config], object]) -> object:
+    # The helper's own configuration lacks Nova's $variables.
+    config = nova_options.Config()
+    conf.register_opts(config)
+    config(
+        privsep.config_arguments(),
+        default_config_files=[],
+        default_config_dirs=[],
+    )
+    return kind(config)

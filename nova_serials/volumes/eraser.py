@@ -11,8 +11,8 @@ import logging
 import threading
 
 from nova_serials import exceptions
-from nova_serials.groups import drive_eraser
 from nova_serials.groups import model
+from nova_serials.groups.pools import drive_eraser
 from nova_serials.host import threads
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots

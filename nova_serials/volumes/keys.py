@@ -20,11 +20,11 @@ from nova_serials.flavors import encryption
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import spec as specs
-from nova_serials.host import blockio
 from nova_serials.host import files
 from nova_serials.host import process
-from nova_serials.host import qemu_images
 from nova_serials.host import state
+from nova_serials.host.devices import blockio
+from nova_serials.host.qemu import qemu_images
 from nova_serials.volumes import snapshot as snapshots
 
 LOG = logging.getLogger(__name__)

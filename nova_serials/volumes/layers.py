@@ -9,17 +9,17 @@ import dataclasses
 import logging
 
 from nova_serials import exceptions
-from nova_serials.groups import allocation
 from nova_serials.groups import errors
-from nova_serials.groups import lookup
 from nova_serials.groups import model
-from nova_serials.groups import placement
-from nova_serials.groups import rivals
 from nova_serials.groups import spec as specs
-from nova_serials.replicas import inventory
-from nova_serials.replicas import lifecycle
-from nova_serials.replicas import model as replicas
-from nova_serials.replicas import placing
+from nova_serials.groups.ownership import rivals
+from nova_serials.groups.pools import allocation
+from nova_serials.groups.pools import lookup
+from nova_serials.groups.pools import placement
+from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.operations import placing
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.volumes import keys
 from nova_serials.volumes import snapshot
 

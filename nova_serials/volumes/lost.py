@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from nova_serials.groups import drive_record
 from nova_serials.groups import errors
-from nova_serials.groups import lookup
 from nova_serials.groups import model
-from nova_serials.groups import placement
-from nova_serials.groups import recovery
 from nova_serials.groups import spec as specs
-from nova_serials.replicas import inventory
-from nova_serials.replicas import lifecycle
-from nova_serials.replicas import model as replicas
-from nova_serials.replicas import placing
-from nova_serials.replicas import reconciler
+from nova_serials.groups.membership import recovery
+from nova_serials.groups.ownership import drive_record
+from nova_serials.groups.pools import lookup
+from nova_serials.groups.pools import placement
+from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.operations import placing
+from nova_serials.replicas.operations import reconciler
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.volumes import layers
 from nova_serials.volumes import snapshot as snapshots
 

@@ -11,17 +11,17 @@ from typing import Any
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
-from nova_serials.groups import journal
 from nova_serials.groups import model
-from nova_serials.groups import names
-from nova_serials.groups import placement
-from nova_serials.host import locks
-from nova_serials.host import mdadm
+from nova_serials.groups.pools import journal
+from nova_serials.groups.pools import placement
+from nova_serials.groups.reading import names
 from nova_serials.host import retry
-from nova_serials.replicas import inventory
-from nova_serials.replicas import lifecycle
-from nova_serials.replicas import model as sets
-from nova_serials.replicas import scaling
+from nova_serials.host.devices import mdadm
+from nova_serials.host.locking import locks
+from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.operations import scaling
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import routes
 
 LOG = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ import secrets
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.groups import placement
 from nova_serials.groups import spec as specs
+from nova_serials.groups.pools import placement
 from nova_serials.host import sysfs
-from nova_serials.replicas import model as sets
-from nova_serials.replicas import placing
-from nova_serials.replicas import rules
+from nova_serials.replicas.operations import placing
+from nova_serials.replicas.rules import edits
+from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import snapshot as snapshots
 
 # What is left of a name's length beside the suffix of its copy.
@@ -220,7 +220,7 @@ def _other_replicas(mirror: sets.ReplicaSet, part: model.Volume) -> set[str]:
             f'A move adds a replica first, and {mirror.name} has '
             f'{sets.MAX_REPLICAS}, which is the most; remove one, then add one'
         )
-    unhealthy = rules.unhealthy_beside(mirror, leaving)
+    unhealthy = edits.unhealthy_beside(mirror, leaving)
     if mirror.device and unhealthy:
         raise errors.Unavailable(
             f'The other replicas of {mirror.name} must be healthy, and '

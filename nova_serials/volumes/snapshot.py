@@ -7,16 +7,16 @@ and finishes no change.
 import dataclasses
 
 from nova_serials.flavors import encryption
-from nova_serials.groups import journal
 from nova_serials.groups import model
-from nova_serials.groups import progress
-from nova_serials.groups import rivals
-from nova_serials.groups import space
 from nova_serials.groups import spec as specs
-from nova_serials.groups import survey
-from nova_serials.groups import trust
-from nova_serials.replicas import inventory
-from nova_serials.replicas import model as sets
+from nova_serials.groups.ownership import rivals
+from nova_serials.groups.ownership import trust
+from nova_serials.groups.pools import journal
+from nova_serials.groups.pools import space
+from nova_serials.groups.reading import progress
+from nova_serials.groups.reading import survey
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import model as sets
 
 UNERASED = 'unerased'
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from nova_serials.flavors import reports
 from nova_serials.groups import model
-from nova_serials.replicas import model as sets
+from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import snapshot as snapshots
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 
-from tests.rigs import loop_devices
 from tests.rigs import manual_settings
 from tests.rigs.cloud import node
 from tests.rigs.cloud import nova_node
+from tests.rigs.drives import loop_devices
 
 SCHEDULER = {
     'filter_scheduler': manual_settings.read('flavors', 'filter_scheduler')

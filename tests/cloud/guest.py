@@ -3,8 +3,8 @@
 from oslo_utils import units
 from oslo_utils import uuidutils
 
-from tests.rigs import tiny_guest
 from tests.rigs.cloud import server
+from tests.rigs.guests import tiny_guest
 
 KINDS = {
     'root': 'root',

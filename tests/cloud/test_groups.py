@@ -14,13 +14,13 @@ import pytest
 
 from tests.cloud import groups
 from tests.cloud import guest as guests
-from tests.rigs import encrypted
-from tests.rigs import loop_devices
-from tests.rigs import stepping
-from tests.rigs import tiny_guest
 from tests.rigs.cloud import kolla
 from tests.rigs.cloud import node
 from tests.rigs.cloud import server
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import stepping
+from tests.rigs.guests import tiny_guest
 
 
 class Guest(server.Server):

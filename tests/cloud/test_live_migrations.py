@@ -12,9 +12,9 @@ from oslo_utils import uuidutils
 import pytest
 
 from tests.cloud import groups
-from tests.rigs import kernel_package
 from tests.rigs.cloud import node
 from tests.rigs.cloud import server
+from tests.rigs.kernel import kernel_package
 
 LIVE = {'host': None, 'block_migration': 'auto'}
 INSTANCES = '/var/lib/nova/instances'

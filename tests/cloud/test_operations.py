@@ -10,7 +10,7 @@ import pytest
 
 from tests import operations
 from tests.cloud import guest as guests
-from tests.rigs import tiny_guest
+from tests.rigs.guests import tiny_guest
 
 STEPS = {}
 

@@ -9,10 +9,10 @@ import pytest
 
 from nova_serials.flavors import flavor_specs
 from tests.cloud import groups
-from tests.rigs import churn
-from tests.rigs import tiny_guest
 from tests.rigs.cloud import node
 from tests.rigs.cloud import server
+from tests.rigs.guests import churn
+from tests.rigs.guests import tiny_guest
 
 pytestmark = pytest.mark.periodic
 

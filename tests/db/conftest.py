@@ -9,7 +9,7 @@ import pytest
 
 from nova_serials.cmd import main
 from tests.db import support
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 SERVERS = ['mariadb', 'postgresql']
 

@@ -16,7 +16,7 @@ import pytest
 import sqlalchemy as sa
 
 from nova_serials.db import cells
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 LIVE = 'block_device_mapping'
 SHADOW = 'shadow_block_device_mapping'

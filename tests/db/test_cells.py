@@ -1,7 +1,7 @@
 import pytest
 
 from tests.db import support
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 COMMANDS = {'status': 1, 'expand': 1, 'contract': 1, 'migrate': 2}
 SECRET = databases.PASSWORD

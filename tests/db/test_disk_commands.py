@@ -13,7 +13,7 @@ import pytest
 from nova_serials.cmd import main
 from tests.db import servers
 from tests.db import support
-from tests.rigs import released_record
+from tests.rigs.released import released_record
 
 OTHER = 'cccccccc-3333-4333-8333-333333333333'
 TWO_EPHEMERALS = ('disk', 'disk.eph0', 'disk.eph1')

@@ -9,10 +9,10 @@ import pytest
 import sqlalchemy as sa
 
 from tests.db import support
-from tests.rigs import compute_nodes
-from tests.rigs import databases
-from tests.rigs.compute_nodes import GIB
-from tests.rigs.compute_nodes import stats
+from tests.rigs.databases import databases
+from tests.rigs.nova import compute_nodes
+from tests.rigs.nova.compute_nodes import GIB
+from tests.rigs.nova.compute_nodes import stats
 from tests.unit.surface import command_line
 
 # As the first release writes it: drives of 100 GiB, with 100 and 10 free.

@@ -2,7 +2,7 @@ import pytest
 
 from tests.db import support
 from tests.db.support import LIVE
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 COMMAND = 'online_data_migrations'
 

@@ -9,7 +9,7 @@ import pytest
 from nova_serials.db import migration
 from tests.db import support
 from tests.db.support import LIVE
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 
 def counts(result, column='migrated'):

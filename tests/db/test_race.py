@@ -3,7 +3,7 @@ import pathlib
 import pytest
 
 from tests.db import support
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 ROUNDS = 10
 

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from tests.db import support
 from tests.db.support import LIVE
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 EVERYTHING = ('constraint', 'live', 'shadow')
 

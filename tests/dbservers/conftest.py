@@ -7,7 +7,7 @@ from tests.db.conftest import cloud  # noqa: F401
 from tests.db.conftest import db  # noqa: F401
 from tests.db.conftest import manage  # noqa: F401
 from tests.db.conftest import pytest_configure  # noqa: F401
-from tests.rigs import mysql_servers
+from tests.rigs.databases import mysql_servers
 
 
 @pytest.fixture(scope='session', params=['mysql', 'galera'])

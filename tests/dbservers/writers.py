@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from tests.db import support
 from tests.db.support import LIVE
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 # A conflict, and a node that is away. Nova survives these too.
 _PASSING = {1205, 1213, 1047, 2002, 2003, 2006, 2013}

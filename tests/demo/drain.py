@@ -5,9 +5,9 @@ import os
 import sys
 import tempfile
 
-from tests.rigs import bare_guest
-from tests.rigs import kernel_package
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import bare_guest
+from tests.rigs.kernel import kernel_package
 
 _GROUP = 'fast'
 _DATA_MIB = 64

@@ -8,7 +8,7 @@ import tempfile
 from nova_serials.flavors import flavor_specs
 from nova_serials.servers import disk_lists
 from tests.demo import scenario
-from tests.rigs import kernel_package
+from tests.rigs.kernel import kernel_package
 
 GROUP = 'fast'
 _DRIVES_MIB = (4096, 4200)
@@ -32,7 +32,7 @@ def extra_specs():
 def drives():
     """Yield a host with the group on loop devices, and Nova's settings."""
     # Here, so that the plain demo loads nothing ahead of eventlet's patches.
-    from tests.rigs import loop_devices
+    from tests.rigs.drives import loop_devices
 
     if os.geteuid() != 0:
         raise kernel_package.RigError('loop devices need root; use sudo')

@@ -16,8 +16,8 @@ from tests.demo import drain
 from tests.demo import groups
 from tests.demo import replicas
 from tests.demo import scenario
-from tests.rigs import kernel_package
-from tests.rigs import sightings
+from tests.rigs.guests import sightings
+from tests.rigs.kernel import kernel_package
 
 _MAIN = greenlet.getcurrent()
 _HEADINGS = (

@@ -7,9 +7,9 @@ import tempfile
 
 import yaml
 
-from tests.rigs import kernel
-from tests.rigs import mirrors
-from tests.rigs import writer
+from tests.rigs.guests import writer
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import mirrors
 
 _NAME = 'demo-vol'
 _FACTORS = (

@@ -13,10 +13,10 @@ import tempfile
 import traceback
 
 import nova_serials
-from tests.rigs import kernel_package
-from tests.rigs import libvirtd
-from tests.rigs import sightings
-from tests.rigs import tiny_guest
+from tests.rigs.guests import libvirtd
+from tests.rigs.guests import sightings
+from tests.rigs.guests import tiny_guest
+from tests.rigs.kernel import kernel_package
 
 DISKS = (
     sightings.LocalDisk('root', 1024, 'system'),
@@ -78,7 +78,7 @@ def _child(directory, nova, send):
 
 def _boot_and_reboot(directory, uri, settings, extra_specs, send):
     send(f'Starting Nova with the driver in {nova_serials.__path__[0]}')
-    from tests.rigs import real_guests
+    from tests.rigs.guests import real_guests
 
     with real_guests.running(directory, uri, settings) as cloud:
         send('Creating a server through the compute API')

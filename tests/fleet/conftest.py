@@ -7,8 +7,8 @@ import pytest
 from tests.cloud import groups
 from tests.cloud.conftest import cloud  # noqa: F401
 from tests.fleet import hosts
-from tests.rigs import released
-from tests.rigs import tiny_guest
+from tests.rigs.guests import tiny_guest
+from tests.rigs.released import released
 
 
 @pytest.fixture(scope='session')

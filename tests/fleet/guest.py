@@ -9,8 +9,8 @@ from oslo_utils import uuidutils
 from tests.cloud import groups
 from tests.cloud import guest as guests
 from tests.fleet import hosts
-from tests.rigs import tiny_guest
 from tests.rigs.cloud import server
+from tests.rigs.guests import tiny_guest
 
 _SWAP_MIB = 8
 _GROUPS = ['fast', 'fast', 'roomy']

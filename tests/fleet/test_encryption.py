@@ -7,8 +7,8 @@ from oslo_utils import uuidutils
 from nova_serials.flavors import flavor_specs
 from tests.cloud import groups
 from tests.fleet import hosts
-from tests.rigs import tiny_guest
 from tests.rigs.cloud import server
+from tests.rigs.guests import tiny_guest
 
 SPECS = {'disk_group:root': 'roomy', 'disk_group:encrypted': 'true'}
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import venv
 
-from tests.rigs import released
+from tests.rigs.released import released
 
 
 def test_pip_install_upgrades_the_release(tmp_path):

@@ -3,9 +3,9 @@
 import uuid
 
 from tests.functional import contract
-from tests.rigs import fake_cloud
-from tests.rigs import fake_server
-from tests.rigs.fake_server import Server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_server
+from tests.rigs.nova.fake_server import Server
 
 CHOSEN = 'abcdef01-2345-4789-abcd-ef0123456789'
 

@@ -6,8 +6,8 @@ import pytest
 from nova_serials.identity import serial as serials
 from tests.functional import contract
 from tests.functional import disk_command
-from tests.rigs import fake_cloud
-from tests.rigs import fake_server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_server
 
 
 @ddt.ddt

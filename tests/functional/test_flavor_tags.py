@@ -12,10 +12,10 @@ from nova_serials.virt.serials import flavor_tags
 from tests.functional import bdm_order
 from tests.functional import contract
 from tests.functional import test_operations as operations
-from tests.rigs import fake_cloud
-from tests.rigs import fake_server
-from tests.rigs import released_record
-from tests.rigs.fake_server import Server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_server
+from tests.rigs.nova.fake_server import Server
+from tests.rigs.released import released_record
 
 
 def specs(**by_role):

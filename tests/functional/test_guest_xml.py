@@ -15,8 +15,8 @@ from nova.virt.libvirt import migration
 import pytest
 
 from tests.functional import contract
-from tests.rigs import fake_cloud
-from tests.rigs.fake_server import Server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova.fake_server import Server
 
 # Taken before the rig replaces it with a fake.
 REAL_BACKEND = imagebackend.Backend.backend

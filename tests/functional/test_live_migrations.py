@@ -18,11 +18,11 @@ from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.health import doctor
 from nova_serials.host import files
-from nova_serials.servers import migration_notes
+from nova_serials.moves.hosts import migration_notes
 from nova_serials.virt.grouped import uncopied
-from tests.rigs import fake_cloud
-from tests.rigs import fake_libvirt
-from tests.rigs import fake_server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_libvirt
+from tests.rigs.nova import fake_server
 
 CONF = nova.conf.CONF
 BROKE_OFF = 'A live migration of this server broke off'

@@ -10,9 +10,9 @@ import pytest
 from tests import operations
 from tests.functional import bdm_order
 from tests.functional import contract
-from tests.rigs import fake_cloud
-from tests.rigs import fake_server
-from tests.rigs.fake_server import Server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_server
+from tests.rigs.nova.fake_server import Server
 
 ALL = set(contract.TAGS)
 GROWN = {'root': 2, 'ephemeral': 4, 'swap': 128}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.rigs import large_cloud
-from tests.rigs import limits
-from tests.rigs.large_cloud import TB
-from tests.rigs.limits import FAST
+from tests.rigs.nova import large_cloud
+from tests.rigs.nova import limits
+from tests.rigs.nova.large_cloud import TB
+from tests.rigs.nova.limits import FAST
 
 
 class QuotaTest(large_cloud.LargeCloud):

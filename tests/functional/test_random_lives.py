@@ -13,8 +13,8 @@ import pytest
 
 from tests.functional import bdm_order
 from tests.functional import contract
-from tests.rigs import fake_cloud
-from tests.rigs.fake_server import Server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova.fake_server import Server
 
 SEEDS = list(map(int, os.environ.get('NOVA_SERIALS_SEED', '1').split()))
 STEPS = int(os.environ.get('NOVA_SERIALS_STEPS', '30'))

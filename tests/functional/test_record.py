@@ -15,10 +15,10 @@ import sqlalchemy
 
 from tests.functional import bdm_order
 from tests.functional import contract
-from tests.rigs import databases
-from tests.rigs import fake_cloud
-from tests.rigs import fake_server
-from tests.rigs.fake_server import Server
+from tests.rigs.databases import databases
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_server
+from tests.rigs.nova.fake_server import Server
 
 ALL = set(contract.TAGS)
 KEY = 'nova_serials:disk.eph0'

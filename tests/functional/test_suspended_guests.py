@@ -2,8 +2,8 @@
 
 import ddt
 
-from tests.rigs import fake_cloud
-from tests.rigs.fake_server import Server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova.fake_server import Server
 
 
 @ddt.ddt

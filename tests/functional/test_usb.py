@@ -7,10 +7,10 @@ import pytest
 
 from tests.functional import contract
 from tests.functional import disk_command
-from tests.rigs import fake_cloud
-from tests.rigs import fake_server
-from tests.rigs import released_record
-from tests.rigs.fake_server import Server
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_server
+from tests.rigs.nova.fake_server import Server
+from tests.rigs.released import released_record
 
 OLD_QEMU, NEW_QEMU = 9_000_002, 9_001_000
 

@@ -13,9 +13,9 @@ from nova.virt import images
 from nova.virt.libvirt import driver as libvirt_driver
 import pytest
 
-from tests.rigs import fake_rbd
-from tests.rigs import grouped_cloud
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
+from tests.rigs.nova import fake_rbd
+from tests.rigs.nova import grouped_cloud
 
 IMAGE = b'the image '.ljust(1 << 20, b'\0')
 SNAPSHOT = 'nova-resize'

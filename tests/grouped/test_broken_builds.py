@@ -7,7 +7,7 @@ import nova.conf
 from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.virt.grouped import disks as group_disks
-from tests.rigs import grouped_cloud
+from tests.rigs.nova import grouped_cloud
 
 CONF = nova.conf.CONF
 

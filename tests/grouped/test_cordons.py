@@ -1,6 +1,6 @@
 """What Nova does with a cordoned drive."""
 
-from tests.rigs import grouped_cloud
+from tests.rigs.nova import grouped_cloud
 
 
 class CordonTest(grouped_cloud.GroupedCloud):

@@ -13,14 +13,14 @@ from nova.virt.libvirt import guest
 from oslo_utils import uuidutils
 
 from nova_serials.db import cells
-from nova_serials.groups import allocation
 from nova_serials.groups import errors
-from nova_serials.groups import raw
+from nova_serials.groups.policies.raw import policy as raw
+from nova_serials.groups.pools import allocation
 from nova_serials.scheduler import filters
-from tests.rigs import fake_server
-from tests.rigs import grouped_cloud
-from tests.rigs import loop_devices
-from tests.rigs.grouped_cloud import ONE_GIB
+from tests.rigs.drives import loop_devices
+from tests.rigs.nova import fake_server
+from tests.rigs.nova import grouped_cloud
+from tests.rigs.nova.grouped_cloud import ONE_GIB
 
 CONF = nova.conf.CONF
 

@@ -2,9 +2,9 @@
 
 import time
 
-from tests.rigs import grouped_cloud
-from tests.rigs.write_faults import fail_a_write
-from tests.rigs.write_faults import failing
+from tests.rigs.drives.write_faults import fail_a_write
+from tests.rigs.drives.write_faults import failing
+from tests.rigs.nova import grouped_cloud
 
 
 class FailingDriveTest(grouped_cloud.GroupedCloud):

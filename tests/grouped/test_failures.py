@@ -3,12 +3,12 @@
 import nova.conf
 
 from tests.functional import disk_command
-from tests.rigs import encrypted
 from tests.rigs import failure_page
-from tests.rigs import fake_server
-from tests.rigs import grouped_cloud
-from tests.rigs import loop_devices
-from tests.rigs.grouped_cloud import ONE_GIB
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import loop_devices
+from tests.rigs.nova import fake_server
+from tests.rigs.nova import grouped_cloud
+from tests.rigs.nova.grouped_cloud import ONE_GIB
 
 CONF = nova.conf.CONF
 

@@ -8,8 +8,8 @@ from nova.db.main import api as nova_db
 
 from nova_serials import exceptions
 from nova_serials.db import cells
-from tests.rigs import grouped_cloud
-from tests.rigs.grouped_cloud import ONE_GIB
+from tests.rigs.nova import grouped_cloud
+from tests.rigs.nova.grouped_cloud import ONE_GIB
 from tests.unit.surface import command_line
 
 SIZES = ('name', 'policy', 'state', 'total', 'free', 'largest', 'empty_disks')

@@ -6,10 +6,10 @@ from unittest import mock
 
 from nova.virt.disk import api as disk_api
 
-from tests.rigs import fake_server
-from tests.rigs import grouped_cloud
-from tests.rigs import guest_view
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import guest_view
+from tests.rigs.nova import fake_server
+from tests.rigs.nova import grouped_cloud
 
 NOT_ROOT = """
 import os, sys, types

@@ -9,7 +9,7 @@ from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.servers import links
 from nova_serials.virt.grouped import cleanup
-from tests.rigs import grouped_cloud
+from tests.rigs.nova import grouped_cloud
 
 STOCK = libvirt_driver.LibvirtDriver
 

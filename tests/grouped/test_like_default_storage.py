@@ -17,12 +17,12 @@ from nova.virt.libvirt import driver as libvirt_driver
 from nova.virt.libvirt import utils as libvirt_utils
 import pytest
 
-from nova_serials.servers import contents
-from tests.rigs import fake_server
-from tests.rigs import grouped_cloud
-from tests.rigs import guest_view
-from tests.rigs import kernel_package
-from tests.rigs import loop_devices
+from nova_serials.servers.access import contents
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import guest_view
+from tests.rigs.kernel import kernel_package
+from tests.rigs.nova import fake_server
+from tests.rigs.nova import grouped_cloud
 
 CONF = nova.conf.CONF
 

@@ -20,15 +20,15 @@ import nova.conf
 from nova.policies import servers as server_policies
 from nova.virt.libvirt import driver as libvirt_driver
 
-from nova_serials.servers import disk_files
+from nova_serials.moves import transfer
+from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
-from nova_serials.servers import transfer
-from nova_serials.servers import transfer_stream
+from nova_serials.servers.access import disk_files
 from nova_serials.virt.grouped import reception
 from nova_serials.virt.grouped.arrival import Arrival
-from tests.rigs import grouped_cloud
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
+from tests.rigs.nova import grouped_cloud
 
 CONF = nova.conf.CONF
 STOCK = libvirt_driver.LibvirtDriver

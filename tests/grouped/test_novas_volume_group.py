@@ -2,7 +2,7 @@
 
 import fixtures
 
-from tests.rigs import grouped_cloud
+from tests.rigs.nova import grouped_cloud
 
 SIZE = 10
 

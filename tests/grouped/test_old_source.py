@@ -4,7 +4,7 @@ import json
 from unittest import mock
 
 from nova_serials.virt import errors
-from tests.rigs import grouped_cloud
+from tests.rigs.nova import grouped_cloud
 
 # All that release 0.1.0 says of disks on drives.
 OLD_KEYS = ('disk_groups', 'blank')

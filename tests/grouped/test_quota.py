@@ -1,7 +1,7 @@
 """Unified limits, on a host with real drives."""
 
-from tests.rigs import grouped_cloud
-from tests.rigs import limits
+from tests.rigs.nova import grouped_cloud
+from tests.rigs.nova import limits
 
 
 class QuotaTest(grouped_cloud.GroupedCloud):

@@ -12,10 +12,10 @@ import nova.conf
 from nova.objects import fields
 from nova.virt.libvirt import driver as libvirt_driver
 
+from nova_serials.moves import transfer
 from nova_serials.servers import disk_lists
-from nova_serials.servers import transfer
 from nova_serials.virt.grouped import guest_keys
-from tests.rigs import grouped_cloud
+from tests.rigs.nova import grouped_cloud
 
 CONF = nova.conf.CONF
 STOCK = libvirt_driver.LibvirtDriver

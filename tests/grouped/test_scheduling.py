@@ -4,8 +4,8 @@ from unittest import mock
 
 from nova import exception
 
-from tests.rigs import large_cloud
-from tests.rigs.large_cloud import TB
+from tests.rigs.nova import large_cloud
+from tests.rigs.nova.large_cloud import TB
 
 
 class StrategyTest(large_cloud.LargeCloud):

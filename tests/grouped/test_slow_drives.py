@@ -10,11 +10,11 @@ from nova.virt.libvirt import guest
 
 from nova_serials.groups import errors
 from nova_serials.groups import extents
-from nova_serials.groups import raw
 from nova_serials.groups import spec
-from nova_serials.servers import transfer
-from tests.rigs import grouped_cloud
-from tests.rigs import loop_devices
+from nova_serials.groups.policies.raw import policy as raw
+from nova_serials.moves import transfer
+from tests.rigs.drives import loop_devices
+from tests.rigs.nova import grouped_cloud
 
 GIB = 1 << 30
 #: The slow drive needs over eight minutes for so many GiB.

@@ -17,12 +17,12 @@ from nova import objects
 import nova.conf
 
 from nova_serials.flavors import flavor_specs
-from tests.rigs import libvirtd
-from tests.rigs import loop_devices
-from tests.rigs import new_qemu
-from tests.rigs import real_guests
-from tests.rigs import small_disk
-from tests.rigs import tiny_guest
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives import small_disk
+from tests.rigs.guests import libvirtd
+from tests.rigs.guests import new_qemu
+from tests.rigs.guests import real_guests
+from tests.rigs.guests import tiny_guest
 
 CONF = nova.conf.CONF
 

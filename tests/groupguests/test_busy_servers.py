@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from nova_serials.servers import server_lock
+from nova_serials.moves.drives import server_lock
 from tests.groupguests import writing
 
 SPECS = {'disk_group:root': 'pair'}

@@ -8,10 +8,10 @@ import pytest
 
 from nova_serials import exceptions
 from nova_serials.disks import hypervisor
-from nova_serials.host import libvirt_login
+from nova_serials.host.qemu import libvirt_login
 from tests.groupguests import writing
-from tests.rigs import libvirtd
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import libvirtd
 
 AUTH = """[credentials-default]
 authname=nova
@@ -46,7 +46,7 @@ def test_novas_password_is_used(monkeypatch):
 def test_a_guest_is_seen_without_its_process(host):
     server = writing.Server(host, host.grouped)
     ask = (
-        'import sys; from nova_serials.host import usage; '
+        'import sys; from nova_serials.host.devices import usage; '
         'print(usage.user_of(sys.argv[1]))'
     )
 

@@ -4,8 +4,8 @@ import os
 import shutil
 
 from tests.groupguests import writing
-from tests.rigs import encrypted
-from tests.rigs import loop_devices
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import loop_devices
 
 
 def flavor(host, group, encrypt=False):

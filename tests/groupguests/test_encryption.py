@@ -3,13 +3,13 @@
 from nova import context
 from nova import objects
 
-from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
+from nova_serials.servers.access import contents
 from tests.groupguests import rig
 from tests.groupguests import writing
-from tests.rigs import boot_sector
-from tests.rigs import encrypted
-from tests.rigs import loop_devices
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import boot_sector
 
 ROLES = {f'disk_group:{r}': 'vault' for r in ('root', 'ephemeral', 'swap')}
 #: From the image, the guest's own writes, mkswap and mkfs.

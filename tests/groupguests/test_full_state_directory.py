@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 
-from tests.rigs import bare_guest
-from tests.rigs import loop_devices
-from tests.rigs import stepping
-from tests.rigs.loop_devices import run
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.guests import bare_guest
+from tests.rigs.guests import stepping
 
 
 @pytest.fixture

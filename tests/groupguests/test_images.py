@@ -6,9 +6,9 @@ import struct
 import pytest
 
 from tests.groupguests import rig
-from tests.rigs import loop_devices
-from tests.rigs import tiny_guest
-from tests.rigs.loop_devices import MIB
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.guests import tiny_guest
 
 _BOOT_CODE = pathlib.Path('/usr/lib/SYSLINUX/mbr.bin')
 

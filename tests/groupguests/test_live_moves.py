@@ -8,7 +8,7 @@ import pytest
 
 from tests.groupguests import rig
 from tests.groupguests import writing
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
 
 LIMITS = {'quota:disk_write_iops_sec': '500'}
 

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from tests.groupguests import rig
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
 
 SECRET = b'a secret of the tenant '
 ENCRYPTED = {'disk_group:root': 'vault', 'disk_group:encrypted': 'true'}

@@ -9,7 +9,7 @@ import pytest
 
 from tests.groupguests import rig
 from tests.groupguests import writing
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
 
 ROLES = ('root', 'ephemeral', 'swap')
 #: Far from the file system's and the swap area's own first blocks.

@@ -13,10 +13,10 @@ import pytest
 
 from nova_serials.servers import disk_lists
 from tests.groupguests import rig
-from tests.rigs import churn
-from tests.rigs import loop_devices
-from tests.rigs import stepping
-from tests.rigs.loop_devices import MIB
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.guests import churn
+from tests.rigs.guests import stepping
 
 SIZE_MIB = 64
 #: On drives, in a directory on ext4, and in one on btrfs.

@@ -1,8 +1,8 @@
 """The group's drive has sectors of 4096 bytes."""
 
 from tests.groupguests import rig
-from tests.rigs import loop_devices
-from tests.rigs import tiny_guest
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import tiny_guest
 
 SCRIPT = """#!/bin/sh
 printf small | dd of=/dev/vda bs=512 seek=200001 conv=sync oflag=direct

@@ -14,10 +14,10 @@ import pytest
 
 from nova_serials.virt.grouped import live_copy
 from tests.groupguests import rig
-from tests.rigs import loop_devices
-from tests.rigs import small_disk
-from tests.rigs import tiny_guest
-from tests.rigs.loop_devices import MIB
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives import small_disk
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.guests import tiny_guest
 
 DATA_AT = 200 * MIB
 # A copy passes the second place long before the first.

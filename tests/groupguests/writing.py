@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 
 from nova_serials.servers import disk_lists
 from tests.groupguests import rig
-from tests.rigs import boot_sector
-from tests.rigs import stepping
-from tests.rigs import writer
+from tests.rigs.guests import boot_sector
+from tests.rigs.guests import stepping
+from tests.rigs.guests import writer
 
 #: The boot sector, and data that the guest never writes.
 IMAGE = boot_sector.image(pauses=1).ljust(4096, b'\0') + b'the image ' * 4096

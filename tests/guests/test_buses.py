@@ -7,9 +7,9 @@ import tempfile
 import pytest
 
 from nova_serials import guest
-from tests.rigs import libvirtd
-from tests.rigs import real_guests
-from tests.rigs import sightings
+from tests.rigs.guests import libvirtd
+from tests.rigs.guests import real_guests
+from tests.rigs.guests import sightings
 
 ROOT = sightings.LocalDisk('root', 1024, 'system')
 DATA = sightings.LocalDisk('ephemeral', 2048, 'data')

@@ -2,7 +2,7 @@
 
 from nova_serials.disks import hypervisor
 from tests.db import servers
-from tests.rigs import libvirtd
+from tests.rigs.guests import libvirtd
 
 UUID = 'aaaaaaaa-1111-4111-8111-111111111111'
 SERIAL = 'bbbbbbbb-2222-4222-8222-222222222222'

@@ -2,7 +2,7 @@
 
 import tempfile
 
-from tests.rigs import libvirtd
+from tests.rigs.guests import libvirtd
 
 DOMAIN = """
 <domain type="qemu">

@@ -1,7 +1,7 @@
 """The tests in this directory run inside a QEMU guest, unless marked ``host``.
 
 The guest has a full kernel, the host's files and no network. See
-``tests/rigs/kernel.py``.
+``tests/rigs/kernel/kernel.py``.
 """
 
 import contextlib
@@ -9,9 +9,9 @@ import pathlib
 
 import pytest
 
-from tests.rigs import kernel
-from tests.rigs import kernel_devices
-from tests.rigs import kernel_pytest
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import kernel_devices
+from tests.rigs.kernel import kernel_pytest
 
 _forwarder = kernel_pytest.Forwarder(pathlib.Path(__file__).parent)
 

@@ -9,12 +9,12 @@ import sys
 import time
 import traceback
 
-from nova_serials.replicas import model
-from tests.rigs import boot_sector
+from nova_serials.replicas.rules import model
 from tests.rigs import failure_page
-from tests.rigs import kernel_devices
-from tests.rigs import mirrors
-from tests.rigs import writer
+from tests.rigs.guests import boot_sector
+from tests.rigs.guests import writer
+from tests.rigs.kernel import kernel_devices
+from tests.rigs.kernel import mirrors
 
 
 def ask(what):

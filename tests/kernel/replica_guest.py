@@ -9,13 +9,13 @@ import time
 
 from nova_serials.cmd import main
 from nova_serials.health import host_files
-from nova_serials.host import mdadm
 from nova_serials.host import sysfs
-from nova_serials.replicas import model
-from tests.rigs import kernel_devices
-from tests.rigs import loop_devices
-from tests.rigs import mirrors
-from tests.rigs import writer
+from nova_serials.host.devices import mdadm
+from nova_serials.replicas.rules import model
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import writer
+from tests.rigs.kernel import kernel_devices
+from tests.rigs.kernel import mirrors
 
 
 def say(text):

@@ -9,16 +9,16 @@ import shutil
 import pytest
 
 from nova_serials.groups import errors
-from nova_serials.host import blockio
 from nova_serials.host import sysfs
-from tests.rigs import kernel_devices
-from tests.rigs import kills
-from tests.rigs import library
-from tests.rigs import mirrors
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import run
-from tests.rigs.loop_devices import write
+from nova_serials.host.devices import blockio
+from tests.rigs.drives import kills
+from tests.rigs.drives import library
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.loop_devices import write
+from tests.rigs.kernel import kernel_devices
+from tests.rigs.kernel import mirrors
 
 RULES = pathlib.Path(__file__).parents[2] / 'etc/udev/63-nova-serials.rules'
 

@@ -1,12 +1,12 @@
 """An encrypted volume on a mirror, in an LVM group."""
 
 from nova_serials.servers import disk_lists
-from tests.rigs import bare_guest
-from tests.rigs import encrypted
-from tests.rigs import mirrors
-from tests.rigs.encrypted import HEADER
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
+from tests.rigs.drives import encrypted
+from tests.rigs.drives.encrypted import HEADER
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.guests import bare_guest
+from tests.rigs.kernel import mirrors
 
 MARKER = b'the data of a tenant'.ljust(512)
 STOPPED = """<domain type='qemu'><name>{0}</name><uuid>{0}</uuid>

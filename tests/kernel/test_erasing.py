@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 from nova_serials.groups import extents
-from tests.rigs import kernel_devices
-from tests.rigs import mirrors
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import run
-from tests.rigs.loop_devices import write
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.loop_devices import write
+from tests.rigs.kernel import kernel_devices
+from tests.rigs.kernel import mirrors
 
 
 def test_an_lvm_erase_is_recorded_and_gives_way_to_a_create(
@@ -45,7 +45,9 @@ def test_a_volume_on_two_drives_is_erased_if_progress_is_not_kept(
     scratch_disks(8 * MIB, 8 * MIB)
     groups = mirrors.Host(tmp_path, 'LVM').groups
     groups.apply()
-    monkeypatch.setattr('nova_serials.groups.lvmtags._MAX_CLEAN_RANGES', 0)
+    monkeypatch.setattr(
+        'nova_serials.groups.policies.lvm.lvmtags._MAX_CLEAN_RANGES', 0
+    )
     wide = groups.create('wide', mirrors.GROUP, 10 * MIB)
     groups.door.retire(['wide'])
 

@@ -3,14 +3,14 @@
 import pytest
 
 from nova_serials.groups import spec
-from tests.rigs import loop_devices
-from tests.rigs import writer
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
-from tests.rigs.loop_devices import run
-from tests.rigs.loop_devices import write
-from tests.rigs.write_faults import failing
-from tests.rigs.write_faults import untouched
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.loop_devices import write
+from tests.rigs.drives.write_faults import failing
+from tests.rigs.drives.write_faults import untouched
+from tests.rigs.guests import writer
 
 pytestmark = pytest.mark.periodic
 

@@ -9,9 +9,9 @@ import uuid
 import pytest
 
 from nova_serials import guest
-from tests.rigs import cloud_init
-from tests.rigs import kernel
-from tests.rigs import kernel_package
+from tests.rigs.guests import cloud_init
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import kernel_package
 
 pytestmark = pytest.mark.host
 

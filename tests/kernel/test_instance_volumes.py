@@ -12,12 +12,12 @@ import uuid
 
 import pytest
 
-from tests.rigs import guest_view
-from tests.rigs import kernel_devices
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import run
-from tests.rigs.loop_devices import write
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.loop_devices import write
+from tests.rigs.guests import guest_view
+from tests.rigs.kernel import kernel_devices
 
 GIB = 1 << 30
 IMAGE = b'the image ' * 1024
@@ -219,7 +219,7 @@ def test_a_guest_sees_what_it_would_on_the_default_storage(
     import nova.privsep.fs
     from nova.virt.libvirt import blockinfo
 
-    from tests.rigs import nova_helper
+    from tests.rigs.nova import nova_helper
 
     nova.conf.CONF.set_override('images_type', 'flat', 'libvirt')
     monkeypatch.setattr(nova.privsep.fs, '_DEFAULT_MKFS_COMMAND', virt_mkfs)
@@ -288,7 +288,7 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
 
 def test_nothing_waits_for_the_erase_of_a_mirror(host, tmp_path, monkeypatch):
     """Each operation ends while the replicas that it gave up are there."""
-    from nova_serials.servers import transfer
+    from nova_serials.moves import transfer
 
     # A copy is not what is on trial, and takes minutes under emulation.
     monkeypatch.setattr(transfer, '_read', lambda *args: '')

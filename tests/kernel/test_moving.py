@@ -5,17 +5,17 @@ from unittest import mock
 
 import pytest
 
-from nova_serials.groups import journal
-from nova_serials.groups import pool
-from nova_serials.host import mdadm
-from nova_serials.replicas import scaling
-from tests.rigs import bare_guest
-from tests.rigs import kills
-from tests.rigs import mirrors
-from tests.rigs import writer
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
-from tests.rigs.loop_devices import write
+from nova_serials.groups.pools import journal
+from nova_serials.groups.pools import pool
+from nova_serials.host.devices import mdadm
+from nova_serials.replicas.operations import scaling
+from tests.rigs.drives import kills
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.drives.loop_devices import write
+from tests.rigs.guests import bare_guest
+from tests.rigs.guests import writer
+from tests.rigs.kernel import mirrors
 
 SECRET = b'the data of a tenant'
 

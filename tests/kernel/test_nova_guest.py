@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.rigs import dead_drives
-from tests.rigs import kernel
-from tests.rigs import mirrors
-from tests.rigs import tiny_guest
+from tests.rigs.drives import dead_drives
+from tests.rigs.guests import tiny_guest
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import mirrors
 
 MIB = 1100
 

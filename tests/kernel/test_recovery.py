@@ -10,17 +10,17 @@ import pytest
 
 from nova_serials.groups import errors as groups_errors
 from nova_serials.health import host_checks
-from nova_serials.host import mdadm
-from nova_serials.replicas import errors
-from nova_serials.replicas import model
-from tests.rigs import dead_drives
+from nova_serials.host.devices import mdadm
+from nova_serials.replicas.rules import errors
+from nova_serials.replicas.rules import model
 from tests.rigs import failure_page
-from tests.rigs import kernel
-from tests.rigs import kernel_devices
-from tests.rigs import library
-from tests.rigs import loop_devices
-from tests.rigs import mirrors
-from tests.rigs import writer
+from tests.rigs.drives import dead_drives
+from tests.rigs.drives import library
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import writer
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import kernel_devices
+from tests.rigs.kernel import mirrors
 
 MiB = mirrors.MiB
 

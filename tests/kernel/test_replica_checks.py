@@ -5,14 +5,14 @@ import json
 import time
 import uuid
 
-from nova_serials.replicas import checking
-from nova_serials.replicas import checks
-from nova_serials.replicas import inventory
-from nova_serials.replicas import model
-from tests.rigs import loop_devices
-from tests.rigs import mirrors
-from tests.rigs import scrapes
-from tests.rigs import writer
+from nova_serials.replicas.operations import checking
+from nova_serials.replicas.record import checks
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import model
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives import scrapes
+from tests.rigs.guests import writer
+from tests.rigs.kernel import mirrors
 
 MiB = mirrors.MiB
 

@@ -9,15 +9,15 @@ import traceback
 
 import pytest
 
-from nova_serials.groups import allocation
-from nova_serials.groups import lookup
-from nova_serials.host import blockio
-from nova_serials.host import mdadm
-from nova_serials.replicas import copies
-from nova_serials.replicas import model
-from tests.rigs import kernel
-from tests.rigs import mirrors
-from tests.rigs import writer
+from nova_serials.groups.pools import allocation
+from nova_serials.groups.pools import lookup
+from nova_serials.host.devices import blockio
+from nova_serials.host.devices import mdadm
+from nova_serials.replicas.record import copies
+from nova_serials.replicas.rules import model
+from tests.rigs.guests import writer
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import mirrors
 
 MiB = mirrors.MiB
 #: All that changes a drive, an array or the host's copy.

@@ -9,16 +9,16 @@ import time
 import pytest
 
 from nova_serials.groups import errors as groups_errors
-from nova_serials.host import mdadm
 from nova_serials.host import sysfs
-from nova_serials.replicas import errors
-from nova_serials.replicas import inventory
-from nova_serials.replicas import lifecycle
-from nova_serials.replicas import model
-from tests.rigs import kernel_devices
-from tests.rigs import loop_devices
-from tests.rigs import mirrors
-from tests.rigs import writer
+from nova_serials.host.devices import mdadm
+from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import errors
+from nova_serials.replicas.rules import model
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import writer
+from tests.rigs.kernel import kernel_devices
+from tests.rigs.kernel import mirrors
 
 MiB = mirrors.MiB
 

@@ -7,12 +7,12 @@ import pytest
 import yaml
 
 from nova_serials.groups import errors as groups_errors
-from nova_serials.replicas import copies
-from nova_serials.replicas import errors
-from nova_serials.replicas import model
-from tests.rigs import loop_devices
-from tests.rigs import mirrors
-from tests.rigs import writer
+from nova_serials.replicas.record import copies
+from nova_serials.replicas.rules import errors
+from nova_serials.replicas.rules import model
+from tests.rigs.drives import loop_devices
+from tests.rigs.guests import writer
+from tests.rigs.kernel import mirrors
 
 MiB = mirrors.MiB
 

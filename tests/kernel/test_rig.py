@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.rigs import kernel
-from tests.rigs import kernel_devices
+from tests.rigs.kernel import kernel
+from tests.rigs.kernel import kernel_devices
 
 MiB = 1 << 20
 

@@ -6,9 +6,9 @@ import tempfile
 import libvirt
 import pytest
 
-from tests.rigs import libvirtd
-from tests.rigs import new_qemu
-from tests.rigs import real_guests
+from tests.rigs.guests import libvirtd
+from tests.rigs.guests import new_qemu
+from tests.rigs.guests import real_guests
 
 
 @dataclasses.dataclass

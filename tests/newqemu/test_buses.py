@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rigs import sightings
+from tests.rigs.guests import sightings
 
 DISKS = (
     sightings.LocalDisk('root', 1024, 'system'),

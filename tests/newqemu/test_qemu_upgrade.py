@@ -5,9 +5,9 @@ from nova import objects
 import pytest
 
 from nova_serials.disks import hypervisor
-from tests.rigs import kernel_package
-from tests.rigs import released_record
-from tests.rigs import sightings
+from tests.rigs.guests import sightings
+from tests.rigs.kernel import kernel_package
+from tests.rigs.released import released_record
 
 DISKS = (
     sightings.LocalDisk('root', 1024),

@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from tests.rigs import kernel_package
+from tests.rigs.kernel import kernel_package
 
 
 def _download(prefix):

@@ -7,10 +7,10 @@ import pytest
 
 from nova_serials import guest
 from nova_serials.cmd import main
-from tests.rigs import guest_cases
-from tests.rigs.guest_cases import A
-from tests.rigs.guest_cases import B
-from tests.rigs.guest_cases import disk
+from tests.rigs.guests import guest_cases
+from tests.rigs.guests.guest_cases import A
+from tests.rigs.guests.guest_cases import B
+from tests.rigs.guests.guest_cases import disk
 
 TOOL = resources.files('nova_serials.etc') / 'guest/nova-serials-guest.ps1'
 SIZE = (3 << 20) + 512

@@ -5,8 +5,8 @@ Installing their packages would start services.
 
 import pytest
 
-from tests.rigs import kernel_package
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
+from tests.rigs.kernel import kernel_package
 
 
 def _unpack(root):

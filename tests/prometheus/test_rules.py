@@ -9,16 +9,16 @@ import pytest
 import yaml
 
 from nova_serials.groups import extents
-from nova_serials.groups import journal
 from nova_serials.groups import model
+from nova_serials.groups.pools import journal
 from nova_serials.health import exporter
 from nova_serials.health import metrics
 from nova_serials.health import readings
 from nova_serials.host import hardware
-from nova_serials.replicas import model as sets
+from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import snapshot
-from tests.rigs import scrapes
-from tests.rigs.loop_devices import run
+from tests.rigs.drives import scrapes
+from tests.rigs.drives.loop_devices import run
 
 RULES = (
     resources.files('nova_serials.etc') / 'prometheus/nova-serials.rules.yml'

@@ -10,9 +10,9 @@ import yaml
 
 from nova_serials.health import host_files
 from nova_serials.host import retry
-from tests.rigs import scrapes
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from tests.rigs.drives import scrapes
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
 
 
 def test_the_node_exporter_reads_the_file_as_another_user(host, programs):

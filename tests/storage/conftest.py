@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
 
 
 @pytest.fixture

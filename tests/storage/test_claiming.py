@@ -7,13 +7,13 @@ import os
 import pytest
 
 from nova_serials.groups import errors
-from nova_serials.groups import marks
-from nova_serials.groups import membership
+from nova_serials.groups.membership import claiming
+from nova_serials.groups.policies.raw import marks
 from nova_serials.host import sysfs
-from tests.rigs import library
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from tests.rigs.drives import library
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
 
 
 def steps(plan):
@@ -118,7 +118,9 @@ def opened(host, disk, flags=0):
 @contextlib.contextmanager
 def opened_exclusively_out_of_sight(host, disk):
     with opened(host, disk, os.O_EXCL), pytest.MonkeyPatch.context() as patch:
-        patch.setattr('nova_serials.host.usage._opened', lambda link: None)
+        patch.setattr(
+            'nova_serials.host.devices.usage._opened', lambda link: None
+        )
         yield 'is open exclusively'
 
 
@@ -157,9 +159,9 @@ def test_a_disk_in_use_is_not_claimed(host, use):
 def test_a_disk_formatted_after_the_plan_is_not_claimed(host, monkeypatch):
     disk = host.add_disk(16)
     host.write_groups(fast=('RAW', [disk]))
-    claim = membership._claim
+    claim = claiming._claim
     monkeypatch.setattr(
-        membership, '_claim', lambda *a: (run('mkswap', disk), claim(*a))
+        claiming, '_claim', lambda *a: (run('mkswap', disk), claim(*a))
     )
     plan = host.groups.apply()
     assert 'changed since the plan' in plan.failures[0]

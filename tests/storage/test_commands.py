@@ -2,7 +2,7 @@
 
 import json
 
-from tests.rigs.loop_devices import MIB
+from tests.rigs.drives.loop_devices import MIB
 
 
 def test_from_blank_disks_to_a_volume_and_back(host):

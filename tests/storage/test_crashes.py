@@ -8,14 +8,14 @@ import signal
 import pytest
 
 from nova_serials.groups import errors
-from nova_serials.host import blockio
-from nova_serials.host import locks
 from nova_serials.host import process
 from nova_serials.host import sysfs
-from tests.rigs import kills
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from nova_serials.host.devices import blockio
+from nova_serials.host.locking import locks
+from tests.rigs.drives import kills
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
 
 OPERATIONS = {
     'create': lambda groups: groups.create('new', 'fast', 3 * MIB),

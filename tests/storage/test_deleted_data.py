@@ -4,20 +4,20 @@ import itertools
 
 import pytest
 
-from nova_serials.groups import allocation
 from nova_serials.groups import errors
 from nova_serials.groups import extents
-from nova_serials.groups import placement
-from nova_serials.groups import space
 from nova_serials.groups import spec
-from nova_serials.groups import survey
-from tests.rigs import encrypted
-from tests.rigs import kills
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import write
+from nova_serials.groups.pools import allocation
+from nova_serials.groups.pools import placement
+from nova_serials.groups.pools import space
+from nova_serials.groups.reading import survey
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import kills
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import write
 from tests.storage.test_erasing import erase_all
 
 SECRET = b'a secret'

@@ -16,25 +16,25 @@ import pytest
 from nova_serials.flavors import allocator
 from nova_serials.flavors import reports
 from nova_serials.flavors import room
-from nova_serials.groups import directory
 from nova_serials.groups import errors
-from nova_serials.groups import pool
-from nova_serials.groups import space
 from nova_serials.groups import spec
-from nova_serials.groups import survey
-from nova_serials.host import blockio
-from nova_serials.host import liveness
+from nova_serials.groups.policies import directory
+from nova_serials.groups.pools import pool
+from nova_serials.groups.pools import space
+from nova_serials.groups.reading import survey
 from nova_serials.host import mounts
 from nova_serials.host import retry
-from nova_serials.host import usage
+from nova_serials.host.devices import blockio
+from nova_serials.host.devices import usage
+from nova_serials.host.locking import liveness
 from nova_serials.volumes import summary
-from tests.rigs import kills
-from tests.rigs import scrapes
-from tests.rigs import small_disk
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import run
-from tests.rigs.loop_devices import write
+from tests.rigs.drives import kills
+from tests.rigs.drives import scrapes
+from tests.rigs.drives import small_disk
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.loop_devices import write
 
 NOBODY = 65534
 INSTANCE = uuid.uuid4()

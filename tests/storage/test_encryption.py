@@ -13,19 +13,19 @@ from nova_serials.flavors import encryption
 from nova_serials.groups import model
 from nova_serials.groups import spec
 from nova_serials.health import key_checks
-from nova_serials.host import blockio
-from nova_serials.host import qemu_images
-from nova_serials.servers import contents
-from nova_serials.servers import device_access
+from nova_serials.host.devices import blockio
+from nova_serials.host.qemu import qemu_images
 from nova_serials.servers import disk_lists
+from nova_serials.servers.access import contents
+from nova_serials.servers.access import device_access
 from nova_serials.volumes import keys
 from nova_serials.volumes import snapshot
-from tests.rigs import encrypted
-from tests.rigs import kills
-from tests.rigs import loop_devices
-from tests.rigs.encrypted import HEADER
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import kills
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.encrypted import HEADER
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
 
 MARKER = b'the data of a tenant'.ljust(512)
 
@@ -35,7 +35,7 @@ def no_zeroing():
     def refused():
         error = AssertionError('It has zeroed room')
         return mock.patch(
-            'nova_serials.groups.erasing.Erase', side_effect=error
+            'nova_serials.groups.pools.erasing.Erase', side_effect=error
         )
 
     return refused

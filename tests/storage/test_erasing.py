@@ -13,25 +13,25 @@ import threading
 import psutil
 import pytest
 
-from nova_serials.groups import drive_eraser
-from nova_serials.groups import erasing
 from nova_serials.groups import errors
 from nova_serials.groups import extents
-from nova_serials.groups import raw as raw_policy
-from nova_serials.groups import space
 from nova_serials.groups import spec
-from nova_serials.groups import survey
-from nova_serials.host import blockio
-from nova_serials.host import liveness
+from nova_serials.groups.policies.raw import policy as raw_policy
+from nova_serials.groups.pools import drive_eraser
+from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import space
+from nova_serials.groups.reading import survey
 from nova_serials.host import retry
+from nova_serials.host.devices import blockio
+from nova_serials.host.locking import liveness
 from nova_serials.volumes import eraser as erasers
-from tests.rigs import kills
-from tests.rigs import library
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import run
-from tests.rigs.loop_devices import write
+from tests.rigs.drives import kills
+from tests.rigs.drives import library
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.loop_devices import write
 
 SECRET = b'a secret'
 #: On the slow drive, this takes over four minutes to erase.
@@ -285,7 +285,9 @@ def test_new_drives_are_zeroed_ahead_and_stay_free(host, raw):
 def test_space_that_cannot_be_recorded_is_zeroed_once(host, raw, monkeypatch):
     raw(16)
     host.groups.create('v', 'fast', 8 * MIB)
-    monkeypatch.setattr('nova_serials.groups.rawdrive._MAX_CLEAN_RANGES', 0)
+    monkeypatch.setattr(
+        'nova_serials.groups.policies.raw.rawdrive._MAX_CLEAN_RANGES', 0
+    )
     monkeypatch.setattr(erasing, 'turn_length', lambda worked: 0)
     host.groups.delete('v')
     host.groups.erase_free_space()

@@ -7,22 +7,22 @@ import os
 
 import pytest
 
-from nova_serials.groups import erasing
 from nova_serials.groups import errors
-from nova_serials.groups import lvm
-from nova_serials.groups import pool as pools
 from nova_serials.groups import spec
-from nova_serials.groups import survey
+from nova_serials.groups.policies.lvm import policy as lvm
+from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.reading import survey
 from nova_serials.health import metrics
 from nova_serials.host import retry
 from nova_serials.volumes import summary
-from tests.rigs import encrypted
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
-from tests.rigs.loop_devices import read
-from tests.rigs.write_faults import fail_a_write
-from tests.rigs.write_faults import failing
-from tests.rigs.write_faults import untouched
+from tests.rigs.drives import encrypted
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.write_faults import fail_a_write
+from tests.rigs.drives.write_faults import failing
+from tests.rigs.drives.write_faults import untouched
 from tests.storage.test_erasing import erase_all
 from tests.storage.test_failures import doctor
 from tests.storage.test_failures import on

@@ -11,14 +11,14 @@ import pytest
 from nova_serials.groups import errors
 from nova_serials.groups import spec
 from nova_serials.host import hardware
-from nova_serials.host import liveness
-from nova_serials.servers import device_access
-from tests.rigs import kills
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import run
-from tests.rigs.loop_devices import write
+from nova_serials.host.locking import liveness
+from nova_serials.servers.access import device_access
+from tests.rigs.drives import kills
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.loop_devices import write
 
 SERVER = str(uuid.UUID(int=7))
 ROOT, EPHEMERAL = (
@@ -249,7 +249,7 @@ def test_the_smart_verdict(host, raw, script, verdict, monkeypatch):
     tool.write_text(f'#!/bin/sh\n{script}\n')
     tool.chmod(0o755)
     monkeypatch.setenv('PATH', f'{host.directory}:{os.environ["PATH"]}')
-    monkeypatch.setattr('nova_serials.host.smart._ANSWER_SECONDS', 3)
+    monkeypatch.setattr('nova_serials.host.devices.smart._ANSWER_SECONDS', 3)
     assert host.rows('group', 'show', columns='smart') == [(verdict,)]
 
 

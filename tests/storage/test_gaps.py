@@ -5,10 +5,10 @@ import os
 import pytest
 
 from nova_serials.host import process
-from nova_serials.servers import contents
-from nova_serials.servers import gaps
-from tests.rigs import encrypted
-from tests.rigs.loop_devices import MIB
+from nova_serials.servers.access import contents
+from nova_serials.servers.access import gaps
+from tests.rigs.drives import encrypted
+from tests.rigs.drives.loop_devices import MIB
 
 CLUSTER = 64 << 10
 HALF = 32 * MIB

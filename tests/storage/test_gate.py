@@ -7,10 +7,10 @@ import sys
 import uuid
 
 from nova_serials.host import retry
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
-from tests.rigs.write_faults import fail_a_write
-from tests.rigs.write_faults import failing
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.write_faults import fail_a_write
+from tests.rigs.drives.write_faults import failing
 
 HELPER = pathlib.Path(sys.executable).with_name('privsep-helper')
 INSTANCE = str(uuid.uuid4())
@@ -22,7 +22,7 @@ from oslo_config import cfg
 from nova_serials import conf, exceptions
 from nova_serials.groups import spec
 from nova_serials.host import privsep
-from nova_serials.servers import device_access, links
+from nova_serials.servers.access import device_access, links
 from nova_serials.volumes import api, channel
 
 conf.register_opts(cfg.CONF)

@@ -15,14 +15,14 @@ from nova_serials import conf
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import spec
+from nova_serials.moves import transfer
+from nova_serials.moves.hosts import relay
+from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
-from nova_serials.servers import relay
-from nova_serials.servers import transfer
-from nova_serials.servers import transfer_stream
 from nova_serials.volumes import api
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
 
 BIN = pathlib.Path(sys.executable).parent
 DATA = os.urandom(5 * MIB) + bytes(8 * MIB) + os.urandom(MIB)

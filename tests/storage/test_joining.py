@@ -4,13 +4,13 @@ import dataclasses
 
 import pytest
 
-from nova_serials.groups import membership
-from nova_serials.host import blockio
+from nova_serials.groups.membership import claiming
 from nova_serials.host import hardware
 from nova_serials.host import sysfs
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from nova_serials.host.devices import blockio
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
 
 policies = pytest.mark.parametrize('policy', ['RAW', 'LVM'])
 
@@ -71,13 +71,13 @@ def test_a_waiting_disk_costs_a_rescan_one_sample(host, monkeypatch):
 def test_data_that_comes_after_the_plan_is_seen(host, monkeypatch):
     disk = host.add_disk()
     host.write_groups(fast=('RAW', [disk]))
-    real = membership._claim
+    real = claiming._claim
 
     def late(*args):
         loop_devices.write(disk, b'data')
         real(*args)
 
-    monkeypatch.setattr(membership, '_claim', late)
+    monkeypatch.setattr(claiming, '_claim', late)
     assert host.groups.door.rescan().failures
     assert loop_devices.read(disk, 0, 4) == b'data'
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.rigs import encrypted
-from tests.rigs.encrypted import HEADER
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import write
+from tests.rigs.drives import encrypted
+from tests.rigs.drives.encrypted import HEADER
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import write
 
 
 @pytest.mark.parametrize('lost', ['end', 'start'])

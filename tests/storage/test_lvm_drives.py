@@ -8,12 +8,12 @@ import struct
 import pytest
 
 from nova_serials.groups import errors
-from nova_serials.host import lvm
-from nova_serials.host import lvm_label
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import run
-from tests.rigs.loop_devices import write
+from nova_serials.host.devices import lvm
+from nova_serials.host.devices import lvm_label
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import run
+from tests.rigs.drives.loop_devices import write
 
 
 def settings():

@@ -3,8 +3,8 @@
 import pytest
 
 from nova_serials.groups import errors
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
 
 
 def make_vg(name, disk, *volumes):

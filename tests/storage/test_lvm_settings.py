@@ -1,7 +1,7 @@
 """Volume groups whose names and settings are not those that we would give."""
 
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
 
 
 def make_vg(name, disks, *options):

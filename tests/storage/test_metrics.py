@@ -10,15 +10,15 @@ import psutil
 
 from nova_serials.groups import spec
 from nova_serials.health import readings
-from nova_serials.host import liveness
 from nova_serials.host import retry
-from nova_serials.host import turns
+from nova_serials.host.locking import liveness
+from nova_serials.host.locking import turns
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import eraser
-from tests.rigs import scrapes
-from tests.rigs import stepping
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import read
+from tests.rigs.drives import scrapes
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.guests import stepping
 
 PATIENT = '--timeout=120'
 

@@ -13,12 +13,12 @@ from unittest import mock
 import pytest
 
 from nova_serials.groups import errors
-from nova_serials.groups import journal
+from nova_serials.groups.pools import journal
 from nova_serials.host import retry
-from nova_serials.servers import transfer
-from tests.rigs import kills
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
+from nova_serials.moves import transfer
+from tests.rigs.drives import kills
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
 
 SECRET = b'the data of a tenant'
 NOVA_SERIALS = os.path.join(os.path.dirname(sys.executable), 'nova-serials')

@@ -7,18 +7,18 @@ import uuid
 
 import pytest
 
-from nova_serials.groups import drive_record
 from nova_serials.groups import errors
-from nova_serials.groups import journal
-from nova_serials.groups import survey
-from nova_serials.servers import device_access
+from nova_serials.groups.ownership import drive_record
+from nova_serials.groups.pools import journal
+from nova_serials.groups.reading import survey
+from nova_serials.servers.access import device_access
 from nova_serials.volumes import lost
-from tests.rigs import encrypted
-from tests.rigs import kills
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import holds
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import write
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import kills
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import holds
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import write
 from tests.storage.test_failures import doctor
 from tests.storage.test_failures import on
 

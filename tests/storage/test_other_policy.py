@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from tests.rigs import ledger_policy
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import read
-from tests.rigs.loop_devices import write
+from tests.rigs.drives import ledger_policy
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import read
+from tests.rigs.drives.loop_devices import write
 
 
 @pytest.fixture

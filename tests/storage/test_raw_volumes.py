@@ -7,13 +7,13 @@ import pytest
 
 from nova_serials.flavors import room
 from nova_serials.groups import errors
-from nova_serials.groups import space
-from nova_serials.host import blockio
-from nova_serials.host import gpt
+from nova_serials.groups.pools import space
 from nova_serials.host import process
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
-from tests.rigs.loop_devices import run
+from nova_serials.host.devices import blockio
+from nova_serials.host.devices import gpt
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.drives.loop_devices import run
 
 
 def partitions(disk):

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from nova_serials.host import process
-from nova_serials.host import scratch
-from tests.rigs import small_disk
-from tests.rigs.small_disk import MIB
+from nova_serials.host.qemu import scratch
+from tests.rigs.drives import small_disk
+from tests.rigs.drives.small_disk import MIB
 
 FLOOR = 100 * MIB
 

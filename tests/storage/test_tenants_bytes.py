@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import MIB
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import MIB
 
 
 def second_luks_header(offset):

@@ -2,13 +2,13 @@
 
 import pytest
 
-from nova_serials.groups import lvmtags
-from nova_serials.groups import marks
-from nova_serials.groups import rawdrive
+from nova_serials.groups.policies.lvm import lvmtags
+from nova_serials.groups.policies.raw import marks
+from nova_serials.groups.policies.raw import rawdrive
 from nova_serials.host import process
 from nova_serials.host import sysfs
-from tests.rigs import loop_devices
-from tests.rigs.loop_devices import run
+from tests.rigs.drives import loop_devices
+from tests.rigs.drives.loop_devices import run
 
 policies = pytest.mark.parametrize('policy', ['RAW', 'LVM'])
 

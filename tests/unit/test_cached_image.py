@@ -8,7 +8,7 @@ import nova.conf
 import nova.privsep
 import pytest
 
-from nova_serials.host import qemu_images
+from nova_serials.host.qemu import qemu_images
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import live_copy
 

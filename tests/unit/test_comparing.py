@@ -4,10 +4,10 @@ import errno
 
 import pytest
 
-from nova_serials.host import blockio
-from nova_serials.replicas import checks
-from nova_serials.replicas import comparing
-from nova_serials.replicas import model
+from nova_serials.host.devices import blockio
+from nova_serials.replicas.operations import comparing
+from nova_serials.replicas.record import checks
+from nova_serials.replicas.rules import model
 
 SIZE = comparing.CHUNK + (1 << 20)
 

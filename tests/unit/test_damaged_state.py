@@ -6,15 +6,15 @@ import types
 
 import pytest
 
-from nova_serials.groups import progress
+from nova_serials.groups.reading import progress
 from nova_serials.health import exporter
 from nova_serials.health import readings
-from nova_serials.replicas import checks
-from nova_serials.replicas import model
-from nova_serials.replicas import stops
+from nova_serials.replicas.record import checks
+from nova_serials.replicas.record import stops
+from nova_serials.replicas.rules import model
 from nova_serials.servers import disk_lists
-from tests.rigs import encrypted
-from tests.rigs import library
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import library
 
 MIRROR = types.SimpleNamespace(name='db', uid='a' * 32, epoch=1)
 JUNK = (b'{', b'\xff\0', b'[]', b'null', b'7', b'"a"', b'[' * 5000)

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from tests.demo import main
-from tests.rigs import sightings
-from tests.rigs import tiny_guest
+from tests.rigs.guests import sightings
+from tests.rigs.guests import tiny_guest
 
 ROOT = '0c3a6b0e-52d1-4f0a-9d55-3b1f6c7e8a01'
 DATA = 'e94f27b8-1c60-4b7d-8a23-5d0e9f4c6b02'

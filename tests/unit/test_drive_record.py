@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from nova_serials.groups import drive_record
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import spec
+from nova_serials.groups.ownership import drive_record
 from nova_serials.host import hardware
 
 LABEL = hardware.Hardware('/dev/sdb', serial='S1')

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from tests.rigs import scrapes
+from tests.rigs.drives import scrapes
 from tests.unit.surface import command_line
 
 # A client has all day here, so only the server's design lets a scrape pass.

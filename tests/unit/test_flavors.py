@@ -19,7 +19,7 @@ from nova_serials.flavors import room
 from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import spec
-from nova_serials.replicas import model as replicas
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.scheduler import filters
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts

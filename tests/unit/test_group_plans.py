@@ -2,15 +2,15 @@
 
 import pytest
 
+from nova_serials.cmd import drive_map
 from nova_serials.cmd import sizes
 from nova_serials.groups import errors
 from nova_serials.groups import extents
-from nova_serials.groups import layout
 from nova_serials.groups import model
-from nova_serials.groups import patterns
-from nova_serials.groups import planner
+from nova_serials.groups.ownership import patterns
+from nova_serials.groups.ownership import planner
 from nova_serials.host import sysfs
-from tests.rigs import library
+from tests.rigs.drives import library
 
 MIB = model.MIB
 
@@ -102,7 +102,7 @@ def test_the_smallest_volume_shows_in_the_bar():
         holding('v', 0, 1, 'ready'),
     )
     group = model.Group('g', 'RAW', False, (drive,), volumes)
-    assert layout.draw(group, drive) == (
+    assert drive_map.draw(group, drive) == (
         f'[a{"." * 19}{"~" * 20}]',
         ['a=v', '~=old'],
     )

@@ -6,10 +6,10 @@ import pytest
 import yaml
 
 from nova_serials.cmd import main
-from nova_serials.groups import document
 from nova_serials.groups import errors
-from nova_serials.groups import groupsfile
 from nova_serials.groups import model
+from nova_serials.groups.config import document
+from nova_serials.groups.config import groupsfile
 
 YAML = """\
 diskSelector:

@@ -16,10 +16,10 @@ from hypothesis import strategies
 import pytest
 
 from nova_serials import guest
-from tests.rigs import guest_cases
-from tests.rigs.guest_cases import A
-from tests.rigs.guest_cases import B
-from tests.rigs.guest_cases import disk
+from tests.rigs.guests import guest_cases
+from tests.rigs.guests.guest_cases import A
+from tests.rigs.guests.guest_cases import B
+from tests.rigs.guests.guest_cases import disk
 
 BUSES = ['virtio', 'scsi', 'sata', 'usb', 'nvme']
 

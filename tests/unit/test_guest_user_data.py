@@ -14,7 +14,7 @@ import yaml
 from nova_serials import guest
 from nova_serials.cmd import guest as command
 from nova_serials.cmd import main
-from tests.rigs import cloud_init
+from tests.rigs.guests import cloud_init
 
 ETC = pathlib.Path(__file__).parents[2] / 'etc/guest'
 

@@ -11,11 +11,11 @@ import threading
 import greenlet
 import pytest
 
-from nova_serials.host import locks
 from nova_serials.host import process
 from nova_serials.host import retry
-from nova_serials.host import turns
-from tests.rigs import kills
+from nova_serials.host.locking import locks
+from nova_serials.host.locking import turns
+from tests.rigs.drives import kills
 
 
 @pytest.fixture

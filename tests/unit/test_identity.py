@@ -10,7 +10,7 @@ from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial
-from tests.rigs import released_record
+from tests.rigs.released import released_record
 
 INSTANCE = '6f1c2a34-0b5d-4e6f-8a7b-9c0d1e2f3a4b'
 A = 'aaaaaaaa-1111-4111-8111-111111111111'

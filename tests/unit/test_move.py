@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
-from nova_serials.servers.move import Cancelled
-from nova_serials.servers.move import Move
-from nova_serials.servers.move import Qemu
-from nova_serials.servers.move import State
-from nova_serials.servers.move import WrongOrder
+from nova_serials.moves.move import Cancelled
+from nova_serials.moves.move import Move
+from nova_serials.moves.move import Qemu
+from nova_serials.moves.move import State
+from nova_serials.moves.move import WrongOrder
 
 
 def within(step, work):

@@ -14,7 +14,7 @@ from packaging import version
 import pytest
 import yaml
 
-from tests.rigs import released
+from tests.rigs.released import released
 
 CHECKOUT = pathlib.Path(__file__).parents[2]
 INSTALLED_AS = {

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from nova_serials.groups import errors
-from nova_serials.groups import groupsfile
 from nova_serials.groups import model
-from nova_serials.groups import patterns
-from nova_serials.groups import planner
+from nova_serials.groups.config import groupsfile
+from nova_serials.groups.ownership import patterns
+from nova_serials.groups.ownership import planner
 from nova_serials.host import sysfs
 
 NAME = 'nvme-Example_Drive_3.84TB_S64HNE0R512345_1'

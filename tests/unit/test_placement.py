@@ -5,8 +5,8 @@ import pytest
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import placement
 from nova_serials.groups import spec
+from nova_serials.groups.pools import placement
 
 MIB = model.MIB
 

@@ -17,7 +17,7 @@ from nova_serials.db import cells
 from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from tests.rigs import ledger_policy
+from tests.rigs.drives import ledger_policy
 from tests.unit import surface
 from tests.unit.surface import command_line
 from tests.unit.surface import manual

@@ -8,13 +8,13 @@ import pytest
 import yaml
 
 from nova_serials.groups import errors as groups_errors
-from nova_serials.replicas import codec
-from nova_serials.replicas import copies
-from nova_serials.replicas import errors
-from nova_serials.replicas import model
-from nova_serials.replicas import records
 from nova_serials.replicas import spec_file
 from nova_serials.replicas import watcher
+from nova_serials.replicas.record import codec
+from nova_serials.replicas.record import copies
+from nova_serials.replicas.record import records
+from nova_serials.replicas.rules import errors
+from nova_serials.replicas.rules import model
 
 # YAML would read these as an octal and as a floating-point number.
 KNOWN = (('0' * 31 + '7', '0123'), ('1E' + '5' * 30, '6475964221803202402'))

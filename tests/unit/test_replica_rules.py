@@ -6,13 +6,13 @@ import random
 
 import pytest
 
-from nova_serials.host import mdadm
-from nova_serials.replicas import assembly
-from nova_serials.replicas import errors
-from nova_serials.replicas import model
-from nova_serials.replicas import rules
-from nova_serials.replicas import status
-from nova_serials.replicas import steps
+from nova_serials.host.devices import mdadm
+from nova_serials.replicas.rules import assembly
+from nova_serials.replicas.rules import edits
+from nova_serials.replicas.rules import errors
+from nova_serials.replicas.rules import model
+from nova_serials.replicas.rules import status
+from nova_serials.replicas.rules import steps
 
 UID = 'ab' * 16
 
@@ -57,7 +57,7 @@ class World:
             model.Spec(0, 0, 0), model.Status(model.HEALTHY, (), replicas),
         )  # fmt: skip
         known = tuple((i, self.drives[i].guid) for i in names)
-        self.record = rules.with_known(blank, known)
+        self.record = edits.with_known(blank, known)
 
     def new_drive(self):
         name = f'R{len(self.drives)}'
@@ -220,9 +220,9 @@ class World:
 
     def apply(self, edit):
         more = edit.spec.desired - self.record.spec.desired
-        rules.check(self.record, edit)
+        edits.check(self.record, edit)
         newcomers = [model.Replica(self.new_drive()) for _ in range(more)]
-        self.record = rules.accept(self.record, edit, newcomers, 0)
+        self.record = edits.accept(self.record, edit, newcomers, 0)
 
     def edit(self, by=0, drop=(), **changes):
         spec = self.record.spec
@@ -261,7 +261,7 @@ class World:
         if self.members:
             self.reconcile()
             with contextlib.suppress(errors.Refused):
-                self.record = rules.drop_failed(self.record, 0)
+                self.record = edits.drop_failed(self.record, 0)
 
     def check(self):
         record, spec = self.record, self.record.spec
@@ -345,7 +345,7 @@ def test_a_refusal_gives_its_reason(count, edit, reason):
 def test_only_a_change_of_the_spec_makes_an_edit_stale():
     world = World(3)
     first, second = (world.edit(-1, [i]) for i in ('R0', 'R1'))
-    world.record = rules.refuse(world.record, 'a slip', 0)
+    world.record = edits.refuse(world.record, 'a slip', 0)
     world.apply(first)
     with pytest.raises(errors.Refused, match='stale'):
         world.apply(second)
@@ -391,12 +391,12 @@ def test_removing_the_first_of_replicas_with_bad_blocks(states, advice):
     record = World(len(states.split())).record
     for number, state in enumerate(states.split()):
         record = record.with_replica(f'R{number}', state=state)
-    edit = rules.removal(record, 'R0')
+    edit = edits.removal(record, 'R0')
     if advice:
         with pytest.raises(errors.Refused, match=advice):
-            rules.check(record, edit)
+            edits.check(record, edit)
     else:
-        assert rules.accept(record, edit, [], 0).leaving == 'R0'
+        assert edits.accept(record, edit, [], 0).leaving == 'R0'
 
 
 def test_a_majority_is_no_proof():
@@ -423,6 +423,6 @@ def test_replicas_that_were_used_apart_are_not_merged():
 def test_a_repeated_event_is_counted_and_old_ones_go():
     record = World(1).record
     for number in (*range(60), 59):
-        record = rules.refuse(record, number, now=number)
+        record = edits.refuse(record, number, now=number)
     assert len(record.events) == 50
     assert (record.events[-1].message, record.events[-1].count) == ('59', 2)

@@ -9,7 +9,7 @@ import eventlet
 eventlet.monkey_patch()
 import contextlib
 import types
-from nova_serials.host import blockio, samples
+from nova_serials.host.devices import blockio, samples
 
 both = eventlet.patcher.original('threading').Barrier(2, timeout=20)
 

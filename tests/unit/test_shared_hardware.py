@@ -9,11 +9,11 @@ from nova_serials.flavors import room
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import placement
+from nova_serials.groups.pools import placement
 from nova_serials.health import group_checks
 from nova_serials.host import hardware
-from nova_serials.replicas import model as sets
-from nova_serials.replicas import placing
+from nova_serials.replicas.operations import placing
+from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import routes
 from nova_serials.volumes import snapshot
 

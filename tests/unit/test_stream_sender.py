@@ -2,8 +2,8 @@
 
 import pytest
 
-from nova_serials.servers import transfer
-from nova_serials.servers import transfer_stream
+from nova_serials.moves import transfer
+from nova_serials.moves.hosts import transfer_stream
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from nova_serials.groups import journal
 from nova_serials.groups import model as groups
-from nova_serials.replicas import model
-from nova_serials.replicas import status
+from nova_serials.groups.pools import journal
+from nova_serials.replicas.rules import model
+from nova_serials.replicas.rules import status
 from nova_serials.servers import display_names
 from nova_serials.volumes import snapshot
 from nova_serials.volumes import summary

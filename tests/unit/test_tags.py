@@ -7,7 +7,7 @@ import pytest
 from nova_serials import guest
 from nova_serials.identity import record as records
 from nova_serials.identity import tags
-from tests.rigs import released_record
+from tests.rigs.released import released_record
 
 RESIZE = '7b0f6c1e-52d3-4a8e-9c47-0d1e2f3a4b5c'
 PLAIN = dict.fromkeys(['disk', 'disk.eph0', 'disk.swap', 'disk.rescue'])

@@ -4,7 +4,7 @@ import tests.functional.conftest  # noqa: F401
 # isort: split
 import pytest
 
-from tests.rigs import released
+from tests.rigs.released import released
 from tests.upgrade import samples
 
 _FOR_EVERY_RELEASE = ('::TestRaw::', '::test_the_host_carries_on')

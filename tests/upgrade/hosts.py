@@ -10,8 +10,8 @@ import string
 import subprocess
 import sys
 
-from tests.rigs import kernel
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
+from tests.rigs.kernel import kernel
 from tests.upgrade import samples
 
 _AGENT = [sys.executable, str(pathlib.Path(__file__).with_name('agent.py'))]

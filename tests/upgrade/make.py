@@ -4,8 +4,9 @@ As root, in a clone with history, after ``tools/test upgrade``::
 
     .tox/upgrade/bin/python -m tests.upgrade.make [KIND...]
 
-The release is the one that ``tests/rigs/released.py`` names. Samples that
-exist are never written again: they stand for what users have stored.
+The release is the one that ``tests/rigs/released/released.py`` names.
+Samples that exist are never written again: they stand for what users have
+stored.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import sys
 import tarfile
 import tempfile
 
-from tests.rigs import released
+from tests.rigs.released import released
 from tests.upgrade import samples
 
 _MAKERS = {

@@ -17,11 +17,11 @@ import nova.conf
 import nova_serials
 from nova_serials.servers import disk_lists
 from tests.functional import bdm_order
-from tests.rigs import encrypted
-from tests.rigs import fake_cloud
-from tests.rigs import fake_server
-from tests.rigs import grouped_cloud
-from tests.rigs import loop_devices
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import loop_devices
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import fake_server
+from tests.rigs.nova import grouped_cloud
 from tests.upgrade import agent
 from tests.upgrade import hosts
 from tests.upgrade import make_volumes

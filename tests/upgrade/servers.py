@@ -11,8 +11,8 @@ from lxml import etree
 from nova.db.main import api as db
 
 from nova_serials.db import cells
-from tests.rigs import grouped_cloud
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
+from tests.rigs.nova import grouped_cloud
 from tests.unit.surface import command_line
 
 #: What a mapping holds that Nova or the driver chooses.

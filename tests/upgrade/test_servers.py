@@ -23,10 +23,10 @@ from oslo_utils import uuidutils
 from nova_serials.flavors import encryption
 from nova_serials.scheduler import filters
 from nova_serials.servers import disk_lists
-from tests.rigs import encrypted
-from tests.rigs import fake_cloud
-from tests.rigs import grouped_cloud
-from tests.rigs import loop_devices
+from tests.rigs.drives import encrypted
+from tests.rigs.drives import loop_devices
+from tests.rigs.nova import fake_cloud
+from tests.rigs.nova import grouped_cloud
 from tests.upgrade import agent
 from tests.upgrade import samples
 from tests.upgrade import servers

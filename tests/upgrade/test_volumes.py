@@ -9,7 +9,7 @@ import json
 
 import pytest
 
-from tests.rigs import loop_devices
+from tests.rigs.drives import loop_devices
 from tests.upgrade import hosts
 from tests.upgrade import samples
 

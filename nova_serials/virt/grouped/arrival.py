@@ -11,9 +11,9 @@ from typing import Any
 from typing import NamedTuple
 
 from nova_serials.flavors import room
-from nova_serials.servers import disk_files
+from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import disk_lists
-from nova_serials.servers import transfer_stream
+from nova_serials.servers.access import disk_files
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.serials import guest_disks
 

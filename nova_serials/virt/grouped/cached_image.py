@@ -16,7 +16,7 @@ from nova.virt import images
 from oslo_log import log as logging
 from oslo_utils.imageutils import format_inspector
 
-from nova_serials.host import scratch
+from nova_serials.host.qemu import scratch
 
 LOG = logging.getLogger(__name__)
 

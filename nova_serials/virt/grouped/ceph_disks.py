@@ -24,8 +24,8 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.host import process
 from nova_serials.identity import names
-from nova_serials.servers import disk_files
 from nova_serials.servers import disk_lists
+from nova_serials.servers.access import disk_files
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)

@@ -20,8 +20,8 @@ import nova.conf
 from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
+from nova_serials.moves.hosts import migration_notes
 from nova_serials.servers import disk_lists
-from nova_serials.servers import migration_notes
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
 

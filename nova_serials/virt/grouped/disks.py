@@ -23,13 +23,13 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
+from nova_serials.moves.drives.server_lock import Need
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import links
 from nova_serials.servers import lost_disks
 from nova_serials.servers import unfilled
-from nova_serials.servers.server_lock import Need
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import formatting
 from nova_serials.virt.grouped import guest_keys

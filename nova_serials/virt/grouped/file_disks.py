@@ -14,9 +14,9 @@ from nova.virt.libvirt import imagebackend
 from oslo_concurrency import processutils
 
 from nova_serials.flavors import allocator
-from nova_serials.servers import disk_files
+from nova_serials.moves import transfer
 from nova_serials.servers import layouts
-from nova_serials.servers import transfer
+from nova_serials.servers.access import disk_files
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks
 

@@ -18,8 +18,8 @@ from oslo_log import log as logging
 from nova_serials.host import files
 from nova_serials.host import process
 from nova_serials.identity import names
-from nova_serials.servers import contents
-from nova_serials.servers import device_access
+from nova_serials.servers.access import contents
+from nova_serials.servers.access import device_access
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 

@@ -10,10 +10,10 @@ from oslo_log import log as logging
 from nova_serials import exceptions
 from nova_serials.flavors import encryption
 from nova_serials.groups import spec as specs
-from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
-from nova_serials.servers import gaps
-from nova_serials.servers import libvirt_secrets
+from nova_serials.servers.access import contents
+from nova_serials.servers.access import gaps
+from nova_serials.servers.access import libvirt_secrets
 from nova_serials.volumes import api
 
 LOG = logging.getLogger(__name__)

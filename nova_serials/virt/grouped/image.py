@@ -16,9 +16,9 @@ from nova.virt.libvirt import imagebackend
 
 from nova_serials import exceptions
 from nova_serials.identity import names
-from nova_serials.servers import contents
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
+from nova_serials.servers.access import contents
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import formatting

@@ -18,14 +18,14 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import reports
 from nova_serials.flavors import room
 from nova_serials.flavors import sharing
-from nova_serials.groups import lvmtags
 from nova_serials.groups import model
-from nova_serials.groups import space
+from nova_serials.groups.policies.lvm import lvmtags
+from nova_serials.groups.pools import space
 from nova_serials.host import mounts
-from nova_serials.replicas import model as replicas
+from nova_serials.moves.drives import sweeper
+from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
-from nova_serials.servers import sweeper
 from nova_serials.virt import compat
 from nova_serials.volumes import api
 from nova_serials.volumes import eraser

@@ -20,10 +20,10 @@ from nova.virt.libvirt import guest as libvirt_guest
 from oslo_concurrency import processutils
 
 from nova_serials import exceptions
-from nova_serials.host import nbd
 from nova_serials.host import retry
-from nova_serials.host import scratch as scratches
 from nova_serials.host import threads
+from nova_serials.host.qemu import nbd
+from nova_serials.host.qemu import scratch as scratches
 
 # The longest path that fits in a socket's address.
 _MAX_SOCKET_PATH = 107

@@ -18,13 +18,13 @@ from oslo_log import log as logging
 
 from nova_serials import exceptions
 from nova_serials.identity import names
+from nova_serials.moves.drives.server_lock import Need
+from nova_serials.moves.move import Move
+from nova_serials.moves.move import Qemu
+from nova_serials.moves.move import State
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
-from nova_serials.servers.move import Move
-from nova_serials.servers.move import Qemu
-from nova_serials.servers.move import State
-from nova_serials.servers.server_lock import Need
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import current_copy

@@ -19,13 +19,13 @@ from oslo_concurrency import processutils
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.identity import names
-from nova_serials.servers import disk_files
+from nova_serials.moves import transfer
+from nova_serials.moves.hosts import transfer_stream
+from nova_serials.moves.move import Move
+from nova_serials.moves.move import State
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
-from nova_serials.servers import transfer
-from nova_serials.servers import transfer_stream
-from nova_serials.servers.move import Move
-from nova_serials.servers.move import State
+from nova_serials.servers.access import disk_files
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks

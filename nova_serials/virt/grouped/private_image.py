@@ -19,7 +19,7 @@ import nova.conf
 from nova.virt import images
 
 from nova_serials.groups import spec as specs
-from nova_serials.host import scratch
+from nova_serials.host.qemu import scratch
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks
 

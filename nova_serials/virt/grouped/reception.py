@@ -12,13 +12,13 @@ from nova.compute import task_states
 import nova.conf
 from oslo_log import log as logging
 
+from nova_serials.moves import transfer
+from nova_serials.moves.hosts import migration_notes
+from nova_serials.moves.hosts import relay
+from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import admission
-from nova_serials.servers import disk_files
 from nova_serials.servers import disk_lists
-from nova_serials.servers import migration_notes
-from nova_serials.servers import relay
-from nova_serials.servers import transfer
-from nova_serials.servers import transfer_stream
+from nova_serials.servers.access import disk_files
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import room_guard

@@ -17,10 +17,10 @@ from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
 from nova_serials.groups import spec as specs
-from nova_serials.host import qemu_images
-from nova_serials.host import scratch
-from nova_serials.servers import contents
+from nova_serials.host.qemu import qemu_images
+from nova_serials.host.qemu import scratch
 from nova_serials.servers import disk_lists
+from nova_serials.servers.access import contents
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks

@@ -7,7 +7,7 @@ from typing import Any
 
 from nova.virt.libvirt import driver as libvirt_driver
 
-from nova_serials.servers.server_lock import Need
+from nova_serials.moves.drives.server_lock import Need
 from nova_serials.virt.grouped import turns
 
 

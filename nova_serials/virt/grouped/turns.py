@@ -7,9 +7,9 @@ from typing import Any
 from nova.compute import power_state
 from nova.virt.libvirt import utils as libvirt_utils
 
+from nova_serials.moves.drives import server_lock
+from nova_serials.moves.drives.server_lock import Need
 from nova_serials.servers import disk_lists
-from nova_serials.servers import server_lock
-from nova_serials.servers.server_lock import Need
 from nova_serials.virt import errors
 from nova_serials.volumes import api
 from nova_serials.volumes import relocation

@@ -13,9 +13,9 @@ from nova.virt.libvirt import utils as libvirt_utils
 from oslo_concurrency import processutils
 
 from nova_serials.identity import names
+from nova_serials.moves import transfer
+from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import layouts
-from nova_serials.servers import transfer
-from nova_serials.servers import transfer_stream
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import moves
 

@@ -9,9 +9,9 @@ import shutil
 import signal
 import sys
 
-from tests.rigs import kernel_package
 from tests.rigs.cloud import deployment
 from tests.rigs.cloud import node
+from tests.rigs.kernel import kernel_package
 
 _DEFAULT_DIRECTORY = '/var/tmp/nova-serials-cloud'
 _USAGE = """\

@@ -5,12 +5,12 @@ import importlib.util
 import os
 import uuid
 
-from tests.rigs import kernel_package
-from tests.rigs import libvirtd
 from tests.rigs.cloud import kolla
 from tests.rigs.cloud import nova_node
 from tests.rigs.cloud import settings
 from tests.rigs.cloud import ssh
+from tests.rigs.guests import libvirtd
+from tests.rigs.kernel import kernel_package
 
 
 def _nova_finds_the_driver():

@@ -9,13 +9,13 @@ import secrets
 import shlex
 import shutil
 
-from tests.rigs import tiny_guest
 from tests.rigs.cloud import client
 from tests.rigs.cloud import compute
 from tests.rigs.cloud import control
 from tests.rigs.cloud import node
 from tests.rigs.cloud import settings
 from tests.rigs.cloud import ssh
+from tests.rigs.guests import tiny_guest
 
 _PROGRAMS = (
     *('genisoimage', 'ip', 'libvirtd', 'mariadbd', 'nsenter', 'scp', 'sshd'),

@@ -3,7 +3,7 @@
 import pathlib
 import signal
 
-from tests.rigs import databases
+from tests.rigs.databases import databases
 
 SOCKET = '/run/mariadb.sock'
 _DATABASES = (

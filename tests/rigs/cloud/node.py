@@ -14,7 +14,7 @@ import time
 
 import psutil
 
-from tests.rigs import kernel_package
+from tests.rigs.kernel import kernel_package
 
 BIN = pathlib.Path(sysconfig.get_path('scripts'))
 PATH = f'{BIN}:/usr/sbin:/usr/bin:/sbin:/bin'

@@ -4,8 +4,8 @@ import time
 
 from keystoneauth1 import exceptions
 
-from tests.rigs import tiny_guest
 from tests.rigs.cloud import node
+from tests.rigs.guests import tiny_guest
 
 
 def local_disk(tag, size, **fields):

@@ -2,9 +2,9 @@
 
 import os
 
-from tests.rigs import kernel_package
 from tests.rigs.cloud import kolla
 from tests.rigs.cloud import node
+from tests.rigs.kernel import kernel_package
 
 _SSH_CONFIG = """\
 IdentityFile /etc/ssh/key

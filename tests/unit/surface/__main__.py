@@ -12,7 +12,7 @@ _HEADER = '# Generated from {}; __init__.py says how. Do not edit.\n'
 
 
 def describe(scratch):
-    from tests.rigs import ledger_policy
+    from tests.rigs.drives import ledger_policy
     from tests.unit.surface import command_line
     from tests.unit.surface import manual
     from tests.unit.surface import plugins
@@ -35,7 +35,7 @@ def describe(scratch):
 
 
 def describe_release(scratch):
-    from tests.rigs import released
+    from tests.rigs.released import released
     from tests.unit import surface
 
     site = scratch / 'release'

@@ -12,8 +12,8 @@ import shutil
 import sqlite3
 from unittest import mock
 
-from tests.rigs import compute_nodes
-from tests.rigs import databases
+from tests.rigs.databases import databases
+from tests.rigs.nova import compute_nodes
 from tests.unit.surface import command_line
 from tests.unit.surface import mirror
 

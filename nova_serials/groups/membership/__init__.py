@@ -1,0 +1,1 @@
+"""Drives that join a group, leave it, or are lost to it."""

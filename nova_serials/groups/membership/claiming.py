@@ -1,0 +1,371 @@
+"""Planning, claiming and adopting drives."""
+
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+import shutil
+
+from nova_serials import exceptions
+from nova_serials.groups import backend
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups.membership import recovery
+from nova_serials.groups.ownership import planner
+from nova_serials.groups.ownership import rivals
+from nova_serials.groups.ownership import trust
+from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import space
+from nova_serials.groups.pools import write_faults
+from nova_serials.groups.reading import survey
+from nova_serials.host import hardware
+from nova_serials.host import mounts
+from nova_serials.host import process
+from nova_serials.host import sysfs
+from nova_serials.host.devices import blockio
+from nova_serials.host.devices import lvm_label
+from nova_serials.host.devices import samples
+from nova_serials.host.devices import usage
+
+LOG = logging.getLogger(__name__)
+
+
+def plan(settings: model.Settings) -> model.Plan:
+    # Not shared: two plans would each find the other using the disks.
+    host = survey.Survey(settings)
+    with host.locked():
+        planned = _plan(host)
+        reasons = _needing_an_operator(host, planned)
+    steps = tuple(_explained(step, reasons) for step in planned.steps)
+    return dataclasses.replace(planned, steps=steps)
+
+
+def waiting(settings: model.Settings) -> list[str]:
+    """Describe each disk that joins its group only by an operator's apply."""
+    host = survey.Survey(settings)
+    with host.locked():
+        planned = _plan(host)
+        return _notices(planned, _needing_an_operator(host, planned))
+
+
+def _needing_an_operator(
+    host: survey.Survey, planned: model.Plan
+) -> dict[str, str]:
+    claims = {s.disk for s in planned.steps if s.action == model.CLAIM}
+    with_data = samples.not_blank([d for d in host.disks if d.path in claims])
+    return planner.needing_an_operator(planned.steps, with_data)
+
+
+def _explained(step: model.Step, reasons: Mapping[str, str]) -> model.Step:
+    if step.disk not in reasons:
+        return step
+    reason = f'{reasons[step.disk]}; only "group apply" lets it join'
+    return dataclasses.replace(step, reason=reason)
+
+
+def _notices(planned: model.Plan, reasons: Mapping[str, str]) -> list[str]:
+    return [
+        f'{step.disk} waits to join group {step.group}: it '
+        f'{reasons[step.disk]}. To let it join, run "nova-serials group '
+        'apply". Otherwise change the groups file.'
+        for step in planned.steps
+        if step.disk in reasons
+    ]
+
+
+def _kept_out(host: survey.Survey, path: str, drive: str = '') -> set[str]:
+    return trust.Trust((), host.disks, host.record).kept_out(path, drive)
+
+
+def _plan(host: survey.Survey, only: str | None = None) -> model.Plan:
+    specs = host.settings.groups
+    members = {drive.disk for group in host.found for drive in group.drives}
+    disks = [disk for disk in host.disks if only in (None, disk.path)]
+    candidates = [
+        disk
+        for disk in disks
+        if disk.path not in members
+        and not (disk.remote or disk.virtual)
+        and len(planner.matching(specs, disk)) == 1
+    ]
+    planned = planner.plan(
+        specs,
+        disks,
+        host.expected,
+        _examine(host, candidates),
+        {path: host.whole.refused[path] for path in host.whole.strangers},
+    )
+    directories = (
+        _directory_step(host, spec, spec.directory)
+        for spec in specs
+        if spec.directory and only in (None, spec.directory)
+    )
+    remarks = (remark for group in host.groups for remark in group.remarks)
+    return model.Plan(
+        (*_vetted(host, planned.steps), *directories),
+        (*planned.warnings, *remarks),
+    )
+
+
+def _directory_step(
+    host: survey.Survey, spec: model.GroupSpec, path: str
+) -> model.Step:
+    obstacle = (
+        survey.SILENT if path in host.silent else host.whole.refused.get(path)
+    )
+    action, group, reason = planner.for_directory(
+        spec,
+        host.settings.groups,
+        host.expected,
+        obstacle or host.whole.failures.get(spec.policy),
+    )
+    size = host.group(spec.name).capacity.total if group else 0
+    if action == model.CLAIM:
+        # The operator should notice a mount point with nothing mounted.
+        mount = mounts.mount_of(path)
+        reason += f', and is on the {mount.kind} mounted at {mount.target}'
+        size = shutil.disk_usage(path).free
+    return model.Step(path, size, action, group, reason)
+
+
+def _vetted(
+    host: survey.Survey, steps: Sequence[model.Step]
+) -> tuple[model.Step, ...]:
+    """Leave out the claims that a policy knows it would fail to make."""
+    disks = {disk.path: disk for disk in host.disks}
+    policies = {spec.name: spec.policy for spec in host.settings.groups}
+    vetted: list[model.Step] = []
+    for step in steps:
+        driver = host.backends.get(policies.get(step.group or '', ''))
+        if step.action == model.CLAIM and isinstance(driver, backend.Vetting):
+            name = str(step.group)
+            joining = [
+                disks[other.disk]
+                for other in vetted
+                if (other.action, other.group) == (model.CLAIM, name)
+            ]
+            if why := driver.obstacle(name.lower(), disks[step.disk], joining):
+                reason = f'matches {name}, but {why}'
+                step = model.Step(
+                    step.disk, step.size, model.SKIP, None, reason
+                )
+        vetted.append(step)
+    return tuple(vetted)
+
+
+def _examine(
+    host: survey.Survey, disks: list[sysfs.Disk]
+) -> dict[str, str | None]:
+    """Return what is in the way of claiming each disk, or None."""
+    if not disks:
+        return {}
+    found: dict[str, str | None] = dict.fromkeys(host.silent, survey.SILENT)
+    found.update(host.whole.refused)
+    leftovers: set[str] = set()
+    for driver in host.backends.values():
+        leftovers.update(driver.leftovers)
+    multipath = hardware.multipath_members()
+    for disk in disks:
+        if _kept_out(host, disk.path):
+            found[disk.path] = trust.released(disk.path)
+        elif disk.name in multipath:
+            found[disk.path] = 'is a multipath member'
+        elif disk.slaves or not disk.local:
+            found[disk.path] = planner.unfit(disk)
+    paths = [disk.path for disk in disks if disk.path not in found]
+    process.settle()
+    users = usage.users_of(paths)
+    signatures = blockio.signatures(paths)
+    for path in paths:
+        ours = {'LVM2_member'} if path in leftovers else set()
+        if path in users:
+            found[path] = f'is {users[path]}'
+        elif path not in signatures:
+            found[path] = 'cannot be probed by wipefs'
+        elif signatures[path] - ours:
+            kinds = ', '.join(sorted(signatures[path]))
+            found[path] = f'has a signature that is not ours: {kinds}'
+        else:
+            found[path] = None
+    return found
+
+
+def apply(
+    settings: model.Settings, sweep: bool, unattended: bool
+) -> model.Plan:
+    failures: list[str] = []
+
+    @contextlib.contextmanager
+    def noting(what: str) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.Error, OSError) as error:
+            failures.append(f'Cannot {what}: {error}')
+
+    host = survey.Survey(settings)
+    with host.locked():
+        suspects = write_faults.logged(settings.lock_path, host.groups)
+        write_faults.find_out(host, suspects)
+        planned = _plan(host)
+        reasons = _needing_an_operator(host, planned)
+        steps = [_explained(step, reasons) for step in planned.steps]
+        for notice in _notices(planned, reasons) if unattended else ():
+            LOG.warning('%s', notice)
+        changed = False
+        for index, step in enumerate(planned.steps):
+            if step.action not in (model.CLAIM, model.ADOPT):
+                continue
+            skipped = functools.partial(
+                dataclasses.replace, step, action=model.SKIP, group=None
+            )
+            # Only a person can know that the right file system is mounted.
+            if unattended and step.disk in host.directories:
+                steps[index] = skipped(reason='waits for "group apply"')
+                continue
+            if unattended and step.disk in reasons:
+                steps[index] = skipped(reason=steps[index].reason)
+                continue
+            if step.action == model.ADOPT:
+                continue
+            steps[index], changed = skipped(reason='failed'), True
+            with noting(f'claim {step.disk} for {step.group}'):
+                _claim(host, step, unattended)
+                steps[index] = _explained(step, reasons)
+        if changed:
+            host.read()
+        for group in host.groups:
+            with noting(f'refresh group {group.name}'):
+                if group.adopted or not unattended:
+                    _repair(host, group)
+                for volume in _inactive(host, group):
+                    with noting(f'activate volume {volume.name}'):
+                        host.backend_of(group).activate(volume)
+    with noting('retire what came back with a drive'):
+        recovery.catch_up(host)
+    retired = {v.name for g in host.groups for v in space.retired(g)}
+    for name in sorted(retired) if sweep else ():
+        with noting(f'finish erasing volume {name}'):
+            erasing.finish(host, name, wait=False)
+    return model.Plan(tuple(steps), planned.warnings, tuple(failures))
+
+
+def _inactive(host: survey.Survey, group: model.Group) -> list[model.Volume]:
+    """An operator may want to read a stale copy, so that gets a device too."""
+    return [
+        volume
+        for volume in pools.Pool(host, group).group.volumes
+        if volume.state in (model.READY, model.STALE) and not volume.device
+    ]
+
+
+def _repair(host: survey.Survey, group: model.Group) -> None:
+    driver = host.backend_of(group)
+    if any(drive.disk for drive in group.drives):
+        drives = [drive.id for drive in group.drives]
+        with write_faults.watching(host, drives, locked=True):
+            driver.repair(group)
+        # A pool may have been adopted, or have got a drive back.
+        if group.pooled and (group.problem or not group.adopted):
+            host.read_again(group, ())
+
+
+def _claim(host: survey.Survey, step: model.Step, unattended: bool) -> None:
+    # The plan is as old as the claims before this one.
+    host.read()
+    again = _plan(host, only=step.disk).steps
+    if step.disk in host.directories:
+        # Its free space changes all the time.
+        again = tuple(dataclasses.replace(s, size=step.size) for s in again)
+    disks = [disk for disk in host.disks if disk.path == step.disk]
+    written = unattended and samples.not_blank(disks, spread=16)
+    if again != (step,) or step.group is None or written:
+        raise errors.Busy('it has changed since the plan was made')
+    group = host.group(step.group)
+    driver = host.backend_of(group)
+    if isinstance(driver, backend.InDirectory):
+        driver.mark(group, step.disk)
+    else:
+        driver.claim(group, disks[0])
+    LOG.info('Claimed %s for disk group %s', step.disk, group.name)
+
+
+def adopt(settings: model.Settings, name: str) -> None:
+    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    with host.locked():
+        path = host.path_of(name)
+        nodes = next((d.nodes for d in host.disks if d.path == path), (path,))
+        members = {d.disk for group in host.found for d in group.drives}
+        host.adopting = host.whole.strangers.intersection(nodes)
+        if host.adopting:
+            host.read()
+        new = [
+            (group, ids)
+            for group in host.groups
+            if (
+                ids := {
+                    d.id
+                    for d in group.drives
+                    if d.disk not in members and d.disk
+                }
+            )
+        ]
+        if not new:
+            if host.adopting or members.isdisjoint(nodes):
+                _let_in(host, name, nodes)
+            return
+        for group, ids in new:
+            driver = host.backend_of(group)
+            # Another host, or a tenant, may have called anything clean.
+            if isinstance(driver, backend.Vetting):
+                driver.adopt(group, ids)
+            elif any(part.drive in ids for part in group.clean):
+                raise errors.Unavailable(
+                    f'The policy {group.policy} cannot forget what {name} '
+                    'calls clean; wipe the drive, and let it be claimed'
+                )
+            host.read()
+            host.backend_of(group).repair(pools.Pool(host, group).group)
+            host.read()
+            LOG.info('Adopted %s for disk group %s', path, group.name)
+        kept_out = _kept_out(host, path).union(*(ids for _, ids in new))
+        host.amend(lambda record: record.letting_in(kept_out))
+        LOG.warning('Run "nova-serials group apply" to activate its volumes')
+        for _, why in rivals.doubts(host.groups, host.record):
+            LOG.warning('%s', why)
+
+
+def _let_in(host: survey.Survey, name: str, nodes: Sequence[str]) -> None:
+    """Treat a drive that was kept out as any other disk, and claim it."""
+    label = lvm_label.read(nodes[0])
+    kept_out = _kept_out(host, nodes[0], label.uuid if label else '')
+    if not kept_out:
+        raise _not_adoptable(host, name, nodes)
+    host.amend(lambda record: record.letting_in(kept_out))
+    host.read()
+    for step in _plan(host, only=nodes[0]).steps:
+        if step.action == model.CLAIM:
+            _claim(host, step, unattended=False)
+            host.read()
+            _repair(host, host.group(str(step.group)))
+        else:
+            LOG.warning('%s is not kept out now; it %s', name, step.reason)
+
+
+def _not_adoptable(
+    host: survey.Survey, name: str, nodes: Sequence[str]
+) -> errors.InvalidRequest:
+    refused = host.whole.refused
+    reason = next(
+        (refused[path] for path in nodes if path in refused),
+        'has no label of a disk group that this host reads'
+        if os.path.exists(nodes[0])
+        else 'does not exist',
+    )
+    return errors.InvalidRequest(
+        f'{name} cannot be adopted: it {reason}; see "nova-serials group plan"'
+    )

@@ -1,0 +1,74 @@
+"""Closing a drive to new volumes, and opening it again."""
+
+import contextlib
+import dataclasses
+
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups.membership import recovery
+from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import write_faults
+from nova_serials.groups.reading import progress
+from nova_serials.groups.reading import survey
+
+
+def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
+    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    with host.locked():
+        group, drive = host.drive(name)
+        pools.movable(group, host.backends[group.policy])
+        if (drive.problem and not drive.failing) or not group.adopted:
+            raise errors.Unavailable(
+                f'Drive {drive.where or drive.id} '
+                f'{drive.problem or "is not adopted yet"}, so it cannot be '
+                'marked; it takes no new volumes as it is'
+            )
+        if drive.failing and not cordoned:
+            raise write_faults.WriteFailed.of(drive)
+        if drive.cordoned == cordoned:
+            return
+        try:
+            pools.Pool(host, group).cordon(drive, cordoned)
+        except write_faults.WriteFailed:
+            if not cordoned:
+                raise
+            host.amend(lambda record: record.with_cordon(drive.id))
+        else:
+            host.amend(lambda record: record.with_cordon(drive.id, False))
+
+
+def retest(settings: model.Settings, name: str) -> None:
+    """Use a failing drive again, if it takes a write. A cordon stays."""
+    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    with host.locked():
+        group, drive = host.drive(name)
+        if not drive.disk or group.in_directory:
+            raise errors.Unavailable(
+                f'{drive.where or drive.id} {drive.problem or "is no drive"}, '
+                'so it cannot be tested; see "nova-serials group show"'
+            )
+        readable = [each for each in group.drives if each.disk]
+        # Changes to its old metadata could come to outrank the newest.
+        if (
+            group.pooled
+            and len(readable) < len(group.drives)
+            and all(each.failing for each in readable)
+        ):
+            raise errors.Unavailable(
+                f'{drive.disk} may have an old list of the volumes of group '
+                f'{group.name}; bring the missing drive back first'
+            )
+        if not write_faults.takes_writes(host, group, drive):
+            host.note_failing(group, drive.id)
+            raise errors.Unavailable(
+                f'Drive {drive.disk} still fails writes; check its cable and '
+                'the kernel log, or drain it and release it'
+            )
+        host.amend(lambda record: record.with_failing(drive.id, False))
+        host.read()
+        # This also brings a pool's metadata on the drive up to date.
+        with contextlib.suppress(errors.InvalidRequest):
+            pools.Pool(host, group).cordon(drive, drive.cordoned)
+        host.amend(lambda record: record.with_cordon(drive.id, False))
+    progress.note_retired(settings.lock_path)
+    recovery.catch_up(host)

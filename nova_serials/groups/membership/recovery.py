@@ -1,0 +1,151 @@
+"""Making way for a lost volume's successor, and what comes back later."""
+
+from collections.abc import Collection
+from collections.abc import Iterator
+from collections.abc import Sequence
+import contextlib
+import dataclasses
+import logging
+
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import spec as specs
+from nova_serials.groups.membership import releasing
+from nova_serials.groups.ownership import drive_record
+from nova_serials.groups.ownership import rivals
+from nova_serials.groups.pools import placement
+from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.reading import survey
+
+LOG = logging.getLogger(__name__)
+
+
+def make_way(
+    host: survey.Survey,
+    spec: specs.VolumeSpec,
+    parts: Collection[str],
+    orders: Sequence[placement.Order],
+) -> None:
+    """Give up the lost ``parts`` of a volume, if its successor has room.
+
+    The caller holds the host's lock.
+    """
+    group = host.group(spec.group)
+    host.backend_of(group)
+    lost = [
+        v for v in group.volumes if v.name in parts and v.state == model.LOST
+    ]
+    missing = [d for d in group.drives if group.pooled and not d.disk]
+    # A pool makes no volume while it waits for a drive.
+    if others := [
+        volume
+        for volume in group.volumes
+        if volume not in lost
+        and volume.state != model.ERASING
+        and not volume.remembered
+        and any(drive.id in volume.drives for drive in missing)
+    ]:
+        raise errors.Unavailable(
+            f'Group {group.name} makes no volume while a drive is missing, '
+            f'and that drive has {len(others)} more; if it is gone for good, '
+            f'run "nova-serials group release {missing[0].id} --force"'
+        )
+    placement.place(_afterwards(group, lost, missing), orders)
+    pool = pools.Pool(host, group)
+    for volume in lost:
+        pool.forget(volume)
+
+    def change(record: drive_record.Record) -> drive_record.Record:
+        for volume in lost:
+            record = record.giving_up(volume, kept=True)
+        return record.recreating(spec)
+
+    host.amend(change)
+    if missing:
+        releasing.give_up(host, group, missing[0], force=False)
+
+
+def _afterwards(
+    group: model.Group,
+    lost: Sequence[model.Volume],
+    missing: Sequence[model.Drive],
+) -> model.Group:
+    """Return a group in which what is left of lost volumes is free."""
+    volumes = (
+        dataclasses.replace(volume, state=model.ERASING)
+        if volume in lost and not volume.remembered
+        else volume
+        for volume in group.volumes
+    )
+    drives = (drive for drive in group.drives if drive not in missing)
+    if group.in_directory and missing:
+        raise errors.NoSpace(
+            f'In group {group.name}, {group.problem}. If it is gone for good, '
+            f'run "nova-serials group release {missing[0].where}", and then '
+            '"nova-serials group apply"'
+        )
+    if all(drive in missing for drive in group.drives):
+        raise errors.NoSpace(
+            f'Group {group.name} has no drive; release the missing ones, add '
+            'a new one, and run "nova-serials group apply"'
+        )
+    return dataclasses.replace(
+        group, drives=tuple(drives), volumes=tuple(volumes)
+    )
+
+
+def catch_up(host: survey.Survey) -> None:
+    """Do on the drives what a kill, or their absence, has kept from them."""
+    if any(group.owed or _of_interest(group) for group in host.groups):
+        with host.locked():
+            for group in host.groups:
+                _catch_up(host, group)
+    retire_unwanted(host)
+
+
+def _of_interest(group: model.Group) -> bool:
+    return any(v.state == model.STALE or v.unerasable for v in group.volumes)
+
+
+def _catch_up(host: survey.Survey, group: model.Group) -> None:
+    pool = pools.Pool(host, group)
+    moving = {move.name for move in host.record.moves}
+    for volume in group.volumes:
+        kept = volume.state == model.STALE and not volume.unwanted
+        if kept and volume.name not in moving:
+            pool.try_to_mark(volume, rivals.SUPERSEDED)
+    for drive in group.drives:
+        with _logged(f'What is left to erase on {drive.disk} waits'):
+            pool.hold_owed(drive.id)
+
+
+def retire_unwanted(host: survey.Survey) -> None:
+    """Retire the volumes that only the host's record has as deleted.
+
+    One that fails does not keep the others from being retired.
+    """
+    for name in sorted({volume.name for _, volume in _unwanted(host)}):
+        with host.names.holding([name]), host.locked():
+            for group, volume in _unwanted(host):
+                if volume.name == name:
+                    with _logged(f'A stale copy of {name} is not erased yet'):
+                        pools.Pool(host, group).retire(volume)
+                        LOG.info('Retired the stale copy of volume %s', name)
+
+
+@contextlib.contextmanager
+def _logged(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.Error, OSError) as error:
+        LOG.error('%s: %s', what, error)
+
+
+def _unwanted(host: survey.Survey) -> list[tuple[model.Group, model.Volume]]:
+    return [
+        (group, volume)
+        for group in host.groups
+        for volume in group.volumes
+        if volume.state == model.STALE and volume.unwanted
+    ]

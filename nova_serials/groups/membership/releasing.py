@@ -1,0 +1,227 @@
+"""Taking a drive out of its group."""
+
+import contextlib
+import dataclasses
+import logging
+
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups.ownership import drive_record
+from nova_serials.groups.ownership import planner
+from nova_serials.groups.pools import allocation
+from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import space
+from nova_serials.groups.pools import write_faults
+from nova_serials.groups.reading import survey
+from nova_serials.host import hardware
+
+LOG = logging.getLogger(__name__)
+
+
+def release(settings: model.Settings, name: str, force: bool) -> None:
+    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    # The release may be what finds out that a drive fails writes.
+    write_faults.elsewhere(
+        lambda: allocation.undisturbed(
+            host, lambda: _release_named(host, name, force)
+        )
+    )
+
+
+def _release_named(host: survey.Survey, name: str, force: bool) -> None:
+    path = host.path_of(name)
+    try:
+        group, drive = host.drive(name)
+    except errors.NotFound:
+        for driver in host.backends.values():
+            if path in driver.leftovers:
+                driver.wipe_leftover(path)
+                return
+        raise
+    group = space.now(group)
+    (drive,) = (each for each in group.drives if each.id == drive.id)
+    drives = [each.id for each in group.drives]
+    with write_faults.watching(host, drives, locked=True):
+        if drive.failing:
+            _leave_as_it_is(host, group, drive)
+        elif drive.disk:
+            _make_blank(host, group, drive)
+        else:
+            give_up(host, group, drive, force)
+
+
+def _leave_as_it_is(
+    host: survey.Survey, group: model.Group, drive: model.Drive
+) -> None:
+    """Release a failing drive with no write to it, and say what it keeps."""
+    pool = pools.Pool(host, group)
+    recordable = any(d.disk and not d.failing for d in group.drives)
+    # A pool that can record no change can only go as a whole.
+    leaving = [
+        other
+        for other in group.drives
+        if other == drive or (group.pooled and other.disk and not recordable)
+    ]
+    there = [
+        volume
+        for volume in pool.group.volumes
+        if any(other.id in volume.drives for other in leaving)
+        and not volume.remembered
+    ]
+    _refuse_live(group, drive, there, force=False)
+    for other in leaving:
+        _keep_out(host, group, other)
+    if recordable:
+        for volume in there if group.pooled else ():
+            pool.dissolve(volume)
+        host.backend_of(pool.group).release(pool.group, drive)
+
+    def without(record: drive_record.Record) -> drive_record.Record:
+        for other in leaving:
+            record = record.without(other.id)
+        return record
+
+    host.amend(without)
+    host.read()
+    for other in leaving:
+        LOG.warning(
+            'Released %s from disk group %s, with no write to it. %s',
+            *(other.disk, group.name),
+            space.unerasable(group, other) or 'Remove it from the machine',
+        )
+
+
+def give_up(
+    host: survey.Survey, group: model.Group, drive: model.Drive, force: bool
+) -> None:
+    """Forget a missing drive. The record goes on listing its lost volumes."""
+    pool = pools.Pool(host, group)
+    # A pool can forget only all its missing drives at once.
+    leaving = [
+        other
+        for other in pool.group.drives
+        if other.id == drive.id or (group.pooled and not other.disk)
+    ]
+    listed = [
+        volume
+        for volume in pool.group.volumes
+        if any(other.id in volume.drives for other in leaving)
+        and not volume.remembered
+    ]
+    _refuse_live(group, drive, listed, force)
+    _require_adopted(group)
+    for other in leaving:
+        _keep_out(host, group, other)
+    for volume in listed:
+        if volume.state == model.LOST:
+            pool.forget(volume)
+        else:
+            pool.dissolve(volume)
+    if any(other.disk for other in group.drives):
+        host.backend_of(pool.group).release(pool.group, drive)
+    host.read()
+    for other in leaving:
+        host.amend(lambda record: record.without(other.id))  # noqa: B023
+    LOG.warning(
+        'Released %s from disk group %s. It was not erased',
+        drive.where or drive.id,
+        group.name,
+    )
+
+
+def _keep_out(
+    host: survey.Survey, group: model.Group, drive: model.Drive
+) -> bool:
+    """Record whether a drive that is about to leave must then stay out.
+
+    That has no effect for as long as the record lists it as a member.
+    """
+    marked = (*host.record.cordoned, *host.record.failing)
+    if group.in_directory or not (drive.cordoned or drive.id in marked):
+        if any(out.id == drive.id for out in host.record.kept_out):
+            host.amend(lambda record: record.letting_in([drive.id]))
+        return False
+    disks = (disk for disk in host.disks if drive.where in disk.nodes)
+    place = next(map(hardware.place, disks), '')
+    out = drive_record.KeptOut(drive.id, drive.hardware, place)
+    host.amend(lambda record: record.keeping_out(out))
+    return True
+
+
+def _refuse_live(
+    group: model.Group,
+    drive: model.Drive,
+    volumes: list[model.Volume],
+    force: bool,
+) -> None:
+    what = drive.where or drive.id
+    live = [volume for volume in volumes if volume.state != model.ERASING]
+    if force and not drive.disk:
+        live = [volume for volume in live if volume.state != model.LOST]
+    if not live:
+        return
+    or_force = (
+        ', or give up their data for good with --force'
+        if not drive.disk and all(v.state == model.LOST for v in live)
+        else ''
+    )
+    can_drain = drive.disk and not group.in_directory
+    or_drain = 'drain the drive, or ' if can_drain else ''
+    raise errors.Busy(
+        f'{what} holds {len(live)} volume(s), such as {live[0].name}; '
+        f'{or_drain}delete them first{or_force}'
+    )
+
+
+def _require_adopted(group: model.Group) -> None:
+    if not group.adopted:
+        raise errors.Unavailable(
+            f'Group {group.name} is not ours yet; run "nova-serials group '
+            'apply"'
+        )
+
+
+def _make_blank(
+    host: survey.Survey, group: model.Group, drive: model.Drive
+) -> None:
+    there = [
+        v for v in group.volumes if drive.id in v.drives and not v.remembered
+    ]
+    _refuse_live(group, drive, there, force=False)
+    if there or drive.owed:
+        raise errors.Busy(
+            f'{drive.disk} has deleted volumes that are not erased yet; wait '
+            'for nova-compute, or run "nova-serials group apply"'
+        )
+    _require_adopted(group)
+    if not drive.empty:
+        raise errors.Busy(
+            f'{drive.disk} holds data that is not ours; move it first'
+        )
+    others = [d for d in group.drives if d.disk and d.id != drive.id]
+    if group.pooled and others and all(other.failing for other in others):
+        raise errors.Busy(
+            f'Only {drive.disk} has the current list of the volumes of group '
+            f'{group.name}; release {others[0].disk} first, or add a drive'
+        )
+    pool = pools.Pool(host, group)
+    # The eraser may be zeroing the drive's free space.
+    allocation.require_unlocked(host, pool.in_the_way(drive.free))
+    pool.clear(drive.free)
+    kept_out = _keep_out(host, group, drive)
+    host.amend(lambda record: record.leaving(drive.id))
+    host.backend_of(pool.group).release(pool.group, drive)
+    host.read()
+    LOG.info('Released %s from disk group %s', drive.disk, group.name)
+    specs = host.settings.groups
+    # The drive is released, and a slow pattern must not say otherwise.
+    with contextlib.suppress(errors.SlowPattern):
+        if not kept_out and any(
+            disk.path == drive.disk and planner.matching(specs, disk)
+            for disk in host.disks
+        ):
+            LOG.warning(
+                '%s is released, but still matches a group, so the next '
+                'rescan will claim it; change the groups file',
+                drive.disk,
+            )

@@ -1,0 +1,1 @@
+"""How each policy keeps volumes on its storage."""

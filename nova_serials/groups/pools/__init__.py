@@ -1,0 +1,1 @@
+"""A group's room: reserving, preparing, retiring and erasing volumes."""

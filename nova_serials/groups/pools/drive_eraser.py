@@ -1,0 +1,188 @@
+"""Choosing what to erase next on one drive."""
+
+from collections.abc import Callable
+import contextlib
+import dataclasses
+import enum
+import functools
+import logging
+import math
+import threading
+import time
+
+from nova_serials import exceptions
+from nova_serials.groups import extents
+from nova_serials.groups import model
+from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import space
+from nova_serials.groups.reading import names
+from nova_serials.groups.reading import survey
+from nova_serials.host.locking import locks
+
+LOG = logging.getLogger(__name__)
+
+_BUSY_SECONDS = 2
+_RETRY_SECONDS = 600
+# So much free space is held by a stand-in at a time.
+_LARGEST_PIECE = 64 << 30
+
+
+class Outcome(enum.Enum):
+    NOTHING_LEFT = enum.auto()
+    #: Somebody else has the drive or the volume for now.
+    BUSY = enum.auto()
+    ADVANCED = enum.auto()
+    #: A volume is gone.
+    FREED = enum.auto()
+
+
+def take_turns(
+    take_turn: Callable[[float], Outcome],
+    stop: threading.Event | None = None,
+) -> None:
+    """Go on until nothing is left, or until stopped."""
+    stop = stop or threading.Event()
+    began = time.monotonic()
+    while not stop.is_set():
+        outcome = take_turn(erasing.turn_length(time.monotonic() - began))
+        if outcome is Outcome.NOTHING_LEFT:
+            return
+        if outcome is Outcome.BUSY:
+            stop.wait(_BUSY_SECONDS)
+
+
+@dataclasses.dataclass
+class DriveEraser:
+    """Erases one drive: its retired volumes first, then its free space."""
+
+    drive: str
+    idle: bool = True
+    stopping: Callable[[], bool] = bool
+    # Free space that a policy would not record as clean, and so would be
+    # zeroed again and again.
+    _futile: tuple[extents.Extent, ...] = ()
+    # When the erase of each volume last failed.
+    _failed: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def take_turn(self, host: survey.Survey, seconds: float) -> Outcome:
+        if self._must_stop(host, self.drive):
+            return Outcome.BUSY
+        with host.locked(self.drive, shared=True):
+            pool = self._pool(host)
+        if pool is None:
+            return Outcome.NOTHING_LEFT
+        if self._is_owed(pool):
+            with host.locked(self.drive):
+                pool.hold_owed(self.drive)
+        waiting = [
+            volume
+            for volume in pool.group.volumes
+            if volume.state == model.ERASING
+            and pool.has_drives_of(volume)
+            and not volume.unerasable
+            and self._is_next_for(volume)
+            and not self._has_failed(volume.name)
+        ]
+        waiting.sort(key=_rank)
+        for volume in waiting:
+            with contextlib.ExitStack() as stack:
+                if volume.reserved or not _lock(stack, host, volume.name):
+                    continue
+                try:
+                    return self._erase(host, pool, volume, seconds)
+                except pools.Changed:
+                    return Outcome.BUSY
+                except (exceptions.Error, OSError) as error:
+                    # It must not keep the other volumes from being erased.
+                    LOG.error('Cannot erase volume %s: %s', volume.name, error)
+                    self._failed[volume.name] = time.monotonic()
+                    return Outcome.ADVANCED
+        if waiting:
+            return Outcome.BUSY
+        return self._erase_ahead(host, pool, seconds)
+
+    def _erase_ahead(
+        self, host: survey.Survey, pool: pools.Pool, seconds: float
+    ) -> Outcome:
+        name = f'{space.FREE_SPACE}.{locks.byte_of(self.drive).start:x}'
+        if self._has_failed(name) or not (
+            host.settings.erase_ahead and self._unzeroed(pool)
+        ):
+            return Outcome.NOTHING_LEFT
+        with contextlib.ExitStack() as stack:
+            if not _lock(stack, host, name):
+                return Outcome.BUSY
+            with host.locked(self.drive):
+                pieces = self._unzeroed(pool)[:1]
+                if not pieces:
+                    return Outcome.NOTHING_LEFT
+                size = min(pieces[0].size, _LARGEST_PIECE)
+                piece = dataclasses.replace(pieces[0], size=size)
+                volume = pool.add_stand_in(model.Blueprint(name, (piece,)))
+            return self._erase(host, pool, volume, seconds)
+
+    def _erase(
+        self,
+        host: survey.Survey,
+        pool: pools.Pool,
+        volume: model.Volume,
+        seconds: float,
+    ) -> Outcome:
+        if space.has_key(volume):
+            with host.locked(volume.name):
+                pool.destroy_key(pool.current(volume), free=False)
+        erase = erasing.Erase(host, pool, volume, idle=self.idle)
+        stop = functools.partial(self._must_stop, host)
+        freed = erase.take_turn(seconds, stop, only=self.drive)
+        if not space.is_free_space(volume):
+            if freed:
+                LOG.info('Erased volume %s', volume.name)
+            return Outcome.FREED if freed else Outcome.ADVANCED
+        if freed:
+            lost = extents.subtract(volume.parts, pool.group.clean)
+            self._futile = extents.merge([*self._futile, *lost])
+        else:
+            with host.locked(volume.name):
+                pool.remove(volume, erased=False)
+        return Outcome.ADVANCED
+
+    def _must_stop(self, host: survey.Survey, drive: str) -> bool:
+        return self.stopping() or host.names.is_flagged(names.URGENT, drive)
+
+    def _pool(self, host: survey.Survey) -> pools.Pool | None:
+        for group in host.groups:
+            usable = (d.id for d in group.drives if d.disk and not d.problem)
+            if self.drive in usable and not group.broken:
+                return pools.Pool(host, group)
+        return None
+
+    def _is_owed(self, pool: pools.Pool) -> bool:
+        return any(self.drive == p.drive for p in pool.group.owed) or any(
+            v.unerasable and self.drive in v.drives for v in pool.group.volumes
+        )
+
+    def _has_failed(self, name: str) -> bool:
+        since = time.monotonic() - self._failed.get(name, -math.inf)
+        return since < _RETRY_SECONDS
+
+    def _is_next_for(self, volume: model.Volume) -> bool:
+        """A volume on several drives passes from one eraser to the next."""
+        return (space.unerased(volume) or volume.parts)[0].drive == self.drive
+
+    def _unzeroed(self, pool: pools.Pool) -> tuple[extents.Extent, ...]:
+        unzeroed = space.unzeroed(pool.group, self.drive)
+        return extents.subtract(unzeroed, self._futile)
+
+
+def _rank(volume: model.Volume) -> tuple[bool, int]:
+    """A key that a kill has left comes first, then what frees room soonest."""
+    return not space.has_key(volume), extents.total(space.unerased(volume))
+
+
+def _lock(stack: contextlib.ExitStack, host: survey.Survey, name: str) -> bool:
+    try:
+        stack.enter_context(host.names.erasing(name, wait=False))
+    except locks.Timeout:
+        return False
+    return True

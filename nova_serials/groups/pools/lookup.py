@@ -1,0 +1,170 @@
+"""Finding a group's volume by its name, and using or retiring it."""
+
+from collections.abc import Sequence
+import logging
+import os
+
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups.ownership import rivals
+from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import space
+from nova_serials.groups.reading import survey
+from nova_serials.host import process
+from nova_serials.host.devices import usage
+
+LOG = logging.getLogger(__name__)
+
+Found = tuple[model.Group, model.Volume]
+
+
+class InDoubt(errors.Conflict, errors.Unavailable):
+    """It is not known which copy of a volume is current."""
+
+
+def is_on(volume: model.Volume, drive: str) -> bool:
+    """:param drive: an id, a disk, or the volume's own device."""
+    device = volume.device and os.path.realpath(volume.device)
+    return drive in (*volume.drives, *volume.disks, volume.device, device)
+
+
+def find(
+    host: survey.Survey, name: str, drive: str | None = None
+) -> Found | None:
+    """Return a volume that is not retired. ``drive`` picks one of two."""
+    if all(volume.state == model.ERASING for _, volume in host.named(name)):
+        # Another process may have moved it to a drive that was not read.
+        host.read_the_rest()
+    named = host.named(name)
+    found = [
+        (group, volume)
+        for group, volume in named
+        if volume.state != model.ERASING
+        and (
+            is_on(volume, drive)
+            if drive
+            # A move's copy is stale once it has no move, and has no namesake.
+            else volume.state != model.STALE or rivals.original_of(name)
+        )
+    ]
+    stale = [pair for pair in named if pair[1].state == model.STALE]
+    if drive and stale:
+        # The operator means a stale copy, and must not lose the live one.
+        for pair in found:
+            if pair in stale:
+                return pair
+        raise errors.Conflict(
+            f'The stale copy of {name} is on {stale[0][1].disks[0]}, not on '
+            f'{drive}; nothing was changed'
+        )
+    if len(found) > 1:
+        left = rivals.candidates([volume for _, volume in found], host.record)
+        found = [pair for pair in found if pair[1] in left] or found[:1]
+    if len(found) > 1:
+        raise InDoubt(rivals.doubt([v for _, v in found], host.record))
+    return found[0] if found else None
+
+
+def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
+    ailing = ', '.join(g.name for g in host.groups if g.problem)
+    named = host.named(name)
+    if any(volume.state == model.STALE for _, volume in named):
+        hint = 'only a stale copy is here, which is never used'
+    elif named:
+        hint = 'it was deleted, and waits to be erased'
+    elif unlisted := [
+        group.name
+        for group in host.expected
+        if any(volume.name == name for volume in group.volumes)
+    ]:
+        hint = (
+            f'its group {unlisted[0]} is not in the groups file, so put it '
+            'back or pass --unlisted'
+        )
+    elif host.silent:
+        hint = f'it may be on {", ".join(sorted(host.silent))}, which hangs'
+    elif ailing:
+        hint = f'it may be on a drive that is missing from {ailing}'
+    else:
+        hint = '"nova-serials volume list" shows those that there are'
+    return errors.VolumeNotFound(f'There is no volume {name}; {hint}')
+
+
+def get(host: survey.Survey, name: str) -> Found:
+    found = find(host, name)
+    if found is None:
+        raise not_found(host, name)
+    return found
+
+
+def refuse_foreign(volume: model.Volume) -> None:
+    if volume.state == model.FOREIGN:
+        raise errors.Conflict(
+            f'Volume {volume.name} in group {volume.group} was not made by '
+            "nova-serials, which leaves it alone; use LVM's own commands"
+        )
+
+
+def usable(host: survey.Survey, name: str) -> Found:
+    group, volume = get(host, name)
+    refuse_foreign(volume)
+    if why := rivals.doubt([volume], host.record):
+        raise InDoubt(why)
+    if volume.state == model.LOST:
+        raise errors.Lost(
+            f'Volume {name} is lost: its drive is missing or has failed; '
+            'bring the drive back, or recreate or delete the volume'
+        )
+    return group, volume
+
+
+def activate(host: survey.Survey, names: Sequence[str]) -> list[model.Volume]:
+    """Return the volumes, each with its ``device``."""
+    with host.locked(*names):
+        found = [usable(host, name) for name in names]
+        undecided = {m.name for m in host.record.moves if not m.switched}
+        for group, volume in found:
+            # From its next write on, the other copy is out of date.
+            if volume.name not in undecided:
+                pools.Pool(host, group).confirm(volume)
+        return [pools.Pool(host, g).activate(volume) for g, volume in found]
+
+
+def in_use(host: survey.Survey, name: str) -> str | None:
+    """Say how a volume is in use, as in "held by md0", if it is."""
+    with host.locked(name):
+        device = get(host, name)[1].device
+        process.settle()
+        return usage.user_of(device) if device else None
+
+
+def retire_every(host: survey.Survey, name: str) -> None:
+    """Retire all the copies of a volume, whichever is current."""
+    with host.names.holding([name]), host.locked():
+        for group, volume in host.named(name):
+            if volume.state not in (model.ERASING, model.FOREIGN):
+                pools.Pool(host, group).retire(volume)
+
+
+def retire(host: survey.Survey, name: str, drive: str | None = None) -> None:
+    """Mark a volume for erasing, unless that is done already."""
+    with host.names.holding([name]), host.locked(name):
+        if found := find(host, name, drive):
+            group, volume = found
+            refuse_foreign(volume)
+            pool = pools.Pool(host, group)
+            pool.retire(volume)
+            for other in pool.group.volumes:
+                # The operator has chosen it, by deleting its rival.
+                if other.rival == volume.id and other.state == model.READY:
+                    pool.confirm(other)
+            LOG.info('Retired volume %s', name)
+        elif all(v.state != model.ERASING for _, v in host.named(name)):
+            raise not_found(host, name)
+        else:
+            # A kill may have come between the mark and the key.
+            for group, volume in host.named(name):
+                pool = pools.Pool(host, group)
+                if space.has_key(volume):
+                    pool.destroy_key(volume, free=False)
+                pool.warn_if_unerasable(volume)

@@ -1,0 +1,324 @@
+"""Choosing a volume's extents in a group, or saying why there are none."""
+
+import collections
+from collections.abc import Collection
+from collections.abc import Sequence
+import contextlib
+import dataclasses
+import random
+
+from nova_serials.flavors import allocator
+from nova_serials.groups import errors
+from nova_serials.groups import extents
+from nova_serials.groups import model
+from nova_serials.groups import spec as specs
+from nova_serials.groups.pools import space
+
+_size = model.format_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """A volume that one group is asked for."""
+
+    spec: specs.VolumeSpec
+    #: The orders of one mirror each get a single drive, and no two the same.
+    mirror: str = ''
+    #: The ids of drives that must not be used.
+    avoid: tuple[str, ...] = ()
+
+    def blueprint(self, parts: Sequence[extents.Extent]) -> model.Blueprint:
+        return model.Blueprint(
+            self.spec.name,
+            tuple(parts),
+            self.spec.exclusive,
+            bool(self.mirror),
+        )
+
+
+def place(
+    group: model.Group, orders: Sequence[Order], replaced: Collection[str] = ()
+) -> list[model.Blueprint]:
+    """Place the largest first, and on retired volumes only if need be."""
+    orders = sorted(orders, key=lambda order: -order.spec.size)
+    later = space.later(group)
+    with contextlib.suppress(errors.NoSpace):
+        return _place(orders, [space.now(group), later])
+    try:
+        # This is how the scheduler found that they fit.
+        return _place(orders, [later])
+    except errors.NoSpace:
+        old = [v for v in space.retired(group) if v.name in replaced]
+        if blueprints := _in_old_places(group, orders, old):
+            return blueprints
+        raise
+
+
+def place_each(
+    group: model.Group, orders: Sequence[Order]
+) -> list[model.Blueprint | errors.NoSpace]:
+    """Place as many as fit, in this order, and say why the others do not."""
+
+    def attempt(*views: model.Group) -> list[model.Blueprint | errors.NoSpace]:
+        results: list[model.Blueprint | errors.NoSpace] = []
+        for order in orders:
+            try:
+                (blueprint,) = _place([order], views)
+            except errors.NoSpace as error:
+                results.append(error)
+            else:
+                results.append(blueprint)
+                views = tuple(space.taking(v, blueprint) for v in views)
+        return results
+
+    later = space.later(group)
+    return min(
+        (attempt(space.now(group), later), attempt(later)),
+        key=lambda found: sum(isinstance(f, errors.NoSpace) for f in found),
+    )
+
+
+def _place(
+    orders: Sequence[Order], views: Sequence[model.Group]
+) -> list[model.Blueprint]:
+    blueprints = []
+    taken: dict[str, list[str]] = collections.defaultdict(list)
+    for order in orders:
+        spec, siblings = order.spec, taken[order.mirror]
+        request = allocator.Request(
+            spec.size, spec.exclusive, single_drive=bool(order.mirror)
+        )
+        try:
+            parts = _first_fit(
+                views, request, [*order.avoid, *views[0].sharing(siblings)]
+            )
+        except errors.NoSpace as error:
+            if not order.mirror:
+                raise
+            count = sum(other.mirror == order.mirror for other in orders)
+            raise errors.NoSpace(
+                'Each replica needs a drive of its own, and there is room '
+                f'for {len(siblings)} of {count} new ones: {error}'
+            ) from None
+        siblings += [parts[0].drive] if order.mirror else []
+        blueprints.append(order.blueprint(parts))
+        views = [space.taking(view, blueprints[-1]) for view in views]
+    return blueprints
+
+
+def _first_fit(
+    views: Sequence[model.Group],
+    request: allocator.Request,
+    avoid: Collection[str],
+) -> tuple[extents.Extent, ...]:
+    for view in views[:-1]:
+        with contextlib.suppress(errors.NoSpace):
+            return for_new(view, request, avoid)
+    return for_new(views[-1], request, avoid)
+
+
+def _in_old_places(
+    group: model.Group, orders: Sequence[Order], old: Sequence[model.Volume]
+) -> list[model.Blueprint]:
+    """Disks that fitted once may fit in no order that the rule tries."""
+    usable = {
+        drive.id
+        for drive in group.drives
+        if group.configured and not (drive.problem or drive.cordoned)
+    }
+    # By name, so that the replicas of one mirror go to one new mirror.
+    left = sorted(
+        (volume for volume in old if usable.issuperset(volume.drives)),
+        key=lambda volume: volume.name,
+    )
+    blueprints = []
+    taken = set()
+    for order in orders:
+        spec = order.spec
+        for volume in left:
+            place = (
+                order.mirror or spec.name,
+                *sorted(group.sharing(volume.drives)),
+            )
+            if volume.size == spec.size and place not in taken:
+                taken.add(place)
+                left.remove(volume)
+                blueprints.append(order.blueprint(volume.parts))
+                break
+        else:
+            return []
+    return blueprints
+
+
+def for_new(
+    group: model.Group, request: allocator.Request, avoid: Collection[str]
+) -> tuple[extents.Extent, ...]:
+    if request.exclusive and group.pooled:
+        raise errors.InvalidRequest(
+            f'Only a RAW group gives a whole drive, and {group.name} is '
+            f'{group.policy}'
+        )
+    if request.single_drive and not group.capacity.mirrors:
+        raise no_replicas(group.name)
+    if group.pooled:
+        group = _clean_first(group)
+    drives = {drive.id: drive for drive in group.drives}
+
+    def part(piece: allocator.Piece) -> extents.Extent:
+        free = drives[piece.drive].free[piece.extent]
+        return dataclasses.replace(free, size=piece.size)
+
+    def cleanest(pieces: Sequence[allocator.Piece]) -> allocator.Piece:
+        return min(
+            random.sample(pieces, len(pieces)),
+            key=lambda piece: extents.total(
+                extents.subtract([part(piece)], drives[piece.drive].clean)
+            ),
+        )
+
+    pieces = allocator.place(group.capacity, request, avoid, cleanest)
+    if not pieces:
+        raise errors.NoSpace(_why_not(group, request, avoid))
+    # LVM would put two halves of one extent in any order.
+    order = [piece.drive for piece in pieces]
+    parts = extents.merge(map(part, pieces))
+    return tuple(sorted(parts, key=lambda each: order.index(each.drive)))
+
+
+def no_replicas(group: str) -> errors.InvalidRequest:
+    return errors.InvalidRequest(
+        f'Group {group} is one directory, and each replica needs a drive of '
+        'its own; do without replicas, or use another group'
+    )
+
+
+def _clean_first(group: model.Group) -> model.Group:
+    """The rule picks a pool's drives, and leaves their extents to us."""
+    drives = [
+        dataclasses.replace(
+            d,
+            free=(
+                *extents.within(d.free, d.clean),
+                *extents.subtract(d.free, d.clean),
+            ),
+        )
+        for d in group.drives
+    ]
+    drives.sort(key=lambda drive: -extents.total(drive.clean))
+    return dataclasses.replace(group, drives=tuple(drives))
+
+
+def for_growth(
+    group: model.Group, volume: model.Volume, more: int
+) -> tuple[extents.Extent, ...]:
+    later = space.later(group)
+    for drive in group.failing_among(volume.drives):
+        raise errors.NoSpace(
+            f'Volume {volume.name} cannot grow on {drive.disk}, which has '
+            'failed a write; pass --move'
+        )
+    if group.pooled:
+        others = {drive.id for drive in group.drives} - set(volume.drives)
+        avoid = others if volume.single_drive else ()
+        views = [space.now(group), later]
+        return _first_fit(views, allocator.Request(more), avoid)
+    (part,) = volume.parts
+    if any(d.cordoned for d in group.drives if d.id == part.drive):
+        raise errors.NoSpace(
+            f'Volume {volume.name} cannot grow on a cordoned drive; pass '
+            '--move'
+        )
+    room = sum(
+        free.size
+        for drive in later.drives
+        for free in drive.free
+        if (free.drive, free.start) == (part.drive, part.end)
+    )
+    if room < more:
+        raise errors.NoSpace(
+            f'Volume {volume.name} can grow to {_size(volume.size + room)} at '
+            'most, since a partition grows only into the free space right '
+            'after it; pass --move'
+        )
+    return (extents.Extent(part.drive, part.end, more),)
+
+
+def _why_not_in_directory(group: model.Group, wanted: str) -> str:
+    closed = f'Group {group.name} takes no new volumes'
+    if not group.drives:
+        return (
+            f'{closed}: its directory is not marked yet; see "nova-serials '
+            'group plan", then run "nova-serials group apply"'
+        )
+    drive = group.drives[0]
+    if group.problem:
+        return f'{closed}: {group.problem}'
+    if drive.cordoned:
+        return (
+            f'{closed}: it is cordoned; run "nova-serials group uncordon '
+            f'{drive.disk}"'
+        )
+    if not group.open_drives:
+        return f'{closed}: it has as many as it can list; delete a volume'
+    if drive.remarks and not drive.free:
+        return f'{closed}: {drive.remarks[0]}'
+    return (
+        f'Group {group.name} has only {_size(group.capacity.free)} free, and '
+        f'{wanted} is needed; delete a volume, or remove other data from the '
+        f'file system of {drive.disk}'
+    )
+
+
+def _why_not(
+    group: model.Group, request: allocator.Request, avoid: Collection[str]
+) -> str:
+    name, wanted = group.name, _size(request.size)
+    if group.in_directory and group.configured:
+        return _why_not_in_directory(group, wanted)
+    if not group.drives or not group.adopted:
+        return (
+            f'Group {name} has no drives yet; see "nova-serials group plan", '
+            'then run "nova-serials group apply"'
+        )
+    if not group.configured:
+        return (
+            f'Group {name} takes no new volumes: the groups file has no '
+            f'{group.policy} group of that name for this host'
+        )
+    if group.problem and not group.open_drives:
+        advice = (
+            '' if group.is_whole else '; bring the drive back or release it'
+        )
+        return f'Group {name} takes no new volumes: {group.problem}{advice}'
+    if not group.open_drives and any(d.cordoned for d in group.drives):
+        return (
+            f'Group {name} takes no new volumes: its drives are cordoned or '
+            'full; add a drive, or run "nova-serials group uncordon"'
+        )
+    if not (group.open_drives or request.exclusive):
+        return (
+            f'Group {name} takes no new volumes: its drives are exclusive, or '
+            'hold as many volumes as they can record; delete a volume'
+        )
+    drives = [d for d in group.capacity.drives if d.id not in avoid]
+    where = ' on the drives that may be used' if avoid else ''
+    if request.exclusive:
+        sizes = [sum(drive.free) for drive in drives if drive.empty]
+        best = f' (the largest has {_size(max(sizes))})' if sizes else ''
+        return (
+            f'Group {name} has no empty disk of {wanted}{where}{best}; add '
+            'one, or do without exclusive'
+        )
+    free = sum(sum(drive.free) for drive in drives)
+    if free < request.size:
+        return (
+            f'Group {name} has only {_size(free)} free{where}, and {wanted} '
+            'is needed; delete a volume or add a disk'
+        )
+    room = sum if group.pooled else max
+    largest = max(room(drive.free) for drive in drives if drive.free)
+    return (
+        f'{wanted} fits the total of {_size(free)} free in group '
+        f'{name}{where}, but no single disk: the largest volume possible is '
+        f'{_size(largest)}; ask for less or add a disk'
+    )

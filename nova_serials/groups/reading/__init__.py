@@ -1,0 +1,1 @@
+"""Reading the groups as they are now. Nothing here changes a drive."""

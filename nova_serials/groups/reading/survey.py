@@ -1,0 +1,475 @@
+"""Reading the groups from the drives, under the host's lock."""
+
+from collections.abc import Callable
+from collections.abc import Collection
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
+import contextlib
+import dataclasses
+import logging
+import os
+import time
+
+from nova_serials.groups import backend
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups.ownership import drive_record
+from nova_serials.groups.ownership import losses
+from nova_serials.groups.ownership import patterns
+from nova_serials.groups.ownership import rivals
+from nova_serials.groups.ownership import trust
+from nova_serials.groups.reading import names
+from nova_serials.groups.reading import progress
+from nova_serials.groups.reading import scanning
+from nova_serials.host import hardware
+from nova_serials.host import process
+from nova_serials.host import sysfs
+from nova_serials.host.locking import liveness
+from nova_serials.host.locking import turns
+
+LOG = logging.getLogger(__name__)
+
+SILENT = 'does not answer'
+_UNMARKED = "lacks the group's mark; mount its file system"
+
+# For so long, one operation does not ask a disk again whether it answers.
+_TRUST_SECONDS = 10
+# No group has such a name.
+_RECORD = 'the record'
+_HUNG = 'a change to its drives does not end; look for a hung drive'
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """What an operation has found, which tells the next where to look."""
+
+    groups: Sequence[model.Group] = ()
+    #: Of the record's file. A volume is superseded only with a write of that.
+    stamp: object = None
+
+
+class Survey:
+    """What one operation knows of the drives. It is for one thread.
+
+    It reads every drive once, and from then on only those that it works on.
+    """
+
+    def __init__(
+        self, settings: model.Settings, known: Known | None = None
+    ) -> None:
+        self.settings = settings
+        self.names = names.Names(settings.lock_path)
+        #: All that is on the drives, whether in the groups file or not.
+        self.found = list(known.groups if known else ())
+        self._stamp = known.stamp if known else None
+        # Those that this operation found failing, recorded or not.
+        self._failing: set[str] = set()
+        #: The ids of the volumes whose keys this operation has destroyed.
+        self.keyless: set[str] = set()
+        #: The same, with the drives and volumes that the record misses.
+        self.expected: list[model.Group] = []
+        #: What the last reading of every drive found, beside the groups.
+        self.whole = scanning.Scan()
+        #: The paths whose labels the operator vouches for.
+        self.adopting: Collection[str] = ()
+        self.disks: list[sysfs.Disk] = []
+        #: Those that are recorded or configured, each with its policy.
+        self.directories: dict[str, str] = {}
+        #: The paths of the disks and directories that did not answer.
+        self.silent: set[str] = set()
+        self.backends: dict[str, backend.Backend] = {}
+        # The drives that these backends have read, and have not yet changed.
+        self._fresh: set[str] = set()
+        # When each disk last answered.
+        self._answered: dict[str, float] = {}
+        self._record: drive_record.Record | None = None
+        # The drives that were read in this turn, and whether it changed any.
+        self._read_now: set[str] = set()
+        self._changing = False
+        self._partial = False
+        self._turn: turns.Turn | None = None
+        self._groups: list[model.Group] | None = None
+
+    @property
+    def groups(self) -> list[model.Group]:
+        """The groups as last read. The first use reads them."""
+        if self._groups is None:
+            with self.locked(shared=True):
+                pass
+        return self._groups or []
+
+    @property
+    def known(self) -> Known:
+        return Known(self.found, self._stamp)
+
+    @property
+    def record(self) -> drive_record.Record:
+        """The host's record, with what the drives prove beyond it."""
+        record = self._record or drive_record.Record()
+        for drive in self._failing:
+            record = record.with_failing(drive)
+        return rivals.caught_up(record, self.found)
+
+    def note_failing(self, group: model.Group, drive: str) -> None:
+        self._failing.add(drive)
+        self._store()
+        self.read_again(group, [drive])
+
+    def outdate(self) -> None:
+        self._groups = None
+
+    def group(self, name: str) -> model.Group:
+        return select(self.groups, name)
+
+    def path_of(self, name: str) -> str:
+        """Return the device that an operator means by a name."""
+        # Looking at it might hang.
+        if os.path.normpath(name) in self.directories:
+            return os.path.normpath(name)
+        if name.startswith('/'):
+            return os.path.realpath(name)
+        named = (disk.path for disk in self.disks if name in disk.aliases)
+        return next(named, os.path.realpath(sysfs.node(name)))
+
+    def drive(self, name: str) -> tuple[model.Group, model.Drive]:
+        """Return the member that an operator means by a disk or an id."""
+        groups, path = self.groups, self.path_of(name)
+        for group in groups:
+            for drive in group.drives:
+                if name == drive.id or path == drive.where:
+                    return group, drive
+        raise errors.NotFound(
+            f'{name} is in no disk group; "nova-serials group show" lists the '
+            'drives, and the id of one that is missing'
+        )
+
+    def named(self, name: str) -> list[tuple[model.Group, model.Volume]]:
+        """Return the volumes of a name, those being erased included."""
+        return [
+            (group, volume)
+            for group in self.groups
+            for volume in group.volumes
+            if volume.name == name
+        ]
+
+    @contextlib.contextmanager
+    def locked(self, *near: str, shared: bool = False) -> Iterator[None]:
+        """Hold the host's lock, with the drives read afresh.
+
+        :param near: names of volumes and ids of drives. If each is still
+            where it was last seen, and nobody else has written the record,
+            no other drive is read.
+        """
+        with (
+            turns.taken(self.settings.lock_path, shared) as self._turn,
+            patterns.budget(),
+        ):
+            self.silent, self._read_now, self._changing = set(), set(), False
+            self._record = drive_record.load(self.settings.state_path)
+            stamp = drive_record.stamp(self.settings.state_path)
+            # The first record must have every drive.
+            unchanged = self._record and stamp == self._stamp
+            if places := self._places(near) if unchanged else []:
+                self._list_disks()
+            self._partial = bool(
+                places
+                and all(self._read_part(*place) for place in places)
+                and self._places(near) == places
+            )
+            if not self._partial:
+                self.read()
+            self._stamp = stamp
+            try:
+                yield
+            finally:
+                self._partial = False
+            if self._changing:
+                self._store()
+
+    def _store(self) -> None:
+        try:
+            self.amend(lambda record: record)
+        except process.HostError as error:
+            # A full root file system must not stop the servers.
+            LOG.warning('%s', error)
+
+    def read(self) -> None:
+        """Read every drive."""
+        self._partial = False
+        self._list_disks()
+        self.whole = self._scan(self.disks, self.adopting, self.directories)
+        self.found = list(self.whole.groups)
+        self._arrange()
+
+    def read_the_rest(self) -> None:
+        """Read every drive, if the lock was taken with a look at only some."""
+        if self._partial:
+            self.read()
+
+    def amend(
+        self, change: Callable[[drive_record.Record], drive_record.Record]
+    ) -> None:
+        """Bring the record up to date, change it, and store it."""
+        assert self._turn
+        record = change(
+            drive_record.updated(self.record, self.found, self._read_now)
+        )
+        if record == self._record:
+            return
+        if self._record is None and self.whole.failures:
+            raise process.HostError(
+                'The drives cannot be recorded yet: '
+                f'{"; ".join(self.whole.failures.values())}'
+            )
+        # This fails if our turn is over, and others may have changed it.
+        self._turn.change(_RECORD)
+        drive_record.save(self.settings.state_path, record)
+        self._record = record
+        self._stamp = drive_record.stamp(self.settings.state_path)
+        self._arrange()
+
+    def backend_of(
+        self, group: model.Group, drives: Collection[str] = ()
+    ) -> backend.Backend:
+        """Return a backend that is fit to change these drives, or all."""
+        if group.broken:
+            raise errors.Unavailable(
+                f'Group {group.name} is broken: {group.broken}'
+            )
+        assert self._turn
+        self._turn.change(group.name.lower())
+        self._changing = True
+        needed = (d for d in group.drives if not drives or d.id in drives)
+        if not self._fresh.issuperset(d.id for d in needed if d.disk):
+            self.read_again(group, drives)
+        return self.backends[group.policy]
+
+    def read_again(self, group: model.Group, drives: Collection[str]) -> None:
+        if not self._read_part(group.name.lower(), group.policy, drives):
+            self.read()
+
+    def _list_disks(self) -> None:
+        self.disks = sysfs.disks(self._wanted, self.settings.also_local)
+        # As a drive does, a directory stays in its group if the file changes.
+        self.directories = {
+            drive.hardware.disk: drive.policy
+            for drive in self.record.drives
+            if backend.in_directory(drive.policy)
+        } | {
+            s.directory: s.policy for s in self.settings.groups if s.directory
+        }
+
+    def _wanted(self, aliases: Sequence[str]) -> bool:
+        devices = self.settings.devices
+        return not devices or patterns.matches(devices, aliases)
+
+    def _places(self, near: Sequence[str]) -> list[tuple[str, str, set[str]]]:
+        """Return the drives in question by group, if all are known."""
+        places, unknown = [], set(near)
+        given_up = self.record.given_up_ids
+        for group in self.found:
+            there = [v for v in group.volumes if v.name in near]
+            if any(
+                v.rival or drive_record.id_of(v) in given_up for v in there
+            ):
+                return []
+            drives = {drive.id for drive in group.drives if drive.id in near}
+            unknown -= drives | {volume.name for volume in there}
+            if drives := drives.union(*(volume.drives for volume in there)):
+                places.append((group.name, group.policy, drives))
+        return [] if unknown else places
+
+    def _read_part(
+        self, name: str, policy: str, drives: Collection[str]
+    ) -> bool:
+        """Read some of a group's drives. False means that all must be read."""
+        old = _one(self.found, name, policy)
+        if old is None or old.broken:
+            return False
+        factory = backend.installed()[policy]
+        alone = drives and getattr(factory, 'drives_stand_alone', False)
+        wanted = {d.id: d for d in old.drives if not alone or d.id in drives}
+        paths = {drive.disk for drive in wanted.values()}
+        disks = [disk for disk in self.disks if paths.intersection(disk.nodes)]
+        believed = [drive.id for drive in wanted.values() if drive.disk]
+        # The room in one depends on the others on its file system.
+        directories = self.directories if backend.in_directory(policy) else {}
+        found = self._scan(disks, believed, directories, name).groups
+        new = _one(found, name, policy)
+        if new is None or not self._fresh.issuperset(wanted):
+            return False
+        if alone:
+            read = {d.id: d for d in new.drives if d.id in wanted}
+            others = (
+                v for v in old.volumes if wanted.keys().isdisjoint(v.drives)
+            )
+            new = dataclasses.replace(
+                old,
+                drives=tuple(read.get(d.id, d) for d in old.drives),
+                volumes=(*others, *new.volumes),
+            )
+        elif new.problem:
+            return False
+        self.found[self.found.index(old)] = new
+        self._arrange()
+        return True
+
+    def _scan(
+        self,
+        disks: Sequence[sysfs.Disk],
+        granted: Collection[str],
+        directories: Mapping[str, str],
+        only: str | None = None,
+    ) -> scanning.Scan:
+        """:param only: the one group that the caller takes over."""
+        # A tenant can write anything on a Cinder volume, our label included.
+        disks = [d for d in disks if not (d.remote or d.virtual)]
+        self._ask(disks, directories)
+        disks = _without(disks, self.silent)
+        record = self._record and self.record
+        scan = scanning.scan(
+            disks,
+            trust.Trust(self.settings.groups, disks, record, granted),
+            {p: directories[p] for p in directories if p not in self.silent},
+        )
+        self.backends = scan.backends
+        taken = (group for group in scan.groups if only in (None, group.name))
+        self._fresh = {d.id for g in taken for d in g.drives if d.disk}
+        self._read_now |= self._fresh
+        return scan
+
+    def _ask(
+        self, disks: Sequence[sysfs.Disk], directories: Mapping[str, str]
+    ) -> None:
+        """Add to ``silent`` those that do not answer."""
+        lately = time.monotonic() - _TRUST_SECONDS
+        marks = {
+            path: factory.mark_name
+            for path, policy in directories.items()
+            if (factory := backend.in_directory(policy))
+        }
+        unsure = {
+            path
+            # What is built on disks answers if they do.
+            for path in (*(d.path for d in disks if not d.slaves), *marks)
+            if path not in self.silent
+            and self._answered.get(path, lately) <= lately
+        }
+        # A drive that is being zeroed answers, but only after each step.
+        unsure -= {
+            drive.disk
+            for group in self.found
+            for drive in group.drives
+            if drive.disk in unsure
+            and progress.read(self.settings.lock_path, drive.id, seconds=3)
+        }
+        silent = liveness.silent(self.settings.lock_path, unsure, marks)
+        for path in sorted(silent):
+            LOG.warning('%s does not answer, and counts as missing', path)
+            self.silent.add(path)
+        self._answered |= dict.fromkeys(unsure - self.silent, time.monotonic())
+
+    def _arrange(self) -> None:
+        problems = self.whole.refused | dict.fromkeys(self.silent, SILENT)
+        self.expected = losses.completed(
+            self.found,
+            self.record,
+            {
+                policy: driver.pooled
+                for policy, driver in self.backends.items()
+                if policy not in self.whole.failures
+            },
+            {
+                hardware.of(disk): problems[disk.path]
+                for disk in self.disks
+                if disk.path in problems
+            }
+            | {
+                hardware.Hardware(path): problems.get(path, _UNMARKED)
+                for path in self.directories
+            },
+        )
+        groups = [self._configured(spec) for spec in self.settings.groups]
+        if self.settings.unlisted:
+            listed = {(g.name.lower(), g.policy) for g in groups}
+            groups += [
+                dataclasses.replace(group, configured=False)
+                for group in self.expected
+                if (group.name, group.policy) not in listed
+            ]
+        self._groups = list(map(self._with_locks, groups))
+
+    def _configured(self, spec: model.GroupSpec) -> model.Group:
+        same = [g for g in self.expected if g.name == spec.name.lower()]
+        if not same:
+            return model.Group(
+                spec.name,
+                spec.policy,
+                self.backends[spec.policy].pooled,
+                broken=self.whole.failures.get(spec.policy),
+            )
+        group = next((g for g in same if g.policy == spec.policy), same[0])
+        if group.policy != spec.policy:
+            # Its volumes go on working, and it takes no more.
+            group = dataclasses.replace(group, configured=False)
+        if group.name == spec.name:
+            return group
+        volumes = tuple(
+            dataclasses.replace(volume, group=spec.name)
+            for volume in group.volumes
+        )
+        return dataclasses.replace(group, name=spec.name, volumes=volumes)
+
+    def _with_locks(self, group: model.Group) -> model.Group:
+        """Add what other operations say of a group through their locks."""
+        hung = self._turn and self._turn.is_hung(group.name.lower())
+        volumes = tuple(
+            dataclasses.replace(volume, reserved=True)
+            if volume.state == model.ERASING
+            and self.names.is_flagged(names.RESERVED, volume.name)
+            else volume
+            for volume in group.volumes
+        )
+        return dataclasses.replace(
+            group,
+            volumes=volumes,
+            broken=_HUNG if hung else group.broken,
+            in_directory=bool(backend.in_directory(group.policy)),
+        )
+
+
+def _one(
+    groups: Sequence[model.Group], name: str, policy: str
+) -> model.Group | None:
+    same = (g for g in groups if (g.name, g.policy) == (name, policy))
+    return next(same, None)
+
+
+def _without(disks: Sequence[sysfs.Disk], paths: set[str]) -> list[sysfs.Disk]:
+    """Leave these disks out, and all that is built on them."""
+    gone = {
+        name
+        for disk in disks
+        if disk.path in paths
+        for name in (disk.name, *disk.partitions)
+    }
+    left = [disk for disk in disks if disk.path not in paths]
+    above = {disk.path for disk in left if gone.intersection(disk.slaves)}
+    return _without(left, above) if above else left
+
+
+def select(groups: Sequence[model.Group], name: str) -> model.Group:
+    for group in groups:
+        if group.name.lower() == name.lower():
+            return group
+    known = ', '.join(group.name for group in groups) or 'none'
+    raise errors.GroupNotFound(
+        f'This host has no disk group {name} (it has: {known}); check the '
+        'groups file and its nodeLabel'
+    )
+
+
+def is_readable(groups: Sequence[model.Group], name: str) -> bool:
+    """Tell whether a volume that this group does not list is really gone."""
+    return any(g.name.lower() == name.lower() and not g.broken for g in groups)

@@ -1,0 +1,1 @@
+"""Block devices, and the tools that work on them."""

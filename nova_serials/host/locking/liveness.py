@@ -1,0 +1,59 @@
+"""Finding the disks and directories that do not answer, without hanging.
+
+A read from a hung drive cannot be interrupted, and its process cannot even
+exit. So a child reads first. While that child hangs it holds a lock, which
+spares everybody else the wait.
+"""
+
+from collections.abc import Iterable
+from collections.abc import Mapping
+import contextlib
+
+from nova_serials.host import process
+from nova_serials.host import retry
+from nova_serials.host.locking import locks
+
+#: Enough for a hard disk to spin up.
+ANSWER_SECONDS = 30.0
+# A server is asked for the figures, and a drive for the file's bytes.
+_ASK_DIRECTORY = (
+    'stat -f -- "$1"; '
+    'exec dd "if=$1/$2" iflag=direct,nofollow,nonblock bs=4K count=1'
+)
+
+
+def _question(path: str, file: str | None) -> list[str]:
+    if file:
+        return ['sh', '-c', _ASK_DIRECTORY, 'sh', path, file]
+    # The first MiB has all that a scan reads of most disks.
+    return ['dd', f'if={path}', 'iflag=direct', 'bs=1M', 'count=1']
+
+
+def silent(
+    lock_path: str, paths: Iterable[str], files: Mapping[str, str]
+) -> set[str]:
+    """:param files: for each path that is a directory, a file to read."""
+    found = set()
+    with contextlib.ExitStack() as stack:
+        readers = []
+        for path in paths:
+            file = stack.enter_context(locks.opened(lock_path))
+            byte = locks.byte_of(f'silent {path}')
+            if file.rival(byte) is not None:
+                found.add(path)
+                continue
+            argv = _question(path, files.get(path))
+            child = process.start(argv, file.descriptor)
+            readers.append((path, file, byte, child))
+        children = [child for *_, child in readers]
+        # An error is an answer too.
+        retry.until(
+            lambda: all(child.poll() is not None for child in children),
+            ANSWER_SECONDS,
+            longest_pause=0.01,
+        )
+        for path, file, byte, child in readers:
+            if child.poll() is None:
+                file.take(byte, shared=True)
+                found.add(path)
+    return found

@@ -1,0 +1,1 @@
+"""QEMU's tools, and the connection to libvirt."""

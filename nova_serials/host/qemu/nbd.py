@@ -1,0 +1,99 @@
+"""Reading and writing an image file as a guest sees it, through qemu-nbd."""
+
+from collections.abc import Iterator
+import contextlib
+import os
+import socket
+import struct
+import subprocess
+import tempfile
+from typing import Any
+
+from nova_serials.host.qemu import qemu_images
+
+#: qemu-nbd takes a listening socket in the way that systemd passes one.
+ON_STDIN = (
+    *('sh', '-c', 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'),
+    *('sh', 'qemu-nbd'),
+)
+
+_GREETING = struct.Struct('>8s8sH')
+# Our flags, and the option that asks for the export with the empty name.
+_ASK_FOR_EXPORT = struct.pack('>I8sII', 3, b'IHAVEOPT', 1, 0)
+_EXPORT = struct.Struct('>QH')
+_REQUEST = struct.Struct('>IHHQQI')
+_REQUEST_MAGIC = 0x25609513
+_REPLY = struct.Struct('>IIQ')
+_READ, _WRITE, _FLUSH = 0, 1, 3
+
+
+class Client:
+    """It takes one request at a time. A failure raises ``OSError``."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._receive(_GREETING)
+        connection.sendall(_ASK_FOR_EXPORT)
+        self.size: int = self._receive(_EXPORT)[0]
+
+    def read(self, buffer: memoryview, offset: int) -> None:
+        self._ask(_READ, offset, len(buffer))
+        self._fill(buffer)
+
+    def write(self, data: memoryview, offset: int) -> None:
+        self._ask(_WRITE, offset, len(data), data)
+
+    def flush(self) -> None:
+        self._ask(_FLUSH, 0, 0)
+
+    def _ask(
+        self, kind: int, offset: int, size: int, data: memoryview | None = None
+    ) -> None:
+        request = _REQUEST.pack(_REQUEST_MAGIC, 0, kind, 0, offset, size)
+        self._connection.sendall(request)
+        if data:
+            self._connection.sendall(data)
+        _, code, _ = self._receive(_REPLY)
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    def _receive(self, layout: struct.Struct) -> tuple[Any, ...]:
+        buffer = bytearray(layout.size)
+        self._fill(memoryview(buffer))
+        return layout.unpack(buffer)
+
+    def _fill(self, buffer: memoryview) -> None:
+        while buffer:
+            if not (count := self._connection.recv_into(buffer)):
+                raise ConnectionResetError('qemu-nbd has ended')
+            buffer = buffer[count:]
+
+
+@contextlib.contextmanager
+def opened(image: qemu_images.Image, *options: str) -> Iterator[Client]:
+    with contextlib.ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory())
+        said = stack.enter_context(tempfile.TemporaryFile())
+        address = os.path.join(directory, 'nbd')
+        # Only the server keeps it open, or we could wait for a dead one.
+        with socket.create_server(address, family=socket.AF_UNIX) as listener:
+            connection = socket.socket(socket.AF_UNIX)
+            connection.connect(address)
+            server = subprocess.Popen(
+                [*ON_STDIN, *options, *image.arguments, image.name],
+                pass_fds=image.descriptors,
+                stdin=listener.fileno(),
+                stdout=said,
+                stderr=said,
+            )
+        # It ends when its one client has gone.
+        stack.callback(server.wait)
+        stack.enter_context(connection)
+        try:
+            client = Client(connection)
+        except OSError:
+            server.kill()
+            said.seek(0)
+            reason = said.read().decode(errors='replace').strip()
+            raise OSError(reason or 'qemu-nbd did not start') from None
+        yield client

@@ -1,0 +1,1 @@
+"""Moving disks, with exactly one current copy at any time."""

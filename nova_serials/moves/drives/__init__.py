@@ -1,0 +1,1 @@
+"""Moves between the drives of one host."""

@@ -1,0 +1,257 @@
+"""The three ways to fill the copy of a volume that moves, and to switch."""
+
+import abc
+from collections.abc import Callable
+import contextlib
+import dataclasses
+import os
+import time
+
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import spec as specs
+from nova_serials.host import process
+from nova_serials.host import sysfs
+from nova_serials.host.devices import usage
+from nova_serials.moves import transfer
+from nova_serials.moves.drives import guest_domain
+from nova_serials.moves.drives import server_lock
+from nova_serials.servers import disk_lists
+from nova_serials.servers import links
+from nova_serials.servers.access import contents
+from nova_serials.servers.access import device_access
+from nova_serials.volumes import api
+from nova_serials.volumes import relocation
+
+Check = Callable[[], None]
+#: Gets what is being done, and how many bytes are done of how many.
+Show = Callable[[str, int, int], None]
+
+_POLL_SECONDS = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    volumes: api.Volumes
+    name: str
+    size: int
+    copy: model.Volume
+    #: In bytes a second.
+    rate: int | None
+    show: Show
+
+
+class Copier(contextlib.ExitStack, abc.ABC):
+    """It keeps devices open until its ``with`` block ends."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self._job = job
+
+    @abc.abstractmethod
+    def copy(self, check: Check) -> None: ...
+
+    @abc.abstractmethod
+    def verify(self, check: Check) -> None: ...
+
+    @abc.abstractmethod
+    def switch(self, check: Check) -> None:
+        """Make the copy the volume, for good."""
+
+
+class Idle(Copier):
+    """For a volume that nothing uses. ``is_attached`` asks its server."""
+
+    def __init__(
+        self,
+        job: Job,
+        plain: relocation.Plain,
+        is_attached: Callable[[], bool],
+    ) -> None:
+        super().__init__(job)
+        self._plain = plain
+        self._is_attached = is_attached
+
+    def copy(self, check: Check) -> None:
+        job = self._job
+        self._descriptor = self.enter_context(
+            device_access.opened(job.volumes, job.name, os.O_RDONLY)
+        )
+        self._writes = self._count_writes()
+        blank = transfer.Blank(
+            job.volumes,
+            {job.name: job.copy},
+            self._pace('Verifying', check),
+            transfer.crc,
+        )
+        source = contents.OpenDevice(self._descriptor, job.size)
+        self._stream = transfer.Stream(
+            {job.name: source}, self.enter_context(blank), transfer.crc
+        )
+        self._stream.copy(self._pace('Copying', check))
+
+    def verify(self, check: Check) -> None:
+        self._stream.verify(check)
+
+    def switch(self, check: Check) -> None:
+        with self._plain.switching() as switch:
+            process.settle()
+            # Only a mount is kept out by the exclusive open.
+            if (
+                usage.is_open_elsewhere(self._descriptor)
+                or self._is_attached()
+                or self._count_writes() != self._writes
+            ):
+                raise errors.Busy(
+                    f'Volume {self._job.name} was used during its move, and '
+                    'stays where it is; stop using it, and move it again'
+                )
+            switch()
+
+    def _count_writes(self) -> tuple[str, ...]:
+        # A source that has died since it was read must not stop the switch.
+        with contextlib.suppress(OSError):
+            os.fsync(self._descriptor)
+        return sysfs.written(sysfs.name_of(os.fstat(self._descriptor).st_rdev))
+
+    def _pace(self, doing: str, check: Check) -> Check:
+        """Return what is called after each chunk."""
+        job, done, due = self._job, 0, 0.0
+
+        def after_chunk() -> None:
+            nonlocal done, due
+            done = min(done + transfer.CHUNK, job.size)
+            job.show(doing, done, job.size)
+            check()
+            if job.rate:
+                # Time that a slow stretch has lost is not made up for.
+                due = max(due + transfer.CHUNK / job.rate, time.monotonic())
+                while (early := due - time.monotonic()) > 0:
+                    time.sleep(min(early, _POLL_SECONDS))
+                    check()
+
+        return after_chunk
+
+
+class BlockCopy(Copier):
+    """For the disk of a running server. QEMU mirrors the guest's writes."""
+
+    def __init__(
+        self,
+        job: Job,
+        plain: relocation.Plain,
+        domain: guest_domain.Domain,
+        disk: guest_domain.Disk,
+    ) -> None:
+        super().__init__(job)
+        self._plain = plain
+        self._domain = domain
+        self._disk = disk
+        owner = disk_lists.owner_of(job.name)
+        assert owner
+        self._disk_name = owner.disk
+
+    def copy(self, check: Check) -> None:
+        job, link = self._job, self._plain.move.link
+        self.enter_context(job.volumes.held_open([job.copy.name]))
+        self._descriptor = os.open(str(job.copy.device), os.O_RDONLY)
+        self.callback(os.close, self._descriptor)
+        links.point(link, str(job.copy.device))
+        size = self._domain.capacity(self._disk)
+        self._domain.start_copy(self._disk, self._target(size), job.rate)
+        while not self._is_ready():
+            left = self._domain.left_to_copy(self._disk)
+            job.show(
+                'Copying', 0 if left is None else max(size - left, 0), size
+            )
+            check()
+            time.sleep(_POLL_SECONDS)
+        job.show('Copying', size, size)
+
+    def _target(self, size: int) -> guest_domain.Target:
+        job, link = self._job, self._plain.move.link
+        if not specs.is_encrypted(job.name):
+            # QEMU drops a copy between two sizes, and says nothing.
+            only = size if size < job.copy.size else None
+            return guest_domain.Target(link, only)
+        passphrase = job.volumes.passphrase(job.name)
+        job.volumes.give_new_key(job.name, size, str(job.copy.device))
+        secret = self._domain.give_secret(job.name, passphrase)
+        return guest_domain.Target(link, secret=secret)
+
+    def verify(self, check: Check) -> None:
+        """QEMU has had no error, is in step, and the target still answers."""
+        if not self._is_ready():
+            raise self._failure(self._disk)
+        self._flush()
+
+    def switch(self, check: Check) -> None:
+        """The guest is paused from before the pivot until it is recorded.
+
+        So the copies are equal for as long as a kill could hide which of
+        them QEMU uses.
+        """
+        volumes, domain = self._job.volumes, self._domain
+        with server_lock.pausing(volumes, domain.uuid, check):
+            pause = domain.is_running
+            with self._plain.switching(paused=pause) as switch:
+                if pause:
+                    domain.pause()
+                self._flush()
+                domain.pivot(self._disk)
+                disk = domain.disk(self._disk_name)
+                if not disk or disk.source != self._plain.move.link:
+                    raise self._failure(disk)
+                try:
+                    self._flush()
+                except transfer.CopyFailed:
+                    self._plain.abandon()
+                    raise
+                switch()
+                domain.restore_filter(self._disk_name)
+                if pause:
+                    domain.resume()
+
+    def _flush(self) -> None:
+        with transfer.as_copy_failure(f'write the copy of {self._job.name}'):
+            os.fsync(self._descriptor)
+
+    def _is_ready(self) -> bool:
+        disk = self._domain.disk(self._disk_name)
+        if not disk or disk.copy != self._plain.move.link:
+            raise self._failure(disk)
+        return disk.ready
+
+    def _failure(self, disk: guest_domain.Disk | None) -> transfer.CopyFailed:
+        if not (disk and disk.active):
+            return transfer.CopyFailed(
+                f'Server {self._domain.uuid} stopped during the copy; move '
+                'the volume again'
+            )
+        return transfer.CopyFailed(
+            f'QEMU could not copy {self._job.name}: it cannot read the '
+            'volume, or cannot write the new drive; see the kernel log'
+        )
+
+
+class Rebuild(Copier):
+    """For a mirror, in use or not. It gains a replica before it loses one."""
+
+    def __init__(self, job: Job, mirror: relocation.Mirror) -> None:
+        super().__init__(job)
+        self._mirror = mirror
+
+    def copy(self, check: Check) -> None:
+        job = self._job
+
+        def on_percent(percent: int) -> None:
+            job.show('Copying', job.size * percent // 100, job.size)
+            check()
+
+        self._mirror.rebuild(job.rate, on_percent)
+
+    def verify(self, check: Check) -> None:
+        self._mirror.verify()
+
+    def switch(self, check: Check) -> None:
+        self._mirror.drop_source()

@@ -1,0 +1,236 @@
+"""A server's libvirt domain, as a move of one of its disks needs it."""
+
+from collections.abc import Callable
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import importlib
+import json
+import os
+from typing import Any
+from xml.etree import ElementTree
+
+from nova_serials import exceptions
+from nova_serials.host import threads
+from nova_serials.host.qemu import libvirt_login
+from nova_serials.identity import names
+from nova_serials.servers.access import libvirt_secrets
+
+
+class LibvirtFailed(exceptions.Error):
+    """libvirt cannot be reached, or has refused a call."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Disk:
+    """A disk as libvirt believes it to be."""
+
+    target: str
+    source: str
+    #: QEMU is running, though it may be paused.
+    active: bool
+    #: The path to which a block copy writes, and whether it has caught up.
+    copy: str | None
+    ready: bool
+    #: Its guest is to reach it through QEMU's copy-on-read filter.
+    filtered: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where a block copy writes."""
+
+    path: str
+    #: Use so many bytes of a device that has more.
+    only: int | None = None
+    #: The uuid of libvirt's secret, if the device is encrypted.
+    secret: str | None = None
+
+    def xml(self) -> str:
+        add = ElementTree.SubElement
+        disk = ElementTree.Element('disk', type='block')
+        add(disk, 'driver', type='qcow2' if self.secret else 'raw')
+        source = add(disk, 'source', dev=self.path)
+        if self.only:
+            span = {'type': 'storage', 'offset': '0', 'size': str(self.only)}
+            add(add(source, 'slices'), 'slice', span)
+        if self.secret:
+            encryption = add(source, 'encryption', format='luks')
+            add(encryption, 'secret', type='passphrase', uuid=self.secret)
+        return ElementTree.tostring(disk, encoding='unicode')
+
+
+class Domain:
+    def __init__(self, libvirt: Any, handle: Any, uuid: str) -> None:
+        self._libvirt = libvirt
+        self._handle = handle
+        self.uuid = uuid
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return threads.offload(function, *args)
+        except self._libvirt.libvirtError as error:
+            raise LibvirtFailed(
+                f'libvirt failed on server {self.uuid}: {error}'
+            ) from error
+
+    @property
+    def is_defined(self) -> bool:
+        """A domain that is arriving by live migration is not."""
+        return bool(self._call(self._handle.isPersistent))
+
+    @property
+    def is_running(self) -> bool:
+        state, _ = self._call(self._handle.state)
+        return bool(state == self._libvirt.VIR_DOMAIN_RUNNING)
+
+    def disk(self, name: str, saved: bool = False) -> Disk | None:
+        """:param saved: as the next start would have it."""
+        flags = self._libvirt.VIR_DOMAIN_XML_INACTIVE if saved else 0
+        root = ElementTree.fromstring(self._call(self._handle.XMLDesc, flags))
+        for disk in root.iterfind('devices/disk'):
+            source = _attribute(disk, 'source', 'dev')
+            if source and names.from_source(self.uuid, source) == name:
+                return Disk(
+                    str(_attribute(disk, 'target', 'dev')),
+                    source,
+                    'id' in root.attrib,
+                    _attribute(disk, 'mirror/source', 'dev'),
+                    _attribute(disk, 'mirror', 'ready') == 'yes',
+                    _attribute(disk, 'driver', 'copy_on_read') == 'on',
+                )
+        return None
+
+    def capacity(self, disk: Disk) -> int:
+        """The size that the guest sees, which an extend does not change."""
+        return int(self._call(self._handle.blockInfo, disk.target)[0])
+
+    def pause(self) -> None:
+        self._call(self._handle.suspend)
+
+    def resume(self) -> None:
+        state, _ = self._call(self._handle.state)
+        if state == self._libvirt.VIR_DOMAIN_PAUSED:
+            self._call(self._handle.resume)
+
+    def give_secret(self, volume: str, passphrase: str) -> str:
+        connection = self._handle.connect()
+        return str(
+            self._call(libvirt_secrets.define, connection, volume, passphrase)
+        )
+
+    def start_copy(self, disk: Disk, target: Target, rate: int | None) -> None:
+        libvirt = self._libvirt
+        self._call(
+            self._handle.blockCopy,
+            disk.target,
+            target.xml(),
+            {libvirt.VIR_DOMAIN_BLOCK_COPY_BANDWIDTH: rate or 0},
+            libvirt.VIR_DOMAIN_BLOCK_COPY_REUSE_EXT
+            | libvirt.VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB
+            # Or a guest that writes fast would keep the copy from ending.
+            | libvirt.VIR_DOMAIN_BLOCK_COPY_SYNCHRONOUS_WRITES,
+        )
+
+    def left_to_copy(self, disk: Disk) -> int | None:
+        """Return None if there is no copy, or it does not know yet."""
+        job = self._call(self._handle.blockJobInfo, disk.target, 0)
+        # libvirt says "0 of 1" until QEMU has sized the job up.
+        return job['end'] - job['cur'] if job and job['end'] > 1 else None
+
+    def pivot(self, disk: Disk) -> None:
+        flags = self._libvirt.VIR_DOMAIN_BLOCK_JOB_ABORT_PIVOT
+        self._call(self._handle.blockJobAbort, disk.target, flags)
+
+    def abort_copy(self, disk: Disk) -> None:
+        flags = self._libvirt.VIR_DOMAIN_BLOCK_JOB_ABORT_ASYNC
+        self._call(self._handle.blockJobAbort, disk.target, flags)
+
+    def writes_to(self, path: str) -> bool:
+        """Ask QEMU itself, and not what libvirt believes."""
+        return self._device_on(path) is not None
+
+    def restore_filter(self, name: str) -> None:
+        """Put a disk's filter on its new source. It can be repeated.
+
+        An older libvirt pivots past the filter, which then keeps the old
+        source open, and no longer keeps the guest inside its room.
+        """
+        disk = self.disk(name)
+        if not (disk and disk.filtered):
+            return
+        device, top = (
+            self._device_on(disk.source),
+            f'libvirt-CoR-{disk.target}',
+        )
+        if not device or device['inserted']['node-name'] == top:
+            return
+        nodes = {
+            node['node-name']: node['file']
+            for node in self._ask('query-named-block-nodes', {'flat': True})
+        }
+        old = (
+            node.replace('storage', layer)
+            for node, file in nodes.items()
+            if file != disk.source
+            and names.from_source(self.uuid, file) == name
+            for layer in ('format', 'storage')
+        )
+        for node in dict.fromkeys((top, *old)):
+            if node in nodes:
+                self._ask('blockdev-del', {'node-name': node})
+        below = device['inserted']['node-name']
+        self._ask(
+            'blockdev-add',
+            {'driver': 'copy-on-read', 'node-name': top, 'file': below},
+        )
+        path = os.path.join('/machine/peripheral', device['qdev'])
+        self._ask('qom-set', {'path': path, 'property': 'drive', 'value': top})
+
+    def _device_on(self, path: str) -> Any:
+        for device in self._ask('query-block', {}):
+            file = device.get('inserted', {}).get('file', '')
+            # A disk with options has a line of JSON for its name.
+            if file == path or json.dumps(path) in file:
+                return device
+        return None
+
+    def _ask(self, command: str, arguments: dict[str, Any]) -> Any:
+        """Talk to QEMU itself. libvirt then marks the domain as tainted."""
+        ask = importlib.import_module('libvirt_qemu').qemuMonitorCommand
+        request = json.dumps({'execute': command, 'arguments': arguments})
+        answer = json.loads(self._call(ask, self._handle, request, 0))
+        if 'return' not in answer:
+            raise LibvirtFailed(f'QEMU refuses {command}: {answer}')
+        return answer['return']
+
+
+def _attribute(parent: ElementTree.Element, tag: str, key: str) -> str | None:
+    child = parent.find(tag)
+    return None if child is None else child.get(key)
+
+
+@contextlib.contextmanager
+def connected(uri: str, uuid: str) -> Iterator[Domain | None]:
+    """Yield None if this host has no such domain."""
+    try:
+        import libvirt
+    except ImportError:
+        raise LibvirtFailed(
+            "Moving a server's disk needs libvirt-python; run this where "
+            'nova-compute is installed'
+        ) from None
+    with contextlib.ExitStack() as stack:
+        try:
+            connection = threads.offload(libvirt_login.connect, libvirt, uri)
+            stack.enter_context(contextlib.suppress(libvirt.libvirtError))
+            stack.callback(connection.close)
+            handle = threads.offload(connection.lookupByUUIDString, uuid)
+        except libvirt.libvirtError as error:
+            if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
+                raise LibvirtFailed(
+                    f'Cannot reach libvirt: {error}. Start it, or set '
+                    '[libvirt] connection_uri'
+                ) from None
+            handle = None
+        yield Domain(libvirt, handle, uuid) if handle else None

@@ -1,0 +1,226 @@
+"""Moving a volume to another drive of its group. Needs root."""
+
+from collections.abc import Callable
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import logging
+import os
+
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.groups.pools import write_faults
+from nova_serials.host import process
+from nova_serials.host import retry
+from nova_serials.moves.drives import copiers
+from nova_serials.moves.drives import guest_domain
+from nova_serials.moves.drives import server_lock
+from nova_serials.moves.drives import settling
+from nova_serials.moves.move import Cancelled
+from nova_serials.moves.move import Move
+from nova_serials.servers import disk_lists
+from nova_serials.servers import links
+from nova_serials.volumes import api
+from nova_serials.volumes import relocation
+from nova_serials.volumes import routes
+from nova_serials.volumes import snapshot
+
+LOG = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Server:
+    """The server whose disk moves."""
+
+    domain: guest_domain.Domain
+    disk: str
+    is_wanted: Callable[[], bool]
+
+    def attached(self) -> guest_domain.Disk | None:
+        disk = self.domain.disk(self.disk)
+        return disk if disk and disk.active else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Mover:
+    volumes: api.Volumes
+    instances_path: str
+    libvirt_uri: str
+    #: In bytes a second.
+    rate: int | None = None
+    show: copiers.Show = lambda doing, done, total: None
+
+    def router(self) -> routes.Router:
+        # QEMU gives a guest sectors of 512 bytes, whatever the drive has.
+        return routes.Router(
+            self.volumes.snapshot(), lambda v: bool(disk_lists.owner_of(v))
+        )
+
+    def move(
+        self, name: str, leaving: str | None = None, to: str | None = None
+    ) -> None:
+        """``leaving`` and ``to`` are disks, or the ids of drives."""
+        old, new = (d and self.volumes.drive(d).id for d in (leaving, to))
+        self.follow(name, lambda router: router.to_move(name, old, new))
+
+    def extend(self, name: str, size: int) -> snapshot.Volume:
+        """Grow a volume, and first move what cannot grow where it is."""
+        while True:
+            try:
+                return self.volumes.extend(name, size)
+            except errors.NoSpace:
+                if not self.follow(name, lambda r: r.to_grow(name, size)):
+                    raise
+
+    @process.as_host_error()
+    def follow(
+        self, name: str, choose: Callable[[routes.Router], routes.Route | None]
+    ) -> bool:
+        """Move a volume by the route that is chosen once it is locked."""
+        return write_faults.elsewhere(lambda: self._follow(name, choose))
+
+    def _follow(
+        self, name: str, choose: Callable[[routes.Router], routes.Route | None]
+    ) -> bool:
+        with contextlib.ExitStack() as stack:
+            owner = disk_lists.owner_of(name)
+            wanted = owner and stack.enter_context(
+                server_lock.for_move(self.volumes, owner.instance)
+            )
+            host = stack.enter_context(
+                self.volumes.relocating(name, server_lock.WAIT_SECONDS)
+            )
+            if interrupted := relocation.found(host, name):
+                settling.settle(self.volumes, interrupted)
+            route = choose(self.router())
+            if route is None:
+                return False
+            server = None
+            if owner and wanted:
+                domain = stack.enter_context(self._domain(owner))
+                server = _Server(domain, owner.disk, wanted)
+            live = None if route.order.mirror else self._live(name, server)
+            link = (
+                links.other(self.volumes.links_path, live.source)
+                if live
+                else ''
+            )
+            work = relocation.planned(host, route, link, self.libvirt_uri)
+            self._run(work, route, server, live)
+        return True
+
+    @contextlib.contextmanager
+    def _domain(
+        self, owner: disk_lists.Owner
+    ) -> Iterator[guest_domain.Domain]:
+        name, uuid = disk_lists.volume_name(owner), owner.instance
+        listed = disk_lists.load(os.path.join(self.instances_path, uuid))
+        if name not in disk_lists.volumes(listed):
+            raise errors.Busy(
+                f'{name} is not a present disk of a server in '
+                f'{self.instances_path}; confirm the resize that keeps it, or '
+                'see "nova-serials volume orphans"'
+            )
+        with guest_domain.connected(self.libvirt_uri, uuid) as domain:
+            # A live migration would write to it, and knows of no lock.
+            if not (domain and domain.is_defined):
+                raise errors.Busy(
+                    f'libvirt has no definition of server {uuid}; wait if it '
+                    'is arriving, or else hard reboot it'
+                )
+            yield domain
+
+    def _live(
+        self, name: str, server: _Server | None
+    ) -> guest_domain.Disk | None:
+        """Return the disk if QEMU is to copy it, or None if it is idle."""
+        disk = server.attached() if server else None
+        if not (server and disk):
+            if user := self.volumes.in_use(name):
+                raise errors.Busy(
+                    f'Volume {name} is {user}; stop using it first'
+                )
+            return None
+        saved = server.domain.disk(server.disk, saved=True)
+        # After a kill of QEMU, only a change in the saved XML shows a pivot.
+        if disk.copy or not saved or saved.source != disk.source:
+            raise errors.Busy(
+                f'Something else is copying {name}, or has changed its '
+                f'definition; wait, or hard reboot server {server.domain.uuid}'
+            )
+        return disk
+
+    def _run(
+        self,
+        work: relocation.Relocation,
+        route: routes.Route,
+        server: _Server | None,
+        live: guest_domain.Disk | None,
+    ) -> None:
+        def watch() -> None:
+            if work.is_cancelled or (server and server.is_wanted()):
+                raise Cancelled(
+                    f'The move of {route.name} was cancelled, since it or its '
+                    'server is being deleted, stopped or changed'
+                )
+
+        def copier(job: copiers.Job) -> copiers.Copier:
+            if isinstance(work, relocation.Mirror):
+                return copiers.Rebuild(job, work)
+            assert isinstance(work, relocation.Plain)
+            if server and live:
+                return copiers.BlockCopy(job, work, server.domain, live)
+            return copiers.Idle(
+                job, work, lambda: bool(server and server.attached())
+            )
+
+        move = Move(
+            route.name,
+            what='volume',
+            journal=lambda state: work.note(state=state.value),
+            watch=watch,
+        )
+        with move:
+            move.reserve(self._reserved(work, route, move.check))
+            job = copiers.Job(
+                self.volumes,
+                route.name,
+                route.part.size,
+                work.copy,
+                self.rate,
+                self.show,
+            )
+            with copier(job) as copying:
+                move.copy(copying)
+                move.verify()
+                with move.switch():
+                    copying.switch(move.check)
+            with move.release():
+                settling.settle(self.volumes, work)
+
+    @contextlib.contextmanager
+    def _reserved(
+        self,
+        work: relocation.Relocation,
+        route: routes.Route,
+        check: Callable[[], None],
+    ) -> Iterator[None]:
+        def settle() -> None:
+            # The journal may be ahead of what this process knows.
+            if found := relocation.found(work.host, route.name):
+                settling.settle(self.volumes, found)
+
+        try:
+            self.show('Preparing', 0, route.part.size)
+            work.reserve(route.order, check)
+            yield
+        except BaseException:
+            try:
+                retry.call(settle, guest_domain.LibvirtFailed, attempts=3)
+            except (exceptions.Error, OSError) as error:
+                LOG.error(
+                    'The move has not ended; nova-compute or "nova-serials '
+                    'group apply" will end it. %s',
+                    error,
+                )
+            raise

@@ -1,0 +1,130 @@
+"""The lock that keeps a move of a server's disk apart from Nova's work on it.
+
+Nova's operations share it, since Nova keeps those apart itself. A move holds
+it alone.
+"""
+
+from collections.abc import Callable
+from collections.abc import Iterator
+import contextlib
+import enum
+import logging
+import threading
+
+from nova_serials import exceptions
+from nova_serials.groups.pools import journal
+from nova_serials.host import retry
+from nova_serials.host.locking import locks
+from nova_serials.moves.drives import settling
+from nova_serials.servers import disk_lists
+from nova_serials.volumes import api
+from nova_serials.volumes import gate
+from nova_serials.volumes import relocation
+
+LOG = logging.getLogger(__name__)
+
+#: How long either side waits for the other before it gives up.
+WAIT_SECONDS = 10.0
+_CANCEL_SECONDS = 150
+_STEADY_SECONDS = 5
+
+
+class Need(enum.Enum):
+    """What an operation needs of a move that was interrupted."""
+
+    NOTHING = 'nothing'
+    #: It is known which copy is current.
+    DECIDED = 'decided'
+    #: libvirt knows that too.
+    ENDED = 'ended'
+
+
+def _byte(kind: str, uuid: str) -> range:
+    return locks.byte_of(f'{kind} server {uuid}')
+
+
+@contextlib.contextmanager
+def for_move(volumes: api.Volumes, uuid: str) -> Iterator[Callable[[], bool]]:
+    """Yield a way to learn that Nova wants the move to end. Needs root."""
+    with locks.opened(volumes.groups.lock_path) as file:
+        if not retry.until(
+            lambda: file.take(_byte('use', uuid)), WAIT_SECONDS
+        ):
+            raise relocation.Moving(
+                f'Server {uuid} is busy with another move, or with a task of '
+                "Nova's; try again when that has ended"
+            )
+        _settle(volumes, uuid, Need.ENDED)
+        yield lambda: file.rival(_byte('cancel', uuid)) is not None
+
+
+@contextlib.contextmanager
+def pausing(
+    volumes: api.Volumes, uuid: str, check: Callable[[], None]
+) -> Iterator[None]:
+    """Wait until no refused operation is looking at the guest's state."""
+    with locks.opened(volumes.groups.lock_path) as file:
+
+        def take() -> bool:
+            check()
+            return file.take(_byte('pause', uuid))
+
+        retry.until(take, None)
+        yield
+
+
+@contextlib.contextmanager
+def for_nova(
+    volumes: api.Volumes, uuid: str, cancel: bool, need: Need
+) -> Iterator[None]:
+    """Cancel a move, or else wait briefly for it and raise ``Moving``."""
+    ticket = _enter(volumes, uuid, cancel, need)
+    try:
+        yield
+    finally:
+        volumes.let_go(ticket)
+
+
+@gate.privileged
+def _enter(volumes: api.Volumes, uuid: str, cancel: bool, need: Need) -> int:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(locks.opened(volumes.groups.lock_path))
+        if cancel:
+            file.take(_byte('cancel', uuid), shared=True)
+        if not retry.until(
+            lambda: file.take(_byte('use', uuid), shared=True),
+            _CANCEL_SECONDS if cancel else WAIT_SECONDS,
+        ):
+            file.drop(_byte('cancel', uuid))
+            # Nova sets ERROR if it finds the guest paused after a refusal.
+            retry.until(
+                lambda: file.take(_byte('pause', uuid), shared=True),
+                WAIT_SECONDS,
+            )
+            threading.Timer(_STEADY_SECONDS, stack.pop_all().close).start()
+            raise relocation.Moving(
+                'An operator is moving a disk of this server to another '
+                'drive; try again later'
+            )
+        file.drop(_byte('cancel', uuid))
+        _settle(volumes, uuid, need)
+        return volumes.hold(stack.pop_all())
+
+
+def _settle(volumes: api.Volumes, uuid: str, need: Need) -> None:
+    for move in _moves_of(volumes, uuid):
+        try:
+            settling.settle_named(volumes, move.name, _CANCEL_SECONDS)
+        except (exceptions.Error, OSError) as error:
+            decided = all(map(settling.is_decided, _moves_of(volumes, uuid)))
+            if need is Need.ENDED or (need is Need.DECIDED and not decided):
+                raise
+            LOG.warning('%s', error)
+
+
+def _moves_of(volumes: api.Volumes, uuid: str) -> list[journal.Move]:
+    return [
+        move
+        for move in volumes.moves()
+        if (owner := disk_lists.owner_of(move.name)) and owner.instance == uuid
+    ]

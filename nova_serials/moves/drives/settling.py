@@ -1,0 +1,162 @@
+"""Ending a volume's move, from whatever state the journal has for it.
+
+A move that succeeds, fails, is cancelled or was killed ends by these same
+steps. Each can be repeated.
+"""
+
+from collections.abc import Collection
+from collections.abc import Sequence
+import contextlib
+import logging
+
+from nova_serials import exceptions
+from nova_serials.groups import errors
+from nova_serials.groups.pools import journal
+from nova_serials.host import process
+from nova_serials.host import retry
+from nova_serials.moves.drives import guest_domain
+from nova_serials.moves.move import State
+from nova_serials.servers import disk_lists
+from nova_serials.servers import links
+from nova_serials.volumes import api
+from nova_serials.volumes import gate
+from nova_serials.volumes import relocation
+
+LOG = logging.getLogger(__name__)
+
+_ABORT_SECONDS = 60
+
+
+class NeedsReboot(exceptions.Error):
+    """The move can end only once QEMU has stopped."""
+
+
+def is_decided(move: journal.Move) -> bool:
+    """Tell whether the journal alone says which copy is current."""
+    return (
+        not move.link or move.switched or move.state == State.ABANDONED.value
+    )
+
+
+def settle(volumes: api.Volumes, work: relocation.Relocation) -> None:
+    owner = disk_lists.owner_of(work.move.name)
+    trouble = None
+    if owner and isinstance(work, relocation.Plain):
+        if work.move.link:
+            uri = work.move.libvirt_uri
+            with guest_domain.connected(uri, owner.instance) as domain:
+                _decide(work, domain, owner.disk)
+                trouble = _let_go_on(work, domain, owner.disk)
+        # First, or a link could come to lead to another tenant's volume.
+        links.restore(volumes, work.move.name)
+    if owner and trouble:
+        raise NeedsReboot(
+            f'The data of volume {work.move.name} is safe, but {trouble}; '
+            f'hard reboot server {owner.instance}'
+        )
+    work.end()
+
+
+def _decide(
+    work: relocation.Plain, domain: guest_domain.Domain | None, name: str
+) -> None:
+    """Record which copy is current."""
+    if is_decided(work.move):
+        return
+    # Until the guest runs on after a pivot, the source is as good as the copy.
+    pivoted = domain and _has_pivoted(domain, name, work.move)
+    if (
+        domain
+        and pivoted
+        and work.move.target
+        and (domain.is_running or work.has_copy)
+    ):
+        with work.switching(work.move.paused) as switch:
+            switch()
+    else:
+        try:
+            work.note(state=State.ABANDONED.value)
+        except process.HostError:
+            # On its source, the guest need not wait for the journal.
+            if domain and work.move.paused and not pivoted:
+                domain.resume()
+            raise
+
+
+def _let_go_on(
+    work: relocation.Plain, domain: guest_domain.Domain | None, name: str
+) -> str | None:
+    """Undo the move's pause if that is safe. Say why QEMU must restart."""
+    move = work.move
+    disk = domain.disk(name) if domain else None
+    trouble = None
+    if domain and disk and disk.active:
+        seen = disk.source == move.link
+        on_copy = seen or bool(move.target and domain.writes_to(move.link))
+        if on_copy and not move.switched:
+            return 'its new drive failed during the switch'
+        if on_copy and not seen:
+            trouble = 'libvirt has missed its move'
+        try:
+            if seen:
+                domain.restore_filter(name)
+        except guest_domain.LibvirtFailed as error:
+            trouble = str(error)
+        if move.paused:
+            domain.resume()
+    work.note(paused=False)
+    return trouble
+
+
+def _has_pivoted(
+    domain: guest_domain.Domain, name: str, move: journal.Move
+) -> bool:
+    def has_no_copy() -> bool:
+        disk = domain.disk(name)
+        if disk and disk.copy == move.link:
+            # It may be ending already.
+            with contextlib.suppress(guest_domain.LibvirtFailed):
+                domain.abort_copy(disk)
+            return False
+        return True
+
+    if not retry.until(has_no_copy, _ABORT_SECONDS):
+        raise errors.Unavailable(
+            f'QEMU does not stop copying {move.name}; look for a hung drive'
+        )
+    # Once QEMU is gone, this is the saved XML, which a pivot changes too.
+    disk = domain.disk(name)
+    if disk is None or disk.source == move.link:
+        return disk is not None
+    # If libvirtd was dead at the pivot, both of its XMLs name the source.
+    may_have = disk.active and move.state == State.VERIFIED.value
+    return may_have and domain.writes_to(move.link)
+
+
+def settle_named(volumes: api.Volumes, name: str, seconds: float) -> None:
+    """End a volume's move, if it has one and no process is at it."""
+    with volumes.relocating(name, seconds) as host:
+        if work := relocation.found(host, name):
+            settle(volumes, work)
+            LOG.warning(
+                'Ended the interrupted move of volume %s. "nova-serials '
+                'volume list" shows where it is',
+                name,
+            )
+
+
+@gate.privileged
+def settle_abandoned(
+    volumes: api.Volumes, skipped: Collection[str] = ()
+) -> Sequence[tuple[str, str]]:
+    """End the moves of killed processes. Return which failed, and why."""
+    failures = []
+    for move in volumes.moves():
+        try:
+            if move.name not in skipped:
+                settle_named(volumes, move.name, seconds=0)
+        except relocation.Moving:
+            continue
+        except (exceptions.Error, OSError) as error:
+            failures.append((move.name, str(error)))
+    return failures

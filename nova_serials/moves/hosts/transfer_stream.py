@@ -1,0 +1,246 @@
+"""A destination at the other end of a pipe: ``nova-serials volume receive``.
+
+The sender writes lines of JSON. The first is the disk list, whose version is
+the stream's too. Only if some disks are to become files, it is version 2: the
+disk list under ``volumes``, and those disks under ``files``. In either
+version, ``ceph`` may say whether the source's default storage is Ceph.
+
+The other lines are ``["write", disk, offset, length]`` followed by the data,
+``["verify", disk, size, digest]``, ``["keep"]`` and ``["abort"]``. The
+receiver answers the first line, verify and keep with ``ok``.
+It fails by retiring its volumes, saying why on standard error, and exiting.
+"""
+
+from collections.abc import Callable
+from collections.abc import Sequence
+import contextlib
+import fcntl
+import json
+import subprocess
+import tempfile
+from typing import IO
+from typing import Any
+
+from nova_serials.moves import transfer
+from nova_serials.servers import disk_lists
+from nova_serials.servers.access import disk_files
+
+OK = b'ok\n'
+MAX_LINE = 1 << 16
+_EXIT_SECONDS = 30
+
+
+def request(
+    disk_list: disk_lists.DiskList, files: disk_files.Incoming | None
+) -> dict[str, Any]:
+    """A release that would make the files anew, blank, refuses version 2."""
+    listed = disk_lists.to_document(disk_list.values())
+    if not files:
+        return listed
+    return {'version': 2, 'volumes': listed, 'files': vars(files)}
+
+
+def parse_request(
+    document: Any,
+) -> tuple[disk_lists.DiskList, disk_files.Incoming | None]:
+    match document:
+        case {'version': 2, 'volumes': listed, 'files': files}:
+            incoming = disk_files.Incoming.from_document(files)
+            return disk_lists.from_document(listed), incoming
+        case dict():
+            return disk_lists.from_document(document), None
+    raise _not_a_stream()
+
+
+def read_request(
+    line: bytes,
+) -> tuple[disk_lists.DiskList, disk_files.Incoming | None]:
+    return parse_request(_decode(line))
+
+
+def receive(
+    source: IO[bytes],
+    sink: IO[bytes],
+    admit: Callable[
+        [disk_lists.DiskList, disk_files.Incoming | None], transfer.Blank
+    ],
+    ceph: bool = False,
+) -> None:
+    """``admit`` returns the place for the disks, or refuses them."""
+    document: Any = _read_message(source)
+    disks = parse_request(document)
+    # Nova would make the disks of the default storage anew, blank.
+    if document.get('ceph', ceph) != ceph:
+        raise transfer.CopyFailed(
+            'Only one of the two hosts has images_type = rbd; use another host'
+        )
+    with admit(*disks) as intake:
+        _acknowledge(sink)
+        while (message := _read_message(source)) != ['keep']:
+            _obey(message, intake, source, sink)
+        intake.keep()
+        _acknowledge(sink)
+        # A connection that breaks from here on must not cost the volumes.
+        if source.readline(MAX_LINE) == _encode(['abort']):
+            raise _given_up()
+
+
+def _obey(
+    message: object,
+    intake: transfer.Blank,
+    source: IO[bytes],
+    sink: IO[bytes],
+) -> None:
+    match message:
+        case ['write', str(disk), int(offset), int(length)] if (
+            0 < length <= transfer.CHUNK
+        ):
+            data = source.read(length)
+            if len(data) != length:
+                raise _given_up()
+            intake.write(disk, offset, memoryview(data))
+        case ['verify', str(disk), int(size), str(digest)]:
+            intake.verify(disk, size, digest)
+            _acknowledge(sink)
+        case ['abort']:
+            raise _given_up()
+        case _:
+            raise _not_a_stream()
+
+
+def _read_message(source: IO[bytes]) -> object:
+    return _decode(source.readline(MAX_LINE))
+
+
+def _decode(line: bytes) -> object:
+    if not line:
+        raise _given_up()
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        raise _not_a_stream() from None
+
+
+def widen(pipe: IO[bytes]) -> None:
+    # In a pipe of the usual size, a chunk takes 64 turns with SSH.
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+def _acknowledge(sink: IO[bytes]) -> None:
+    sink.write(OK)
+    sink.flush()
+
+
+def _encode(message: object) -> bytes:
+    return json.dumps(message).encode() + b'\n'
+
+
+def _given_up() -> transfer.CopyFailed:
+    return transfer.CopyFailed(
+        'The source gave the move up, and nothing was kept; see its log'
+    )
+
+
+def _not_a_stream() -> transfer.CopyFailed:
+    return transfer.CopyFailed(
+        'This is not a stream of disks; only nova-compute runs this command'
+    )
+
+
+class Sender:
+    """Runs a receiver. Enter it to reserve the volumes there."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        host: str,
+        disk_list: disk_lists.DiskList,
+        files: disk_files.Incoming | None = None,
+        ceph: bool | None = None,
+    ) -> None:
+        self._argv = argv
+        self._host = host
+        self._request = request(disk_list, files)
+        if ceph is not None:
+            self._request['ceph'] = ceph
+
+    def __enter__(self) -> 'Sender':
+        with contextlib.ExitStack() as stack:
+            self._said = stack.enter_context(tempfile.TemporaryFile())
+            try:
+                self._process = subprocess.Popen(
+                    self._argv,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=self._said,
+                )
+            except OSError as error:
+                raise transfer.CopyFailed(
+                    f'Cannot run {self._argv[0]}: {error.strerror}; install it'
+                ) from error
+            stack.callback(self._hang_up)
+            assert self._process.stdin
+            widen(self._process.stdin)
+            self._ask(self._request)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self._cleanup:
+            if failure:
+                with contextlib.suppress(transfer.CopyFailed):
+                    self._send(['abort'])
+
+    def write(self, disk: str, offset: int, data: memoryview) -> None:
+        self._send(['write', disk, offset, len(data)], data)
+
+    def verify(self, disk: str, size: int, digest: str) -> None:
+        self._ask(['verify', disk, size, digest])
+
+    def keep(self) -> None:
+        self._ask(['keep'])
+
+    def _ask(self, message: object) -> None:
+        self._send(message)
+        assert self._process.stdout
+        if self._process.stdout.readline(MAX_LINE) != OK:
+            raise self._failure()
+
+    def _send(self, message: object, data: memoryview | bytes = b'') -> None:
+        assert self._process.stdin
+        try:
+            for part in (_encode(message), data):
+                # Under eventlet the pipe may take only a part.
+                rest = memoryview(part)
+                while rest:
+                    rest = rest[self._process.stdin.write(rest) :]
+            self._process.stdin.flush()
+        except (OSError, ValueError):
+            raise self._failure() from None
+
+    def _hang_up(self) -> None:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            # This ends ssh alone. The receiver still retires its volumes.
+            self._process.kill()
+            self._process.wait()
+        self._process.stdout.close()
+
+    def _failure(self) -> transfer.CopyFailed:
+        self._hang_up()
+        self._said.seek(0)
+        lines = self._said.read().decode(errors='replace').strip().splitlines()
+        if lines:
+            reason = lines[-1].removeprefix('nova-serials: ')
+        elif status := self._process.returncode:
+            reason = f'the receiver ended with status {status}'
+        else:
+            reason = 'its nova-compute hung up; see the log there'
+        return transfer.CopyFailed(
+            f'Cannot copy disks to {self._host}: {reason}'
+        )

@@ -1,0 +1,1 @@
+"""Creating, scaling, repairing and checking mirrors."""

@@ -1,0 +1,183 @@
+"""Adding, removing and deleting replicas. Needs root."""
+
+from collections.abc import Iterator
+from collections.abc import Sequence
+import contextlib
+import os
+import time
+
+from nova_serials import exceptions
+from nova_serials.groups import errors as groups_errors
+from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import write_faults
+from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.operations import placing
+from nova_serials.replicas.operations import reconciler
+from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import edits
+from nova_serials.replicas.rules import errors
+from nova_serials.replicas.rules import model
+from nova_serials.replicas.rules import status
+
+
+@contextlib.contextmanager
+def _editing(
+    host: inventory.Inventory, name: str
+) -> Iterator[reconciler.Reconciler]:
+    """Yield a running set, and record a refusal as an event."""
+    with lifecycle.opened(host, name) as work:
+        try:
+            work.start()
+            lifecycle.roll_forward(work)
+            yield work
+        except exceptions.Error as error:
+            why = str(error)
+            # The reconciler reports what it had to undo by itself.
+            if not _reported(work.record, why):
+                work.stored.refresh(
+                    lambda r: edits.refuse(r, why, time.time())
+                )
+            raise
+
+
+def _reported(record: model.ReplicaSet, why: str) -> bool:
+    return any(e.message.endswith(f': {why}') for e in record.events[-1:])
+
+
+def _apply(
+    work: reconciler.Reconciler,
+    edit: model.Edit,
+    drive: str | None = None,
+    newcomers: Sequence[model.Replica] = (),
+) -> model.ReplicaSet:
+    edits.check(work.record, edit)
+    more = edit.spec.desired - work.record.spec.desired
+    dropped = model.ids(work.record.spec.known) - model.ids(edit.spec.known)
+    if more > 0:
+        group = work.host.survey.group(work.record.group)
+        described = work.describe()
+        if described.differs:
+            raise errors.Refused(
+                f'The replicas of {described.name} differ, and a new one '
+                'would be copied from any of them; remove the wrong one first'
+            )
+        if not newcomers:
+            newcomers = placing.newcomers(group, described, more, drive)
+    # Checked again, in the one step that saves it.
+    work.stored.refresh(
+        lambda r: edits.accept(r, edit, newcomers, time.time())
+    )
+    work.run()
+    if dropped & work.record.states.keys():
+        raise errors.Refused(
+            'A remaining replica failed meanwhile, so none was removed; see '
+            f'"nova-serials replica show {work.record.name}"'
+        )
+    return work.host.drop_released(work.describe())
+
+
+def apply(
+    host: inventory.Inventory, name: str, edit: model.Edit
+) -> model.ReplicaSet:
+    with _editing(host, name) as work:
+        return _apply(work, edit)
+
+
+def add(
+    host: inventory.Inventory, name: str, drive: str | None
+) -> model.ReplicaSet:
+    def attempt() -> model.ReplicaSet:
+        with _editing(host, name) as work:
+            return _apply(work, edits.addition(work.record), drive)
+
+    return attempt() if drive else write_faults.elsewhere(attempt)
+
+
+def take_in(
+    host: inventory.Inventory, name: str, newcomer: model.Replica
+) -> model.ReplicaSet:
+    """Add a replica whose volume is made already."""
+    with _editing(host, name) as work:
+        return _apply(work, edits.addition(work.record), None, [newcomer])
+
+
+def remove(
+    host: inventory.Inventory, name: str, replica: str
+) -> model.ReplicaSet:
+    with _editing(host, name) as work:
+        replica_id = _resolve(work, replica, removed=False)
+        return _apply(work, edits.removal(work.record, replica_id))
+
+
+def remove_failed(host: inventory.Inventory, name: str) -> model.ReplicaSet:
+    with _editing(host, name) as work:
+        work.stored.refresh(lambda r: edits.drop_failed(r, time.time()))
+        work.run()
+        return work.host.drop_released(work.describe())
+
+
+def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:
+    """Give up the newcomers that are not rebuilt yet."""
+
+    def give_up(record: model.ReplicaSet) -> model.ReplicaSet:
+        if not record.newcomers:
+            raise errors.Refused(f'No scale-up of {name} is under way')
+        if not {model.HEALTHY, model.DEGRADED} & set(record.states.values()):
+            raise errors.Refused(
+                f'No other replica of {name} can be read; check the drives'
+            )
+        for newcomer in record.newcomers:
+            record = status.give_up(record, newcomer, 'cancelled', time.time())
+        return record
+
+    with _editing(host, name) as work:
+        work.stored.refresh(give_up)
+        work.run()
+        return work.describe()
+
+
+def drop_newcomer(
+    host: inventory.Inventory, name: str, replica_id: str
+) -> model.ReplicaSet:
+    """Give up one newcomer, unless it is rebuilt by now."""
+    why = 'its move has ended'
+    with _editing(host, name) as work:
+        work.stored.refresh(
+            lambda r: status.give_up(r, replica_id, why, time.time())
+        )
+        work.run()
+        return work.describe()
+
+
+def delete_replica(host: inventory.Inventory, name: str, replica: str) -> None:
+    with _editing(host, name) as work:
+        replica_id = _resolve(work, replica, removed=True)
+        if replica_id in work.record.states:
+            raise errors.Refused(
+                f'Replica {replica_id} is still known to {name}; run '
+                f'"nova-serials replica remove {name} {replica_id}" first'
+            )
+        if replica_id not in work.host.removed(work.record):
+            raise groups_errors.VolumeNotFound(
+                f'No drive that is present has a replica {replica_id[:64]} '
+                f'of {name}; see "nova-serials replica list"'
+            )
+        work.host.retire(name, [replica_id])
+        message = f'Deleted replica {replica_id}'
+        work.stored.refresh(
+            lambda r: r.with_event(
+                time.time(), model.NORMAL, 'Deleted', message
+            )
+        )
+    # Outside the set's lock, which the start of a server needs.
+    erasing.finish(host.survey, model.volume_name(name, replica_id))
+
+
+def _resolve(work: reconciler.Reconciler, text: str, removed: bool) -> str:
+    """Return the id of a replica that is named by its id or by its disk."""
+    if not text.startswith('/'):
+        return text.upper()
+    replicas = work.describe().status.replicas
+    there = [r for r in replicas if r.disk == os.path.realpath(text)]
+    there.sort(key=lambda replica: (replica.state == model.REMOVED) != removed)
+    return there[0].id if there else text

@@ -1,0 +1,1 @@
+"""What a mirror is, and what may happen to it next. Pure."""

@@ -1,0 +1,1 @@
+"""Opening a server's disks, for its guest and for copies."""

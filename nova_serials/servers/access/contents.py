@@ -1,0 +1,200 @@
+"""What a guest sees in a volume, for the tools that fill it or read it.
+
+They need not know whether the volume is encrypted.
+"""
+
+from collections.abc import Callable
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import mmap
+import os
+import re
+import secrets
+import socket
+import struct
+import tempfile
+from typing import TypeVar
+
+from nova_serials.groups import errors
+from nova_serials.groups import spec as specs
+from nova_serials.host import process
+from nova_serials.host import retry
+from nova_serials.host.qemu import nbd
+from nova_serials.host.qemu import qemu_images
+from nova_serials.host.threads import offload
+from nova_serials.servers.access import device_access
+from nova_serials.servers.access import disk_files
+from nova_serials.volumes import api
+from nova_serials.volumes import gate
+
+_T = TypeVar('_T')
+_PASSPHRASE_LENGTH = 64
+# The process, its user and its group.
+_CREDENTIALS = struct.Struct('iII')
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenDevice:
+    """It is read as its drives have it, and not as a cache does."""
+
+    descriptor: int
+    size: int
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[disk_files.Read]:
+        offload(os.fsync, self.descriptor)
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        yield functools.partial(offload, _whole, os.preadv, self.descriptor)
+
+    def write(self, data: memoryview, offset: int) -> None:
+        # The page cache would put the drive's work off until the end.
+        flags = 0 if (offset | len(data)) % mmap.PAGESIZE else os.O_DIRECT
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, flags)
+        offload(_whole, os.pwritev, self.descriptor, data, offset)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Decrypted:
+    client: nbd.Client
+    size: int
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[disk_files.Read]:
+        self.client.flush()
+        yield self.client.read
+
+    def write(self, data: memoryview, offset: int) -> None:
+        self.client.write(data, offset)
+
+
+@contextlib.contextmanager
+def opened(
+    volumes: api.Volumes, name: str, size: int, flags: int
+) -> Iterator[disk_files.Target]:
+    """Open a volume that no guest has."""
+    with contextlib.ExitStack() as stack:
+        descriptor = stack.enter_context(
+            device_access.opened(volumes, name, flags)
+        )
+        if not specs.is_encrypted(name):
+            yield OpenDevice(descriptor, size)
+            return
+        options = ['--cache=none', *['--read-only'] * (flags == os.O_RDONLY)]
+        with process.as_host_error():
+            client = with_qemu(
+                volumes,
+                name,
+                lambda image: stack.enter_context(nbd.opened(image, *options)),
+            )
+        yield _Decrypted(client, size)
+
+
+def with_qemu(
+    volumes: api.Volumes, name: str, tool: Callable[[qemu_images.Image], _T]
+) -> _T:
+    """Call what runs one of QEMU's tools on a volume, as this user."""
+
+    def run() -> _T:
+        device = volumes.device_of(name)
+        if not specs.is_encrypted(name):
+            return tool(qemu_images.raw(device))
+        key = passphrase(volumes, name)
+        with qemu_images.encrypted(device, key) as image:
+            return tool(image)
+
+    return _as_owner(volumes, name, run)
+
+
+def _as_owner(volumes: api.Volumes, name: str, run: Callable[[], _T]) -> _T:
+    def attempt() -> _T:
+        with device_access.borrowed(volumes, name):
+            return run()
+
+    # udev takes a device back when it is new, or has just been written.
+    return retry.call(
+        attempt, when=lambda error: 'Permission denied' in str(error)
+    )
+
+
+def fill(
+    volumes: api.Volumes, name: str, source: str, source_format: str
+) -> None:
+    """Copy a file into a blank volume."""
+    with_qemu(
+        volumes,
+        name,
+        lambda image: qemu_images.fill(image, source, source_format),
+    )
+
+
+def format_with(
+    volumes: api.Volumes,
+    name: str,
+    directory: str,
+    mkfs: Callable[[str], None],
+) -> None:
+    """Give ``mkfs`` a path that this user can write, for a blank volume.
+
+    mkfs cannot encrypt, and would punch holes in a volume that is a file. For
+    those it gets a sparse file in ``directory``, as in stock Nova.
+    """
+    (volume,) = volumes.activate([name])
+    if not (specs.is_encrypted(name) or os.path.isfile(str(volume.device))):
+        with device_access.as_guest_sees_it(volumes, name) as device:
+            _as_owner(volumes, name, lambda: mkfs(device))
+        return
+    with tempfile.NamedTemporaryFile(prefix='blank-', dir=directory) as draft:
+        try:
+            draft.truncate(volume.size)
+        except OSError as error:
+            raise process.HostError(
+                f'Cannot make a file as large as {name} in {directory}: '
+                f'{error.strerror}; use XFS there, or smaller disks'
+            ) from error
+        mkfs(draft.name)
+        fill(volumes, name, draft.name, 'raw')
+
+
+def passphrase(volumes: api.Volumes, name: str) -> str:
+    """Return a passphrase that is proved to open an encrypted volume.
+
+    It does not cross privsep, whose messages a debug log may hold.
+    """
+    token = secrets.token_hex(16)
+    with socket.create_server(_address(token), family=socket.AF_UNIX) as ours:
+        _send_passphrase(volumes, name, token)
+        while True:
+            # Anybody can connect, and the helper has done so by now.
+            with ours.accept()[0] as connection:
+                peer = connection.getsockopt(
+                    socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+                )
+                if _CREDENTIALS.unpack(peer)[1] == 0:
+                    return connection.recv(_PASSPHRASE_LENGTH).decode()
+
+
+@gate.privileged
+def _send_passphrase(volumes: api.Volumes, name: str, token: str) -> None:
+    if not re.fullmatch('[0-9a-f]{32}', token):
+        raise errors.InvalidRequest('That is not a token for a passphrase')
+    text = volumes.passphrase(name)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(_address(token))
+        connection.sendall(text.encode())
+
+
+def _address(token: str) -> str:
+    return f'\0nova-serials-{token}'
+
+
+def _whole(
+    call: Callable[[int, list[memoryview], int], int],
+    descriptor: int,
+    data: memoryview,
+    offset: int,
+) -> None:
+    if (count := call(descriptor, [data], offset)) != len(data):
+        raise OSError(f'it ends or fails at byte {offset + count}')

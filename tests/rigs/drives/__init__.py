@@ -1,0 +1,1 @@
+"""Loop devices as drives, and their faults."""

@@ -1,0 +1,34 @@
+"""Encrypted volumes, as their guest and as a thief of the drive see them."""
+
+import os
+import uuid
+
+from nova_serials.groups import spec
+from nova_serials.servers import disk_lists
+from nova_serials.servers.access import contents
+from tests.rigs.drives import loop_devices
+
+#: How the header begins in which a volume's key lies.
+HEADER = b'LUKS\xba\xbe'
+
+
+def new_spec(mib, group='fast', disk='disk.eph0', **more):
+    generation = disk_lists.new_generation(encrypted=True)
+    owner = disk_lists.Owner(str(uuid.uuid4()), generation, disk)
+    name = disk_lists.volume_name(owner)
+    return spec.VolumeSpec(name, group, mib * loop_devices.MIB, **more)
+
+
+def write(door, disk, data, offset=0):
+    with contents.opened(door, disk.name, disk.size, os.O_RDWR) as opened:
+        opened.write(memoryview(data), offset)
+
+
+def read(door, disk, offset=0, size=None):
+    buffer = bytearray(disk.size if size is None else size)
+    with (
+        contents.opened(door, disk.name, disk.size, os.O_RDONLY) as opened,
+        opened.opened() as fill,
+    ):
+        fill(memoryview(buffer), offset)
+    return bytes(buffer)

@@ -1,0 +1,1 @@
+"""Real libvirt, QEMU and guests."""
