@@ -1,18 +1,18 @@
 ---
 features:
   - |
-    nova-compute retires a closed volume by itself if its server is deleted,
-    or has moved away by a migration or an evacuation that is complete. Other
-    orphans still wait for ``nova-serials volume orphans``.
+    nova-compute erases a volume that is not in use if its server is deleted,
+    or has left the host by a completed migration or evacuation. Other orphans
+    wait for ``nova-serials volume orphans``.
 upgrade:
   - |
     A live block migration of a server with an ISO config drive or an ISO root
     now needs Nova's SSH between the two hosts, as a cold migration does. This
     is also true with no disk groups. Without it, the migration is rolled back.
   - |
-    A host at 0.1.0 loses a grouped ISO root in a live migration. An upgraded
-    destination refuses such a server from it: migrate it cold, or upgrade the
-    source first.
+    A host that is not upgraded loses a grouped ISO root in a live migration,
+    so an upgraded destination refuses such a server. Migrate it cold, or
+    upgrade the source first.
   - |
     At its first start, nova-compute erases the volumes that deleted and moved
     servers have left. To keep one, copy it before you upgrade.
@@ -20,8 +20,8 @@ fixes:
   - |
     After a live migration that broke off, the source could start the server
     from old disks while the guest ran on the destination. Such a start now
-    fails, and ``doctor`` names the server. The manual's steps for this case
-    could erase the current disks: use "A live migration broke off" now.
+    fails, and ``doctor`` names the server. Do not use the recovery steps of an
+    older manual: they could erase the current disks.
   - |
     A live migration no longer loses disks. An ISO root and an ISO config drive
     arrive whole. The source keeps its disks if the guest stops during the

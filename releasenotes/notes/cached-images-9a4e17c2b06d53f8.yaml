@@ -8,11 +8,11 @@ security:
     guest's disk, as root. The driver now runs Nova's safety check on the
     cached file before each copy, and never lets ``qemu-img`` guess a format.
 
-    Upgrade every host that has disk groups. Hosts without groups are not
-    affected. To look for an attempt, run ``grep -l createType`` on the files
-    in ``$instances_path/_base``, and look for the same in Glance's ``aki`` and
-    ``ari`` images. If you find a descriptor that names a file of the host,
-    change the secrets in that file.
+    Upgrade every host that has disk groups and runs the first release. Hosts
+    without groups are not affected. To look for an attempt, run
+    ``grep -l createType`` on the files in ``$instances_path/_base``, and look
+    for the same in Glance's ``aki`` and ``ari`` images. If you find a
+    descriptor that names a file of the host, change the secrets in that file.
   - |
     A live snapshot of a grouped root wrote the volume's full size to
     ``[libvirt] snapshots_directory``, so one tenant could fill that file
@@ -20,14 +20,14 @@ security:
     less than ``[grouped_disks] snapshot_floor_mb`` is free.
 upgrade:
   - |
-    A snapshot of a grouped root is now qcow2, unless the host has
-    ``images_type = rbd``. To keep raw images, set ``[libvirt]
-    snapshot_image_format = raw``.
+    From the first release: a snapshot of a grouped root is now qcow2, unless
+    the host has ``images_type = rbd``. To keep raw images, set
+    ``[libvirt] snapshot_image_format = raw``.
   - |
-    Snapshots of grouped roots need ``qemu-nbd``, ``setpriv`` and ``prlimit``
-    where nova-compute runs. They fail on a host that has less than 2 GiB free
-    in ``snapshots_directory``, unless you lower ``[grouped_disks]
-    snapshot_floor_mb``.
+    From the first release: snapshots of grouped roots need ``qemu-nbd``,
+    ``setpriv`` and ``prlimit`` where nova-compute runs. They fail on a host
+    that has less than 2 GiB free in ``snapshots_directory``, unless you lower
+    ``[grouped_disks] snapshot_floor_mb``.
 fixes:
   - |
     A server with a grouped root and a hybrid MBR could be shelved, and then

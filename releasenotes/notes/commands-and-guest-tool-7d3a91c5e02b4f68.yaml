@@ -1,15 +1,20 @@
 ---
+prelude: |
+  Version 0.2.0 follows two releases that both call themselves 0.1.0. Only the
+  second has the command ``nova-serials metrics``. Upgrade to 0.2.0 from the
+  second release only.
+
+  A cloud at the first release goes through the second. The upgrade notes that
+  begin with "From the first release" are for that step. The manual's page on
+  upgrading has the steps in order.
 upgrade:
-  - |
-    This release is version 0.2.0, so ``pip install`` of its wheel replaces an
-    earlier one. Upgrade a fleet from the latest release only.
   - |
     ``guest user-data --mount`` and ``nova-serials-guest mount`` refuse a path
     where a disk would hide files that the system needs, such as ``/etc``,
     ``/var`` or ``/home``. Mounts that are in a guest's fstab stay.
   - |
-    Make saved files of ``guest user-data`` again if tenants use them as one
-    part of their user data.
+    If tenants use a saved output of ``guest user-data`` as one part of their
+    user data, run the command again and give them the new file.
 security:
   - |
     ``-f shell`` escapes ``$``, backquotes and backslashes. Before, a script

@@ -2,9 +2,9 @@
 security:
   - |
     The data of a deleted plain volume could become free space before it was
-    erased. This happened if a create that took a part of its room was killed,
-    if an LVM group's metadata was full, or if the volume had a part on a
-    missing LVM drive. No server could read that data. But it stayed on the
+    erased. This happened if a create was killed while it took a part of that
+    space, if an LVM group's metadata was full, or if the volume had a part on
+    a missing LVM drive. No server could read that data. But it stayed on the
     drive if ``erase_ahead`` was off, or if an encrypted volume took the room.
     Such data is now always erased.
 

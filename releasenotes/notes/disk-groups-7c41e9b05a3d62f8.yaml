@@ -6,8 +6,7 @@ features:
     ``nova-serials volume`` creates, extends and deletes volumes, which always
     start as zeros. No drive is touched until ``[disk_groups] groups_file`` or
     ``--groups-file`` names a file.
-upgrade:
   - |
-    An existing LVM volume group with a group's name is adopted by ``group
-    apply``. It gets a tag and an extent size of 1 MiB. Its logical volumes are
-    left as they are.
+    ``group apply`` adopts an existing LVM volume group that has a group's
+    name, if one of its disks matches the group's patterns. It gets a tag and
+    an extent size of 1 MiB. Its logical volumes are left as they are.

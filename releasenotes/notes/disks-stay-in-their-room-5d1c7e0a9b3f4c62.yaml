@@ -5,8 +5,8 @@ security:
     a live snapshot, any user of the host could read it. It stayed in
     ``[libvirt] snapshots_directory`` if nova-compute was killed, and in the
     image cache for a day or more after an unshelve, a cross-cell resize or a
-    build from the snapshot. These copies now have no name, and end with their
-    operation or with nova-compute.
+    build from the snapshot. These copies are now files with no name. They
+    disappear when their operation or nova-compute ends.
 
     After the upgrade, delete what is left in ``snapshots_directory`` while no
     snapshot runs. Nova removes the old copies in its image cache by itself,
@@ -22,8 +22,7 @@ upgrade:
   - |
     A group on btrfs takes no new volumes until its old files are copied or
     gone. It refuses plain disks on SCSI or USB, and by live migration. A group
-    on ZFS needs a ``recordsize`` of 128K or more. See "Directories" in the
-    manual.
+    on ZFS needs a ``recordsize`` of 128K or more.
 fixes:
   - |
     A guest could make its encrypted disk outgrow its volume, by writing zeros
@@ -42,4 +41,4 @@ fixes:
     erased at its delete.
   - |
     ``doctor`` no longer advises ``volume recreate`` for the volumes of a
-    directory that is there and cannot be used.
+    directory that exists but cannot be used.

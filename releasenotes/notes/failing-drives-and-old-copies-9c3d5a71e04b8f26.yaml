@@ -8,16 +8,13 @@ upgrade:
   - |
     A drive has the new state ``failing``, and a volume has the new state
     ``unerased``, in the listings and in the metrics.
-  - |
-    With a policy from a third party, a create that needs a part of a deleted
-    volume now waits until all of that volume is erased.
 fixes:
   - |
     A drive that could be read but failed writes was shown as ``ok``, and made
     builds and deletes fail. It is now ``failing``, and takes no new volumes.
-    The build that finds it out uses another drive. You can cordon, drain and
-    release the drive, and delete its servers. Each command names the data that
-    it could not erase.
+    The build that finds the fault uses another drive. You can cordon, drain
+    and release the drive, and delete its servers. Each command names the data
+    that it could not erase.
   - |
     After an interrupted ``volume move`` and the loss of ``drives.json``, a
     server could start from the old copy of its disk. Such a start now fails,

@@ -8,6 +8,6 @@ features:
     through a resize.
 upgrade:
   - |
-    Upgrade nova-serials on every compute host before you set ``disk_tag:``
-    extra specs. An older host runs such servers, but does not show these tags.
-    Restart nova-api after its upgrade, so that it validates the specs.
+    From the first release: upgrade every compute host before you set
+    ``disk_tag:`` extra specs. Restart nova-api after its upgrade, so that it
+    validates them.

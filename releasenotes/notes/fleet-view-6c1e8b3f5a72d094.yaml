@@ -12,10 +12,9 @@ features:
     host, and the disk's size and group. ``volume list`` and ``group show`` name
     the server behind each volume.
   - |
-    In a table, ``--sort-column`` now sorts sizes by their value.
+    In a table, ``--sort-column`` sorts sizes by their value.
 upgrade:
   - |
-    A host with disk groups adds the item ``disk_group_health:NAME`` to its
-    compute node's ``stats``, so Nova writes that row in every periodic resource
-    update. Schedulers ignore the item, and can be upgraded before or after the
-    hosts.
+    From the first release: a host with disk groups adds the item
+    ``disk_group_health:NAME`` to its compute node's ``stats``. Nova therefore
+    writes that row in every periodic resource update.

@@ -1,15 +1,15 @@
 ---
 upgrade:
   - |
-    Grouped ephemeral disks that exist keep their file systems, which have no
+    Existing grouped ephemeral disks keep their file systems, which have no
     label. If a guest needs one, set it in the guest, as with
     ``e2label /dev/vdb ephemeral0``.
   - |
     ``mkfs`` and ``mkswap`` now run as nova-compute's user for grouped disks, as
     they do for Nova's files. They must be on its ``PATH``.
   - |
-    ``[workarounds] never_download_image_if_on_rbd`` now also holds for a root on
-    a group. Where it is set, such a root needs a raw image that is in Ceph.
+    ``[workarounds] never_download_image_if_on_rbd`` now also applies to a root
+    on a group. Where it is set, such a root needs a raw image that is in Ceph.
 fixes:
   - |
     A grouped ephemeral disk now has the label ``ephemeral0``, ``ephemeral1``

@@ -16,10 +16,11 @@ features:
     a host, and erases those that you name.
 upgrade:
   - |
-    With ``[disk_groups] groups_file`` set, nova-compute claims the blank drives
-    that the file matches. Read ``nova-serials group plan`` before you restart
-    it.
+    When you set ``[disk_groups] groups_file``, nova-compute claims the blank
+    drives that the file matches. Read ``nova-serials group plan`` before you
+    restart it.
 issues:
   - |
-    An evacuation makes grouped disks anew, even where the default storage is
-    shared. Live migration of grouped disks is refused there.
+    An evacuation recreates grouped disks, so their data is lost, even where
+    the default storage is shared. Grouped disks do not migrate live between
+    hosts that share the instances directory.

@@ -1,11 +1,12 @@
 ---
 features:
   - |
-    The wheel now holds the udev rule, the watcher's unit, the samples and the
-    guest's files. ``host install`` puts them in place, and ``host uninstall``
-    removes them. ``doctor`` warns of missing or outdated files, and of an
-    initramfs that lacks the rule.
+    The wheel holds the udev rule, the unit of ``replica watch``, the alert
+    rules, the samples and the guest's files. ``host install`` puts them in
+    place, and ``host uninstall`` removes them. ``doctor`` warns of missing or
+    outdated files, and of an initramfs that lacks the rule.
 upgrade:
   - |
-    On each host with disk groups, run ``nova-serials host install``. If you
-    wrote the command's path into the watcher's unit, pass ``--force``.
+    After every upgrade, run ``nova-serials host install`` on each host with
+    disk groups. If you have edited one of its files, as by writing the
+    command's path into the unit, pass ``--force``.

@@ -5,14 +5,12 @@ upgrade:
     and adopts no volume group. A used drive waits until you run
     ``nova-serials group apply``. ``doctor`` and the log name each such drive.
   - |
-    Run ``nova-serials host install`` and rebuild the initramfs, to get the new
-    udev rule.
+    The udev rule has changed. Rebuild the initramfs after
+    ``nova-serials host install``.
   - |
-    On a host that comes straight from the first release, a group of which no
-    drive matches its patterns needs ``nova-serials group adopt DISK``.
-  - |
-    ``drives.json`` has version 3 while a released drive is kept out. The
-    previous release refuses that version.
+    While a released drive is kept out of the groups, ``drives.json`` has
+    version 3. The second release refuses that version, so you cannot go back
+    to it then.
 security:
   - |
     A label in the form of the first release was trusted on any local disk of a

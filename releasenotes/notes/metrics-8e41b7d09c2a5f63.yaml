@@ -7,5 +7,5 @@ features:
     come with the package.
 upgrade:
   - |
-    nova-serials now needs prometheus-client. Run ``nova-serials host install``
-    again, to get the alert rules.
+    From the first release: nova-serials needs the Python package
+    prometheus-client.

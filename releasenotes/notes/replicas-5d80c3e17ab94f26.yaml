@@ -10,6 +10,6 @@ issues:
     md has no per-write quorum. ``[replicas] on_quorum_loss = pause`` holds
     writes only once ``replica watch`` has noticed a failure.
   - |
-    A mirrored volume that loses a drive while it is stopped needs
-    ``nova-serials replica start NAME --force``, since the missing replica
-    cannot be shown to be no newer than the others.
+    After a crash, a mirrored volume with a missing replica does not start by
+    default, because that replica may be the newest. Bring its drive back, or
+    run ``nova-serials replica start NAME --force``.

@@ -1,13 +1,12 @@
 ---
 upgrade:
   - |
-    Upgrade nova-serials where nova-scheduler runs, and restart it. Its settings
-    and the compute hosts need no change. ``schedulerStrategy`` then decides
-    where a server with grouped disks goes, ahead of free RAM and CPU. With the
-    default, ``spreadout``, that is the host with the most free space in the
-    group. To leave the choice to Nova's weighers, set ``[grouped_disks]
-    weight_multiplier`` to 0. If you raised that option to make a strategy work,
-    you can remove it.
+    From the first release: upgrade and restart nova-scheduler.
+    ``schedulerStrategy`` then decides where a server with grouped disks goes,
+    ahead of free RAM and CPU. With the default, ``spreadout``, that is the
+    host with the most free space in the group. To leave the choice to Nova's
+    weighers, set ``[grouped_disks] weight_multiplier`` to 0. If you raised
+    that option to make a strategy work, you can remove it.
 fixes:
   - |
     ``binpack`` now packs and ``spreadout`` now spreads beside Nova's default
@@ -20,5 +19,5 @@ fixes:
     with the server. ``nova-serials volume orphans`` lists any that remain.
 other:
   - |
-    The manual's new page "Quota on disk groups" shows how to cap a project's
-    gigabytes on a group with unified limits. By default a group has no limit.
+    Nova's unified limits can cap a project's gigabytes on a group. By default
+    a group has no limit.
