@@ -22,7 +22,8 @@ from oslo_config import cfg
 from nova_serials import conf, exceptions
 from nova_serials.groups import spec
 from nova_serials.host import privsep
-from nova_serials.servers.access import device_access, links
+from nova_serials.servers import links
+from nova_serials.servers.access import device_access
 from nova_serials.volumes import api, channel
 
 conf.register_opts(cfg.CONF)

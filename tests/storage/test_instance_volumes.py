@@ -201,7 +201,8 @@ from oslo_config import cfg
 from nova_serials import conf
 from nova_serials.groups import spec
 from nova_serials.host import privsep
-from nova_serials.servers import links, transfer
+from nova_serials.moves import transfer
+from nova_serials.servers import links
 from nova_serials.volumes import api, channel
 
 conf.register_opts(cfg.CONF)

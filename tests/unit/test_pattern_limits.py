@@ -19,7 +19,8 @@ ENDLESS = '.*' * 20 + '!'
 GREEN = f"""
 import eventlet
 eventlet.monkey_patch()
-from nova_serials.groups import errors, patterns
+from nova_serials.groups import errors
+from nova_serials.groups.ownership import patterns
 
 patterns.MAX_SECONDS = 0.5
 slow = eventlet.spawn(patterns.matches, [{ENDLESS!r}], [{NAME!r}])

@@ -8,8 +8,8 @@ NAME = 'mirror'
 
 def record():
     """Write it with the release's private names, which later code may lack."""
-    from nova_serials.replicas.record import copies
-    from nova_serials.replicas.rules import model
+    from nova_serials.replicas import copies
+    from nova_serials.replicas import model
 
     replica = model.Replica('A' * 32, model.HEALTHY, 'gone')
     known = ((replica.id, '1'),)

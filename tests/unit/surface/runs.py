@@ -237,7 +237,7 @@ def describe(scratch):
         # The commands ask for root before they find that there is no device.
         mock.patch('os.geteuid', return_value=0),
         # A file cannot be lost, and there is no second one to move to.
-        mock.patch('nova_serials.servers.mover.Mover.move'),
+        mock.patch('nova_serials.moves.drives.mover.Mover.move'),
         mock.patch(
             'nova_serials.servers.lost_disks.recreate',
             lambda volumes, name: volumes.activate([name])[0],
