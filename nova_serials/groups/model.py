@@ -20,6 +20,10 @@ STALE = 'stale'
 #: A move is filling it. Only listings use this state.
 COPY = 'copy'
 
+#: What a volume's ``device`` is.
+BLOCK = 'block'
+FILE = 'file'
+
 #: The problem of a drive that is not there.
 MISSING = 'is missing'
 #: The problem of a drive that can be read, and is not written to any more.
@@ -180,6 +184,8 @@ class Volume:
     unwanted: bool = False
     #: It is deleted, and a failing drive keeps it from being erased.
     unerasable: bool = False
+    #: What ``device`` is.
+    medium: str = BLOCK
 
     @property
     def drives(self) -> tuple[str, ...]:

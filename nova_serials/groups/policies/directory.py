@@ -324,6 +324,7 @@ def _volume(directory: _Directory, entry: _Entry) -> model.Volume:
         entry.parts,
         entry.state if file else model.LOST,
         id=entry.id,
+        medium=model.FILE,
     )
 
 
