@@ -161,7 +161,9 @@ def ours(host, ssh, mib):
 
 
 def peer(host, ssh, source, at_source, at_read_back):
-    target = host.groups.create(VOLUME, 'g', LARGE_MIB * MIB).device
+    target = host.door.ensure(
+        spec.VolumeSpec(VOLUME, 'g', LARGE_MIB * MIB)
+    ).device
     remote = (
         f'echo && {WRITE.format(target)} && '
         f'{READ.format(target)} {at_read_back}'
@@ -186,7 +188,9 @@ def measure(host, ssh):
     host.write_groups(old=('RAW', drives[:1]), g=('RAW', drives[1:]))
     host.configure(f'[DEFAULT]\ninstances_path = {host.directory}\n')
     assert not host.groups.apply().failures
-    source = host.groups.create('source', 'old', LARGE_MIB * MIB).device
+    source = host.door.ensure(
+        spec.VolumeSpec('source', 'old', LARGE_MIB * MIB)
+    ).device
     for offset in range(0, LARGE_MIB, 64):
         loop_devices.write(source, os.urandom(64 * MIB), offset * MIB)
 
@@ -195,10 +199,10 @@ def measure(host, ssh):
         for mib in (SMALL_MIB, LARGE_MIB):
             for name, figure in ours(host, ssh, mib).items():
                 samples[name, mib].append(figure)
-            host.groups.delete(VOLUME)
+            host.door.delete(VOLUME)
         for name, additions in PEERS.items():
             samples[name].append(peer(host, ssh, source, *additions))
-            host.groups.delete(VOLUME)
+            host.door.delete(VOLUME)
     return samples
 
 

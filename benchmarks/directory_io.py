@@ -14,6 +14,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 import disk_io
 
+from nova_serials.groups import spec
 from nova_serials.host.qemu import qemu_images
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import run
@@ -27,7 +28,7 @@ def main(directory):
     with loop_devices.Host(directory) as host:
         host.write_groups(files=('HOST', [str(volumes)]))
         assert not host.groups.apply().failures
-        volume = host.groups.create('v', 'files', SIZE)
+        volume = host.door.ensure(spec.VolumeSpec('v', 'files', SIZE))
         # As with images_type = raw and preallocate_images = space.
         run('qemu-img', 'create', '-f', 'raw', novas, SIZE)
         run('fallocate', '-n', '-l', SIZE, novas)

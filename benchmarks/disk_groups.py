@@ -19,7 +19,9 @@ from unittest import mock
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
+from nova_serials.groups import spec
 from nova_serials.groups.policies.lvm import lvmtags
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import run
@@ -102,11 +104,11 @@ def scan(directory, policy, disk_count, volume_count):
         mock.patch.dict(os.environ, LVM_SYSTEM_DIR=str(host.directory)),
     ):
         disks = fill(host, policy, disk_count, volume_count)
-        groups = host.groups
+        door = host.door
         watch = Stopwatch()
         name = f'{policy}, {disk_count} disks, {volume_count} volumes'
         for _ in range(ROUNDS):
-            assert len(watch.time(name, groups.volumes)) == volume_count
+            assert len(watch.time(name, library.volumes, door)) == volume_count
             watch.time('bare', probe, disks)
     watch.report(name, 'bare')
     return watch[name]
@@ -157,27 +159,27 @@ def volumes(directory, policy, bare_class):
             ours, theirs = (host.add_disk(VOLUME_MIB + 8) for _ in range(2))
             host.write_groups(g=(policy, [ours]))
             host.groups.apply()
-            one_round(watch, host.groups, bare_class(theirs))
+            one_round(watch, host.door, bare_class(theirs))
     watch.report('create, on space never used', 'create and erase')
     watch.report('create, after a delete', 'create')
     watch.report('delete, erasing included', 'erase and remove')
 
 
-def one_round(watch, groups, bare):
+def one_round(watch, door, bare):
     def erase():
         run('blkdiscard', '--zeroout', '--force', bare.device)
 
-    request = ('v', 'g', VOLUME_MIB * MIB)
-    volume = watch.time('create, on space never used', groups.create, *request)
+    wanted = spec.VolumeSpec('v', 'g', VOLUME_MIB * MIB)
+    volume = watch.time('create, on space never used', door.ensure, wanted)
     watch.time('create and erase', lambda: (bare.create(), erase()))
     for device in (volume.device, bare.device):
         loop_devices.write(device, b'x' * 16 * MIB)
-    watch.time('delete, erasing included', groups.delete, 'v')
+    watch.time('delete, erasing included', door.delete, 'v')
     watch.time('erase and remove', lambda: (erase(), bare.remove()))
-    watch.time('create, after a delete', groups.create, *request)
+    watch.time('create, after a delete', door.ensure, wanted)
     watch.time('create', bare.create)
     # A group's directory in /dev would keep the next round from making it.
-    groups.delete('v')
+    door.delete('v')
     bare.remove()
 
 

@@ -23,6 +23,7 @@ import tempfile
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
+from nova_serials.groups import spec
 from nova_serials.host import sysfs
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
@@ -82,7 +83,7 @@ def on_loop_devices(directory):
     with loop_devices.Host(directory) as host, contextlib.ExitStack() as stack:
         (drive,) = host.make_group('g', 'RAW', SIZE_MIB + 2)
         run('losetup', '--direct-io=on', drive)
-        volume = host.groups.create('v', 'g', SIZE_MIB * MIB)
+        volume = host.door.ensure(spec.VolumeSpec('v', 'g', SIZE_MIB * MIB))
         # The same blocks, since two files may lie differently on their disk.
         parts = sysfs.partitions(os.path.basename(drive)).values()
         (part,) = (each for each in parts if each.path == volume.device)

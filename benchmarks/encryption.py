@@ -24,6 +24,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 import disk_io
 
+from nova_serials.groups import spec
 from nova_serials.host import retry
 from nova_serials.host.qemu import qemu_images
 from nova_serials.servers.access import contents
@@ -72,11 +73,13 @@ def input_and_output(directory):
         enter = stack.enter_context
         (drive,) = host.make_group('fast', 'RAW', 6 * SIZE_MIB)
         run('losetup', '--direct-io=on', drive)
-        door, disk = host.groups.door, encrypted.new_spec(SIZE_MIB)
+        door, disk = host.door, encrypted.new_spec(SIZE_MIB)
         other = encrypted.new_spec(SIZE_MIB)
         ours, filtered = door.create([disk, other])
         bare, raw, plain = (
-            host.groups.create(name, 'fast', disk.stored.size).device
+            host.door.ensure(
+                spec.VolumeSpec(name, 'fast', disk.stored.size)
+            ).device
             for name in ('bare', 'raw', 'plain')
         )
         passphrase = contents.passphrase(door, disk.name)
@@ -107,7 +110,7 @@ def create_and_delete(directory):
     with loop_devices.Host(directory) as host:
         (drive,) = host.make_group('fast', 'RAW', LARGE * 1030, slow=True)
         host.slow[drive].throttle()
-        door = host.groups.door
+        door = host.door
         for _ in range(ROUNDS):
             for gib in (SMALL, LARGE):
                 disk = encrypted.new_spec(gib << 10)

@@ -16,6 +16,7 @@ from unittest import mock
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
+from nova_serials.groups import spec
 from nova_serials.host import retry
 from nova_serials.host.locking import turns
 from tests.rigs.drives import loop_devices
@@ -28,7 +29,7 @@ def polled(turn):
     return retry.until(turn._begin, None)
 
 
-def work(groups, wait, number, start, results):
+def work(door, wait, number, start, results):
     waits = []
 
     def timed(turn):
@@ -41,16 +42,16 @@ def work(groups, wait, number, start, results):
     start.wait()
     with mock.patch.object(turns.Turn, 'wait', timed):
         for _ in range(VOLUMES_EACH):
-            groups.create(f'v{number}', 'g', loop_devices.MIB)
-            groups.delete(f'v{number}')
+            door.ensure(spec.VolumeSpec(f'v{number}', 'g', loop_devices.MIB))
+            door.delete(f'v{number}')
     results.put(waits)
 
 
-def measure(groups, wait):
+def measure(door, wait):
     context = multiprocessing.get_context('fork')
     start, results = context.Barrier(PROCESSES), context.Queue()
     workers = [
-        context.Process(target=work, args=(groups, wait, n, start, results))
+        context.Process(target=work, args=(door, wait, n, start, results))
         for n in range(PROCESSES)
     ]
     for worker in workers:
@@ -70,7 +71,7 @@ def main():
         host.groups.apply()
         host.groups.erase_free_space()
         for name, wait in (('in order', turns.Turn.wait), ('polled', polled)):
-            mean, worst = measure(host.groups, wait)
+            mean, worst = measure(host.door, wait)
             print(
                 f'{name:9} mean {mean * 1000:5.0f} ms   worst '
                 f'{worst * 1000:5.0f} ms   ratio {worst / mean:.1f}'

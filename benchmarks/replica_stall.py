@@ -23,6 +23,7 @@ import time
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 from nova_serials.host.devices import mdadm
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import writer
 from tests.rigs.kernel import kernel
@@ -79,12 +80,12 @@ def with_nothing(host, found, replica, device):
 def stall(host, remove):
     found = host.create(3)
     replica = found.status.replicas[0]
-    device = host.groups.get(replica.volume).device
+    device = library.volume(host.door, replica.volume).device
     with writing(found.device) as times:
         start = time.time()
         remove(host, found, replica, device)
         time.sleep(0.1)
-    host.sets.delete('v')
+    host.door.delete('v')
     pairs = itertools.pairwise(times)
     return max(b - a for a, b in pairs if b > start) - _PAUSE
 
@@ -101,8 +102,8 @@ def window(host, watcher):
         recorded = time.time()
         time.sleep(0.5)
         resumed = time.time()
-        host.sets.resume('v')
-    host.sets.delete('v')
+        host.door.release_writes(['v'])
+    host.door.delete('v')
     last = max(moment for moment in times if moment < resumed)
     return recorded - failed, max(last - failed, 0)
 

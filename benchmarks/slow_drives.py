@@ -25,6 +25,7 @@ from unittest import mock
 
 from nova_serials.groups.policies.raw import policy as raw
 from nova_serials.groups.reading import survey
+from tests.rigs.drives import library
 from tests.rigs.nova import grouped_cloud
 
 ROUNDS = 9
@@ -61,7 +62,9 @@ class Benchmark(grouped_cloud.GroupedCloud):
         return server
 
     def end_erase(self):
-        assert self.host.groups.volumes('hdd'), 'The erase had ended already'
+        assert self.host.door.snapshot().group('hdd').volumes, (
+            'The erase had ended already'
+        )
         self.slow.throttle(0)
         self.wait_for_eraser()
 
@@ -82,7 +85,9 @@ class Benchmark(grouped_cloud.GroupedCloud):
             self.time('alone', self.boot, flavor).delete()
             self.wait_for_eraser()
             self.slow_server(LARGE).delete()
-            self.wait(lambda: self.host.groups.volumes()[0].erased, 'a turn')
+            self.wait(
+                lambda: library.volumes(self.host.door)[0].erased, 'a turn'
+            )
             self.time('beside', self.boot, flavor).delete()
             self.end_erase()
         self.compare('build during an erase, against alone', 'beside', 'alone')

@@ -20,7 +20,9 @@ import time
 
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
+from nova_serials.groups import spec
 from nova_serials.servers import links
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import run
@@ -69,8 +71,10 @@ def move(host, server):
 
 def spare_beside(host, server):
     """Make a volume for a peer, on the drive that we would move to."""
-    ours = host.groups.get(server.volume)
-    return host.groups.create('spare', 'g', ours.size, avoid=ours.drives)
+    ours = library.volume(host.door, server.volume)
+    return library.place(
+        host.door, spec.VolumeSpec('spare', 'g', ours.size), avoid=ours.drives
+    )
 
 
 def block_copy(host, daemon, server):
@@ -85,7 +89,7 @@ def block_copy(host, daemon, server):
         ),
     )
     server.stop()
-    host.groups.delete('spare')
+    host.door.delete('spare')
     return figures
 
 
@@ -97,7 +101,7 @@ def dd(host, server):
         run(*DD, f'if={target}', 'of=/dev/null')
 
     seconds = timed(copy_and_read_back)
-    host.groups.delete('spare')
+    host.door.delete('spare')
     return seconds
 
 
@@ -135,7 +139,7 @@ def measure(host, daemon):
         server.stop()
         samples['idle memory', mib].append(peak_mib(host, server))
         if mib == SMALL_MIB:
-            host.groups.delete(server.volume)
+            host.door.delete(server.volume)
     for _ in range(ROUNDS):
         server.start()
         seconds, stall = timed_with_stall(server, lambda: move(host, server))

@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import bare_guest
 from tests.rigs.kernel import kernel_package
@@ -44,7 +45,7 @@ def _drain(host, daemon, progress):
     data = os.urandom(_DATA_MIB << 20)
     server = bare_guest.Server(host, daemon, _GROUP, 256, data)
     server.start()
-    (leaving,) = host.groups.get(server.volume).disks
+    (leaving,) = library.volume(host.door, server.volume).disks
     before = server.written()
     progress(f'Draining {leaving}')
     command(f'group show {_COLUMNS}')

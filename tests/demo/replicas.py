@@ -7,6 +7,7 @@ import tempfile
 
 import yaml
 
+from tests.rigs.drives import library
 from tests.rigs.guests import writer
 from tests.rigs.kernel import kernel
 from tests.rigs.kernel import mirrors
@@ -82,7 +83,7 @@ def _in_guest():
 
     where = f'--group {mirrors.GROUP} --size 16M'
     command(f'volume create {_NAME} {where} --replicas 3')
-    found = host.sets.get(_NAME)
+    found = library.mirror(host.door, _NAME)
     leaving, guid = found.spec.known[1]
     with writer.Writer(found.device) as guest:
         before = command(f'replica show {_NAME} -f yaml')

@@ -1,5 +1,6 @@
 """What Nova does with a cordoned drive."""
 
+from tests.rigs.drives import library
 from tests.rigs.nova import grouped_cloud
 
 
@@ -15,7 +16,7 @@ class CordonTest(grouped_cloud.GroupedCloud):
         flavor = self.grouped_flavor(root_in='fast')
         server = self.boot(flavor)
         server.write(b'before')
-        (old,) = drives.groups.volumes()[0].disks
+        (old,) = library.volumes(drives.door)[0].disks
         (other,) = set(drives.members['fast']) - {old}
 
         self.cordon(old, other)
@@ -32,4 +33,4 @@ class CordonTest(grouped_cloud.GroupedCloud):
         self.assertEqual((4, 1), self.inventory())
         server.rebuild()
         self.volumes()
-        self.assertEqual((other,), drives.groups.volumes()[0].disks)
+        self.assertEqual((other,), library.volumes(drives.door)[0].disks)

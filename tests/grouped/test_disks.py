@@ -17,6 +17,7 @@ from nova_serials.groups import errors
 from nova_serials.groups.policies.raw import policy as raw
 from nova_serials.groups.pools import allocation
 from nova_serials.scheduler import filters
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.nova import fake_server
 from tests.rigs.nova import grouped_cloud
@@ -116,8 +117,8 @@ class LifeTest(grouped_cloud.GroupedCloud):
         self.assertEqual(4, len(set(self.volumes()) - set(volumes)))
 
         server.write(b'secret')
-        groups = self.drives['host1'].groups
-        [root] = [v for v in groups.volumes() if v.name.endswith('-disk')]
+        door = self.drives['host1'].door
+        [root] = [v for v in library.volumes(door) if v.name.endswith('-disk')]
         place = root.disks[0], root.parts[0].start, 8 << 20
         self.assertTrue(b'secret' in loop_devices.read(*place))
         server.delete()
@@ -136,7 +137,7 @@ class LifeTest(grouped_cloud.GroupedCloud):
         self.assertEqual(b'mine', server.read())
 
         server.stop()
-        self.drives['host1'].groups.delete(*self.volumes())
+        self.drives['host1'].door.delete(*self.volumes())
         self.assertIn(
             'disk is missing from disk group fast, and was not made anew',
             server.attempt(server.start),

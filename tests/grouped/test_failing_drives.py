@@ -2,6 +2,7 @@
 
 import time
 
+from tests.rigs.drives import library
 from tests.rigs.drives.write_faults import fail_a_write
 from tests.rigs.drives.write_faults import failing
 from tests.rigs.nova import grouped_cloud
@@ -14,11 +15,13 @@ class FailingDriveTest(grouped_cloud.GroupedCloud):
         bad, good = drives.members['fast']
         flavor = self.grouped_flavor(root_in='fast')
         old = self.boot(flavor)
-        self.assertEqual([(bad,)], [v.disks for v in drives.groups.volumes()])
+        self.assertEqual(
+            [(bad,)], [v.disks for v in library.volumes(drives.door)]
+        )
 
         with failing(drives, bad):
             new = self.boot(flavor)
-            disks = [volume.disks for volume in drives.groups.volumes()]
+            disks = [volume.disks for volume in library.volumes(drives.door)]
             self.assertCountEqual([(bad,), (good,)], disks)
             old.delete()
         self.report()

@@ -64,7 +64,7 @@ class FailureTest(grouped_cloud.GroupedCloud):
         self.assertEqual(
             {'ext3', 'ext4', 'swap'}, {f[0] for f in before.values() if f}
         )
-        (drive,) = self.host.groups.group('fast').drives
+        (drive,) = self.host.door.snapshot().group('fast').drives
 
         self.host.kill(self.disk)
         self.report()
@@ -114,7 +114,7 @@ class FailureTest(grouped_cloud.GroupedCloud):
         server.act('os-stop', None, 'SHUTOFF')
         self.host.kill(self.disk)
         self.plug(self.host.add_disk(1100), self.disk)
-        door = self.host.groups.door
+        door = self.host.door
 
         (name,) = self.lost()
         door.recreate(name)

@@ -8,6 +8,7 @@ from nova.db.main import api as nova_db
 
 from nova_serials import exceptions
 from nova_serials.db import cells
+from nova_serials.groups import spec
 from tests.rigs.nova import grouped_cloud
 from tests.rigs.nova.grouped_cloud import ONE_GIB
 from tests.unit.surface import command_line
@@ -54,7 +55,7 @@ class FleetTest(grouped_cloud.GroupedCloud):
             {key for key in node.stats if key.startswith('disk_group:')},
         )
 
-        host.groups.create('old', 'Safe', 8 << 20)
+        host.door.ensure(spec.VolumeSpec('old', 'Safe', 8 << 20))
         reporter = self.computes['host1'].driver._reporter
         with mock.patch.object(reporter.eraser, 'notice'):
             host.cli('volume', 'delete', 'old', '--no-wait')

@@ -6,6 +6,7 @@ from unittest import mock
 
 from nova.virt.disk import api as disk_api
 
+from nova_serials.groups import spec
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import guest_view
 from tests.rigs.nova import fake_server
@@ -41,7 +42,10 @@ def test_a_service_that_is_not_root_formats_with_a_label(tmp_path):
         }
         host.write_groups(**groups)
         assert not host.groups.apply().failures
-        devices = [host.groups.create(g, g, 8 << 20).device for g in groups]
+        devices = [
+            host.door.ensure(spec.VolumeSpec(g, g, 8 << 20)).device
+            for g in groups
+        ]
         helper = os.path.join(
             os.path.dirname(sys.executable), 'privsep-helper'
         )
@@ -76,8 +80,8 @@ class RecreatedTest(grouped_cloud.GroupedCloud):
         self.host.kill(first)
         self.plug(self.host.add_disk(1100), first)
         (name,) = (n for n, state in self.host.states() if state == 'lost')
-        self.host.groups.door.recreate(name)
-        self.device = self.host.groups.door.device_of(name)
+        self.host.door.recreate(name)
+        self.device = self.host.door.device_of(name)
 
     def plug(self, *disks):
         self.write_groups('host1', {'fast': disks})

@@ -7,6 +7,7 @@ import uuid
 from nova import objects
 from nova.virt.libvirt import driver as libvirt_driver
 
+from nova_serials.groups import spec
 from nova_serials.servers import links
 from nova_serials.virt.grouped import cleanup
 from tests.rigs.nova import grouped_cloud
@@ -64,7 +65,9 @@ class LeftoversTest(grouped_cloud.GroupedCloud):
 
     def test_so_does_the_volume_of_a_server_that_the_cell_does_not_know(self):
         name = f'nova-{uuid.uuid4()}-0123abcd-disk'
-        self.drives['host1'].groups.create(name, 'fast', 8 << 20)
+        self.drives['host1'].door.ensure(
+            spec.VolumeSpec(name, 'fast', 8 << 20)
+        )
 
         self.restart_host()
 

@@ -93,7 +93,7 @@ class ComparisonTest(grouped_cloud.GroupedCloud):
         directory = libvirt_utils.get_instance_path(server.instance)
         domain = etree.fromstring(server.domain.XMLDesc(0))
         return dict(
-            guest_view.of(disk, self.host.groups.door, directory)
+            guest_view.of(disk, self.host.door, directory)
             for disk in domain.iter('disk')
         )
 

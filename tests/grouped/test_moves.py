@@ -20,6 +20,7 @@ import nova.conf
 from nova.policies import servers as server_policies
 from nova.virt.libvirt import driver as libvirt_driver
 
+from nova_serials.groups import spec
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import disk_lists
@@ -27,6 +28,7 @@ from nova_serials.servers import layouts
 from nova_serials.servers.access import disk_files
 from nova_serials.virt.grouped import reception
 from nova_serials.virt.grouped.arrival import Arrival
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.nova import grouped_cloud
 
@@ -84,7 +86,7 @@ class MovesTest(_Moves):
         size, destination = 3 * transfer.CHUNK - 4096, mock.Mock()
         data = bytes(transfer.CHUNK) + os.urandom(size - transfer.CHUNK)
         loop_devices.write(server.paths['disk'], data)
-        door = self.drives['host1'].groups.door
+        door = self.drives['host1'].door
         root = max(door.snapshot().volumes, key=lambda volume: volume.size)
         source = transfer.IdleVolume(door, root.name, size)
         stream = transfer.Stream({'disk': source}, destination)
@@ -117,7 +119,7 @@ class MovesTest(_Moves):
         server.confirm()
         self.assertEqual(b'before', server.read())
         self.assertEqual(2, len(self.volumes()))
-        groups = [v.group for v in self.drives['host1'].groups.volumes()]
+        groups = [v.group for v in library.volumes(self.drives['host1'].door)]
         self.assertEqual(['slow', 'slow'], groups)
 
 
@@ -374,8 +376,8 @@ class RefusalsTest(_Moves):
         self.assertIn('cannot migrate live', self.stdlog.logger.output)
 
         # Behind the scheduler's back.
-        others = self.drives['host2'].groups
-        others.create('other', 'fast', 2000 << 20)
+        others = self.drives['host2'].door
+        others.ensure(spec.VolumeSpec('other', 'fast', 2000 << 20))
         self.assertIn(
             'Group fast has only',
             self.fault_of(server, 'migrate', {'host': 'host2'}),

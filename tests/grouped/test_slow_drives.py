@@ -13,6 +13,7 @@ from nova_serials.groups import extents
 from nova_serials.groups import spec
 from nova_serials.groups.policies.raw import policy as raw
 from nova_serials.moves import transfer
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.nova import grouped_cloud
 
@@ -39,7 +40,7 @@ class _Slow(grouped_cloud.GroupedCloud):
             slow.throttle(*rate)
 
     def erasing(self, name='host1'):
-        volumes = self.drives[name].groups.volumes()
+        volumes = library.volumes(self.drives[name].door)
         return [volume for volume in volumes if volume.state == 'erasing']
 
     def erased(self):
@@ -53,7 +54,7 @@ class _Slow(grouped_cloud.GroupedCloud):
 class NothingWaitsTest(_Slow):
     def test_delete_restart_and_a_build_on_another_group(self):
         server = self.start(1, fast=[1100])
-        (old,) = self.drives['host1'].groups.volumes()
+        (old,) = library.volumes(self.drives['host1'].door)
         place = (old.disks[0], old.parts[0].start, 8 << 20)
         self.assertIn(b'secret', loop_devices.read(*place))
 
@@ -140,7 +141,7 @@ class RoomTest(_Slow):
         server = self.start(1)
         self.throttle('host1', 0)
         driver = self.computes['host1'].driver
-        door, refusals = self.drives['host1'].groups.door, []
+        door, refusals = self.drives['host1'].door, []
 
         def spawn(*args, real=driver.spawn, **kwargs):
             thief = spec.VolumeSpec('thief', 'hdd', GIB)

@@ -209,7 +209,7 @@ class Host:
 
     def wait_for_volumes(self, count):
         """Wait until no move is left, and all that is retired is erased."""
-        door = self.drives.groups.door
+        door = self.drives.door
         wait_for('the moves to end', lambda: not door.moves())
         assert self.drives.groups.apply().failures == ()
         wait_for('the erase', lambda: len(self.drives.states()) == count)

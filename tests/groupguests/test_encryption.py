@@ -47,7 +47,7 @@ def server_secrets(host):
 
 
 def test_every_operation_on_one_host(host, tmp_path):
-    door = host.drives.groups.door
+    door = host.drives.door
     server = writing.Server(host, flavor(host, ephemeral=1))
     serials = [disk.findtext('serial') for disk in server.disks().values()]
 

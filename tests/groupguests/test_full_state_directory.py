@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import run
 from tests.rigs.guests import bare_guest
@@ -39,7 +40,7 @@ def test_the_guest_does_not_stay_paused(drives, killed):
     with bare_guest.daemon_for(drives) as daemon:
         server = bare_guest.Server(drives, daemon, 'fast', 100, pauses=4)
         server.start()
-        source = drives.groups.get(server.volume).disks
+        source = library.volume(drives.door, server.volume).disks
         config = f'--config-file={drives.config_file}'
         with stepping.Command(
             ['volume', 'move', server.volume, config]
@@ -56,7 +57,9 @@ def test_the_guest_does_not_stay_paused(drives, killed):
         assert code == 1 and 'No space left' in said
         assert daemon.virsh('domstate', server.id).strip() == 'running'
         assert server.compare()[1]
-        assert (drives.groups.get(server.volume).disks == source) == killed
+        assert (
+            library.volume(drives.door, server.volume).disks == source
+        ) == killed
 
         filler.unlink()
         assert apply(drives)[0] == 0

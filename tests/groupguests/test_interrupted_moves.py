@@ -47,7 +47,7 @@ def cut_the_power(host, server, command):
 
 
 def door(host):
-    return host.drives.groups.door
+    return host.drives.door
 
 
 def test_these_are_all_the_steps(server):

@@ -6,8 +6,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from nova_serials.groups import spec
 from tests.groupguests import rig
 from tests.groupguests import writing
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 
 LIMITS = {'quota:disk_write_iops_sec': '500'}
@@ -84,16 +86,18 @@ def test_a_stopped_server_starts_on_the_copy(server):
 
 
 def test_a_disk_that_cannot_grow_in_place_moves_under_its_guest(host, server):
-    groups = host.drives.groups
-    others = [d.id for d in groups.group('pair').drives]
-    others.remove(groups.door.drive(server.drive).id)
-    groups.create('behind', 'pair', 1100 << 20, avoid=others)
+    door = host.drives.door
+    others = [d.id for d in door.snapshot().group('pair').drives]
+    others.remove(door.drive(server.drive).id)
+    library.place(
+        door, spec.VolumeSpec('behind', 'pair', 1100 << 20), avoid=others
+    )
     extend = ('volume', 'extend', server.volume, '--size=1200M', '--move')
     try:
         with server.command(*extend) as command:
             assert command.finish() == (0, '')
     finally:
-        groups.delete('behind')
+        door.delete('behind')
 
     server.has_lost_nothing()
     server.starts_with_everything()
@@ -128,7 +132,7 @@ def frail(host):
     with host.cordoned(*others):
         flavor = host.flavor({'disk_group:root': 'frail'})
         server = writing.Server(host, flavor)
-    target = host.drives.groups.door.drive(host.drives.frail.pop())
+    target = host.drives.door.drive(host.drives.frail.pop())
 
     with server.move('--drive', target.disk) as command:
         yield server, command, lambda: host.drives.kill(target.disk)
@@ -136,7 +140,7 @@ def frail(host):
     assert server.drive == good
     server.has_lost_nothing()
     assert server.settle() == 'ACTIVE'
-    host.drives.groups.door.release(target.id, force=True)
+    host.drives.door.release(target.id, force=True)
     host.wait_for_volumes(1)
 
 

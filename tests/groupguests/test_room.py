@@ -66,7 +66,7 @@ class Churning:
         return churn.rounds((self._home / 'console.log').read_text())
 
     def stays_in_its_room(self):
-        device = self._host.drives.groups.door.device_of(self.volume)
+        device = self._host.drives.door.device_of(self.volume)
         is_file, before = os.path.isfile(device), os.stat(device)
         free = is_file and free_beside(device)
         # The first may have begun before the call.

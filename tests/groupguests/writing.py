@@ -30,7 +30,7 @@ class Server(rig.Server):
     def drive(self):
         (disk,) = (
             ','.join(volume.disks)
-            for volume in self._drives.groups.door.snapshot().volumes
+            for volume in self._drives.door.snapshot().volumes
             if volume.name == self.volume and volume.state == 'ready'
         )
         return disk
@@ -64,7 +64,7 @@ class Server(rig.Server):
         """Check the volume itself, and that the guest's writes reach it."""
         self.goes_on_writing()
         data = boot_sector.contents(self.count())
-        device = self._drives.groups.door.device_of(self.volume)
+        device = self._drives.door.device_of(self.volume)
         start = boot_sector.FIRST * 512
         assert writer.read(device, start, 4 << 20)[: len(data)] == data
         assert writer.read(device, 0, len(IMAGE)) == IMAGE

@@ -11,6 +11,7 @@ import traceback
 
 from nova_serials.replicas.rules import model
 from tests.rigs import failure_page
+from tests.rigs.drives import library
 from tests.rigs.guests import boot_sector
 from tests.rigs.guests import writer
 from tests.rigs.kernel import kernel_devices
@@ -39,7 +40,7 @@ def main(drives, host):
     specs = {'disk_group:root': mirrors.GROUP, 'disk_group:replicas': '2'}
     server = host.boot(host.upload(image), host.flavor(specs))
     goes_on_writing(server)
-    (mirror,) = drives.sets.sets()
+    (mirror,) = drives.door.snapshot().mirrors
     drive = mirrors.replica_on(mirror, '/dev/vda').drive
 
     ask('kill')
@@ -60,7 +61,7 @@ def main(drives, host):
     failure_page.follow(repair, drives, MIRROR=mirror.name)
 
     count = goes_on_writing(server)
-    (mirror,) = drives.sets.sets()
+    (mirror,) = drives.door.snapshot().mirrors
     assert list(mirror.states.values()) == [model.HEALTHY] * 2
     assert drives.states() == [(mirror.name, 'ready')]
     expected = {
@@ -68,7 +69,7 @@ def main(drives, host):
         boot_sector.FIRST * 512: boot_sector.contents(count),
     }
     for replica in mirror.status.replicas:
-        device = drives.groups.get(replica.volume).device
+        device = library.volume(drives.door, replica.volume).device
         for offset, data in expected.items():
             assert (
                 writer.read(device, model.HEADER_SIZE + offset, len(data))

@@ -12,6 +12,7 @@ from nova_serials.health import host_files
 from nova_serials.host import sysfs
 from nova_serials.host.devices import mdadm
 from nova_serials.replicas.rules import model
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import writer
 from tests.rigs.kernel import kernel_devices
@@ -70,25 +71,30 @@ def bad_blocks(host):
         return out
 
     def spoil(disk):
-        volume = mirrors.replica_on(host.sets.get('v'), disk).volume
-        member = sysfs.kernel_name(host.groups.get(volume).device)
+        volume = mirrors.replica_on(
+            library.mirror(host.door, 'v'), disk
+        ).volume
+        member = sysfs.kernel_name(library.volume(host.door, volume).device)
         listed = mirrors.md_file(found, f'dev-{member}/bad_blocks')
         listed.write_text(f'{(model.HEADER_SIZE + 8192) // 512} 8\n')
         # md stores the list with its next superblock.
         loop_devices.write(found.device, b'data')
-        assert model.DEGRADED in host.sets.get('v').states.values()
+        assert model.DEGRADED in library.mirror(host.door, 'v').states.values()
 
     def replace(old, new):
         run('remove', 'v', old)
         run('delete', 'v', old)
-        assert mirrors.replica_on(host.sets.get('v'), new).state == 'Healthy'
+        assert (
+            mirrors.replica_on(library.mirror(host.door, 'v'), new).state
+            == 'Healthy'
+        )
 
     found = host.create(1, size=mirrors.MiB)
     (sole,) = found.disks
     second, third = sorted({'/dev/vda', '/dev/vdb', '/dev/vdc'} - {sole})
     spoil(sole)
     run('add', 'v', '--drive', second, '--wait')
-    assert host.sets.get('v').healthy == 0
+    assert library.mirror(host.door, 'v').healthy == 0
     assert run('zero', 'v') == 'Zeroed 4096 bytes from byte 8192\n'
     replace(sole, second)
 
@@ -99,7 +105,7 @@ def bad_blocks(host):
     assert writer.read(found.device)[:4] == b'data'
 
     start_writing(found.device, 0)
-    assert '/dev/vda' in host.sets.get('v').disks
+    assert '/dev/vda' in library.mirror(host.door, 'v').disks
     say('repaired')
     wait_for_a_failure(found, 1)
 

@@ -9,6 +9,7 @@ import shutil
 import pytest
 
 from nova_serials.groups import errors
+from nova_serials.groups import spec
 from nova_serials.host import sysfs
 from nova_serials.host.devices import blockio
 from tests.rigs.drives import kills
@@ -25,7 +26,7 @@ RULES = pathlib.Path(__file__).parents[2] / 'etc/udev/63-nova-serials.rules'
 
 @pytest.fixture
 def claim(tmp_path):
-    """``groups = claim(pool=('LVM', disks))``, on disks that held data."""
+    """``door = claim(pool=('LVM', disks))``, on disks that held data."""
 
     def apply(dirty=True, **groups):
         selector = [
@@ -37,8 +38,10 @@ def claim(tmp_path):
                 write(disk, b'x' * (disk.size - MIB), MIB)
         path = tmp_path / 'groups.json'
         path.write_text(json.dumps({'diskSelector': selector}))
-        made = library.Groups(str(path), lock_path=str(tmp_path / 'lock'))
-        assert not made.apply().failures
+        made = library.open_volumes(
+            groups_file=str(path), lock_path=str(tmp_path / 'lock')
+        )
+        assert not made.groups.apply().failures
         return made
 
     yield apply
@@ -59,7 +62,7 @@ def reboot():
 
 def test_the_life_of_lvm_volumes(scratch_disks, claim, monkeypatch):
     a, b = scratch_disks(10 * MIB, 12 * MIB)
-    groups = claim(pool=('LVM', [a, b]))
+    door = claim(pool=('LVM', [a, b]))
     zeroed = []
     zero = blockio.zero_step
     monkeypatch.setattr(
@@ -68,31 +71,36 @@ def test_the_life_of_lvm_volumes(scratch_disks, claim, monkeypatch):
         lambda *args: (zeroed.append(args[2]), zero(*args)),
     )
 
-    wide = groups.create('wide_tmeta' + '-' * 118, 'pool', 13 * MIB)
+    name = 'wide_tmeta' + '-' * 118
+    door.ensure(spec.VolumeSpec(name, 'pool', 13 * MIB))
+    wide = library.volume(door, name)
     assert wide.disks == (b.path, a.path)
     assert read(wide.device) == bytes(13 * MIB)
     write(wide.device, b's' * 13 * MIB)
     with open(wide.device), pytest.raises(errors.Busy, match='process'):
-        groups.delete(wide.name)
-    groups.delete(wide.name)
+        door.delete(wide.name)
+    door.delete(wide.name)
 
     zeroed.clear()
-    volume = groups.create(
-        'v', 'pool', MIB, single_drive=True, avoid=wide.drives[:1]
+    volume = library.place(
+        door,
+        spec.VolumeSpec('v', 'pool', MIB),
+        avoid=wide.drives[:1],
+        single_drive=True,
     )
     assert (volume.device, volume.disks) == ('/dev/pool/nsv.v', (a.path,))
     assert zeroed == []
     write(volume.device, b'v' * MIB)
     with pytest.raises(errors.NoSpace):
-        groups.extend('v', 9 * MIB)
+        door.extend('v', 9 * MIB)
     with open(volume.device, 'rb') as held:
-        groups.extend('v', 7 * MIB)
+        door.extend('v', 7 * MIB)
         assert held.read() == b'v' * MIB + bytes(6 * MIB)
     assert sum(zeroed) == 4 * MIB
 
     reboot()
-    assert groups.get('v').device is None
-    groups.apply()
+    assert library.volume(door, 'v').device is None
+    door.groups.apply()
     assert read(volume.device, 0, 2) == b'vv'
 
 
@@ -101,51 +109,56 @@ def test_an_adopted_group_gives_exact_sizes_and_no_old_bytes(
 ):
     (disk,) = scratch_disks(9 * MIB)
     run('vgcreate', 'pool', disk)
-    groups = claim(dirty=False, pool=('LVM', [disk]))
-    groups.erase_free_space()
+    door = claim(dirty=False, pool=('LVM', [disk]))
+    door.groups.erase_free_space()
     run('lvcreate', '-L8m', '-n', 'theirs', 'pool')
     write('/dev/pool/theirs', b's' * 8 * MIB)
     run('lvremove', '-y', 'pool/theirs')
-    assert read(groups.create('v', 'pool', 3 * MIB).device) == bytes(3 * MIB)
+    assert read(
+        door.ensure(spec.VolumeSpec('v', 'pool', 3 * MIB)).device
+    ) == bytes(3 * MIB)
 
 
 def test_a_dead_drive_is_replaced(scratch_disks, claim):
     a, b = scratch_disks(12 * MIB, 11 * MIB)
-    groups = claim(dirty=False, pool=('LVM', [a, b]))
-    (dead,) = groups.create('lost', 'pool', 4 * MIB).drives
-    write(groups.create('kept', 'pool', MIB).device, b'kept')
+    door = claim(dirty=False, pool=('LVM', [a, b]))
+    door.ensure(spec.VolumeSpec('lost', 'pool', 4 * MIB))
+    (dead,) = library.volume(door, 'lost').drives
+    write(door.ensure(spec.VolumeSpec('kept', 'pool', MIB)).device, b'kept')
     a.unplug()
     reboot()
 
-    assert not groups.apply().failures
-    states = {v.name: (v.state, bool(v.device)) for v in groups.volumes()}
+    assert not door.groups.apply().failures
+    states = {v.name: (v.state, bool(v.device)) for v in library.volumes(door)}
     assert states == {'lost': ('lost', False), 'kept': ('ready', True)}
     with pytest.raises(errors.NoSpace, match='is missing'):
-        groups.create('new', 'pool', MIB)
-    groups.delete('lost')
-    groups.release(dead)
+        door.ensure(spec.VolumeSpec('new', 'pool', MIB))
+    door.delete('lost')
+    door.groups.release(dead)
     (new,) = scratch_disks(12 * MIB)
-    groups = claim(dirty=False, pool=('LVM', [b, new]))
-    assert groups.group('pool').state == 'ok'
-    assert groups.create('new', 'pool', 4 * MIB).disks == (new.path,)
-    assert read(groups.get('kept').device, 0, 4) == b'kept'
+    door = claim(dirty=False, pool=('LVM', [b, new]))
+    assert door.snapshot().group('pool').state == 'ok'
+    assert door.ensure(spec.VolumeSpec('new', 'pool', 4 * MIB)).disks == (
+        new.path,
+    )
+    assert read(library.volume(door, 'kept').device, 0, 4) == b'kept'
 
 
 def test_a_kill_after_each_step_of_a_create_and_a_delete(scratch_disks, claim):
     (disk,) = scratch_disks(10 * MIB)
-    groups = claim(pool=('LVM', [disk]))
+    door = claim(pool=('LVM', [disk]))
 
     def create_and_delete():
-        device = groups.create('v', 'pool', 8 * MIB).device
+        device = door.ensure(spec.VolumeSpec('v', 'pool', 8 * MIB)).device
         assert read(device) == bytes(8 * MIB)
         write(device, b's' * 8 * MIB)
-        groups.delete('v')
+        door.delete('v')
 
     for step in itertools.count(1):
         if not kills.killed_after(step, create_and_delete):
             break
-        assert not groups.apply().failures
-        group = groups.group('pool')
+        assert not door.groups.apply().failures
+        group = door.snapshot().group('pool')
         for part in group.clean:
             assert read(disk, MIB + part.start, part.size) == bytes(part.size)
         for volume in group.volumes:
@@ -159,20 +172,22 @@ def test_a_kill_after_each_step_of_a_create_and_a_delete(scratch_disks, claim):
 
 
 def test_eight_processes_never_overlap_or_leak(scratch_disks, claim):
-    groups = claim(pool=('LVM', scratch_disks(38 * MIB)))
-    groups.erase_free_space()
+    door = claim(pool=('LVM', scratch_disks(38 * MIB)))
+    door.groups.erase_free_space()
 
     def work(number):
         size = number * MIB
-        device = groups.create(f'v{number}', 'pool', size).device
+        device = door.ensure(
+            spec.VolumeSpec(f'v{number}', 'pool', size)
+        ).device
         assert read(device) == bytes(size)
         write(device, bytes([number]) * size)
         assert read(device) == bytes([number]) * size
-        groups.delete(f'v{number}')
+        door.delete(f'v{number}')
 
     pids = [kills.spawn(lambda n=n: work(n)) for n in range(1, 9)]
     assert [kills.wait(pid) for pid in pids] == [0] * 8
-    assert groups.group('pool').capacity.free == 36 * MIB
+    assert door.snapshot().group('pool').capacity.free == 36 * MIB
     assert sysfs.mapped_devices() == {}
 
 
@@ -181,13 +196,13 @@ def test_with_udev_a_guests_signatures_start_nothing(
 ):
     a, b = scratch_disks(16 * MIB, 16 * MIB)
     run('udevadm', 'settle')
-    groups = claim(
+    door = claim(
         dirty=False,
         fast=('RAW', [f'virtio-{a.serial}']),
         pool=('LVM', [f'/dev/disk/by-id/virtio-{b.serial}']),
     )
-    partition = groups.create('p', 'fast', 4 * MIB).device
-    logical = groups.create('l', 'pool', 4 * MIB).device
+    partition = door.ensure(spec.VolumeSpec('p', 'fast', 4 * MIB)).device
+    logical = door.ensure(spec.VolumeSpec('l', 'pool', 4 * MIB)).device
     run('mkswap', '--label', 'guest', logical)
     run('vgcreate', '-s1m', 'guest', partition, '--devices', partition)
     run('udevadm', 'trigger', '--settle', '--subsystem-match=block')
@@ -196,15 +211,17 @@ def test_with_udev_a_guests_signatures_start_nothing(
         found = run('udevadm', 'info', '--query=property', device).split()
         assert not {'ID_FS_TYPE=swap', 'ID_FS_TYPE=LVM2_member'} & set(found)
     assert not os.path.lexists('/dev/disk/by-label/guest')
-    assert logical == groups.get('l').device == '/dev/pool/nsv.l'
-    assert [group.state for group in groups.scan()] == ['ok', 'ok']
+    assert logical == library.volume(door, 'l').device == '/dev/pool/nsv.l'
+    assert [group.state for group in door.snapshot().groups] == ['ok', 'ok']
     with open(partition, 'rb') as held:
-        groups.extend('p', 6 * MIB)
+        door.extend('p', 6 * MIB)
         assert len(held.read()) == 6 * MIB
-    groups.delete('p')
-    groups.delete('l')
+    door.delete('p')
+    door.delete('l')
     assert sysfs.partitions(a.name) == sysfs.mapped_devices() == {}
-    assert read(groups.create('q', 'fast', 6 * MIB).device) == bytes(6 * MIB)
+    assert read(
+        door.ensure(spec.VolumeSpec('q', 'fast', 6 * MIB)).device
+    ) == bytes(6 * MIB)
 
 
 def test_with_udev_a_mirrors_signatures_start_nothing(
@@ -228,8 +245,8 @@ def test_with_udev_a_mirrors_signatures_start_nothing(
     (partition,) = sysfs.partitions(os.path.basename(found.device)).values()
     assert theirs not in run('udevadm', 'info', partition.path)
     assert not os.path.lexists(f'/dev/disk/by-partuuid/{theirs}')
-    host.sets.delete('v')
-    assert host.groups.volumes() == []
+    host.door.delete('v')
+    assert library.volumes(host.door) == []
 
 
 def test_held_swap_and_multipath_disks_are_not_claimed(scratch_disks, claim):
@@ -240,12 +257,12 @@ def test_held_swap_and_multipath_disks_are_not_claimed(scratch_disks, claim):
         for disk, uuid in ((held, 'other-1'), (path, 'mpath-1')):
             table = f'0 8 linear {disk} 0'
             run('dmsetup', 'create', uuid, '--uuid', uuid, '--table', table)
-        groups = claim(dirty=False, fast=('RAW', ['vd*', 'dm-.']))
-        reasons = {step.disk: step.reason for step in groups.plan().steps}
+        door = claim(dirty=False, fast=('RAW', ['vd*', 'dm-.']))
+        reasons = {step.disk: step.reason for step in door.groups.plan().steps}
     finally:
         run('swapoff', swap)
     assert reasons[held.path].endswith('is held by dm-0')
     assert reasons[swap.path].endswith('is used as swap')
     assert reasons[path.path].endswith('is a multipath member')
     assert reasons['/dev/dm-0'].endswith(f'is built on {held.name}')
-    assert groups.group('fast').drives == ()
+    assert door.snapshot().group('fast').drives == ()

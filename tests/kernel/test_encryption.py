@@ -19,7 +19,7 @@ def test_each_replica_loses_its_key_as_it_leaves(
     drives = list(map(str, scratch_disks(*[28 * MIB] * 3)))
     host = mirrors.Host(tmp_path_factory.mktemp('h'), 'LVM')
     host.groups.apply()
-    door = host.sets.door
+    door = host.door
     disk = encrypted.new_spec(1, mirrors.GROUP, replicas=2)
 
     def holding(text):

@@ -6,6 +6,8 @@ import subprocess
 import pytest
 
 from nova_serials.groups import extents
+from nova_serials.groups import spec
+from tests.rigs.drives import library
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import read
 from tests.rigs.drives.loop_devices import run
@@ -19,23 +21,25 @@ def test_an_lvm_erase_is_recorded_and_gives_way_to_a_create(
 ):
     # LVM's metadata takes the first 4 MiB, and the last one stays unused.
     (disk,) = scratch_disks(4101 * MIB)
-    groups = mirrors.Host(tmp_path, 'LVM').groups
-    groups.apply()
-    old = groups.create('old', mirrors.GROUP, 4096 * MIB)
+    door = mirrors.Host(tmp_path, 'LVM').door
+    door.groups.apply()
+    door.ensure(spec.VolumeSpec('old', mirrors.GROUP, 4096 * MIB))
+    old = library.volume(door, 'old')
     for offset in (0, 4095 * MIB):
         write(old.device, b'secret', offset)
     disk.throttle(16 * MIB)
-    groups.door.retire(['old'])
+    door.retire(['old'])
 
-    groups.door.erase_for(old.drives[0], 0.5)
-    (done,) = groups.volumes()[0].erased
-    new = groups.create('new', mirrors.GROUP, done.size + 2 * MIB)
+    door.erase_for(old.drives[0], 0.5)
+    (done,) = library.volumes(door)[0].erased
+    door.ensure(spec.VolumeSpec('new', mirrors.GROUP, done.size + 2 * MIB))
+    new = library.volume(door, 'new')
 
     assert read(new.device) == bytes(new.size)
-    (rest,) = (v for v in groups.volumes() if v.state == 'erasing')
+    (rest,) = (v for v in library.volumes(door) if v.state == 'erasing')
     assert rest.parts == extents.subtract(old.parts, new.parts)
     disk.throttle(0)
-    groups.delete('old')
+    door.delete('old')
     assert read(disk, 4099 * MIB, 6) == bytes(6)
 
 
@@ -43,26 +47,31 @@ def test_a_volume_on_two_drives_is_erased_if_progress_is_not_kept(
     scratch_disks, tmp_path, monkeypatch
 ):
     scratch_disks(8 * MIB, 8 * MIB)
-    groups = mirrors.Host(tmp_path, 'LVM').groups
-    groups.apply()
+    door = mirrors.Host(tmp_path, 'LVM').door
+    door.groups.apply()
     monkeypatch.setattr(
         'nova_serials.groups.policies.lvm.lvmtags._MAX_CLEAN_RANGES', 0
     )
-    wide = groups.create('wide', mirrors.GROUP, 10 * MIB)
-    groups.door.retire(['wide'])
+    door.ensure(spec.VolumeSpec('wide', mirrors.GROUP, 10 * MIB))
+    wide = library.volume(door, 'wide')
+    door.retire(['wide'])
 
-    groups.door.erase_for(wide.drives[0], 3)
+    door.erase_for(wide.drives[0], 3)
 
-    assert len(wide.drives) == 2 and groups.volumes() == []
+    assert len(wide.drives) == 2 and library.volumes(door) == []
 
 
 @pytest.fixture
 def idle(udev, scratch_disks, tmp_path):
     """A drive's only volume, which nothing has open."""
     (disk,) = scratch_disks(16 * MIB)
-    groups = mirrors.Host(tmp_path).groups
-    groups.apply()
-    return disk, groups, groups.create('idle', mirrors.GROUP, MIB).device
+    door = mirrors.Host(tmp_path).door
+    door.groups.apply()
+    return (
+        disk,
+        door,
+        door.ensure(spec.VolumeSpec('idle', mirrors.GROUP, MIB)).device,
+    )
 
 
 def is_remade_by(device, action):
@@ -82,19 +91,19 @@ def close_for_writing(disk):
 
 
 def test_our_own_changes_leave_an_idle_node_in_place(idle):
-    disk, groups, device = idle
+    disk, door, device = idle
 
     def change():
-        groups.create('other', mirrors.GROUP, MIB)
-        groups.extend('other', 2 * MIB)
-        groups.delete('other')
+        door.ensure(spec.VolumeSpec('other', mirrors.GROUP, MIB))
+        door.extend('other', 2 * MIB)
+        door.delete('other')
 
     assert not is_remade_by(device, change)
     assert is_remade_by(device, lambda: close_for_writing(disk))
 
 
 def test_a_writer_keeps_its_node_whoever_closes_the_drive(idle, tmp_path):
-    disk, groups, device = idle
+    disk, door, device = idle
     image = tmp_path / 'image'
     image.write_bytes(b'the image'.ljust(512, b'\0'))
 
@@ -113,6 +122,6 @@ def test_a_writer_keeps_its_node_whoever_closes_the_drive(idle, tmp_path):
     kernel_devices.wait_for(
         lambda: not subprocess.call(['partx', '--delete', disk]), 'udev'
     )
-    with groups.door.held_open(['idle']):
+    with door.held_open(['idle']):
         assert not is_remade_by(device, convert)
     assert read(disk, MIB, 9) == b'the image'

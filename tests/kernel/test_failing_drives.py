@@ -3,6 +3,7 @@
 import pytest
 
 from nova_serials.groups import spec
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import holds
@@ -29,31 +30,33 @@ def host(scratch_disks, tmp_path):
 
 def test_an_lvm_drive_is_drained_with_no_write(host):
     bad, good = host.make_group('failing', 'LVM', 12, 24)
-    groups = host.groups
-    avoid = [groups.door.drive(good).id]
-    volume = groups.create('v', 'failing', 2 * MIB, avoid=avoid)
+    door = host.door
+    avoid = [door.drive(good).id]
+    volume = library.place(
+        door, spec.VolumeSpec('v', 'failing', 2 * MIB), avoid=avoid
+    )
     write(volume.device, SECRET)
     with failing(host, bad):
-        other = groups.create('other', 'failing', MIB)
+        other = door.ensure(spec.VolumeSpec('other', 'failing', MIB))
     write(other.device, b'deleted')
 
     with untouched(host, bad):
-        assert groups.extend('other', 2 * MIB).disks == (good,)
+        assert door.extend('other', 2 * MIB).disks == (good,)
         assert len(loop_devices.read(other.device)) == 2 * MIB
-        groups.delete('other')
+        door.delete('other')
         assert not holds(good, b'deleted')
         code, _, said = host.cli('group', 'drain', bad)
         assert code == 0 and 'NOT erased: v' in said, said
         assert host.cli('group', 'release', bad)[0] == 0
 
     assert host.states() == [('v', 'ready')]
-    assert groups.group('failing').state == 'ok'
-    assert writer.read(groups.door.device_of('v')).startswith(SECRET)
+    assert door.snapshot().group('failing').state == 'ok'
+    assert writer.read(door.device_of('v')).startswith(SECRET)
 
 
 def test_a_mirror_leaves_the_drive(host):
     bad, *_ = disks = host.make_group('fast', 'RAW', 8, 10, 12)
-    door = host.groups.door
+    door = host.door
     kept, deleted = door.create(
         [spec.VolumeSpec(name, 'fast', MIB, replicas=2) for name in 'ab']
     )

@@ -5,11 +5,13 @@ from unittest import mock
 
 import pytest
 
+from nova_serials.groups import spec
 from nova_serials.groups.pools import journal
 from nova_serials.groups.pools import pool
 from nova_serials.host.devices import mdadm
 from nova_serials.replicas.operations import scaling
 from tests.rigs.drives import kills
+from tests.rigs.drives import library
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import holds
 from tests.rigs.drives.loop_devices import write
@@ -25,7 +27,7 @@ def test_an_lvm_drive_is_drained_through_kills(scratch_disks, tmp_path):
     host = mirrors.Host(tmp_path, 'LVM')
     host.groups.apply()
     data = SECRET.ljust(12 * MIB - len(SECRET), b'\0') + SECRET
-    volume = host.groups.create('v', mirrors.GROUP, len(data))
+    volume = host.door.ensure(spec.VolumeSpec('v', mirrors.GROUP, len(data)))
     write(volume.device, data)
     leaving, _ = volume.disks
     scratch_disks(40 * MIB)
@@ -36,15 +38,15 @@ def test_an_lvm_drive_is_drained_through_kills(scratch_disks, tmp_path):
             owner, step, lambda: host.cli('group', 'drain', leaving)
         )
         host.reboot()
-        assert writer.read(host.groups.door.device_of('v')) == data
-        moved = leaving not in host.groups.get('v').disks
+        assert writer.read(host.door.device_of('v')) == data
+        moved = leaving not in library.volume(host.door, 'v').disks
         assert moved == (step == 'switch')
 
     assert host.cli('group', 'drain', leaving)[0] == 0
     assert host.cli('group', 'apply')[0] == 0
     assert host.cli('group', 'release', leaving)[0] == 0
     assert host.states() == [('v', 'ready')]
-    assert writer.read(host.groups.door.device_of('v')) == data
+    assert writer.read(host.door.device_of('v')) == data
     assert not holds(leaving, SECRET)
 
 
@@ -55,12 +57,12 @@ def test_an_lvm_volume_moves_under_a_guest(scratch_disks, tmp_path_factory):
     with bare_guest.daemon_for(host) as daemon:
         server = bare_guest.Server(host, daemon, mirrors.GROUP, 100, SECRET, 4)
         server.start()
-        source = host.groups.get(server.volume).disks
+        source = library.volume(host.door, server.volume).disks
 
         code, _, said = host.cli('volume', 'move', server.volume)
 
         assert code == 0, said
-        assert host.groups.get(server.volume).disks != source
+        assert library.volume(host.door, server.volume).disks != source
         assert server.compare()[1]
 
 
@@ -92,7 +94,7 @@ def test_a_mirror_never_has_fewer_copies(mirror):
     assert code == 0, said
     assert [row['to'] for row in json.loads(out)] == [spare]
     assert min(copies) == 2
-    moved = host.sets.get('v')
+    moved = library.mirror(host.door, 'v')
     assert sorted(moved.disks) == sorted([staying, spare])
     assert moved.healthy == moved.spec.desired == len(moved.states) == 2
     assert host.cli('replica', 'add', 'v')[0] == 1
@@ -112,7 +114,7 @@ def test_a_killed_move_leaves_a_mirror_its_two_replicas(mirror, owner, step):
         kills.dies_after(owner, step, lambda: host.cli(*move))
     assert host.cli('group', 'apply')[0] == 0
 
-    found = host.sets.get('v')
+    found = library.mirror(host.door, 'v')
     assert found.healthy == found.spec.desired == len(found.states) == 2
-    assert len(host.groups.volumes()) == 2 and not host.groups.door.moves()
+    assert len(library.volumes(host.door)) == 2 and not host.door.moves()
     assert 'system' in mirrors.md_file(found, 'sync_speed_max').read_text()

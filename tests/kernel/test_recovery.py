@@ -9,6 +9,7 @@ import time
 import pytest
 
 from nova_serials.groups import errors as groups_errors
+from nova_serials.groups import spec
 from nova_serials.health import host_checks
 from nova_serials.host.devices import mdadm
 from nova_serials.replicas.rules import errors
@@ -47,10 +48,10 @@ def test_a_clean_stop_proves_one_start(scratch_disks, tmp_path):
     with pytest.raises(errors.NotCurrent):
         host.sets.activate('v')
 
-    eager = library.Sets(
-        host.groups, host.state_path, on_missing_replica='start'
+    eager = library.open_volumes(
+        **host.options, replicas={'on_missing_replica': 'start'}
     )
-    found = eager.activate('v')
+    found = eager.mirrors.activate('v')
     assert first_bytes(found.device) == bytes(3)
     assert 'Forced' in [event.reason for event in found.events]
 
@@ -96,7 +97,7 @@ def test_a_lost_mirror_is_recreated(scratch_disks, tmp_path):
     scratch_disks(8 * MiB, 8 * MiB)
     host.groups.apply()
 
-    made = host.sets.door.recreate('v')
+    made = host.door.recreate('v')
     assert (made.replicas, first_bytes(made.device)) == (2, bytes(3))
 
     host.reboot()
@@ -108,7 +109,7 @@ def test_a_lost_mirror_is_recreated(scratch_disks, tmp_path):
         'stale',
         'stale',
     ]
-    host.sets.delete('v')
+    host.door.delete('v')
     host.groups.apply()
     assert host.states() == []
 
@@ -117,8 +118,8 @@ def test_an_lvm_drive_returns_and_then_fails_for_good(scratch_disks, tmp_path):
     away, _ = scratch_disks(16 * MiB, 12 * MiB)
     host = mirrors.Host(tmp_path, 'LVM')
     host.groups.apply()
-    volume = host.groups.create('v', mirrors.GROUP, 6 * MiB)
-    host.groups.create('other', mirrors.GROUP, MiB)
+    volume = host.door.ensure(spec.VolumeSpec('v', mirrors.GROUP, 6 * MiB))
+    host.door.ensure(spec.VolumeSpec('other', mirrors.GROUP, MiB))
     loop_devices.write(volume.device, b'old')
 
     # Under writes, and the group is changed meanwhile.
@@ -127,20 +128,20 @@ def test_an_lvm_drive_returns_and_then_fails_for_good(scratch_disks, tmp_path):
         with pytest.raises(OSError):
             loop_devices.write(volume.device, b'new')
         with pytest.raises(groups_errors.Busy, match='stop using it'):
-            host.groups.door.recreate('v')
-    host.groups.delete('other')
+            host.door.recreate('v')
+    host.door.delete('other')
     away.plug()
     assert not host.groups.apply().failures
     assert first_bytes(volume.device) == b'old'
-    assert host.groups.group(mirrors.GROUP).state == 'ok'
+    assert host.door.snapshot().group(mirrors.GROUP).state == 'ok'
 
     away.unplug()
     (steps,) = failure_page.blocks(4)
     failure_page.follow(steps, host, VOLUME='v')
     away.plug()
     assert not host.groups.apply().failures
-    assert first_bytes(host.groups.activate('v').device) == bytes(3)
-    assert host.groups.group(mirrors.GROUP).capacity.free == 18 * MiB
+    assert first_bytes(host.door.device_of('v')) == bytes(3)
+    assert host.door.snapshot().group(mirrors.GROUP).capacity.free == 18 * MiB
 
 
 def test_a_check_of_mds_own_does_not_hold_a_repair_up(scratch_disks, tmp_path):
@@ -158,13 +159,13 @@ def test_doctor_goes_by_what_udev_has_done(udev, scratch_disks, tmp_path):
     def verdicts():
         loop_devices.run('udevadm', 'control', '--reload')
         loop_devices.run('udevadm', 'trigger', '--settle', '-s', 'block')
-        snapshot = host.groups.door.snapshot()
+        snapshot = host.door.snapshot()
         return host_checks.udev(snapshot), host_checks.lvm_filter(snapshot)
 
     scratch_disks(16 * MiB, 16 * MiB)
     host = mirrors.Host(tmp_path)
     mirror = host.create(2)
-    plain = host.groups.create('plain', mirrors.GROUP, 4 * MiB)
+    plain = host.door.ensure(spec.VolumeSpec('plain', mirrors.GROUP, 4 * MiB))
     for volume in (mirror, plain):
         loop_devices.run('mkswap', volume.device)
     rule, lvm = verdicts()

@@ -9,6 +9,7 @@ from nova_serials.replicas.operations import checking
 from nova_serials.replicas.record import checks
 from nova_serials.replicas.record import inventory
 from nova_serials.replicas.rules import model
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives import scrapes
 from tests.rigs.guests import writer
@@ -18,7 +19,7 @@ MiB = mirrors.MiB
 
 
 def corrupt(host, replica):
-    device = host.groups.get(replica.volume).device
+    device = library.volume(host.door, replica.volume).device
     loop_devices.write(device, b'rot', model.HEADER_SIZE + 8192)
 
 
@@ -44,7 +45,7 @@ def test_a_corrupt_replica_is_named_and_left_alone(scratch_disks, tmp_path):
     assert (shown['phase'], shown['replicasDiffer']) == ('Degraded', True)
     last = shown['lastCheck']
     assert (last['suspects'], last['firstDifference']) == ([wrong.id], 8192)
-    assert host.sets.get('v').events[-1].reason == 'ReplicasDiffer'
+    assert library.mirror(host.door, 'v').events[-1].reason == 'ReplicasDiffer'
     assert host.states() == [('v', 'degraded')]
     scraped = scrapes.once(host, '--timeout=300')
     assert scraped('mirror_running', volume='v') == 1
@@ -52,7 +53,7 @@ def test_a_corrupt_replica_is_named_and_left_alone(scratch_disks, tmp_path):
     assert scraped('mirror_check_failed') == 1
     assert scraped('mirror_check_progress_ratio') == 1
     checked = scraped('mirror_check_timestamp_seconds')
-    assert checked == host.sets.get('v').check.finished
+    assert checked == library.mirror(host.door, 'v').check.finished
     assert scraped('mirror_check_due_timestamp_seconds') > checked
     assert scraped('volumes', state='degraded') == 1
     assert loop_devices.holds(wrong.disk, b'rot')
@@ -95,7 +96,9 @@ def test_the_watcher_checks_one_volume_on_a_drive_at_a_time(
         [swap, 'Normal', 'Checked:'],
         ['v', 'Warning', 'ReplicasDiffer:'],
     ]
-    results = {found.name: found.check for found in host.sets.sets()}
+    results = {
+        found.name: found.check for found in host.door.snapshot().mirrors
+    }
     assert results.pop('recent').result == 'Equal'
     first, second = sorted(results.values(), key=lambda check: check.started)
     assert first.finished <= second.started

@@ -9,12 +9,15 @@ import traceback
 
 import pytest
 
+from nova_serials.groups import errors
+from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import lookup
 from nova_serials.host.devices import blockio
 from nova_serials.host.devices import mdadm
 from nova_serials.replicas.record import copies
 from nova_serials.replicas.rules import model
+from tests.rigs.drives import library
 from tests.rigs.guests import writer
 from tests.rigs.kernel import kernel
 from tests.rigs.kernel import mirrors
@@ -79,9 +82,9 @@ def test_a_killed_scaling_is_rolled_forward(scratch_disks, tmp_path):
         for step in itertools.count(1):
             leaving = found.spec.known[0][0]
             down = killed(step, host.sets.remove, 'v', leaving)
-            found = host.sets.get('v')
+            found = host.sets.advance('v')
             check_settled(found, 1)
-            device = host.groups.get(f'v.r-{leaving}').device
+            device = library.volume(host.door, f'v.r-{leaving}').device
             assert copies.read_header(device).superblock is None
 
             up = killed(step, host.sets.add, 'v')
@@ -100,24 +103,25 @@ def test_a_killed_create_extend_or_delete_is_rolled_forward(
     scratch_disks(8 * MiB, 8 * MiB)
     host = mirrors.Host(tmp_path)
     host.groups.apply()
-    creating = ('v', mirrors.GROUP, MiB, 2)
+    wanted = specs.VolumeSpec('v', mirrors.GROUP, MiB, replicas=2)
 
     for step in itertools.count(1):
-        died = [killed(step, host.sets.create, *creating)]
+        died = [killed(step, host.door.ensure, wanted)]
         found = host.sets.activate('v')
         check_settled(found, 2)
         assert found.footprint == 2 * model.replica_size(MiB)
 
-        died.append(killed(step, host.sets.extend, 'v', 2 * MiB))
-        assert writer.read(host.sets.get('v').device) == bytes(2 * MiB)
+        died.append(killed(step, host.door.extend, 'v', 2 * MiB))
+        assert writer.read(host.sets.advance('v').device) == bytes(2 * MiB)
 
-        died.append(killed(step, host.sets.delete, 'v'))
+        died.append(killed(step, host.door.delete, 'v'))
         if step == 1:
             # Only stopped so far, which decides nothing.
-            host.sets.delete('v')
-        assert host.sets.find('v') is None
+            host.door.delete('v')
+        with pytest.raises(errors.VolumeNotFound):
+            host.sets.advance('v')
         assert not host.groups.apply().failures
-        assert host.groups.volumes() == []
+        assert library.volumes(host.door) == []
         if not any(died):
             break
     assert step > 8
@@ -129,7 +133,7 @@ def test_a_torn_or_unreadable_record_leaves_the_one_before(
     scratch_disks(8 * MiB)
     host = mirrors.Host(tmp_path)
     found = host.create(1)
-    device = host.groups.get(found.status.replicas[0].volume).device
+    device = library.volume(host.door, found.status.replicas[0].volume).device
     before = copies.read_header(device)
     torn = copies._pack(copies.Copy((found.epoch, 99), os.urandom(9000)))
 

@@ -15,6 +15,7 @@ from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.record import inventory
 from nova_serials.replicas.rules import errors
 from nova_serials.replicas.rules import model
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import writer
 from tests.rigs.kernel import kernel_devices
@@ -80,7 +81,7 @@ def test_a_stale_replica_is_not_read_without_force(scratch_disks, host):
     stale.plug()
     with pytest.raises(errors.NotCurrent, match='--force'):
         host.sets.activate('v')
-    assert host.sets.get('v').status.phase == model.OFFLINE
+    assert library.mirror(host.door, 'v').status.phase == model.OFFLINE
 
     current.plug()
     shutil.rmtree(host.state_path)
@@ -125,15 +126,15 @@ def test_a_removed_replica_never_comes_back(udev, scratch_disks, host):
     found = host.sets.activate('v')
     assert first_bytes(found) == b'new'
     assert found.states[gone.id] == model.REMOVED
-    device = host.groups.activate(gone.volume).device
+    device = library.activate_replica(host.door, gone.volume)
     examined = subprocess.run(['mdadm', '-E', device], capture_output=True)
     assert b'No md superblock' in examined.stderr
 
     loop_devices.run('mdadm', found.device, '--add', device)
-    host.sets.get('v')
+    host.sets.advance('v')
     assert len(mdadm.read(found.array).members) == 1
-    host.sets.delete('v')
-    assert host.groups.volumes() == []
+    host.door.delete('v')
+    assert library.volumes(host.door) == []
 
 
 @pytest.mark.parametrize('policy', ['RAW', 'LVM'])
@@ -167,11 +168,11 @@ def test_another_hosts_set_of_the_same_name_is_kept(scratch_disks, host):
     ours = host.create(1)
     moved.plug()
 
-    assert host.sets.get('v').states == ours.states
+    assert library.mirror(host.door, 'v').states == ours.states
     assert stranger.volume in host.cli('volume', 'list', '-f', 'json')[1]
     with pytest.raises(groups_errors.VolumeNotFound):
         host.sets.delete_replica('v', stranger.id)
-    host.sets.delete('v')
+    host.door.delete('v')
     assert first_bytes(host.sets.activate('v')) == b'far'
 
     host.reboot()
@@ -180,7 +181,7 @@ def test_another_hosts_set_of_the_same_name_is_kept(scratch_disks, host):
     ours = host.create(1)
     moved.plug()
     assert host.cli('volume', 'delete', stranger.volume)[0] == 0
-    (left,) = host.groups.volumes()
+    (left,) = library.volumes(host.door)
     assert left.name == ours.status.replicas[0].volume
 
 
@@ -196,7 +197,9 @@ def test_bad_blocks_are_noticed_and_their_replicas_can_leave(
     with mirrors.watching(host) as watcher:
         wait_for_start(host, found)
         for replica in sick:
-            member = sysfs.kernel_name(host.groups.get(replica.volume).device)
+            member = sysfs.kernel_name(
+                library.volume(host.door, replica.volume).device
+            )
             listed = mirrors.md_file(found, f'dev-{member}/bad_blocks')
             listed.write_text('4096 8\n')
             assert replica.id in mirrors.next_event(watcher, 'ReplicaDegraded')
@@ -211,7 +214,7 @@ def test_a_waiver_ends_with_a_reboot(scratch_disks, tmp_path):
     host = mirrors.Host(tmp_path, on_quorum_loss='pause')
     found = host.create(2)
     dead.unplug()
-    host.sets.resume('v')
+    host.door.release_writes(['v'])
     assert not mdadm.read(found.array).writes_held
     host.reboot()
 
@@ -235,7 +238,7 @@ def test_two_dead_replicas_do_not_block_each_other(scratch_disks, host):
 
     assert host.cli('replica', 'remove', 'v', '--failed')[0] == 0
 
-    spec = host.sets.get('v').spec
+    spec = library.mirror(host.door, 'v').spec
     assert (spec.desired, spec.consistency_factor, len(spec.known)) == (
         1,
         1,
@@ -266,7 +269,7 @@ def test_the_watcher_starts_records_pauses_and_resumes(
             time.sleep(0.5)
             assert guest.acknowledged == held_at
 
-            host.sets.resume('v')
+            host.door.release_writes(['v'])
             guest.advance()
         assert host.sets.activate('v').status.paused
         assert not host.sets.remove_failed('v').status.paused
@@ -311,4 +314,4 @@ def test_a_service_that_is_not_root_goes_through_privsep(scratch_disks, host):
     said = loop_devices.run(sys.executable, '-c', SERVICE, host.config_file)
 
     assert said == 'Healthy\n'
-    assert [v.state for v in host.groups.volumes()] == ['erasing'] * 2
+    assert [v.state for v in library.volumes(host.door)] == ['erasing'] * 2

@@ -1,5 +1,6 @@
 """Scaling real md mirrors up and down under a writer."""
 
+import dataclasses
 import json
 import os
 
@@ -7,9 +8,11 @@ import pytest
 import yaml
 
 from nova_serials.groups import errors as groups_errors
+from nova_serials.groups import spec as specs
 from nova_serials.replicas.record import copies
 from nova_serials.replicas.rules import errors
 from nova_serials.replicas.rules import model
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import writer
 from tests.rigs.kernel import mirrors
@@ -28,7 +31,7 @@ def factors(found):
 
 
 def data_of(host, replica):
-    device = host.groups.activate(replica.volume).device
+    device = library.activate_replica(host.door, replica.volume)
     return writer.read(device, model.HEADER_SIZE)
 
 
@@ -84,7 +87,7 @@ def test_the_procedure_by_its_commands(scratch_disks, host, tmp_path):
         shown['spec']['desiredReplicationFactor'] = 2
         code, _, said = apply()
         assert code == 1 and 'only half' in said and said.count('\n') == 1
-        assert host.sets.get('v').spec == found.spec
+        assert library.mirror(host.door, 'v').spec == found.spec
         del shown['spec']['replicaDetails']['knownReplicas'][leaving.id]
         before = guest.acknowledged
         assert apply()[0] == 0
@@ -99,13 +102,14 @@ def test_the_procedure_by_its_commands(scratch_disks, host, tmp_path):
     ]
     assert events[3]['message'].endswith('desiredReplicationFactor to 2')
     assert writer.lost(data_of(host, leaving), before) == []
-    device = host.groups.get(leaving.volume).device
+    device = library.volume(host.door, leaving.volume).device
     assert copies.read_header(device).superblock is None
     rows = json.loads(host.cli('replica', 'list', '-f', 'json')[1])
     assert [row['state'] for row in rows] == ['Healthy', 'Healthy', 'Removed']
 
     assert host.cli('replica', 'delete', 'v', leaving.disk)[0] == 0
-    assert host.groups.find(leaving.volume) is None
+    with pytest.raises(groups_errors.VolumeNotFound):
+        library.volume(host.door, leaving.volume)
 
 
 def test_a_newcomer_does_not_count_until_rebuilt(scratch_disks, host):
@@ -121,18 +125,18 @@ def test_a_newcomer_does_not_count_until_rebuilt(scratch_disks, host):
         with pytest.raises(errors.Refused, match='scale-up'):
             host.sets.remove('v', found.status.replicas[0].id)
         with pytest.raises(groups_errors.Busy, match='rebuilding'):
-            host.sets.extend('v', 5 * MiB)
+            host.door.extend('v', 5 * MiB)
         assert factors(host.sets.cancel_add('v')) == (2, 2, 2)
 
     with writer.Writer(found.device), mirrors.slow_rebuild(found):
         assert spare[1].path in host.sets.add('v').disks
         spare[1].unplug()
-        found = host.sets.get('v')
+        found = library.mirror(host.door, 'v')
         assert factors(found) == (2, 2, 2)
         assert 'Gave up new replica' in found.events[-1].message
         with pytest.raises(groups_errors.NoSpace, match='drive of its own'):
             host.sets.add('v')
-        assert host.sets.get('v').spec == found.spec
+        assert library.mirror(host.door, 'v').spec == found.spec
 
 
 @pytest.mark.parametrize('policy', ['RAW', 'LVM'])
@@ -144,33 +148,34 @@ def test_extending_online(scratch_disks, tmp_path, policy):
 
     with open(found.device, 'rb') as opened:
         with pytest.raises(groups_errors.NoSpace):
-            host.sets.extend('v', 12 * MiB)
-        assert host.sets.extend('v', 6 * MiB).footprint == 14 * MiB
+            host.door.extend('v', 12 * MiB)
+        host.door.extend('v', 6 * MiB)
+        assert library.mirror(host.door, 'v').footprint == 14 * MiB
         assert os.lseek(opened.fileno(), 0, os.SEEK_END) == 6 * MiB
         with pytest.raises(groups_errors.Busy, match='open in process'):
-            host.sets.delete('v')
+            host.door.delete('v')
 
     host.reboot()
     data = writer.read(host.sets.activate('v').device)
     assert data == b'kept'.ljust(6 * MiB, b'\0')
-    host.sets.delete('v')
-    assert host.groups.volumes() == []
-    assert host.sets.sets() == ()
+    host.door.delete('v')
+    assert library.volumes(host.door) == []
+    assert host.door.snapshot().mirrors == ()
 
 
 def test_a_create_that_cannot_be_done_leaves_nothing(scratch_disks, host):
     scratch_disks(32 * MiB, 8 * MiB)
     with pytest.raises(groups_errors.NoSpace, match='room for 2 of 3'):
         host.create(3)
-    assert host.groups.volumes() == []
-    assert host.sets.find('v') is None
+    assert library.volumes(host.door) == []
+    assert host.door.snapshot().mirrors == ()
 
-    found = host.sets.create('v', mirrors.GROUP, 4 * MiB, 2, exclusive=True)
-    again = host.sets.create('v', mirrors.GROUP, 4 * MiB, 2, exclusive=True)
-    assert again == found
-    assert host.groups.group(mirrors.GROUP).capacity.free == 0
+    wanted = specs.VolumeSpec('v', mirrors.GROUP, 4 * MiB, True, replicas=2)
+    made = host.door.ensure(wanted), library.mirror(host.door, 'v')
+    assert (host.door.ensure(wanted), library.mirror(host.door, 'v')) == made
+    assert host.door.snapshot().group(mirrors.GROUP).capacity.free == 0
     with pytest.raises(groups_errors.Conflict, match='with 2 replicas'):
-        host.sets.create('v', mirrors.GROUP, 4 * MiB, 1, exclusive=True)
+        host.door.ensure(dataclasses.replace(wanted, replicas=1))
 
 
 @pytest.mark.parametrize('policy', ['RAW', 'LVM'])
@@ -188,7 +193,7 @@ def test_a_guest_cannot_forge_a_group(scratch_disks, tmp_path, policy):
         'vgcreate', f'--devices={found.device}', 'forged', found.device
     )
 
-    assert host.groups.group('forged').drives == ()
+    assert host.door.snapshot().group('forged').drives == ()
 
 
 def test_the_volume_commands_act_on_the_whole_set(scratch_disks, host):
@@ -205,13 +210,13 @@ def test_the_volume_commands_act_on_the_whole_set(scratch_disks, host):
     assert 'belongs to a mirrored' in run(f'create v {options}')
     assert 'ask for 1 to 5' in run(f'create w {options} --replicas 0')
     assert run('extend v --size 3M -f json') == {**made, 'size': 3 * MiB}
-    replica = host.groups.volumes()[0].name
+    replica = library.volumes(host.door)[0].name
     assert 'is a replica' in run(f'extend {replica} --size 9M')
 
     host.reboot()
     assert 'is a replica' in run(f'delete {replica}')
     assert run('list -f json')[0]['state'] == 'offline'
     assert run('delete v') is None
-    assert host.groups.volumes() == []
+    assert library.volumes(host.door) == []
     assert run(f'create v {options}')['replicas'] is None
     assert 'without replicas' in run(f'create v {options} --replicas 1')

@@ -8,6 +8,7 @@ import tempfile
 
 import yaml
 
+from nova_serials.groups import spec
 from nova_serials.health import host_files
 from nova_serials.host import retry
 from tests.rigs.drives import scrapes
@@ -46,7 +47,7 @@ def test_prometheus_scrapes_a_dead_drive_and_raises_alerts(
     dying = host.add_mortal_disk(16)
     host.write_groups(fast=('RAW', [dying]))
     host.groups.apply()
-    host.groups.create('v', 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     host.kill(dying)
     run(scrapes.COMMAND, 'host', 'install', f'--root={tmp_path}')
     ours, theirs = scrapes.free_place('::1'), scrapes.free_place()

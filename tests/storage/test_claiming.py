@@ -7,6 +7,7 @@ import os
 import pytest
 
 from nova_serials.groups import errors
+from nova_serials.groups import spec
 from nova_serials.groups.membership import claiming
 from nova_serials.groups.policies.raw import marks
 from nova_serials.host import sysfs
@@ -45,7 +46,9 @@ def test_a_plan_changes_nothing_and_apply_does_that_plan(host):
     ]
     assert not any(any(loop_devices.read(x, 0, MIB)) for x in (a, b))
     assert host.groups.apply() == plan
-    members = {g.name: [d.disk for d in g.drives] for g in host.groups.scan()}
+    members = {
+        g.name: [d.disk for d in g.drives] for g in host.door.snapshot().groups
+    }
     assert members == {'one': [a], 'two': [b]}
     assert loop_devices.read(c) == loop_devices.read(d) == bytes(16 * MIB)
 
@@ -153,7 +156,7 @@ def test_a_disk_in_use_is_not_claimed(host, use):
         (step,) = host.groups.apply().steps
     assert step.action == 'skip'
     assert reason in step.reason
-    assert host.groups.group('fast').drives == ()
+    assert host.door.snapshot().group('fast').drives == ()
 
 
 def test_a_disk_formatted_after_the_plan_is_not_claimed(host, monkeypatch):
@@ -170,8 +173,8 @@ def test_a_disk_formatted_after_the_plan_is_not_claimed(host, monkeypatch):
 
 def test_with_no_file_nothing_is_touched(host):
     disk = host.add_disk(16)
-    groups = library.Groups(**{**host.options, 'groups_file': None})
-    assert groups.apply().steps == groups.scan() == ()
+    door = library.open_volumes(**{**host.options, 'groups_file': None})
+    assert door.groups.apply().steps == door.snapshot().groups == ()
     assert loop_devices.read(disk) == bytes(16 * MIB)
 
 
@@ -193,28 +196,28 @@ def test_a_group_exists_only_where_its_label_is(host):
         f'- {{name: b, re: [{disk}], policy: RAW, nodeLabel: other}}\n'
     )
     assert host.groups.plan().steps[0].action == 'skip'
-    gold = library.Groups(**host.options, node_labels=['tier = gold'])
-    assert gold.plan().steps[0].group == 'a'
+    gold = library.open_volumes(**host.options, node_labels=['tier = gold'])
+    assert gold.groups.plan().steps[0].group == 'a'
 
 
 def test_a_rescan_adds_disks_and_sees_a_changed_file(host):
     a, b = host.add_disk(), host.add_disk()
     host.write_groups(fast=('RAW', [a]))
-    groups = host.groups
-    groups.apply()
+    door = host.door
+    door.groups.apply()
     host.write_groups(fast=('RAW', [a, b]))
-    groups.apply()
-    assert groups.group('fast').capacity.total == 124 * MIB
+    door.groups.apply()
+    assert door.snapshot().group('fast').capacity.total == 124 * MIB
 
 
 def test_a_spoilt_file_stops_claims_and_not_volumes(host, raw):
     raw(64)
-    groups = host.groups
-    groups.create('v', 'fast', MIB)
+    door = host.door
+    door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     host.groups_file.write_text('diskSelector: [')
     with pytest.raises(errors.InvalidGroupsFile):
-        groups.apply()
-    assert groups.activate('v').size == MIB
+        door.groups.apply()
+    assert door.activate(['v'])[0].size == MIB
 
 
 ENDLESS = '.?' * 100 + '!'
@@ -229,22 +232,28 @@ def test_a_slow_pattern_stops_claims_and_not_volumes(host, raw):
 
     assert (code, err.count('\n')) == (1, 1)
     assert f'The slowest is "{ENDLESS}"' in err
-    assert [d.disk for d in host.groups.group('fast').drives] == [member]
-    assert host.groups.create('v', 'fast', MIB).disks == (member,)
+    assert [d.disk for d in host.door.snapshot().group('fast').drives] == [
+        member
+    ]
+    assert host.door.ensure(spec.VolumeSpec('v', 'fast', MIB)).disks == (
+        member,
+    )
 
 
 def test_a_slow_pattern_in_devices_makes_no_drive_look_missing(host, raw):
     (disk,) = raw(16)
     # The look-ahead keeps it off every disk but ours.
     slow = f'(?={disk}$){ENDLESS}'
-    groups = library.Groups(**host.options | {'devices': [slow, disk]})
+    door = library.open_volumes(**host.options | {'devices': [slow, disk]})
     with pytest.raises(errors.SlowPattern):
-        groups.scan()
+        door.snapshot()
 
 
 def test_a_drive_stays_when_it_stops_matching_and_is_renamed(host, raw):
     a, b = raw(64, 128)
-    loop_devices.write(host.groups.create('v', 'fast', MIB).device, b'kept')
+    loop_devices.write(
+        host.door.ensure(spec.VolumeSpec('v', 'fast', MIB)).device, b'kept'
+    )
     host.unplug(a)
     # Another disk takes the name, and a suite beside this one may too.
     while (renamed := host.replug(a)) == a:
@@ -256,16 +265,24 @@ def test_a_drive_stays_when_it_stops_matching_and_is_renamed(host, raw):
 
     assert (step.action, step.group) == ('keep', 'fast')
     assert 'no longer matches' in step.reason
-    assert loop_devices.read(host.groups.get('v').device, 0, 4) == b'kept'
+    assert (
+        loop_devices.read(library.volume(host.door, 'v').device, 0, 4)
+        == b'kept'
+    )
 
 
 def test_a_rescan_reactivates_volumes(host, raw):
     raw(64)
-    loop_devices.write(host.groups.create('v', 'fast', MIB).device, b'kept')
+    loop_devices.write(
+        host.door.ensure(spec.VolumeSpec('v', 'fast', MIB)).device, b'kept'
+    )
     host.reboot()
-    assert host.groups.get('v').device is None
+    assert library.volume(host.door, 'v').device is None
     host.groups.apply()
-    assert loop_devices.read(host.groups.get('v').device, 0, 4) == b'kept'
+    assert (
+        loop_devices.read(library.volume(host.door, 'v').device, 0, 4)
+        == b'kept'
+    )
 
 
 @pytest.mark.parametrize('policy', ['RAW', 'LVM'])
@@ -275,19 +292,19 @@ def test_a_missing_drive_degrades_its_group_and_no_other(host, policy):
     host.groups.apply()
     host.unplug(a)
 
-    one, two = host.groups.scan()
+    one, two = host.door.snapshot().groups
     assert (one.state, two.state) == ('degraded', 'ok')
     assert one.capacity.total == two.capacity.total
     host.groups.apply()
-    assert host.groups.group('one').state == 'degraded'
+    assert host.door.snapshot().group('one').state == 'degraded'
 
     a = host.replug(a)
-    assert host.groups.group('one').state == 'ok'
+    assert host.door.snapshot().group('one').state == 'ok'
 
     host.unplug(a)
     (gone,) = (drive for drive in one.drives if drive.disk is None)
     host.groups.release(gone.id)
-    assert host.groups.group('one').state == 'ok'
+    assert host.door.snapshot().group('one').state == 'ok'
 
 
 @pytest.mark.parametrize('policy', ['RAW', 'LVM'])
@@ -296,9 +313,9 @@ def test_release_leaves_a_blank_disk(host, policy):
     host.write_groups(fast=(policy, [a, b]))
     host.groups.apply()
     host.groups.release(a)
-    assert host.groups.group('fast').state == 'ok'
+    assert host.door.snapshot().group('fast').state == 'ok'
     host.groups.release(os.path.basename(b))
-    assert host.groups.group('fast').state == 'empty'
+    assert host.door.snapshot().group('fast').state == 'empty'
     assert run('wipefs', a, b) == ''
 
 
@@ -306,7 +323,7 @@ def test_release_refuses_volumes_and_strangers(host, raw):
     (disk,) = raw(64)
     stranger = host.add_disk(16)
     run('pvcreate', '--devices', stranger, stranger)
-    host.groups.create('v', 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     with pytest.raises(errors.Busy, match='delete them first'):
         host.groups.release(disk)
     with pytest.raises(errors.NotFound, match='is in no disk group'):
@@ -316,22 +333,25 @@ def test_release_refuses_volumes_and_strangers(host, raw):
 
 def test_a_group_that_left_the_file_keeps_its_volumes(host, raw):
     (disk,) = raw(64)
-    host.groups.create('v', 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     host.write_groups(new=('LVM', [disk]))
     assert 'not configured here' in host.groups.apply().steps[0].reason
     with pytest.raises(errors.NoSpace, match='takes no new volumes'):
-        host.groups.create('w', 'fast', MIB)
-    assert library.Groups(**host.options, unlisted=False).find('v') is None
-    host.groups.delete('v')
+        host.door.ensure(spec.VolumeSpec('w', 'fast', MIB))
+    with pytest.raises(errors.VolumeNotFound):
+        library.volume(
+            library.open_volumes(**host.options, unlisted=False), 'v'
+        )
+    host.door.delete('v')
 
 
 def test_a_changed_policy_converts_nothing(host, raw):
     (disk,) = raw(64)
     blank = host.add_disk()
-    host.groups.create('v', 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     host.write_groups(fast=('LVM', [disk, blank]))
     assert steps(host.groups.apply())[blank].action == 'skip'
-    assert host.groups.get('v').state == 'ready'
+    assert library.volume(host.door, 'v').state == 'ready'
 
 
 @pytest.mark.parametrize(
@@ -344,19 +364,22 @@ def test_a_drive_formatted_over_is_no_longer_ours(host, raw, overwrite):
     (step,) = host.groups.apply().steps
     assert 'was in group fast' in step.reason
     with pytest.raises(errors.NoSpace):
-        host.groups.create('v', 'fast', MIB)
+        host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     assert digest(disk) == before
 
 
 def test_a_strangers_partition_freezes_the_drive(host, raw):
     (disk,) = raw(16)
-    host.groups.create('v', 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     run('sfdisk', '-qa', '--no-reread', '--no-tell-kernel', disk, stdin=',\n')
     before = digest(disk)
-    assert 'partition 2 that is not ours' in host.groups.group('fast').problem
+    assert (
+        'partition 2 that is not ours'
+        in host.door.snapshot().group('fast').problem
+    )
     host.groups.apply()
     with pytest.raises(errors.Unavailable):
-        host.groups.delete('v')
+        host.door.delete('v')
     assert digest(disk) == before
 
 
@@ -366,7 +389,7 @@ def test_neither_of_two_copies_of_a_drive_is_used(host, raw):
     loop_devices.write(clone, loop_devices.read(disk))
     reason = steps(host.groups.apply())[disk].reason
     assert 'are copies of one drive' in reason
-    assert host.groups.group('fast').capacity.free == 0
+    assert host.door.snapshot().group('fast').capacity.free == 0
 
 
 def test_a_newer_format_is_refused(host, raw):
@@ -380,5 +403,7 @@ def test_a_newer_format_is_refused(host, raw):
 def test_a_label_on_a_cinder_volume_is_not_believed(host, raw, monkeypatch):
     raw(16)
     monkeypatch.setattr(sysfs, '_transport', lambda base: 'network')
-    assert [d.disk for d in host.groups.group('fast').drives] == [None]
+    assert [d.disk for d in host.door.snapshot().group('fast').drives] == [
+        None
+    ]
     assert 'Cinder volume' in host.groups.plan().steps[0].reason

@@ -1,5 +1,6 @@
 """Kills at every step, torn tables, and eight processes at once."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -8,19 +9,29 @@ import signal
 import pytest
 
 from nova_serials.groups import errors
+from nova_serials.groups import spec
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host.devices import blockio
 from nova_serials.host.locking import locks
 from tests.rigs.drives import kills
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import run
 
+
+def delete_if_there(door):
+    with contextlib.suppress(errors.NotFound):
+        door.delete('old')
+
+
 OPERATIONS = {
-    'create': lambda groups: groups.create('new', 'fast', 3 * MIB),
-    'extend': lambda groups: groups.extend('old', 5 * MIB),
-    'delete': lambda groups: groups.delete('old', missing_ok=True),
+    'create': lambda door: door.ensure(
+        spec.VolumeSpec('new', 'fast', 3 * MIB)
+    ),
+    'extend': lambda door: door.extend('old', 5 * MIB),
+    'delete': delete_if_there,
 }
 BEFORE = {'other': 1, 'old': 2}
 AFTER = {
@@ -30,9 +41,9 @@ AFTER = {
 }
 
 
-def sizes_if_intact(groups, disk):
+def sizes_if_intact(door, disk):
     """Check that each volume has its own bytes, and that nothing leaked."""
-    volumes = groups.volumes()
+    volumes = library.volumes(door)
     assert {volume.state for volume in volumes} == {'ready'}
     assert len(sysfs.partitions(os.path.basename(disk))) == len(volumes)
     for volume in volumes:
@@ -42,7 +53,9 @@ def sizes_if_intact(groups, disk):
         )
     rest = 8 * MIB - sum(volume.size for volume in volumes)
     assert not any(
-        loop_devices.read(groups.create('rest', 'fast', rest).device)
+        loop_devices.read(
+            door.ensure(spec.VolumeSpec('rest', 'fast', rest)).device
+        )
     )
     return {volume.name: volume.size // MIB for volume in volumes}
 
@@ -51,54 +64,60 @@ def sizes_if_intact(groups, disk):
 @pytest.mark.parametrize('name', OPERATIONS)
 def test_a_kill_at_any_step(host, raw, name, recovery):
     (disk,) = raw(10, fill=b'x')
-    groups = host.groups
+    door = host.door
     # Part of the free space is clean and part is not.
     for volume, mib in (*BEFORE.items(), ('gone', 1)):
-        device = groups.create(volume, 'fast', mib * MIB).device
+        device = door.ensure(spec.VolumeSpec(volume, 'fast', mib * MIB)).device
         loop_devices.write(device, volume[-1].encode() * mib * MIB)
-    groups.delete('gone')
+    door.delete('gone')
     start = loop_devices.read(disk)
 
     for step in itertools.count(1):
         host.reboot()
         loop_devices.write(disk, start)
-        groups.apply()
-        if not kills.killed_after(step, lambda: OPERATIONS[name](groups)):
+        door.groups.apply()
+        if not kills.killed_after(step, lambda: OPERATIONS[name](door)):
             break
         if recovery == 'rescan':
-            assert not groups.apply().failures
-            assert sizes_if_intact(groups, disk) in (BEFORE, AFTER[name])
+            assert not door.groups.apply().failures
+            assert sizes_if_intact(door, disk) in (BEFORE, AFTER[name])
         else:
-            OPERATIONS[name](groups)
-            assert sizes_if_intact(groups, disk) == AFTER[name]
+            OPERATIONS[name](door)
+            assert sizes_if_intact(door, disk) == AFTER[name]
     assert step > 7
 
 
 def test_a_create_reclaims_a_killed_delete_when_it_needs_the_space(host, raw):
     raw(10)
-    groups = host.groups
-    loop_devices.write(groups.create('a', 'fast', 8 * MIB).device, b'secret')
-    assert kills.killed_after(2, lambda: groups.delete('a'))
-    assert [volume.state for volume in groups.volumes()] == ['erasing']
-    assert not any(loop_devices.read(groups.create('b', 'fast', MIB).device))
+    door = host.door
+    loop_devices.write(
+        door.ensure(spec.VolumeSpec('a', 'fast', 8 * MIB)).device, b'secret'
+    )
+    assert kills.killed_after(2, lambda: door.delete('a'))
+    assert [volume.state for volume in library.volumes(door)] == ['erasing']
+    assert not any(
+        loop_devices.read(
+            door.ensure(spec.VolumeSpec('b', 'fast', MIB)).device
+        )
+    )
 
 
 @pytest.mark.parametrize('policy', ['RAW', 'LVM'])
 def test_a_kill_at_any_step_of_a_claim_and_a_release(host, policy):
     a, b = host.add_disk(16), host.add_disk(16)
     host.write_groups(fast=(policy, [a, b]))
-    groups = host.groups
+    door = host.door
 
     def claim_and_release():
-        groups.apply()
-        groups.release(a)
-        groups.release(b)
+        door.groups.apply()
+        door.groups.release(a)
+        door.groups.release(b)
 
     for step in itertools.count(1):
         if not kills.killed_after(step, claim_and_release):
             break
-        assert not groups.apply().failures
-        group = groups.group('fast')
+        assert not door.groups.apply().failures
+        group = door.snapshot().group('fast')
         assert (group.state, group.capacity.empty_disks) == ('ok', 2)
         for disk in (a, b):
             loop_devices.write(disk, bytes(16 * MIB))
@@ -112,9 +131,9 @@ def test_a_power_cut_inside_sfdisk(host, raw, written, first_table):
     (disk,) = raw(16)
     before = bytes(16 * MIB)
     if not first_table:
-        host.groups.create('a', 'fast', MIB)
+        host.door.ensure(spec.VolumeSpec('a', 'fast', MIB))
         before = loop_devices.read(disk)
-        host.groups.create('b', 'fast', MIB)
+        host.door.ensure(spec.VolumeSpec('b', 'fast', MIB))
     else:
         # A drive is recorded only after its claim.
         host.reinstall()
@@ -128,63 +147,67 @@ def test_a_power_cut_inside_sfdisk(host, raw, written, first_table):
     assert not host.groups.apply().failures
 
     expected = [] if first_table else ['a', 'b'][: 1 + (written > 2)]
-    assert [v.name for v in host.groups.volumes() if v.device] == expected
-    assert host.groups.group('fast').state == 'ok'
+    assert [v.name for v in library.volumes(host.door) if v.device] == expected
+    assert host.door.snapshot().group('fast').state == 'ok'
     assert 'No errors' in run('sfdisk', '--verify', disk)
 
 
 def test_eight_processes_never_overlap_or_leak(host, raw):
     disks = raw(16, 24, 32, fill=b'x')
-    groups = host.groups
+    door = host.door
 
     def work(number):
         choices = random.Random(number)
         for turn in range(4):
             name, size = f'v{number}.{turn}', choices.randint(1, 9) * MIB
             try:
-                device = groups.create(name, 'fast', size).device
+                device = door.ensure(
+                    spec.VolumeSpec(name, 'fast', size)
+                ).device
             except errors.NoSpace:
                 continue
             assert loop_devices.read(device) == bytes(size)
             loop_devices.write(device, bytes([number + 1]) * size)
-            groups.create('shared', 'fast', MIB)
+            door.ensure(spec.VolumeSpec('shared', 'fast', MIB))
             assert loop_devices.read(device) == bytes([number + 1]) * size
-            groups.delete(name)
+            door.delete(name)
 
-    groups.create('shared', 'fast', MIB)
+    door.ensure(spec.VolumeSpec('shared', 'fast', MIB))
     pids = [kills.spawn(lambda n=n: work(n)) for n in range(8)]
     assert [kills.wait(pid) for pid in pids] == [0] * 8
 
-    groups.delete('shared')
-    assert groups.group('fast').capacity.empty_disks == 3
+    door.delete('shared')
+    assert door.snapshot().group('fast').capacity.empty_disks == 3
     assert not any(sysfs.partitions(os.path.basename(d)) for d in disks)
 
 
 def test_eight_creates_of_one_name_make_one_volume(host, raw):
     raw(16, 16)
-    groups = host.groups
+    door = host.door
     pids = [
-        kills.spawn(lambda: groups.create('v', 'fast', MIB)) for _ in range(8)
+        kills.spawn(lambda: door.ensure(spec.VolumeSpec('v', 'fast', MIB)))
+        for _ in range(8)
     ]
     assert [kills.wait(pid) for pid in pids] == [0] * 8
-    assert len(groups.volumes()) == 1
+    assert len(library.volumes(door)) == 1
 
 
 def test_a_slow_erase_holds_up_nobody(host, raw):
     raw(16)
-    groups = host.groups
-    groups.create('slow', 'fast', 4 * MIB)
+    door = host.door
+    door.ensure(spec.VolumeSpec('slow', 'fast', 4 * MIB))
 
     def delete_for_ever():
         blockio.zero_step = lambda *args: os.kill(os.getpid(), signal.SIGSTOP)
-        groups.delete('slow')
+        door.delete('slow')
 
     pid = kills.spawn(delete_for_ever)
     try:
         os.waitpid(pid, os.WUNTRACED)
-        assert groups.create('v', 'fast', MIB).parts[0].start == 5 * MIB
-        assert not groups.apply().failures
-        assert [v.state for v in groups.volumes()] == ['erasing', 'ready']
+        door.ensure(spec.VolumeSpec('v', 'fast', MIB))
+        assert library.volume(door, 'v').parts[0].start == 5 * MIB
+        assert not door.groups.apply().failures
+        assert [v.state for v in library.volumes(door)] == ['erasing', 'ready']
     finally:
         os.kill(pid, signal.SIGKILL)
         kills.wait(pid)

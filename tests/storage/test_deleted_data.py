@@ -13,6 +13,7 @@ from nova_serials.groups.pools import space
 from nova_serials.groups.reading import survey
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import kills
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import holds
@@ -51,14 +52,14 @@ def reserve(host, wanted):
 def to_erase(host):
     """Return the bytes under placeholders, once nova-compute has rescanned."""
     assert not host.groups.apply(sweep=False).failures
-    retired = space.retired(host.groups.group('fast'))
+    retired = space.retired(host.door.snapshot().group('fast'))
     return extents.merge(part for volume in retired for part in volume.parts)
 
 
 def deleted_with_secrets(host, mib):
-    old = host.groups.create('old', 'fast', mib * MIB)
+    old = host.door.ensure(spec.VolumeSpec('old', 'fast', mib * MIB))
     write(old.device, SECRET.ljust(MIB, b'\0') * mib)
-    host.groups.door.retire(['old'])
+    host.door.retire(['old'])
     return old
 
 
@@ -66,10 +67,10 @@ def deleted_with_secrets(host, mib):
 def test_a_killed_create_leaves_every_byte_marked(host, policy):
     host.make_group('fast', policy, 24)
     host.add_volume(
-        'old', 'fast', host.groups.group('fast').capacity.free >> 20
+        'old', 'fast', host.door.snapshot().group('fast').capacity.free >> 20
     )
-    parts = host.groups.get('old').parts
-    host.groups.door.retire(['old'])
+    parts = library.volume(host.door, 'old').parts
+    host.door.retire(['old'])
     wanted = encrypted.new_spec(1)
 
     for step in kills_of(host, lambda: reserve(host, wanted)):
@@ -90,7 +91,7 @@ def test_a_killed_create_leaves_every_byte_marked(host, policy):
 def test_no_plain_text_outlives_a_killed_create(host, raw, then):
     (disk,) = raw(24)
     deleted_with_secrets(host, 22)
-    door = host.groups.door
+    door = host.door
     wanted = spec.VolumeSpec('new', 'fast', 2 * MIB)
 
     for step in kills_of(host, lambda: reserve(host, wanted)):
@@ -109,7 +110,7 @@ def test_a_placeholder_is_not_taken_for_a_volume_with_no_key(host, raw):
     killed = encrypted.new_spec(1)
     reserve(host, killed)
 
-    host.groups.door.create(
+    host.door.create(
         [spec.VolumeSpec('new', 'fast', MIB)], replacing=[killed.name]
     )
 
@@ -120,11 +121,11 @@ def test_a_placeholder_is_not_taken_for_a_volume_with_no_key(host, raw):
 def test_a_full_partition_table_forgets_nothing(host, raw):
     (disk,) = raw(132)
     loop_devices.populate(disk, 126)
-    host.groups.create('v', 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     deleted_with_secrets(host, 3)
 
     with pytest.raises(errors.NoSpace):
-        host.groups.extend('v', 2 * MIB)
+        host.door.extend('v', 2 * MIB)
 
     assert host.rows('group', 'show', columns='to_erase') == [(3 * MIB,)]
     host.groups.apply()
@@ -135,14 +136,14 @@ def test_a_full_partition_table_forgets_nothing(host, raw):
 def test_what_a_lost_volume_leaves_on_another_drive_is_marked(host):
     gone, staying = host.make_group('fast', 'LVM', 16, 16)
     host.add_volume('wide', 'fast', 20)
-    wide = host.groups.get('wide')
-    left = [
-        p for p in wide.parts if p.drive == host.groups.door.drive(staying).id
-    ]
+    wide = library.volume(host.door, 'wide')
+    left = [p for p in wide.parts if p.drive == host.door.drive(staying).id]
     host.unplug(gone)
 
-    host.groups.delete('wide')
-    (missing,) = (d for d in host.groups.group('fast').drives if not d.disk)
+    host.door.delete('wide')
+    (missing,) = (
+        d for d in host.door.snapshot().group('fast').drives if not d.disk
+    )
     host.groups.release(missing.id)
 
     assert to_erase(host) == tuple(left)

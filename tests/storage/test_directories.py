@@ -29,6 +29,7 @@ from nova_serials.host.devices import usage
 from nova_serials.host.locking import liveness
 from nova_serials.volumes import summary
 from tests.rigs.drives import kills
+from tests.rigs.drives import library
 from tests.rigs.drives import scrapes
 from tests.rigs.drives import small_disk
 from tests.rigs.drives.loop_devices import MIB
@@ -67,7 +68,7 @@ def use(host, **paths):
 
 
 def free(host, group='files'):
-    return host.groups.group(group).capacity.free
+    return host.door.snapshot().group(group).capacity.free
 
 
 def names(path):
@@ -107,7 +108,7 @@ def fill(path):
 def test_only_an_operator_marks_a_directory(host, mounted):
     path, disk = mounted()
     host.write_groups(files=('HOST', [f'{path}/']))
-    assert not host.groups.door.rescan().failures
+    assert not host.door.rescan().failures
     plan = host.rows('group', 'plan', columns='disk action reason')
     kind = mounts.file_system_of(str(path))
     reason = f'has no mark yet, and is on the {kind} mounted at {path}'
@@ -118,7 +119,7 @@ def test_only_an_operator_marks_a_directory(host, mounted):
     assert names(path) == []
 
     assert host.cli('group', 'apply')[0] == host.cli(*create)[0] == 0
-    write(host.groups.get('v').device, b'kept')
+    write(library.volume(host.door, 'v').device, b'kept')
     assert doctor(host)[0][0] == 'ok'
 
     # Nothing is written under a mount point, whoever asks.
@@ -132,24 +133,26 @@ def test_only_an_operator_marks_a_directory(host, mounted):
     assert names(path) == []
     use(host, files=path)
     run('mount', disk, path)
-    assert read(host.groups.activate('v').device, size=4) == b'kept'
+    assert read(host.door.device_of('v'), size=4) == b'kept'
 
     # It stays in use where it is, and is followed to a new mount point.
     moved = host.directory / 'moved'
     moved.mkdir()
     use(host, files=moved)
-    assert names(moved) == [] and host.groups.get('v').disks == (str(path),)
+    assert names(moved) == [] and library.volume(host.door, 'v').disks == (
+        str(path),
+    )
     run('umount', path)
     run('mount', disk, moved)
     try:
-        assert host.groups.get('v').disks == (str(moved),)
+        assert library.volume(host.door, 'v').disks == (str(moved),)
     finally:
         run('umount', moved)
 
     use(host, files=path)
     assert host.cli('group', 'release', path)[0] == 0
     assert host.cli('group', 'apply')[0] == 0
-    assert read(host.groups.door.recreate('v').device) == bytes(8 * MIB)
+    assert read(host.door.recreate('v').device) == bytes(8 * MIB)
     run('mount', disk, path)
     assert sorted(host.states()) == [('v', 'lost'), ('v', 'stale')]
 
@@ -161,43 +164,43 @@ def test_room_is_never_overcommitted(host, mounted, kind):
     for name in ('a', 'b'):
         (path / name).mkdir()
     use(host, files=path / 'a', more=path / 'b')
-    groups, door, whole = host.groups, host.groups.door, free(host)
+    door, whole = host.door, free(host)
     both = [spec.VolumeSpec(g, g, whole) for g in ('files', 'more')]
     with pytest.raises(errors.NoSpace):
         door.create(both)
     assert host.states() == []
 
-    groups.create('v', 'files', 8 * MIB)
-    small = groups.create('w', 'more', 4 * MIB)
-    write(groups.get('v').device, b'old')
-    volume = groups.extend('v', 16 * MIB)
+    door.ensure(spec.VolumeSpec('v', 'files', 8 * MIB))
+    small = door.ensure(spec.VolumeSpec('w', 'more', 4 * MIB))
+    write(library.volume(door, 'v').device, b'old')
+    volume = door.extend('v', 16 * MIB)
     assert read(volume.device) == b'old'.ljust(16 * MIB, b'\0')
     allocated = os.stat(volume.device).st_blocks * 512 >= volume.size
     assert allocated == (kind != 'ext3')
     punch(volume)
     punch(small)
-    write(groups.get('v').device, b'old')
+    write(library.volume(door, 'v').device, b'old')
     (path / 'other').write_bytes(bytes(4 * MIB))
     run('sync', '--file-system', path)
     assert whole - 25 * MIB <= free(host) <= whole - 24 * MIB
     assert free(host) == free(host, 'more')
     with pytest.raises(errors.NoSpace, match='has only'):
-        groups.create('last', 'more', free(host) + MIB)
-    last = groups.create('last', 'more', free(host))
+        door.ensure(spec.VolumeSpec('last', 'more', free(host) + MIB))
+    last = door.ensure(spec.VolumeSpec('last', 'more', free(host)))
 
     # A rebuild in a full group takes its old room, and waits for no zeros.
     (new,) = door.create([spec.VolumeSpec('v', 'files', 16 * MIB)], ['v'])
     assert read(new.device) == bytes(16 * MIB)
-    groups.delete('v', wait=False)
-    later = space.later(groups.group('files'))
+    door.delete('v', wait=False)
+    later = space.later(door.snapshot().group('files'))
     ready = space.ready(later, [later.drives[0].id])
     assert ready.capacity == later.capacity
-    new = groups.create('new', 'files', 12 * MIB)
+    new = door.ensure(spec.VolumeSpec('new', 'files', 12 * MIB))
     for each in (new, small, last):
         write(each.device, b'x' * each.size)
 
     punch(small)
-    groups.activate('w')
+    door.activate(['w'])
     assert (os.stat(small.device).st_blocks * 512 > MIB) == allocated
 
     # On a full file system, volumes still start and can be deleted.
@@ -205,10 +208,10 @@ def test_room_is_never_overcommitted(host, mounted, kind):
     fill(path)
     assert free(host) == 0
     assert any('more than its file system' in d for _, d in doctor(host))
-    groups.activate('new')
+    door.activate(['new'])
     for name in ('last', 'w', 'new'):
-        groups.delete(name)
-    assert not groups.apply().failures
+        door.delete(name)
+    assert not door.groups.apply().failures
     assert names(path / 'a') == names(path / 'b') == [directory.MARK]
 
 
@@ -219,7 +222,7 @@ def test_overwrites_take_no_room_on_btrfs(host, mounted, compressed):
         run('mount', '-oremount,compress-force=zstd', path)
         run('chattr', '+c', path)
     use(host, files=path)
-    volume = host.groups.create('v', 'files', free(host))
+    volume = host.door.ensure(spec.VolumeSpec('v', 'files', free(host)))
     data = os.urandom(MIB)
 
     with blockio.opened(volume.device, os.O_RDWR) as disk:
@@ -235,19 +238,19 @@ def test_a_file_that_btrfs_copies_closes_its_group(host, mounted, monkeypatch):
     use(host, files=path)
     with monkeypatch.context() as released:
         released.setattr(directory.folders, 'write_in_place', id, False)
-        file = host.groups.create('v', 'files', MIB).device
+        file = host.door.ensure(spec.VolumeSpec('v', 'files', MIB)).device
     write(file, b'kept')
 
     assert any(
         f'copies {os.path.basename(file)}' in d for _, d in doctor(host)
     )
-    assert free(host) == 0 and host.groups.activate('v').device == file
+    assert free(host) == 0 and host.door.device_of('v') == file
 
     page = pathlib.Path(__file__).parents[2] / 'docs/directories.rst'
     steps = re.findall(r'# (.*\$FILE.*)', page.read_text())
     run('env', f'FILE={file}', 'sh', '-ec', '\n'.join(steps))
     assert read(file) == b'kept'.ljust(MIB, b'\0')
-    host.groups.create('w', 'files', MIB)
+    host.door.ensure(spec.VolumeSpec('w', 'files', MIB))
 
 
 def test_zfs_with_small_records_takes_no_volume(host, mounted, monkeypatch):
@@ -268,7 +271,7 @@ def test_what_a_directory_cannot_do_is_refused(host, mounted):
     create = ('volume', 'create', 'v', '--group=files', '--size=1M')
     assert 'Only a RAW group' in refused(host, *create, '--exclusive')
     assert 'without replicas' in refused(host, *create, '--replicas=1')
-    text = room.dumps(host.groups.group('files').capacity, 'binpack')
+    text = room.dumps(host.door.snapshot().group('files').capacity, 'binpack')
     requests = [(False, None), (True, None), (False, 1)]
     fitting = [room.Need([room.request(MIB, *r)]).fits(text) for r in requests]
     assert fitting == [True, False, False]
@@ -296,7 +299,9 @@ def test_only_the_owner_of_a_file_can_use_it(host, mounted):
     path, _ = mounted()
     path.chmod(0o700)
     use(host, files=path)
-    file = pathlib.Path(host.groups.create('v', 'files', MIB).device)
+    file = pathlib.Path(
+        host.door.ensure(spec.VolumeSpec('v', 'files', MIB)).device
+    )
     assert file.parent == path
     # pytest's own directory is closed to others.
     assert any('chmod o+x' in detail for _, detail in doctor(host))
@@ -310,12 +315,12 @@ def test_only_the_owner_of_a_file_can_use_it(host, mounted):
     os.chown(file, NOBODY, NOBODY)
     assert can_read(NOBODY) and not can_read(NOBODY - 1)
 
-    assert host.groups.in_use('v') is None
+    assert host.door.in_use('v') is None
     with file.open('rb'):
-        assert f'process {os.getpid()}' in host.groups.in_use('v')
+        assert f'process {os.getpid()}' in host.door.in_use('v')
         with pytest.raises(errors.Busy):
-            host.groups.delete('v')
-    host.groups.delete('v', wait=False)
+            host.door.delete('v')
+    host.door.delete('v', wait=False)
     drives = survey.Survey(host.groups.settings())
     with drives.locked():
         ((group, retired),) = drives.named('v')
@@ -334,7 +339,9 @@ def test_a_guest_that_cannot_be_seen_keeps_its_file(
     path, _ = mounted()
     use(host, files=path)
     link = host.directory / 'disk'
-    link.symlink_to(host.groups.create(DISK, 'files', MIB).device)
+    link.symlink_to(
+        host.door.ensure(spec.VolumeSpec(DISK, 'files', MIB)).device
+    )
     notes = host.directory / 'guest.xml'
     notes.write_text(
         f'<domstatus><domain><uuid>{INSTANCE}</uuid><devices><disk>'
@@ -346,9 +353,9 @@ def test_a_guest_that_cannot_be_seen_keeps_its_file(
     monkeypatch.setattr(usage, '_can_lease', lambda path: None)
 
     with pytest.raises(errors.Busy, match=f'open in guest {INSTANCE}'):
-        host.groups.delete(DISK)
+        host.door.delete(DISK)
     notes.unlink()
-    host.groups.delete(DISK)
+    host.door.delete(DISK)
 
 
 @on_ext4_and_btrfs
@@ -357,10 +364,10 @@ def test_the_metrics_and_the_fleets_report(host, mounted):
     host.configure(f'[DEFAULT]\nstate_path = {host.directory}\n')
     (host.directory / 'instances').mkdir()
     use(host, files=path)
-    volume = host.groups.create(DISK, 'files', 2 * MIB)
+    volume = host.door.ensure(spec.VolumeSpec(DISK, 'files', 2 * MIB))
 
     def reported():
-        found = host.groups.door.snapshot()
+        found = host.door.snapshot()
         stats = reports.items(summary.of(found, found.groups, 0))
         (report,) = reports.read(stats)
         return report.health, scrapes.once(host, '--timeout=120')
@@ -404,18 +411,18 @@ def test_nothing_is_reached_through_a_link(host, mounted):
     home.mkdir()
     use(host, files=home)
     for put in (os.symlink, os.link, lambda _, file: os.mkfifo(file)):
-        file = host.groups.create('v', 'files', MIB).device
+        file = host.door.ensure(spec.VolumeSpec('v', 'files', MIB)).device
         os.unlink(file)
         put(precious, file)
         assert host.states() == [('v', 'lost')]
         with pytest.raises(errors.Lost):
-            host.groups.activate('v')
-        host.groups.door.recreate('v')
-        host.groups.delete('v')
+            host.door.activate(['v'])
+        host.door.recreate('v')
+        host.door.delete('v')
         assert names(home) == [directory.MARK]
     assert precious.read_bytes() == b'x' * MIB
 
-    host.groups.create('v', 'files', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'files', MIB))
     mark = home / directory.MARK
     good = mark.read_text()
     for old, new, why in (
@@ -424,14 +431,14 @@ def test_nothing_is_reached_through_a_link(host, mounted):
     ):
         mark.write_text(bad := good.replace(old, new))
         host.groups.apply()
-        assert why in host.groups.group('files').problem
+        assert why in host.door.snapshot().group('files').problem
         assert mark.read_text() == bad
 
 
 def test_wrong_permissions_are_no_reason_to_recreate(host, mounted):
     path, _ = mounted()
     use(host, files=path)
-    host.groups.create('v', 'files', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'files', MIB))
     path.chmod(0o777)
 
     ((_, advice),) = doctor(host, 'lost volume')
@@ -466,9 +473,13 @@ def killed_at(step, function):
 @pytest.mark.parametrize(
     ('change', 'before', 'after'),
     [
-        (lambda groups: groups.create('v', 'files', MIB), None, 1),
-        (lambda groups: groups.extend('v', 2 * MIB), 1, 2),
-        (lambda groups: groups.delete('v'), 1, None),
+        (
+            lambda door: door.ensure(spec.VolumeSpec('v', 'files', MIB)),
+            None,
+            1,
+        ),
+        (lambda door: door.extend('v', 2 * MIB), 1, 2),
+        (lambda door: door.delete('v'), 1, None),
     ],
     ids=['create', 'extend', 'delete'],
 )
@@ -476,20 +487,22 @@ def killed_at(step, function):
 def test_a_killed_change_is_made_or_not(host, mounted, change, before, after):
     path, _ = mounted()
     use(host, files=path)
-    groups, seen = host.groups, set()
+    door, seen = host.door, set()
     for step in itertools.count(1):
         if before:
-            write(groups.create('v', 'files', MIB).device, b'kept')
-        if not killed_at(step, lambda: change(groups)):
+            write(
+                door.ensure(spec.VolumeSpec('v', 'files', MIB)).device, b'kept'
+            )
+        if not killed_at(step, lambda: change(door)):
             break
-        assert not groups.apply().failures
-        volume = groups.find('v')
+        assert not door.groups.apply().failures
+        volume = {v.name: v for v in library.volumes(door)}.get('v')
         seen.add(volume and volume.size // MIB)
         assert len(names(path)) == 1 + len(host.states()) == 1 + bool(volume)
         if volume:
             data = b'kept' * bool(before)
             assert read(volume.device) == data.ljust(volume.size, b'\0')
-            groups.delete('v')
+            door.delete('v')
     assert seen == {before, after}
 
 
@@ -500,13 +513,14 @@ def test_a_failed_allocation_changes_nothing(host, mounted, monkeypatch):
 
     path, _ = mounted()
     use(host, files=path)
-    volume, listed = host.groups.create('v', 'files', MIB), names(path)
+    host.door.ensure(spec.VolumeSpec('v', 'files', MIB))
+    volume, listed = library.volume(host.door, 'v'), names(path)
     monkeypatch.setattr(directory.folders, 'preallocate', fail)
     with pytest.raises(errors.NoSpace):
-        host.groups.create('w', 'files', MIB)
+        host.door.ensure(spec.VolumeSpec('w', 'files', MIB))
     with pytest.raises(errors.NoSpace):
-        host.groups.extend('v', 2 * MIB)
-    assert host.groups.volumes() == [volume] and names(path) == listed
+        host.door.extend('v', 2 * MIB)
+    assert library.volumes(host.door) == [volume] and names(path) == listed
 
 
 def test_a_hung_file_system_stops_no_other(host, mounted, monkeypatch):
@@ -515,11 +529,11 @@ def test_a_hung_file_system_stops_no_other(host, mounted, monkeypatch):
     # Only the directory is to be asked.
     monkeypatch.setattr(survey.sysfs, 'disks', lambda *args: [])
     use(host, files=slow, more=sound)
-    host.groups.create('v', 'files', MIB)
+    host.door.ensure(spec.VolumeSpec('v', 'files', MIB))
     run('sync', '--file-system', slow)
     with host.hung(disk):
-        host.groups.create('w', 'more', MIB)
-        problem = host.groups.group('files').problem
+        host.door.ensure(spec.VolumeSpec('w', 'more', MIB))
+        problem = host.door.snapshot().group('files').problem
         assert problem == f'directory {slow} does not answer'
         assert host.states() == [('v', 'lost'), ('w', 'ready')]
     assert retry.until(lambda: ('v', 'ready') in host.states(), 30)

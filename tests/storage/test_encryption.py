@@ -22,6 +22,7 @@ from nova_serials.volumes import keys
 from nova_serials.volumes import snapshot
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import kills
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.encrypted import HEADER
 from tests.rigs.drives.loop_devices import MIB
@@ -43,14 +44,14 @@ def no_zeroing():
 
 def made(host, mib=8):
     disk = encrypted.new_spec(mib)
-    host.groups.door.create([disk])
-    encrypted.write(host.groups.door, disk, MARKER, MIB)
+    host.door.create([disk])
+    encrypted.write(host.door, disk, MARKER, MIB)
     return disk
 
 
 def test_from_a_dirty_drive_to_a_delete(host, raw, no_zeroing):
     (drive,) = raw(8 + 17 + 2, fill=b'x')
-    door = host.groups.door
+    door = host.door
 
     with no_zeroing():
         first = made(host)
@@ -70,24 +71,24 @@ def test_from_a_dirty_drive_to_a_delete(host, raw, no_zeroing):
         door.retire([second.name])
 
     assert host.states() == [] and not holds(drive, HEADER)
-    plain = host.groups.create('plain', 'fast', 25 * MIB)
+    plain = host.door.ensure(spec.VolumeSpec('plain', 'fast', 25 * MIB))
     assert loop_devices.read(plain.device) == bytes(plain.size)
 
 
 def test_it_does_not_cover_up_a_retired_plain_volume(host, raw):
     (drive,) = raw(8 + 17 + 2)
-    plain = host.groups.create('plain', 'fast', 25 * MIB)
+    plain = host.door.ensure(spec.VolumeSpec('plain', 'fast', 25 * MIB))
     loop_devices.write(plain.device, MARKER, 24 * MIB)
-    host.groups.door.retire(['plain'])
+    host.door.retire(['plain'])
 
-    host.groups.door.create([encrypted.new_spec(8)])
+    host.door.create([encrypted.new_spec(8)])
 
     assert not holds(drive, MARKER)
 
 
 def test_a_disk_that_is_filled_in_any_order_fits_after_a_crash(host, raw):
     raw(64 + 17 + 2)
-    door, disk = host.groups.door, made(host, 64)
+    door, disk = host.door, made(host, 64)
     offsets = list(range(0, disk.size, 1 << 16))
     random.Random(1).shuffle(offsets)
     # As a kill of QEMU leaves them: clusters that are counted, and not used.
@@ -127,7 +128,7 @@ def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
     right, before = path.read_text(), loop_devices.read(drive)
 
     def doctor():
-        found = host.groups.door.snapshot()
+        found = host.door.snapshot()
         ((_, *result),) = key_checks.examine(str(path.parent), found)
         return result
 
@@ -140,7 +141,7 @@ def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
     ):
         path.unlink() if text is None else path.write_text(text)
         host.reboot()
-        door = host.groups.door
+        door = host.door
         with pytest.raises(keys.NoKey, match=cause):
             door.create([encrypted.new_spec(8)])
         with pytest.raises(keys.NoKey, match=cause):
@@ -152,7 +153,7 @@ def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
 
     # As an editor on Windows saves it.
     path.write_text(f'{right.strip()} \r\n\r\n', 'utf-8-sig')
-    assert encrypted.read(host.groups.door, disk, MIB, 512) == MARKER
+    assert encrypted.read(host.door, disk, MIB, 512) == MARKER
     assert 'chmod 400' in doctor()[1]
     path.chmod(0o400)
     os.chown(path, 65534, -1)
@@ -162,19 +163,19 @@ def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
 def test_a_lost_volume_keeps_the_secret_and_is_recreated(host, raw):
     raw(32, 32)
     disk = made(host)
-    host.unplug(*host.groups.get(disk.name).disks)
+    host.unplug(*library.volume(host.door, disk.name).disks)
     path = host.directory / 'state' / 'secret'
     path.rename(host.directory / 'backup')
     with pytest.raises(keys.NoKey):
-        host.groups.door.create([encrypted.new_spec(1)])
+        host.door.create([encrypted.new_spec(1)])
     path.write_text(f'nova-serials-secret-1:{"0" * 64}')
     with pytest.raises(keys.NoKey, match='is wrong'):
-        host.groups.door.create([encrypted.new_spec(1)])
+        host.door.create([encrypted.new_spec(1)])
     (host.directory / 'backup').rename(path)
 
     assert host.cli('volume', 'recreate', disk.name)[0] == 0
 
-    door = host.groups.door
+    door = host.door
     # A kill came before it had its key.
     loop_devices.write(door.device_of(disk.name), bytes(MIB))
     assert device_access.starts_blank(door, disk.name)
@@ -191,16 +192,16 @@ def test_a_kill_at_every_step_of_a_create_and_a_delete(host, raw, monkeypatch):
 
     def recovers():
         host.reboot()
-        host.groups.door.retire([disk.name])
+        host.door.retire([disk.name])
         assert not holds(drive, HEADER)
         assert host.groups.apply().failures == ()
         assert host.states() == [] and not holds(drive, HEADER)
-        plain = host.groups.create('plain', 'fast', 25 * MIB)
+        plain = host.door.ensure(spec.VolumeSpec('plain', 'fast', 25 * MIB))
         assert loop_devices.read(plain.device) == bytes(plain.size)
-        host.groups.delete('plain')
+        host.door.delete('plain')
 
     for steps in itertools.count(1):
-        door = host.groups.door
+        door = host.door
         if not kills.killed_after(steps, lambda: door.retire([disk.name])):  # noqa: B023
             break
         if (disk.name, 'ready') in host.states():
@@ -211,7 +212,7 @@ def test_a_kill_at_every_step_of_a_create_and_a_delete(host, raw, monkeypatch):
     assert steps > 4
 
     for steps in itertools.count(1):
-        door = host.groups.door
+        door = host.door
         if not kills.killed_after(steps, lambda: door.create([disk])):  # noqa: B023
             break
         recovers()
@@ -251,9 +252,9 @@ def test_the_list_of_disks_is_newer_only_when_encrypted():
 def test_a_plain_volume_named_like_an_encrypted_one_is_erased(host, raw):
     (drive,) = raw(16 + 2)
     name = f'{encrypted.new_spec(8, disk="disk").name}.backup'
-    plain = host.groups.create(name, 'fast', 16 * MIB)
+    plain = host.door.ensure(spec.VolumeSpec(name, 'fast', 16 * MIB))
     loop_devices.write(plain.device, MARKER, 12 * MIB)
 
-    host.groups.delete(name)
+    host.door.delete(name)
 
     assert not holds(drive, MARKER)

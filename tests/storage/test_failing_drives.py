@@ -17,6 +17,7 @@ from nova_serials.health import metrics
 from nova_serials.host import retry
 from nova_serials.volumes import summary
 from tests.rigs.drives import encrypted
+from tests.rigs.drives import library
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import holds
 from tests.rigs.drives.loop_devices import read
@@ -64,7 +65,9 @@ def test_the_create_that_finds_it_out_goes_elsewhere(host, raw):
     ) == ['failing', 'ok']
     assert summary.of(snapshot, snapshot.groups, 0)[0].state == 'degraded'
     with untouched(host, bad):
-        assert host.groups.create('c', 'fast', MIB).disks == (good,)
+        assert host.door.ensure(spec.VolumeSpec('c', 'fast', MIB)).disks == (
+            good,
+        )
         assert not host.groups.apply().failures
         host.groups.erase_free_space()
 
@@ -78,7 +81,9 @@ def test_a_create_goes_elsewhere_though_the_record_cannot_be_written(
     bad, good = raw(16, 64)
     monkeypatch.setattr('nova_serials.host.files.replace', full)
     with failing(host, bad):
-        assert host.groups.create('v', 'fast', MIB).disks == (good,)
+        assert host.door.ensure(spec.VolumeSpec('v', 'fast', MIB)).disks == (
+            good,
+        )
 
 
 def test_a_rescan_learns_of_a_guests_failed_write(host, raw):
@@ -87,7 +92,7 @@ def test_a_rescan_learns_of_a_guests_failed_write(host, raw):
 
     def is_noticed():
         fail_a_write(device)
-        host.groups.door.rescan()
+        host.door.rescan()
         return drives(host)[bad][0] == 'failing'
 
     with failing(host, bad):
@@ -98,7 +103,7 @@ def test_a_rescan_learns_of_a_guests_failed_write(host, raw):
 def test_with_no_other_drive_the_create_says_why(host, raw):
     (bad,) = raw(16)
     with failing(host, bad), pytest.raises(errors.NoSpace, match='failed a'):
-        host.groups.create('v', 'fast', MIB)
+        host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
 
 
 def test_it_is_cordoned_drained_and_released_with_no_write(host, raw):
@@ -116,7 +121,7 @@ def test_it_is_cordoned_drained_and_released_with_no_write(host, raw):
             'pass --move'
             in host.cli('volume', 'extend', 'deleted', '--size=5M')[2]
         )
-        with open(host.groups.get('deleted').device, 'rb'):
+        with open(library.volume(host.door, 'deleted').device, 'rb'):
             assert 'stop using' in host.cli('volume', 'delete', 'deleted')[2]
         code, _, said = host.cli('volume', 'delete', 'deleted')
         assert code == 0 and 'deleted, but it is NOT erased' in said
@@ -141,7 +146,7 @@ def test_it_is_cordoned_drained_and_released_with_no_write(host, raw):
 
     assert drives(host) == {good: ('ok', False)}
     assert listed(host) == [('moved', 'ready', good)]
-    assert read(host.groups.door.device_of('moved'), 0, 9) == b'old moved'
+    assert read(host.door.device_of('moved'), 0, 9) == b'old moved'
 
 
 @pytest.mark.parametrize('found_by', ['the delete', 'the erase'])
@@ -149,7 +154,7 @@ def test_other_drives_are_erased_and_a_repaired_one_too(host, raw, found_by):
     bad, good = raw(16, 16)
     on(host, bad, 'a')
     on(host, good, 'b')
-    door = host.groups.door
+    door = host.door
     if found_by == 'the erase':
         door.retire(['a', 'b'])
     with failing(host, bad):
@@ -175,7 +180,7 @@ def test_a_copy_that_cannot_be_retired_stops_no_other(host, raw):
         on(host, disk, name)
     for disk, name in zip(disks, 'ab', strict=True):
         host.unplug(disk)
-        host.groups.delete(name)
+        host.door.delete(name)
     bad, good = map(host.replug, disks)
 
     with failing(host, bad):
@@ -187,7 +192,7 @@ def test_a_copy_that_cannot_be_retired_stops_no_other(host, raw):
 def test_a_key_that_stays_is_named(host, raw):
     (bad,) = raw(32)
     wanted = encrypted.new_spec(1)
-    host.groups.door.create([wanted])
+    host.door.create([wanted])
 
     with failing(host, bad):
         code, _, said = host.cli('volume', 'delete', wanted.name)
@@ -196,7 +201,7 @@ def test_a_key_that_stays_is_named(host, raw):
         assert code == 0 and 'its key may not be destroyed' in said
 
     assert holds(bad, encrypted.HEADER)
-    assert host.groups.group('fast').drives == ()
+    assert host.door.snapshot().group('fast').drives == ()
 
 
 @pytest.mark.parametrize('found_by', ['a create', 'a cordon'])
@@ -216,7 +221,7 @@ def test_an_lvm_group_goes_on_without_it(host, found_by):
     with untouched(host, bad):
         assert host.cli('group', 'cordon', bad)[0] == 0
         host.add_volume('new', 'fast', 4)
-        assert host.groups.get('new').disks == (good,)
+        assert library.volume(host.door, 'new').disks == (good,)
         third = host.add_disk(16)
         host.write_groups(fast=('LVM', [bad, good, third]))
         host.groups.apply()
@@ -290,7 +295,7 @@ def test_once_released_it_does_not_keep_the_first_secret_away(host, raw):
     with failing(host, bad):
         assert host.cli('group', 'release', bad)[0] == 0
 
-    (made,) = host.groups.door.create([encrypted.new_spec(1)])
+    (made,) = host.door.create([encrypted.new_spec(1)])
 
     assert made.disks == (good,)
 
@@ -302,8 +307,8 @@ def test_a_failed_flush_is_not_blamed_on_the_drive_that_was_written(
     """device-mapper passes a flush on to every drive of a volume."""
     host.make_group('fast', 'LVM', 16, 16)
     host.add_volume('v', 'fast', 20)
-    good, bad = host.groups.get('v').disks
-    host.groups.door.retire(['v'])
+    good, bad = library.volume(host.door, 'v').disks
+    host.door.retire(['v'])
     fsync = os.fsync
 
     @contextlib.contextmanager
@@ -340,7 +345,7 @@ def test_a_change_that_reaches_only_a_decoy_has_failed(host):
         host.groups.cordon(first)
 
     with failing(host, second):
-        host.groups.door.retire(['v'])
+        host.door.retire(['v'])
 
     assert [state for _, state, _ in listed(host)] == ['unerased']
     assert drives(host)[second][0] == 'failing'

@@ -14,6 +14,7 @@ from nova_serials.host import hardware
 from nova_serials.host.locking import liveness
 from nova_serials.servers.access import device_access
 from tests.rigs.drives import kills
+from tests.rigs.drives import library
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import holds
 from tests.rigs.drives.loop_devices import read
@@ -28,8 +29,13 @@ ROOT, EPHEMERAL = (
 
 def on(host, disk, name, mib=4, **options):
     """Make a volume on this drive, with its name in it."""
-    others = [d.id for d in host.groups.group('fast').drives if d.disk != disk]
-    made = host.groups.create(name, 'fast', mib * MIB, avoid=others, **options)
+    others = [
+        d.id
+        for d in host.door.snapshot().group('fast').drives
+        if d.disk != disk
+    ]
+    wanted = spec.VolumeSpec(name, 'fast', mib * MIB, **options)
+    made = library.place(host.door, wanted, others)
     write(made.device, f'old {name}'.encode())
     return made
 
@@ -52,10 +58,12 @@ def test_a_dead_drive_is_named_though_its_cache_lives(host):
         host.kill(dying)
         assert read(dying, 0, MIB), 'The cache should still answer'
 
-        group = host.groups.group('fast')
+        group = host.door.snapshot().group('fast')
         assert f'drive {dying} cannot be read' in group.problem
         assert group.capacity.total == group.capacity.free == 30 * MIB
-        assert host.groups.create('new', 'fast', MIB).disks == (sound,)
+        assert host.door.ensure(spec.VolumeSpec('new', 'fast', MIB)).disks == (
+            sound,
+        )
         states = host.rows('group', 'show', columns='disk state')
         assert states == [(sound, 'ok'), (dying, 'failed')]
         listed = host.rows(
@@ -71,7 +79,7 @@ def test_a_dead_drive_is_named_though_its_cache_lives(host):
         assert SERVER in detail and f'volume recreate {EPHEMERAL}' in detail
 
     assert host.cli('group', 'release', dying)[0] == 0
-    assert host.groups.group('fast').state == 'ok'
+    assert host.door.snapshot().group('fast').state == 'ok'
     assert host.states() == [('new', 'ready'), (EPHEMERAL, 'lost')]
 
 
@@ -80,7 +88,7 @@ def test_a_hung_drive_is_named(host, raw, monkeypatch):
     (disk,) = raw(16, slow=True)
     on(host, disk, 'v')
     with host.hung(disk):
-        problem = host.groups.group('fast').problem
+        problem = host.door.snapshot().group('fast').problem
         assert problem == f'drive {disk} does not answer'
         assert host.states() == [('v', 'lost')]
     assert liveness.retry.until(lambda: host.states() == [('v', 'ready')], 30)
@@ -103,7 +111,7 @@ def test_a_group_that_is_all_gone_is_remembered(host, policy, monkeypatch):
     assert host.rows('volume', 'list', columns='state server size') == [
         ('lost', SERVER, 4 * MIB)
     ]
-    assert host.groups.group('fast').capacity.total == 0
+    assert host.door.snapshot().group('fast').capacity.total == 0
     assert not host.groups.apply().failures
     assert host.cli('volume', 'recreate', EPHEMERAL)[0] == 1
 
@@ -122,7 +130,7 @@ def test_a_recreated_volume_is_never_the_old_one(host, raw):
     host.unplug(old)
 
     assert host.cli('volume', 'recreate', 'v')[0] == 0
-    made = host.groups.get('v')
+    made = library.volume(host.door, 'v')
     assert (made.disks, made.size, made.exclusive) == ((new,), 4 * MIB, True)
     assert read(made.device) == bytes(4 * MIB)
 
@@ -135,10 +143,10 @@ def test_a_recreated_volume_is_never_the_old_one(host, raw):
 
     host.unplug(new)
     with pytest.raises(errors.Lost):
-        host.groups.activate('v')
+        host.door.activate(['v'])
     new = host.replug(new)
     assert host.cli('volume', 'delete', 'v', '--drive', new)[0] == 1
-    (copy,) = (v for v in host.groups.volumes() if v.state == 'stale')
+    (copy,) = (v for v in library.volumes(host.door) if v.state == 'stale')
     assert read(copy.device, 0, 5) == b'old v'
     assert host.cli('volume', 'delete', 'v', '--drive', old)[0] == 0
     assert host.states() == [('v', 'ready')]
@@ -151,13 +159,13 @@ def test_what_was_deleted_is_erased_when_it_comes_back(host, raw, recreated):
     on(host, gone, 'v')
     host.unplug(gone)
     if recreated:
-        host.groups.door.recreate('v')
-    host.groups.delete('v')
+        host.door.recreate('v')
+    host.door.delete('v')
     assert host.states() == []
 
     gone = host.replug(gone)
     with pytest.raises(errors.NotFound):
-        host.groups.activate('v')
+        host.door.activate(['v'])
     assert not host.groups.apply().failures
     assert host.states() == [] and not holds(gone, b'old v')
 
@@ -167,9 +175,9 @@ def test_a_volume_stays_lost_if_its_successor_does_not_fit(host, raw):
     on(host, big, 'v', 20)
     host.unplug(big)
     with pytest.raises(errors.NoSpace):
-        host.groups.door.recreate('v')
+        host.door.recreate('v')
     host.replug(big)
-    assert read(host.groups.activate('v').device, 0, 5) == b'old v'
+    assert read(host.door.device_of('v'), 0, 5) == b'old v'
 
 
 def test_a_lost_root_is_sent_to_a_rebuild(host, raw):
@@ -179,7 +187,7 @@ def test_a_lost_root_is_sent_to_a_rebuild(host, raw):
     code, _, said = host.cli('volume', 'recreate', ROOT)
     assert code == 1 and f'server rebuild {SERVER}' in said
 
-    host.groups.door.create([spec.VolumeSpec('new', 'fast', MIB)], [ROOT])
+    host.door.create([spec.VolumeSpec('new', 'fast', MIB)], [ROOT])
     assert host.states() == [('new', 'ready')]
 
 
@@ -191,16 +199,14 @@ def test_a_killed_recreate_can_be_repeated(host, raw):
     shutil.copytree(state, state.with_suffix('.before'))
 
     for steps in itertools.count(1):
-        if not kills.killed_after(
-            steps, lambda: host.groups.door.recreate('v')
-        ):
+        if not kills.killed_after(steps, lambda: host.door.recreate('v')):
             break
         host.groups.apply()
         if host.states() == [('v', 'lost')]:
-            host.groups.door.recreate('v')
+            host.door.recreate('v')
         assert host.states() == [('v', 'ready')]
-        assert read(host.groups.activate('v').device) == bytes(4 * MIB)
-        host.groups.delete('v')
+        assert read(host.door.device_of('v')) == bytes(4 * MIB)
+        host.door.delete('v')
         shutil.copytree(
             state.with_suffix('.before'), state, dirs_exist_ok=True
         )
@@ -255,8 +261,8 @@ def test_the_smart_verdict(host, raw, script, verdict, monkeypatch):
 
 def test_a_file_system_is_made_for_the_guests_sectors(host, raw):
     (disk,) = raw(64, sector_size=4096)
-    device = host.groups.create('v', 'fast', 40 * MIB).device
-    with device_access.as_guest_sees_it(host.groups.door, 'v') as view:
+    device = host.door.ensure(spec.VolumeSpec('v', 'fast', 40 * MIB)).device
+    with device_access.as_guest_sees_it(host.door, 'v') as view:
         run('mkfs.vfat', view)
     assert (
         int.from_bytes(read(host.images[disk], MIB + 11, 2), 'little') == 512

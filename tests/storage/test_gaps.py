@@ -29,7 +29,7 @@ def read(door, disk):
 
 def test_its_gaps_are_filled_and_its_data_stays(host, raw):
     raw(64 + 17 + 2)
-    door, disk = host.groups.door, encrypted.new_spec(64)
+    door, disk = host.door, encrypted.new_spec(64)
     door.create([disk])
     side_by_side = [
         f'write -q -P 7 {half + offset} {CLUSTER}'
@@ -55,7 +55,7 @@ def test_its_gaps_are_filled_and_its_data_stays(host, raw):
 )
 def test_a_disk_without_gaps_gets_no_write(host, raw, monkeypatch, mib):
     raw(mib + mib // 1024 + 32)
-    door, disk = host.groups.door, encrypted.new_spec(mib)
+    door, disk = host.door, encrypted.new_spec(mib)
     door.create([disk])
     encrypted.write(door, disk, bytes(MIB), disk.size - MIB)
     monkeypatch.delattr(contents, 'opened')

@@ -6,7 +6,9 @@ import pathlib
 import sys
 import uuid
 
+from nova_serials.groups import spec
 from nova_serials.host import retry
+from tests.rigs.drives import library
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import run
 from tests.rigs.drives.write_faults import fail_a_write
@@ -57,7 +59,7 @@ def configure(host):
 
 def test_the_helper_learns_of_a_guests_failed_write(host, raw):
     (bad,) = raw(16)
-    device = host.groups.create('v', 'fast', MIB).device
+    device = host.door.ensure(spec.VolumeSpec('v', 'fast', MIB)).device
     configure(host)
     lines = ['volumes.snapshot()', 'volumes.test_logged_drives()']
 
@@ -65,7 +67,7 @@ def test_the_helper_learns_of_a_guests_failed_write(host, raw):
         fail_a_write(device)
         arguments = (host.config_file, host.groups_file, json.dumps(lines))
         run(sys.executable, '-c', SERVICE, *arguments)
-        return host.groups.group('fast').drives[0].problem
+        return host.door.snapshot().group('fast').drives[0].problem
 
     with failing(host, bad):
         # The kernel logs only ten errors in five seconds.
@@ -117,4 +119,4 @@ def test_it_reaches_our_volumes_and_nothing_else(host, raw):
     )
     assert not os.path.exists(f'{greedy}.links')
     assert os.stat(blank).st_uid == 0
-    assert host.groups.volumes() == []
+    assert library.volumes(host.door) == []

@@ -21,6 +21,7 @@ from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 
@@ -60,7 +61,7 @@ def volumes(host, raw):
 
 @pytest.fixture
 def original(host, volumes):
-    volume = host.groups.create('original', 'fast', len(DATA))
+    volume = host.door.ensure(spec.VolumeSpec('original', 'fast', len(DATA)))
     loop_devices.write(volume.device, DATA)
     return volume
 
@@ -255,9 +256,9 @@ def test_only_orphans_are_erased_and_only_by_name(host, volumes):
         path = host.directory / directory.format(owner.instance)
         path.mkdir(exist_ok=True)
         disk_lists.save(path, disk_list if listed else {})
-    host.groups.create('by-hand', 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec('by-hand', 'fast', MIB))
 
-    with open(host.groups.get(names_by_state['open']).device):
+    with open(library.volume(host.door, names_by_state['open']).device):
         _, out, _ = host.cli('volume', 'orphans', '-f', 'json')
         for state in names_by_state.keys() - {'orphan'}:
             names = (names_by_state['orphan'], names_by_state[state])
@@ -279,22 +280,22 @@ def test_only_orphans_are_erased_and_only_by_name(host, volumes):
         == 0
     )
     assert names_by_state['orphan'] not in owned(volumes)
-    assert len(host.groups.volumes()) == 5
+    assert len(library.volumes(host.door)) == 5
 
 
 def test_the_volumes_of_a_build_under_way_are_no_orphans(host, volumes):
     disk_list = disks(MIB)
     admission.create(volumes, disk_list)
     made = disk_list['disk'].name
-    host.groups.create(f'{made}.swap', 'fast', MIB)
-    host.groups.delete(f'{made}.swap', wait=False)
+    host.door.ensure(spec.VolumeSpec(f'{made}.swap', 'fast', MIB))
+    host.door.delete(f'{made}.swap', wait=False)
 
     code, _, err = host.cli('volume', 'orphans', '--erase', made)
 
     assert code == 1
     assert 'being made or erased' in err
     host.groups.apply()
-    assert [volume.name for volume in host.groups.volumes()] == [made]
+    assert [volume.name for volume in library.volumes(host.door)] == [made]
 
 
 def test_doctor_names_what_is_wrong_with_the_groups(host, volumes):

@@ -16,7 +16,7 @@ policies = pytest.mark.parametrize('policy', ['RAW', 'LVM'])
 
 
 def members(host):
-    return {drive.disk for drive in host.groups.group('fast').drives}
+    return {drive.disk for drive in host.door.snapshot().group('fast').drives}
 
 
 def planned(host):
@@ -25,7 +25,7 @@ def planned(host):
 
 
 def rescan(host):
-    assert not host.groups.door.rescan().failures
+    assert not host.door.rescan().failures
 
 
 @policies
@@ -78,7 +78,7 @@ def test_data_that_comes_after_the_plan_is_seen(host, monkeypatch):
         real(*args)
 
     monkeypatch.setattr(claiming, '_claim', late)
-    assert host.groups.door.rescan().failures
+    assert host.door.rescan().failures
     assert loop_devices.read(disk, 0, 4) == b'data'
 
 
@@ -91,10 +91,10 @@ def test_a_volume_group_is_not_adopted_unattended(host):
     rescan(host)
 
     assert loop_devices.read(host.images[theirs]) == before
-    assert not host.groups.group('fast').open_drives
+    assert not host.door.snapshot().group('fast').open_drives
     assert 'holds data' in planned(host)[theirs][1]
     host.groups.apply()
-    assert len(host.groups.group('fast').open_drives) == 2
+    assert len(host.door.snapshot().group('fast').open_drives) == 2
 
 
 def pretend(monkeypatch, attribute, value):
@@ -151,7 +151,7 @@ def test_a_cordoned_drive_stays_out(host, policy, serials, monkeypatch):
     assert members(host) == {good, new}
     assert f'group adopt {bad}' in planned(host)[bad][1]
     assert host.cli('group', 'adopt', bad)[0] == 0
-    assert len(host.groups.group('fast').open_drives) == 3
+    assert len(host.door.snapshot().group('fast').open_drives) == 3
     record = (host.directory / 'state/drives.json').read_text()
     assert record.startswith('{"version": 1,')
 
@@ -161,7 +161,7 @@ def test_so_does_one_that_was_pulled_before_its_release(host, policy):
     good, bad = host.make_group('fast', policy, 32, 32)
     host.write_groups(fast=(policy, ['loop.*']))
     host.groups.cordon(bad)
-    drive = host.groups.door.drive(bad).id
+    drive = host.door.drive(bad).id
     host.unplug(bad)
     host.groups.release(drive)
 

@@ -3,6 +3,8 @@
 import pytest
 
 from nova_serials.groups import errors
+from nova_serials.groups import spec
+from tests.rigs.drives import library
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import run
 
@@ -32,7 +34,7 @@ def test_a_group_is_one_volume_group_in_lower_case(host):
         'vgs', '--devices', devices, '--noheadings', '-oname,pv_count'
     )
     assert report.split() == ['bigpool', '2']
-    room = host.groups.group('BigPool').capacity
+    room = host.door.snapshot().group('BigPool').capacity
     assert room.total == room.largest == 124 * MIB
     assert room.empty_disks == 2
 
@@ -40,7 +42,7 @@ def test_a_group_is_one_volume_group_in_lower_case(host):
 def test_no_volume_can_reach_the_end_of_a_drive(host):
     host.write_groups(pool=('LVM', [host.add_disk(64)]))
     host.groups.apply()
-    (drive,) = host.groups.group('pool').drives
+    (drive,) = host.door.snapshot().group('pool').drives
     (free,) = drive.free
     # Extents are counted from 1 MiB into the drive.
     assert MIB + free.start + free.size == 63 * MIB
@@ -50,42 +52,42 @@ def test_a_volume_group_is_adopted_and_its_volumes_left_alone(host):
     old, new = host.add_disk(), host.add_disk()
     make_vg('pool', old, 'theirs')
     host.write_groups(pool=('LVM', [old, new]))
-    groups = host.groups
+    door = host.door
 
-    actions = {step.disk: step.action for step in groups.apply().steps}
+    actions = {step.disk: step.action for step in door.groups.apply().steps}
 
     assert actions == {old: 'adopt', new: 'claim'}
-    assert {step.action for step in groups.plan().steps} == {'keep'}
-    assert groups.group('pool').capacity.free == (51 + 59) * MIB
+    assert {step.action for step in door.groups.plan().steps} == {'keep'}
+    assert door.snapshot().group('pool').capacity.free == (51 + 59) * MIB
     for change in (
-        lambda: groups.delete('theirs'),
-        lambda: groups.extend('theirs', 16 * MIB),
-        lambda: groups.create('theirs', 'pool', 8 * MIB),
+        lambda: door.delete('theirs'),
+        lambda: door.extend('theirs', 16 * MIB),
+        lambda: door.ensure(spec.VolumeSpec('theirs', 'pool', 8 * MIB)),
     ):
         with pytest.raises(errors.Conflict, match='leaves it alone'):
             change()
     with pytest.raises(errors.Busy):
-        groups.release(old)
-    assert groups.get('theirs').size == 8 * MIB
+        door.groups.release(old)
+    assert library.volume(door, 'theirs').size == 8 * MIB
 
 
 def test_a_group_with_no_patterns_adopts_only_when_told(host):
     old, blank = host.add_disk(), host.add_disk()
     make_vg('pool', old, 'theirs')
     host.write_groups(pool=('LVM', []))
-    groups = host.groups
+    door = host.door
 
-    actions = {step.disk: step.action for step in groups.apply().steps}
+    actions = {step.disk: step.action for step in door.groups.apply().steps}
 
     assert actions == {old: 'skip', blank: 'skip'}
-    groups.adopt(old)
-    plan = groups.plan()
+    door.groups.adopt(old)
+    plan = door.groups.plan()
     assert {step.disk: step.reason for step in plan.steps} == {
         old: 'is a member',
         blank: 'matches no group',
     }
     assert not plan.warnings
-    assert groups.group('pool').capacity.free == 51 * MIB
+    assert door.snapshot().group('pool').capacity.free == 51 * MIB
 
 
 def test_another_volume_group_is_not_adopted(host):
@@ -93,7 +95,7 @@ def test_another_volume_group_is_not_adopted(host):
     make_vg('system', disk, 'root')
     host.write_groups(pool=('LVM', [disk]))
     assert host.groups.apply().steps[0].action == 'skip'
-    assert host.groups.volumes() == []
+    assert library.volumes(host.door) == []
 
 
 def test_two_volume_groups_of_one_name_break_only_that_group(host):
@@ -103,7 +105,10 @@ def test_two_volume_groups_of_one_name_break_only_that_group(host):
     host.write_groups(pool=('LVM', [a, b]), fine=('LVM', [c]))
     (failure,) = host.groups.apply().failures
     assert 'different volume groups' in failure
-    assert [group.state for group in host.groups.scan()] == ['broken', 'ok']
+    assert [group.state for group in host.door.snapshot().groups] == [
+        'broken',
+        'ok',
+    ]
 
 
 def test_carinas_old_volumes_are_identified_before_and_after_convert(host):
@@ -113,22 +118,22 @@ def test_carinas_old_volumes_are_identified_before_and_after_convert(host):
         '{"diskSelector": ["none"], "diskGroupPolicy": "type"}'
     )
     host.groups.adopt(disk)
-    before = host.groups.volumes()
+    before = library.volumes(host.door)
     assert [(v.name, v.group) for v in before] == [('volume-pvc-1', 'hdd')]
     host.groups_file.write_text(host.cli('group', 'convert')[1])
     assert host.groups.file.warnings == ()
-    assert host.groups.volumes() == before
+    assert library.volumes(host.door) == before
 
 
 def test_a_volume_that_gets_no_device_is_an_error_and_is_undone(host):
     host.write_groups(pool=('LVM', [host.add_disk()]))
     host.groups.apply()
     with pytest.raises(errors.Unavailable, match='LVM made no device'):
-        host.groups.create('v', 'pool', MIB)
-    assert host.groups.volumes() == []
+        host.door.ensure(spec.VolumeSpec('v', 'pool', MIB))
+    assert library.volumes(host.door) == []
 
 
 def test_exclusive_is_for_raw_groups(host):
     host.write_groups(pool=('LVM', [host.add_disk()]))
     with pytest.raises(errors.InvalidRequest, match='Only a RAW group'):
-        host.groups.create('v', 'pool', MIB, exclusive=True)
+        host.door.ensure(spec.VolumeSpec('v', 'pool', MIB, exclusive=True))

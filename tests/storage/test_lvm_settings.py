@@ -1,5 +1,6 @@
 """Volume groups whose names and settings are not those that we would give."""
 
+from tests.rigs.drives import library
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import run
 
@@ -21,11 +22,11 @@ def test_the_allocation_policy_does_not_cost_room(host):
     make_vg('bulk', disks, '--alloc=contiguous')
     host.write_groups(bulk=('LVM', disks))
     host.groups.apply()
-    largest = host.groups.group('bulk').capacity.largest
+    largest = host.door.snapshot().group('bulk').capacity.largest
 
     host.add_volume('wide', 'bulk', largest // MIB)
 
-    assert sorted(host.groups.get('wide').disks) == sorted(disks)
+    assert sorted(library.volume(host.door, 'wide').disks) == sorted(disks)
 
 
 def test_a_name_with_capitals_is_adopted(host):
@@ -53,7 +54,7 @@ def test_a_group_outlives_a_change_of_the_system_id(host):
     host.write_groups(bulk=('LVM', [first, second]))
     host.groups.apply()
     host.groups.release(second)
-    assert host.groups.group('bulk').state == 'ok'
+    assert host.door.snapshot().group('bulk').state == 'ok'
 
 
 def test_another_hosts_system_id_needs_an_adoption(host):
@@ -66,4 +67,4 @@ def test_another_hosts_system_id_needs_an_adoption(host):
 
     assert step.action == 'skip' and 'system ID cn7' in step.reason
     host.groups.adopt(disk)
-    assert host.groups.group('bulk').state == 'ok'
+    assert host.door.snapshot().group('bulk').state == 'ok'

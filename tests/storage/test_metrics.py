@@ -15,6 +15,7 @@ from nova_serials.host.locking import liveness
 from nova_serials.host.locking import turns
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import eraser
+from tests.rigs.drives import library
 from tests.rigs.drives import scrapes
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import read
@@ -31,14 +32,14 @@ def test_a_scrape_agrees_with_the_listings_and_changes_nothing(host):
     disks = host.add_disk(18), host.add_disk(10), host.add_disk(16)
     host.write_groups(fast=('RAW', disks[:2]), pool=('LVM', disks[2:]))
     host.configure(f'[DEFAULT]\nstate_path = {host.directory}\n')
-    groups = host.groups
-    groups.apply()
-    groups.cordon(disks[1])
+    door = host.door
+    door.groups.apply()
+    door.groups.cordon(disks[1])
     listed, opened, _, _ = (
-        groups.create(name, 'fast', 2 * MIB)
+        door.ensure(spec.VolumeSpec(name, 'fast', 2 * MIB))
         for name in (disk_of(1), disk_of(2), disk_of(3), 'retired')
     )
-    groups.delete('retired', wait=False)
+    door.delete('retired', wait=False)
     scraped = scrapes.once(host, PATIENT)
     assert scraped('reading_complete', part='orphans') == 0
     assert scraped('orphaned_volumes') is None
@@ -80,14 +81,16 @@ def test_an_erase_a_move_and_a_dead_drive(host):
     host.write_groups(
         old=('RAW', [slow]), ill=('RAW', [dying, host.add_disk(16)])
     )
-    groups = host.groups
-    groups.apply()
-    ids = {d.disk: d.id for d in groups.group('ill').drives}
+    door = host.door
+    door.groups.apply()
+    ids = {d.disk: d.id for d in door.snapshot().group('ill').drives}
     drive = ids.pop(dying)
-    groups.create('small', 'ill', MIB, avoid=ids.values())
-    groups.create('old', 'old', 4096 * MIB)
+    library.place(
+        door, spec.VolumeSpec('small', 'ill', MIB), avoid=ids.values()
+    )
+    door.ensure(spec.VolumeSpec('old', 'old', 4096 * MIB))
     host.slow[slow].throttle()
-    groups.delete('old', wait=False)
+    door.delete('old', wait=False)
 
     def is_erasing():
         scraped = scrapes.once(host, PATIENT)
@@ -95,8 +98,8 @@ def test_an_erase_a_move_and_a_dead_drive(host):
         rate = scraped('drive_erase_rate_bytes_per_second', group='old')
         return rate and 0 < left < 4096 * MIB
 
-    erasing = eraser.Eraser(groups.door, lambda: None)
-    erasing.notice(groups.door.snapshot())
+    erasing = eraser.Eraser(door, lambda: None)
+    erasing.notice(door.snapshot())
     try:
         assert retry.until(is_erasing, 120)
     finally:
@@ -112,7 +115,7 @@ def test_an_erase_a_move_and_a_dead_drive(host):
         1,
         0,
     )
-    with groups.door.relocating('small', 5):
+    with door.relocating('small', 5):
         assert scrapes.once(host, PATIENT)('move_running') == 1
 
     host.kill(dying)

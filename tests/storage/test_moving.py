@@ -13,10 +13,12 @@ from unittest import mock
 import pytest
 
 from nova_serials.groups import errors
+from nova_serials.groups import spec
 from nova_serials.groups.pools import journal
 from nova_serials.host import retry
 from nova_serials.moves import transfer
 from tests.rigs.drives import kills
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 
@@ -32,19 +34,25 @@ def contents(name, mib):
 
 def make(host, disk, **sizes):
     """Make filled volumes on one drive."""
-    others = [d.id for d in host.groups.group('fast').drives if d.disk != disk]
+    others = [
+        d.id
+        for d in host.door.snapshot().group('fast').drives
+        if d.disk != disk
+    ]
     for name, mib in sizes.items():
-        volume = host.groups.create(name, 'fast', mib * MIB, avoid=others)
+        volume = library.place(
+            host.door, spec.VolumeSpec(name, 'fast', mib * MIB), avoid=others
+        )
         loop_devices.write(volume.device, contents(name, mib))
 
 
 def places(host):
     """Return each volume's disk, once its data is found whole."""
     found = {}
-    for volume in host.groups.door.snapshot().volumes:
+    for volume in host.door.snapshot().volumes:
         if volume.state != 'erasing':
             assert volume.state == 'ready' and volume.name not in found
-            device = host.groups.door.device_of(volume.name)
+            device = host.door.device_of(volume.name)
             data = contents(volume.name, volume.size // MIB)
             assert loop_devices.read(device) == data
             found[volume.name] = ','.join(volume.disks)
@@ -77,7 +85,7 @@ def start(host, *argv):
         stderr=subprocess.PIPE,
         text=True,
     )
-    door = host.groups.door
+    door = host.door
     assert retry.until(
         lambda: [m for m in door.moves() if m.state == 'copying'], 60
     )
@@ -91,7 +99,7 @@ def test_a_cordon_is_on_the_drive_and_hides_its_room(host, policy):
     assert not host.groups.apply().failures
     if policy == 'LVM':
         host.call_clean('fast')
-    before = host.groups.group('fast')
+    before = host.door.snapshot().group('fast')
     free = dict(host.rows('group', 'show', columns='disk free'))
 
     for _ in range(2):
@@ -102,11 +110,11 @@ def test_a_cordon_is_on_the_drive_and_hides_its_room(host, policy):
     assert dict(shown) == {a: True, b: False}
     assert host.rows('group', 'list', columns='free') == [(free[b],)]
     host.add_volume('v', 'fast', 20)
-    assert host.groups.get('v').disks == (b,)
+    assert library.volume(host.door, 'v').disks == (b,)
     with pytest.raises(errors.NoSpace):
         host.add_volume('w', 'fast', 20)
     assert host.cli('group', 'uncordon', a) == (0, '', '')
-    after = {d.disk: d for d in host.groups.group('fast').drives}
+    after = {d.disk: d for d in host.door.snapshot().group('fast').drives}
     assert after[a] == {d.disk: d for d in before.drives}[a]
 
 
@@ -171,7 +179,7 @@ def test_what_cannot_move_gets_one_line_and_stays(host):
         assert (code, out, err.count('\n')) == (1, '', 1), argv
         assert cause in err
     host.groups.cordon(closed, False)
-    with open(host.groups.get('v').device, 'rb'):
+    with open(library.volume(host.door, 'v').device, 'rb'):
         assert 'stop using it first' in host.cli('volume', 'move', 'v')[2]
         assert drain(host, a, '--dry-run')[:2] == (1, {'v': ('stays', None)})
     assert host.cli('volume', 'move', 'v', '--drive', a)[0] == 0
@@ -181,7 +189,10 @@ def test_what_cannot_move_gets_one_line_and_stays(host):
 def test_a_write_during_the_copy_keeps_the_volume_where_it_is(host, raw):
     a, _ = raw(64, 64)
     make(host, a, v=8)
-    device, verify = host.groups.get('v').device, transfer.Stream.verify
+    device, verify = (
+        library.volume(host.door, 'v').device,
+        transfer.Stream.verify,
+    )
 
     def write_first(*args):
         with open(device, 'r+b') as file:
@@ -192,7 +203,10 @@ def test_a_write_during_the_copy_keeps_the_volume_where_it_is(host, raw):
         code, _, err = host.cli('volume', 'move', 'v')
 
     assert code == 1 and 'was used during its move' in err
-    assert loop_devices.read(host.groups.get('v').device, 0, 4) == b'late'
+    assert (
+        loop_devices.read(library.volume(host.door, 'v').device, 0, 4)
+        == b'late'
+    )
 
 
 def test_a_copy_that_differs_is_not_used(host, raw):
@@ -255,7 +269,7 @@ def test_a_kill_at_any_step_leaves_one_whole_volume(host, raw, reboot):
         if reboot:
             host.reboot()
         # Even before anything has ended the move.
-        device = host.groups.door.device_of('v')
+        device = host.door.device_of('v')
         assert loop_devices.read(device) == contents('v', 5)
         assert host.cli('group', 'apply')[0] == 0
         assert (
@@ -297,7 +311,7 @@ def test_a_volume_that_cannot_grow_in_place_moves(host, raw):
 
     assert host.cli(*extend, '--move')[0] == 0
 
-    data = loop_devices.read(host.groups.get('v').device)
+    data = loop_devices.read(library.volume(host.door, 'v').device)
     assert data == contents('v', 8) + bytes(12 * MIB)
 
 
@@ -309,7 +323,9 @@ def test_a_drain_plans_first_resumes_and_ends_in_a_release(host, raw):
     code, rows, _ = drain(host, a, '--dry-run')
     assert (code, rows.pop('huge')) == (1, ('stays', None))
     assert rows == {name: ('planned', disk) for name, disk in plan.items()}
-    assert not any(d.cordoned for d in host.groups.group('fast').drives)
+    assert not any(
+        d.cordoned for d in host.door.snapshot().group('fast').drives
+    )
 
     with start(host, 'group', 'drain', a) as command:
         command.kill()
@@ -332,7 +348,10 @@ def test_a_drain_plans_first_resumes_and_ends_in_a_release(host, raw):
 def test_a_drain_goes_past_a_volume_that_cannot_be_read(host, raw):
     a, b = raw(64, 64)
     make(host, a, bad=12, good=8)
-    bad, read = os.stat(host.groups.get('bad').device).st_rdev, os.preadv
+    bad, read = (
+        os.stat(library.volume(host.door, 'bad').device).st_rdev,
+        os.preadv,
+    )
 
     def fail(descriptor, buffers, offset):
         if os.fstat(descriptor).st_rdev == bad and offset:

@@ -8,6 +8,7 @@ import uuid
 import pytest
 
 from nova_serials.groups import errors
+from nova_serials.groups import spec
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.pools import journal
 from nova_serials.groups.reading import survey
@@ -15,6 +16,7 @@ from nova_serials.servers.access import device_access
 from nova_serials.volumes import lost
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import kills
+from tests.rigs.drives import library
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import holds
 from tests.rigs.drives.loop_devices import read
@@ -36,7 +38,7 @@ def record(host):
 def begin_by_hand(host, name, switch):
     """Move a volume in the journal alone, which needs no server or device."""
     drives = survey.Survey(host.groups.settings())
-    source = host.groups.get(name)
+    source = library.volume(host.door, name)
     step = journal.Move(name, source.id, f'{name}.m0123abcd')
     host.groups.cordon(source.drives[0])
     with drives.locked():
@@ -59,7 +61,7 @@ def test_a_service_does_not_go_back_to_where_it_saw_the_volume(host, raw):
     service = host.service()
     service.activate(['v'])
     killed_after_the_switch(host)
-    write(host.groups.get('v').device, b'new v')
+    write(library.volume(host.door, 'v').device, b'new v')
     record(host).unlink()
     assert host.cli('group', 'apply')[0] == 0
 
@@ -73,7 +75,7 @@ def test_a_service_does_not_go_back_to_where_it_saw_the_volume(host, raw):
     assert 'volume choose' in move(host)[2]
     assert host.cli('group', 'apply', '--erase')[0] == 0
     assert holds(old, b'old v') and holds(new, b'new v')
-    (current,) = (v for v in host.groups.volumes() if v.disks == (new,))
+    (current,) = (v for v in library.volumes(host.door) if v.disks == (new,))
     with open(current.device, 'rb'):
         code, _, said = host.cli('volume', 'choose', 'v', '--drive', old)
         assert code == 1 and 'has the newest data' in said
@@ -95,7 +97,7 @@ def test_a_service_does_not_go_back_to_where_it_saw_the_volume(host, raw):
 def test_the_old_copy_is_not_used_while_the_new_one_is_away(host, policy):
     disks = host.make_group('fast', policy, 16, 16)
     host.add_volume('v', 'fast', 4)
-    (old,) = host.groups.get('v').disks
+    (old,) = library.volume(host.door, 'v').disks
     (new,) = set(disks) - {old}
     begin_by_hand(host, 'v', switch=True)
     host.reinstall()
@@ -103,12 +105,12 @@ def test_the_old_copy_is_not_used_while_the_new_one_is_away(host, policy):
     host.groups.apply()
 
     with pytest.raises(errors.Unavailable, match='volume choose v'):
-        host.groups.door.activate(['v'])
+        host.door.activate(['v'])
 
     assert host.cli('volume', 'choose', 'v', '--drive', old)[0] == 0
     host.replug(new)
-    assert host.groups.get('v').disks == (old,)
-    assert not host.groups.door.snapshot().doubts
+    assert library.volume(host.door, 'v').disks == (old,)
+    assert not host.door.snapshot().doubts
 
 
 def test_a_recreated_volume_and_a_record_from_before(host, raw):
@@ -118,7 +120,7 @@ def test_a_recreated_volume_and_a_record_from_before(host, raw):
     service.activate(['v'])
     backup = record(host).read_bytes()
     host.unplug(old)
-    host.groups.door.recreate('v')
+    host.door.recreate('v')
     host.replug(old)
 
     record(host).write_bytes(backup)
@@ -165,7 +167,7 @@ def test_no_older_record_brings_an_old_copy_back(host, raw, steps):
             killed = kills.killed_after(step, keeping_records)
         else:
             killed = kills.dies_after(journal, 'switch', keeping_records)
-        write(host.groups.door.device_of('v'), b'new v')
+        write(host.door.device_of('v'), b'new v')
         written = state()
         for backup in (None, *sorted(saved.iterdir())):
             go_back(written)
@@ -186,11 +188,11 @@ def test_no_older_record_brings_an_old_copy_back(host, raw, steps):
 
 def test_a_deleted_server_takes_both_copies_along(host, raw):
     raw(16, 16)
-    host.groups.create(DISK, 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec(DISK, 'fast', MIB))
     begin_by_hand(host, DISK, switch=True)
     host.reinstall()
 
-    host.groups.door.retire([DISK])
+    host.door.retire([DISK])
 
     host.groups.apply()
     assert host.states() == []
@@ -198,14 +200,14 @@ def test_a_deleted_server_takes_both_copies_along(host, raw):
 
 def test_a_copy_with_no_move_goes_with_its_volume(host, raw):
     raw(16, 16)
-    host.groups.create(DISK, 'fast', MIB)
+    host.door.ensure(spec.VolumeSpec(DISK, 'fast', MIB))
     copy = begin_by_hand(host, DISK, switch=False).copy
     assert (copy, 'copy') in host.states()
     host.reinstall()
     host.groups.apply()
     assert sorted(host.states()) == [(DISK, 'ready'), (copy, 'stale')]
 
-    host.groups.door.retire([DISK])
+    host.door.retire([DISK])
 
     host.groups.apply()
     assert host.states() == []
@@ -248,7 +250,7 @@ def test_a_drain_after_a_kill_at_the_end_of_a_move(host, raw):
     assert host.cli('group', 'drain', old, '--dry-run')[0] == 0
     assert host.cli('group', 'drain', old)[0] == 0
     assert sorted(host.states()) == [('v', 'erasing'), ('v', 'ready')]
-    assert host.groups.get('v').disks == (new,)
+    assert library.volume(host.door, 'v').disks == (new,)
 
 
 def test_a_chosen_old_copy_is_not_taken_for_a_recreated_one(host, raw):
@@ -262,7 +264,7 @@ def test_a_chosen_old_copy_is_not_taken_for_a_recreated_one(host, raw):
 
     assert host.cli('volume', 'choose', 'v', '--drive', old)[0] == 0
 
-    (volume,) = host.groups.door.activate(['v'])
+    (volume,) = host.door.activate(['v'])
     assert not volume.unformatted
     assert read(volume.device, 0, 5) == b'old v'
 
@@ -270,7 +272,7 @@ def test_a_chosen_old_copy_is_not_taken_for_a_recreated_one(host, raw):
 @pytest.mark.periodic
 def test_an_old_record_gives_no_new_key_to_a_disk_in_use(host, raw):
     raw(32, 32)
-    door, disk = host.groups.door, encrypted.new_spec(1)
+    door, disk = host.door, encrypted.new_spec(1)
     (made,) = door.create([disk])
     host.unplug(*made.disks)
     door.recreate(disk.name)

@@ -4,6 +4,8 @@ import struct
 
 import pytest
 
+from nova_serials.groups import spec
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 
@@ -19,7 +21,7 @@ def test_a_guests_signature_does_not_cost_a_torn_table_its_drive(
     host, raw, offset
 ):
     (disk,) = raw(64)
-    volume = host.groups.create('data', 'fast', 8 * MIB)
+    volume = host.door.ensure(spec.VolumeSpec('data', 'fast', 8 * MIB))
     loop_devices.write(volume.device, second_luks_header(offset), offset - MIB)
     # A power cut has torn the table's second copy.
     loop_devices.write(disk, bytes(512), 64 * MIB - 512)
@@ -27,5 +29,5 @@ def test_a_guests_signature_does_not_cost_a_torn_table_its_drive(
 
     assert host.cli('group', 'apply')[0] == 0
 
-    assert [each.name for each in host.groups.volumes()] == ['data']
+    assert [each.name for each in library.volumes(host.door)] == ['data']
     assert loop_devices.read(disk, 64 * MIB - 512, 8) == b'EFI PART'

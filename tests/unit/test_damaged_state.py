@@ -42,7 +42,7 @@ def damaging(directory, pattern):
 
 
 def test_the_last_reading(tmp_path, monkeypatch):
-    volumes = library.Groups(None, lock_path=str(tmp_path)).door
+    volumes = library.open_volumes(lock_path=str(tmp_path))
     reader = readings.Reader(volumes, str(tmp_path))
     sound = readings.Reading(1.0, (('volumes', {'group': 'a'}, 2),))
     reader._keep(sound)

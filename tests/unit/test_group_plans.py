@@ -86,7 +86,7 @@ def test_a_disk_that_was_not_examined_is_not_claimed():
 
 
 def test_the_hostname_label_is_always_there():
-    groups = library.Groups(None, lock_path='unused')
+    groups = library.open_volumes(lock_path='unused').groups
     spec = model.GroupSpec('g', 'RAW', ('x',), 'kubernetes.io/hostname')
     assert groups.applies(spec)
 

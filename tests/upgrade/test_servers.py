@@ -215,7 +215,7 @@ class ServersTest(_UpgradedCloud):
             f'{CONF.instances_path}/{server.id}'
         ).values()
         text = grouped_cloud.IMAGE + b'encrypted: disk\n' * 100
-        door = self.drives['host1'].groups.door
+        door = self.drives['host1'].door
         self.assertEqual(text, encrypted.read(door, root, 0, len(text)))
         self.assertEqual([], samples.find(self.images['slow'], 'encrypted: '))
 

@@ -1,24 +1,24 @@
-"""``Volumes``, with answers that show more than its users need to know."""
+"""A ``Volumes`` with a test's own options, and what its drives record."""
 
-import contextlib
 import os
 import types
 
 from nova_serials import conf
-from nova_serials.groups import api as groups_api
-from nova_serials.groups import errors
-from nova_serials.groups import spec
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import lookup
 from nova_serials.groups.pools import placement
 from nova_serials.groups.reading import survey
-from nova_serials.replicas import api as replicas_api
 from nova_serials.volumes import api
 
 
-def open_volumes(groups, **replicas):
+def open_volumes(unlisted=True, replicas=(), **disk_groups):
+    """Return a ``Volumes``, whose state lies beside its ``lock_path``."""
+    state = os.path.join(os.path.dirname(disk_groups['lock_path']), 'state')
+    given = {
+        'disk_groups': {'erase_ahead': False, **disk_groups},
+        'replicas': {'state_path': state, **dict(replicas)},
+    }
     # oslo.config would share overrides with the whole process.
-    given = {'disk_groups': groups, 'replicas': replicas}
     sections = {
         section.name: types.SimpleNamespace(
             **{o.dest: o.default for o in options}
@@ -26,101 +26,33 @@ def open_volumes(groups, **replicas):
         )
         for section, options in conf.list_opts()
     }
-    return api.Volumes(types.SimpleNamespace(**sections))
+    return api.Volumes(types.SimpleNamespace(**sections), unlisted=unlisted)
 
 
-class Groups(groups_api.DiskGroups):
-    """Plain volumes, each returned with its extents."""
-
-    def __init__(self, groups_file, unlisted=True, **options):
-        state = os.path.join(os.path.dirname(options['lock_path']), 'state')
-        super().__init__(
-            groups_file, unlisted=unlisted, state_path=state, **options
-        )
-        self.options = {'groups_file': groups_file, **options}
-        self.door = open_volumes(self.options, state_path=state)
-        self.door.groups = self.door.mirrors.groups = self
-
-    def scan(self):
-        return self.door.snapshot().groups
-
-    def group(self, name):
-        return self.door.snapshot().group(name)
-
-    def volumes(self, group=None):
-        groups = self.scan() if group is None else [self.group(group)]
-        return [volume for each in groups for volume in each.volumes]
-
-    def get(self, name):
-        return lookup.get(survey.Survey(self.settings()), name)[1]
-
-    def find(self, name):
-        with contextlib.suppress(errors.NotFound):
-            return self.get(name)
-
-    def activate(self, name):
-        # The door gives nobody a replica.
-        lookup.activate(survey.Survey(self.settings()), [name])
-        return self.get(name)
-
-    def in_use(self, name):
-        return self.door.in_use(name)
-
-    def create(
-        self, name, group, size, exclusive=False, single_drive=False, avoid=()
-    ):
-        wanted = spec.VolumeSpec(name, group, size, exclusive)
-        if single_drive or avoid:
-            # Only a mirror asks for these.
-            order = placement.Order(wanted, name * single_drive, tuple(avoid))
-            allocation.create(survey.Survey(self.settings()), [order])
-        else:
-            self.door.ensure(wanted)
-        return self.get(name)
-
-    def extend(self, name, size):
-        self.door.extend(name, size)
-        return self.get(name)
-
-    def delete(self, name, missing_ok=False, **options):
-        with contextlib.suppress(*[errors.NotFound] * missing_ok):
-            self.door.delete(name, **options)
+def volumes(door):
+    """Read the groups' own volumes, replicas too, with their extents."""
+    return [v for group in door.snapshot().groups for v in group.volumes]
 
 
-class Sets(replicas_api.ReplicaSets):
-    """Mirrors, each returned with its record."""
+def volume(door, name):
+    """Read one of those."""
+    return lookup.get(survey.Survey(door.groups.settings()), name)[1]
 
-    def __init__(self, groups, state_path, on_quorum_loss='continue', **more):
-        options = {
-            'state_path': str(state_path),
-            'on_quorum_loss': on_quorum_loss,
-            **more,
-        }
-        super().__init__(groups, **options)
-        self.door = open_volumes(groups.options, **options)
 
-    get = replicas_api.ReplicaSets.advance
+def mirror(door, name):
+    """Read a mirror as it is. An unfinished change stays unfinished."""
+    (found,) = (m for m in door.snapshot().mirrors if m.name == name)
+    return found
 
-    def sets(self):
-        return self.door.snapshot().mirrors
 
-    def find(self, name):
-        with contextlib.suppress(errors.VolumeNotFound):
-            return self.get(name)
+def activate_replica(door, name):
+    """Return its device, which ``Volumes`` gives to nobody."""
+    (found,) = lookup.activate(survey.Survey(door.groups.settings()), [name])
+    return found.device
 
-    def resume(self, name):
-        self.door.release_writes([name])
 
-    def create(self, name, group, size, replicas, exclusive=False):
-        self.door.ensure(
-            spec.VolumeSpec(name, group, size, exclusive, replicas)
-        )
-        return self.get(name)
-
-    def extend(self, name, size):
-        self.door.extend(name, size)
-        return self.get(name)
-
-    def delete(self, name, missing_ok=False, **options):
-        with contextlib.suppress(*[errors.NotFound] * missing_ok):
-            self.door.delete(name, **options)
+def place(door, wanted, avoid, single_drive=False):
+    """Make a volume on other drives than these, as a mirror would."""
+    order = placement.Order(wanted, wanted.name * single_drive, tuple(avoid))
+    allocation.create(survey.Survey(door.groups.settings()), [order])
+    return volume(door, wanted.name)

@@ -102,9 +102,13 @@ class Host:
         }
 
     @property
+    def door(self):
+        """A new ``Volumes``, for the disks that are attached now."""
+        return library.open_volumes(**self.options)
+
+    @property
     def groups(self):
-        """The library, for the disks that are attached now."""
-        return library.Groups(**self.options)
+        return self.door.groups
 
     def _write_config(self):
         options = self.options
@@ -248,11 +252,11 @@ class Host:
         ]
 
     def states(self):
-        return [(v.name, v.state) for v in self.groups.door.snapshot().volumes]
+        return [(v.name, v.state) for v in self.door.snapshot().volumes]
 
     def service(self):
         """Return a ``Volumes`` that sees the disks which are plugged later."""
-        door = self.groups.door
+        door = self.door
         door.groups.settings = lambda strict=False: self.groups.settings()
         return door
 
@@ -266,7 +270,7 @@ class Host:
 
     def call_clean(self, group):
         """Tag an LVM group's free space as zeros, as an erase would."""
-        drives = self.groups.group(group).drives
+        drives = self.door.snapshot().group(group).drives
         (vg,) = lvm.report([drive.disk for drive in drives])
         free = [part for drive in drives for part in drive.free]
         tags = lvmtags.clean_tags(free, vg.seqno + 1)

@@ -57,7 +57,7 @@ class Server:
         owner = disk_lists.Owner(self.id, disk_lists.new_generation(), 'disk')
         self.volume = disk_lists.volume_name(owner)
         self._daemon = daemon
-        self._door = host.groups.door
+        self._door = host.door
         self._home = host.directory / 'instances' / self.id
         self.console = self._home / 'console.log'
         self._image = boot_sector.image(pauses).ljust(4096, b'\0') + data

@@ -10,6 +10,7 @@ import sys
 import time
 
 from nova_serials.cmd import main
+from nova_serials.groups import spec
 from nova_serials.replicas.rules import model
 from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
@@ -33,7 +34,15 @@ class Host(loop_devices.Host):
         shutil.rmtree(f'/dev/{GROUP}', ignore_errors=True)
         self.write_groups(**{GROUP: (policy, ['vd[a-z]+'])})
         self.configure(f'[replicas]\non_quorum_loss = {on_quorum_loss}\n')
-        self.sets = library.Sets(self.groups, self.state_path, on_quorum_loss)
+
+    @property
+    def door(self):
+        replicas = {'on_quorum_loss': self.on_quorum_loss}
+        return library.open_volumes(**self.options, replicas=replicas)
+
+    @property
+    def sets(self):
+        return self.door.mirrors
 
     @property
     def options(self):
@@ -42,12 +51,13 @@ class Host(loop_devices.Host):
 
     def create(self, replicas, size=4 * MiB, name='v'):
         assert self.groups.apply().failures == ()
-        return self.sets.create(name, GROUP, size, replicas)
+        self.door.ensure(spec.VolumeSpec(name, GROUP, size, False, replicas))
+        return library.mirror(self.door, name)
 
     def rebuilt(self, name='v'):
         def settled():
             time.sleep(0.1)
-            found = self.sets.get(name)
+            found = self.sets.advance(name)
             return not found.newcomers and found
 
         return kernel_devices.wait_for(settled, 'the rebuild')

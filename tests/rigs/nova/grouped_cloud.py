@@ -23,6 +23,7 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.virt.grouped import moves as group_moves
 from nova_serials.volumes import eraser
 from tests.rigs import manual_settings
+from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.nova import fake_cloud
 from tests.rigs.nova import fake_server
@@ -206,13 +207,13 @@ class GroupedCloud(fake_cloud.FakeCloud):
     def volumes(self, name='host1'):
         """Return the names of the volumes, once the eraser is idle."""
         # As the periodic task would, for what another process has retired.
-        groups = self.drives[name].groups
+        door = self.drives[name].door
         self.wait(
-            lambda: all(v.state != 'erasing' for v in groups.volumes()),
+            lambda: all(v.state != 'erasing' for v in library.volumes(door)),
             'the erase',
         )
         self.wait_for_eraser(name)
-        return sorted(volume.name for volume in groups.volumes())
+        return sorted(volume.name for volume in library.volumes(door))
 
     def erase_orphans(self, name):
         """Do as an operator would, with ``volume orphans``."""
