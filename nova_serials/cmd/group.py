@@ -18,7 +18,7 @@ from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups.config import groupsfile
 from nova_serials.host.devices import smart
-from nova_serials.moves.drives import settling
+from nova_serials.moves.drives import recovery
 from nova_serials.servers import display_names
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
@@ -176,7 +176,7 @@ class Apply(Lister):
     def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         volumes = open_volumes(parsed_args)
         groups = volumes.groups
-        unended = settling.settle_abandoned(volumes)
+        unended = recovery.recover_interrupted(volumes)
         for name, why in unended:
             LOG.error('Cannot end the move of volume %s: %s', name, why)
         plan = groups.apply()

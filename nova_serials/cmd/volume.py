@@ -11,7 +11,7 @@ from nova_serials.cmd import moving
 from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
 from nova_serials.groups import spec as specs
-from nova_serials.moves.drives import settling
+from nova_serials.moves.drives import recovery
 from nova_serials.servers import disk_lists
 from nova_serials.servers import display_names
 from nova_serials.servers import lost_disks
@@ -137,7 +137,7 @@ class Extend(_Sizing):
         name, size = parsed_args.name, sizes.parse(parsed_args.size)
         if parsed_args.move:
             with moving.open_mover(parsed_args) as mover:
-                settling.settle_abandoned(mover.volumes)
+                recovery.recover_interrupted(mover.volumes)
                 volume = mover.extend(name, size)
         else:
             volume = group.open_volumes(parsed_args).extend(name, size)
@@ -296,7 +296,7 @@ class Delete(group.Command):
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         volumes = group.open_volumes(parsed_args)
-        settling.settle_abandoned(volumes)
+        recovery.recover_interrupted(volumes)
         with sizes.progress_bar('Erased') as bar:
             volumes.delete(
                 parsed_args.name,

@@ -1,7 +1,34 @@
-"""A move of a volume or of a server's disks, with its steps in their order.
+"""A move of a volume or of a server's disks, from its plan to its end.
 
-Nova spreads a server's move over two hosts and several calls. Each call makes
-a ``Move`` in the state that it finds, and takes the steps that are its own.
+A move makes a second copy, proves it, and only then uses it. Exactly one copy
+is current at any time. The states come in this order:
+
+planned
+    The target is chosen. Nothing has changed yet.
+reserved
+    Blank volumes exist at the target. The guest still runs, so a refusal up
+    to here costs it nothing.
+copying
+    A *copier* fills them: a stream for idle disks, QEMU for the disks of a
+    running guest, md for a mirror. The move can be cancelled.
+verified
+    The copy is proved to equal the source. The source is still current.
+switched
+    The copy is current, and no failure undoes that. The source is kept.
+released
+    The source is retired.
+
+A failure or a cancel before the switch ends in *abandoned*: the new volumes
+are retired, and the source stays current.
+
+Between drives, one process takes every step (``drives/mover.py``), and writes
+each state to the host's journal before the next step. After a kill,
+``drives/recovery.py`` reads the journal and finishes or undoes the move.
+
+Between hosts, Nova spreads the steps over both hosts and several calls, and
+its migration is the journal. Each call makes a ``Move`` in the state that it
+finds, and takes its own steps. A resize stays switched until it is confirmed;
+a revert returns to the source that was kept.
 """
 
 from collections.abc import Callable
@@ -100,7 +127,7 @@ class Move(contextlib.ExitStack):
         return self._step(State.VERIFIED, State.SWITCHED)
 
     def release(self) -> contextlib.AbstractContextManager[None]:
-        """The block gives up the source's volumes, which were kept so far."""
+        """The block retires the source's volumes, which were kept so far."""
         return self._step(State.SWITCHED, State.RELEASED)
 
     def cancel(self) -> None:

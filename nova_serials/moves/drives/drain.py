@@ -9,7 +9,7 @@ from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups.pools import space
 from nova_serials.moves.drives import mover as movers
-from nova_serials.moves.drives import settling
+from nova_serials.moves.drives import recovery
 from nova_serials.moves.move import Cancelled
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import routes
@@ -58,7 +58,7 @@ def _obstacle(mover: movers.Mover, item: routes.Item) -> str | None:
 def run(mover: movers.Mover, disk: str) -> Iterator[Outcome]:
     """Cordon a drive, and move what can be moved."""
     drive = mover.volumes.drive(disk).id
-    settling.settle_abandoned(mover.volumes)
+    recovery.recover_interrupted(mover.volumes)
     mover.volumes.retire_unwanted()
     try:
         mover.volumes.groups.cordon(drive)

@@ -14,8 +14,8 @@ from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.moves.drives import copiers
 from nova_serials.moves.drives import guest_domain
+from nova_serials.moves.drives import recovery
 from nova_serials.moves.drives import server_lock
-from nova_serials.moves.drives import settling
 from nova_serials.moves.move import Cancelled
 from nova_serials.moves.move import Move
 from nova_serials.servers import disk_lists
@@ -91,7 +91,7 @@ class Mover:
                 self.volumes.relocating(name, server_lock.WAIT_SECONDS)
             )
             if interrupted := relocation.found(host, name):
-                settling.settle(self.volumes, interrupted)
+                recovery.recover(self.volumes, interrupted)
             route = choose(self.router())
             if route is None:
                 return False
@@ -196,7 +196,7 @@ class Mover:
                 with move.switch():
                     copying.switch(move.check)
             with move.release():
-                settling.settle(self.volumes, work)
+                recovery.recover(self.volumes, work)
 
     @contextlib.contextmanager
     def _reserved(
@@ -205,10 +205,10 @@ class Mover:
         route: routes.Route,
         check: Callable[[], None],
     ) -> Iterator[None]:
-        def settle() -> None:
+        def recover() -> None:
             # The journal may be ahead of what this process knows.
             if found := relocation.found(work.host, route.name):
-                settling.settle(self.volumes, found)
+                recovery.recover(self.volumes, found)
 
         try:
             self.show('Preparing', 0, route.part.size)
@@ -216,7 +216,7 @@ class Mover:
             yield
         except BaseException:
             try:
-                retry.call(settle, guest_domain.LibvirtFailed, attempts=3)
+                retry.call(recover, guest_domain.LibvirtFailed, attempts=3)
             except (exceptions.Error, OSError) as error:
                 LOG.error(
                     'The move has not ended; nova-compute or "nova-serials '

@@ -15,7 +15,7 @@ from nova_serials import exceptions
 from nova_serials.groups.pools import journal
 from nova_serials.host import retry
 from nova_serials.host.locking import locks
-from nova_serials.moves.drives import settling
+from nova_serials.moves.drives import recovery
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
@@ -54,7 +54,7 @@ def for_move(volumes: api.Volumes, uuid: str) -> Iterator[Callable[[], bool]]:
                 f'Server {uuid} is busy with another move, or with a task of '
                 "Nova's; try again when that has ended"
             )
-        _settle(volumes, uuid, Need.ENDED)
+        _recover(volumes, uuid, Need.ENDED)
         yield lambda: file.rival(_byte('cancel', uuid)) is not None
 
 
@@ -107,16 +107,16 @@ def _enter(volumes: api.Volumes, uuid: str, cancel: bool, need: Need) -> int:
                 'drive; try again later'
             )
         file.drop(_byte('cancel', uuid))
-        _settle(volumes, uuid, need)
+        _recover(volumes, uuid, need)
         return volumes.hold(stack.pop_all())
 
 
-def _settle(volumes: api.Volumes, uuid: str, need: Need) -> None:
+def _recover(volumes: api.Volumes, uuid: str, need: Need) -> None:
     for move in _moves_of(volumes, uuid):
         try:
-            settling.settle_named(volumes, move.name, _CANCEL_SECONDS)
+            recovery.recover_named(volumes, move.name, _CANCEL_SECONDS)
         except (exceptions.Error, OSError) as error:
-            decided = all(map(settling.is_decided, _moves_of(volumes, uuid)))
+            decided = all(map(recovery.is_decided, _moves_of(volumes, uuid)))
             if need is Need.ENDED or (need is Need.DECIDED and not decided):
                 raise
             LOG.warning('%s', error)

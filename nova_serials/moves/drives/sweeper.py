@@ -10,7 +10,7 @@ import threading
 import time
 
 from nova_serials import exceptions
-from nova_serials.moves.drives import settling
+from nova_serials.moves.drives import recovery
 from nova_serials.volumes import api
 
 LOG = logging.getLogger(__name__)
@@ -44,7 +44,9 @@ class Sweeper:
     def _sweep(self) -> None:
         now = time.monotonic()
         stuck = {n: at for n, at in self._stuck.items() if at[1] > now}
-        for name, why in settling.settle_abandoned(self._volumes, list(stuck)):
+        for name, why in recovery.recover_interrupted(
+            self._volumes, list(stuck)
+        ):
             if name not in self._stuck:
                 LOG.error('Cannot end the move of volume %s: %s', name, why)
             since, _ = self._stuck.get(name, (now, now))

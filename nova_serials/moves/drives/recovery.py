@@ -1,4 +1,4 @@
-"""Ending a volume's move, from whatever state the journal has for it.
+"""Recovery: ending a volume's move, from any state in its journal.
 
 A move that succeeds, fails, is cancelled or was killed ends by these same
 steps. Each can be repeated.
@@ -38,7 +38,7 @@ def is_decided(move: journal.Move) -> bool:
     )
 
 
-def settle(volumes: api.Volumes, work: relocation.Relocation) -> None:
+def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
     owner = disk_lists.owner_of(work.move.name)
     trouble = None
     if owner and isinstance(work, relocation.Plain):
@@ -46,7 +46,7 @@ def settle(volumes: api.Volumes, work: relocation.Relocation) -> None:
             uri = work.move.libvirt_uri
             with guest_domain.connected(uri, owner.instance) as domain:
                 _decide(work, domain, owner.disk)
-                trouble = _let_go_on(work, domain, owner.disk)
+                trouble = _resume_guest(work, domain, owner.disk)
         # First, or a link could come to lead to another tenant's volume.
         links.restore(volumes, work.move.name)
     if owner and trouble:
@@ -63,7 +63,7 @@ def _decide(
     """Record which copy is current."""
     if is_decided(work.move):
         return
-    # Until the guest runs on after a pivot, the source is as good as the copy.
+    # Until the guest resumes after a pivot, both copies hold the same data.
     pivoted = domain and _has_pivoted(domain, name, work.move)
     if (
         domain
@@ -83,7 +83,7 @@ def _decide(
             raise
 
 
-def _let_go_on(
+def _resume_guest(
     work: relocation.Plain, domain: guest_domain.Domain | None, name: str
 ) -> str | None:
     """Undo the move's pause if that is safe. Say why QEMU must restart."""
@@ -133,11 +133,11 @@ def _has_pivoted(
     return may_have and domain.writes_to(move.link)
 
 
-def settle_named(volumes: api.Volumes, name: str, seconds: float) -> None:
+def recover_named(volumes: api.Volumes, name: str, seconds: float) -> None:
     """End a volume's move, if it has one and no process is at it."""
     with volumes.relocating(name, seconds) as host:
         if work := relocation.found(host, name):
-            settle(volumes, work)
+            recover(volumes, work)
             LOG.warning(
                 'Ended the interrupted move of volume %s. "nova-serials '
                 'volume list" shows where it is',
@@ -146,7 +146,7 @@ def settle_named(volumes: api.Volumes, name: str, seconds: float) -> None:
 
 
 @gate.privileged
-def settle_abandoned(
+def recover_interrupted(
     volumes: api.Volumes, skipped: Collection[str] = ()
 ) -> Sequence[tuple[str, str]]:
     """End the moves of killed processes. Return which failed, and why."""
@@ -154,7 +154,7 @@ def settle_abandoned(
     for move in volumes.moves():
         try:
             if move.name not in skipped:
-                settle_named(volumes, move.name, seconds=0)
+                recover_named(volumes, move.name, seconds=0)
         except relocation.Moving:
             continue
         except (exceptions.Error, OSError) as error:
