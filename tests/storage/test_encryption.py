@@ -121,6 +121,13 @@ def test_qemu_agrees_with_the_overhead(size):
     assert HEADER in head and len(head) + MIB <= encryption.KEY_AREA
 
 
+def test_a_new_key_is_derived_slowly_enough_for_qemu_to_time_it():
+    head = qemu_images.new_encrypted(MIB, 'passphrase')
+
+    # The name of the hash, in LUKS's header.
+    assert head[head.index(HEADER) + 72 :].startswith(b'sha512\0')
+
+
 def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
     (drive,) = raw(64)
     disk = made(host)

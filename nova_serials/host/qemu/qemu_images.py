@@ -24,6 +24,9 @@ _SECRET = 'key'
 _CREATE_OPTIONS = (
     f'compat=1.1,cluster_size={CLUSTER},encrypt.format=luks,'
     'encrypt.cipher-alg=aes-256,encrypt.cipher-mode=xts,'
+    # Before QEMU 10, the timing of the key derivation fails if its first round
+    # ends within one tick of the kernel's clock, as SHA-256 in hardware does.
+    'encrypt.hash-alg=sha512,'
     # A random passphrase needs no slow derivation.
     f'encrypt.iter-time=1,encrypt.key-secret={_SECRET}'
 )
@@ -86,7 +89,7 @@ def new_encrypted(size: int, passphrase: str) -> bytes:
             *('qemu-img', 'create', *_secret_arguments(key), '-f', 'qcow2'),
             *('-o', _CREATE_OPTIONS, f'/dev/fd/{head}', str(size)),
         ]
-        # QEMU times its key derivation, which fails now and then.
+        # On a slow clock, that timing can still fail now and then.
         retry.call(
             lambda: process.run(argv, descriptors=(key, head)),
             process.HostError,
