@@ -153,6 +153,7 @@ class ComparisonTest(grouped_cloud.GroupedCloud):
             found,
         )
 
+    @pytest.mark.periodic
     def test_virt_mkfs(self):
         self.virt_mkfs('default', 'mkfs.ext2 -F -L my%(fs_label)s %(target)s')
         self.assertEqual(

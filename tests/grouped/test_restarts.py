@@ -11,6 +11,7 @@ from nova import objects
 import nova.conf
 from nova.objects import fields
 from nova.virt.libvirt import driver as libvirt_driver
+import pytest
 
 from nova_serials.moves import transfer
 from nova_serials.servers import disk_lists
@@ -111,6 +112,7 @@ class EachStateTest(_Restarts):
     def test_with_the_guest_running(self):
         self.restart_in_each_state(running=True)
 
+    @pytest.mark.periodic
     def test_with_the_guest_gone(self):
         self.restart_in_each_state(running=False)
 

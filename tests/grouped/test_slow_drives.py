@@ -7,6 +7,7 @@ from unittest import mock
 
 from nova.compute import manager
 from nova.virt.libvirt import guest
+import pytest
 
 from nova_serials.groups import errors
 from nova_serials.groups import extents
@@ -69,6 +70,7 @@ class NothingWaitsTest(_Slow):
         self.finish()
         self.assertFalse(any(loop_devices.read(*place)))
 
+    @pytest.mark.periodic
     def test_rebuild_confirm_revert_shelve_and_a_failed_build(self):
         server = self.start(7)
         other = self.grouped_flavor(SIZE, root_in='hdd')

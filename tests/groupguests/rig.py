@@ -230,15 +230,23 @@ class Host:
             self.api.delete_server(server['id'])
         wait_for('the deletes', lambda: not self.api.get_servers())
 
+    def reset(self):
+        """Leave the next test no server, and no data that is not erased."""
+        self.delete_servers()
+        self.wait_for_volumes(0)
+
     @contextlib.contextmanager
     def setting(self, group, **options):
+        section = CONF[group] if group else CONF
+        # The rig's own settings are overrides too, and must come back.
+        before = {name: section[name] for name in options}
         for name, value in options.items():
             CONF.set_override(name, value, group)
         try:
             yield
         finally:
-            for name in options:
-                CONF.clear_override(name, group)
+            for name, value in before.items():
+                CONF.set_override(name, value, group)
 
     @contextlib.contextmanager
     def qemu_img_calls(self):

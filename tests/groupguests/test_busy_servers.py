@@ -43,6 +43,7 @@ def test_these_are_refused_and_the_move_goes_on(host, server):
     host.wait_for_volumes(1)
 
 
+@pytest.mark.main_path
 def test_these_cancel_the_move(host, server):
     source, image = server.drive, host.upload(writing.IMAGE)
 

@@ -3,6 +3,8 @@
 import os
 import shutil
 
+import pytest
+
 from tests.groupguests import writing
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import loop_devices
@@ -13,6 +15,7 @@ def flavor(host, group, encrypt=False):
     return host.flavor(specs | {'disk_group:encrypted': str(encrypt)}, swap=16)
 
 
+@pytest.mark.main_path
 def test_onto_drives_and_back_encrypted(host, tmp_path):
     server = writing.Server(host, flavor(host, 'files'))
     serials = [disk.findtext('serial') for disk in server.disks().values()]

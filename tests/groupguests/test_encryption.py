@@ -2,6 +2,7 @@
 
 from nova import context
 from nova import objects
+import pytest
 
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
@@ -75,9 +76,11 @@ def test_every_operation_on_one_host(host, tmp_path):
         if server.settle() == 'ACTIVE':
             server.act('os-stop')
     drive = server.drive
-    with server.command('group', 'drain', drive) as command:
-        assert command.finish()[0] == 0
-    host.drives.groups.cordon(drive, False)
+    try:
+        with server.command('group', 'drain', drive) as command:
+            assert command.finish()[0] == 0
+    finally:
+        host.drives.groups.cordon(drive, False)
     assert not loop_devices.find(host.drives.images[drive], [encrypted.HEADER])
     disks = disks_of(host, server)
     assert b'mkfs.fat' in encrypted.read(door, disks['disk.eph0'], 0, 4096)
@@ -124,6 +127,7 @@ def test_every_operation_on_one_host(host, tmp_path):
     assert server_secrets(host) == []
 
 
+@pytest.mark.periodic
 def test_a_resize_to_a_plain_flavor_and_back(host):
     server = writing.Server(host, flavor(host))
 

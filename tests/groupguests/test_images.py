@@ -65,7 +65,9 @@ def test_qemu_img_is_always_told_the_format(host):
     assert [call for call in cached + of_root if '-f' not in call] == []
 
 
-@pytest.mark.parametrize('snapshot_format', [None, 'raw'])
+@pytest.mark.parametrize(
+    'snapshot_format', [None, pytest.param('raw', marks=pytest.mark.periodic)]
+)
 def test_a_hybrid_mbr_boots_shelves_and_unshelves(
     host, tmp_path, snapshot_format
 ):

@@ -63,7 +63,7 @@ def test_these_are_all_the_steps(server):
     'fault',
     [
         kill_the_command,
-        kill_libvirtd,
+        pytest.param(kill_libvirtd, marks=pytest.mark.periodic),
         pytest.param(kill_qemu, marks=pytest.mark.periodic),
         pytest.param(cut_the_power, marks=pytest.mark.periodic),
     ],
@@ -85,7 +85,13 @@ def test_one_copy_has_every_write(host, server, fault):
         host.wait_for_volumes(1)
 
 
-@pytest.mark.parametrize('then', ['a hard reboot', 'a kill of QEMU'])
+@pytest.mark.parametrize(
+    'then',
+    [
+        'a hard reboot',
+        pytest.param('a kill of QEMU', marks=pytest.mark.periodic),
+    ],
+)
 def test_qemu_has_pivoted_and_libvirt_has_missed_it(host, server, then):
     source, before = server.drive, server.disks()['vda'].find('source').attrib
     with server.move() as command:

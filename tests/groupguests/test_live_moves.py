@@ -26,6 +26,7 @@ def identity(server, *options):
     return [ElementTree.tostring(disk.find(part)).strip() for part in parts]
 
 
+@pytest.mark.main_path
 def test_there_and_back_with_its_serial_address_and_limits(host):
     flavor = host.flavor({'disk_group:root': 'pair'})
     host.api.post_extra_spec(flavor, {'extra_specs': LIMITS})
@@ -134,17 +135,21 @@ def frail(host):
         server = writing.Server(host, flavor)
     target = host.drives.door.drive(host.drives.frail.pop())
 
-    with server.move('--drive', target.disk) as command:
-        yield server, command, lambda: host.drives.kill(target.disk)
+    try:
+        with server.move('--drive', target.disk) as command:
+            yield server, command, lambda: host.drives.kill(target.disk)
 
-    assert server.drive == good
-    server.has_lost_nothing()
-    assert server.settle() == 'ACTIVE'
-    host.drives.door.release(target.id, force=True)
+        assert server.drive == good
+        server.has_lost_nothing()
+        assert server.settle() == 'ACTIVE'
+    finally:
+        host.drives.door.release(target.id, force=True)
     host.wait_for_volumes(1)
 
 
-@pytest.mark.parametrize('step', ['start_copy', 'pause'])
+@pytest.mark.parametrize(
+    'step', ['start_copy', pytest.param('pause', marks=pytest.mark.periodic)]
+)
 def test_a_target_that_dies_leaves_the_guest_on_its_source(frail, step):
     server, command, kill_the_target = frail
     command.run_to(step)
@@ -153,7 +158,9 @@ def test_a_target_that_dies_leaves_the_guest_on_its_source(frail, step):
     assert server.state() == 'running'
 
 
-@pytest.mark.parametrize('killed', [False, True])
+@pytest.mark.parametrize(
+    'killed', [False, pytest.param(True, marks=pytest.mark.periodic)]
+)
 def test_a_target_that_dies_in_the_pivot_costs_a_reboot(frail, killed):
     server, command, kill_the_target = frail
     command.run_to('pivot')

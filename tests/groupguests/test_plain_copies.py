@@ -33,6 +33,7 @@ def shelve_and_unshelve(host, server):
     assert server.settle() == 'ACTIVE', server.last_fault()
 
 
+@pytest.mark.main_path
 def test_no_file_has_the_data_of_an_encrypted_root(host, tmp_path):
     flavor = host.flavor(ENCRYPTED)
     server = host.boot(host.upload(SECRET * 4096), flavor)

@@ -48,7 +48,9 @@ def charged(host):
     return sorted(found)
 
 
-@pytest.mark.parametrize('images_type', ['qcow2', 'raw'])
+@pytest.mark.parametrize(
+    'images_type', ['qcow2', pytest.param('raw', marks=pytest.mark.periodic)]
+)
 def test_there_and_back(host, images_type):
     plain = host.flavor({}, ephemeral=1, swap=16)
     specs = {f'disk_group:{role}': 'pair' for role in ROLES}
@@ -98,6 +100,7 @@ def test_there_and_back(host, images_type):
             qemu_io(server, target, f'read -P 0x5a {MARK_AT} 4k')
 
 
+@pytest.mark.periodic
 def test_a_root_that_left_its_group_resizes_without_its_image(host):
     server = writing.Server(host, host.grouped)
     host.glance.delete(None, server.show()['image']['id'])
@@ -145,7 +148,9 @@ def test_a_guest_that_looks_like_qcow2_stays_raw(host, tmp_path):
     ('option', 'fault'),
     [
         ('backing_file', "outside Nova's image cache"),
-        ('data_file', 'refers to another file'),
+        pytest.param(
+            'data_file', 'refers to another file', marks=pytest.mark.periodic
+        ),
     ],
 )
 def test_a_qcow2_that_names_another_file_is_refused(

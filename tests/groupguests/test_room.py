@@ -91,10 +91,7 @@ def free_beside(path):
 
 
 def case(*values):
-    main = values[0] == 'installed' and values[1:] in (
-        ('files', 'plain', 'unmap'),
-        ('cow', 'plain', 'unmap'),
-    )
+    main = values == ('installed', 'files', 'plain', 'unmap')
     return pytest.param(*values, marks=() if main else periodic)
 
 

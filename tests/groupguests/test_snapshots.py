@@ -71,7 +71,10 @@ def servers_of_copies():
     return [child for child in children if child.name() == 'qemu-nbd']
 
 
-@pytest.mark.parametrize('confined', [False, True])
+@pytest.mark.parametrize(
+    'confined', [False, pytest.param(True, marks=pytest.mark.periodic)]
+)
+@pytest.mark.main_path
 def test_a_live_snapshot_takes_the_room_of_the_data(host, tmp_path, confined):
     server = counting_server(host)
     data = os.urandom(20 * MIB)
@@ -121,7 +124,13 @@ def test_a_snapshot_stops_above_the_floor(host):
     assert watch.least_free >= rig.FLOOR_MIB * MIB
 
 
-@pytest.mark.parametrize('fault', ['server killed', 'job cancelled'])
+@pytest.mark.parametrize(
+    'fault',
+    [
+        'server killed',
+        pytest.param('job cancelled', marks=pytest.mark.periodic),
+    ],
+)
 def test_a_copy_that_breaks_off_makes_no_image(host, fault):
     server = host.boot(host.upload(bytes(MIB)))
     is_complete = guest.BlockDevice.is_job_complete
@@ -174,9 +183,15 @@ def test_a_failure_of_the_last_writes_makes_no_image(host):
     ('options', 'expected'),
     [
         ({}, 'qcow2'),
-        ({'snapshot_compression': True}, 'qcow2'),
+        pytest.param(
+            {'snapshot_compression': True}, 'qcow2', marks=pytest.mark.periodic
+        ),
         ({'snapshot_image_format': 'raw'}, 'raw'),
-        ({'snapshot_image_format': 'vmdk'}, 'vmdk'),
+        pytest.param(
+            {'snapshot_image_format': 'vmdk'},
+            'vmdk',
+            marks=pytest.mark.periodic,
+        ),
     ],
 )
 def test_a_stopped_server_gives_the_format_that_is_set(

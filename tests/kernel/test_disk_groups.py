@@ -144,6 +144,7 @@ def test_a_dead_drive_is_replaced(scratch_disks, claim):
     assert read(library.volume(door, 'kept').device, 0, 4) == b'kept'
 
 
+@pytest.mark.periodic
 def test_a_kill_after_each_step_of_a_create_and_a_delete(scratch_disks, claim):
     (disk,) = scratch_disks(10 * MIB)
     door = claim(pool=('LVM', [disk]))
@@ -171,6 +172,7 @@ def test_a_kill_after_each_step_of_a_create_and_a_delete(scratch_disks, claim):
     assert step > 8
 
 
+@pytest.mark.periodic
 def test_eight_processes_never_overlap_or_leak(scratch_disks, claim):
     door = claim(pool=('LVM', scratch_disks(38 * MIB)))
     door.groups.erase_free_space()

@@ -258,6 +258,7 @@ def test_a_guest_sees_what_it_would_on_the_default_storage(
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.periodic
 def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     instance = make_instance(
         flavor(1, 1, 0, root_in='pool', ephemeral_in='fast', replicas='2')
@@ -286,6 +287,7 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     delete(host, instance)
 
 
+@pytest.mark.periodic
 def test_nothing_waits_for_the_erase_of_a_mirror(host, tmp_path, monkeypatch):
     """Each operation ends while the replicas that it gave up are there."""
     from nova_serials.moves import transfer

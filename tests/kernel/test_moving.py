@@ -106,6 +106,7 @@ def test_a_mirror_never_has_fewer_copies(mirror):
     ('owner', 'step'),
     [(journal, 'reserve'), (scaling, 'take_in'), (scaling, 'remove')],
 )
+@pytest.mark.periodic
 def test_a_killed_move_leaves_a_mirror_its_two_replicas(mirror, owner, step):
     host, found, _ = mirror
     move = ('volume', 'move', 'v', '--from', found.disks[0])

@@ -185,6 +185,7 @@ def test_doctor_goes_by_what_udev_has_done(udev, scratch_disks, tmp_path):
 
 
 @pytest.mark.host
+@pytest.mark.periodic
 def test_a_current_kernel_with_bad_blocks_a_dead_drive_and_a_cut(
     boot, tmp_path
 ):

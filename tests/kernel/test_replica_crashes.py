@@ -97,6 +97,7 @@ def test_a_killed_scaling_is_rolled_forward(scratch_disks, tmp_path):
     assert step > 8
 
 
+@pytest.mark.periodic
 def test_a_killed_create_extend_or_delete_is_rolled_forward(
     scratch_disks, tmp_path
 ):

@@ -42,7 +42,9 @@ def first_bytes(found):
     return writer.read(found.device)[:3]
 
 
-@pytest.mark.parametrize('policy', ['RAW', 'LVM'])
+@pytest.mark.parametrize(
+    'policy', ['RAW', pytest.param('LVM', marks=pytest.mark.periodic)]
+)
 def test_replacing_a_dead_drive(scratch_disks, tmp_path, policy):
     dead, _ = scratch_disks(8 * MiB, 8 * MiB)
     host = mirrors.Host(tmp_path, policy)
@@ -137,7 +139,9 @@ def test_a_removed_replica_never_comes_back(udev, scratch_disks, host):
     assert library.volumes(host.door) == []
 
 
-@pytest.mark.parametrize('policy', ['RAW', 'LVM'])
+@pytest.mark.parametrize(
+    'policy', ['RAW', pytest.param('LVM', marks=pytest.mark.periodic)]
+)
 def test_a_set_starts_again_once_its_last_drive_is_back(
     scratch_disks, tmp_path, policy
 ):

@@ -139,7 +139,9 @@ def test_a_newcomer_does_not_count_until_rebuilt(scratch_disks, host):
         assert library.mirror(host.door, 'v').spec == found.spec
 
 
-@pytest.mark.parametrize('policy', ['RAW', 'LVM'])
+@pytest.mark.parametrize(
+    'policy', ['RAW', pytest.param('LVM', marks=pytest.mark.periodic)]
+)
 def test_extending_online(scratch_disks, tmp_path, policy):
     scratch_disks(12 * MiB, 16 * MiB)
     host = mirrors.Host(tmp_path, policy)
@@ -178,7 +180,9 @@ def test_a_create_that_cannot_be_done_leaves_nothing(scratch_disks, host):
         host.door.ensure(dataclasses.replace(wanted, replicas=1))
 
 
-@pytest.mark.parametrize('policy', ['RAW', 'LVM'])
+@pytest.mark.parametrize(
+    'policy', ['RAW', pytest.param('LVM', marks=pytest.mark.periodic)]
+)
 def test_a_guest_cannot_forge_a_group(scratch_disks, tmp_path, policy):
     scratch_disks(16 * MiB)
     host = mirrors.Host(tmp_path, policy)

@@ -11,7 +11,16 @@ DISKS = (
 )
 
 
-@pytest.mark.parametrize('bus', ['virtio', 'scsi', 'sata', 'ide', 'usb'])
+@pytest.mark.parametrize(
+    'bus',
+    [
+        'virtio',
+        'scsi',
+        pytest.param('sata', marks=pytest.mark.periodic),
+        pytest.param('ide', marks=pytest.mark.periodic),
+        pytest.param('usb', marks=pytest.mark.periodic),
+    ],
+)
 def test_serials_are_the_bdm_uuids(host, bus):
     seen = host.cloud.observe(host.cloud.create_server(DISKS, bus))
 

@@ -60,7 +60,9 @@ def sizes_if_intact(door, disk):
     return {volume.name: volume.size // MIB for volume in volumes}
 
 
-@pytest.mark.parametrize('recovery', ['rescan', 'retry'])
+@pytest.mark.parametrize(
+    'recovery', ['rescan', pytest.param('retry', marks=pytest.mark.periodic)]
+)
 @pytest.mark.parametrize('name', OPERATIONS)
 def test_a_kill_at_any_step(host, raw, name, recovery):
     (disk,) = raw(10, fill=b'x')
@@ -102,7 +104,9 @@ def test_a_create_reclaims_a_killed_delete_when_it_needs_the_space(host, raw):
     )
 
 
-@pytest.mark.parametrize('policy', ['RAW', 'LVM'])
+@pytest.mark.parametrize(
+    'policy', ['RAW', pytest.param('LVM', marks=pytest.mark.periodic)]
+)
 def test_a_kill_at_any_step_of_a_claim_and_a_release(host, policy):
     a, b = host.add_disk(16), host.add_disk(16)
     host.write_groups(fast=(policy, [a, b]))

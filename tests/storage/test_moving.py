@@ -256,7 +256,9 @@ def test_the_rate_is_kept(host, raw):
     assert time.monotonic() - began > 2 * 3 / 4
 
 
-@pytest.mark.parametrize('reboot', [False, True])
+@pytest.mark.parametrize(
+    'reboot', [pytest.param(False, marks=pytest.mark.periodic), True]
+)
 def test_a_kill_at_any_step_leaves_one_whole_volume(host, raw, reboot):
     disks = raw(16, 16)
     make(host, disks[0], v=5)

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 
@@ -59,6 +60,26 @@ def test_a_bad_argument_gets_one_line(command):
     assert repr(arguments[-1]) in line
 
 
+def tox_command(tmp_path, arguments):
+    """Return what tools/test would run, with an argument on each line."""
+    tool = shutil.copy(TOOLS / 'test', tmp_path)
+    (tmp_path / 'setup.sh').write_text(
+        'toolbox=.; set_up() { :; }; run_last() { printf "%s\\n" "$@"; }'
+    )
+    tox = tmp_path / 'bin/tox'
+    tox.parent.mkdir(exist_ok=True)
+    tox.write_text('#!/bin/sh\necho guests')
+    tox.chmod(0o755)
+
+    return subprocess.check_output(
+        [tool, *arguments.split()],
+        cwd=tmp_path,
+        # Bash believes this, so the tool does not turn to sudo.
+        env={**os.environ, 'EUID': '0'},
+        text=True,
+    )
+
+
 @pytest.mark.parametrize(
     ('arguments', 'for_pytest'),
     [
@@ -70,21 +91,19 @@ def test_a_bad_argument_gets_one_line(command):
     ],
 )
 def test_only_the_plain_run_leaves_tests_out(tmp_path, arguments, for_pytest):
-    tool = shutil.copy(TOOLS / 'test', tmp_path)
-    (tmp_path / 'setup.sh').write_text(
-        'toolbox=.; set_up() { :; }; run_last() { printf "%s\\n" "$@"; }'
-    )
-    tox = tmp_path / 'bin/tox'
-    tox.parent.mkdir()
-    tox.write_text('#!/bin/sh\necho guests')
-    tox.chmod(0o755)
-
-    output = subprocess.check_output(
-        [tool, *arguments.split()],
-        cwd=tmp_path,
-        # Bash believes this, so the tool does not turn to sudo.
-        env={**os.environ, 'EUID': '0'},
-        text=True,
-    )
+    output = tox_command(tmp_path, arguments)
 
     assert output.partition('\n--\n')[2].splitlines() == for_pytest
+
+
+def test_the_periodic_run_has_every_suite(tmp_path):
+    sections = re.findall(
+        r'^\[testenv:([\w-]+)(?:{(.*)})?]$',
+        (TOOLS.parent / 'tox.ini').read_text(),
+        re.MULTILINE,
+    )
+    names = {name + end for name, ends in sections for end in ends.split(',')}
+
+    periodic = tox_command(tmp_path, '--periodic').split()[-1].split(',')
+
+    assert sorted(periodic) == sorted(names - {'lint', 'docs', 'genconfig'})
