@@ -1,6 +1,4 @@
-"""A cold move of a full disk beside dd over the same SSH. Needs root.
-
-    python benchmarks/cold_move.py
+"""A cold move of a full disk beside dd over the same SSH.
 
 The drives are loop devices with direct I/O, and hold random data. Both ends
 run under eventlet, as in nova-compute, with the relay between them. Every
@@ -8,32 +6,23 @@ clock starts when SSH has logged in and the volume is reserved. Contenders take
 turns, and each figure is a median.
 """
 
-import sys
-
-if sys.argv[1:2] in (['--send'], ['--serve']):
-    import eventlet
-
-    eventlet.monkey_patch()
-
-import collections
 import contextlib
 import functools
 import json
 import os
 import pathlib
-import re
 import shutil
 import socket
-import statistics
 import subprocess
-import tempfile
+import sys
 import time
 import uuid
 
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
 from oslo_config import cfg
 
+from benchmarks import harness
+from benchmarks.harness import figures
+from benchmarks.harness import places
 from nova_serials import conf
 from nova_serials.groups import spec
 from nova_serials.moves import transfer
@@ -46,22 +35,27 @@ from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.drives.loop_devices import run
 
-ROUNDS = 3
-SMALL_MIB, LARGE_MIB = 64, 1024
+NEEDS = ('root',)
 VOLUME = f'nova-{uuid.UUID(int=1)}-0123abcd-disk'
-NOVA_SERIALS = pathlib.Path(sys.executable).with_name('nova-serials')
 
 READ = 'dd if={} bs=4M iflag=direct status=none'
 WRITE = 'dd of={} bs=4M iflag=fullblock conv=fsync status=none'
 #: What each peer adds to the source's dd, and to the read-back's.
 PEERS = {
-    'dd, read back': ('', 'of=/dev/null'),
-    'dd, read back, SHA-256 at both ends': (
+    'dd': ('', 'of=/dev/null'),
+    'dd_and_sha256': (
         '| tee >(openssl sha256 >/dev/null)',
         '| openssl sha256',
     ),
 }
 
+# Runs a function of this file in a new process, which eventlet patches first.
+UNDER_EVENTLET = f"""
+import eventlet; eventlet.monkey_patch()
+import sys; sys.path.append({str(harness.FOLDER.parent)!r})
+from benchmarks import cold_move
+getattr(cold_move, sys.argv[1])(*sys.argv[2:])
+"""
 # Its own mounts give sshd its directory, and keep root's real home out of it.
 SSHD = """
 mount -t tmpfs tmpfs /run && mkdir /run/sshd &&
@@ -100,11 +94,6 @@ def sshd(home):
             server.terminate()
 
 
-def peak_mib(pid):
-    status = pathlib.Path(f'/proc/{pid}/status').read_text()
-    return int(re.search(r'VmHWM:\s*(\d+)', status)[1]) / 1024
-
-
 def volumes_of(config_file):
     config = cfg.ConfigOpts()
     conf.register_opts(config)
@@ -124,7 +113,9 @@ def serve(config_file):
 def send(mib, config_file, *ssh):
     """Be the source, in a process whose peak memory is this move's alone."""
     size, pid_file = int(mib) * MIB, pathlib.Path(f'{config_file}.pid')
-    receive = f'{NOVA_SERIALS} volume receive --config-file {config_file}'
+    receive = (
+        f'{places.NOVA_SERIALS} volume receive --config-file {config_file}'
+    )
     sender = transfer_stream.Sender(
         [*ssh, f'echo $$ >{pid_file}; exec {receive}'],
         '127.0.0.1',
@@ -138,32 +129,32 @@ def send(mib, config_file, *ssh):
         reserved = time.perf_counter()
         move.copy(transfer.Stream(sources, sender))
         move.verify()
-        figures = {
+        results = {
             'move': time.perf_counter() - reserved,
             'reserve': reserved - start,
-            'sender': peak_mib('self'),
-            'relay': peak_mib(int(pid_file.read_text())),
+            'sender': figures.peak_mib('self'),
+            'relay': figures.peak_mib(int(pid_file.read_text())),
         }
-    print(json.dumps(figures))
+    print(json.dumps(results))
 
 
 def ours(host, ssh, mib):
-    script = (sys.executable, __file__)
+    script = (sys.executable, '-I', '-c', UNDER_EVENTLET)
     with subprocess.Popen(
-        [*script, '--serve', host.config_file], stdout=subprocess.PIPE
+        [*script, 'serve', host.config_file], stdout=subprocess.PIPE
     ) as service:
         try:
             service.stdout.readline()
-            figures = run(*script, '--send', mib, host.config_file, *ssh)
-            return json.loads(figures) | {'receiver': peak_mib(service.pid)}
+            printed = run(*script, 'send', mib, host.config_file, *ssh)
+            receiver = figures.peak_mib(service.pid)
         finally:
             service.terminate()
+    host.door.delete(VOLUME)
+    return json.loads(printed) | {'receiver': receiver}
 
 
 def peer(host, ssh, source, at_source, at_read_back):
-    target = host.door.ensure(
-        spec.VolumeSpec(VOLUME, 'g', LARGE_MIB * MIB)
-    ).device
+    target = host.door.ensure(spec.VolumeSpec(VOLUME, 'g', source.size)).device
     remote = (
         f'echo && {WRITE.format(target)} && '
         f'{READ.format(target)} {at_read_back}'
@@ -173,75 +164,39 @@ def peer(host, ssh, source, at_source, at_read_back):
     ) as login:
         login.stdout.readline()
         start = time.perf_counter()
-        local = ['bash', '-c', f'{READ.format(source)} {at_source}']
+        local = ['bash', '-c', f'{READ.format(source.device)} {at_source}']
         subprocess.run(local, stdout=login.stdin, check=True)
         login.communicate()
         assert login.returncode == 0
         return time.perf_counter() - start
 
 
-def measure(host, ssh):
-    drives = [host.add_disk(LARGE_MIB + 8) for _ in range(2)]
-    for disk in drives:
-        # Or a read from the drive would be one from its file's page cache.
-        run('losetup', '--direct-io=on', disk)
+def full_volume(host, mib):
+    drives = [host.add_disk(mib + 8) for _ in range(2)]
+    places.use_direct_io(*drives)
     host.write_groups(old=('RAW', drives[:1]), g=('RAW', drives[1:]))
     host.configure(f'[DEFAULT]\ninstances_path = {host.directory}\n')
     assert not host.groups.apply().failures
-    source = host.door.ensure(
-        spec.VolumeSpec('source', 'old', LARGE_MIB * MIB)
-    ).device
-    for offset in range(0, LARGE_MIB, 64):
-        loop_devices.write(source, os.urandom(64 * MIB), offset * MIB)
-
-    samples = collections.defaultdict(list)
-    for _ in range(ROUNDS):
-        for mib in (SMALL_MIB, LARGE_MIB):
-            for name, figure in ours(host, ssh, mib).items():
-                samples[name, mib].append(figure)
-            host.door.delete(VOLUME)
-        for name, additions in PEERS.items():
-            samples[name].append(peer(host, ssh, source, *additions))
-            host.door.delete(VOLUME)
-    return samples
+    source = host.door.ensure(spec.VolumeSpec('source', 'old', mib * MIB))
+    for offset in range(0, mib, 64):
+        loop_devices.write(source.device, os.urandom(64 * MIB), offset * MIB)
+    return source
 
 
-def report(samples):
-    def seconds(key):
-        spread = f'({min(samples[key]):.2f} to {max(samples[key]):.2f})'
-        return f'{median[key]:6.2f} s {spread}'
-
-    median = {key: statistics.median(each) for key, each in samples.items()}
-    move = ('move', LARGE_MIB)
-    print(f'A full disk of {LARGE_MIB} MiB')
-    print(f'  {"log in and reserve, apart":38}{seconds(("reserve", move[1]))}')
-    print(f'  {"copy and verify":38}{seconds(move)}')
-    for name in PEERS:
-        ratio = median[move] / median[name]
-        print(f'  {name:38}{seconds(name)}   ratio {ratio:.2f}')
-    print(f'Peak memory, with {SMALL_MIB} and with {LARGE_MIB} MiB')
-    for end in ('sender', 'relay', 'receiver'):
-        small, large = median[end, SMALL_MIB], median[end, LARGE_MIB]
-        print(
-            f'  {end:38}{small:6.1f} MiB {large:6.1f} MiB   '
-            f'ratio {large / small:.2f}'
-        )
-
-
-def main():
-    if sys.argv[1:2] == ['--send']:
-        return send(*sys.argv[2:])
-    if sys.argv[1:2] == ['--serve']:
-        return serve(*sys.argv[2:])
-    if sys.argv[1:]:
-        sys.exit(__doc__)
-    with (
-        tempfile.TemporaryDirectory(dir='/var/tmp') as directory,
-        loop_devices.Host(directory) as host,
-        sshd(host.directory) as ssh,
-    ):
-        report(measure(host, ssh))
-
-
-if __name__ == '__main__':
-    main()
+def measure(bench):
+    sizes = bench.size((64, 1024), (8, 64))
+    peaks = {e: bench.case(e, 'peak') for e in ('sender', 'relay', 'receiver')}
+    with places.loop_host() as host, sshd(host.directory) as ssh:
+        source = full_volume(host, sizes[1])
+        for _ in range(bench.rounds(3)):
+            small, large = (ours(host, ssh, mib) for mib in sizes)
+            bench.add(move=large['move'], reserve=large['reserve'])
+            for end, case in peaks.items():
+                case.add(small=small[end], large=large[end])
+            for name, additions in PEERS.items():
+                bench.add(**{name: peer(host, ssh, source, *additions)})
+                host.door.delete(VOLUME)
+    bench.report_medians('reserve')
+    bench.compare('move', *PEERS)
+    for case in peaks.values():
+        case.compare('large', 'small', unit='mib')

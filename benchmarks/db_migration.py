@@ -1,22 +1,17 @@
 """The online migration beside Nova's and beside one unbatched UPDATE.
 
-    python benchmarks/db_migration.py [--server postgresql] [PART ...]
-
 "rates" compares rows a second, "latency" times a concurrent writer, "scale"
 compares time and memory at ten times the rows, and "manage" times the whole
 nova-serials-manage command. Commits are synced to disk, every run gets a
 freshly loaded table, contenders take turns, and each figure is a median.
 """
 
-import argparse
-import collections
 from concurrent import futures
 import functools
 import math
 import multiprocessing
 import pathlib
 import random
-import re
 import statistics
 import subprocess
 import sys
@@ -26,14 +21,17 @@ import warnings
 
 import sqlalchemy as sa
 
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
+from benchmarks.harness import figures
+from benchmarks.harness import runner
 from nova_serials.db import cells
 from nova_serials.db import migration
 from tests.rigs.databases import databases
 
 TABLE = 'block_device_mapping'
+PARTS = ('rates', 'latency', 'scale', 'manage')
 WRITES_A_SECOND = 50
+#: Where Nova's migration is stopped, which needs minutes for all rows.
+NOVA_ROWS = 3000
 # The table fits in memory, as a cell's does.
 OPTIONS = {
     'mariadb': ['--innodb-buffer-pool-size=2G', '--innodb-log-file-size=1G'],
@@ -48,10 +46,19 @@ SERVER_UUID = {
 }
 
 
-class Bench:
-    def __init__(self, server, args):
+def add_options(parser):
+    add = parser.add_argument
+    add('--server', choices=OPTIONS, default='mariadb')
+    add('--rows', type=runner.positive, help='200,000 by default')
+    spread = 'spread the ids, as archiving does'
+    add('--id-step', type=runner.positive, default=1, help=spread)
+
+
+class Cell:
+    def __init__(self, server, bench):
         self.kind = server.kind
-        self.args = args
+        self.rows = bench.options.rows or bench.size(200_000, 500)
+        self.id_step = bench.options.id_step
         self.url = server.create_database(schema='cell')
         self.conf = databases.write_nova_conf(
             server.directory / 'nova.conf',
@@ -66,7 +73,7 @@ class Bench:
 
     def load(self, rows):
         """Replace the mappings with ones that lack a uuid."""
-        step = self.args.id_step
+        step = self.id_step
         owner = (
             "CONCAT('00000000-0000-4000-8000-', LPAD(CONCAT({}), 12, '0'))"
         ).format
@@ -103,7 +110,7 @@ class Bench:
         return functools.partial(run_single, self.url, self.kind)
 
     def nova(self):
-        return functools.partial(run_nova, self.conf, self.args.nova_rows)
+        return functools.partial(run_nova, self.conf, NOVA_ROWS)
 
     def measure(self, contender, rows):
         self.load(rows)
@@ -132,12 +139,11 @@ def run_ours(url):
     start = time.perf_counter()
     [outcome] = migration.migrate_cells([cells.from_url(url)])
     seconds = time.perf_counter() - start
-    status = pathlib.Path('/proc/self/status').read_text()
     return {
         'rows': outcome.migrated,
         'seconds': seconds,
         'batch': statistics.median(batches),
-        'mib': int(re.search(r'VmHWM:\s+(\d+)', status)[1]) / 1024,
+        'mib': figures.peak_mib(),
     }
 
 
@@ -169,53 +175,40 @@ def run_nova(conf, limit):
     return {'rows': rows, 'seconds': time.perf_counter() - start}
 
 
-def median(results, key):
-    return statistics.median(result[key] for result in results)
-
-
-def rates(bench):
-    results = collections.defaultdict(list)
-    for _ in range(bench.args.rounds):
-        for name in 'nova', 'ours', 'single':
-            contender = getattr(bench, name)()
-            results[name].append(bench.measure(contender, bench.args.rows))
-    for name, runs in results.items():
-        rate = median(runs, 'rate')
-        print(
-            f'{name:8} {rate:8,.0f} rows/s, '
-            f"{rate / median(results['nova'], 'rate'):5.1f} times Nova's;",
-            'runs:',
-            *(f'{run["rate"]:,.0f}' for run in runs),
+def rates(bench, cell):
+    case = bench.case()
+    for _ in range(bench.rounds(3)):
+        nova, ours, single = (
+            cell.measure(contender, cell.rows)
+            for contender in (cell.nova(), cell.ours(), cell.single())
         )
-    print(f'a batch: {median(results["ours"], "batch") * 1000:.0f} ms')
+        case.add(nova=nova['rate'], one_update=single['rate'])
+        case.add(rate=ours['rate'], batch=ours['batch'])
+    case.compare('rate', 'nova', 'one_update', unit='rows_a_second')
+    case.report_medians('batch')
 
 
-def scale(bench):
-    rows = bench.args.rows
-    before, large, after = (
-        bench.measure(bench.ours(), count) for count in (rows, 10 * rows, rows)
-    )
-    for run in before, large, after:
-        print(
-            f'{run["rows"]:10,} rows: {1e6 / run["rate"]:5.1f} us a row, '
-            f'peak {run["mib"]:.1f} MiB'
-        )
-    ratio = median([before, after], 'rate') / large['rate']
-    print(f'time for a row at ten times the rows: {ratio:.2f} times')
+def scale(bench, cell):
+    case = bench.case()
+    for size, factor in ('small', 1), ('large', 10), ('small', 1):
+        result = cell.measure(cell.ours(), factor * cell.rows)
+        case.add(**{size: result['rate'], f'{size}_peak': result['mib']})
+    case.report('row_time_at_10x', case.median('small') / case.median('large'))
+    case.report_medians('small_peak', 'large_peak', unit='mib')
 
 
-def write_until(bench, is_over):
+def write_until(cell, is_over):
     """Update old rows and insert new ones; time each from when it was due."""
     choose = random.Random(1)
     waits = []
-    with databases.connect(bench.url) as connection:
+    with databases.connect(cell.url) as connection:
         due, end = time.perf_counter(), math.inf
         # Writes that fell due during a stall are still made, and counted.
         while due < end:
             if is_over():
                 end = min(end, time.perf_counter())
             time.sleep(max(due - time.perf_counter(), 0))
-            row = choose.randint(1, bench.args.rows) * bench.args.id_step
+            row = choose.randint(1, cell.rows) * cell.id_step
             connection.exec_driver_sql(
                 f"UPDATE {TABLE} SET tag = 'w' WHERE id = {row}"
                 if len(waits) % 2
@@ -226,73 +219,49 @@ def write_until(bench, is_over):
     return waits
 
 
-def latency(bench):
+def latency(bench, cell):
     contenders = {
-        'alone': functools.partial(time.sleep, 5),
-        'ours': bench.ours(),
-        'single': bench.single(),
+        'alone': functools.partial(time.sleep, bench.size(5, 1)),
+        'ours': cell.ours(),
+        'one_update': cell.single(),
     }
-    waits = collections.defaultdict(list)
+    case = bench.case('writer')
     with fresh_process() as pool:
         pool.submit(int).result()
-        for _ in range(bench.args.rounds):
+        for _ in range(bench.rounds(3)):
             for name, contender in contenders.items():
-                bench.load(bench.args.rows)
+                cell.load(cell.rows)
                 running = pool.submit(contender)
-                waits[name] += write_until(bench, running.done)
+                case.samples[name] += write_until(cell, running.done)
                 running.result()
-    for name, samples in waits.items():
-        cuts = statistics.quantiles(samples, n=100, method='inclusive')
-        print(
-            f'writer, {name:7} p50 {cuts[49] * 1000:7.1f} ms, '
-            f'p99 {cuts[98] * 1000:7.1f} ms, '
-            f'worst {max(samples) * 1000:7.1f} ms, {len(samples)} writes'
-        )
+    case.report_medians(*contenders)
+    p99 = case.case('p99')
+    for name, waits in case.samples.items():
+        p99.add(**{name: figures.percentile(waits, 99)})
+    p99.compare('ours', 'alone', 'one_update')
 
 
-def manage(bench):
+def manage(bench, cell):
     program = pathlib.Path(sys.executable).with_name('nova-serials-manage')
-    command = [program, '--config-file', bench.conf]
-    bench.load(bench.args.rows)
-    for label in f'{bench.args.rows:,} rows', 'nothing left':
-        start = time.perf_counter()
-        subprocess.run(
-            [*command, 'db', 'online_data_migrations'],
-            check=True,
-            capture_output=True,
-        )
-        print(f'the command, {label}: {time.perf_counter() - start:.1f} s')
-    bench.check(bench.args.rows)
-
-
-PARTS = {part.__name__: part for part in (rates, latency, scale, manage)}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('parts', nargs='*', metavar='PART')
-    parser.add_argument('--server', choices=OPTIONS, default='mariadb')
-    parser.add_argument('--rows', type=int, default=200_000)
-    parser.add_argument('--rounds', type=int, default=3)
-    parser.add_argument(
-        '--nova-rows',
-        type=int,
-        default=3000,
-        help="where to stop Nova's migration, which needs minutes for all",
+    argv = (
+        program,
+        '--config-file',
+        cell.conf,
+        'db',
+        'online_data_migrations',
     )
-    parser.add_argument(
-        '--id-step', type=int, default=1, help='spread ids as archiving does'
-    )
-    args = parser.parse_args()
-    if set(args.parts) - set(PARTS):
-        parser.error(f'the parts are {", ".join(PARTS)}')
-    start = getattr(databases, args.server)
-    with start(*OPTIONS[args.server], durable=True) as server:
-        bench = Bench(server, args)
-        for part in args.parts or PARTS:
-            PARTS[part](bench)
-            sys.stdout.flush()
+    case = bench.case('manage')
+    cell.load(cell.rows)
+    for name in 'all_rows', 'nothing_left':
+        case.time(name, subprocess.check_output, argv)
+        case.report_medians(name)
+    cell.check(cell.rows)
 
 
-if __name__ == '__main__':
-    main()
+def measure(bench):
+    parts = dict(zip(PARTS, (rates, latency, scale, manage), strict=True))
+    kind = bench.options.server
+    with getattr(databases, kind)(*OPTIONS[kind], durable=True) as server:
+        cell = Cell(server, bench)
+        for name in bench.options.parts:
+            parts[name](bench, cell)

@@ -1,31 +1,24 @@
-"""The query time of ``disk find`` in a large cell.
-
-    python benchmarks/disk_find.py [--mappings N] [mariadb|postgresql|sqlite]
+"""The query time of "disk find" in a cell of 1,000,000 mappings.
 
 Each instance has four mappings and a record. A sample is one whole lookup of
 a random disk's first 20 characters, from the first statement to the answer.
 Its peer, in the same rounds, is the query that an operator would type.
 """
 
-import argparse
 import contextlib
-import pathlib
 import random
-import statistics
-import sys
 import time
 import uuid
 
 import sqlalchemy as sa
 
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
+from benchmarks.harness import figures
 from nova_serials.db import cells
 from nova_serials.disks import directory
 from nova_serials.identity import serial as serials
 from tests.rigs.databases import databases
 
-ROUNDS = 200
+PARTS = ('mariadb', 'postgresql', 'sqlite')
 SLOW_ROUNDS = 3
 DISKS = {
     'disk': ('image', None),
@@ -94,56 +87,36 @@ def fill(connection, count):
     return seeds
 
 
-def timed(samples, function, *args):
-    start = time.perf_counter()
-    found = function(*args)
-    samples.append((time.perf_counter() - start) * 1000)
-    assert len(found) == 1, found
-
-
-def measure(cell, seeds):
-    lookup = directory.Directory([cell])
+def look_up(case, cell, seeds, rounds):
+    find = directory.Directory([cell]).find
 
     def by_hand(prefix):
         with cell.reader() as connection:
             return connection.execute(BY_HAND, {'prefix': f'{prefix}%'}).all()
 
-    indexed, cpu, typed, scanned = [], [], [], []
-    lookup.find(seeds[0][1], 'safe')
-    for number, seed in enumerate(random.Random(1).choices(seeds, k=ROUNDS)):
+    find(seeds[0][1], 'safe')
+    for number, seed in enumerate(random.Random(1).choices(seeds, k=rounds)):
         prefix = serials.short(seed[1 + number % len(DISKS)])
         start = time.thread_time()
-        timed(indexed, lookup.find, prefix, 'safe')
-        cpu.append((time.thread_time() - start) * 1000)
-        if number % (ROUNDS // SLOW_ROUNDS + 1) == 0:
-            timed(typed, by_hand, prefix)
-            timed(scanned, lookup.find, serials.short(seed[-1]), 'safe')
-    ours, peer = statistics.median(indexed), statistics.median(typed)
-    return (
-        f'from a mapping: median {ours:.1f} ms, 95th percentile '
-        f'{statistics.quantiles(indexed, n=20)[-1]:.1f} ms, CPU in this '
-        f'process {statistics.median(cpu):.1f} ms; by hand: '
-        f'{peer:.0f} ms ({peer / ours:.0f} times as long); from no mapping: '
-        f'{statistics.median(scanned):.0f} ms'
-    )
+        assert len(case.time('find', find, prefix, 'safe')) == 1
+        case.add(find_cpu=time.thread_time() - start)
+        if number % (rounds // SLOW_ROUNDS + 1) == 0:
+            assert len(case.time('by_hand', by_hand, prefix)) == 1
+            unmapped = serials.short(seed[-1])
+            assert len(case.time('no_mapping', find, unmapped, 'safe')) == 1
+    case.compare('find', 'by_hand')
+    case.report_medians('find_cpu', 'no_mapping')
+    p95 = figures.percentile(case.samples['find'], 95)
+    case.report('find_p95_seconds', p95)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition('\n')[0])
-    parser.add_argument('--mappings', type=int, default=1_000_000)
-    parser.add_argument('kinds', nargs='*', default=list(OPTIONS))
-    args = parser.parse_args()
-    for kind in args.kinds:
+def measure(bench):
+    for kind in bench.options.parts:
         with getattr(databases, kind)(*OPTIONS[kind]) as server:
             url = server.create_database(schema='cell')
             with databases.connect(url) as connection:
-                seeds = fill(connection, args.mappings)
+                seeds = fill(connection, bench.size(1_000_000, 400))
                 if kind == 'postgresql':
                     connection.exec_driver_sql('ANALYZE')
             with contextlib.closing(cells.from_url(url)) as cell:
-                figures = measure(cell, seeds)
-        print(f'{kind}, {args.mappings:,} mappings: {figures}', flush=True)
-
-
-if __name__ == '__main__':
-    main()
+                look_up(bench.case(kind), cell, seeds, bench.rounds(200))

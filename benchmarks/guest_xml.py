@@ -1,6 +1,4 @@
-"""Guest XML generation beside stock Nova's, in one run.
-
-    python benchmarks/guest_xml.py
+"""Guest XML generation beside stock Nova's.
 
 Both drivers run on Nova's fake libvirt with the real qcow2 image backend, on
 the same instance. Stock Nova's copy of it has no record. A sample is the CPU
@@ -8,11 +6,8 @@ time to lay out the disks and make the XML. The second ratio adds the check of
 the record that each of our operations makes before it touches the guest.
 """
 
-import pathlib
-import statistics
-import sys
+import operator
 import time
-import unittest
 from unittest import mock
 
 import nova.tests.functional  # noqa: F401
@@ -21,13 +16,11 @@ from nova.virt.libvirt import blockinfo
 from nova.virt.libvirt import imagebackend
 import sqlalchemy
 
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
+from benchmarks.harness import places
 from nova_serials.virt.serials import guest_disks
 from tests.rigs.nova import fake_cloud
 from tests.rigs.nova import fake_server
 
-ROUNDS = 300
 REAL_BACKEND = imagebackend.Backend.backend
 
 
@@ -40,7 +33,6 @@ class Contender:
         if not self.ours:
             for key in server.record:
                 del self.instance.system_metadata[key]
-        self.samples = []
         self.queries = 0
 
     def generate(self):
@@ -64,59 +56,49 @@ class Contender:
         return end - checked, end - start
 
 
-class Benchmark(fake_cloud.FakeCloud):
-    def measure(self, disks):
-        image = self.image()
-        server = fake_server.Server.boot(
-            self,
-            host='ours',
-            imageRef=image,
-            flavorRef=self.flavor(ephemeral=disks),
-            bdms=[
-                fake_server.root(image),
-                *[fake_server.ephemeral()] * (disks - 2),
-                fake_server.swap(),
-            ],
-        )
-        stock, ours = pair = [Contender(server, h) for h in ('stock', 'ours')]
+def compare(cloud, case, disks, rounds):
+    image = cloud.image()
+    server = fake_server.Server.boot(
+        cloud,
+        host='ours',
+        imageRef=image,
+        flavorRef=cloud.flavor(ephemeral=disks),
+        bdms=[
+            fake_server.root(image),
+            *[fake_server.ephemeral()] * (disks - 2),
+            fake_server.swap(),
+        ],
+    )
+    stock, ours = pair = [Contender(server, h) for h in ('stock', 'ours')]
 
-        def count(*args):
-            contender.queries += 1
+    def count(*args):
+        contender.queries += 1
 
-        engine = sqlalchemy.engine.Engine
-        with mock.patch.object(imagebackend.Backend, 'backend', REAL_BACKEND):
+    engine, times = sqlalchemy.engine.Engine, {}
+    with mock.patch.object(imagebackend.Backend, 'backend', REAL_BACKEND):
+        for contender in pair:
+            contender.generate()
+        sqlalchemy.event.listen(engine, 'before_cursor_execute', count)
+        for _ in range(rounds):
+            pair.reverse()
             for contender in pair:
-                contender.generate()
-            sqlalchemy.event.listen(engine, 'before_cursor_execute', count)
-            for _ in range(ROUNDS):
-                pair.reverse()
-                for contender in pair:
-                    contender.samples.append(contender.generate())
-            sqlalchemy.event.remove(engine, 'before_cursor_execute', count)
+                times[contender] = contender.generate()
+            xml, checked = map(operator.truediv, times[ours], times[stock])
+            case.add(stock=times[stock][0], xml=xml, xml_and_check=checked)
+        sqlalchemy.event.remove(engine, 'before_cursor_execute', count)
 
-        ratio, with_check = (
-            statistics.median(
-                mine[part] / theirs[part]
-                for mine, theirs in zip(
-                    ours.samples, stock.samples, strict=True
-                )
-            )
-            for part in (0, 1)
-        )
-        milliseconds = statistics.median(xml for xml, _ in stock.samples) * 1e3
-        print(
-            f'{disks:2} disks: stock {milliseconds:.1f} ms, '
-            f'ratio {ratio:.3f}, with the check {with_check:.3f}; '
-            f'queries {stock.queries} and {ours.queries}',
-            file=sys.__stdout__,
-        )
-
-    def runTest(self):
-        self.start_host('stock', fake_cloud.STOCK)
-        self.start_host('ours')
-        for disks in (3, 30):
-            self.measure(disks)
+    case.report_medians('stock')
+    case.report_medians('xml', 'xml_and_check', unit='vs_stock')
+    case.report('queries', ours.queries)
+    case.report('stock_queries', stock.queries)
 
 
-if __name__ == '__main__':
-    unittest.main(defaultTest='Benchmark.runTest')
+def on_two_hosts(cloud, bench):
+    cloud.start_host('stock', fake_cloud.STOCK)
+    cloud.start_host('ours')
+    for disks in bench.size((3, 30), (3,)):
+        compare(cloud, bench.case(disks, 'disks'), disks, bench.rounds(300))
+
+
+def measure(bench):
+    places.in_nova(fake_cloud.FakeCloud, on_two_hosts, bench)

@@ -1,27 +1,21 @@
-"""Waits for the host's lock, with 20 processes at work. Needs root.
-
-    sudo python benchmarks/host_lock.py
+"""Waits for the host's lock, with 20 processes at work.
 
 Each process creates and deletes volumes on one RAW group of loop devices. The
 peer is a lock that is polled with growing pauses, and has no queue.
 """
 
 import multiprocessing
-import pathlib
 import statistics
-import sys
-import tempfile
 import time
 from unittest import mock
 
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
+from benchmarks.harness import places
 from nova_serials.groups import spec
 from nova_serials.host import retry
 from nova_serials.host.locking import turns
 from tests.rigs.drives import loop_devices
 
-PROCESSES = 20
+NEEDS = ('root',)
 VOLUMES_EACH = 5
 
 
@@ -47,36 +41,28 @@ def work(door, wait, number, start, results):
     results.put(waits)
 
 
-def measure(door, wait):
+def waits_of(door, wait, processes):
     context = multiprocessing.get_context('fork')
-    start, results = context.Barrier(PROCESSES), context.Queue()
+    start, results = context.Barrier(processes), context.Queue()
     workers = [
         context.Process(target=work, args=(door, wait, n, start, results))
-        for n in range(PROCESSES)
+        for n in range(processes)
     ]
     for worker in workers:
         worker.start()
     waits = [each for _ in workers for each in results.get(timeout=600)]
     for worker in workers:
         worker.join()
-    return statistics.mean(waits), max(waits)
+    return waits
 
 
-def main():
-    with (
-        tempfile.TemporaryDirectory(dir='/var/tmp') as directory,
-        loop_devices.Host(directory) as host,
-    ):
-        host.write_groups(g=('RAW', [host.add_disk() for _ in range(4)]))
-        host.groups.apply()
+def measure(bench):
+    with places.loop_host() as host:
+        host.make_group('g', 'RAW', *[64] * 4)
         host.groups.erase_free_space()
-        for name, wait in (('in order', turns.Turn.wait), ('polled', polled)):
-            mean, worst = measure(host.door, wait)
-            print(
-                f'{name:9} mean {mean * 1000:5.0f} ms   worst '
-                f'{worst * 1000:5.0f} ms   ratio {worst / mean:.1f}'
-            )
-
-
-if __name__ == '__main__':
-    main()
+        for name, wait in (('in_order', turns.Turn.wait), ('polled', polled)):
+            case = bench.case(name)
+            for _ in range(bench.rounds(1)):
+                waits = waits_of(host.door, wait, bench.size(20, 3))
+                case.add(worst=max(waits), mean=statistics.mean(waits))
+            case.compare('worst', 'mean')

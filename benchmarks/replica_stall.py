@@ -1,6 +1,4 @@
-"""The longest write stall in a removal, beside bare mdadm's, in one run.
-
-    python benchmarks/replica_stall.py [ROUNDS]
+"""The longest write stall in a removal, beside bare mdadm's.
 
 It runs in the kernel rig. A real-time process writes 4 KiB blocks, direct and
 synchronous, to a new three-way mirror, and a sample is its slowest write while
@@ -13,15 +11,10 @@ import contextlib
 import itertools
 import multiprocessing
 import os
-import pathlib
-import statistics
 import subprocess
-import sys
-import tempfile
 import time
 
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
+from benchmarks.harness import places
 from nova_serials.host.devices import mdadm
 from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
@@ -108,48 +101,28 @@ def window(host, watcher):
     return recorded - failed, max(last - failed, 0)
 
 
-def report(what, samples):
-    median, worst = statistics.median(samples), max(samples)
-    print(
-        f'{what:32} median {median * 1e3:5.0f} ms, worst {worst * 1e3:5.0f} ms'
-    )
-    return median
-
-
-def measure(rounds):
+def in_the_rig(bench):
     host = mirrors.Host('/var/tmp/benchmark', on_quorum_loss='pause')
     with mirrors.watching(host) as watcher:
-        # The first round waits for the watcher to start.
-        _, *samples = (window(host, watcher) for _ in range(rounds + 1))
-    report('Failure to stored event:', [event for event, _ in samples])
-    report('Failure to last acknowledgement:', [last for _, last in samples])
-    stalls = {with_us: [], with_mdadm: [], with_nothing: []}
-    for _ in range(rounds):
-        for remove, samples in stalls.items():
-            samples.append(stall(host, remove))
-    ours = report('Longest stall, replica remove:', stalls[with_us])
-    bare = report('Longest stall, bare mdadm:', stalls[with_mdadm])
-    report('Longest stall, no removal:', stalls[with_nothing])
-    print(f'Ratio of the medians: {ours / bare:.2f}')
+        for _ in range(1 + bench.rounds(9)):
+            event, last = window(host, watcher)
+            bench.add(failure_to_event=event, failure_to_last_write=last)
+    # The first round waits for the watcher to start.
+    bench.drop_warm_up()
+    for _ in range(bench.rounds(9)):
+        bench.add(
+            stall=stall(host, with_us),
+            mdadm=stall(host, with_mdadm),
+            no_removal=stall(host, with_nothing),
+        )
+    bench.compare('stall', 'mdadm')
+    for name, samples in bench.samples.items():
+        bench.report_medians(name)
+        bench.report(f'{name}_worst_seconds', max(samples))
 
 
-def main(rounds='9'):
+def measure(bench):
     if kernel.inside():
-        measure(int(rounds))
-        return
-    with tempfile.TemporaryDirectory() as directory:
-        disks = [
-            kernel.Disk.blank(pathlib.Path(directory, name), 16 * mirrors.MiB)
-            for name in 'abc'
-        ]
-        with kernel.Machine(disks) as machine:
-            command = ['python', '-u', os.path.abspath(__file__), rounds]
-            guest = machine.start(command)
-            for line in guest.lines(timeout=3600):
-                print(line, flush=True)
-            if guest.returncode:
-                sys.exit(guest.stderr)
-
-
-if __name__ == '__main__':
-    main(*sys.argv[1:])
+        in_the_rig(bench)
+    else:
+        places.rerun_in_kernel_rig(bench, disks_mib=[16] * 3)

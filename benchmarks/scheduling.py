@@ -1,6 +1,4 @@
-"""The filter and the weigher beside two of Nova's own, in one run.
-
-    python benchmarks/scheduling.py
+"""The filter and the weigher beside two of Nova's own.
 
 Every host has a group of four drives with free extents of its own, so no two
 hosts share an answer. A sample is the CPU time of filtering all hosts and
@@ -9,7 +7,6 @@ if every host had changed since the last request.
 """
 
 import random
-import statistics
 import time
 
 from nova import objects
@@ -26,7 +23,6 @@ from nova_serials.flavors import room
 from nova_serials.scheduler import filters
 from nova_serials.scheduler import weights
 
-ROUNDS = 7
 GIB = 1 << 30
 BOTH = {'disk_group:root': 'fast', 'disk_group:ephemeral': 'fast'}
 FLAVORS = {
@@ -77,31 +73,26 @@ def sample(host_filter, weigher, hosts, spec):
     return time.thread_time() - start
 
 
-def measure(hosts, spec):
+def compare(case, hosts, spec, rounds):
     stock = (num_instances_filter.NumInstancesFilter(), ram.RAMWeigher())
     ours = (filters.DiskGroupFilter(), weights.DiskGroupWeigher())
-    rounds = []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         room._fits.cache_clear()
-        rounds.append(
-            [sample(*pair, hosts, spec) for pair in (stock, ours, ours)]
+        case.add(
+            stock=sample(*stock, hosts, spec),
+            cold=sample(*ours, hosts, spec),
+            warm=sample(*ours, hosts, spec),
         )
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    case.compare('cold', 'stock')
+    case.compare('warm', 'stock')
 
 
-def main():
+def measure(bench):
     objects.register_all()
     nova.conf.CONF([], default_config_files=[], default_config_dirs=[])
     rng = random.Random(0)
-    for count in (1000, 10000):
+    for count in bench.size((1000, 10_000), (100,)):
         hosts = [make_host(number, rng) for number in range(count)]
         for name, extra_specs in FLAVORS.items():
-            stock, cold, warm = measure(hosts, make_spec(extra_specs))
-            print(
-                f'{count:5} hosts, {name:9}: stock {stock * 1e3:6.1f} ms, '
-                f'cold {cold / stock:.1f}x, warm {warm / stock:.1f}x'
-            )
-
-
-if __name__ == '__main__':
-    main()
+            case = bench.case(name, count, 'hosts')
+            compare(case, hosts, make_spec(extra_specs), bench.rounds(7))

@@ -1,60 +1,34 @@
-"""Nova's operations beside an erase on a slow drive, in one run. Needs root.
-
-    sudo python benchmarks/slow_drives.py
+"""Nova's operations beside an erase on a slow drive.
 
 Nova's services run in this process, on a fake libvirt. The group "hdd" is one
 drive that writes 16 MiB a second. The two sides of each ratio take turns, and
 each figure is a median. The first round warms the caches, and is left out.
 """
 
-import pathlib
-import sys
-
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
 import tests.functional.conftest  # noqa: F401
 
 # isort: split
 
-import collections
-import contextlib
-import statistics
-import time
-import unittest
 from unittest import mock
 
+from benchmarks.harness import places
 from nova_serials.groups.policies.raw import policy as raw
 from nova_serials.groups.reading import survey
 from tests.rigs.drives import library
 from tests.rigs.nova import grouped_cloud
 
-ROUNDS = 9
-SMALL, LARGE = 1, 100
-RESULTS = []
+NEEDS = ('root',)
+LARGE_GIB = 100
 
 
-class Benchmark(grouped_cloud.GroupedCloud):
+class Cloud(grouped_cloud.GroupedCloud):
     def setUp(self):
         super().setUp()
         self.add_host(
-            throttled=['hdd'], hdd=[LARGE * 1024 + 2], fast=[2200] * 3
+            throttled=['hdd'], hdd=[LARGE_GIB * 1024 + 2], fast=[2200] * 3
         )
         self.host = self.drives['host1']
         (self.slow,) = self.host.slow.values()
-        self.samples = collections.defaultdict(list)
-
-    def time(self, name, function, *args):
-        start = time.perf_counter()
-        result = function(*args)
-        self.samples[name].append(time.perf_counter() - start)
-        return result
-
-    def compare(self, what, name, peer):
-        ours, theirs = (
-            statistics.median(self.samples[each][1:]) for each in (name, peer)
-        )
-        times = f'{ours:5.2f} s {theirs:5.2f} s'
-        RESULTS.append(f'{what:44}{times}  ratio {ours / theirs:.2f}')
 
     def slow_server(self, gib):
         server = self.boot(self.grouped_flavor(gib, root_in='hdd'))
@@ -62,61 +36,55 @@ class Benchmark(grouped_cloud.GroupedCloud):
         return server
 
     def end_erase(self):
-        assert self.host.door.snapshot().group('hdd').volumes, (
-            'The erase had ended already'
-        )
+        left = self.host.door.snapshot().group('hdd').volumes
+        assert left, 'The erase had ended already'
         self.slow.throttle(0)
         self.wait_for_eraser()
 
-    def test_delete_and_restart(self):
-        for _ in range(1 + ROUNDS):
-            for gib in (SMALL, LARGE):
-                self.time(('delete', gib), self.slow_server(gib).delete)
-                self.time(('restart', gib), self.restart_host)
-                self.end_erase()
-        for what in ('delete', 'restart'):
-            label = f'{what}, {LARGE} GiB against {SMALL} GiB'
-            self.compare(label, (what, LARGE), (what, SMALL))
 
-    def test_build(self):
-        roles = dict.fromkeys(('root_in', 'ephemeral_in', 'swap_in'), 'fast')
-        flavor = self.grouped_flavor(1, 1, 64, **roles)
-        for _ in range(1 + ROUNDS):
-            self.time('alone', self.boot, flavor).delete()
-            self.wait_for_eraser()
-            self.slow_server(LARGE).delete()
-            self.wait(
-                lambda: library.volumes(self.host.door)[0].erased, 'a turn'
-            )
-            self.time('beside', self.boot, flavor).delete()
-            self.end_erase()
-        self.compare('build during an erase, against alone', 'beside', 'alone')
+def delete_and_restart(cloud, bench):
+    delete, restart = bench.case('delete'), bench.case('restart')
+    for _ in range(1 + bench.rounds(9)):
+        for name, gib in ('small', 1), ('large', bench.size(LARGE_GIB, 2)):
+            delete.time(name, cloud.slow_server(gib).delete)
+            restart.time(name, cloud.restart_host)
+            cloud.end_erase()
+    for case in delete, restart:
+        case.drop_warm_up()
+        case.compare('large', 'small')
 
-        with (
-            watch(survey.Survey, 'read') as read,
-            watch(raw.RawBackend, 'scan') as scan,
-        ):
-            self.boot(flavor)
-        single = sum(len(disks) == 1 for _, disks, _ in scan)
-        RESULTS.append(
-            f'a build of three disks: {len(read)} full scans, and '
-            f'{single} readings of one drive that holds a new volume'
+
+def build(cloud, bench):
+    case = bench.case('build')
+    roles = dict.fromkeys(('root_in', 'ephemeral_in', 'swap_in'), 'fast')
+    flavor = cloud.grouped_flavor(1, 1, 64, **roles)
+    for _ in range(1 + bench.rounds(9)):
+        case.time('alone', cloud.boot, flavor).delete()
+        cloud.wait_for_eraser()
+        cloud.slow_server(bench.size(LARGE_GIB, 2)).delete()
+        cloud.wait(
+            lambda: library.volumes(cloud.host.door)[0].erased, 'the erase'
         )
+        case.time('during_erase', cloud.boot, flavor).delete()
+        cloud.end_erase()
+    case.drop_warm_up()
+    case.compare('during_erase', 'alone')
+
+    with (
+        spy(survey.Survey, 'read') as read,
+        spy(raw.RawBackend, 'scan') as scan,
+    ):
+        cloud.boot(flavor)
+    case.report('full_scans', read.call_count)
+    scanned = [call.args[1] for call in scan.call_args_list]
+    case.report('scans_of_one_drive', sum(len(d) == 1 for d in scanned))
 
 
-@contextlib.contextmanager
-def watch(owner, name):
-    calls, real = [], getattr(owner, name)
-
-    def note(*args):
-        calls.append(args)
-        return real(*args)
-
-    with mock.patch.object(owner, name, note):
-        yield calls
+def spy(owner, name):
+    real = getattr(owner, name)
+    return mock.patch.object(owner, name, autospec=True, side_effect=real)
 
 
-if __name__ == '__main__':
-    outcome = unittest.main(exit=False).result
-    print(*RESULTS, sep='\n')
-    sys.exit(not outcome.wasSuccessful())
+def measure(bench):
+    for part in delete_and_restart, build:
+        places.in_nova(Cloud, part, bench)

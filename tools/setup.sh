@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# The set-up that tools/demo and tools/test share. It writes to standard error
-# only, so that standard output is the caller's.
+# The set-up that tools/bench, tools/demo and tools/test share. It writes to
+# standard error only, so that standard output is the caller's.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 toolbox=$checkout/.tox/.toolbox
@@ -85,6 +85,21 @@ install_toolbox() {
         "$python" -m venv --clear "$toolbox" >&2
         "$toolbox/bin/pip" install --quiet 'tox>=4.22' tox-uv 'uv>=0.7' >&2
     fi
+}
+
+# Install the checkout in a virtual environment, with the wheel's extras and
+# one of pyproject.toml's groups.
+install_wheel() {
+    local venv=$1 extras=$2 group=$3 uv=$toolbox/bin/uv
+    say "building the wheel and installing it, with Nova, in $venv"
+    {
+        "$uv" venv --quiet --allow-existing --python "$toolbox/bin/python" "$venv" &&
+            { "$uv" build --clear --python "$venv" --out-dir "$venv/dist" \
+                &>"$venv/build.log" || ! tail "$venv/build.log"; } &&
+            "$uv" pip install --quiet --python "$venv" --compile-bytecode \
+                --reinstall-package nova-serials --group "$group" \
+                "$(echo "$venv"/dist/*.whl)[$extras]"
+    } >&2 || die 'the wheel could not be installed; see above'
 }
 
 # After "sudo tools/test", the checkout's owner must be able to run it again.
