@@ -166,12 +166,12 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
 
     def test_qemu_does_not_begin_once_nova_has_stopped_watching(self):
         qemu = mock.Mock()
-        moves = self.computes['host1'].driver._live_moves
+        copy = self.computes['host1'].driver._copy
         sending, given_up = threading.Event(), threading.Event()
         departures = []
 
         def send(*args):
-            departures.extend(moves._departures.values())
+            departures.extend(copy.departures.values())
             sending.set()
             given_up.wait(60)
 

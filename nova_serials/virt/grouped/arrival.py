@@ -10,7 +10,7 @@ import os
 from typing import Any
 from typing import NamedTuple
 
-from nova_serials.flavors import room
+from nova_serials.flavors import flavor_specs
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
@@ -68,10 +68,12 @@ class Arrival(NamedTuple):
 
 
 def wanted_by(
-    disks: group_disks.GroupedDisks, instance: Any
+    disks: group_disks.GroupedDisks,
+    instance: Any,
+    asked: flavor_specs.FlavorDisks | None,
 ) -> disk_lists.DiskList:
     """Return the volumes that the flavor asks for."""
-    if room.disks_of(instance.flavor) is None:
+    if asked is None:
         return {}
     info = guest_disks.load_block_device_info(instance)
-    return disks.plan(instance, instance.image_meta, info)
+    return disks.plan(instance, asked, info)

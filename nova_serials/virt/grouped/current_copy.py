@@ -21,6 +21,7 @@ from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
 from nova_serials.moves.hosts import migration_notes
+from nova_serials.moves.move import Move
 from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
@@ -29,13 +30,34 @@ CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
 
 
+class Departure:
+    """What Nova's two threads of one live migration tell each other."""
+
+    def __init__(self, dest: str, data: Any, move: Move) -> None:
+        self._data = data
+        self.move = move
+        self.dest = dest
+        #: Where libvirt reaches the destination.
+        self.address = dest
+        if 'target_connect_addr' in data:
+            self.address = data.target_connect_addr or dest
+        self.sending = threading.Lock()
+        #: QEMU's part has begun, and has ended with no error.
+        self.started = self.succeeded = False
+        self.ended = threading.Event()
+
+    @property
+    def in_post_copy(self) -> bool:
+        return bool(self._data.migration.status == 'running (post-copy)')
+
+
 class CurrentCopy:
     def __init__(self, driver: Any) -> None:
         self._driver = driver
         self._host = CONF.host
         self._lock = threading.Lock()
-        # The servers whose live migration this process is watching.
-        self._leaving: set[str] = set()
+        #: By server: the live migrations that this process is watching.
+        self.departures: dict[str, Departure] = {}
 
     def guest(self, instance: Any) -> Any:
         """Return None if libvirt has no such domain."""
@@ -98,7 +120,7 @@ class CurrentCopy:
             if note is None:
                 return True
             if (
-                instance.uuid in self._leaving
+                instance.uuid in self.departures
                 or instance.host != self._host
                 or not self._has_the_guest(instance, note)
             ):
@@ -118,16 +140,16 @@ class CurrentCopy:
                 LOG.exception('Cannot examine the migration of %s.', uuid)
 
     @contextlib.contextmanager
-    def leaving(self, instance: Any, destination: str) -> Iterator[None]:
+    def leaving(self, instance: Any, departure: Departure) -> Iterator[None]:
         """In the block, QEMU may hand the guest over at any moment."""
         with self._lock:
-            self._leaving.add(instance.uuid)
+            self.departures[instance.uuid] = departure
         try:
-            note = migration_notes.Note(destination)
+            note = migration_notes.Note(departure.dest)
             migration_notes.save(group_disks.directory_of(instance), note)
             yield
         finally:
-            self._leaving.discard(instance.uuid)
+            self.departures.pop(instance.uuid, None)
             # The periodic task tries again.
             with contextlib.suppress(
                 exception.NovaException, libvirt_guest.libvirt.libvirtError

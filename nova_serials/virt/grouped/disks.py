@@ -34,6 +34,7 @@ from nova_serials.virt import errors
 from nova_serials.virt.grouped import formatting
 from nova_serials.virt.grouped import guest_keys
 from nova_serials.virt.grouped import image as group_image
+from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import turns
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
@@ -231,11 +232,17 @@ class GroupedDisks:
         except exceptions.Error as error:
             LOG.warning('%s', error, instance=instance)
 
+    def admit(
+        self, instance: Any, flavor: Any, image_meta: Any, live: bool = False
+    ) -> flavor_specs.FlavorDisks | None:
+        """Return a flavor's wish, unless such disks must not come here."""
+        if asked := checked_disks(instance, flavor, image_meta):
+            room_guard.check(self._driver, instance, asked, image_meta, live)
+        return asked
+
     def plan(
-        self, instance: Any, image_meta: Any, info: Any
+        self, instance: Any, asked: flavor_specs.FlavorDisks | None, info: Any
     ) -> disk_lists.DiskList:
-        """Lay out new disks, or refuse a flavor that cannot have them."""
-        asked = checked_disks(instance, instance.flavor, image_meta)
         if asked is None:
             return {}
         sizes = layouts.sizes(asked, mappings_of(self._driver, info))
@@ -244,7 +251,7 @@ class GroupedDisks:
     @errors.as_fault()
     def check_rebuild(self, instance: Any, image_meta: Any) -> None:
         """Refuse now what would fail once the guest is destroyed."""
-        if asked := checked_disks(instance, instance.flavor, image_meta):
+        if asked := self.admit(instance, instance.flavor, image_meta):
             names = [asked.groups[r] for r in asked.groups if asked.sizes[r]]
             admission.check_listed(names, self.volumes.groups.settings())
             snapshot = self.volumes.snapshot()
@@ -266,7 +273,8 @@ class GroupedDisks:
     ) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with errors.as_fault(), _as_build_failure(instance, self._host):
-                disk_list = self.plan(instance, image_meta, info)
+                asked = self.admit(instance, instance.flavor, image_meta)
+                disk_list = self.plan(instance, asked, info)
                 unfilled.note(
                     directory_of(instance), disk_lists.volumes(disk_list)
                 )

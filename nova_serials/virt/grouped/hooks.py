@@ -23,6 +23,7 @@ from nova_serials.virt.grouped import leftovers
 from nova_serials.virt.grouped import live_migration
 from nova_serials.virt.grouped import moves as group_moves
 from nova_serials.virt.grouped import reception
+from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import snapshots as group_snapshots
 from nova_serials.volumes import api
 
@@ -48,9 +49,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._live_moves = live_migration.LiveMoves(
             self, self._grouped, self._copy
         )
-        self._reception = reception.Reception(
-            self, volumes, self._reporter.changed
-        )
+        self._reception = reception.Reception(self._grouped)
         self._snapshots = group_snapshots.Snapshots(self, volumes)
         self.image_backend = group_image.Backend(
             CONF.use_cow_images, volumes, self._snapshots
@@ -439,6 +438,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         guest: Any,
         device_names: Any,
     ) -> None:
+        guest = room_guard.migrating(self, instance, guest)
         start_qemu = functools.partial(
             super()._live_migration_operation,
             *(context, instance, dest, block_migration),

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import contextlib
 import dataclasses
 import os
-import threading
 from typing import Any
 
 from nova import exception
@@ -39,26 +38,6 @@ LOG = logging.getLogger(__name__)
 _End = Callable[..., None]
 
 
-class _Departure:
-    """What Nova's two threads of one live migration tell each other."""
-
-    def __init__(self, dest: str, data: Any, move: Move) -> None:
-        self._data = data
-        self.move = move
-        #: Where libvirt reaches the destination.
-        self.address = dest
-        if 'target_connect_addr' in data:
-            self.address = data.target_connect_addr or dest
-        self.sending = threading.Lock()
-        #: QEMU's part has begun, and has ended with no error.
-        self.started = self.succeeded = False
-        self.ended = threading.Event()
-
-    @property
-    def in_post_copy(self) -> bool:
-        return bool(self._data.migration.status == 'running (post-copy)')
-
-
 class LiveMoves:
     def __init__(
         self,
@@ -69,11 +48,13 @@ class LiveMoves:
         self._driver = driver
         self._disks = disks
         self._copy = copy
-        self._departures: dict[str, _Departure] = {}
 
     def check_destination(self, instance: Any) -> None:
         with _as_precheck():
-            if wanted := wanted_by(self._disks, instance):
+            asked = self._disks.admit(
+                instance, instance.flavor, instance.image_meta, live=True
+            )
+            if wanted := wanted_by(self._disks, instance, asked):
                 admission.check_room(self._disks.volumes, wanted)
 
     @contextlib.contextmanager
@@ -84,7 +65,8 @@ class LiveMoves:
             disk_list = self._disks.disk_list(instance)
             if disk_list:
                 self._refuse_shared(instance, data)
-                self._as_they_are(instance, disk_list)
+                # A missing disk is refused here, before anything is made.
+                self._disks.attach(instance, disk_list, keys=False)
         yield
         if disk_list and data.image_type == 'rbd':
             # Otherwise Nova deletes the Ceph images: on the source after a
@@ -214,10 +196,8 @@ class LiveMoves:
                 recover(context, *args, **kwargs)
 
         with Move(instance.uuid, State.RESERVED) as move:
-            move.enter_context(self._copy.leaving(instance, dest))
-            departure = _Departure(dest, data, move)
-            self._departures[instance.uuid] = departure
-            move.callback(self._departures.pop, instance.uuid)
+            departure = current_copy.Departure(dest, data, move)
+            move.enter_context(self._copy.leaving(instance, departure))
             move.copy(Qemu())
             yield moved, failed
 
@@ -233,7 +213,7 @@ class LiveMoves:
 
         Nova rolls the migration back if this ends with the guest still here.
         """
-        departure = self._departures.get(instance.uuid)
+        departure = self._copy.departures.get(instance.uuid)
         if departure is None:
             start_qemu()
             return
@@ -251,7 +231,7 @@ class LiveMoves:
             compute_utils.add_instance_fault_from_exc(context, instance, error)
         else:
             # If Nova has stopped watching, the note may be gone by now.
-            if self._departures.get(instance.uuid) is departure:
+            if self._copy.departures.get(instance.uuid) is departure:
                 departure.started = True
                 start_qemu()
                 departure.succeeded = True
@@ -260,12 +240,14 @@ class LiveMoves:
 
     def cancel(self, instance: Any) -> None:
         """Stop our own copy, which keeps volumes open, and wait for it."""
-        if departure := self._departures.get(instance.uuid):
+        if departure := self._copy.departures.get(instance.uuid):
             departure.move.cancelled = True
             with departure.sending:
                 pass
 
-    def _has_left(self, instance: Any, departure: _Departure) -> bool:
+    def _has_left(
+        self, instance: Any, departure: current_copy.Departure
+    ) -> bool:
         """Raise if either host may have the current disks."""
         departure.ended.wait()
         # libvirt undefines the domain after a success, and only then.

@@ -18,6 +18,7 @@ from oslo_concurrency import processutils
 
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
 from nova_serials.identity import names
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import transfer_stream
@@ -69,7 +70,7 @@ class ColdMoves:
     ) -> Iterator[Arrival]:
         """Reserve the destination's volumes; ``powered_off`` fills them."""
         with errors.as_rollback(), errors.as_fault():
-            plan = self._plan(instance, flavor, info)
+            plan = self._plan(instance, dest, flavor, info)
         with Move(instance.uuid) as move:
             with errors.as_rollback(), errors.as_fault():
                 plan, destination = self._reserve(move, dest, plan)
@@ -128,7 +129,9 @@ class ColdMoves:
                     disk_lists.save(directory, disk_list)
                 self._disks.attach(instance, disk_list)
                 self._disks.changed()
-            elif wanted_by(self._disks, instance):
+            elif wanted_by(
+                self._disks, instance, room.disks_of(instance.flavor)
+            ):
                 raise layouts.CannotMove(
                     'The source did not copy the grouped disks; install '
                     'nova-serials there'
@@ -164,11 +167,12 @@ class ColdMoves:
         if departure := self._departures.get(instance.uuid):
             departure.move.cancel()
 
-    def _plan(self, instance: Any, flavor: Any, info: Any) -> _Plan:
+    def _plan(self, instance: Any, dest: str, flavor: Any, info: Any) -> _Plan:
         disk_list = self._disks.disk_list(instance)
-        asked = group_disks.checked_disks(
-            instance, flavor, instance.image_meta
-        )
+        # Another host admits the disks when they are offered to it.
+        here = dest == self._driver.get_host_ip_addr()
+        check = self._disks.admit if here else group_disks.checked_disks
+        asked = check(instance, flavor, instance.image_meta)
         set_aside = _set_aside(instance)
         if not (disk_list or asked or disk_lists.exists(set_aside)):
             return _Plan({}, Arrival({}))
@@ -246,7 +250,7 @@ class ColdMoves:
         except exceptions.Error:
             if not files or set(files.sizes) != {names.SWAP}:
                 raise
-            # An older host takes no files, and Nova can make swap anew.
+            # A host on LVM takes no files, and Nova can recreate swap.
             others = {n: s for n, s in sources.items() if n != names.SWAP}
             plan = _Plan(others, plan.arrival._replace(files=None), ceph)
             return self._reserve(move, dest, plan)

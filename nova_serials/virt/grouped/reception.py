@@ -1,6 +1,5 @@
 """The destination's end of a stream of disks, inside nova-compute."""
 
-from collections.abc import Callable
 from collections.abc import Collection
 import contextlib
 from typing import IO
@@ -21,8 +20,6 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped import room_guard
-from nova_serials.volumes import api
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -55,13 +52,10 @@ def storage() -> disk_files.Storage:
 
 
 class Reception:
-    def __init__(
-        self, driver: Any, volumes: api.Volumes, changed: Callable[[], None]
-    ) -> None:
-        self._driver = driver
+    def __init__(self, disks: group_disks.GroupedDisks) -> None:
+        self._disks = disks
         self._host = CONF.host
-        self._volumes = volumes
-        self._changed = changed
+        self._volumes = disks.volumes
         self._listener = relay.Listener(
             CONF.instances_path, self._host, self._serve
         )
@@ -103,11 +97,9 @@ class Reception:
                 if CONF.ephemeral_storage_encryption.enabled:
                     raise admission.EncryptionWanted()
                 flavor = instance.new_flavor or instance.flavor
-                room_guard.check(
-                    self._driver, instance, flavor, instance.image_meta
-                )
+                self._disks.admit(instance, flavor, instance.image_meta)
                 self._forget_earlier_stay(directory)
-                stack.callback(self._changed)
+                stack.callback(self._disks.changed)
                 return transfer.Intake(
                     self._volumes, disk_list, files, storage
                 )

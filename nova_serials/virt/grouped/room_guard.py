@@ -7,13 +7,14 @@ grows past its gaps. On btrfs, even zeros that free nothing take new room.
 
 from collections.abc import Callable
 import contextlib
+import copy
 from typing import Any
 
 from lxml import etree
 from nova.virt.libvirt import blockinfo
 
 from nova_serials import exceptions
-from nova_serials.flavors import room
+from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
 from nova_serials.host import mounts
 from nova_serials.virt.serials import guest_disks
@@ -29,6 +30,8 @@ _NO_ZEROING = (
     {'name': 'max-write-zeroes-sectors', 'type': 'unsigned', 'value': '0'},
 )
 _BUSES_WITHOUT_ZEROING = ('ide', 'sata')
+# libvirt's VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES.
+_SYNCHRONOUS_WRITES = 1 << 18
 
 
 class Unguarded(errors.Unavailable):
@@ -80,15 +83,36 @@ def _without_zeroing(aliases: list[str]) -> Any:
     return override
 
 
+def migrating(driver: Any, instance: Any, guest: Any) -> Any:
+    """Return a guest whose live migration leaves no gaps in its images."""
+
+    def migrate(*args: Any, flags: int, **kwargs: Any) -> None:
+        disks = driver._grouped.disk_list(instance).values()
+        if (
+            # libvirt refuses the flag if it has no disk to copy.
+            kwargs['migrate_disks']
+            and any(disk.encrypted for disk in disks)
+            and not driver._host.has_min_version(hv_ver=FIRM_QEMU)
+        ):
+            # A copy in the background would free each range that the guest
+            # zeroes.
+            flags |= _SYNCHRONOUS_WRITES
+        guest.migrate(*args, flags=flags, **kwargs)
+
+    ours = copy.copy(guest)
+    ours.migrate = migrate
+    return ours
+
+
 def check(
     driver: Any,
     instance: Any,
-    flavor: Any,
+    asked: flavor_specs.FlavorDisks,
     image_meta: Any,
-    live: bool = False,
+    live: bool,
 ) -> None:
     """Refuse new plain disks on btrfs, if QEMU could be made to zero them."""
-    on_btrfs = _plain_on_btrfs(driver._grouped.volumes, flavor)
+    on_btrfs = _plain_on_btrfs(driver._grouped.volumes, asked)
     if not on_btrfs:
         return
     buses = _buses(instance, image_meta) - {*_BUSES_WITHOUT_ZEROING}
@@ -107,10 +131,12 @@ def check(
     )
 
 
-def _plain_on_btrfs(volumes: api.Volumes, flavor: Any) -> list[str]:
-    # A wrong flavor or groups file is refused where the disks are planned.
+def _plain_on_btrfs(
+    volumes: api.Volumes, asked: flavor_specs.FlavorDisks
+) -> list[str]:
+    # A wrong groups file is refused where the volumes are made.
     with contextlib.suppress(exceptions.Error):
-        if (asked := room.disks_of(flavor)) and not asked.encrypted:
+        if not asked.encrypted:
             wanted = {asked.groups[r] for r in asked.groups if asked.sizes[r]}
             return [
                 group.name
