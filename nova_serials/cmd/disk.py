@@ -24,7 +24,6 @@ from nova_serials.disks import forecast
 from nova_serials.disks import hypervisor
 from nova_serials.flavors import flavor_specs
 from nova_serials.host import nova_options
-from nova_serials.host.qemu import libvirt_login
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
 from nova_serials.identity import record as records
@@ -352,7 +351,6 @@ def _add_dry_run_argument(parser: argparse.ArgumentParser) -> None:
 
 def _setting(args: argparse.Namespace, section: str, name: str) -> Any:
     config = base.load_config(args)
-    config.register_opt(cfg.StrOpt('connection_uri'), group='libvirt')
     try:
         return config[section][name]
     except (cfg.Error, ValueError) as error:
@@ -391,10 +389,7 @@ def _device(
 
 
 def _libvirt_uri(args: argparse.Namespace) -> str:
-    if args.libvirt_uri:
-        return str(args.libvirt_uri)
-    uri = _setting(args, 'libvirt', 'connection_uri')
-    return libvirt_login.as_nova(uri or 'qemu:///system')
+    return args.libvirt_uri or nova_options.libvirt_uri(base.load_config(args))
 
 
 def _directory(args: argparse.Namespace) -> directory.Directory:

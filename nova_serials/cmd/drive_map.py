@@ -12,8 +12,10 @@ ERASING = '~'
 OTHER = '#'
 
 
-def draw(group: model.Group, drive: model.Drive) -> tuple[str, list[str]]:
-    """Return the bar, and what each letter in it stands for."""
+def draw(
+    group: model.Group, drive: model.Drive
+) -> tuple[str, list[tuple[str, model.Volume]]]:
+    """Return the bar, and each mark in it with its volume."""
     placed = sorted(
         (part, index)
         for index, volume in enumerate(group.volumes)
@@ -22,13 +24,10 @@ def draw(group: model.Group, drive: model.Drive) -> tuple[str, list[str]]:
     )
     letters = itertools.cycle(string.ascii_letters)
     marks: dict[int, str] = {}
-    legend = []
     for index in dict.fromkeys(index for _, index in placed):
-        volume = group.volumes[index]
-        erasing = volume.state == model.ERASING
+        erasing = group.volumes[index].state == model.ERASING
         marks[index] = ERASING if erasing else next(letters)
-        note = ' (exclusive)' if volume.exclusive else ''
-        legend.append(f'{marks[index]}={volume.name}{note}')
+    legend = [(mark, group.volumes[index]) for index, mark in marks.items()]
     spans = [(part, marks[index]) for part, index in placed]
     spans += [(part, FREE) for part in drive.free]
     return f'[{_bar(spans, drive.size)}]', legend

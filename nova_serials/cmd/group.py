@@ -346,7 +346,11 @@ class Show(Lister):
                         tables.size_cell(
                             parsed_args, extents.total(drive.free)
                         ),
-                        *(bar, legend),
+                        bar,
+                        [
+                            f'{mark}={v.name}' + ' (exclusive)' * v.exclusive
+                            for mark, v in legend
+                        ],
                         drive.id,
                         *_erase_cells(parsed_args, snapshot.backlog(drive.id)),
                         drive.state,
@@ -356,7 +360,11 @@ class Show(Lister):
                         label.by_path or None,
                         health.get(label.disk) if drive.where else None,
                         drive.cordoned,
-                        _legend_of_servers(legend, servers),
+                        [
+                            f'{mark}={servers[v.name]}'
+                            for mark, v in legend
+                            if v.name in servers
+                        ],
                     )
                 )
         return (
@@ -387,17 +395,6 @@ def _servers(
         else uuid
         for volume, uuid in uuids.items()
     }
-
-
-def _legend_of_servers(
-    legend: Sequence[str], servers: dict[str, str]
-) -> list[str]:
-    entries = (entry.split()[0].partition('=') for entry in legend)
-    return [
-        f'{mark}={servers[volume]}'
-        for mark, _, volume in entries
-        if volume in servers
-    ]
 
 
 def _erase_cells(

@@ -9,7 +9,7 @@ from typing import Any
 
 from nova_serials.cmd import base
 from nova_serials.health import host_files
-from nova_serials.host import state
+from nova_serials.host import mounts
 
 LOG = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class _Command(base.Lister):
                 raise
             LOG.error('%s', error)
             self.exit_code = 1
-        if state.is_fleeting(os.path.join(parsed_args.root, 'etc')):
+        if mounts.is_in_container(os.path.join(parsed_args.root, 'etc')):
             LOG.warning(
                 "These are a container's files, which the host does not see. "
                 "Mount the host's / here, and give that with --root"

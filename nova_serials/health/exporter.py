@@ -100,12 +100,9 @@ def mark_stale(path: str) -> None:
 
 
 def _replace(path: str, text: bytes) -> None:
-    # The node exporter has a user of its own, whatever root's umask is.
-    umask = os.umask(0o022)
-    try:
+    # The node exporter has a user of its own.
+    with files.readable_by_all():
         files.replace(path, text, 0o644)
-    finally:
-        os.umask(umask)
 
 
 @dataclasses.dataclass

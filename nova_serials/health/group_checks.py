@@ -19,7 +19,6 @@ from nova_serials.health import key_checks
 from nova_serials.health.results import Result
 from nova_serials.host import mounts
 from nova_serials.host import nova_options
-from nova_serials.host import state
 from nova_serials.host.devices import smart
 from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import admission
@@ -41,7 +40,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield _receiver(config.grouped_disks.receive_command)
         yield from _records(volumes.groups.state_path)
         # A container has a file system of its own, and udev is the host's.
-        if not state.is_fleeting('/etc'):
+        if not mounts.is_in_container('/etc'):
             yield host_checks.installed_files()
         if os.geteuid() != 0:
             yield host_checks.udev(snapshots.Snapshot())
@@ -111,7 +110,7 @@ def _links(path: str) -> Result:
 
 
 def _records(path: str) -> Iterator[Result]:
-    if state.is_fleeting(path):
+    if mounts.is_in_container(path):
         yield (
             'records',
             'warning',
@@ -271,7 +270,7 @@ def _shared_drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
 
 
 def _is_watched() -> bool:
-    if not state.is_fleeting('/etc'):
+    if not mounts.is_in_container('/etc'):
         return host_files.is_enabled(host_files.WATCH_UNIT)
     # The unit is the host's, and starts the watcher in this container.
     return any(

@@ -7,8 +7,8 @@ import re
 from nova_serials.groups import model
 from nova_serials.health import host_files
 from nova_serials.health import results
+from nova_serials.host import mounts
 from nova_serials.host import process
-from nova_serials.host import state
 from nova_serials.host import sysfs
 from nova_serials.host.devices import lvm
 from nova_serials.replicas.rules import model as replicas
@@ -26,7 +26,7 @@ _INITRAMFS = {'initrd.img-{}': 'lsinitramfs', 'initramfs-{}.img': 'lsinitrd'}
 
 
 def _install() -> str:
-    if state.is_fleeting('/etc'):
+    if mounts.is_in_container('/etc'):
         return 'Run "nova-serials host install --root DIR" for the host\'s /'
     return 'Run "nova-serials host install"'
 

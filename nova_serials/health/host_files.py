@@ -40,7 +40,6 @@ _SOURCES = {
         f'{SHARE}/guest/{name}': f'etc/guest/{name}'
         for name in (
             '61-nova-serials-guest.rules',
-            'make-user-data',
             'nova-serials-guest.service',
         )
     },
@@ -208,14 +207,10 @@ def _state(path: str, wanted: bytes) -> State:
 
 
 def _write(file: File) -> None:
-    # Others must be able to read the files, whatever root's umask is.
-    umask = os.umask(0o022)
-    try:
+    with files.readable_by_all():
         os.makedirs(os.path.dirname(file.path), exist_ok=True)
         mode = 0o755 if file.wanted.startswith(b'#!') else 0o644
         files.replace(file.path, file.wanted, mode)
-    finally:
-        os.umask(umask)
 
 
 def _set_aside(file: File) -> str | None:

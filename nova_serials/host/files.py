@@ -1,6 +1,8 @@
 """Replacing a file, so that a reader finds the old one or the new one."""
 
 from collections.abc import Callable
+from collections.abc import Iterator
+import contextlib
 import os
 import secrets
 
@@ -17,6 +19,16 @@ def create(path: str, data: bytes, mode: int) -> None:
         os.unlink(draft)
 
     _put(path, data, mode, link)
+
+
+@contextlib.contextmanager
+def readable_by_all() -> Iterator[None]:
+    """Set root's umask aside, for every thread of this process."""
+    umask = os.umask(0o022)
+    try:
+        yield
+    finally:
+        os.umask(umask)
 
 
 def _put(

@@ -4,6 +4,10 @@ import os
 import re
 from typing import NamedTuple
 
+_CONTAINER = ('overlay', 'fuse.fuse-overlayfs')
+#: File systems whose files are lost with a reboot, or with their container.
+NOT_PERSISTENT = ('tmpfs', *_CONTAINER)
+
 
 class Mount(NamedTuple):
     source: str = ''
@@ -29,6 +33,11 @@ def _unescaped(field: str) -> str:
 def file_system_of(path: str) -> str:
     """Return the type of the one that has a path, or would have it."""
     return mount_of(path).kind
+
+
+def is_in_container(path: str) -> bool:
+    """Tell a path that is lost when this container is replaced."""
+    return file_system_of(path) in _CONTAINER
 
 
 def room_of(path: str) -> str:

@@ -176,7 +176,7 @@ def _get(
         config.register_opt(option, section)
     try:
         return (config[section] if section else config)[option.dest]
-    except cfg.Error as error:
+    except (cfg.Error, ValueError) as error:
         raise exceptions.Error(
             f'Cannot read the configuration: {error}'
         ) from error

@@ -16,10 +16,6 @@ from nova_serials.host import process
 IN_A_CONTAINER = '/var/lib/libvirt/nova-serials'
 
 
-def is_fleeting(path: str) -> bool:
-    return mounts.file_system_of(path) in ('overlay', 'fuse.fuse-overlayfs')
-
-
 @functools.cache
 @process.as_host_error()
 def directory(configured: str) -> str:
@@ -28,8 +24,8 @@ def directory(configured: str) -> str:
     if (
         configured != replicas.STATE_PATH
         or not os.path.isdir(volume)
-        or is_fleeting(volume)
-        or not is_fleeting(configured)
+        or mounts.is_in_container(volume)
+        or not mounts.is_in_container(configured)
     ):
         return configured
     if os.geteuid() == 0 and os.path.isdir(configured):
@@ -39,9 +35,8 @@ def directory(configured: str) -> str:
 
 def _take_over(old: str) -> None:
     # Another process may be doing the same, and the first rename wins.
-    token = secrets.token_hex(4)
     if not os.path.exists(IN_A_CONTAINER):
-        draft = f'{IN_A_CONTAINER}.{token}'
+        draft = f'{IN_A_CONTAINER}.{secrets.token_hex(4)}'
         try:
             shutil.copytree(old, draft, copy_function=_copy)
             for parent, _, _ in os.walk(draft):
@@ -52,11 +47,9 @@ def _take_over(old: str) -> None:
             if not os.path.exists(IN_A_CONTAINER):
                 raise
         files.sync_directory(os.path.dirname(IN_A_CONTAINER))
-    # An older process that still runs must use the same records.
+    # So that these records, soon stale, are never taken over again.
     with contextlib.suppress(OSError):
-        os.symlink(IN_A_CONTAINER, f'{old}.{token}')
         shutil.move(old, f'{old}.old')
-        os.rename(f'{old}.{token}', old)
 
 
 def _copy(source: str, target: str) -> None:

@@ -21,8 +21,8 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import spec as specs
 from nova_serials.host import files
+from nova_serials.host import mounts
 from nova_serials.host import process
-from nova_serials.host import state
 from nova_serials.host.devices import blockio
 from nova_serials.host.qemu import qemu_images
 from nova_serials.volumes import snapshot as snapshots
@@ -184,7 +184,7 @@ def _require_fresh_start(
     state_path: str, snapshot: snapshots.Snapshot
 ) -> None:
     _require_all_read(snapshot, 'has no secret yet')
-    if state.is_fleeting(state_path):
+    if mounts.is_in_container(state_path):
         raise NoKey(
             f'A secret in {state_path} would be lost with its container; set '
             '[replicas] state_path to a directory that outlives it'

@@ -290,7 +290,7 @@ def test_the_records_outlive_the_container(guest):
     host.run('mv', new, old)
     host.write(f'{old}/replicas/v.stopped', 'a note')
     host.restart('nova-compute')
-    assert host.run('readlink', old).stdout == f'{new}\n'
+    assert 'v.stopped' in host.run('ls', f'{old}.old/replicas').stdout
 
     host.replace_the_container()
 

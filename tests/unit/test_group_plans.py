@@ -104,7 +104,7 @@ def test_the_smallest_volume_shows_in_the_bar():
     group = model.Group('g', 'RAW', False, (drive,), volumes)
     assert drive_map.draw(group, drive) == (
         f'[a{"." * 19}{"~" * 20}]',
-        ['a=v', '~=old'],
+        [('a', volumes[1]), ('~', volumes[0])],
     )
 
 
