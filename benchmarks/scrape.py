@@ -9,6 +9,7 @@ import subprocess
 import uuid
 
 from benchmarks.harness import filled_groups
+from nova_serials.groups import naming
 from nova_serials.groups import spec
 from nova_serials.servers import disk_lists
 from tests.rigs.drives import loop_devices
@@ -21,8 +22,8 @@ PATIENT = '--timeout=600'
 
 def new_server(host):
     """Make a server's directory, and return the name of its volume."""
-    owner = disk_lists.Owner(str(uuid.uuid4()), '0123abcd', 'disk')
-    name = disk_lists.volume_name(owner)
+    owner = naming.Owner(str(uuid.uuid4()), '0123abcd', 'disk')
+    name = owner.volume
     disk_lists.save(
         host.directory / 'instances' / owner.instance,
         {'disk': spec.VolumeSpec(name, 'g', loop_devices.MIB)},

@@ -13,10 +13,10 @@ from nova_serials.cmd import group
 from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
 from nova_serials.groups import errors
+from nova_serials.groups import naming
 from nova_serials.host import nova_options
 from nova_serials.moves.drives import drain
 from nova_serials.moves.drives import mover as movers
-from nova_serials.servers import disk_lists
 
 LOG = logging.getLogger(__name__)
 
@@ -148,7 +148,7 @@ class Drain(group.Lister):
             )
         rows: list[Sequence[Any]] = []
         for outcome in outcomes:
-            owner = disk_lists.owner_of(outcome.name)
+            owner = naming.owner_of(outcome.name)
             rows.append(
                 (
                     outcome.name,

@@ -16,13 +16,12 @@ from nova_serials.cmd import group
 from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
 from nova_serials.cmd import terminal
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.replicas import api
 from nova_serials.replicas import spec_file
 from nova_serials.replicas.record import checks
 from nova_serials.replicas.record import inventory
 from nova_serials.replicas.rules import model
-from nova_serials.servers import disk_lists
 
 LOG = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class _Listing(group.Lister):
         mirrors = group.open_volumes(args).snapshot().mirrors
         if not args.name:
             return mirrors
-        specs.check_name(args.name)
+        naming.check(args.name)
         if found := [each for each in mirrors if each.name == args.name]:
             return found
         raise inventory.not_found(args.name)
@@ -335,7 +334,7 @@ class Check(_OnVolume):
         with sizes.progress_bar('Compared', found.size) as bar:
             check = sets.check(
                 found.name,
-                disk_lists.is_swap(found.name),
+                naming.is_swap(found.name),
                 lambda done: bar.update(done - bar.n),
             )
         self.app.stdout.write(f'{found.name}: {checks.told(check)}\n')
@@ -377,7 +376,7 @@ class Watch(group.Command):
         watcher.Watcher(
             group.open_volumes(parsed_args).mirrors.settings,
             self._print,
-            disk_lists.is_swap,
+            naming.is_swap,
         ).run(stop)
 
     def _print(self, name: str, event: model.Event) -> None:

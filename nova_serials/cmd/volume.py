@@ -10,9 +10,9 @@ from nova_serials.cmd import group
 from nova_serials.cmd import moving
 from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.moves.drives import recovery
-from nova_serials.servers import disk_lists
 from nova_serials.servers import display_names
 from nova_serials.servers import lost_disks
 from nova_serials.volumes import snapshot
@@ -40,9 +40,9 @@ _SIZE_HELP = (
 def _row(
     args: argparse.Namespace,
     volume: snapshot.Volume,
-    owner: disk_lists.Owner | None = None,
+    owner: naming.Owner | None = None,
 ) -> Sequence[Any]:
-    owner = owner or disk_lists.owner_of(volume.name)
+    owner = owner or naming.owner_of(volume.name)
     return (
         volume.name,
         volume.group,
@@ -202,7 +202,7 @@ class Recreate(base.ShowOne):
     ) -> tuple[Sequence[str], Sequence[Any]]:
         volumes = group.open_volumes(parsed_args)
         volume = lost_disks.recreate(volumes, parsed_args.name)
-        if owner := disk_lists.owner_of(volume.name):
+        if owner := naming.owner_of(volume.name):
             LOG.warning(
                 'Now start or hard reboot server %s, to give it the disk',
                 owner.instance,

@@ -5,13 +5,13 @@ import os
 import re
 
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.health import host_files
 from nova_serials.health import results
 from nova_serials.host import mounts
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host.devices import lvm
-from nova_serials.replicas.rules import model as replicas
 from nova_serials.volumes import snapshot as snapshots
 
 # Of files with one name, udev reads the first.
@@ -161,5 +161,5 @@ def _active(snapshot: snapshots.Snapshot) -> Sequence[snapshots.Volume]:
         and volume.group not in files
         and os.path.exists(volume.device)
         and volume.state not in (model.FOREIGN, model.LOST, model.ERASING)
-        and not replicas.owner_of(volume.name)
+        and not naming.mirror_of(volume.name)
     ]

@@ -8,6 +8,7 @@ import dataclasses
 
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.pools import space
 from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import snapshot as snapshots
@@ -121,7 +122,7 @@ def _completeness(facts: Facts) -> Iterator[Sample]:
     snapshot = facts.snapshot
     # A mirror whose record cannot be read shows only as its replicas.
     mirrors = {
-        sets.owner_of(volume.name)
+        naming.mirror_of(volume.name)
         for group in snapshot.groups
         for volume in group.volumes
         if volume.state == model.READY

@@ -11,6 +11,7 @@ import time
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host import threads
@@ -156,7 +157,7 @@ class Watcher:
             return
         headers = records.member_headers(running)
         for header in headers.values():
-            self._names[array] = model.owner_of(header.volume) or ''
+            self._names[array] = naming.mirror_of(header.volume) or ''
         name = self._names.get(array)
         record = name and records.newest(self._host.read(name), headers)
         if name and record:

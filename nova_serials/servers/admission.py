@@ -9,8 +9,8 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.pools import space
-from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
@@ -71,7 +71,7 @@ def check_room_to_rebuild(
     names = disk_lists.volumes(disk_list)
 
     def is_old(volume: model.Volume) -> bool:
-        name = replicas.owner_of(volume.name) or volume.name
+        name = naming.mirror_of(volume.name) or volume.name
         return name in names and volume.state == model.READY
 
     def retired(group: model.Group) -> model.Group:

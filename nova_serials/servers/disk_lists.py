@@ -10,20 +10,17 @@ import dataclasses
 import json
 import os
 import re
-import secrets
 from typing import Any
-from typing import NamedTuple
 
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
-from nova_serials.groups.ownership import rivals
 from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.identity import names
-from nova_serials.identity import serial
 from nova_serials.volumes import snapshot as snapshots
 
 VERSION = 1
@@ -35,8 +32,6 @@ FILE_NAME = 'disk.groups'
 SET_ASIDE = '_resize'
 
 _KEYS = ('volume', 'group', 'size', 'exclusive', 'replicas')
-_GENERATION = f'[0-9a-f]{{8}}(?:{specs.ENCRYPTED_MARK})?'
-_VOLUME = re.compile(rf'nova-({serial.PATTERN})-({_GENERATION})-(disk.*)')
 
 
 class InvalidDiskList(exceptions.Error):
@@ -47,39 +42,8 @@ class _Damaged(InvalidDiskList):
     pass
 
 
-class Owner(NamedTuple):
-    """What the name of a volume says."""
-
-    instance: str
-    #: Differs each time that the instance's disks are laid out. It also says
-    #: whether they are encrypted.
-    generation: str
-    disk: str
-
-
 #: By Nova's name for the disk.
 DiskList = dict[str, specs.VolumeSpec]
-
-
-def new_generation(encrypted: bool = False) -> str:
-    return secrets.token_hex(4) + specs.ENCRYPTED_MARK * encrypted
-
-
-def volume_name(owner: Owner) -> str:
-    return f'nova-{owner.instance}-{owner.generation}-{owner.disk}'
-
-
-def owner_of(volume: str) -> Owner | None:
-    match = _VOLUME.fullmatch(volume)
-    if match and names.takes_serial(match[3]):
-        return Owner(*match.groups())
-    return None
-
-
-def is_swap(volume: str) -> bool:
-    """Go by the name, since what a volume holds is a tenant's to say."""
-    owner = owner_of(volume)
-    return owner is not None and owner.disk == names.SWAP
 
 
 def role_of(disk: str) -> str:
@@ -93,7 +57,7 @@ def volumes(*lists: DiskList) -> set[str]:
 
 def owned(
     snapshot: snapshots.Snapshot, instance_uuid: str | None = None
-) -> dict[Owner, snapshots.Volume]:
+) -> dict[naming.Owner, snapshots.Volume]:
     """Return the volumes that are named after an instance's disks."""
     return {
         owner: volume
@@ -102,20 +66,20 @@ def owned(
             volume.reserved
             or volume.state not in (model.FOREIGN, model.ERASING, model.STALE)
         )
-        and (owner := owner_of(volume.name))
+        and (owner := naming.owner_of(volume.name))
         and instance_uuid in (None, owner.instance)
     }
 
 
 def with_copies(
     snapshot: snapshots.Snapshot, instance_uuid: str | None = None
-) -> list[tuple[Owner, snapshots.Volume]]:
+) -> list[tuple[naming.Owner, snapshots.Volume]]:
     """Return the owned volumes, and the copies of moves that are forgotten."""
     return [*owned(snapshot, instance_uuid).items()] + [
         (owner, volume)
         for volume in snapshot.volumes
         if volume.state == model.STALE
-        and (owner := owner_of(rivals.original_of(volume.name) or ''))
+        and (owner := naming.owner_of(naming.original_of(volume.name) or ''))
         and instance_uuid in (None, owner.instance)
     ]
 
@@ -154,7 +118,7 @@ def _disk(volume: str, **fields: Any) -> specs.VolumeSpec:
 
 
 def _checked_name(disk: specs.VolumeSpec) -> str:
-    owner = owner_of(disk.name)
+    owner = naming.owner_of(disk.name)
     if (
         owner is None
         or not re.fullmatch(flavor_specs.GROUP_NAME, disk.group)

@@ -13,10 +13,9 @@ from xml.etree import ElementTree
 
 from oslo_config import cfg
 
+from nova_serials.groups import naming
 from nova_serials.host import nova_options
 from nova_serials.host.qemu import libvirt_login
-from nova_serials.replicas.rules import model as replicas
-from nova_serials.servers import disk_lists
 from nova_serials.volumes import snapshot as snapshots
 
 LOG = logging.getLogger(__name__)
@@ -29,12 +28,10 @@ _NAMESPACES = (
 )
 
 
-def owner_of(
-    snapshot: snapshots.Snapshot, volume: str
-) -> disk_lists.Owner | None:
+def owner_of(snapshot: snapshots.Snapshot, volume: str) -> naming.Owner | None:
     """Know a mirror's replica, and the copy that a move fills, as well."""
     name = next((m.name for m in snapshot.moves if m.copy == volume), volume)
-    return disk_lists.owner_of(replicas.owner_of(name) or name)
+    return naming.owner_of(naming.mirror_of(name) or name)
 
 
 def read(config: cfg.ConfigOpts, uuids: Collection[str]) -> dict[str, str]:

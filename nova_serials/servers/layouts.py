@@ -10,6 +10,7 @@ from typing import Protocol
 from nova_serials import exceptions
 from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
@@ -64,12 +65,10 @@ def lay_out(
     disk_sizes: Mapping[str, int],
     generation: str | None = None,
 ) -> disk_lists.DiskList:
-    generation = generation or disk_lists.new_generation(asked.encrypted)
+    generation = generation or naming.new_generation(asked.encrypted)
     return {
         name: specs.VolumeSpec(
-            disk_lists.volume_name(
-                disk_lists.Owner(instance_uuid, generation, name)
-            ),
+            naming.Owner(instance_uuid, generation, name).volume,
             asked.groups[disk_lists.role_of(name)],
             size,
             asked.exclusive,
@@ -84,13 +83,11 @@ def renewed(
 ) -> disk_lists.DiskList:
     """Return the same disks under names that no host has seen."""
     encrypted = any(disk.encrypted for disk in disk_list.values())
-    generation = disk_lists.new_generation(encrypted)
+    generation = naming.new_generation(encrypted)
     return {
         name: dataclasses.replace(
             disk,
-            name=disk_lists.volume_name(
-                disk_lists.Owner(instance_uuid, generation, name)
-            ),
+            name=naming.Owner(instance_uuid, generation, name).volume,
         )
         for name, disk in disk_list.items()
     }
@@ -146,7 +143,7 @@ def recovered(
     instance_uuid: str,
     asked: flavor_specs.FlavorDisks,
     wanted: Iterable[str],
-    owners: Mapping[disk_lists.Owner, int],
+    owners: Mapping[naming.Owner, int],
 ) -> disk_lists.DiskList:
     """Make a lost disk list again from the volumes found, if it is plain."""
     generations = {owner.generation for owner in owners}

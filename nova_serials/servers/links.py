@@ -13,8 +13,8 @@ import re
 import secrets
 
 from nova_serials.groups import errors
+from nova_serials.groups import naming
 from nova_serials.identity import serial
-from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
 from nova_serials.volumes import snapshot
@@ -57,7 +57,7 @@ def point(link: str, device: str) -> None:
 
 def restore(volumes: api.Volumes, name: str) -> None:
     """Lead a disk's links to its volume, or remove them if that is lost."""
-    owner = disk_lists.owner_of(name)
+    owner = naming.owner_of(name)
     assert owner
     paths = both(volumes.links_path, owner.instance, owner.disk)
     if not any(map(os.path.lexists, paths)):
@@ -87,7 +87,7 @@ def replace(
     volumes: api.Volumes, instance_uuid: str, names: Collection[str]
 ) -> Sequence[snapshot.Volume]:
     """Activate an instance's volumes, and make them its only links."""
-    owners = [disk_lists.owner_of(name) for name in names]
+    owners = [naming.owner_of(name) for name in names]
     disks = [o.disk for o in owners if o and o.instance == instance_uuid]
     if len(disks) != len(names) or not re.fullmatch(
         serial.PATTERN, instance_uuid

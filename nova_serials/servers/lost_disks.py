@@ -5,6 +5,7 @@ import os
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.reading import survey
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
@@ -14,7 +15,7 @@ from nova_serials.volumes import snapshot as snapshots
 
 def describe(volume: str, snapshot: snapshots.Snapshot) -> str:
     """Name a lost volume as its user knows it, with the fix."""
-    owner = disk_lists.owner_of(volume)
+    owner = naming.owner_of(volume)
     if owner is None:
         return f'Volume {volume} is lost. {fix(volume, snapshot)}'
     disk = 'The root disk' if owner.disk == names.ROOT else owner.disk
@@ -34,7 +35,7 @@ def fix(volume: str, snapshot: snapshots.Snapshot) -> str:
                 'Do not replace it: it comes back when you fix its '
                 f'directory. The {group.problem}.'
             )
-    owner = disk_lists.owner_of(volume)
+    owner = naming.owner_of(volume)
     if owner and owner.disk == names.ROOT:
         return 'Bring its drive back, or rebuild the server.'
     return (
@@ -65,7 +66,7 @@ def of_servers(
 
 
 def recreate(volumes: api.Volumes, name: str) -> snapshots.Volume:
-    owner = disk_lists.owner_of(name)
+    owner = naming.owner_of(name)
     if owner and owner.disk == names.ROOT:
         raise errors.InvalidRequest(
             f'{name} is a root disk, and a blank one would not boot; if it is '

@@ -9,8 +9,8 @@ import os
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.host.devices import usage
-from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import snapshot as snapshots
@@ -26,7 +26,7 @@ _FINISHED = ('completed', 'confirmed', 'done')
 @dataclasses.dataclass(frozen=True)
 class Stray:
     volume: snapshots.Volume
-    owner: disk_lists.Owner
+    owner: naming.Owner
     state: str
     reason: str
 
@@ -69,8 +69,8 @@ def _strays(
         if volume.state == model.ERASING
         and not volume.unerasable
         and (
-            owner := disk_lists.owner_of(
-                replicas.owner_of(volume.name) or volume.name
+            owner := naming.owner_of(
+                naming.mirror_of(volume.name) or volume.name
             )
         )
     }
@@ -133,11 +133,11 @@ def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:
 def _judge(
     in_use: Callable[[str], str | None],
     name: str,
-    owner: disk_lists.Owner,
+    owner: naming.Owner,
     directory: str,
 ) -> tuple[str, str] | None:
     # A move's copy is wanted for as long as its disk is.
-    disk = disk_lists.volume_name(owner)
+    disk = owner.volume
     current = disk_lists.load(directory)
     if disk in disk_lists.volumes(current):
         return None

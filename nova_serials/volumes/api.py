@@ -18,6 +18,7 @@ from nova_serials import exceptions
 from nova_serials.groups import api as groups_api
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.membership import choosing
 from nova_serials.groups.membership import recovery
@@ -176,7 +177,7 @@ class Volumes:
     @process.as_host_error()
     def passphrase(self, name: str) -> str:
         """Return what opens an encrypted volume, once that is proved."""
-        if not specs.is_encrypted(name):
+        if not naming.is_encrypted(name):
             raise errors.InvalidRequest(f'Volume {name} is not encrypted')
         secret = keys.load(self.groups.state_path)
         with self.held_open([name]):
@@ -221,7 +222,7 @@ class Volumes:
         self, name: str, seconds: float
     ) -> Iterator[inventory.Inventory]:
         """Lock a volume for a move, and yield what ``relocation`` needs."""
-        specs.check_name(name)
+        naming.check(name)
         with self._host() as host, relocation.locked(host, name, seconds):
             yield host
 

@@ -19,7 +19,7 @@ import secrets
 from nova_serials.flavors import encryption
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.host import files
 from nova_serials.host import mounts
 from nova_serials.host import process
@@ -118,7 +118,8 @@ def encrypted(snapshot: snapshots.Snapshot) -> list[snapshots.Volume]:
     return [
         volume
         for volume in snapshot.volumes
-        if specs.holds_key(volume.name) and volume.state != model.ERASING
+        if naming.parse(volume.name).encrypted
+        and volume.state != model.ERASING
     ]
 
 
@@ -127,7 +128,7 @@ def present(snapshot: snapshots.Snapshot) -> list[snapshots.Volume]:
     return [
         volume
         for volume in encrypted(snapshot)
-        if specs.is_encrypted(volume.name)
+        if naming.is_encrypted(volume.name)
         and volume.state not in (model.LOST, model.STALE)
     ]
 

@@ -11,15 +11,14 @@ import logging
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
-from nova_serials.groups.ownership import rivals
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import lookup
 from nova_serials.groups.pools import placement
 from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.record import inventory
-from nova_serials.replicas.rules import model as replicas
 from nova_serials.volumes import keys
 from nova_serials.volumes import snapshot
 
@@ -45,7 +44,7 @@ class Layer(abc.ABC):
     """The volume of one name."""
 
     def __init__(self, host: inventory.Inventory, name: str) -> None:
-        specs.check_name(name)
+        naming.check(name)
         self.host = host
         self.name = name
 
@@ -94,9 +93,9 @@ class Plain(Layer):
             # From here on, a volume of this name is ours to take back.
             undo.callback(_quietly, lambda: lookup.retire(drives, self.name))
 
-        if replicas.owner_of(self.name):
+        if naming.mirror_of(self.name):
             raise _mirrored(self.name)
-        if rivals.original_of(self.name):
+        if naming.original_of(self.name):
             raise errors.InvalidRequest(
                 f'{self.name} is the name of a copy in a move; choose another'
             )
@@ -117,7 +116,7 @@ class Plain(Layer):
 
     def activate(self) -> snapshot.Volume:
         # Whoever can write a replica can forge its mirror's record.
-        if replicas.owner_of(self.name):
+        if naming.mirror_of(self.name):
             raise errors.InvalidRequest(f'{self.name} is a replica')
         (volume,) = lookup.activate(self.host.survey, [self.name])
         return snapshot.Volume.of(volume)
@@ -135,7 +134,7 @@ class Plain(Layer):
         lookup.retire(self.host.survey, self.name, drive)
 
     def _refuse_replica(self) -> None:
-        owner = replicas.owner_of(self.name)
+        owner = naming.mirror_of(self.name)
         mirror = self.host.observe(owner) if owner else None
         if mirror and self.name in (r.volume for r in mirror.status.replicas):
             raise errors.InvalidRequest(
@@ -253,7 +252,7 @@ def for_new(host: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
 
 def of(host: inventory.Inventory, name: str) -> Layer:
     """Return the layer that has a volume, or ``Plain`` if none has."""
-    specs.check_name(name)
+    naming.check(name)
     known = (v for group in host.survey.found for v in group.volumes)
     if not host.has_record(name) and any(
         volume.name == name and volume.state != model.ERASING
@@ -264,13 +263,13 @@ def of(host: inventory.Inventory, name: str) -> Layer:
 
 
 def _topmost(layer: Layer) -> Layer:
-    return Encrypted(layer) if specs.is_encrypted(layer.name) else layer
+    return Encrypted(layer) if naming.is_encrypted(layer.name) else layer
 
 
 def parts_of(host: inventory.Inventory, name: str) -> list[str]:
     """Return the names under which a volume has room in the groups."""
     every = (v.name for group in host.survey.groups for v in group.volumes)
-    return sorted({v for v in every if name in (v, replicas.owner_of(v))})
+    return sorted({v for v in every if name in (v, naming.mirror_of(v))})
 
 
 def _quietly(undo: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.membership import recovery
 from nova_serials.groups.ownership import drive_record
@@ -13,14 +14,13 @@ from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.operations import reconciler
 from nova_serials.replicas.record import inventory
-from nova_serials.replicas.rules import model as replicas
 from nova_serials.volumes import layers
 from nova_serials.volumes import snapshot as snapshots
 
 
 def give_up(host: inventory.Inventory, name: str) -> specs.VolumeSpec:
     """Clear the way for a lost volume's successor, and return its spec."""
-    specs.check_name(name)
+    naming.check(name)
     drives = host.survey
     if not host.is_mirror(name):
         with drives.names.holding([name]), drives.locked():
@@ -68,7 +68,7 @@ def forget(host: inventory.Inventory, name: str) -> bool:
 
     def change(record: drive_record.Record) -> drive_record.Record:
         return record.formatted(name).unwanted(
-            lambda old: name in (old, replicas.owner_of(old))
+            lambda old: name in (old, naming.mirror_of(old))
         )
 
     drives = host.survey

@@ -12,6 +12,7 @@ from typing import Any
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
 from nova_serials.groups.pools import placement
 from nova_serials.groups.reading import names
@@ -149,7 +150,7 @@ class Mirror(Relocation):
 
     @property
     def _newcomer(self) -> str:
-        return sets.id_of(self.move.copy)
+        return naming.parse(self.move.copy).id
 
     def rebuild(
         self,
@@ -221,7 +222,7 @@ def planned(
     host: inventory.Inventory, route: routes.Route, link: str, libvirt_uri: str
 ) -> Relocation:
     part, copy = route.part, route.order.spec.name
-    source = sets.id_of(part.name) if route.order.mirror else part.id
+    source = naming.parse(part.name).id if route.order.mirror else part.id
     move = journal.Move(
         route.name, source, copy, link=link, libvirt_uri=libvirt_uri
     )
@@ -229,4 +230,4 @@ def planned(
 
 
 def _of(host: inventory.Inventory, move: journal.Move) -> Relocation:
-    return (Mirror if sets.owner_of(move.copy) else Plain)(host, move)
+    return (Mirror if naming.mirror_of(move.copy) else Plain)(host, move)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from collections.abc import Collection
 import dataclasses
 import os
-import secrets
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import placement
 from nova_serials.host import sysfs
@@ -17,8 +17,6 @@ from nova_serials.replicas.rules import edits
 from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import snapshot as snapshots
 
-# What is left of a name's length beside the suffix of its copy.
-_STEM = specs.MAX_NAME_LENGTH - 18
 _IMMOVABLE = {
     model.LOST: 'is lost; bring its drive back, or recreate or delete it',
     model.STALE: 'is a stale copy; erase it with "nova-serials volume delete '
@@ -125,23 +123,23 @@ class Router:
         return [*map(_item, [group] * len(routes), routes, placed), *stuck]
 
     def _user_name(self, part: model.Volume) -> str:
-        owner = sets.owner_of(part.name) or ''
+        owner = naming.mirror_of(part.name) or ''
         return owner if self._mirror(owner) else part.name
 
     def _mirror(self, name: str) -> sets.ReplicaSet | None:
         return next((m for m in self.snapshot.mirrors if m.name == name), None)
 
     def _parts(self, name: str) -> tuple[model.Group, list[model.Volume]]:
-        specs.check_name(name)
+        naming.check(name)
         if why := dict(self.snapshot.doubts).get(name):
             raise errors.Unavailable(why)
         names = {name}
         if mirror := self._mirror(name):
             known = sets.ids(mirror.spec.known)
-            names = {sets.volume_name(name, each) for each in known}
-        elif self._mirror(sets.owner_of(name) or ''):
+            names = {naming.replica(name, each) for each in known}
+        elif mirror := self._mirror(naming.mirror_of(name) or ''):
             raise errors.InvalidRequest(
-                f'{name} is a replica; name the volume {sets.owner_of(name)}, '
+                f'{name} is a replica; name the volume {mirror.name}, '
                 'and pass --from'
             )
         found = [
@@ -189,9 +187,9 @@ class Router:
             )
             avoid |= group.sharing(others)
             avoid |= {d for d in sectors if sectors[d] > largest}
-            copy = sets.volume_name(name, placing.new_id())
+            copy = naming.replica(name, placing.new_id())
         else:
-            copy = f'{name[:_STEM]}.m{secrets.token_hex(4)}'
+            copy = naming.new_move_copy(name)
         if not self.takes_any_sectors(name) and part.drives[0] in sectors:
             # A file system may not mount under another sector size.
             present = sectors[part.drives[0]]
@@ -205,7 +203,7 @@ class Router:
 
 def _other_replicas(mirror: sets.ReplicaSet, part: model.Volume) -> set[str]:
     """Return their drives, unless the set could not trade this replica."""
-    leaving = sets.id_of(part.name)
+    leaving = naming.parse(part.name).id
     if leaving not in mirror.states or mirror.states[leaving] == sets.REMOVED:
         raise errors.Unavailable(
             f'{mirror.name} has a removed replica there; erase it with '

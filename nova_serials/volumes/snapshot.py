@@ -8,6 +8,7 @@ import dataclasses
 
 from nova_serials.flavors import encryption
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.ownership import rivals
 from nova_serials.groups.ownership import trust
@@ -56,7 +57,7 @@ class Volume:
             state = model.LOST if found.lost else state
             count, reserved = found.spec.replication_factor, False
         # Part of a retired volume may have gone to another.
-        is_disk = specs.is_encrypted(found.name) and (
+        is_disk = naming.is_encrypted(found.name) and (
             state != model.ERASING or reserved
         )
         return cls(

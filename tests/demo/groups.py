@@ -6,7 +6,7 @@ import os
 import tempfile
 
 from nova_serials.flavors import flavor_specs
-from nova_serials.servers import disk_lists
+from nova_serials.groups import naming
 from tests.demo import scenario
 from tests.rigs.kernel import kernel_package
 
@@ -60,7 +60,7 @@ def run(progress):
         volumes = json.loads(host.cli('volume', 'list', '-f', 'json')[1])
         columns = ('-c', 'disk', '-c', 'layout', '-c', 'volumes')
         layout = host.cli('group', 'show', GROUP, *columns, '-f', 'value')[1]
-    held = sorted(disk_lists.owner_of(v['name']).disk for v in volumes)
+    held = sorted(naming.owner_of(v['name']).disk for v in volumes)
     if held != ['disk.eph0', 'disk.eph1']:
         raise kernel_package.RigError(f'the group holds {held}')
     return *boots, {

@@ -1,5 +1,6 @@
 """An encrypted volume on a mirror, in an LVM group."""
 
+from nova_serials.groups import naming
 from nova_serials.servers import disk_lists
 from tests.rigs.drives import encrypted
 from tests.rigs.drives.encrypted import HEADER
@@ -29,7 +30,7 @@ def test_each_replica_loses_its_key_as_it_leaves(
     encrypted.write(door, disk, MARKER)
     assert volume.size == MIB and holding(HEADER) == sorted(volume.disks)
 
-    server = disk_lists.owner_of(disk.name).instance
+    server = naming.owner_of(disk.name).instance
     home = host.directory / 'instances' / server
     disk_lists.save(str(home), {'disk.eph0': disk})
     (home / 'domain.xml').write_text(STOPPED.format(server))

@@ -14,6 +14,7 @@ import pytest
 from nova_serials import conf
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import naming
 from nova_serials.groups import spec
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import relay
@@ -252,7 +253,7 @@ def test_only_orphans_are_erased_and_only_by_name(host, volumes):
         disk_list = disks(MIB)
         admission.create(volumes, disk_list)
         names_by_state[state] = disk_list['disk'].name
-        owner = disk_lists.owner_of(names_by_state[state])
+        owner = naming.owner_of(names_by_state[state])
         path = host.directory / directory.format(owner.instance)
         path.mkdir(exist_ok=True)
         disk_lists.save(path, disk_list if listed else {})

@@ -18,6 +18,7 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec
 from nova_serials.replicas.rules import model as replicas
 from nova_serials.scheduler import filters
@@ -242,7 +243,7 @@ def test_a_host_reports_in_the_format_that_every_release_reads():
 
 
 def test_replicas_beyond_the_flavors_count_are_reserved():
-    name = disk_lists.volume_name(disk_lists.Owner(UUID, 'a' * 8, 'disk'))
+    name = naming.Owner(UUID, 'a' * 8, 'disk').volume
     taken = replicas.replica_size(2 * GIB)
     drives = tuple(
         model.Drive(
@@ -349,7 +350,7 @@ def test_a_volume_gets_a_file_that_is_no_smaller(swap, kept):
 def test_a_lost_disk_list_is_not_guessed(found):
     sizes = {f'nova-{UUID}-{gen * 8}-{disk}': GIB for gen, disk in found}
     both = flavor_disks(1, 1, root_in='a', ephemeral_in='a')
-    owners = {disk_lists.owner_of(name): sizes[name] for name in sizes}
+    owners = {naming.owner_of(name): sizes[name] for name in sizes}
     with pytest.raises(layouts.MissingDisk):
         layouts.recovered(UUID, both, ['disk', 'disk.eph0'], owners)
 

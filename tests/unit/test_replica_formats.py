@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from nova_serials.groups import errors as groups_errors
+from nova_serials.groups import naming
 from nova_serials.replicas import spec_file
 from nova_serials.replicas import watcher
 from nova_serials.replicas.record import codec
@@ -84,11 +85,11 @@ def test_a_bad_file_is_refused_in_one_line(tmp_path, data, reason):
 
 
 def test_a_replica_is_known_by_its_volume_name():
-    volume = model.volume_name('a.r-b' + 'c' * 88, 'F' * 32)
+    volume = naming.replica('a.r-b' + 'c' * 88, 'F' * 32)
     assert len(volume) == 128
-    assert len(model.owner_of(volume)) == model.MAX_NAME_LENGTH
-    assert model.id_of(volume) == 'F' * 32
-    assert model.owner_of('a.r-b') is None
+    assert len(naming.mirror_of(volume)) == model.MAX_NAME_LENGTH
+    assert naming.parse(volume).id == 'F' * 32
+    assert naming.mirror_of('a.r-b') is None
 
 
 def test_the_stored_fields_of_version_1_0_stay():

@@ -9,6 +9,7 @@ from nova_serials.flavors import room
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.pools import placement
 from nova_serials.health import group_checks
 from nova_serials.host import hardware
@@ -63,7 +64,7 @@ def mirror(*drives):
 def host_with(group, found):
     volumes = tuple(
         model.Volume(
-            *(sets.volume_name('db', r.id), 'g', SIZE + MIB, None, ()),
+            *(naming.replica('db', r.id), 'g', SIZE + MIB, None, ()),
             (extents.Extent(r.drive, 0, SIZE + MIB),),
         )
         for r in found.status.replicas

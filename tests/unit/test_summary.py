@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from nova_serials.groups import model as groups
+from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
 from nova_serials.replicas.rules import model
 from nova_serials.replicas.rules import status
@@ -60,6 +61,6 @@ def test_a_replica_and_a_copy_belong_to_their_volumes_server():
     volume = f'nova-{server}-0123abcd-disk'
     moving = snapshot.Snapshot(moves=(journal.Move(volume, 'id', 'copy'),))
 
-    for name in volume, model.volume_name(volume, 'A' * 32), 'copy':
+    for name in volume, naming.replica(volume, 'A' * 32), 'copy':
         assert display_names.owner_of(moving, name).instance == server
     assert display_names.owner_of(moving, 'by-hand') is None

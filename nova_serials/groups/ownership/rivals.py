@@ -9,20 +9,13 @@ current one loses its mark.
 
 from collections.abc import Sequence
 import dataclasses
-import re
 
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.ownership import drive_record
 
 #: In place of a rival's id: the rival has become the volume.
 SUPERSEDED = 'superseded'
-# An operator's own volume may have any name, and a server's may not.
-_COPY = re.compile(r'(nova-[-0-9a-f]{36}-.+)\.m[0-9a-f]{8}')
-
-
-def original_of(name: str) -> str | None:
-    """Return the server's disk of which a move has made this copy."""
-    return match[1] if (match := _COPY.fullmatch(name)) else None
 
 
 def caught_up(
@@ -39,7 +32,9 @@ def caught_up(
             for move in record.moves:
                 if move.source == volume.id and move.target:
                     record = record.switching(move)
-        elif volume.name not in filling and (name := original_of(volume.name)):
+        elif volume.name not in filling and (
+            name := naming.original_of(volume.name)
+        ):
             # Under this name, a delete of the volume takes it along.
             named = dataclasses.replace(volume, name=name)
             record = record.giving_up(named, kept=True)

@@ -26,6 +26,7 @@ from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.host import folder as folders
 from nova_serials.host import hardware
@@ -130,8 +131,8 @@ def _parse(data: bytes) -> _Mark:
         for volume in document['volumes']
     )
     for entry in entries:
-        specs.check_name(entry.name)
-        specs.check_name(entry.id)
+        naming.check(entry.name)
+        naming.check(entry.id)
         specs.check_size(entry.size)
         if entry.state not in (model.READY, model.ERASING):
             raise ValueError(entry.state)

@@ -15,7 +15,7 @@ from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.pools import erasing
 from nova_serials.groups.pools import lookup
@@ -58,7 +58,7 @@ class Claim:
         It must still not cover up a retired volume, which would never be
         erased. Replicas need zeros, since they must be equal.
         """
-        return specs.is_encrypted(self.blueprint.name) and not self.inherited
+        return naming.is_encrypted(self.blueprint.name) and not self.inherited
 
     def hand_over(self) -> None:
         """Give the bytes to the volume, once they are zeros if need be."""
@@ -156,7 +156,7 @@ def reserve(
 
 def _free_keyless(host: survey.Survey, replaced: Collection[str]) -> None:
     """These were kept only to hold their room, and need no erase."""
-    for name in filter(specs.holds_key, replaced):
+    for name in (n for n in replaced if naming.parse(n).encrypted):
         for group, volume in host.named(name):
             # A placeholder of that name may lie on a plain volume's bytes.
             if drive_record.id_of(volume) in host.keyless:

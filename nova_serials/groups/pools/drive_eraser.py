@@ -13,6 +13,7 @@ import time
 from nova_serials import exceptions
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.pools import erasing
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
@@ -105,7 +106,7 @@ class DriveEraser:
     def _erase_ahead(
         self, host: survey.Survey, pool: pools.Pool, seconds: float
     ) -> Outcome:
-        name = f'{space.FREE_SPACE}.{locks.byte_of(self.drive).start:x}'
+        name = naming.placeholder(naming.FREE_SPACE, self.drive)
         if self._has_failed(name) or not (
             host.settings.erase_ahead and self._unzeroed(pool)
         ):

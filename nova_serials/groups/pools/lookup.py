@@ -6,6 +6,7 @@ import os
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.ownership import rivals
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
@@ -44,7 +45,7 @@ def find(
             is_on(volume, drive)
             if drive
             # A move's copy is stale once it has no move, and has no namesake.
-            else volume.state != model.STALE or rivals.original_of(name)
+            else volume.state != model.STALE or naming.original_of(name)
         )
     ]
     stale = [pair for pair in named if pair[1].state == model.STALE]

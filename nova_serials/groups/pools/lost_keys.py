@@ -5,7 +5,7 @@ import os
 
 from nova_serials.flavors import encryption
 from nova_serials.groups import model
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.host.devices import blockio
 from nova_serials.host.devices import lvm_label
 
@@ -18,7 +18,7 @@ def destroy(group: model.Group, removed: model.Volume) -> None:
     LVM cannot activate a part of a volume, so this writes to the drives.
     """
     drives = {drive.id: drive for drive in group.drives if drive.disk}
-    left = encryption.KEY_AREA if specs.holds_key(removed.name) else 0
+    left = encryption.KEY_AREA if naming.parse(removed.name).encrypted else 0
     for part in removed.parts if group.policy == 'LVM' else ():
         size = min(part.size, left)
         left -= size

@@ -20,7 +20,7 @@ from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.ownership import rivals
 from nova_serials.groups.pools import lost_keys
@@ -32,7 +32,6 @@ from nova_serials.groups.reading import survey
 from nova_serials.host import process
 from nova_serials.host.devices import blockio
 from nova_serials.host.devices import usage
-from nova_serials.host.locking import locks
 
 LOG = logging.getLogger(__name__)
 
@@ -137,7 +136,7 @@ class Pool:
             # Its other part is on a failing drive.
             if volume.unerasable and drive in volume.drives:
                 self.dissolve(volume)
-        name = f'{space.DELETED}.{locks.byte_of(drive).start:x}'
+        name = naming.placeholder(naming.DELETED, drive)
         owed = [part for part in self.group.owed if part.drive == drive]
         with contextlib.suppress(errors.NoSpace):
             for part in owed:
@@ -222,7 +221,7 @@ class Pool:
         finally:
             progress.note_retired(self._host.settings.lock_path)
         for retired in self._on(volume.parts):
-            if specs.holds_key(volume.name):
+            if naming.parse(volume.name).encrypted:
                 # A rebuild has yet to take the room over.
                 kept = self._host.names.has_set(names.RESERVED, volume.name)
                 if self.destroy_key(retired, free=not kept):

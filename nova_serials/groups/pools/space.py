@@ -6,12 +6,7 @@ import dataclasses
 
 from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import spec as specs
-
-#: How the name of a stand-in for free space begins. No volume's name does.
-FREE_SPACE = '+free-space'
-#: The same for a placeholder on what is left of deleted volumes.
-DELETED = '+deleted'
+from nova_serials.groups import naming
 
 
 def retired(group: model.Group) -> list[model.Volume]:
@@ -45,13 +40,14 @@ def unerasable(group: model.Group, drive: model.Drive) -> str | None:
 
 
 def is_free_space(volume: model.Volume) -> bool:
-    return volume.state == model.ERASING and volume.name.startswith(FREE_SPACE)
+    kind = naming.parse(volume.name).base
+    return volume.state == model.ERASING and kind == naming.FREE_SPACE
 
 
 def has_key(volume: model.Volume) -> bool:
     """Tell a retired encrypted volume whose erase has not begun."""
     waiting = volume.state == model.ERASING and not volume.erased
-    return waiting and specs.holds_key(volume.name)
+    return waiting and naming.parse(volume.name).encrypted
 
 
 def now(group: model.Group) -> model.Group:

@@ -9,14 +9,13 @@ import time
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host.devices import usage
 from nova_serials.moves import transfer
 from nova_serials.moves.drives import guest_domain
 from nova_serials.moves.drives import server_lock
-from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.servers.access import contents
 from nova_serials.servers.access import device_access
@@ -147,7 +146,7 @@ class BlockCopy(Copier):
         self._plain = plain
         self._domain = domain
         self._disk = disk
-        owner = disk_lists.owner_of(job.name)
+        owner = naming.owner_of(job.name)
         assert owner
         self._disk_name = owner.disk
 
@@ -170,7 +169,7 @@ class BlockCopy(Copier):
 
     def _target(self, size: int) -> guest_domain.Target:
         job, link = self._job, self._plain.move.link
-        if not specs.is_encrypted(job.name):
+        if not naming.is_encrypted(job.name):
             # QEMU drops a copy between two sizes, and says nothing.
             only = size if size < job.copy.size else None
             return guest_domain.Target(link, only)

@@ -7,11 +7,11 @@ import logging
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import naming
 from nova_serials.groups.pools import space
 from nova_serials.moves.drives import mover as movers
 from nova_serials.moves.drives import recovery
 from nova_serials.moves.move import Cancelled
-from nova_serials.servers import disk_lists
 from nova_serials.volumes import routes
 
 LOG = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def _obstacle(mover: movers.Mover, item: routes.Item) -> str | None:
     if item.route is None:
         return str(item.obstacle)
     # QEMU and md can copy what they are using.
-    if item.route.order.mirror or disk_lists.owner_of(item.name):
+    if item.route.order.mirror or naming.owner_of(item.name):
         return None
     try:
         user = mover.volumes.in_use(item.name)
@@ -95,7 +95,7 @@ def _move(
     mover: movers.Mover, drive: str, planned: Outcome, busy: set[str]
 ) -> Outcome:
     outcome = functools.partial(Outcome, planned.name, planned.size)
-    owner = disk_lists.owner_of(planned.name)
+    owner = naming.owner_of(planned.name)
     if owner and owner.instance in busy:
         return outcome(STAYS, reason='Its server is busy; drain again later')
     chosen: list[routes.Item] = []

@@ -9,6 +9,7 @@ import os
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import naming
 from nova_serials.groups.pools import write_faults
 from nova_serials.host import process
 from nova_serials.host import retry
@@ -53,7 +54,7 @@ class Mover:
     def router(self) -> routes.Router:
         # QEMU gives a guest sectors of 512 bytes, whatever the drive has.
         return routes.Router(
-            self.volumes.snapshot(), lambda v: bool(disk_lists.owner_of(v))
+            self.volumes.snapshot(), lambda v: bool(naming.owner_of(v))
         )
 
     def move(
@@ -83,7 +84,7 @@ class Mover:
         self, name: str, choose: Callable[[routes.Router], routes.Route | None]
     ) -> bool:
         with contextlib.ExitStack() as stack:
-            owner = disk_lists.owner_of(name)
+            owner = naming.owner_of(name)
             wanted = owner and stack.enter_context(
                 server_lock.for_move(self.volumes, owner.instance)
             )
@@ -110,10 +111,8 @@ class Mover:
         return True
 
     @contextlib.contextmanager
-    def _domain(
-        self, owner: disk_lists.Owner
-    ) -> Iterator[guest_domain.Domain]:
-        name, uuid = disk_lists.volume_name(owner), owner.instance
+    def _domain(self, owner: naming.Owner) -> Iterator[guest_domain.Domain]:
+        name, uuid = owner.volume, owner.instance
         listed = disk_lists.load(os.path.join(self.instances_path, uuid))
         if name not in disk_lists.volumes(listed):
             raise errors.Busy(

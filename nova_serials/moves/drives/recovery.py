@@ -11,12 +11,12 @@ import logging
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
+from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.moves.drives import guest_domain
 from nova_serials.moves.move import State
-from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
@@ -39,7 +39,7 @@ def is_decided(move: journal.Move) -> bool:
 
 
 def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
-    owner = disk_lists.owner_of(work.move.name)
+    owner = naming.owner_of(work.move.name)
     trouble = None
     if owner and isinstance(work, relocation.Plain):
         if work.move.link:

@@ -12,11 +12,11 @@ import logging
 import threading
 
 from nova_serials import exceptions
+from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
 from nova_serials.host import retry
 from nova_serials.host.locking import locks
 from nova_serials.moves.drives import recovery
-from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
 from nova_serials.volumes import relocation
@@ -126,5 +126,5 @@ def _moves_of(volumes: api.Volumes, uuid: str) -> list[journal.Move]:
     return [
         move
         for move in volumes.moves()
-        if (owner := disk_lists.owner_of(move.name)) and owner.instance == uuid
+        if (owner := naming.owner_of(move.name)) and owner.instance == uuid
     ]

@@ -12,6 +12,7 @@ from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model as groups_model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.host.locking import locks
 from nova_serials.replicas.operations import bad_blocks
@@ -28,7 +29,7 @@ LOG = logging.getLogger(__name__)
 def _locked(
     host: inventory.Inventory, name: str, timeout: float | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    specs.check_name(name)
+    naming.check(name)
     return locks.named(
         host.settings.groups.lock_path, f'replica set {name}', timeout=timeout
     )
@@ -145,7 +146,7 @@ def blank(
     host: inventory.Inventory, spec: specs.VolumeSpec
 ) -> Iterator[reconciler.Reconciler]:
     """Yield a new set, of which nothing is stored yet."""
-    if len(spec.name) > model.MAX_NAME_LENGTH or model.owner_of(spec.name):
+    if len(spec.name) > model.MAX_NAME_LENGTH or naming.mirror_of(spec.name):
         raise errors.InvalidRequest(
             f'The name of a mirrored volume has up to {model.MAX_NAME_LENGTH} '
             "characters, and is no replica's; choose another"

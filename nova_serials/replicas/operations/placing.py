@@ -7,6 +7,7 @@ import uuid
 
 from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import placement
 from nova_serials.host import sysfs
@@ -31,7 +32,7 @@ def orders(
     return [
         placement.Order(
             specs.VolumeSpec(
-                model.volume_name(record.name, replica_id),
+                naming.replica(record.name, replica_id),
                 record.group,
                 model.replica_size(record.size),
                 record.exclusive,
@@ -69,7 +70,7 @@ def newcomers(
     except errors.NoSpace:
         placed = placement.place(group, orders(described, ids, avoid))
     return [
-        model.Replica(model.id_of(each.name), drive=each.parts[0].drive)
+        model.Replica(naming.parse(each.name).id, drive=each.parts[0].drive)
         for each in placed
     ]
 

@@ -11,6 +11,7 @@ import time
 from nova_serials import exceptions
 from nova_serials.groups import errors as groups_errors
 from nova_serials.groups import model as groups_model
+from nova_serials.groups import naming
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import lookup
 from nova_serials.host import process
@@ -210,7 +211,7 @@ class Reconciler:
         assert array and mirror
         try:
             for leg in mirror.legs:
-                name = model.volume_name(self.record.name, leg.id or '')
+                name = naming.replica(self.record.name, leg.id or '')
                 has = lookup.get(self.host.survey, name)[1].size
                 wanted = max(has, model.replica_size(size))
                 allocation.extend(self.host.survey, name, wanted)
@@ -239,10 +240,10 @@ class Reconciler:
             group = self.host.survey.group(record.group)
             orders = placing.orders(record, missing, group.sharing(taken))
             allocation.create(self.host.survey, orders)
-        names = [model.volume_name(record.name, i) for i in record.states]
+        names = [naming.replica(record.name, i) for i in record.states]
         devices = {}
         for volume in lookup.activate(self.host.survey, names):
-            replica_id = model.id_of(volume.name)
+            replica_id = naming.parse(volume.name).id
             devices[replica_id] = self._label(volume)
             record = record.with_replica(
                 replica_id, state=model.HEALTHY, drive=volume.drives[0]
@@ -331,7 +332,7 @@ class Reconciler:
 
 def _superblocks(headers: records.Headers) -> assembly.Found:
     return {
-        model.id_of(header.volume): header.superblock
+        naming.parse(header.volume).id: header.superblock
         for header in headers.values()
         if header.superblock
     }

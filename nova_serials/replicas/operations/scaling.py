@@ -8,6 +8,7 @@ import time
 
 from nova_serials import exceptions
 from nova_serials.groups import errors as groups_errors
+from nova_serials.groups import naming
 from nova_serials.groups.pools import erasing
 from nova_serials.groups.pools import write_faults
 from nova_serials.replicas.operations import lifecycle
@@ -170,7 +171,7 @@ def delete_replica(host: inventory.Inventory, name: str, replica: str) -> None:
             )
         )
     # Outside the set's lock, which the start of a server needs.
-    erasing.finish(host.survey, model.volume_name(name, replica_id))
+    erasing.finish(host.survey, naming.replica(name, replica_id))
 
 
 def _resolve(work: reconciler.Reconciler, text: str, removed: bool) -> str:

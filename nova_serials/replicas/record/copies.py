@@ -15,7 +15,7 @@ import struct
 
 from nova_serials.groups import errors
 from nova_serials.groups import frames
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.host import files
 from nova_serials.host.devices import blockio
 from nova_serials.host.devices import mdadm
@@ -169,7 +169,7 @@ class HostFiles:
         self._suffix = suffix
 
     def _path(self, name: str) -> str:
-        specs.check_name(name)
+        naming.check(name)
         return os.path.join(self._directory, name + self._suffix)
 
     def names(self) -> set[str]:

@@ -9,6 +9,7 @@ import logging
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
+from nova_serials.groups import naming
 from nova_serials.groups.pools import lookup
 from nova_serials.groups.reading import survey
 from nova_serials.host import process
@@ -41,8 +42,8 @@ class Inventory:
         record = on_host.record() if on_host else None
         if record and mdadm.read(record.array):
             known = (v.name for g in self.survey.found for v in g.volumes)
-            near = {v for v in known if model.owner_of(v) == name}
-            near.update(model.volume_name(name, i) for i in record.states)
+            near = {v for v in known if naming.mirror_of(v) == name}
+            near.update(naming.replica(name, i) for i in record.states)
             with self.survey.locked(*near, shared=True):
                 return
         # A set may be started only from all the replicas that there are.
@@ -52,7 +53,7 @@ class Inventory:
         gone = (groups_model.FOREIGN, groups_model.ERASING, groups_model.STALE)
         for group in self.survey.groups:
             for volume in group.volumes:
-                owner = model.owner_of(volume.name)
+                owner = naming.mirror_of(volume.name)
                 if owner and volume.state not in gone:
                     yield owner, volume
 
@@ -69,7 +70,7 @@ class Inventory:
     def volumes(self, name: str) -> dict[str, groups_model.Volume]:
         """Return the volumes of a set's replicas, by the replicas' ids."""
         return {
-            model.id_of(volume.name): volume
+            naming.parse(volume.name).id: volume
             for owner, volume in self._replicas()
             if owner == name
         }
@@ -86,7 +87,7 @@ class Inventory:
         }
         headers = self._peek(unknown.values())
         return unknown.keys() - {
-            model.id_of(header.volume)
+            naming.parse(header.volume).id
             for header in headers.values()
             if header.uid != record.uid
         }
@@ -267,7 +268,7 @@ def _described(
 ) -> model.Replica:
     replica = dataclasses.replace(
         replica,
-        volume=model.volume_name(stored.record.name, replica.id),
+        volume=naming.replica(stored.record.name, replica.id),
         group=volume.group if volume else stored.record.group,
         progress=_progress(replica, stored),
     )

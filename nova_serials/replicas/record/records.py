@@ -14,6 +14,7 @@ import logging
 import time
 
 from nova_serials.groups import model as groups_model
+from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host.devices import mdadm
@@ -254,7 +255,7 @@ def _mirror(array: mdadm.Array, headers: Headers) -> model.Mirror:
         legs.append(
             model.Leg(
                 member.name,
-                model.id_of(header.volume) if header else None,
+                naming.parse(header.volume).id if header else None,
                 assembly.guid_of(block) if block else '',
                 member.in_sync,
                 member.faulty,

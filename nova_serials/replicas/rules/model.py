@@ -1,7 +1,6 @@
 """A replica set, in cStor's terms."""
 
 import dataclasses
-import re
 
 from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
@@ -29,7 +28,6 @@ WARNING = 'Warning'
 
 _MAX_EVENTS = 50
 _MAX_MESSAGE = 500
-_VOLUME = re.compile(r'(.+)\.r-([0-9A-F]{32})')
 
 #: Pairs of a replica's id and its guid, in the order of the ids.
 Known = tuple[tuple[str, str], ...]
@@ -38,20 +36,6 @@ Known = tuple[tuple[str, str], ...]
 def replica_size(size: int) -> int:
     """Return the bytes that one replica of a volume takes in its group."""
     return size + HEADER_SIZE
-
-
-def volume_name(name: str, replica_id: str) -> str:
-    return f'{name}.r-{replica_id}'
-
-
-def owner_of(volume: str) -> str | None:
-    """Return the name of the set, if a group's volume is a replica."""
-    match = _VOLUME.fullmatch(volume)
-    return match[1] if match else None
-
-
-def id_of(volume: str) -> str:
-    return volume.rpartition('-')[2]
 
 
 def majority(replicas: int) -> int:

@@ -19,7 +19,7 @@ import tempfile
 from typing import TypeVar
 
 from nova_serials.groups import errors
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host.qemu import nbd
@@ -79,7 +79,7 @@ def opened(
         descriptor = stack.enter_context(
             device_access.opened(volumes, name, flags)
         )
-        if not specs.is_encrypted(name):
+        if not naming.is_encrypted(name):
             yield OpenDevice(descriptor, size)
             return
         options = ['--cache=none', *['--read-only'] * (flags == os.O_RDONLY)]
@@ -99,7 +99,7 @@ def with_qemu(
 
     def run() -> _T:
         device = volumes.device_of(name)
-        if not specs.is_encrypted(name):
+        if not naming.is_encrypted(name):
             return tool(qemu_images.raw(device))
         key = passphrase(volumes, name)
         with qemu_images.encrypted(device, key) as image:
@@ -142,7 +142,7 @@ def format_with(
     those it gets a sparse file in ``directory``, as in stock Nova.
     """
     (volume,) = volumes.activate([name])
-    if not (specs.is_encrypted(name) or os.path.isfile(str(volume.device))):
+    if not (naming.is_encrypted(name) or os.path.isfile(str(volume.device))):
         with device_access.as_guest_sees_it(volumes, name) as device:
             _as_owner(volumes, name, lambda: mkfs(device))
         return

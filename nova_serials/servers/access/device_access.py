@@ -5,7 +5,7 @@ import contextlib
 import os
 
 from nova_serials import exceptions
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host import sysfs
@@ -67,7 +67,7 @@ def starts_blank(volumes: api.Volumes, name: str) -> bool:
     with volumes.held_open([name]):
         (volume,) = volumes.activate([name])
         device = str(volume.device)
-        if volume.unformatted and specs.is_encrypted(name):
+        if volume.unformatted and naming.is_encrypted(name):
             # A record from a backup does not know that a guest has had it.
             with (
                 contextlib.suppress(exceptions.Error),

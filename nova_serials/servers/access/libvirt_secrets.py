@@ -8,7 +8,7 @@ from typing import Any
 import uuid
 from xml.etree import ElementTree
 
-from nova_serials.servers import disk_lists
+from nova_serials.groups import naming
 
 
 def uuid_of(instance_uuid: str, disk: str) -> str:
@@ -18,7 +18,7 @@ def uuid_of(instance_uuid: str, disk: str) -> str:
 
 def define(connection: Any, volume: str, passphrase: str) -> str:
     """Return the secret's uuid."""
-    owner = disk_lists.owner_of(volume)
+    owner = naming.owner_of(volume)
     assert owner
     secret_uuid = uuid_of(owner.instance, owner.disk)
     secret = ElementTree.Element('secret', ephemeral='yes', private='yes')
@@ -32,7 +32,7 @@ def define(connection: Any, volume: str, passphrase: str) -> str:
 
 
 def undefine(connection: Any, volume: str) -> None:
-    owner = disk_lists.owner_of(volume)
+    owner = naming.owner_of(volume)
     assert owner
     wanted = uuid_of(owner.instance, owner.disk)
     for secret in connection.listAllSecrets(0):

@@ -22,6 +22,7 @@ from oslo_log import log as logging
 from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
+from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
@@ -264,7 +265,7 @@ def _disks(uuid: str) -> list[str]:
 
 def _make_stale(uuid: str, chosen: Callable[[str], bool]) -> None:
     """Free some names. Unlike a removal, this works despite snapshots."""
-    stale = f'{_STALE}{disk_lists.new_generation()}-'
+    stale = f'{_STALE}{naming.new_generation()}-'
     with rbd_utils.RADOSClient(rbd_utils.RBDDriver()) as client:
         for disk in filter(chosen, _disks(uuid)):
             rbd_utils.RbdProxy().rename(

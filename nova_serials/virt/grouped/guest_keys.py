@@ -9,8 +9,7 @@ from oslo_log import log as logging
 
 from nova_serials import exceptions
 from nova_serials.flavors import encryption
-from nova_serials.groups import spec as specs
-from nova_serials.servers import disk_lists
+from nova_serials.groups import naming
 from nova_serials.servers.access import contents
 from nova_serials.servers.access import gaps
 from nova_serials.servers.access import libvirt_secrets
@@ -29,20 +28,20 @@ class GuestKeys:
         self._obstacle: str | None = ''
 
     def give(self, names: Iterable[str]) -> None:
-        for name in filter(specs.is_encrypted, names):
+        for name in filter(naming.is_encrypted, names):
             passphrase = contents.passphrase(self._volumes, name)
             libvirt_secrets.define(self._connection(), name, passphrase)
 
     def before_start(self, names: Iterable[str]) -> None:
         """Make sure that each would fit when full. No guest may have them."""
-        for name in filter(specs.is_encrypted, names):
+        for name in filter(naming.is_encrypted, names):
             try:
                 gaps.close(self._volumes, name)
             except (exceptions.Error, OSError) as error:
                 LOG.warning('Cannot check the tables of %s: %s', name, error)
 
     def take_back(self, names: Iterable[str]) -> None:
-        for name in filter(specs.is_encrypted, names):
+        for name in filter(naming.is_encrypted, names):
             try:
                 libvirt_secrets.undefine(self._connection(), name)
             except libvirt_guest.libvirt.libvirtError as error:
@@ -76,8 +75,8 @@ class GuestKeys:
 
 def describe(disk: Any, volume: str) -> None:
     """Have the domain's disk open a volume with its passphrase."""
-    owner = disk_lists.owner_of(volume)
-    if not (owner and specs.is_encrypted(volume)):
+    owner = naming.owner_of(volume)
+    if not (owner and naming.is_encrypted(volume)):
         return
     disk.driver_format = 'qcow2'
     secret = libvirt_config.LibvirtConfigGuestDiskEncryptionSecret()

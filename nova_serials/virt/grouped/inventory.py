@@ -19,11 +19,11 @@ from nova_serials.flavors import reports
 from nova_serials.flavors import room
 from nova_serials.flavors import sharing
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups.policies.lvm import lvmtags
 from nova_serials.groups.pools import space
 from nova_serials.host import mounts
 from nova_serials.moves.drives import sweeper
-from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
 from nova_serials.virt import compat
@@ -72,16 +72,16 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     charged = 0
     counted: dict[str, int] = {}
     for volume in group.volumes:
-        mirror = replicas.owner_of(volume.name)
+        mirror = naming.mirror_of(volume.name)
         if volume.state in (model.LOST, model.STALE) or volume.unerasable:
             continue
-        if mirror and disk_lists.owner_of(mirror):
+        if mirror and naming.owner_of(mirror):
             counted[mirror] = counted.get(mirror, 0) + 1
             if counted[mirror] <= (
                 copies.get(mirror) or flavor_specs.MAX_REPLICAS
             ):
                 charged += volume.size
-        elif disk_lists.owner_of(volume.name):
+        elif naming.owner_of(volume.name):
             charged += volume.size
     offered = min(total, (group.capacity.free + charged) // _GIB)
     return dataclasses.replace(closed, offered=offered)
@@ -324,7 +324,7 @@ def _flavor_counts(groups: Iterable[model.Group]) -> dict[str, int | None]:
         owner.instance
         for group in groups
         for volume in group.volumes
-        if (owner := disk_lists.owner_of(replicas.owner_of(volume.name) or ''))
+        if (owner := naming.owner_of(naming.mirror_of(volume.name) or ''))
     }
     counts: dict[str, int | None] = {}
     for instance in instances:

@@ -19,6 +19,7 @@ from oslo_concurrency import processutils
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
+from nova_serials.groups import naming
 from nova_serials.identity import names
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import transfer_stream
@@ -212,7 +213,7 @@ class ColdMoves:
             with contextlib.suppress(layouts.CannotMove):
                 if files[names.SWAP]().size == arriving[names.SWAP].size:
                     sources[names.SWAP] = files[names.SWAP]()
-        generation = disk_lists.new_generation()
+        generation = naming.new_generation()
         incoming = disk_files.Incoming(instance.uuid, generation, leaving)
         blank = sorted(arriving.keys() - sources.keys())
         arrival = Arrival(arriving, blank, incoming if leaving else None)

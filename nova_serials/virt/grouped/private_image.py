@@ -18,7 +18,7 @@ from nova.compute import vm_states
 import nova.conf
 from nova.virt import images
 
-from nova_serials.groups import spec as specs
+from nova_serials.groups import naming
 from nova_serials.host.qemu import scratch
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks
@@ -41,7 +41,7 @@ def is_wanted(instance: Any, volume: str) -> bool:
         or instance.task_state == task_states.RESIZE_FINISH
         or f'image_{WAS_ENCRYPTED}' in instance.system_metadata
         # An older snapshot does not say what it was made from.
-        or (of_snapshot and specs.is_encrypted(volume))
+        or (of_snapshot and naming.is_encrypted(volume))
         # There it is raw, and as large as its disk.
         or (of_snapshot and ceph_disks.is_default_storage())
     )

@@ -11,6 +11,7 @@ from nova.compute import task_states
 import nova.conf
 from oslo_log import log as logging
 
+from nova_serials.groups import naming
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import migration_notes
 from nova_serials.moves.hosts import relay
@@ -131,7 +132,7 @@ class Reception:
         self, disk_list: disk_lists.DiskList, files: disk_files.Incoming | None
     ) -> Any:
         """Return the move of these disks, as Nova has it in its database."""
-        owners = map(disk_lists.owner_of, disk_lists.volumes(disk_list))
+        owners = map(naming.owner_of, disk_lists.volumes(disk_list))
         servers = {owner.instance for owner in owners if owner}
         servers |= {files.instance} if files else set()
         if len(servers) == 1:

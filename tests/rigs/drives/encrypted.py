@@ -3,8 +3,8 @@
 import os
 import uuid
 
+from nova_serials.groups import naming
 from nova_serials.groups import spec
-from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
 from tests.rigs.drives import loop_devices
 
@@ -13,9 +13,9 @@ HEADER = b'LUKS\xba\xbe'
 
 
 def new_spec(mib, group='fast', disk='disk.eph0', **more):
-    generation = disk_lists.new_generation(encrypted=True)
-    owner = disk_lists.Owner(str(uuid.uuid4()), generation, disk)
-    name = disk_lists.volume_name(owner)
+    generation = naming.new_generation(encrypted=True)
+    owner = naming.Owner(str(uuid.uuid4()), generation, disk)
+    name = owner.volume
     return spec.VolumeSpec(name, group, mib * loop_devices.MIB, **more)
 
 

@@ -7,6 +7,7 @@ give it. Its guest writes numbered sectors all the time.
 import os
 import uuid
 
+from nova_serials.groups import naming
 from nova_serials.groups import spec
 from nova_serials.host import retry
 from nova_serials.servers import disk_lists
@@ -54,8 +55,8 @@ class Server:
 
     def __init__(self, host, daemon, group, mib, data=b'', pauses=1):
         self.id = str(uuid.uuid4())
-        owner = disk_lists.Owner(self.id, disk_lists.new_generation(), 'disk')
-        self.volume = disk_lists.volume_name(owner)
+        owner = naming.Owner(self.id, naming.new_generation(), 'disk')
+        self.volume = owner.volume
         self._daemon = daemon
         self._door = host.door
         self._home = host.directory / 'instances' / self.id

@@ -8,7 +8,7 @@ import tempfile
 
 from lxml import etree
 
-from nova_serials.groups import spec
+from nova_serials.groups import naming
 from nova_serials.servers import disk_lists
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import loop_devices
@@ -24,7 +24,7 @@ def of(element, door, directory):
     path = source.get('dev') or source.get('file')
     name = os.path.basename(path)
     volume = disk_lists.load(str(directory)).get(name)
-    if volume and spec.is_encrypted(volume.name):
+    if volume and naming.is_encrypted(volume.name):
         (active,) = door.activate([volume.name])
         size, head = active.size, encrypted.read(door, active, 0, _HEAD)
     else:
