@@ -12,29 +12,29 @@ from unittest import mock
 from benchmarks.harness import places
 from nova_serials.groups import spec
 from nova_serials.host import retry
-from nova_serials.host.locking import turns
+from nova_serials.host.locking import host_lock
 from tests.rigs.drives import loop_devices
 
 NEEDS = ('root',)
 VOLUMES_EACH = 5
 
 
-def polled(turn):
-    return retry.until(turn._begin, None)
+def polled(lease):
+    return retry.until(lease._begin, None)
 
 
 def work(door, wait, number, start, results):
     waits = []
 
-    def timed(turn):
+    def timed(lease):
         began = time.perf_counter()
         try:
-            return wait(turn)
+            return wait(lease)
         finally:
             waits.append(time.perf_counter() - began)
 
     start.wait()
-    with mock.patch.object(turns.Turn, 'wait', timed):
+    with mock.patch.object(host_lock.Lease, 'wait', timed):
         for _ in range(VOLUMES_EACH):
             door.ensure(spec.VolumeSpec(f'v{number}', 'g', loop_devices.MIB))
             door.delete(f'v{number}')
@@ -60,7 +60,10 @@ def measure(bench):
     with places.loop_host() as host:
         host.make_group('g', 'RAW', *[64] * 4)
         host.groups.erase_free_space()
-        for name, wait in (('in_order', turns.Turn.wait), ('polled', polled)):
+        for name, wait in (
+            ('in_order', host_lock.Lease.wait),
+            ('polled', polled),
+        ):
             case = bench.case(name)
             for _ in range(bench.rounds(1)):
                 waits = waits_of(host.door, wait, bench.size(20, 3))

@@ -130,7 +130,7 @@ def new_move_copy(name: str) -> str:
 
 
 def placeholder(kind: str, drive: str) -> str:
-    return f'{kind}.{locks.byte_of(drive).start:x}'
+    return f'{kind}.{locks.digest(drive)}'
 
 
 def check(name: str) -> None:

@@ -57,9 +57,8 @@ class Reader:
         groups = volumes.groups
         self._lock_path = groups.lock_path
         # Compute services may share their locks, and never their records.
-        service = locks.byte_of(groups.state_path).start
-        self._name = f'metrics-{service:x}'
-        self._path = os.path.join(self._lock_path, self._name)
+        self._service = locks.digest(groups.state_path)
+        self._path = os.path.join(self._lock_path, f'metrics-{self._service}')
 
     def last(self) -> Reading:
         """Return the newest reading that any process has finished."""
@@ -81,7 +80,9 @@ class Reader:
             'metrics are old or absent; look for a hung drive, or raise '
             '--timeout'
         )
-        places = [locks.byte_of(f'{self._name} {n}') for n in range(_READERS)]
+        places = [
+            locks.READER.of(self._service, n).byte for n in range(_READERS)
+        ]
         with locks.opened(self._lock_path) as file:
             if not retry.until(lambda: any(map(file.take, places)), seconds):
                 raise late

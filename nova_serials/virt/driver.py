@@ -10,8 +10,8 @@ from nova_serials.virt import compat
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import guard_hooks
 from nova_serials.virt.grouped import hooks as group_hooks
+from nova_serials.virt.grouped import lock_hooks
 from nova_serials.virt.grouped import room_hooks
-from nova_serials.virt.grouped import turn_hooks
 from nova_serials.virt.serials import hooks as serial_hooks
 
 CONF = nova.conf.CONF
@@ -21,7 +21,7 @@ conf.register_opts(CONF)
 
 
 class LibvirtDriver(
-    turn_hooks.TurnHooks,
+    lock_hooks.LockHooks,
     guard_hooks.GuardHooks,
     serial_hooks.SerialHooks,
     room_hooks.RoomHooks,

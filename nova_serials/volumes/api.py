@@ -28,11 +28,11 @@ from nova_serials.groups.pools import erasing
 from nova_serials.groups.pools import journal
 from nova_serials.groups.pools import lookup
 from nova_serials.groups.pools import write_faults
-from nova_serials.groups.reading import names as flags
 from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host.locking import locks
 from nova_serials.replicas import api as replicas_api
 from nova_serials.replicas.record import inventory
 from nova_serials.volumes import gate
@@ -346,7 +346,7 @@ def _create(
     replacing: Collection[str] = (),
 ) -> Sequence[snapshots.Volume]:
     old = [p for name in replacing for p in layers.parts_of(host, name)]
-    with host.survey.names.flagging(flags.RESERVED, old):
+    with host.survey.names.flagging(locks.RESERVED, old):
         return write_faults.elsewhere(
             lambda: _try_to_create(host, wanted, replacing, old)
         )
@@ -361,13 +361,16 @@ def _try_to_create(
     drives = host.survey
     new = {spec: layers.for_new(host, spec) for spec in wanted}
     with contextlib.ExitStack() as stack:
-        creations = [
-            stack.enter_context(layer.creating(spec))
-            for spec, layer in new.items()
-        ]
+        # Nobody who holds another volume waits for a new one. So the new
+        # ones' locks may come first, before those of the ones they replace.
+        creations = []
+        for spec, layer in new.items():
+            with locks.uncounted():
+                creations.append(stack.enter_context(layer.creating(spec)))
         orders = [order for each in creations for order in each.orders]
         names = [order.spec.name for order in orders]
-        stack.enter_context(allocation.reserving(drives, names))
+        with locks.uncounted():
+            stack.enter_context(allocation.reserving(drives, names))
 
         def check() -> None:
             for layer in new.values():
@@ -392,7 +395,7 @@ def _retire(
     """:param every: it does not matter which of its copies is current."""
     # A move, or a create that still waits for zeros, would keep us waiting.
     with (
-        layer.host.survey.names.flagging(flags.CANCELLED, [layer.name]),
+        layer.host.survey.names.flagging(locks.CANCELLED, [layer.name]),
         relocation.kept_away(layer.host, layer.name, _CANCEL_SECONDS),
     ):
         try:

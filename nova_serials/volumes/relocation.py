@@ -15,7 +15,6 @@ from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
 from nova_serials.groups.pools import placement
-from nova_serials.groups.reading import names
 from nova_serials.host import retry
 from nova_serials.host.devices import mdadm
 from nova_serials.host.locking import locks
@@ -32,35 +31,24 @@ _POLL_SECONDS = 0.2
 _ASK_SECONDS = 10
 
 
-def _lock_of(name: str) -> str:
-    return f'move {name}'
-
-
 def is_running(lock_path: str, move: journal.Move) -> bool:
     """Tell whether any process works on a move. This takes no lock."""
-    return locks.is_held(lock_path, _lock_of(move.name))
+    return locks.is_held(lock_path, locks.MOVE.of(move.name))
 
 
-@contextlib.contextmanager
 def locked(
     host: inventory.Inventory, name: str, seconds: float, shared: bool = False
-) -> Iterator[None]:
-    """A move holds this lock alone. What must not meet a move shares it."""
-    with contextlib.ExitStack() as stack:
-        lock = locks.named(
-            host.settings.groups.lock_path,
-            _lock_of(name),
-            shared=shared,
-            timeout=seconds,
-        )
-        try:
-            stack.enter_context(lock)
-        except locks.Timeout:
-            raise Moving(
-                f'Volume {name} is being moved or changed; try again when '
-                'that has ended'
-            ) from None
-        yield
+) -> contextlib.AbstractContextManager[None]:
+    return locks.held(
+        host.settings.groups.lock_path,
+        locks.MOVE.of(name),
+        shared=shared,
+        timeout=seconds,
+        refusal=Moving(
+            f'Volume {name} is being moved or changed; try again when that '
+            'has ended'
+        ),
+    )
 
 
 @contextlib.contextmanager
@@ -99,7 +87,7 @@ class Relocation(abc.ABC):
     def is_cancelled(self) -> bool:
         """Whether somebody waits to delete the volume."""
         flags = self.host.survey.names
-        return flags.is_flagged(names.CANCELLED, self.move.name)
+        return flags.is_flagged(locks.CANCELLED, self.move.name)
 
     def reserve(
         self, order: placement.Order, check: Callable[[], None]

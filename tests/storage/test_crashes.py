@@ -222,17 +222,17 @@ def test_a_tool_that_outlives_its_parent_keeps_the_lock(tmp_path):
     os.mkfifo(fifo)
 
     def orphan_a_tool():
-        with locks.named(str(tmp_path), 'x'):
+        with locks.held(str(tmp_path), locks.VOLUME.of('x')):
             process.run(['sh', '-c', 'kill -9 $PPID; exec cat $0', str(fifo)])
 
     assert kills.wait(kills.spawn(orphan_a_tool)) == -signal.SIGKILL
     try:
         with (
             pytest.raises(locks.Timeout),
-            locks.named(str(tmp_path), 'x', timeout=0),
+            locks.held(str(tmp_path), locks.VOLUME.of('x'), timeout=0),
         ):
             pass
     finally:
         fifo.write_text('')
-    with locks.named(str(tmp_path), 'x', timeout=60):
+    with locks.held(str(tmp_path), locks.VOLUME.of('x'), timeout=60):
         pass

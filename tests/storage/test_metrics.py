@@ -11,8 +11,8 @@ import psutil
 from nova_serials.groups import spec
 from nova_serials.health import readings
 from nova_serials.host import retry
+from nova_serials.host.locking import host_lock
 from nova_serials.host.locking import liveness
-from nova_serials.host.locking import turns
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import eraser
 from tests.rigs.drives import library
@@ -153,7 +153,7 @@ def test_scrapes_do_not_pile_up_behind_the_lock(host, raw):
             assert retry.until(lambda: scrape()('reading_fresh'), 120)
         assert retry.until(lambda: len(left_behind(host)) == 1, 60)
 
-        with turns.taken(host.options['lock_path']):
+        with host_lock.taken(host.options['lock_path']):
             with futures.ThreadPoolExecutor(6) as clients:
                 late = list(clients.map(scrape, range(6)))
             assert {each('reading_fresh') for each in late} == {0}

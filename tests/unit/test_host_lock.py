@@ -1,20 +1,20 @@
-"""The host's lock: its order, the first release, and holders that hang."""
+"""The host's lock: its order, the last release, and holders that hang."""
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import signal
 import struct
 import threading
+import time
 
 import greenlet
 import pytest
 
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host.locking import host_lock
 from nova_serials.host.locking import locks
-from nova_serials.host.locking import turns
 from tests.rigs.drives import kills
 
 
@@ -25,12 +25,14 @@ def path(tmp_path):
 
 @contextlib.contextmanager
 def released_lock(path, shared=False):
-    """Try as the first release does, and yield whether that has worked."""
-    byte = int.from_bytes(hashlib.sha256(b'drives').digest()[:7], 'big')
+    """Try as a6e29ae does, and yield whether that has worked."""
+    start, length = (2 << 60) + time.monotonic_ns(), 120 * 10**9
     kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
     with open(f'{path}/locks', 'a+b') as file:
         try:
-            request = struct.pack('hhqqi4x', kind, os.SEEK_SET, byte, 1, 0)
+            request = struct.pack(
+                'hhqqi4x', kind, os.SEEK_SET, start, length, 0
+            )
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, request)
         except BlockingIOError:
             yield False
@@ -41,15 +43,15 @@ def released_lock(path, shared=False):
 def wait_for_waiters(path, count):
     def waiters():
         with locks.opened(path) as file:
-            queue = range(turns._QUEUE, turns._TURNS)
-            return len(list(turns.Turn(file, True)._rivals(queue)))
+            queue = range(host_lock._QUEUE, host_lock._LEASES)
+            return len(list(host_lock.Lease(file, True)._rivals(queue)))
 
     assert retry.until(lambda: waiters() == count, 60)
 
 
 def queue_up(path, served, name, shared=False):
     def take():
-        with turns.taken(path, shared):
+        with host_lock.taken(path, shared):
             served.append(name)
 
     thread = threading.Thread(target=take)
@@ -58,23 +60,26 @@ def queue_up(path, served, name, shared=False):
 
 
 def test_the_first_to_come_is_served_first(path, monkeypatch):
-    monkeypatch.setattr(turns, '_PATIENCE_SECONDS', 60)
+    monkeypatch.setattr(host_lock, '_PATIENCE_SECONDS', 60)
     served, threads = [], []
-    with turns.taken(path):
+    with host_lock.taken(path):
         for number in range(12):
             threads.append(queue_up(path, served, number, number % 2 == 1))
             wait_for_waiters(path, number + 1)
         assert served == []
     # The last holder does not get ahead of them.
-    with turns.taken(path):
+    with host_lock.taken(path):
         assert served == list(range(12))
     for thread in threads:
         thread.join()
 
 
-def test_readers_share_a_turn_and_do_not_pass_a_writer(path):
+def test_readers_share_it_and_do_not_pass_a_writer(path):
     served = []
-    with turns.taken(path, shared=True), turns.taken(path, shared=True):
+    with (
+        host_lock.taken(path, shared=True),
+        host_lock.taken(path, shared=True),
+    ):
         writer = queue_up(path, served, 'writer')
         wait_for_waiters(path, 1)
         reader = queue_up(path, served, 'reader', shared=True)
@@ -84,9 +89,9 @@ def test_readers_share_a_turn_and_do_not_pass_a_writer(path):
     assert served == ['writer', 'reader']
 
 
-def test_it_and_the_first_release_keep_each_other_out(path):
+def test_it_and_the_last_release_keep_each_other_out(path):
     for ours, theirs in ((False, False), (False, True), (True, False)):
-        with turns.taken(path, ours), released_lock(path, theirs) as got:
+        with host_lock.taken(path, ours), released_lock(path, theirs) as got:
             assert not got
         served = []
         with released_lock(path, theirs) as got:
@@ -99,34 +104,36 @@ def test_it_and_the_first_release_keep_each_other_out(path):
 
 
 def test_a_holder_that_hangs_keeps_only_its_own_group(path, monkeypatch):
-    monkeypatch.setattr(turns, 'TURN_SECONDS', 1)
-    with turns.taken(path) as hanging:
+    monkeypatch.setattr(host_lock, 'LEASE_SECONDS', 1)
+    with host_lock.taken(path) as hanging:
         hanging.change('ill')
-        with turns.taken(path) as turn:
-            assert turn.is_hung('ill') and not turn.is_hung('well')
-            turn.change('well')
+        with host_lock.taken(path) as lease:
+            assert lease.is_hung('ill') and not lease.is_hung('well')
+            lease.change('well')
             with released_lock(path) as got:
                 assert not got
         # What it has read may be out of date by now.
         with pytest.raises(locks.Timeout, match='hung drive'):
             hanging.change('well')
-    with turns.taken(path) as turn:
-        assert not turn.is_hung('ill')
+    with host_lock.taken(path) as lease:
+        assert not lease.is_hung('ill')
 
 
 def test_a_waiter_that_is_stopped_is_passed(path):
     def wait_in_line():
-        assert retry.until(lambda: locks.is_held(path, 'drives'), 60)
-        with turns.taken(path):
+        leases = range(host_lock._LEASES, host_lock._CHANGES.start)
+        with locks.opened(path) as file:
+            assert retry.until(lambda: file.rival(leases), 60)
+        with host_lock.taken(path):
             pass
 
     pid = kills.spawn(wait_in_line)
     try:
-        with turns.taken(path):
+        with host_lock.taken(path):
             wait_for_waiters(path, 1)
             os.kill(pid, signal.SIGSTOP)
             os.waitpid(pid, os.WUNTRACED)
-        with turns.taken(path):
+        with host_lock.taken(path):
             wait_for_waiters(path, 1)
     finally:
         os.kill(pid, signal.SIGCONT)
@@ -137,7 +144,7 @@ def test_a_green_thread_leaves_no_closed_lock_to_the_others(tmp_path):
     """This process imported the locks with no monkey patching."""
 
     def hold(name):
-        with locks.named(str(tmp_path), name):
+        with locks.held(str(tmp_path), locks.VOLUME.of(name)):
             greenlet.getcurrent().parent.switch()
 
     first, second = greenlet.greenlet(hold), greenlet.greenlet(hold)

@@ -23,9 +23,9 @@ from nova_serials.groups.pools import placement
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
-from nova_serials.groups.reading import names
 from nova_serials.groups.reading import survey
 from nova_serials.host import retry
+from nova_serials.host.locking import locks
 
 LOG = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def undisturbed(
                     erasing.finish(host, name)
                 continue
             # Earlier flags stay, or those erasers would be back by now.
-            flags.enter_context(host.names.flagging(names.WANTED, wanted))
+            flags.enter_context(host.names.flagging(locks.WANTED, wanted))
             retry.until(
                 lambda: not any(map(host.names.is_locked, wanted)),  # noqa: B023
                 _LET_GO_SECONDS,
@@ -117,7 +117,7 @@ def reserving(host: survey.Survey, volumes: Collection[str]) -> Iterator[None]:
     """Keep the names to ourselves, from ``reserve`` to after ``prepare``."""
     with (
         host.names.holding(volumes),
-        host.names.flagging(names.RESERVED, volumes),
+        host.names.flagging(locks.RESERVED, volumes),
     ):
         yield
 
@@ -238,7 +238,7 @@ def prepare(
     drives = {p.drive for claim in waiting for p in claim.blueprint.parts}
     near = [claim.blueprint.name for claim in claims]
     try:
-        with host.names.flagging(names.URGENT, drives):
+        with host.names.flagging(locks.URGENT, drives):
             _zero(host, waiting, wanted, check)
         with host.locked(*near):
             for claim in waiting:
@@ -263,7 +263,7 @@ def _zero(
     def must_stop(drive: str) -> bool:
         check()
         for name in wanted:
-            if host.names.is_flagged(names.CANCELLED, name):
+            if host.names.is_flagged(locks.CANCELLED, name):
                 raise errors.Conflict(
                     f'Volume {name} was deleted while it waited for zeros'
                 )

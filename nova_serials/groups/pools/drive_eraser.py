@@ -17,7 +17,6 @@ from nova_serials.groups import naming
 from nova_serials.groups.pools import erasing
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
-from nova_serials.groups.reading import names
 from nova_serials.groups.reading import survey
 from nova_serials.host.locking import locks
 
@@ -149,7 +148,7 @@ class DriveEraser:
         return Outcome.ADVANCED
 
     def _must_stop(self, host: survey.Survey, drive: str) -> bool:
-        return self.stopping() or host.names.is_flagged(names.URGENT, drive)
+        return self.stopping() or host.names.is_flagged(locks.URGENT, drive)
 
     def _pool(self, host: survey.Survey) -> pools.Pool | None:
         for group in host.groups:

@@ -18,11 +18,11 @@ from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import write_faults
-from nova_serials.groups.reading import names
 from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
 from nova_serials.host import threads
 from nova_serials.host.devices import blockio
+from nova_serials.host.locking import locks
 
 LOG = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class Erase:
 
         def must_stop(drive: str) -> bool:
             return stop(drive) or self.host.names.is_flagged(
-                names.WANTED, name
+                locks.WANTED, name
             )
 
         self.zero(lambda d: only not in (None, d) or must_stop(d), seconds)

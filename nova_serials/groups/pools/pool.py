@@ -26,12 +26,12 @@ from nova_serials.groups.ownership import rivals
 from nova_serials.groups.pools import lost_keys
 from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
-from nova_serials.groups.reading import names
 from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
 from nova_serials.host import process
 from nova_serials.host.devices import blockio
 from nova_serials.host.devices import usage
+from nova_serials.host.locking import locks
 
 LOG = logging.getLogger(__name__)
 
@@ -223,7 +223,7 @@ class Pool:
         for retired in self._on(volume.parts):
             if naming.parse(volume.name).encrypted:
                 # A rebuild has yet to take the room over.
-                kept = self._host.names.has_set(names.RESERVED, volume.name)
+                kept = self._host.names.has_set(locks.RESERVED, volume.name)
                 if self.destroy_key(retired, free=not kept):
                     self._host.keyless.add(drive_record.id_of(retired))
         self.warn_if_unerasable(volume)

@@ -21,7 +21,7 @@ class Progress:
 
 
 def _path(lock_path: str, drive: str) -> str:
-    return os.path.join(lock_path, f'erasing-{locks.byte_of(drive).start:x}')
+    return os.path.join(lock_path, f'erasing-{locks.digest(drive)}')
 
 
 def publish(lock_path: str, drive: str, progress: Progress) -> None:

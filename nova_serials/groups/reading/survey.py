@@ -25,8 +25,9 @@ from nova_serials.groups.reading import scanning
 from nova_serials.host import hardware
 from nova_serials.host import process
 from nova_serials.host import sysfs
+from nova_serials.host.locking import host_lock
 from nova_serials.host.locking import liveness
-from nova_serials.host.locking import turns
+from nova_serials.host.locking import locks
 
 LOG = logging.getLogger(__name__)
 
@@ -84,11 +85,11 @@ class Survey:
         # When each disk last answered.
         self._answered: dict[str, float] = {}
         self._record: drive_record.Record | None = None
-        # The drives that were read in this turn, and whether it changed any.
+        # The drives that were read under this lease, and whether any changed.
         self._read_now: set[str] = set()
         self._changing = False
         self._partial = False
-        self._turn: turns.Turn | None = None
+        self._lease: host_lock.Lease | None = None
         self._groups: list[model.Group] | None = None
 
     @property
@@ -162,7 +163,7 @@ class Survey:
             no other drive is read.
         """
         with (
-            turns.taken(self.settings.lock_path, shared) as self._turn,
+            host_lock.taken(self.settings.lock_path, shared) as self._lease,
             patterns.budget(),
         ):
             self.silent, self._read_now, self._changing = set(), set(), False
@@ -211,7 +212,7 @@ class Survey:
         self, change: Callable[[drive_record.Record], drive_record.Record]
     ) -> None:
         """Bring the record up to date, change it, and store it."""
-        assert self._turn
+        assert self._lease
         record = change(
             drive_record.updated(self.record, self.found, self._read_now)
         )
@@ -222,8 +223,8 @@ class Survey:
                 'The drives cannot be recorded yet: '
                 f'{"; ".join(self.whole.failures.values())}'
             )
-        # This fails if our turn is over, and others may have changed it.
-        self._turn.change(_RECORD)
+        # This fails if the lease ran out, and others may have changed it.
+        self._lease.change(_RECORD)
         drive_record.save(self.settings.state_path, record)
         self._record = record
         self._stamp = drive_record.stamp(self.settings.state_path)
@@ -237,8 +238,8 @@ class Survey:
             raise errors.Unavailable(
                 f'Group {group.name} is broken: {group.broken}'
             )
-        assert self._turn
-        self._turn.change(group.name.lower())
+        assert self._lease
+        self._lease.change(group.name.lower())
         self._changing = True
         needed = (d for d in group.drives if not drives or d.id in drives)
         if not self._fresh.issuperset(d.id for d in needed if d.disk):
@@ -423,11 +424,11 @@ class Survey:
 
     def _with_locks(self, group: model.Group) -> model.Group:
         """Add what other operations say of a group through their locks."""
-        hung = self._turn and self._turn.is_hung(group.name.lower())
+        hung = self._lease and self._lease.is_hung(group.name.lower())
         volumes = tuple(
             dataclasses.replace(volume, reserved=True)
             if volume.state == model.ERASING
-            and self.names.is_flagged(names.RESERVED, volume.name)
+            and self.names.is_flagged(locks.RESERVED, volume.name)
             else volume
             for volume in group.volumes
         )

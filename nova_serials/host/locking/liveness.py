@@ -38,7 +38,7 @@ def silent(
         readers = []
         for path in paths:
             file = stack.enter_context(locks.opened(lock_path))
-            byte = locks.byte_of(f'silent {path}')
+            byte = locks.UNRESPONSIVE.of(path).byte
             if file.rival(byte) is not None:
                 found.add(path)
                 continue

@@ -14,7 +14,6 @@ import threading
 from nova_serials import exceptions
 from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
-from nova_serials.host import retry
 from nova_serials.host.locking import locks
 from nova_serials.moves.drives import recovery
 from nova_serials.volumes import api
@@ -27,6 +26,7 @@ LOG = logging.getLogger(__name__)
 WAIT_SECONDS = 10.0
 _CANCEL_SECONDS = 150
 _STEADY_SECONDS = 5
+_CHECK_SECONDS = 0.25
 
 
 class Need(enum.Enum):
@@ -39,23 +39,17 @@ class Need(enum.Enum):
     ENDED = 'ended'
 
 
-def _byte(kind: str, uuid: str) -> range:
-    return locks.byte_of(f'{kind} server {uuid}')
-
-
 @contextlib.contextmanager
 def for_move(volumes: api.Volumes, uuid: str) -> Iterator[Callable[[], bool]]:
     """Yield a way to learn that Nova wants the move to end. Needs root."""
     with locks.opened(volumes.groups.lock_path) as file:
-        if not retry.until(
-            lambda: file.take(_byte('use', uuid)), WAIT_SECONDS
-        ):
+        if not file.wait(locks.SERVER.of(uuid), WAIT_SECONDS):
             raise relocation.Moving(
                 f'Server {uuid} is busy with another move, or with a task of '
                 "Nova's; try again when that has ended"
             )
         _recover(volumes, uuid, Need.ENDED)
-        yield lambda: file.rival(_byte('cancel', uuid)) is not None
+        yield lambda: file.rival(locks.CANCEL_MOVE.of(uuid).byte) is not None
 
 
 @contextlib.contextmanager
@@ -64,12 +58,9 @@ def pausing(
 ) -> Iterator[None]:
     """Wait until no refused operation is looking at the guest's state."""
     with locks.opened(volumes.groups.lock_path) as file:
-
-        def take() -> bool:
+        check()
+        while not file.wait(locks.PAUSE.of(uuid), _CHECK_SECONDS):
             check()
-            return file.take(_byte('pause', uuid))
-
-        retry.until(take, None)
         yield
 
 
@@ -87,26 +78,23 @@ def for_nova(
 
 @gate.privileged
 def _enter(volumes: api.Volumes, uuid: str, cancel: bool, need: Need) -> int:
-    with contextlib.ExitStack() as stack:
+    flag = locks.CANCEL_MOVE.of(uuid).byte
+    # A ticket or a timer ends these locks, while this thread does other work.
+    with locks.uncounted(), contextlib.ExitStack() as stack:
         file = stack.enter_context(locks.opened(volumes.groups.lock_path))
         if cancel:
-            file.take(_byte('cancel', uuid), shared=True)
-        if not retry.until(
-            lambda: file.take(_byte('use', uuid), shared=True),
-            _CANCEL_SECONDS if cancel else WAIT_SECONDS,
-        ):
-            file.drop(_byte('cancel', uuid))
+            file.take(flag, shared=True)
+        seconds = _CANCEL_SECONDS if cancel else WAIT_SECONDS
+        is_ours = file.wait(locks.SERVER.of(uuid), seconds, shared=True)
+        file.drop(flag)
+        if not is_ours:
             # Nova sets ERROR if it finds the guest paused after a refusal.
-            retry.until(
-                lambda: file.take(_byte('pause', uuid), shared=True),
-                WAIT_SECONDS,
-            )
+            file.wait(locks.PAUSE.of(uuid), WAIT_SECONDS, shared=True)
             threading.Timer(_STEADY_SECONDS, stack.pop_all().close).start()
             raise relocation.Moving(
                 'An operator is moving a disk of this server to another '
                 'drive; try again later'
             )
-        file.drop(_byte('cancel', uuid))
         _recover(volumes, uuid, need)
         return volumes.hold(stack.pop_all())
 

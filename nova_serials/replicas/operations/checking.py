@@ -50,10 +50,10 @@ def occupying(
 ) -> Iterator[None]:
     """Keep scheduled checks off these drives, or raise ``Timeout``."""
     with contextlib.ExitStack() as stack:
-        for lock in (f'check drive {drive}' for drive in drives):
+        for lock in map(locks.CHECKING.of, drives):
             if alone and locks.is_held(lock_path, lock):
                 raise locks.timed_out(lock_path, lock, 0)
-            stack.enter_context(locks.named(lock_path, lock, shared=True))
+            stack.enter_context(locks.held(lock_path, lock, shared=True))
         yield
 
 
@@ -65,16 +65,11 @@ def run(
 ) -> model.Check:
     """Compare the replicas. ``on_step`` gets the bytes done so far."""
     name, lock_path = stored.record.name, stored.settings.groups.lock_path
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(
-                locks.named(lock_path, f'check {name}', timeout=0)
-            )
-        except locks.Timeout:
-            raise groups_errors.Busy(
-                f'Volume {name} is being checked already; "nova-serials '
-                f'replica show {name}" has the progress'
-            ) from None
+    busy = groups_errors.Busy(
+        f'Volume {name} is being checked already; "nova-serials replica show '
+        f'{name}" has the progress'
+    )
+    with locks.held(lock_path, locks.CHECK.of(name), timeout=0, refusal=busy):
         stored.refresh()
         if why := _hindrance(stored):
             raise errors.Refused(f'Volume {name} cannot be checked: {why}')

@@ -30,8 +30,8 @@ def _locked(
     host: inventory.Inventory, name: str, timeout: float | None = None
 ) -> contextlib.AbstractContextManager[None]:
     naming.check(name)
-    return locks.named(
-        host.settings.groups.lock_path, f'replica set {name}', timeout=timeout
+    return locks.held(
+        host.settings.groups.lock_path, locks.MIRROR.of(name), timeout=timeout
     )
 
 

@@ -92,9 +92,9 @@ class StoredSet:
         self._host = copies.HostCopies(settings.state_path)
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
-        return locks.named(
+        return locks.held(
             self.settings.groups.lock_path,
-            f'replica record {self.record.name}',
+            locks.MIRROR_RECORD.of(self.record.name),
             timeout=_LOCK_SECONDS,
         )
 

@@ -35,7 +35,7 @@ from nova_serials.virt.grouped import formatting
 from nova_serials.virt.grouped import guest_keys
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import room_guard
-from nova_serials.virt.grouped import turns
+from nova_serials.virt.grouped import server_locks
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 from nova_serials.volumes import keys as volume_keys
@@ -74,7 +74,7 @@ class GroupedDisks:
         self._host = CONF.host
         self.volumes = volumes
         self.changed = changed
-        self.turns = turns.Turns(driver, volumes)
+        self.locks = server_locks.ServerLocks(driver, volumes)
         self.keys = guest_keys.GuestKeys(driver, volumes)
         self.links_path = volumes.links_path
         self._arrivals: dict[str, _Arrival] = {}
@@ -134,7 +134,7 @@ class GroupedDisks:
             return {}
         names = [disk.name for disk in disk_list.values()]
         try:
-            with self.turns.cancelling(instance):
+            with self.locks.cancelling(instance):
                 active = links.replace(self.volumes, instance.uuid, names)
         except (group_errors.NotFound, group_errors.Unavailable) as error:
             snapshot = self.volumes.snapshot()
@@ -183,7 +183,7 @@ class GroupedDisks:
             self.unlock(instance)
 
     def unlink(self, instance: Any) -> None:
-        with self.turns.cancelling(instance, Need.NOTHING):
+        with self.locks.cancelling(instance, Need.NOTHING):
             links.remove(self.volumes, instance.uuid)
 
     @contextlib.contextmanager

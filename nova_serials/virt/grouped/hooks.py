@@ -41,7 +41,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._grouped = group_disks.GroupedDisks(
             self, volumes, self._reporter.changed
         )
-        self._turns = self._grouped.turns
+        self._locks = self._grouped.locks
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
         self._leftovers = leftovers.Leftovers(self._grouped)
         self._cold_moves = group_moves.ColdMoves(self, self._grouped)

@@ -60,7 +60,7 @@ class LiveMoves:
     @contextlib.contextmanager
     def checking_source(self, instance: Any, data: Any) -> Iterator[None]:
         """Nova's own check, in the block, is to choose a block migration."""
-        with _as_precheck(), self._disks.turns.waiting(instance, Need.ENDED):
+        with _as_precheck(), self._disks.locks.waiting(instance, Need.ENDED):
             self._copy.require(instance)
             disk_list = self._disks.disk_list(instance)
             if disk_list:

@@ -111,7 +111,7 @@ class ColdMoves:
             self._disks.unlink(instance)
             departure.move.verify()
         except (exceptions.Error, errors.Refused) as error:
-            self._turn_back(instance, departure)
+            self._go_back(instance, departure)
             raise exception.InstanceFaultRollback(
                 errors.Refused(reason=str(error))
             ) from error
@@ -270,7 +270,7 @@ class ColdMoves:
         argv = receiver(dest)
         return transfer_stream.Sender(argv, dest, disk_list, files, plan.ceph)
 
-    def _turn_back(self, instance: Any, departure: _Departure) -> None:
+    def _go_back(self, instance: Any, departure: _Departure) -> None:
         """Nova has only stopped the guest and made a directory so far."""
         if departure.was_running and not departure.move.cancelled:
             guest = self._driver._host.get_guest(instance)

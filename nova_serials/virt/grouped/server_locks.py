@@ -14,19 +14,19 @@ from nova_serials.virt import errors
 from nova_serials.volumes import api
 from nova_serials.volumes import relocation
 
-Turn = contextlib.AbstractContextManager[None]
+Held = contextlib.AbstractContextManager[None]
 
 
-class Turns:
+class ServerLocks:
     def __init__(self, driver: Any, volumes: api.Volumes) -> None:
         self._driver = driver
         self._volumes = volumes
 
-    def cancelling(self, instance: Any, need: Need = Need.DECIDED) -> Turn:
+    def cancelling(self, instance: Any, need: Need = Need.DECIDED) -> Held:
         """For a delete, and for what Nova would answer with ERROR."""
         return self._taking(instance, True, need)
 
-    def waiting(self, instance: Any, need: Need = Need.DECIDED) -> Turn:
+    def waiting(self, instance: Any, need: Need = Need.DECIDED) -> Held:
         """Wait briefly, and then refuse."""
         return self._taking(instance, False, need)
 

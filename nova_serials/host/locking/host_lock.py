@@ -1,10 +1,21 @@
 """The host's lock: first come, first served, and never held for ever.
 
-It is made of ranges of the lock file, in which an offset is a time. A waiter
-locks the moment at which it came, and waits until no earlier one is locked.
-The holder locks the next ``TURN_SECONDS``, so the kernel lets the next one in
-once that time is over, even if the holder hangs on a drive. A holder also
-names what it is changing, and that alone stays closed while it hangs.
+It is held to read or change the drives, and never to zero them. Readers share
+it. It is made of ranges of the lock file, in which an offset is a time. The
+life of one ``Lease``:
+
+1. Waiting. It locks the moment at which it came, and waits until no earlier
+   one is locked. A waiter that leaves the lock idle has been stopped, and is
+   passed.
+2. Holding. It locks the next ``LEASE_SECONDS``, and leaves the queue. It notes
+   what earlier holders are still changing, and only then are the drives read.
+3. Changing. Before each change it locks the name of what is to change, and
+   renews the lease. If the lease has run out, the change is refused: others
+   may have changed what it has read.
+4. Hanging. Once its time is over, the kernel lets the next one in, even if
+   this holder hangs on a drive. Only what it has named stays closed.
+5. The end. Closing the file drops every range, and so does a kill. A tool that
+   the holder has started keeps them until it exits.
 """
 
 from collections.abc import Iterator
@@ -15,27 +26,24 @@ from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host.locking import locks
 
-#: Nothing slow is done under the lock, so a longer turn means a hung drive.
-TURN_SECONDS = 120.0
+#: Nothing slow is done under the lock, so a longer hold means a hung drive.
+LEASE_SECONDS = 120.0
 _WAIT_SECONDS = 600
-# A waiter that does not take its turn in this time may have been stopped.
+# A waiter that does not take the lock in this time may have been stopped.
 _PATIENCE_SECONDS = 1
 
-# The only lock that the first release knows.
-_RELEASED = 'drives'
 _QUEUE = 1 << 60
-_TURNS = 2 << 60
+_LEASES = 2 << 60
 _CHANGES = range(3 << 60, 4 << 60)
 
 
-class Turn:
+class Lease:
     def __init__(self, file: locks.LockFile, shared: bool) -> None:
         self._file = file
         self._shared = shared
-        self._length = int(TURN_SECONDS * 1e9)
+        self._length = int(LEASE_SECONDS * 1e9)
         self._began = self._last_seen_taken = time.monotonic_ns()
         self._hung: set[int] = set()
-        self._has_released_lock = True
 
     def wait(self) -> bool:
         came = _QUEUE + self._began
@@ -55,26 +63,25 @@ class Turn:
         return locks.byte_of(name, _CHANGES.start).start in self._hung
 
     def change(self, name: str) -> None:
-        """Name what is about to change, and begin the turn's time anew."""
+        """Name what is about to change, and renew the lease."""
         self._file.drop(_CHANGES)
         named = self._file.take(locks.byte_of(name, _CHANGES.start))
         now = time.monotonic_ns()
         # If the time ran out, others may have changed what we have read.
         if not (
             named
-            and (self._has_released_lock or self._has_hung_holder(now))
             and self._file.take(self._span(now), self._shared)
             and time.monotonic_ns() < self._began + self._length
         ):
             raise locks.Timeout(
-                f'The drives took over {TURN_SECONDS:g} seconds to answer; '
+                f'The drives took over {LEASE_SECONDS:g} seconds to answer; '
                 'look for a hung drive, and try again'
             )
-        self._file.drop(range(_TURNS, _TURNS + now))
+        self._file.drop(range(_LEASES, _LEASES + now))
         self._began = now
 
     def _span(self, now: int) -> range:
-        return range(_TURNS + now, _TURNS + now + self._length)
+        return range(_LEASES + now, _LEASES + now + self._length)
 
     def _is_next(self, came: int) -> bool:
         now = time.monotonic_ns()
@@ -87,21 +94,7 @@ class Turn:
 
     def _begin(self) -> bool:
         now = self._began = time.monotonic_ns()
-        if not self._file.take(self._span(now), self._shared):
-            return False
-        released = locks.byte_of(_RELEASED)
-        if self._file.take(released, self._shared):
-            return True
-        if self._has_hung_holder(now):
-            # That holder has it, and so keeps the first release out.
-            self._has_released_lock = self._file.take(released, shared=True)
-            return True
-        self._file.drop(self._span(now))
-        return False
-
-    def _has_hung_holder(self, now: int) -> bool:
-        overdue = range(_TURNS, _TURNS + now - self._length + 1)
-        return bool(overdue and self._file.rival(overdue))
+        return self._file.take(self._span(now), self._shared)
 
     def _rivals(self, span: range) -> Iterator[int]:
         if span and (found := self._file.rival(span)):
@@ -111,10 +104,11 @@ class Turn:
 
 
 @contextlib.contextmanager
-def taken(directory: str, shared: bool = False) -> Iterator[Turn]:
+def taken(directory: str, shared: bool = False) -> Iterator[Lease]:
     with locks.opened(directory) as file:
-        turn = Turn(file, shared)
-        if not turn.wait():
-            raise locks.timed_out(directory, _RELEASED, _WAIT_SECONDS)
+        file.rank(locks.HOST)
+        lease = Lease(file, shared)
+        if not lease.wait():
+            raise locks.timed_out(directory, locks.HOST, _WAIT_SECONDS)
         with process.inheriting(file.descriptor):
-            yield turn
+            yield lease
