@@ -8,7 +8,6 @@ on alone, and leaves its reading for the next scrape that has no better one.
 import contextlib
 import dataclasses
 import gc
-import json
 import logging
 from logging import handlers
 from multiprocessing import connection
@@ -63,12 +62,12 @@ class Reader:
     def last(self) -> Reading:
         """Return the newest reading that any process has finished."""
         with (
-            contextlib.suppress(OSError, *documents.DAMAGE),
+            contextlib.suppress(
+                OSError, documents.Damaged, documents.UnknownVersion
+            ),
             open(self._path, 'rb') as file,
         ):
-            stored = json.load(file)
-            if stored['version'] == _VERSION:
-                return documents.shaped(stored, Reading)
+            return documents.decode(file.read(), Reading, [_VERSION])
         return Reading()
 
     @process.as_host_error()
@@ -156,10 +155,10 @@ class Reader:
         # A reader that has hung for long must not bring old values back.
         if reading.began < self.last().began <= time.time():
             return
-        stored = json.dumps({'version': _VERSION, **vars(reading)})
+        stored = documents.encode(_VERSION, vars(reading))
         # A full file system must not stop the metrics.
         with contextlib.suppress(OSError):
-            files.replace(self._path, stored.encode(), 0o600)
+            files.replace(self._path, stored, 0o600)
 
 
 def _detach(*kept: int) -> None:

@@ -1,24 +1,77 @@
-"""Reading the JSON of a small state file, which may be damaged."""
+"""The JSON of the host's small state files: a version, and a dataclass."""
 
+from collections.abc import Collection
+from collections.abc import Mapping
 import dataclasses
+import functools
+import json
 import types
 import typing
 from typing import Any
 from typing import TypeVar
 from typing import cast
 
-_T = TypeVar('_T')
+from nova_serials import exceptions
 
-#: What parsing a damaged file, indexing it, and ``shaped`` can raise.
+_T = TypeVar('_T')
+_WRONG = 'an entry is missing or has a wrong value'
+_hints = functools.cache(typing.get_type_hints)
+
 DAMAGE = (KeyError, RecursionError, TypeError, ValueError)
 
 
+class Damaged(ValueError):
+    """Its text is the cause."""
+
+
+class UnknownVersion(Exception):
+    """A newer release has written it. Its text is the version."""
+
+
+def encode(version: int, fields: Mapping[str, Any]) -> bytes:
+    return json.dumps({'version': version, **fields}, default=vars).encode()
+
+
+def decode(data: bytes, kind: type[_T], versions: Collection[int]) -> _T:
+    return unpack(parse(data), kind, versions)
+
+
+def parse(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (RecursionError, ValueError):
+        raise Damaged('it is not complete JSON') from None
+
+
+def unpack(
+    document: Any, kind: type[_T], versions: Collection[int], **absent: Any
+) -> _T:
+    """:param absent: the values of the fields that a document may lack."""
+    fields = absent | document if isinstance(document, dict) else {}
+    version = shaped(fields.pop('version', None), int)
+    if version not in versions:
+        raise UnknownVersion(version) if version > 0 else Damaged(_WRONG)
+    return shaped(fields, kind)
+
+
 def shaped(value: Any, kind: type[_T]) -> _T:
-    """Return parsed JSON as a dataclass, a tuple, a dict or a plain value."""
-    return cast(_T, _shaped(value, kind))
+    """Return parsed JSON as a dataclass, a tuple, a dict or a plain value.
+
+    A dataclass needs just its own keys, since a rewrite would lose any other.
+    """
+    try:
+        return cast(_T, _shaped(value, kind))
+    except (TypeError, ValueError, exceptions.Error):
+        raise Damaged(_WRONG) from None
 
 
 def _shaped(value: Any, kind: Any) -> Any:
+    if isinstance(value, dict) and dataclasses.is_dataclass(kind):
+        make: Any = kind
+        hints = _hints(make)
+        if value.keys() != hints.keys():
+            raise TypeError(kind)
+        return make(**{key: _shaped(value[key], hints[key]) for key in hints})
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
         return None if value is None else _shaped(value, parts[0])
@@ -27,9 +80,6 @@ def _shaped(value: Any, kind: Any) -> Any:
         return tuple(_shaped(*pair) for pair in zip(value, kinds, strict=True))
     if origin is dict and isinstance(value, dict):
         return {key: _shaped(item, parts[1]) for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        return kind(**{key: _shaped(value[key], hints[key]) for key in hints})
     if isinstance(value, (int, float) if kind is float else origin or kind):
         return value
     raise TypeError(kind)

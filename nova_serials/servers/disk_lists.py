@@ -31,8 +31,6 @@ FILE_NAME = 'disk.groups'
 #: What Nova appends to the directory of the source's copy.
 SET_ASIDE = '_resize'
 
-_KEYS = ('volume', 'group', 'size', 'exclusive', 'replicas')
-
 
 class InvalidDiskList(exceptions.Error):
     """A list of grouped disks cannot be read."""
@@ -40,6 +38,22 @@ class InvalidDiskList(exceptions.Error):
 
 class _Damaged(InvalidDiskList):
     pass
+
+
+@dataclasses.dataclass(frozen=True)
+class _Disk:
+    """A ``VolumeSpec`` as it is stored."""
+
+    volume: str
+    group: str
+    size: int
+    exclusive: bool
+    replicas: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Document:
+    disks: tuple[_Disk, ...]
 
 
 #: By Nova's name for the disk.
@@ -88,56 +102,41 @@ def to_document(disks: Collection[specs.VolumeSpec]) -> dict[str, Any]:
     encrypted = any(disk.encrypted for disk in disks)
     return {
         'version': _VERSION_ENCRYPTED if encrypted else VERSION,
-        'disks': [
-            dict(zip(_KEYS, dataclasses.astuple(disk), strict=True))
-            for disk in disks
-        ],
+        'disks': [vars(_Disk(*dataclasses.astuple(disk))) for disk in disks],
     }
 
 
 def from_document(document: Any) -> DiskList:
     try:
-        version = documents.shaped(document['version'], int)
-        if version not in (VERSION, _VERSION_ENCRYPTED):
-            raise InvalidDiskList(
-                f'The list of grouped disks has format {version}, '
-                'which this release cannot read; upgrade nova-serials on this '
-                'host'
-            )
-        disks = [_disk(**fields) for fields in document['disks']]
-        disk_list = {_checked_name(disk): disk for disk in disks}
+        versions = (VERSION, _VERSION_ENCRYPTED)
+        disks = documents.unpack(document, _Document, versions).disks
+        disk_list = {
+            owner.disk: specs.VolumeSpec(*dataclasses.astuple(disk))
+            for disk in disks
+            if (owner := naming.owner_of(disk.volume))
+            and re.fullmatch(flavor_specs.GROUP_NAME, disk.group)
+        }
         if len(disk_list) != len(disks):
-            raise ValueError('a disk is there twice')
-    except (*documents.DAMAGE, errors.InvalidRequest):
+            raise documents.Damaged('a disk is not valid, or is there twice')
+    except documents.UnknownVersion as version:
+        raise InvalidDiskList(
+            f'The list of grouped disks has format {version}, which this '
+            'release cannot read; upgrade nova-serials on this host'
+        ) from None
+    except (documents.Damaged, errors.InvalidRequest):
         raise _Damaged('The list of grouped disks is damaged') from None
     return disk_list
-
-
-def _disk(volume: str, **fields: Any) -> specs.VolumeSpec:
-    return specs.VolumeSpec(volume, **fields)
-
-
-def _checked_name(disk: specs.VolumeSpec) -> str:
-    owner = naming.owner_of(disk.name)
-    if (
-        owner is None
-        or not re.fullmatch(flavor_specs.GROUP_NAME, disk.group)
-        or type(disk.size) is not int
-        or type(disk.exclusive) is not bool
-    ):
-        raise ValueError(f'{disk.name!r} is not valid')
-    return owner.disk
 
 
 def load(directory: str) -> DiskList:
     """Return the disk list in a directory, which is empty if there is none."""
     path = os.path.join(directory, FILE_NAME)
     try:
-        with open(path) as file:
-            return from_document(json.load(file))
+        with open(path, 'rb') as file:
+            return from_document(documents.parse(file.read()))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (*documents.DAMAGE, _Damaged):
+    except (documents.Damaged, _Damaged):
         raise InvalidDiskList(
             f'{path} is damaged; move it away, and hard reboot the server'
         ) from None

@@ -8,6 +8,7 @@ from collections.abc import Collection
 import json
 import pathlib
 
+from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.servers import layouts
 
@@ -16,8 +17,8 @@ _SUFFIX = '_unfilled'
 
 def note(directory: str, volumes: Collection[str]) -> None:
     if volumes:
-        document = {'version': 1, 'volumes': sorted(volumes)}
-        files.replace(directory + _SUFFIX, json.dumps(document).encode())
+        data = documents.encode(1, {'volumes': sorted(volumes)})
+        files.replace(directory + _SUFFIX, data)
 
 
 def forget(directory: str) -> None:

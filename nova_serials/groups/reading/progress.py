@@ -34,11 +34,11 @@ def publish(lock_path: str, drive: str, progress: Progress) -> None:
 def read(lock_path: str, drive: str, seconds: float = 15) -> Progress | None:
     """Return the figures, unless they are older than so many seconds."""
     with (
-        contextlib.suppress(FileNotFoundError, *documents.DAMAGE),
-        open(_path(lock_path, drive)) as file,
+        contextlib.suppress(FileNotFoundError, documents.Damaged),
+        open(_path(lock_path, drive), 'rb') as file,
     ):
         written, *figures = documents.shaped(
-            json.load(file), tuple[float, int, int]
+            documents.parse(file.read()), tuple[float, int, int]
         )
         if 0 <= time.monotonic() - written < seconds:
             return Progress(*figures)

@@ -5,29 +5,29 @@ they know the outcome. libvirt can finish a migration with no nova-compute, so
 a note that is left means that the other host may have the current disks.
 """
 
+import dataclasses
 import errno
-import json
 import os
 import pathlib
-from typing import NamedTuple
 
+from nova_serials.host import documents
 from nova_serials.host import files
 
 VERSION = 1
 FILE_NAME = 'disk.migrating'
 
 
-class Note(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Note:
     other_host: str
     #: This host is the destination.
     arriving: bool = False
 
 
 def save(directory: str, note: Note) -> None:
-    document = {'version': VERSION} | note._asdict()
     path = os.path.join(directory, FILE_NAME)
     try:
-        files.replace(path, json.dumps(document).encode())
+        files.replace(path, documents.encode(VERSION, vars(note)))
     except OSError as error:
         if note.arriving or error.errno != errno.ENOSPC:
             raise
@@ -40,15 +40,11 @@ def load(directory: str) -> Note | None:
     """A note that cannot be read counts all the same."""
     path = pathlib.Path(directory, FILE_NAME)
     try:
-        document = json.loads(path.read_bytes())
+        return documents.decode(path.read_bytes(), Note, [VERSION])
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError):
-        document = None
-    match document:
-        case {'version': 1, 'other_host': str(host), 'arriving': bool(here)}:
-            return Note(host, here)
-    return Note('another host')
+    except (OSError, documents.Damaged, documents.UnknownVersion):
+        return Note('another host')
 
 
 def remove(directory: str) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 import dataclasses
-import json
 import logging
 
 from nova_serials.groups import errors
@@ -16,34 +15,35 @@ LOG = logging.getLogger(__name__)
 _VERSION = 1
 
 
+@dataclasses.dataclass(frozen=True)
+class _File:
+    uid: str
+    checks: tuple[model.Check, ...]
+
+
 def _files(state_path: str) -> copies.HostFiles:
     return copies.HostFiles(state_path, '.check')
 
 
 def load_all(state_path: str, record: model.ReplicaSet) -> list[model.Check]:
     """Return the checks that are kept, the newest last."""
-    data = _files(state_path).read(record.name)
+    if not (data := _files(state_path).read(record.name)):
+        return []
     try:
-        return _parse(data, record) if data else []
-    except documents.DAMAGE:
+        kept = documents.decode(data, _File, [_VERSION])
+    except documents.UnknownVersion as version:
+        raise errors.Unavailable(
+            f'The last check of {record.name} is in format {version}; upgrade '
+            'nova-serials'
+        ) from None
+    except documents.Damaged:
         LOG.warning(
             'The file of the last check of %s is damaged, so its result is '
             'unknown; run "nova-serials replica check %s"',
             *(record.name, record.name),
         )
         return []
-
-
-def _parse(data: bytes, record: model.ReplicaSet) -> list[model.Check]:
-    document = json.loads(data)
-    if documents.shaped(document['version'], int) != _VERSION:
-        raise errors.Unavailable(
-            f'The last check of {record.name} is in format '
-            f'{document["version"]}; upgrade nova-serials'
-        )
-    if documents.shaped(document['uid'], str) != record.uid:
-        return []
-    return list(documents.shaped(document['checks'], tuple[model.Check, ...]))
+    return list(kept.checks) if kept.uid == record.uid else []
 
 
 def load(state_path: str, record: model.ReplicaSet) -> model.Check | None:
@@ -76,13 +76,9 @@ def save(
         for c in load_all(state_path, record)
         if c.finished or (len(c.camps) > 1 and c.started != check.started)
     ]
-    kept = [check] if check.finished else [*earlier, check]
-    document = {
-        'version': _VERSION,
-        'uid': record.uid,
-        'checks': list(map(dataclasses.asdict, kept)),
-    }
-    _files(state_path).write(record.name, json.dumps(document).encode())
+    kept = _File(record.uid, (check,) if check.finished else (*earlier, check))
+    data = documents.encode(_VERSION, vars(kept))
+    _files(state_path).write(record.name, data)
 
 
 def forget(state_path: str, name: str) -> None:

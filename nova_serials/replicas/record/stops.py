@@ -5,7 +5,7 @@ looks just as clean. The note is removed before the set runs again.
 """
 
 import contextlib
-import json
+import dataclasses
 
 from nova_serials.host import documents
 from nova_serials.replicas.record import copies
@@ -15,6 +15,13 @@ from nova_serials.replicas.rules import model
 _VERSION = 1
 
 
+@dataclasses.dataclass(frozen=True)
+class _Note:
+    uid: str
+    epoch: int
+    events: dict[str, int]
+
+
 def _files(state_path: str) -> copies.HostFiles:
     return copies.HostFiles(state_path, '.stopped')
 
@@ -22,27 +29,21 @@ def _files(state_path: str) -> copies.HostFiles:
 def note(
     state_path: str, record: model.ReplicaSet, current: assembly.Found
 ) -> None:
-    document = {
-        **_identity(record),
-        'events': {i: block.events for i, block in current.items()},
-    }
-    _files(state_path).write(record.name, json.dumps(document).encode())
+    counts = {i: block.events for i, block in current.items()}
+    fields = vars(_Note(record.uid, record.epoch, counts))
+    _files(state_path).write(record.name, documents.encode(_VERSION, fields))
 
 
 def events(state_path: str, record: model.ReplicaSet) -> dict[str, int]:
     """Return md's count on each replica at the stop, if there was one."""
     # Without a sound note, the set starts as it would after a crash.
-    with contextlib.suppress(*documents.DAMAGE):
-        document = {**json.loads(_files(state_path).read(record.name))}
-        counts = documents.shaped(document.pop('events'), dict[str, int])
-        if document == _identity(record):
-            return counts
+    with contextlib.suppress(documents.Damaged, documents.UnknownVersion):
+        data = _files(state_path).read(record.name)
+        noted = documents.decode(data, _Note, [_VERSION])
+        if (noted.uid, noted.epoch) == (record.uid, record.epoch):
+            return noted.events
     return {}
 
 
 def forget(state_path: str, name: str) -> None:
     _files(state_path).remove(name)
-
-
-def _identity(record: model.ReplicaSet) -> dict[str, object]:
-    return {'version': _VERSION, 'uid': record.uid, 'epoch': record.epoch}
