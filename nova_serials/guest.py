@@ -6,10 +6,8 @@
 # standard library, and has to run on Python 3.6.
 
 import argparse
-import base64
 import collections
 import contextlib
-import gzip
 from http import client
 import io
 import json
@@ -20,7 +18,6 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Callable
 from typing import Dict
 from typing import Iterable
 from typing import Iterator
@@ -42,7 +39,6 @@ SAVED = '/run/nova-serials-guest/devices.json'
 UDEV = '/run/udev'
 FSTAB = '/etc/fstab'
 UNITS = '/etc/systemd/system'
-PROGRAM = '/usr/local/bin/nova-serials-guest'
 
 _SAVED_VERSION = 1
 _MAX_DOCUMENT = 4 << 20
@@ -50,9 +46,6 @@ _NETWORK_GRACE = 30
 _MAX_SECONDS = 86400
 _NAME_MAX = 255
 _CHUNK = 1 << 20
-_SETTINGS = '/etc/default/nova-serials-guest'
-_RULE = '61-nova-serials-guest.rules'
-_UNIT = 'nova-serials-guest.service'
 #: On virtio, SATA, IDE and USB, a serial is cut to this length.
 _SHORT_SERIAL = 20
 _NOT_DISKS = re.compile(r'(loop|z?ram|dm-|md|sr|fd|nbd)\d')
@@ -634,72 +627,6 @@ def _is_blank(disk: io.BufferedReader) -> bool:
     # server that shares the disk writes past our cache.
     os.posix_fadvise(disk.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return not any(os.pread(disk.fileno(), _CHUNK, 0))
-
-
-# Installing
-
-
-def cloud_config(
-    tool: bytes,
-    read: Callable[[str], bytes],
-    mounts: Sequence[Tuple[str, str]],
-    sources: Sequence[str] = (),
-) -> str:
-    """Return user data for cloud-init that installs this tool.
-
-    It is here because ``make-user-data`` has no other code beside it.
-
-    :param read: returns a file of ``etc/guest``, by its name.
-    """
-    files = [
-        (PROGRAM, '0755', tool),
-        (f'/etc/udev/rules.d/{_RULE}', '0644', read(_RULE)),
-        (f'{UNITS}/{_UNIT}', '0644', read(_UNIT)),
-    ]
-    if sources:
-        setting = f'NOVA_SERIALS_METADATA="{" ".join(sources)}"\n'
-        # It is in place before the rule can start the service.
-        files.insert(0, (_SETTINGS, '0644', _utf8(setting)))
-    lines = [
-        '#cloud-config',
-        '# This keeps the lists of an earlier part of the user data.',
-        # Ours go first: a later "[ephemeral0]" would cancel a tenant's mount.
-        'merge_how: list(prepend)+dict(no_replace,recurse_list)',
-        'write_files:',
-    ]
-    for path, mode, content in files:
-        packed = io.BytesIO()
-        # Without a date in it, the same options give the same text.
-        with gzip.GzipFile(fileobj=packed, mode='wb', mtime=0) as file:
-            file.write(content)
-        lines += [
-            f'  - path: {path}',
-            f"    permissions: '{mode}'",
-            '    encoding: gz+b64',
-            f'    content: {base64.b64encode(packed.getvalue()).decode()}',
-        ]
-    if mounts:
-        lines += [
-            '# By itself cloud-init would mount the first ephemeral on /mnt.',
-            'mounts:',
-            '  - [ephemeral0]',
-        ]
-    mount = [PROGRAM, 'mount', *(f'--metadata={each}' for each in sources)]
-    commands = [
-        ['udevadm', 'control', '--reload'],
-        ['systemctl', 'daemon-reload'],
-        ['systemctl', 'start', _UNIT],
-        # A directory is mounted before those inside it.
-        *(
-            [*mount, '--', *pair]
-            for pair in sorted(mounts, key=lambda m: m[1])
-        ),
-    ]
-    # cloud-init quotes each word of a list for the shell.
-    lines.append('runcmd:')
-    lines += [f'  - {json.dumps(c, ensure_ascii=False)}' for c in commands]
-    # YAML shares Python's escapes, and would not join JSON's surrogate pairs.
-    return '\n'.join([*lines, '']).encode('ascii', 'backslashreplace').decode()
 
 
 # Commands

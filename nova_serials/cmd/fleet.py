@@ -59,7 +59,7 @@ def _row(
         tables.size_cell(args, health.to_erase),
         health.lost_volumes,
         health.degraded_mirrors,
-        None if found.time is None else _age_cell(args, now - found.time),
+        None if health.time is None else _age_cell(args, now - health.time),
     )
 
 

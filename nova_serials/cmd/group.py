@@ -196,7 +196,7 @@ class List(Lister):
 
     With --all-hosts it lists what each host has reported, from Nova's cell
     databases. That needs no root, and a read-only account will do. "age" is
-    the age of the report. What an older host does not report is empty. Exits
+    the age of the report. What cannot be read of a report is empty. Exits
     with 1 if a cell is down or a report cannot be read; the rest is still
     shown.
     """

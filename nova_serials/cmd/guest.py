@@ -3,7 +3,9 @@
 import argparse
 import base64
 from collections.abc import Sequence
+import gzip
 from importlib import resources
+import json
 import ntpath
 import re
 from typing import Any
@@ -15,6 +17,10 @@ from nova_serials.identity import tags
 
 #: Nova's limit for the length of user data in base64.
 MAX_USER_DATA = 65535
+PROGRAM = '/usr/local/bin/nova-serials-guest'
+_SETTINGS = '/etc/default/nova-serials-guest'
+_RULE = '61-nova-serials-guest.rules'
+_UNIT = 'nova-serials-guest.service'
 _WINDOWS_TOOL = 'nova-serials-guest.ps1'
 # Nothing in it means anything in the quotes of an environment file.
 _URL = re.compile(r'https?://[\w.:\[\]-]+(/[\w./~%-]*)?', re.ASCII)
@@ -75,13 +81,8 @@ class UserData(base.Command):
                 'URL without a user, a password or a query'
             )
         mounts = _parse_mounts(parsed_args.mount, parsed_args.windows)
-        if parsed_args.windows:
-            text = _windows_script(mounts, sources)
-        else:
-            tool = resources.files('nova_serials') / 'guest.py'
-            text = guest.cloud_config(
-                tool.read_bytes(), _shipped, mounts, sources
-            )
+        make = _windows_script if parsed_args.windows else _cloud_config
+        text = make(mounts, sources)
         size = len(base64.b64encode(text.encode()))
         if size > MAX_USER_DATA:
             raise BadOption(
@@ -140,6 +141,57 @@ def _windows_mount(option: str) -> tuple[str, str]:
             r'scratch:S: or scratch:C:\scratch'
         )
     return match[1], match[2]
+
+
+def _cloud_config(mounts: _Mounts, sources: Sequence[str]) -> str:
+    tool = resources.files('nova_serials') / 'guest.py'
+    files = [
+        (PROGRAM, '0755', tool.read_bytes()),
+        (f'/etc/udev/rules.d/{_RULE}', '0644', _shipped(_RULE)),
+        (f'{guest.UNITS}/{_UNIT}', '0644', _shipped(_UNIT)),
+    ]
+    if sources:
+        setting = f'NOVA_SERIALS_METADATA="{" ".join(sources)}"\n'
+        # It is in place before the rule can start the service.
+        files.insert(0, (_SETTINGS, '0644', setting.encode()))
+    lines = [
+        '#cloud-config',
+        '# This keeps the lists of an earlier part of the user data.',
+        # Ours go first: a later "[ephemeral0]" would cancel a tenant's mount.
+        'merge_how: list(prepend)+dict(no_replace,recurse_list)',
+        'write_files:',
+    ]
+    for path, mode, content in files:
+        # Without a date in it, the same options give the same text.
+        packed = gzip.compress(content, mtime=0)
+        lines += [
+            f'  - path: {path}',
+            f"    permissions: '{mode}'",
+            '    encoding: gz+b64',
+            f'    content: {base64.b64encode(packed).decode()}',
+        ]
+    if mounts:
+        lines += [
+            '# By itself cloud-init would mount the first ephemeral on /mnt.',
+            'mounts:',
+            '  - [ephemeral0]',
+        ]
+    mount = [PROGRAM, 'mount', *(f'--metadata={each}' for each in sources)]
+    commands = [
+        ['udevadm', 'control', '--reload'],
+        ['systemctl', 'daemon-reload'],
+        ['systemctl', 'start', _UNIT],
+        # A directory is mounted before those inside it.
+        *(
+            [*mount, '--', *pair]
+            for pair in sorted(mounts, key=lambda m: m[1])
+        ),
+    ]
+    # cloud-init quotes each word of a list for the shell.
+    lines.append('runcmd:')
+    lines += [f'  - {json.dumps(c, ensure_ascii=False)}' for c in commands]
+    # YAML shares Python's escapes, and would not join JSON's surrogate pairs.
+    return '\n'.join([*lines, '']).encode('ascii', 'backslashreplace').decode()
 
 
 def _powershell_text(text: str) -> str:

@@ -1,6 +1,5 @@
 """What the compute nodes of a cell have reported, in one query."""
 
-import datetime
 import json
 from typing import NamedTuple
 
@@ -13,8 +12,6 @@ _NODES = tables.COMPUTE_NODES
 
 class Node(NamedTuple):
     host: str
-    #: When Nova last changed the row, in seconds since 1970.
-    written: int | None
     #: None if they are damaged.
     stats: dict[str, object] | None
 
@@ -22,21 +19,8 @@ class Node(NamedTuple):
 def load(connection: sa.Connection) -> list[Node]:
     """Return the nodes in the order of their hosts' names."""
     rows = connection.execute(sa.select(_NODES).where(_NODES.c.deleted == 0))
-    nodes = (
-        Node(
-            row.host or '',
-            _seconds(row.updated_at or row.created_at),
-            _stats(row.stats),
-        )
-        for row in rows
-    )
+    nodes = (Node(row.host or '', _stats(row.stats)) for row in rows)
     return sorted(nodes, key=lambda node: node.host)
-
-
-def _seconds(utc: datetime.datetime | None) -> int | None:
-    if utc is None:
-        return None
-    return int(utc.replace(tzinfo=datetime.timezone.utc).timestamp())
 
 
 def _stats(text: str | None) -> dict[str, object] | None:

@@ -5,8 +5,7 @@ reads. It is a JSON list of the format's number and the fields of ``Health``::
 
     disk_group_health:fast = [1,1767225600,"fast","RAW","ok",true,...]
 
-A later release may append fields and keep the number. The first release has no
-such item.
+A later release may append fields and keep the number.
 """
 
 from collections.abc import Iterable
@@ -24,7 +23,7 @@ _FORMAT = 1
 
 
 class Health(typing.NamedTuple):
-    """Sizes are bytes, as "group list" has them. None is "not reported"."""
+    """Sizes are bytes, as "group list" has them. None is "not known"."""
 
     #: When the host read the drives, in seconds since 1970. The row's own time
     #: will not do: Nova skips a write that changes nothing, and a claim writes
@@ -79,7 +78,7 @@ def items(groups: Iterable[Health]) -> dict[str, str]:
 
 
 def read(stats: Mapping[str, object]) -> list[Report]:
-    """Return each group of a host of any release, in order of name."""
+    """Return each group of a host, in order of name."""
     names = {
         key.partition(':')[2]
         for key in stats

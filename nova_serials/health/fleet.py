@@ -17,8 +17,6 @@ class Group(NamedTuple):
     cell: str
     host: str
     report: reports.Report
-    #: The time of the report, in seconds since 1970.
-    time: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +55,7 @@ def read(all_cells: Iterable[cells.Cell]) -> Fleet:
             continue
         for node in found:
             here = reports.read(node.stats or {})
-            groups += (
-                Group(cell.name, node.host, r, r.health.time or node.written)
-                for r in here
-            )
+            groups += (Group(cell.name, node.host, each) for each in here)
             if node.stats is None or any(r.unreadable for r in here):
                 unreadable.append(node.host)
     if unreadable:

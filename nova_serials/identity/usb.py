@@ -79,7 +79,7 @@ def undo_forced(
 ) -> records.Record:
     """Follow a guest that went back to its 36 characters, as in a revert.
 
-    A disk that began with 20 stays so, whatever a released host showed.
+    A disk that began with 20 stays so, whatever its domain has shown.
     """
     forced = {name: entry for name, entry in record.items() if entry.was_whole}
     return record | as_in_domain(forced, domain) if domain else record

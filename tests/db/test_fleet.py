@@ -15,12 +15,6 @@ from tests.rigs.nova.compute_nodes import GIB
 from tests.rigs.nova.compute_nodes import stats
 from tests.unit.surface import command_line
 
-# As the first release writes it: drives of 100 GiB, with 100 and 10 free.
-RELEASED = {
-    'disk_group:fast': '1;spreadout;112640;102400;'
-    '[1,204800,0,[[[102400],1,128],[[10240],0,127]]]',
-    'num_instances': '1',
-}
 FAST = 'resources:CUSTOM_DISK_GROUP_FAST'
 SOUND = {'disk_group:root': 'Fast', FAST: '10', 'resources:DISK_GB': '21'}
 one_kind = support.only('sqlite')
@@ -127,16 +121,14 @@ def column(result, *names):
 
 
 @support.servers_only
-def test_a_reader_sees_hosts_of_both_releases_and_checks_flavors(
-    server, cloud
-):
+def test_a_reader_sees_the_hosts_and_checks_flavors(server, cloud):
     now = datetime.datetime.now(datetime.timezone.utc).replace(tzinfo=None)
     written = (now - datetime.timedelta(hours=1)).isoformat(' ')
     ailing = {'to_erase': GIB, 'lost_volumes': 2, 'degraded_mirrors': 3}
     new = stats('Fast', 100, 30, age=86400, state='degraded', **ailing)
-    hosts = {'old': RELEASED, 'new': new, 'stock': {'num_instances': '0'}}
+    hosts = {'new': new, 'stock': {'num_instances': '0'}}
     compute_nodes.add(cloud.cell, hosts, updated_at=written)
-    compute_nodes.add(cloud.cell, {'deleted': RELEASED}, deleted=9)
+    compute_nodes.add(cloud.cell, {'deleted': new}, deleted=9)
     cloud.flavor('sound', SOUND)
     cloud.flavor('wrong', SOUND | {FAST: '1'})
 
@@ -152,15 +144,12 @@ def test_a_reader_sees_hosts_of_both_releases_and_checks_flavors(
 
     assert (listed.code, listed.err) == (0, '')
     rows = listed.json
-    assert [row.pop('age') // 600 for row in rows] == [144, 6]
-    both = {'cell': 'cell1', 'total': 200 * GIB, 'largest': 100 * GIB}
-    both |= {'empty_disks': 1}
+    assert [row.pop('age') // 600 for row in rows] == [144]
+    room = {'total': 200 * GIB, 'free': 130 * GIB, 'largest': 100 * GIB}
+    room |= {'empty_disks': 1}
     health = {'policy': 'RAW', 'state': 'degraded', 'offered': True} | ailing
     assert rows == [
-        {'host': 'new', 'name': 'Fast', 'free': 130 * GIB} | both | health,
-        {'host': 'old', 'name': 'fast', 'free': 110 * GIB}
-        | both
-        | dict.fromkeys(health),
+        {'cell': 'cell1', 'host': 'new', 'name': 'Fast'} | room | health
     ]
     assert (checked.code, checked.err) == (1, '')
     assert column(checked, 'name', 'fix') == [
@@ -173,7 +162,7 @@ def test_fits_answers_as_the_scheduler_and_sizes_sort_as_numbers(cloud):
     hosts = {
         'a-scattered': stats('fast', *[9] * 11),
         'b-erasing': stats('fast', 50, free=0, largest=0, to_erase=50 * GIB),
-        'c-released': RELEASED,
+        'c-large': stats('fast', 100, 10, to_erase=None),
         'd-exact': stats('fast', 50),
         'e-unknown': stats('fast', free=None, state='unknown'),
     }
@@ -256,7 +245,7 @@ def test_each_fix_makes_its_flavor_right(cloud, tmp_path):
     compute_nodes.add(
         cloud.cell,
         {
-            'a': RELEASED | stats('broken', state='broken'),
+            'a': stats('fast', 100, 10) | stats('broken', state='broken'),
             'b': stats('nodrives', state='empty')
             | stats('retired', 1, offered=False),
         },
@@ -319,7 +308,7 @@ def test_no_group_is_called_missing_while_a_cell_is_down(cloud):
     assert (unsure.code, unsure.json) == (2, [])
     assert 'Cell away' in unsure.err and 'these groups: fast' in unsure.err
 
-    compute_nodes.add(cloud.cell, {'a': RELEASED})
+    compute_nodes.add(cloud.cell, {'a': stats('fast', 100, 10)})
     assert cloud.run('flavor check').code == 0
 
     cloud.flavor('wrong', {'disk_group:root': 'elsewhere'})

@@ -48,7 +48,7 @@ class FleetTest(grouped_cloud.GroupedCloud):
             [('host1', 'Safe')],
             self.listed('--fits=1G', columns=('host', 'name')),
         )
-        # A scheduler of the first release takes each such key for room.
+        # The scheduler takes each such key for room.
         (node,) = objects.ComputeNodeList.get_all(self.cell)
         self.assertEqual(
             {'disk_group:fast', 'disk_group:safe'},

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import hashlib
 import io
-import json
 import os
 import re
 import shutil
@@ -126,7 +125,7 @@ class MovesTest(_Moves):
 class LeavingTest(_Moves):
     def test_swap_leaves_its_group_for_storage_that_takes_no_files(self):
         server = self.start()
-        refusal = disk_files.NoFiles('An older host')
+        refusal = disk_files.NoFiles('A host on LVM')
 
         with mock.patch.object(reception, 'storage', side_effect=refusal):
             server.resize_to(self.grouped_flavor(1, 0, 8, root_in='slow'))
@@ -136,7 +135,7 @@ class LeavingTest(_Moves):
         self.assertIn('disk.swap', server.serials)
         self.assertEqual(b'before', server.read())
 
-    def test_an_older_service_refuses_disks_that_become_files(self):
+    def test_disks_that_become_files_are_announced(self):
         files = disk_files.Incoming(
             str(uuid.uuid4()), '0123abcd', {'disk': 1 << 30}
         )
@@ -145,10 +144,6 @@ class LeavingTest(_Moves):
         announced = arrival.announce('[]')
 
         self.assertEqual(arrival, Arrival.announced(announced))
-        # It reads the entry as a list of disks.
-        (entry,) = json.loads(announced)
-        with self.assertRaisesRegex(disk_lists.InvalidDiskList, 'upgrade'):
-            disk_lists.from_document(entry['disk_groups'])
 
 
 class DeleteTest(_Moves):

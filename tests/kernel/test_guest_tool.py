@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 from nova_serials import guest
+from nova_serials.cmd.guest import PROGRAM
 from tests.rigs.guests import cloud_init
 from tests.rigs.kernel import kernel
 from tests.rigs.kernel import kernel_package
@@ -166,7 +167,7 @@ def test_user_data_through_a_first_boot_an_attach_and_a_reboot(boot, tmp_path):
     # The config drive has never heard of the volume.
     service.kill()
     machine.run(
-        f'{guest.PROGRAM} link --timeout 60 '
+        f'{PROGRAM} link --timeout 60 '
         f'--metadata {SERVICE} --metadata config-drive\n'
         f'echo , | sfdisk -q --wipe always {guest.LINKS}/volume'
     )
@@ -198,7 +199,7 @@ def test_user_data_through_a_first_boot_an_attach_and_a_reboot(boot, tmp_path):
     assert 'srv-logs.mount' in needs
     assert 'srv-volume.mount' not in needs
     listing = machine.run(
-        f'{guest.PROGRAM} list -f json --timeout 60 --metadata config-drive'
+        f'{PROGRAM} list -f json --timeout 60 --metadata config-drive'
     )
     assert {
         tag: row['serial']

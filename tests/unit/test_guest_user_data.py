@@ -54,7 +54,7 @@ def test_tags_and_paths_stay_text_and_parents_come_first(run):
 
     assert out.isascii()
     assert yaml.safe_load(out)['runcmd'][3:] == [
-        [guest.PROGRAM, 'mount', '--', *mount] for mount in mounts
+        [command.PROGRAM, 'mount', '--', *mount] for mount in mounts
     ]
 
 
@@ -87,14 +87,6 @@ def test_cloud_init_joins_it_with_a_tenants_own_part(run):
     manual = (ETC.parents[1] / 'docs/tenants.rst').read_text()
     (line,) = re.findall(r'(?m)^   (merge_how: .*)$', manual)
     assert cloud_init.merged(text, f'{part(own)}{line}') == joined
-
-
-def test_the_released_script_prints_the_same(run):
-    printed = subprocess.check_output(
-        ['sh', ETC / 'make-user-data'], text=True
-    )
-
-    assert printed == run('--mount=scratch:/scratch')[1]
 
 
 @pytest.mark.parametrize(

@@ -178,10 +178,6 @@ def test_the_wheel_alone_sets_a_host_up(wheel, tmp_path):
     assert f'ExecStart="{escaped}" replica watch\n' in unit.read_text()
     # It fails if systemd would not find the program.
     run('systemd-analyze', 'verify', '--recursive-errors=no', unit)
-    guest = root / 'usr/local/share/nova-serials/guest'
-    assert (
-        len(yaml.safe_load(run(guest / 'make-user-data'))['write_files']) == 3
-    )
     printed = python(
         site,
         'from nova_serials.cmd import main\n'

@@ -92,7 +92,7 @@ def prepare(
     on_usb = usb_disks.local_names(instance, info)
     completed = usb_disks.settle(instance, on_usb, completed, record, domain)
     if qemu_version is not None:
-        # A released host does not tell the record of a revert.
+        # The record may have missed a revert, or a move that failed.
         completed = usb.undo_forced(completed, domain)
         completed = usb_disks.fit_qemu(
             instance, on_usb, completed, qemu_version

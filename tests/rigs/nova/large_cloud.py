@@ -1,7 +1,7 @@
 """Nova's API, scheduler and placement, over hosts too large to be real.
 
 The hosts run Nova's fake driver. Each has a RAW group, ``fast``, and reports
-it as the first release does, with no help from the code under test.
+only its room, with no help from the code under test.
 """
 
 import json

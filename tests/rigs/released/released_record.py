@@ -1,7 +1,7 @@
-"""What the first release reads and writes of serials. Never update this.
+"""What every release reads of serials, and what the first one has stored.
 
-It restates that release's parser, so that no test needs the repository's
-history to show that such a host can read what today's code stores.
+Never update this. It restates the released parser, so that no test needs the
+repository's history to show that an older host reads what today's code stores.
 """
 
 import re
