@@ -29,6 +29,7 @@ from nova_serials.moves import transfer
 from nova_serials.moves.hosts import relay
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.moves.move import Move
+from nova_serials.servers.access import contents
 from nova_serials.volumes import api
 from tests.rigs.cloud import ssh as ssh_rig
 from tests.rigs.drives import loop_devices
@@ -122,7 +123,7 @@ def send(mib, config_file, *ssh):
         {'disk': spec.VolumeSpec(VOLUME, 'g', size)},
     )
     volumes = volumes_of(config_file)
-    sources = {'disk': transfer.IdleVolume(volumes, 'source', size)}
+    sources = {'disk': contents.idle(volumes, 'source', size)}
     start = time.perf_counter()
     with Move('benchmark') as move:
         move.reserve(sender)

@@ -23,6 +23,7 @@ from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
 from nova_serials.servers.access import disk_files
+from nova_serials.servers.access import endpoints
 from nova_serials.volumes import api
 
 CHUNK = 4 << 20
@@ -59,39 +60,11 @@ class Destination(Protocol):
     def keep(self) -> None: ...
 
 
-#: Fills a buffer with a disk's bytes from an offset on, or raises ``OSError``.
-Read = disk_files.Read
-
-
-class Source(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def opened(self) -> contextlib.AbstractContextManager[Read]: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class IdleVolume:
-    volumes: api.Volumes
-    name: str
-    size: int
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[Read]:
-        with (
-            contents.opened(
-                self.volumes, self.name, self.size, os.O_RDONLY
-            ) as disk,
-            disk.opened() as read,
-        ):
-            yield read
-
-
 @dataclasses.dataclass
 class Stream:
     """The copier of idle disks. It leaves out the chunks that are zeros."""
 
-    sources: Mapping[str, Source]
+    sources: Mapping[str, endpoints.Endpoint]
     destination: Destination
     summary: Summary = every_byte
     _digests: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -111,7 +84,7 @@ class Stream:
 
 def _read(
     disk: str,
-    source: Source,
+    source: endpoints.Endpoint,
     summary: Summary,
     check: Callable[[], None],
     send: Callable[[str, int, memoryview], None] | None = None,
@@ -170,7 +143,7 @@ class Blank(contextlib.ExitStack):
         self._volumes = volumes
         self._disks = disks
         self._check = check
-        self._targets: dict[str, disk_files.Target] = {}
+        self._targets: dict[str, endpoints.Endpoint] = {}
         self._buffers = itertools.cycle([_buffer(), _buffer()])
         self._writer = ThreadPoolExecutor(1)
         self._writes: list[Future[object]] = []
@@ -220,7 +193,7 @@ class Blank(contextlib.ExitStack):
             raise CopyFailed(f'The copy of {disk} was not verified')
         self._kept = True
 
-    def _ready(self, disk: str, offset: int, size: int) -> disk_files.Target:
+    def _ready(self, disk: str, offset: int, size: int) -> endpoints.Endpoint:
         """Return the target for a range, once the last write is done."""
         if self._writes:
             self._writes.pop().result()

@@ -24,6 +24,7 @@ from nova_serials.moves import transfer
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
+from nova_serials.servers.access import contents
 from nova_serials.servers.access import disk_files
 from nova_serials.virt.grouped import reception
 from nova_serials.virt.grouped.arrival import Arrival
@@ -87,7 +88,7 @@ class MovesTest(_Moves):
         loop_devices.write(server.paths['disk'], data)
         door = self.drives['host1'].door
         root = max(door.snapshot().volumes, key=lambda volume: volume.size)
-        source = transfer.IdleVolume(door, root.name, size)
+        source = contents.idle(door, root.name, size)
         stream = transfer.Stream({'disk': source}, destination)
 
         stream.copy(bool)

@@ -8,10 +8,10 @@ from unittest import mock
 
 from nova import exception
 from nova.virt.libvirt import driver
-from nova.virt.libvirt import guest
 import psutil
 import pytest
 
+from nova_serials.host.qemu import block_jobs
 from nova_serials.virt.grouped import live_copy
 from tests.groupguests import rig
 from tests.rigs.drives import loop_devices
@@ -133,7 +133,7 @@ def test_a_snapshot_stops_above_the_floor(host):
 )
 def test_a_copy_that_breaks_off_makes_no_image(host, fault):
     server = host.boot(host.upload(bytes(MIB)))
-    is_complete = guest.BlockDevice.is_job_complete
+    is_copying = block_jobs.BlockJob.is_copying
     looks = itertools.count()
 
     def break_off(job):
@@ -141,10 +141,10 @@ def test_a_copy_that_breaks_off_makes_no_image(host, fault):
             if fault == 'server killed':
                 servers_of_copies()[0].send_signal(signal.SIGKILL)
             else:
-                job.abort_job()
-        return is_complete(job)
+                job.end()
+        return is_copying(job)
 
-    with mock.patch.object(guest.BlockDevice, 'is_job_complete', break_off):
+    with mock.patch.object(block_jobs.BlockJob, 'is_copying', break_off):
         image_id = server.snapshot()
 
     assert_failed_cleanly(host, server, image_id, 'the snapshot')
@@ -153,7 +153,6 @@ def test_a_copy_that_breaks_off_makes_no_image(host, fault):
 
 def test_a_failure_of_the_last_writes_makes_no_image(host):
     server = host.boot(host.upload(bytes(MIB)))
-    abort_job = guest.BlockDevice.abort_job
     device = '/machine/peripheral/virtio-disk0/virtio-backend'
 
     def flush_the_guest(*args):
@@ -164,14 +163,14 @@ def test_a_failure_of_the_last_writes_makes_no_image(host):
         host.daemon.virsh('qemu-monitor-command', server.id, '--hmp', write)
 
     def end_and_then_fail(job):
-        abort_job(job, async_=True)
+        job.cancel()
         servers_of_copies()[0].resume()
-        rig.wait_for('the job to end', lambda: not job.get_job_info())
+        rig.wait_for('the job to end', lambda: not job.exists())
 
     with (
         mock.patch.object(driver.LibvirtDriver, 'quiesce', flush_the_guest),
         mock.patch.object(driver.LibvirtDriver, 'unquiesce') as thaw,
-        mock.patch.object(guest.BlockDevice, 'abort_job', end_and_then_fail),
+        mock.patch.object(block_jobs.BlockJob, 'end', end_and_then_fail),
     ):
         image_id = server.snapshot()
 

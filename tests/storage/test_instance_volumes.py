@@ -21,6 +21,7 @@ from nova_serials.moves.hosts import relay
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
+from nova_serials.servers.access import contents
 from nova_serials.volumes import api
 from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
@@ -105,7 +106,7 @@ def owned(volumes):
 
 
 def copy(volumes, original, destination):
-    source = transfer.IdleVolume(volumes, original.name, original.size)
+    source = contents.idle(volumes, original.name, original.size)
     stream = transfer.Stream({'disk': source}, destination)
     stream.copy(bool)
     stream.verify(bool)
@@ -205,6 +206,7 @@ from nova_serials.groups import spec
 from nova_serials.host import privsep
 from nova_serials.moves import transfer
 from nova_serials.servers import links
+from nova_serials.servers.access import contents
 from nova_serials.volumes import api, channel
 
 conf.register_opts(cfg.CONF)
@@ -219,7 +221,7 @@ instance = str(uuid.uuid4())
 (source,) = volumes.activate(['original'])
 disk = spec.VolumeSpec(f'nova-{instance}-0123abcd-disk', 'fast', source.size)
 with transfer.Intake(volumes, {'disk': disk}) as intake:
-    idle = transfer.IdleVolume(volumes, source.name, source.size)
+    idle = contents.idle(volumes, source.name, source.size)
     stream = transfer.Stream({'disk': idle}, intake)
     stream.copy(bool)
     stream.verify(bool)

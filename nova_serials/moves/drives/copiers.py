@@ -17,8 +17,8 @@ from nova_serials.moves import transfer
 from nova_serials.moves.drives import guest_domain
 from nova_serials.moves.drives import server_lock
 from nova_serials.servers import links
-from nova_serials.servers.access import contents
 from nova_serials.servers.access import device_access
+from nova_serials.servers.access import endpoints
 from nova_serials.volumes import api
 from nova_serials.volumes import relocation
 
@@ -83,7 +83,7 @@ class Idle(Copier):
             self._pace('Verifying', check),
             transfer.crc,
         )
-        source = contents.OpenDevice(self._descriptor, job.size)
+        source = endpoints.direct(self._descriptor, job.size)
         self._stream = transfer.Stream(
             {job.name: source}, self.enter_context(blank), transfer.crc
         )
@@ -157,14 +157,16 @@ class BlockCopy(Copier):
         self.callback(os.close, self._descriptor)
         links.point(link, str(job.copy.device))
         size = self._domain.capacity(self._disk)
-        self._domain.start_copy(self._disk, self._target(size), job.rate)
-        while not self._is_ready():
-            left = self._domain.left_to_copy(self._disk)
-            job.show(
-                'Copying', 0 if left is None else max(size - left, 0), size
-            )
+        mirror = self._domain.job(self._disk)
+
+        def watch() -> None:
+            job.show('Copying', mirror.copied(size), size)
             check()
-            time.sleep(_POLL_SECONDS)
+
+        # Or a guest that writes fast would keep the copy from ending.
+        mirror.start(self._target(size).xml(), job.rate, in_path=True)
+        mirror.wait(watch)
+        self._require_in_step()
         job.show('Copying', size, size)
 
     def _target(self, size: int) -> guest_domain.Target:
@@ -180,8 +182,7 @@ class BlockCopy(Copier):
 
     def verify(self, check: Check) -> None:
         """QEMU has had no error, is in step, and the target still answers."""
-        if not self._is_ready():
-            raise self._failure(self._disk)
+        self._require_in_step()
         self._flush()
 
     def switch(self, check: Check) -> None:
@@ -197,7 +198,7 @@ class BlockCopy(Copier):
                 if pause:
                     domain.pause()
                 self._flush()
-                domain.pivot(self._disk)
+                domain.job(self._disk).pivot()
                 disk = domain.disk(self._disk_name)
                 if not disk or disk.source != self._plain.move.link:
                     raise self._failure(disk)
@@ -215,11 +216,10 @@ class BlockCopy(Copier):
         with transfer.as_copy_failure(f'write the copy of {self._job.name}'):
             os.fsync(self._descriptor)
 
-    def _is_ready(self) -> bool:
+    def _require_in_step(self) -> None:
         disk = self._domain.disk(self._disk_name)
-        if not disk or disk.copy != self._plain.move.link:
+        if not (disk and disk.ready and disk.copy == self._plain.move.link):
             raise self._failure(disk)
-        return disk.ready
 
     def _failure(self, disk: guest_domain.Disk | None) -> transfer.CopyFailed:
         if not (disk and disk.active):

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 from nova_serials import exceptions
 from nova_serials.host import threads
+from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import libvirt_login
 from nova_serials.identity import names
 from nova_serials.servers.access import libvirt_secrets
@@ -119,32 +120,10 @@ class Domain:
             self._call(libvirt_secrets.define, connection, volume, passphrase)
         )
 
-    def start_copy(self, disk: Disk, target: Target, rate: int | None) -> None:
-        libvirt = self._libvirt
-        self._call(
-            self._handle.blockCopy,
-            disk.target,
-            target.xml(),
-            {libvirt.VIR_DOMAIN_BLOCK_COPY_BANDWIDTH: rate or 0},
-            libvirt.VIR_DOMAIN_BLOCK_COPY_REUSE_EXT
-            | libvirt.VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB
-            # Or a guest that writes fast would keep the copy from ending.
-            | libvirt.VIR_DOMAIN_BLOCK_COPY_SYNCHRONOUS_WRITES,
+    def job(self, disk: Disk) -> block_jobs.BlockJob:
+        return block_jobs.BlockJob(
+            self._libvirt, self._handle, disk.target, self._call
         )
-
-    def left_to_copy(self, disk: Disk) -> int | None:
-        """Return None if there is no copy, or it does not know yet."""
-        job = self._call(self._handle.blockJobInfo, disk.target, 0)
-        # libvirt says "0 of 1" until QEMU has sized the job up.
-        return job['end'] - job['cur'] if job and job['end'] > 1 else None
-
-    def pivot(self, disk: Disk) -> None:
-        flags = self._libvirt.VIR_DOMAIN_BLOCK_JOB_ABORT_PIVOT
-        self._call(self._handle.blockJobAbort, disk.target, flags)
-
-    def abort_copy(self, disk: Disk) -> None:
-        flags = self._libvirt.VIR_DOMAIN_BLOCK_JOB_ABORT_ASYNC
-        self._call(self._handle.blockJobAbort, disk.target, flags)
 
     def writes_to(self, path: str) -> bool:
         """Ask QEMU itself, and not what libvirt believes."""

@@ -116,7 +116,7 @@ def _has_pivoted(
         if disk and disk.copy == move.link:
             # It may be ending already.
             with contextlib.suppress(guest_domain.LibvirtFailed):
-                domain.abort_copy(disk)
+                domain.job(disk).cancel()
             return False
         return True
 

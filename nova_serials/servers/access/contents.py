@@ -6,10 +6,6 @@ They need not know whether the volume is encrypted.
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
-import dataclasses
-import fcntl
-import functools
-import mmap
 import os
 import re
 import secrets
@@ -24,9 +20,8 @@ from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import qemu_images
-from nova_serials.host.threads import offload
 from nova_serials.servers.access import device_access
-from nova_serials.servers.access import disk_files
+from nova_serials.servers.access import endpoints
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
 
@@ -36,51 +31,31 @@ _PASSPHRASE_LENGTH = 64
 _CREDENTIALS = struct.Struct('iII')
 
 
-@dataclasses.dataclass(frozen=True)
-class OpenDevice:
-    """It is read as its drives have it, and not as a cache does."""
-
-    descriptor: int
-    size: int
+def idle(volumes: api.Volumes, name: str, size: int) -> endpoints.Endpoint:
+    """Return the source of a copy, which is open only while it is read."""
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[disk_files.Read]:
-        offload(os.fsync, self.descriptor)
-        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        yield functools.partial(offload, _whole, os.preadv, self.descriptor)
+    def reading() -> Iterator[endpoints.Read]:
+        with (
+            opened(volumes, name, size, os.O_RDONLY) as disk,
+            disk.opened() as read,
+        ):
+            yield read
 
-    def write(self, data: memoryview, offset: int) -> None:
-        # The page cache would put the drive's work off until the end.
-        flags = 0 if (offset | len(data)) % mmap.PAGESIZE else os.O_DIRECT
-        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, flags)
-        offload(_whole, os.pwritev, self.descriptor, data, offset)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Decrypted:
-    client: nbd.Client
-    size: int
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[disk_files.Read]:
-        self.client.flush()
-        yield self.client.read
-
-    def write(self, data: memoryview, offset: int) -> None:
-        self.client.write(data, offset)
+    return endpoints.Endpoint(size, reading)
 
 
 @contextlib.contextmanager
 def opened(
     volumes: api.Volumes, name: str, size: int, flags: int
-) -> Iterator[disk_files.Target]:
+) -> Iterator[endpoints.Endpoint]:
     """Open a volume that no guest has."""
     with contextlib.ExitStack() as stack:
         descriptor = stack.enter_context(
             device_access.opened(volumes, name, flags)
         )
         if not naming.is_encrypted(name):
-            yield OpenDevice(descriptor, size)
+            yield endpoints.direct(descriptor, size)
             return
         options = ['--cache=none', *['--read-only'] * (flags == os.O_RDONLY)]
         with process.as_host_error():
@@ -89,7 +64,7 @@ def opened(
                 name,
                 lambda image: stack.enter_context(nbd.opened(image, *options)),
             )
-        yield _Decrypted(client, size)
+        yield endpoints.served(client, descriptor, size)
 
 
 def with_qemu(
@@ -188,13 +163,3 @@ def _send_passphrase(volumes: api.Volumes, name: str, token: str) -> None:
 
 def _address(token: str) -> str:
     return f'\0nova-serials-{token}'
-
-
-def _whole(
-    call: Callable[[int, list[memoryview], int], int],
-    descriptor: int,
-    data: memoryview,
-    offset: int,
-) -> None:
-    if (count := call(descriptor, [data], offset)) != len(data):
-        raise OSError(f'it ends or fails at byte {offset + count}')

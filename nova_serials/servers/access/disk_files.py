@@ -10,21 +10,18 @@ import os
 import re
 import shutil
 from typing import Any
-from typing import ClassVar
 from typing import Protocol
 
 from nova_serials import exceptions
 from nova_serials.groups import spec as specs
 from nova_serials.host import files
 from nova_serials.host import process
-from nova_serials.host import threads
 from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import qemu_images
 from nova_serials.identity import names
 from nova_serials.identity import serial
 from nova_serials.servers import disk_lists
-
-Read = Callable[[memoryview, int], None]
+from nova_serials.servers.access import endpoints
 
 # Nova takes a file's format from here, and would otherwise probe the file.
 _FORMATS_FILE = 'disk.info'
@@ -32,19 +29,6 @@ _FORMATS_FILE = 'disk.info'
 
 class NoFiles(exceptions.Error):
     """This host cannot take a disk as a file."""
-
-
-class Target(Protocol):
-    """A blank disk that a copy fills. It is a dataclass."""
-
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-
-    @property
-    def size(self) -> int: ...
-
-    def write(self, data: memoryview, offset: int) -> None: ...
-
-    def opened(self) -> contextlib.AbstractContextManager[Read]: ...
 
 
 def options(
@@ -58,46 +42,22 @@ def options(
     return image | {'backing': backing} if image_format == 'qcow2' else image
 
 
-@dataclasses.dataclass(frozen=True)
-class Flattened:
-    """A file with its backing file, and zeros from its end up to ``size``."""
+def flattened(
+    checked: Callable[[], Mapping[str, Any]], size: int
+) -> endpoints.Endpoint:
+    """Return a file with its backing file, and zeros up to ``size``.
 
-    #: Checks the file, and returns its ``options``.
-    checked: Callable[[], Mapping[str, Any]]
-    size: int
+    :param checked: checks the file, and returns its ``options``.
+    """
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Read]:
-        def read(buffer: memoryview, offset: int) -> None:
-            count = max(min(client.size - offset, len(buffer)), 0)
-            buffer[count:] = bytes(len(buffer) - count)
-            if count:
-                client.read(buffer[:count], offset)
-
-        image = qemu_images.Image(self.checked())
-        with nbd.opened(image, '--read-only') as client:
-            if client.size > self.size:
+    def opened() -> Iterator[endpoints.Read]:
+        with nbd.opened(qemu_images.Image(checked()), '--read-only') as client:
+            if client.size > size:
                 raise OSError('it has grown meanwhile')
-            yield read
+            yield endpoints.padded(client.read, client.size)
 
-
-@dataclasses.dataclass(frozen=True)
-class NewFile:
-    client: nbd.Client
-    path: str
-    size: int
-
-    def write(self, data: memoryview, offset: int) -> None:
-        self.client.write(data, offset)
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[Read]:
-        """It is read as its drive has it, and not as a cache does."""
-        self.client.flush()
-        with open(self.path, 'rb') as file:
-            drop = (file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            threads.offload(os.posix_fadvise, *drop)
-        yield self.client.read
+    return endpoints.Endpoint(size, opened)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +94,7 @@ class Storage(Protocol):
 
     def made(
         self, incoming: Incoming
-    ) -> contextlib.AbstractContextManager[dict[str, Target]]:
+    ) -> contextlib.AbstractContextManager[dict[str, endpoints.Endpoint]]:
         """Make blank disks under names of their own, and keep them open."""
 
     def discard(self, incoming: Incoming) -> None: ...
@@ -157,10 +117,12 @@ class Files:
         return [f'{home}/{name}', f'{home}{disk_lists.SET_ASIDE}/{name}']
 
     @contextlib.contextmanager
-    def made(self, incoming: Incoming) -> Iterator[dict[str, Target]]:
+    def made(
+        self, incoming: Incoming
+    ) -> Iterator[dict[str, endpoints.Endpoint]]:
         directory = self._places(incoming)[0]
         with contextlib.ExitStack() as stack:
-            new: dict[str, Target] = {}
+            new: dict[str, endpoints.Endpoint] = {}
             with process.as_host_error():
                 if not os.path.isdir(self.instances_path):
                     raise NoFiles(
@@ -174,16 +136,11 @@ class Files:
                     )
                     create = ('qemu-img', 'create', '-f', self.image_format)
                     process.run([*create, path, str(size)])
-                    client = stack.enter_context(
-                        nbd.opened(
-                            qemu_images.Image(
-                                options(path, self.image_format)
-                            ),
-                            '--discard=unmap',
-                            '--detect-zeroes=unmap',
-                        )
-                    )
-                    new[disk] = NewFile(client, path, size)
+                    image = qemu_images.Image(options(path, self.image_format))
+                    sparse = ('--discard=unmap', '--detect-zeroes=unmap')
+                    client = stack.enter_context(nbd.opened(image, *sparse))
+                    file = stack.enter_context(open(path, 'rb'))
+                    new[disk] = endpoints.served(client, file.fileno(), size)
                 for each in (
                     directory,
                     os.path.dirname(directory),

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from collections.abc import Container
 from collections.abc import Iterator
 import contextlib
-import dataclasses
 from typing import Any
 
 from nova import exception
@@ -27,6 +26,7 @@ from nova_serials.host import process
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
+from nova_serials.servers.access import endpoints
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -51,53 +51,42 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(0, str(error), 'Ceph') from error
 
 
-@dataclasses.dataclass(frozen=True)
-class Image:
-    """It reads as zeros from its end up to ``size``."""
-
-    name: str
-    size: int
-
-    @classmethod
-    def of(cls, uuid: str, disk: str) -> 'Image':
-        with process.as_host_error(), _as_os_error():
-            size = rbd_utils.RBDDriver().size(_name(uuid, disk))
-        return cls(_name(uuid, disk), size + -size % allocator.MIB)
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[disk_files.Read]:
-        """A new handle has no cache, so this reads what the cluster has."""
-
-        def read(buffer: memoryview, offset: int) -> None:
-            count = max(min(end - offset, len(buffer)), 0)
-            with _as_os_error():
-                data = image.read(offset, count) if count else b''
-            buffer[:] = data + bytes(len(buffer) - count)
-
-        with (
-            _as_os_error(),
-            rbd_utils.RBDVolumeProxy(
-                rbd_utils.RBDDriver(), self.name, read_only=True
-            ) as image,
-        ):
-            end = image.size()
-            yield read
+def source(uuid: str, disk: str) -> endpoints.Endpoint:
+    name = _name(uuid, disk)
+    with process.as_host_error(), _as_os_error():
+        size = rbd_utils.RBDDriver().size(name)
+    size += -size % allocator.MIB
+    return endpoints.Endpoint(size, lambda: _reading(name))
 
 
-@dataclasses.dataclass(frozen=True)
-class _NewImage(Image):
-    handle: Any
+def _target(name: str, size: int, handle: Any) -> endpoints.Endpoint:
+    @_as_os_error()
+    def opened() -> contextlib.AbstractContextManager[endpoints.Read]:
+        handle.flush()
+        return _reading(name)
 
-    def write(self, data: memoryview, offset: int) -> None:
-        with _as_os_error():
-            self.handle.write(bytes(data), offset)
+    @_as_os_error()
+    def write(data: memoryview, offset: int) -> None:
+        handle.write(bytes(data), offset)
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[disk_files.Read]:
-        with _as_os_error():
-            self.handle.flush()
-        with super().opened() as read:
-            yield read
+    return endpoints.Endpoint(size, opened, write)
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[endpoints.Read]:
+    """A new handle has no cache, so this reads what the cluster has."""
+
+    @_as_os_error()
+    def read(buffer: memoryview, offset: int) -> None:
+        buffer[:] = image.read(offset, len(buffer))
+
+    with (
+        _as_os_error(),
+        rbd_utils.RBDVolumeProxy(
+            rbd_utils.RBDDriver(), name, read_only=True
+        ) as image,
+    ):
+        yield endpoints.padded(read, image.size())
 
 
 class Pool:
@@ -116,12 +105,12 @@ class Pool:
     @contextlib.contextmanager
     def made(
         self, incoming: disk_files.Incoming
-    ) -> Iterator[dict[str, disk_files.Target]]:
+    ) -> Iterator[dict[str, endpoints.Endpoint]]:
         driver = rbd_utils.RBDDriver()
         with _logged():
-            _remove_stale(incoming.instance)
+            _remove_stale(incoming.instance, _disks(incoming.instance))
         with contextlib.ExitStack() as stack:
-            new: dict[str, disk_files.Target] = {}
+            new: dict[str, endpoints.Endpoint] = {}
             with (
                 process.as_host_error(),
                 _as_os_error(),
@@ -131,7 +120,7 @@ class Pool:
                     name = self._waiting(incoming, disk)
                     rbd_utils.RbdProxy().create(client.ioctx, name, size)
                     handle = rbd_utils.RBDVolumeProxy(driver, name)
-                    new[disk] = _NewImage(
+                    new[disk] = _target(
                         name, size, stack.enter_context(handle)
                     )
             yield new
@@ -242,18 +231,18 @@ def confirmed(instance: Any) -> None:
         )
 
     with _logged():
-        _make_stale(instance.uuid, has_left)
+        disks = _make_stale(instance.uuid, has_left)
         # A delete waits only a minute for this, and removes them itself.
         if instance.task_state != task_states.DELETING:
-            _remove_stale(instance.uuid)
+            _remove_stale(instance.uuid, disks)
 
 
 @process.as_host_error()
 @_as_os_error()
 def reverted(uuid: str, back_on_groups: Container[str]) -> None:
-    _make_stale(uuid, back_on_groups.__contains__)
+    disks = _make_stale(uuid, back_on_groups.__contains__)
     with _logged():
-        _remove_stale(uuid)
+        _remove_stale(uuid, disks)
 
 
 def _disks(uuid: str) -> list[str]:
@@ -263,23 +252,28 @@ def _disks(uuid: str) -> list[str]:
     return [i.removeprefix(prefix) for i in images if i.startswith(prefix)]
 
 
-def _make_stale(uuid: str, chosen: Callable[[str], bool]) -> None:
-    """Free some names. Unlike a removal, this works despite snapshots."""
+def _make_stale(uuid: str, chosen: Callable[[str], bool]) -> list[str]:
+    """Free some names, and return the server's images as they now are.
+
+    Unlike a removal, this works despite snapshots.
+    """
     stale = f'{_STALE}{naming.new_generation()}-'
+    disks = _disks(uuid)
     with rbd_utils.RADOSClient(rbd_utils.RBDDriver()) as client:
-        for disk in filter(chosen, _disks(uuid)):
+        for disk in filter(chosen, disks):
             rbd_utils.RbdProxy().rename(
                 client.ioctx, _name(uuid, disk), _name(uuid, stale + disk)
             )
+    return [stale + disk if chosen(disk) else disk for disk in disks]
 
 
-def _remove_stale(uuid: str) -> None:
-    """Also remove what a move that broke off has left."""
-    prefixes = (_name(uuid, _STALE), _name(uuid, _INCOMING))
-    rbd_utils.RBDDriver().cleanup_volumes(lambda i: i.startswith(prefixes))
-    # Nova gives up in silence.
-    for disk in _disks(uuid):
-        if disk.startswith((_STALE, _INCOMING)):
+def _remove_stale(uuid: str, disks: list[str]) -> None:
+    """Also remove what an interrupted move has left."""
+    driver = rbd_utils.RBDDriver()
+    for disk in (d for d in disks if d.startswith((_STALE, _INCOMING))):
+        driver.destroy_volume(_name(uuid, disk))
+        # Nova gives up in silence.
+        if driver.exists(_name(uuid, disk)):
             LOG.error(
                 'The Ceph image %s is no longer used, and stays. Remove its '
                 'snapshots, and then the image.',

@@ -14,19 +14,19 @@ from nova.virt.libvirt import imagebackend
 from oslo_concurrency import processutils
 
 from nova_serials.flavors import allocator
-from nova_serials.moves import transfer
 from nova_serials.servers import layouts
 from nova_serials.servers.access import disk_files
+from nova_serials.servers.access import endpoints
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks
 
 CONF = nova.conf.CONF
 
 
-def source(uuid: str, name: str, disk: Any) -> transfer.Source:
+def source(uuid: str, name: str, disk: Any) -> endpoints.Endpoint:
     """``disk`` is from the domain, which says how the guest saw the file."""
     if disk.source_protocol == 'rbd' and ceph_disks.is_default_storage():
-        return ceph_disks.Image.of(uuid, name)
+        return ceph_disks.source(uuid, name)
     if disk.source_type != 'file' or disk.driver_format not in (
         'raw',
         'qcow2',
@@ -38,7 +38,7 @@ def source(uuid: str, name: str, disk: Any) -> transfer.Source:
     check = functools.partial(_checked, disk.source_path, disk.driver_format)
     _, size = check()
     size += -size % allocator.MIB
-    return disk_files.Flattened(lambda: check()[0], size)
+    return disk_files.flattened(lambda: check()[0], size)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ import importlib
 import json
 import os
 import socket
-import time
 from typing import Any
 
 from lxml import etree
@@ -22,6 +21,7 @@ from oslo_concurrency import processutils
 from nova_serials import exceptions
 from nova_serials.host import retry
 from nova_serials.host import threads
+from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import scratch as scratches
 
@@ -52,7 +52,7 @@ def copy(
         for disk in guest.get_all_disks()
         if disk.source_path == source
     )
-    job = guest.get_block_device(target)
+    job = block_jobs.BlockJob(libvirt_guest.libvirt, guest._domain, target)
     # A copy may be left from a nova-compute that was killed.
     _abort(job)
     size, _, _ = guest._domain.blockInfo(target)
@@ -66,15 +66,11 @@ def copy(
         _outcome(guest._domain, target) as succeeded,
     ):
         try:
-            job.copy(destination, reuse_ext=True, transient=True)
-            while not job.is_job_complete():
-                scratch.check(server)
-                time.sleep(scratches.POLL_SECONDS)
+            job.start(destination)
+            job.wait(lambda: scratch.check(server))
             with frozen():
-                # Nova takes a job that has failed and gone for complete.
-                in_step = job.get_job_info() is not None
-                if in_step:
-                    job.abort_job()
+                if in_step := job.exists():
+                    job.end()
         finally:
             _abort(job)
         scratch.check(server)
@@ -124,10 +120,10 @@ def is_confined(domain_xml: str) -> bool:
     return bool(etree.fromstring(domain_xml).xpath(labels))
 
 
-def _abort(job: Any) -> None:
+def _abort(job: block_jobs.BlockJob) -> None:
     with contextlib.suppress(libvirt_guest.libvirt.libvirtError):
-        if job.get_job_info():
-            job.abort_job()
+        if job.exists():
+            job.end()
 
 
 @contextlib.contextmanager

@@ -27,7 +27,9 @@ from nova_serials.moves.move import Move
 from nova_serials.moves.move import State
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
+from nova_serials.servers.access import contents
 from nova_serials.servers.access import disk_files
+from nova_serials.servers.access import endpoints
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
@@ -45,7 +47,7 @@ _SSH = (
 
 
 class _Plan(NamedTuple):
-    sources: dict[str, transfer.Source]
+    sources: dict[str, endpoints.Endpoint]
     arrival: Arrival
     #: Whether the default storage is Ceph, if a disk is or will be there.
     ceph: bool | None = None
@@ -201,8 +203,8 @@ class ColdMoves:
                 flavor_specs.SWAP: (flavor.swap or 0) << 20,
             },
         )
-        sources: dict[str, transfer.Source] = {
-            name: transfer.IdleVolume(self._disks.volumes, v.name, v.size)
+        sources: dict[str, endpoints.Endpoint] = {
+            name: contents.idle(self._disks.volumes, v.name, v.size)
             for name, v in volumes.items()
             if name != names.SWAP or name in leaving
         }
@@ -223,7 +225,7 @@ class ColdMoves:
 
     def _files(
         self, instance: Any, disk_list: disk_lists.DiskList
-    ) -> dict[str, Callable[[], transfer.Source]]:
+    ) -> dict[str, Callable[[], endpoints.Endpoint]]:
         """Return Nova's own disks. Each is checked only if it is needed."""
         return {
             name: functools.cache(

@@ -16,6 +16,7 @@ from nova_serials.identity import names
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import layouts
+from nova_serials.servers.access import contents
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import moves
 
@@ -54,7 +55,7 @@ def send(
     if wanted := {n: disk_list[n] for n in left_out.keys() & disk_list.keys()}:
         volumes = disks.attach(instance, disk_list, keys=False)
         sources = {
-            n: transfer.IdleVolume(disks.volumes, spec.name, volumes[n].size)
+            n: contents.idle(disks.volumes, spec.name, volumes[n].size)
             for n, spec in wanted.items()
         }
         argv = moves.receiver(address)

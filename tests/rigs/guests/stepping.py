@@ -12,6 +12,7 @@ import sys
 
 from nova_serials.cmd import main
 from nova_serials.groups.ownership import drive_record
+from nova_serials.host.qemu import block_jobs
 from nova_serials.moves.drives import guest_domain
 from nova_serials.servers import links
 
@@ -87,8 +88,8 @@ def run(argv):
     def stop_after(owner, name, describe=None):
         real = getattr(owner, name)
 
-        def wrapper(*args):
-            result = real(*args)
+        def wrapper(*args, **kwargs):
+            result = real(*args, **kwargs)
             with contextlib.suppress(BrokenPipeError):
                 step = describe(*args) if describe else name
                 os.write(1, f'{step}\n'.encode())
@@ -99,7 +100,9 @@ def run(argv):
 
     stop_after(drive_record, 'save', lambda path, record: _journal(record))
     stop_after(links, 'point')
-    for name in ('start_copy', 'pause', 'pivot', 'resume'):
+    stop_after(block_jobs.BlockJob, 'start', lambda *_: 'start_copy')
+    stop_after(block_jobs.BlockJob, 'pivot')
+    for name in ('pause', 'resume'):
         stop_after(guest_domain.Domain, name)
     with open(os.devnull, 'w') as sys.stdout:
         sys.exit(main.main(argv))

@@ -1,0 +1,83 @@
+"""``Endpoint``: either end of a copy, whatever holds its bytes."""
+
+from collections.abc import Callable
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import functools
+import mmap
+import os
+
+from nova_serials.host.qemu import nbd
+from nova_serials.host.threads import offload
+
+#: Fills a buffer with a disk's bytes from an offset on, or raises ``OSError``.
+Read = Callable[[memoryview, int], None]
+
+
+def _read_only(data: memoryview, offset: int) -> None:
+    raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    """A disk as its guest sees it."""
+
+    size: int
+    #: Stores what was written. Reads then come from the drive, not a cache.
+    opened: Callable[[], contextlib.AbstractContextManager[Read]]
+    write: Callable[[memoryview, int], None] = _read_only
+
+
+def direct(descriptor: int, size: int) -> Endpoint:
+    """Return the bytes of an open device or file, just as they are."""
+
+    @contextlib.contextmanager
+    def opened() -> Iterator[Read]:
+        offload(os.fsync, descriptor)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        yield functools.partial(offload, _whole, os.preadv, descriptor)
+
+    def write(data: memoryview, offset: int) -> None:
+        # The page cache would put the drive's work off until the end.
+        flags = 0 if (offset | len(data)) % mmap.PAGESIZE else os.O_DIRECT
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+        offload(_whole, os.pwritev, descriptor, data, offset)
+
+    return Endpoint(size, opened, write)
+
+
+def served(client: nbd.Client, descriptor: int, size: int) -> Endpoint:
+    """Return the disk that qemu-nbd finds in an open device or file."""
+
+    @contextlib.contextmanager
+    def opened() -> Iterator[Read]:
+        client.flush()
+        offload(os.posix_fadvise, descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        yield client.read
+
+    return Endpoint(size, opened, client.write)
+
+
+def padded(read: Read, end: int) -> Read:
+    """Return a reader that gives zeros from ``end`` on."""
+
+    def read_padded(buffer: memoryview, offset: int) -> None:
+        count = max(min(end - offset, len(buffer)), 0)
+        buffer[count:] = bytes(len(buffer) - count)
+        if count:
+            read(buffer[:count], offset)
+
+    return read_padded
+
+
+def _whole(
+    call: Callable[[int, list[memoryview], int], int],
+    descriptor: int,
+    data: memoryview,
+    offset: int,
+) -> None:
+    if (count := call(descriptor, [data], offset)) != len(data):
+        raise OSError(f'it ends or fails at byte {offset + count}')
