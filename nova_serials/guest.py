@@ -856,7 +856,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_seconds,
         default=0,
         metavar='SECONDS',
-        help='go on updating for so long, since the metadata learns of a '
+        help='keep updating for so long, since the metadata learns of a '
         'volume some time after the kernel does (default: update once)',
     )
     return parser

@@ -95,7 +95,7 @@ class _SchemaCommand(base.Command):
             type=base.whole_number(1, 3600),
             default=schema.LOCK_TIMEOUT,
             metavar='SECONDS',
-            help="give up after waiting this long for the table's lock, from "
+            help="stop after waiting this long for the table's lock, from "
             "1 to 3600; Nova's queries on the table wait too. Galera does "
             'not wait, but aborts the transactions that hold the lock '
             '(default: %(default)s)',

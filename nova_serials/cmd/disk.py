@@ -124,7 +124,7 @@ class Find(_DiskCommand):
         parser.add_argument(
             '--exhaustive',
             action='store_true',
-            help='go on after the first match, to find every instance that '
+            help='continue after the first match, to find every instance that '
             'has this serial; slow in a large cloud',
         )
         _add_policy_argument(parser)

@@ -12,7 +12,7 @@ from nova_serials.health import exporter
 from nova_serials.health import readings
 from nova_serials.host import nova_options
 
-# Prometheus gives up on a scrape after 10 seconds, unless told otherwise.
+# Prometheus ends a scrape after 10 seconds, unless told otherwise.
 _TIMEOUT = 8
 _LONGEST_TIMEOUT = 3600
 _ADDRESS = re.compile(r'(?:\[([^\[\]\s]+)\]|([^\[\]\s:*]+)):([0-9]{1,5})')

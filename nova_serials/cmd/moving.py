@@ -48,7 +48,7 @@ def open_mover(args: argparse.Namespace) -> Iterator[movers.Mover]:
     volumes, config = group.open_volumes(args), base.load_config(args)
     with contextlib.ExitStack() as stack:
         for number, handler in _SIGNALS.items():
-            # nohup has asked to go on without the terminal.
+            # nohup has asked to continue without the terminal.
             if signal.getsignal(number) != signal.SIG_IGN:
                 before = signal.signal(number, handler)
                 stack.callback(signal.signal, number, before)
@@ -70,7 +70,9 @@ def open_mover(args: argparse.Namespace) -> Iterator[movers.Mover]:
             )
         except KeyboardInterrupt:
             bar.close()
-            LOG.warning('Cancelled, with no data lost; run it again to go on')
+            LOG.warning(
+                'Cancelled, with no data lost; run it again to continue'
+            )
             raise
 
 
@@ -115,10 +117,10 @@ class Retest(_OnDrive):
 class Drain(group.Lister):
     """Cordon a drive, and move every volume and replica off it.
 
-    Servers keep running. It first names what will not fit, and it goes on past
-    a volume that it cannot move. Ctrl-C cancels the present move; run it again
-    to go on. The result is "moved", "stays", "gone" (deleted meanwhile) or, in
-    a dry run, "planned". Needs root, and exits with 1 if anything stays.
+    Servers keep running. It first names what will not fit, and it skips a
+    volume that it cannot move. Ctrl-C cancels the present move; run it again
+    to continue. The result is "moved", "stays", "gone" (deleted meanwhile) or,
+    in a dry run, "planned". Needs root, and exits with 1 if anything stays.
     """
 
     def get_parser(self, prog_name: str) -> Any:

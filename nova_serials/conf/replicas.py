@@ -11,7 +11,7 @@ OPTS: list[cfg.Opt] = [
         'on_quorum_loss',
         default='continue',
         choices=[
-            ('continue', 'Record a warning, and go on with what is left.'),
+            ('continue', 'Record a warning, and continue with what is left.'),
             (
                 'pause',
                 'Also hold every write until enough replicas are healthy.',

@@ -10,7 +10,7 @@ from nova_serials.db import errors
 _BACKENDS = ('mariadb', 'mysql', 'postgresql', 'sqlite')
 _EXAMPLE = 'mysql+pymysql://USER:PASSWORD@HOST/DATABASE'
 
-# Without these a server that has gone silent holds a command for hours.
+# Without these an unresponsive server holds a command for hours.
 _MYSQL_TIMEOUTS = {'connect_timeout': '10', 'read_timeout': '60'}
 _LIBPQ_TIMEOUTS = {
     'connect_timeout': '10',

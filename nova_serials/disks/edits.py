@@ -75,7 +75,7 @@ def plan_repair(
         return None
     short = records.short_on_usb(instance.system_metadata)
     short |= domain.short_on_usb
-    bare = dataclasses.replace(domain, mirror={}, short_on_usb=frozenset())
+    bare = dataclasses.replace(domain, copied={}, short_on_usb=frozenset())
     remade = forecast.make(instance, salvaged, bare, existing_instances).record
     # A disk whose entry was damaged is not new, and keeps its length on USB.
     for name in (values.keys() - salvaged) & remade.keys():
@@ -110,18 +110,18 @@ def _salvage(
 ) -> records.Record:
     """Trust what the guest sees, then the domain's copy, then the database."""
     stored = _stored(instance)
-    mirror = forecast.sound_entries(domain.mirror, domain.short_on_usb)
-    known = [entry.serial for entry in (*mirror.values(), *stored.values())]
+    copied = forecast.sound_entries(domain.copied, domain.short_on_usb)
+    known = [entry.serial for entry in (*copied.values(), *stored.values())]
     known += [bdm.uuid for bdm in forecast.local_bdms(instance) if bdm.uuid]
     seen = _seen(domain, known)
     salvaged: records.Record = {}
     taken = set()
-    for name, entry in (*seen.items(), *mirror.items(), *stored.items()):
+    for name, entry in (*seen.items(), *copied.items(), *stored.items()):
         if name in salvaged or serials.short(entry.serial) in taken:
             continue
         taken.add(serials.short(entry.serial))
         # Of the copies that agree, the database's knows of an adoption.
-        for copy in mirror.get(name), stored.get(name):
+        for copy in copied.get(name), stored.get(name):
             if copy is not None and copy.serial == entry.serial:
                 entry = copy
         held = entry.held and name not in seen

@@ -4,7 +4,7 @@ Each group is one item of the compute node's ``stats``::
 
     disk_group:fast = 1;<strategy>;<free MiB>;<sure MiB>;<capacity>
 
-Most questions are settled by the two numbers, without parsing the capacity.
+Most questions are answered by the two numbers, without parsing the capacity.
 The room includes what is being erased. While that makes a difference, the item
 ``disk_group_ready:fast`` has the same form, and only the room that needs no
 wait. Otherwise it is empty.

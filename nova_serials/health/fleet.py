@@ -40,7 +40,7 @@ class Fleet:
 
 
 def read(all_cells: Iterable[cells.Cell]) -> Fleet:
-    """Ask each cell once, and go on past one that is down."""
+    """Ask each cell once, and continue past one that is down."""
     groups: list[Group] = []
     gaps, unreadable = [], []
     for cell in all_cells:

@@ -127,7 +127,7 @@ class Reader:
 
     def _take(self) -> Reading:
         began, start = time.time(), time.monotonic()
-        # Or a listener would go on with an old groups file, and tell nobody.
+        # Or a listener would keep an old groups file, and tell nobody.
         self._volumes.groups.settings(strict=True)
         snapshot = self._volumes.snapshot()
         moving = [

@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 
 from nova_serials.identity import names
 
-MIRROR_NAMESPACE = 'urn:nova-serials:record'
-MIRROR_TAG = f'{{{MIRROR_NAMESPACE}}}record'
-MIRROR_ENTRY_TAG = f'{{{MIRROR_NAMESPACE}}}disk'
+COPY_NAMESPACE = 'urn:nova-serials:record'
+COPY_TAG = f'{{{COPY_NAMESPACE}}}record'
+COPY_ENTRY_TAG = f'{{{COPY_NAMESPACE}}}disk'
 # On the entry of a disk that is short on USB. Older releases ignore it.
-MIRROR_USB_ATTRIBUTE = 'usb-length'
+COPY_USB_ATTRIBUTE = 'usb-length'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Domain:
     uuid: str
     disks: tuple[Disk, ...]
     # Each disk's text in the copy of the record, unchecked.
-    mirror: Mapping[str, str]
+    copied: Mapping[str, str]
     # The disks that the copy says are short on USB.
     short_on_usb: frozenset[str] = frozenset()
 
@@ -50,7 +50,7 @@ class Domain:
 def parse(xml: str) -> Domain:
     root = ElementTree.fromstring(xml)
     uuid = root.findtext('uuid', '')
-    entries = root.findall(f'metadata/{MIRROR_TAG}/{MIRROR_ENTRY_TAG}')
+    entries = root.findall(f'metadata/{COPY_TAG}/{COPY_ENTRY_TAG}')
     return Domain(
         uuid,
         tuple(_disk(uuid, disk) for disk in root.iterfind('devices/disk')),
@@ -61,12 +61,12 @@ def parse(xml: str) -> Domain:
         frozenset(
             entry.get('name', '')
             for entry in entries
-            if entry.get(MIRROR_USB_ATTRIBUTE)
+            if entry.get(COPY_USB_ATTRIBUTE)
         ),
     )
 
 
-def mirror_attributes(name: str, value: str) -> dict[str, str]:
+def copy_attributes(name: str, value: str) -> dict[str, str]:
     # A tag may hold characters that XML has no way to write.
     return {'name': name, 'entry': urllib.parse.quote(value, safe='=;')}
 

@@ -15,7 +15,7 @@ from nova_serials.identity import record as records
 from nova_serials.identity import serial
 
 
-def with_mirror(
+def with_copy(
     xml: str, values: Mapping[str, str], short_on_usb: Collection[str] = ()
 ) -> str:
     """Return the XML with a copy of the record in its ``<metadata>``."""
@@ -25,16 +25,16 @@ def with_mirror(
     metadata = root.find('metadata')
     if metadata is None:
         metadata = etree.SubElement(root, 'metadata')
-    for outdated in metadata.findall(domain.MIRROR_TAG):
+    for outdated in metadata.findall(domain.COPY_TAG):
         metadata.remove(outdated)
-    mirror = etree.SubElement(
-        metadata, domain.MIRROR_TAG, nsmap={'serials': domain.MIRROR_NAMESPACE}
+    copied = etree.SubElement(
+        metadata, domain.COPY_TAG, nsmap={'serials': domain.COPY_NAMESPACE}
     )
     for name, value in sorted(values.items()):
-        attributes = domain.mirror_attributes(name, value)
+        attributes = domain.copy_attributes(name, value)
         if name in short_on_usb:
-            attributes[domain.MIRROR_USB_ATTRIBUTE] = str(serial.SHORT_LENGTH)
-        etree.SubElement(mirror, domain.MIRROR_ENTRY_TAG, attributes)
+            attributes[domain.COPY_USB_ATTRIBUTE] = str(serial.SHORT_LENGTH)
+        etree.SubElement(copied, domain.COPY_ENTRY_TAG, attributes)
     return etree.tostring(root, encoding='unicode')
 
 

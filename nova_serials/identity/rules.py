@@ -53,7 +53,7 @@ def recover(
     recovered = record | records.parse(
         {
             name: value
-            for name, value in domain.mirror.items()
+            for name, value in domain.copied.items()
             if name not in record
         }
     )

@@ -3,7 +3,7 @@
 import re
 import uuid
 
-# virtio, SATA and IDE silently cut a serial to this many characters.
+# virtio, SATA and IDE cut a serial to this length, with no warning.
 SHORT_LENGTH = 20
 
 PATTERN = '[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}'

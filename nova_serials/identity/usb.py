@@ -47,7 +47,7 @@ def never_shown_whole(
         if domain is None or name not in seen:
             return False
         # The domain's copy tells of a disk that was adopted since it started.
-        was_held = records.says_held(domain.mirror.get(name, ''))
+        was_held = records.says_held(domain.copied.get(name, ''))
         return seen[name].bus != 'usb' or (was_held and not seen[name].serial)
 
     return {name for name in on_usb if name != names.RESCUE and is_new(name)}

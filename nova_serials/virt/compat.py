@@ -104,7 +104,7 @@ def publish_stats(driver: Any, stats: Callable[[], Mapping[str, str]]) -> None:
 
 
 def patch_ceph_live_migration() -> None:
-    """Let Nova 34 go on giving local RBD disks the destination's monitors.
+    """Let Nova 34 keep giving local RBD disks the destination's monitors.
 
     It takes every disk with a serial for a volume, in a module function that
     no subclass can reach.

@@ -1,7 +1,7 @@
 """nova-compute's eraser: one thread for each drive that has work.
 
-All that it knows is on the drives, so after a restart it goes on from the end
-of its last turn.
+All that it knows is on the drives, so after a restart it continues where it
+last recorded its progress.
 """
 
 from collections.abc import Callable

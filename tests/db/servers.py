@@ -107,7 +107,7 @@ class Server:
         assert len(items) == len(rows)
         return items
 
-    def xml(self, shown=None, mirror=None):
+    def xml(self, shown=None, copied=None):
         """:param shown: serials by disk, in the order of the guest's disks."""
         shown = dict.fromkeys(self.serials) if shown is None else shown
         disks = [
@@ -116,15 +116,15 @@ class Server:
         ]
         disks.append((f'/x/{self.uuid}/disk.config', f'{self.prefix}y', None))
         disks += [(f'/x/{s}', target, s) for target, s in self.volumes.items()]
-        return domain_xml(self.uuid, disks, self.bus, mirror or {})
+        return domain_xml(self.uuid, disks, self.bus, copied or {})
 
 
-def domain_xml(domain_uuid, disks, bus='virtio', mirror=()):
+def domain_xml(domain_uuid, disks, bus='virtio', copied=()):
     entries = ''.join(
         '<s:disk name="{name}" entry="{entry}"/>'.format(
-            **domains.mirror_attributes(name, value)
+            **domains.copy_attributes(name, value)
         )
-        for name, value in records.stored_values(dict(mirror)).items()
+        for name, value in records.stored_values(dict(copied)).items()
     )
     devices = ''.join(
         f'<disk type="file"><source file="{path}"/>'
@@ -136,7 +136,7 @@ def domain_xml(domain_uuid, disks, bus='virtio', mirror=()):
     return (
         f'<domain type="test"><name>{domain_uuid}</name>'
         f'<uuid>{domain_uuid}</uuid><memory>1024</memory>'
-        f'<metadata><s:record xmlns:s="{domains.MIRROR_NAMESPACE}">{entries}'
+        f'<metadata><s:record xmlns:s="{domains.COPY_NAMESPACE}">{entries}'
         '</s:record></metadata><os><type>hvm</type></os>'
         f'<devices>{devices}</devices></domain>'
     )

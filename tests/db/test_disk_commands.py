@@ -511,7 +511,7 @@ def test_repair_keeps_a_hold_and_an_adoption(db, disk, host):
     held, adopted = server.entries(held=True), server.entries()
     server.store(adopted | {'nova_serials:disk': ''})
 
-    disk(db, 'repair', server.uuid, host(server.xml(mirror=held)))
+    disk(db, 'repair', server.uuid, host(server.xml(copied=held)))
 
     key = 'nova_serials:disk'
     assert server.metadata == adopted | {key: held[key]}

@@ -139,7 +139,7 @@ class LifeTest(grouped_cloud.GroupedCloud):
         server.stop()
         self.drives['host1'].door.delete(*self.volumes())
         self.assertIn(
-            'disk is missing from disk group fast, and was not made anew',
+            'disk is missing from disk group fast, and was not recreated',
             server.attempt(server.start),
         )
         self.assertEqual([], self.volumes())

@@ -12,7 +12,7 @@ def test_reads_stopped_and_running_domains(short_tmp_path):
     image = short_tmp_path / f'{UUID}_disk'
     image.write_bytes(bytes(1 << 20))
     xml = servers.domain_xml(
-        UUID, [(image, 'vda', SERIAL)], mirror={'nova_serials:disk': 'text'}
+        UUID, [(image, 'vda', SERIAL)], copied={'nova_serials:disk': 'text'}
     )
     definition = short_tmp_path / 'domain.xml'
     definition.write_text(
@@ -28,4 +28,4 @@ def test_reads_stopped_and_running_domains(short_tmp_path):
     assert (stopped.running, running.running) == (False, True)
     assert stopped.domain == running.domain
     assert running.domain.local_disks['disk'].serial == SERIAL
-    assert running.domain.mirror == {'disk': 'text'}
+    assert running.domain.copied == {'disk': 'text'}

@@ -31,14 +31,14 @@ similar_uuids = st.builds(
 )
 
 
-def domain(mirror=(), **disks):
+def domain(copied=(), **disks):
     return domains.Domain(
         INSTANCE,
         tuple(
             domains.Disk(name.replace('_', '.'), target, 'scsi', shown, None)
             for name, (target, shown) in disks.items()
         ),
-        dict(mirror),
+        dict(copied),
     )
 
 
@@ -105,7 +105,7 @@ def test_any_tag_fits_a_value_and_survives_the_domain(tag, held):
         INSTANCE, {'disk.swap': bdm}, {}, held={'disk.swap'} if held else ()
     )
     stored = records.dump(record)
-    xml = domain_xml.with_mirror('<domain/>', records.stored_values(stored))
+    xml = domain_xml.with_copy('<domain/>', records.stored_values(stored))
 
     assert max(map(len, stored.values())) <= 255
     assert records.load(stored) == record
@@ -118,7 +118,7 @@ def test_any_tag_fits_a_value_and_survives_the_domain(tag, held):
 def test_the_first_release_reads_all_that_is_written(tag, held, short):
     record = {'disk.swap': records.Entry(A, B, held, tag or None, short)}
     stored = records.dump(record)
-    xml = domain_xml.with_mirror(
+    xml = domain_xml.with_copy(
         '<domain/>',
         records.stored_values(stored),
         records.short_on_usb(stored),
@@ -179,7 +179,7 @@ def test_a_lost_adoption_is_recovered():
 
 
 def test_the_copy_is_read_only_where_the_record_is_missing():
-    damaged = domain(mirror={'disk': 'damaged'})
+    damaged = domain(copied={'disk': 'damaged'})
     record = {'disk': records.Entry(A)}
     assert rules.recover(record, damaged) == record
     with pytest.raises(records.DamagedRecord):

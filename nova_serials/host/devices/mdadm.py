@@ -38,7 +38,7 @@ class Member:
     name: str
     faulty: bool
     in_sync: bool
-    #: md has given up on some of its sectors, without failing it.
+    #: md lists some of its sectors as bad, without failing it.
     bad_blocks: bool
     #: False once its drive is gone, which an idle array does not notice.
     present: bool
@@ -312,5 +312,5 @@ def grow(array: Array, size: int) -> None:
 
 
 def hold_writes(array: str, hold: bool) -> None:
-    """Make every write wait in the kernel, or let them go on."""
+    """Make every write wait in the kernel, or let them continue."""
     _set(array, 'suspend_hi', 1 << 62 if hold else 0)

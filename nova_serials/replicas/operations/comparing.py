@@ -33,7 +33,7 @@ class Comparison:
     size: int
     #: Tells whether any write to the replicas is under way.
     is_writing: Callable[[], bool]
-    #: Tells whether md has given up on a replica's block, by its offset.
+    #: Tells whether md lists a replica's block as bad, by its offset.
     is_bad: Callable[[str, int], bool] = lambda replica_id, offset: False
 
     def suspects(self, offset: int) -> dict[int, Block]:

@@ -5,7 +5,7 @@ its end, and in between lie a label, written once, and two slots for the
 record. The older slot is overwritten, so a torn write leaves the other.
 
 The host's copy remembers a set whose drives are missing, and a replica that
-was given up while its drive was out.
+was discarded while its drive was out.
 """
 
 import dataclasses

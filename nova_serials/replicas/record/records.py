@@ -231,7 +231,7 @@ class StoredSet:
 
     def _save_on_replicas(self, headers: Headers) -> list[str]:
         """Update the replicas that are behind; return those that are dead."""
-        # Whoever found Init on a stale replica would create the set anew.
+        # Whoever found Init on a stale replica would recreate the set.
         if self.record.status.phase == model.INIT:
             return []
         dead = []

@@ -1,6 +1,6 @@
 """Which replicas a stopped set may be started from. Pure.
 
-md goes on with any one member, so a majority proves nothing: the replica that
+md runs on any one member, so a majority proves nothing: the replica that
 is missing may be the one that took the last writes. But md acknowledges a
 write without a member only after the others' superblocks say that it failed.
 """
@@ -55,7 +55,7 @@ def _peers(found: Found) -> Found:
 
 
 def _whole(peers: Found) -> bool:
-    """Tell whether nobody is absent who could have gone on alone."""
+    """Tell whether nobody is absent who could have continued alone."""
     numbers = {block.number for block in peers.values()}
     return bool(peers) and _newest(peers).active <= numbers
 
@@ -84,7 +84,7 @@ def current(record: model.ReplicaSet, found: Found) -> list[str]:
     if _whole(_peers(others)):
         raise errors.NotCurrent(
             f'The replicas of {record.name} were used apart, and differ; '
-            'detach the drives of those to give up, and run "nova-serials '
+            'detach the drives of those to discard, and run "nova-serials '
             f'replica start {record.name} --force"'
         )
     return sorted(peers)
@@ -96,7 +96,7 @@ def unchanged(
     """Return the replicas that are just as a clean stop has left them."""
     found = _unfailed(record, _genuine(record, found))
     peers = _peers(found)
-    # A start counts up, and so does a replica that has gone on elsewhere.
+    # A start counts up, and so does a replica that has continued elsewhere.
     same = all(at_stop.get(i) == block.events for i, block in peers.items())
     return sorted(peers) if same and _usable(peers) else []
 

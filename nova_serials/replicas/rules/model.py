@@ -78,7 +78,7 @@ class Status:
     replicas: tuple[Replica, ...] = ()
     #: Writes are held for lack of a quorum.
     paused: bool = False
-    #: Somebody has let writes go on until the quorum is back.
+    #: Somebody has let writes continue until the quorum is back.
     waived: bool = False
 
 

@@ -148,7 +148,9 @@ def apply_policy(
         return record
     record = record.with_status(paused=paused)
     if not paused:
-        return record.with_event(now, model.NORMAL, 'Resumed', 'Writes go on')
+        return record.with_event(
+            now, model.NORMAL, 'Resumed', 'Writes continue'
+        )
     return record.with_event(
         now,
         model.WARNING,

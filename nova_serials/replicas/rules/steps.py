@@ -1,7 +1,7 @@
 """The next thing to do to a running set. Pure.
 
 It depends only on the record and the array, never on what was done before.
-So whatever run comes after a kill goes on where that one ended.
+So whatever run comes after a kill continues where that one ended.
 """
 
 import dataclasses

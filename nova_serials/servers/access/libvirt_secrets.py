@@ -1,7 +1,7 @@
 """The passphrases of a server's disks, which libvirt hands to QEMU.
 
 libvirt keeps them in memory, shows them to nobody, and forgets them when it
-restarts. So they are given anew before each use.
+restarts. So they are given again before each use.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """When an instance's volumes are retired.
 
-Nova's ``destroy_disks`` does not settle it. It is false wherever the default
+Nova's ``destroy_disks`` does not decide it. It is false wherever the default
 storage is shared, which volumes never are; and a host may hold both copies of
 a resize.
 """

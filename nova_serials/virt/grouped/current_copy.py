@@ -181,7 +181,7 @@ class CurrentCopy:
         if note.arriving:
             # libvirt defines the domain once every disk is in step.
             return bool(guest.has_persistent_configuration())
-        # libvirt never resumes a source whose guest has gone on elsewhere.
+        # libvirt never resumes a source whose guest has continued elsewhere.
         paused = instance.vm_state == vm_states.PAUSED
         expected = power_state.PAUSED if paused else power_state.RUNNING
         migrating = libvirt_guest.libvirt.VIR_DOMAIN_JOB_UNBOUNDED

@@ -128,7 +128,7 @@ class GroupedDisks:
     ) -> dict[str, snapshots.Volume]:
         """Activate and link volumes, which must exist.
 
-        :param keys: QEMU may have to open them anew.
+        :param keys: QEMU may have to open them again.
         """
         if not disk_list:
             return {}
@@ -149,7 +149,7 @@ class GroupedDisks:
                     )
                     raise layouts.MissingDisk(
                         f'{name} is missing from disk group {disk.group}, and '
-                        f'was not made anew. {why}'
+                        f'was not recreated. {why}'
                     ) from error
             raise
         attached = dict(zip(disk_list, active, strict=True))

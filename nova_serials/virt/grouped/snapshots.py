@@ -55,7 +55,7 @@ class Snapshots:
             self._metadata.pop(instance.uuid, None)
 
     def described(self, instance: Any, metadata: dict[str, Any]) -> None:
-        """Keep the image's metadata, whose format is settled only later."""
+        """Keep the image's metadata, whose format is decided only later."""
         self._metadata[instance.uuid] = metadata
 
     def extract_idle(self, instance: Any, device: str, image: str) -> None:

@@ -66,7 +66,7 @@ def prepare(
     domain: domains.Domain | None,
     qemu_version: usb_disks.QemuVersion | None = None,
 ) -> records.Record:
-    """Settle every serial before Nova lays out the guest's disks.
+    """Decide every serial before Nova lays out the guest's disks.
 
     The record is completed and saved, and the ephemerals in ``info`` take
     their recorded order.
@@ -90,7 +90,9 @@ def prepare(
         _held_back(instance, info, disks, record, domain),
     )
     on_usb = usb_disks.local_names(instance, info)
-    completed = usb_disks.settle(instance, on_usb, completed, record, domain)
+    completed = usb_disks.shorten_new(
+        instance, on_usb, completed, record, domain
+    )
     if qemu_version is not None:
         # The record may have missed a revert, or a move that failed.
         completed = usb.undo_forced(completed, domain)
@@ -149,7 +151,7 @@ def rebuilding(
     evacuate: bool,
     preserve_ephemeral: bool,
 ) -> Iterator[None]:
-    """Check the record, and release held disks if the rebuild goes ahead."""
+    """Check the record, and show held disks if the rebuild goes ahead."""
     record = (restore if evacuate else secure)(instance, domain)
     try:
         yield
@@ -162,7 +164,7 @@ def rebuilding(
             info = load_block_device_info(instance)
             on_usb = usb_disks.local_names(instance, info)
             adopted = records.adopt(
-                usb_disks.settle(instance, on_usb, record, record, domain)
+                usb_disks.shorten_new(instance, on_usb, record, record, domain)
             )
             if adopted != record:
                 _save(instance, adopted)

@@ -44,7 +44,7 @@ _HOLDER = 'serial_holder'
 class SerialHooks(libvirt_driver.LibvirtDriver):
     """Nova's libvirt driver, with a serial on every local disk."""
 
-    # Operations that lay out the guest's disks anew.
+    # Operations that lay out the guest's disks again.
 
     def spawn(
         self,
@@ -352,7 +352,7 @@ class SerialHooks(libvirt_driver.LibvirtDriver):
         self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
     ) -> Any:
         # Here and not where the XML is made, so that saved XML gets it too.
-        xml = domain_xml.with_mirror(
+        xml = domain_xml.with_copy(
             xml,
             records.stored_values(instance.system_metadata),
             records.short_on_usb(instance.system_metadata),
@@ -424,7 +424,7 @@ def _refresh_metadata(
 def _show_freed_tags(driver: SerialHooks, context: Any, instance: Any) -> None:
     """Give a local disk back the tag that a detached volume had taken."""
     try:
-        # Nova goes on to search the metadata, which must not become None.
+        # Nova then searches the metadata, which must not become None.
         if metadata := driver._build_device_metadata(context, instance):
             instance.device_metadata = metadata
             instance.save()

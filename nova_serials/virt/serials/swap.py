@@ -1,4 +1,4 @@
-"""Repairing the swap mapping that a resize makes anew."""
+"""Repairing the swap mapping that a resize recreates."""
 
 from typing import Any
 

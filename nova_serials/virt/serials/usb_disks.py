@@ -57,7 +57,7 @@ def local_names(instance: Any, info: devices.BlockDeviceInfo) -> set[str]:
     }
 
 
-def settle(
+def shorten_new(
     instance: Any,
     on_usb: Collection[str],
     record: records.Record,
