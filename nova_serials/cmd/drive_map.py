@@ -3,7 +3,6 @@
 import itertools
 import string
 
-from nova_serials.groups import extents
 from nova_serials.groups import model
 
 WIDTH = 40
@@ -16,27 +15,35 @@ def draw(
     group: model.Group, drive: model.Drive
 ) -> tuple[str, list[tuple[str, model.Volume]]]:
     """Return the bar, and each mark in it with its volume."""
+    # What has no extents has no start, and is drawn in the order of the list.
     placed = sorted(
-        (part, index)
+        (part.start, index, part.size)
         for index, volume in enumerate(group.volumes)
         for part in volume.parts
         if part.drive == drive.id
-    )
+    ) + [
+        (0, index, size)
+        for index, volume in enumerate(group.volumes)
+        for member, size in volume.shares
+        if member == drive.id
+    ]
     letters = itertools.cycle(string.ascii_letters)
     marks: dict[int, str] = {}
-    for index in dict.fromkeys(index for _, index in placed):
+    for index in dict.fromkeys(index for _, index, _ in placed):
         erasing = group.volumes[index].state == model.ERASING
         marks[index] = ERASING if erasing else next(letters)
     legend = [(mark, group.volumes[index]) for index, mark in marks.items()]
-    spans = [(part, marks[index]) for part, index in placed]
-    spans += [(part, FREE) for part in drive.free]
-    return f'[{_bar(spans, drive.size)}]', legend
+    spans = [(start, size, marks[index]) for start, index, size in placed]
+    spans += [(part.start, part.size, FREE) for part in drive.free]
+    spans += [(drive.size, drive.room, FREE)]
+    spans.sort(key=lambda span: span[0])
+    runs = [(size, mark) for _, size, mark in spans if size]
+    return f'[{_bar(runs, drive.size)}]', legend
 
 
-def _bar(spans: list[tuple[extents.Extent, str]], size: int) -> str:
-    if not spans:
+def _bar(runs: list[tuple[int, str]], size: int) -> str:
+    if not runs:
         return '?' * WIDTH
-    runs = [(part.size, mark) for part, mark in sorted(spans)]
     unexplained = size - sum(length for length, _ in runs)
     if unexplained > 0:
         runs.append((unexplained, OTHER))

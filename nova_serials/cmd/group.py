@@ -14,7 +14,6 @@ from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import drive_map
 from nova_serials.cmd import tables
-from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups.config import groupsfile
 from nova_serials.host.devices import smart
@@ -289,12 +288,7 @@ def _warn_about(group: model.Group) -> None:
     for remark in group.remarks:
         LOG.warning('%s', remark)
     if not group.configured:
-        LOG.warning(
-            'Group %s takes no new volumes: the groups file has no %s group '
-            'of that name for this host',
-            group.name,
-            group.policy,
-        )
+        LOG.warning('%s', model.not_configured(group))
 
 
 class Show(Lister):
@@ -327,10 +321,8 @@ class Show(Lister):
             {
                 drive.hardware.disk
                 for group in groups
-                for drive in group.drives
-                if drive.where
-                and drive.where not in snapshot.silent
-                and not group.in_directory
+                for drive in group.devices
+                if drive.where and drive.where not in snapshot.silent
             }
         )
         servers = _servers(parsed_args, snapshot, groups)
@@ -343,9 +335,7 @@ class Show(Lister):
                         group.name,
                         drive.where,
                         tables.size_cell(parsed_args, drive.size),
-                        tables.size_cell(
-                            parsed_args, extents.total(drive.free)
-                        ),
+                        tables.size_cell(parsed_args, sum(drive.gaps)),
                         bar,
                         [
                             f'{mark}={v.name}' + ' (exclusive)' * v.exclusive

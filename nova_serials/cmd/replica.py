@@ -354,7 +354,7 @@ class Zero(_OnVolume):
         parts = sets.zero_lost(parsed_args.name)
         for part in parts:
             self.app.stdout.write(
-                f'Zeroed {part.size} bytes from byte {part.start}\n'
+                f'Zeroed {len(part)} bytes from byte {part.start}\n'
             )
         if not parts:
             self.app.stdout.write('Each sector is good on some replica\n')

@@ -50,3 +50,11 @@ class Lost(Unavailable):
 def quote(text: str) -> str:
     """Return a user's text for a message, cut if it is long."""
     return '"' + (text if len(text) <= 60 else text[:60] + '...') + '"'
+
+
+def in_use(volume: str, user: str) -> Busy:
+    return Busy(f'Volume {volume} is {user}; stop using it first')
+
+
+def changed_since_plan() -> Busy:
+    return Busy('it has changed since the plan was made')

@@ -9,6 +9,8 @@ from nova_serials.groups import extents
 from nova_serials.host import hardware as devices
 
 MIB = allocator.MIB
+#: For those who store a volume's parts, and do no arithmetic on them.
+Part = extents.Extent
 
 #: The states of a volume.
 READY = 'ready'
@@ -49,13 +51,13 @@ class GroupSpec:
     node_label: str = ''
     #: Take only disks that rotate, or only those that do not.
     rotational: bool | None = None
-    #: Where its volumes are files. It then has no patterns.
-    directory: str | None = None
+    #: What ``re`` names in place of drives, such as a directory.
+    places: tuple[str, ...] = ()
 
     @property
     def re(self) -> tuple[str, ...]:
         """As the groups file has it."""
-        return (self.directory,) if self.directory else self.patterns
+        return self.patterns + self.places
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +87,23 @@ class Settings:
 
 
 @dataclasses.dataclass(frozen=True)
+class Words:
+    """How messages speak of a group's storage."""
+
+    member: str = 'drive'
+    #: What an empty group lacks.
+    members: str = 'drives'
+    #: What a lost volume has lost.
+    holder: str = 'drive'
+    #: The other way to empty a member, before "delete them first".
+    or_drain: str = 'drain the drive, or '
+    #: The manual's page for a member that cannot be used.
+    page: str = 'A drive has failed'
+
+
+@dataclasses.dataclass(frozen=True)
 class Drive:
-    """A member of a group."""
+    """A member of a group: a drive, or a place such as a directory."""
 
     #: Written on the drive, so it outlives a kernel name.
     id: str
@@ -118,6 +135,8 @@ class Drive:
     owed: tuple[extents.Extent, ...] = ()
     #: Its copy of a pool's metadata has missed a change.
     behind: bool = False
+    #: The free bytes of a member that has no extents. They read as zeros.
+    room: int = 0
 
     @property
     def failing(self) -> bool:
@@ -137,8 +156,13 @@ class Drive:
         return 'failed' if self.failed else 'missing'
 
     @property
+    def gaps(self) -> tuple[int, ...]:
+        """The size of each piece of free space."""
+        return tuple(filter(None, (*(p.size for p in self.free), self.room)))
+
+    @property
     def empty(self) -> bool:
-        return sum(extent.size for extent in self.free) == self.size
+        return sum(self.gaps) == self.size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,11 +210,23 @@ class Volume:
     unerasable: bool = False
     #: What ``device`` is.
     medium: str = BLOCK
+    #: In place of ``parts``: its bytes on each member that has no extents.
+    shares: tuple[tuple[str, int], ...] = ()
 
     @property
     def drives(self) -> tuple[str, ...]:
         """The ids of the drives that it lies on."""
-        return tuple(dict.fromkeys(part.drive for part in self.parts))
+        return tuple(dict(self.pieces))
+
+    @property
+    def pieces(self) -> list[tuple[str, int]]:
+        """The drive and the size of each of its parts or shares."""
+        return [*((p.drive, p.size) for p in self.parts), *self.shares]
+
+    @property
+    def place(self) -> object:
+        """What tells it from a retired namesake, whatever its state."""
+        return extents.merge(self.parts) or self.id
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,6 +245,11 @@ class Group:
     broken: str | None = None
     #: Its one drive is a directory, and its volumes are regular files.
     in_directory: bool = False
+    #: That of its volumes.
+    medium: str = BLOCK
+    #: Other hosts use its volumes too, so leaving this host removes nothing.
+    shared: bool = False
+    words: Words = Words()
 
     @property
     def state(self) -> str:
@@ -220,9 +261,8 @@ class Group:
 
     @property
     def problem(self) -> str | None:
-        kind = 'directory' if self.in_directory else 'drive'
         problems = (
-            f'{kind} {drive.where or drive.id} {drive.problem}'
+            f'{self.words.member} {drive.where or drive.id} {drive.problem}'
             for drive in self.drives
             if drive.problem
         )
@@ -232,6 +272,11 @@ class Group:
     def is_whole(self) -> bool:
         """Whether each drive is there, and can at least be read."""
         return all(d.failing or not d.problem for d in self.drives)
+
+    @property
+    def devices(self) -> tuple[Drive, ...]:
+        """The members that are this host's own drives."""
+        return self.drives if self.medium == BLOCK else ()
 
     def failing_among(self, drives: Collection[str]) -> list[Drive]:
         return [d for d in self.drives if d.failing and d.id in drives]
@@ -274,16 +319,12 @@ class Group:
         shared = self._shared_devices
         spaces = tuple(
             allocator.DriveSpace(
-                d.id,
-                tuple(part.size for part in d.free),
-                d.empty,
-                d.slots,
-                shared.get(d.id, ''),
+                d.id, d.gaps, d.empty, d.slots, shared.get(d.id, '')
             )
             for d in self.open_drives
         )
         total = sum(drive.size for drive in self.drives if drive.disk)
-        mirrors = not self.in_directory
+        mirrors = self.medium == BLOCK
         return allocator.Capacity(total, self.pooled, spaces, mirrors)
 
     @property
@@ -314,10 +355,10 @@ class Plan:
     failures: tuple[str, ...] = ()
 
 
-def one_directory(group: str) -> str:
+def not_configured(group: Group) -> str:
     return (
-        f'Group {group} is one directory, so there is no other drive to move '
-        'to; resize or migrate its servers'
+        f'Group {group.name} takes no new volumes: the groups file has no '
+        f'{group.policy} group of that name for this host'
     )
 
 

@@ -45,6 +45,17 @@ class VolumeSpec:
         return dataclasses.replace(self, size=size)
 
 
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """A volume that one group is asked for."""
+
+    spec: VolumeSpec
+    #: The orders of one mirror each get a single drive, and no two the same.
+    mirror: str = ''
+    #: The ids of drives that must not be used.
+    avoid: tuple[str, ...] = ()
+
+
 def check_size(size: int) -> None:
     if not 0 < size <= MAX_SIZE or size % model.MIB:
         raise errors.InvalidRequest(

@@ -142,8 +142,8 @@ def _drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
     paths = {
         drive.hardware.disk
         for group in snapshot.groups
-        for drive in group.drives
-        if drive.disk and not group.in_directory
+        for drive in group.devices
+        if drive.disk
     }
     for path, verdict in sorted(smart.verdicts(paths).items()):
         if verdict == smart.FAILED:
@@ -190,8 +190,7 @@ def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
 def _group(group: model.Group) -> Result:
     check = f'group {group.name}'
     if group.problem:
-        page = 'Directories' if group.in_directory else 'A drive has failed'
-        advice = f'See "{page}" in the manual.'
+        advice = f'See "{group.words.page}" in the manual.'
         return (
             check,
             'failed',
@@ -204,14 +203,14 @@ def _group(group: model.Group) -> Result:
             f'The groups file has no {group.policy} group of this name, but '
             f'{", ".join(str(d.disk) for d in group.drives)} still belong to '
             'it. If you renamed it, change the name back. Or move its servers '
-            'away, then release its drives.',
+            f'away, then release its {group.words.members}.',
         )
     if not group.drives:
-        lack = 'marked directory' if group.in_directory else 'drives'
         return (
             check,
             'warning',
-            f'It has no {lack}; "nova-serials group plan" says why.',
+            f'It has no {group.words.members}; "nova-serials group plan" says '
+            'why.',
         )
     capacity = group.capacity
     return (

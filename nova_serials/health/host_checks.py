@@ -153,12 +153,12 @@ def lvm_filter(snapshot: snapshots.Snapshot) -> results.Result | None:
 
 def _active(snapshot: snapshots.Snapshot) -> Sequence[snapshots.Volume]:
     """Return the volumes that have a device, less replicas, which md holds."""
-    files = {group.name for group in snapshot.groups if group.in_directory}
+    on_drives = {group.name for group in snapshot.groups if group.devices}
     return [
         volume
         for volume in snapshot.volumes
         if volume.device
-        and volume.group not in files
+        and volume.group in on_drives
         and os.path.exists(volume.device)
         and volume.state not in (model.FOREIGN, model.LOST, model.ERASING)
         and not naming.mirror_of(volume.name)

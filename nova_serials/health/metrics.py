@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from collections.abc import Iterator
 import dataclasses
 
-from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups.pools import space
@@ -166,7 +165,7 @@ def _drive(
         {
             'drive_cordoned': drive.cordoned,
             'drive_size_bytes': drive.size,
-            'drive_free_bytes': extents.total(drive.free),
+            'drive_free_bytes': sum(drive.gaps),
             'drive_erase_backlog_bytes': backlog.size,
             'drive_erase_rate_bytes_per_second': backlog.rate or 0,
         },

@@ -7,7 +7,6 @@ from typing import TypeVar
 from oslo_config import cfg
 
 from nova_serials.groups import api as groups_api
-from nova_serials.groups import extents
 from nova_serials.host import process
 from nova_serials.host import state
 from nova_serials.replicas.operations import lifecycle
@@ -84,7 +83,7 @@ class ReplicaSets:
         """Compare the replicas. ``on_step`` gets the bytes done so far."""
         return self._on(lifecycle.check, name, is_swap, on_step)
 
-    def zero_lost(self, name: str) -> tuple[extents.Extent, ...]:
+    def zero_lost(self, name: str) -> list[range]:
         return self._on(lifecycle.zero_lost, name)
 
     def apply(self, name: str, edit: model.Edit) -> model.ReplicaSet:

@@ -25,22 +25,21 @@ def describe(volume: str, snapshot: snapshots.Snapshot) -> str:
 
 
 def fix(volume: str, snapshot: snapshots.Snapshot) -> str:
+    holder = 'drive'
     for group in snapshot.groups:
-        if (
-            group.in_directory
-            and not all(drive.disk for drive in group.drives)
-            and any(each.name == volume for each in group.volumes)
-        ):
-            return (
-                'Do not replace it: it comes back when you fix its '
-                f'directory. The {group.problem}.'
-            )
+        if any(each.name == volume for each in group.volumes):
+            holder = group.words.holder
+            if group.in_directory and not all(d.disk for d in group.drives):
+                return (
+                    'Do not replace it: it comes back when you fix its '
+                    f'directory. The {group.problem}.'
+                )
     owner = naming.owner_of(volume)
     if owner and owner.disk == names.ROOT:
-        return 'Bring its drive back, or rebuild the server.'
+        return f'Bring its {holder} back, or rebuild the server.'
     return (
-        'Bring its drive back, or get a blank one with "nova-serials volume '
-        f'recreate {volume}".'
+        f'Bring its {holder} back, or get a blank one with "nova-serials '
+        f'volume recreate {volume}".'
     )
 
 

@@ -383,7 +383,7 @@ def _try_to_create(
         _retire_all(host, replacing)
         claims = allocation.reserve(drives, orders, check, begin, old)
         allocation.prepare(drives, claims, [spec.name for spec in wanted])
-        made = {c.blueprint.name: c.volume for c in claims if c.volume}
+        made = {c.volume.name: c.volume for c in claims if c.volume}
         used = {drive for volume in made.values() for drive in volume.drives}
         with write_faults.watching(drives, used):
             return [creation.complete(made) for creation in creations]

@@ -15,7 +15,6 @@ from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import lookup
-from nova_serials.groups.pools import placement
 from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.record import inventory
@@ -33,7 +32,7 @@ class Exists(errors.Conflict):
 class Creation:
     """How a layer makes a volume out of those of a group."""
 
-    orders: list[placement.Order]
+    orders: list[specs.Order]
     #: Called once there is room for the orders, before any is made.
     begin: Callable[[], None]
     #: Gets the volumes by name, once they all are made.
@@ -101,7 +100,7 @@ class Plain(Layer):
             )
         drives = self.host.survey
         with drives.names.holding([self.name]), contextlib.ExitStack() as undo:
-            yield Creation([placement.Order(spec)], begin, complete)
+            yield Creation([specs.Order(spec)], begin, complete)
             undo.pop_all()
 
     def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
@@ -110,7 +109,7 @@ class Plain(Layer):
                 f'{self.name} already exists, without replicas; choose '
                 'another name'
             )
-        orders = [placement.Order(spec)]
+        orders = [specs.Order(spec)]
         (volume,) = allocation.create(self.host.survey, orders)
         return snapshot.Volume.of(volume)
 

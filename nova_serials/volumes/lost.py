@@ -9,7 +9,6 @@ from nova_serials.groups import spec as specs
 from nova_serials.groups.membership import recovery
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.pools import lookup
-from nova_serials.groups.pools import placement
 from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.operations import reconciler
@@ -25,7 +24,7 @@ def give_up(host: inventory.Inventory, name: str) -> specs.VolumeSpec:
     if not host.is_mirror(name):
         with drives.names.holding([name]), drives.locked():
             spec = _spec(host, name)
-            orders = [placement.Order(spec.stored)]
+            orders = [specs.Order(spec.stored)]
             recovery.make_way(drives, spec, [name], orders)
         return spec
     drives.outdate()

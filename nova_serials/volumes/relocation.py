@@ -13,8 +13,8 @@ from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import naming
+from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import journal
-from nova_serials.groups.pools import placement
 from nova_serials.host import retry
 from nova_serials.host.devices import mdadm
 from nova_serials.host.locking import locks
@@ -89,9 +89,7 @@ class Relocation(abc.ABC):
         flags = self.host.survey.names
         return flags.is_flagged(locks.CANCELLED, self.move.name)
 
-    def reserve(
-        self, order: placement.Order, check: Callable[[], None]
-    ) -> None:
+    def reserve(self, order: specs.Order, check: Callable[[], None]) -> None:
         self.copy = journal.reserve(self.host.survey, self.move, order, check)
 
     def note(self, **changes: Any) -> None:

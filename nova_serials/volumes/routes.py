@@ -10,7 +10,8 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
-from nova_serials.groups.pools import placement
+from nova_serials.groups.pools import kinds
+from nova_serials.groups.pools.extent import placement
 from nova_serials.host import sysfs
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.rules import edits
@@ -18,7 +19,7 @@ from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import snapshot as snapshots
 
 _IMMOVABLE = {
-    model.LOST: 'is lost; bring its drive back, or recreate or delete it',
+    model.LOST: 'is lost; bring its {} back, or recreate or delete it',
     model.STALE: 'is a stale copy; erase it with "nova-serials volume delete '
     '--drive"',
     model.FOREIGN: "was not made by nova-serials; use LVM's pvmove",
@@ -33,7 +34,7 @@ class Route:
     #: What is to leave: the volume itself, or one of its replicas.
     part: model.Volume
     #: What takes its place.
-    order: placement.Order
+    order: specs.Order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +94,9 @@ class Router:
             wanted = size if part.name == name else sets.replica_size(size)
             try:
                 if wanted > part.size:
-                    placement.for_growth(group, part, wanted - part.size)
+                    kinds.of(group.policy).check_growth(
+                        group, part, wanted - part.size
+                    )
             except errors.NoSpace:
                 return self._route(group, name, part, (), wanted)
         return None
@@ -168,11 +171,11 @@ class Router:
         state = model.COPY if self.snapshot.is_copy(part.name) else part.state
         # The other replicas have the data of one that is lost.
         if state in _IMMOVABLE and not (mirror and state == model.LOST):
-            raise errors.Unavailable(f'{part.name} {_IMMOVABLE[state]}')
+            cause = _IMMOVABLE[state].format(group.words.holder)
+            raise errors.Unavailable(f'{part.name} {cause}')
         if why := dict(self.snapshot.doubts).get(part.name):
             raise errors.Unavailable(why)
-        if group.in_directory and left:
-            raise errors.InvalidRequest(model.one_directory(group.name))
+        kinds.of(group.policy).check_move(group.name, left)
         sectors = {
             drive.id: sysfs.sector_size(os.path.basename(drive.disk))
             for drive in group.drives
@@ -197,7 +200,7 @@ class Router:
         spec = specs.VolumeSpec(
             copy, group.name, size or part.size, part.exclusive
         )
-        order = placement.Order(spec, name if mirror else '', tuple(avoid))
+        order = specs.Order(spec, name if mirror else '', tuple(avoid))
         return Route(name, part, order)
 
 

@@ -11,7 +11,6 @@ from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.ownership import rivals
-from nova_serials.groups.ownership import trust
 from nova_serials.groups.pools import journal
 from nova_serials.groups.pools import space
 from nova_serials.groups.reading import progress
@@ -182,16 +181,15 @@ def take(host: inventory.Inventory) -> Snapshot:
                 )
     silent = tuple(sorted(host.survey.silent))
     whole = host.survey.whole
-    known = trust.Trust((), host.survey.disks, host.survey.record)
     return Snapshot(
         groups,
         host.observe_all(),
         tuple(backlogs),
         silent,
         last_retired,
-        tuple((path, whole.refused[path]) for path in sorted(whole.strangers)),
+        tuple((path, whole.refused[path]) for path in sorted(whole.untrusted)),
         host.survey.record.recreated,
         host.survey.record.moves,
         tuple(rivals.doubts(groups, host.survey.record)),
-        tuple(filter(known.kept_out, sorted(whole.strangers))),
+        tuple(filter(host.survey.kept_out, sorted(whole.untrusted))),
     )

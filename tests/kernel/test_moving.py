@@ -7,7 +7,7 @@ import pytest
 
 from nova_serials.groups import spec
 from nova_serials.groups.pools import journal
-from nova_serials.groups.pools import pool
+from nova_serials.groups.pools.extent import pool
 from nova_serials.host.devices import mdadm
 from nova_serials.replicas.operations import scaling
 from tests.rigs.drives import kills
@@ -33,7 +33,7 @@ def test_an_lvm_drive_is_drained_through_kills(scratch_disks, tmp_path):
     scratch_disks(40 * MIB)
     host.groups.apply()
 
-    for owner, step in ((pool.Pool, 'rename'), (journal, 'switch')):
+    for owner, step in ((pool.ExtentPool, 'rename'), (journal, 'switch')):
         kills.dies_after(
             owner, step, lambda: host.cli('group', 'drain', leaving)
         )

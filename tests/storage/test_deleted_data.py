@@ -8,7 +8,6 @@ from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import spec
 from nova_serials.groups.pools import allocation
-from nova_serials.groups.pools import placement
 from nova_serials.groups.pools import space
 from nova_serials.groups.reading import survey
 from tests.rigs.drives import encrypted
@@ -46,7 +45,7 @@ def reserve(host, wanted):
     """A create as far as its first zero, for which LVM needs no device."""
     drives = survey.Survey(host.groups.settings())
     with allocation.reserving(drives, [wanted.name]):
-        allocation.reserve(drives, [placement.Order(wanted.stored)])
+        allocation.reserve(drives, [spec.Order(wanted.stored)])
 
 
 def to_erase(host):
@@ -97,7 +96,7 @@ def test_no_plain_text_outlives_a_killed_create(host, raw, then):
     for step in kills_of(host, lambda: reserve(host, wanted)):
         if then == 'an encrypted create':
             # Making its key would take seconds, and erases nothing.
-            hidden = placement.Order(encrypted.new_spec(1).stored)
+            hidden = spec.Order(encrypted.new_spec(1).stored)
             allocation.create(survey.Survey(host.groups.settings()), [hidden])
         erase_all(door)
         assert not holds(disk, SECRET), step

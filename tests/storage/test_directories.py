@@ -9,6 +9,7 @@ import pathlib
 import re
 import signal
 import subprocess
+from unittest import mock
 import uuid
 
 import pytest
@@ -18,8 +19,8 @@ from nova_serials.flavors import reports
 from nova_serials.flavors import room
 from nova_serials.groups import errors
 from nova_serials.groups import spec
-from nova_serials.groups.policies import directory
-from nova_serials.groups.pools import pool
+from nova_serials.groups.policies.directory import policy as directory
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import space
 from nova_serials.groups.reading import survey
 from nova_serials.host import mounts
@@ -324,11 +325,12 @@ def test_only_the_owner_of_a_file_can_use_it(host, mounted):
     drives = survey.Survey(host.groups.settings())
     with drives.locked():
         ((group, retired),) = drives.named('v')
-        with pool.Pool(drives, group).open_for_erasing(retired) as descriptor:
+        pool = kinds.pool(drives, group)
+        with pool.driver().open_for_erasing(retired) as descriptor:
             blockio.write(descriptor, 0, b'x' * 8192)
             blockio.write_zeros(descriptor, 0, 4096)
         assert read(file, 4095, 2) == b'\0x'
-        pool.Pool(drives, group).remove(retired, erased=False)
+        pool.remove(retired, erased=False)
     assert names(path) == [directory.MARK]
 
 
@@ -446,6 +448,51 @@ def test_wrong_permissions_are_no_reason_to_recreate(host, mounted):
     assert 'chmod go-w' in advice and 'recreate' not in advice
     path.chmod(0o755)
     assert doctor(host, 'lost volume') == []
+
+
+def test_a_directory_has_no_extents(host, mounted):
+    path, _ = mounted()
+    use(host, files=path)
+    for name in 'abc':
+        host.door.ensure(spec.VolumeSpec(name, 'files', 4 * MIB))
+    host.door.delete('b')
+    host.door.extend('a', 8 * MIB)
+    host.door.ensure(spec.VolumeSpec('d', 'files', 4 * MIB))
+
+    def found():
+        group = host.door.snapshot().group('files')
+        assert not any(d.free or d.clean for d in group.drives)
+        assert not any(volume.parts for volume in group.volumes)
+        return {volume.name: volume.size // MIB for volume in group.volumes}
+
+    assert found() == {'a': 8, 'c': 4, 'd': 4}
+    ((bar, legend),) = host.rows('group', 'show', columns='layout volumes')
+    assert re.fullmatch(r'\[a+b+c+\.+\]', bar)
+    assert legend == ['a=a', 'b=c', 'c=d']
+    # The last release tells volumes apart by these ranges, also to erase them.
+    listed = json.loads((path / directory.MARK).read_text())['volumes']
+    ranges = sorted(each for volume in listed for each in volume['extents'])
+    assert all(sum(a) <= b[0] for a, b in itertools.pairwise(ranges))
+
+    (path / directory.MARK).unlink()
+    assert found() == {'a': 8, 'c': 4, 'd': 4}
+    with pytest.raises(errors.Lost) as refusal:
+        host.door.activate(['a'])
+    assert 'drive' not in str(refusal.value)
+
+
+@pytest.mark.parametrize('kind', ['ext4', 'ext3'])
+def test_holes_are_filled_once(host, mounted, monkeypatch, kind):
+    path, _ = mounted(kind)
+    use(host, files=path)
+    punch(host.door.ensure(spec.VolumeSpec('v', 'files', 4 * MIB)))
+    preallocate = mock.Mock(wraps=directory.folders.preallocate)
+    monkeypatch.setattr(directory.folders, 'preallocate', preallocate)
+
+    for _ in range(3):
+        host.door.activate(['v'])
+
+    assert preallocate.call_count == (kind == 'ext4')
 
 
 def killed_at(step, function):

@@ -36,7 +36,7 @@ def no_zeroing():
     def refused():
         error = AssertionError('It has zeroed room')
         return mock.patch(
-            'nova_serials.groups.pools.erasing.Erase', side_effect=error
+            'nova_serials.groups.pools.extent.zeroing.Erase', side_effect=error
         )
 
     return refused

@@ -10,8 +10,9 @@ import pytest
 from nova_serials.groups import errors
 from nova_serials.groups import spec
 from nova_serials.groups.policies.lvm import policy as lvm
-from nova_serials.groups.pools import erasing
-from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import keys
+from nova_serials.groups.pools import kinds
+from nova_serials.groups.pools.extent import zeroing
 from nova_serials.groups.reading import survey
 from nova_serials.health import metrics
 from nova_serials.host import retry
@@ -326,14 +327,14 @@ def test_a_failed_flush_is_not_blamed_on_the_drive_that_was_written(
     monkeypatch.setattr(lvm.LvmBackend, 'open_for_erasing', opened)
     found = survey.Survey(host.groups.settings())
     ((group, volume),) = found.named('v')
-    pool = pools.Pool(found, group)
+    pool = kinds.pool(found, group)
 
     with failing(host, bad), contextlib.suppress(errors.Unavailable):
         if work == 'the key':
             with found.locked():
-                pool.destroy_key(volume, free=False)
+                keys.destroy(found, pool.group, volume)
         else:
-            erasing.Erase(found, pool, volume).zero(lambda drive: True)
+            zeroing.Erase(pool, volume).zero(lambda drive: True)
 
     assert drives(host) == {good: ('ok', False), bad: ('failing', False)}
 

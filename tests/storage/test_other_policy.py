@@ -80,3 +80,49 @@ def test_from_a_used_disk_to_volumes_and_back(host, command):
     command(f'group release {disk}')
     plan = {s['disk']: s['action'] for s in command('group plan -f json')}
     assert plan == {disk: 'claim', other: 'keep'}
+
+
+def test_it_gets_moves_and_cordons(host, command):
+    disks = {host.add_disk(16), host.add_disk(16)}
+    host.write_groups(theirs=('ledger', sorted(disks)))
+    command('group apply -f json')
+    made = command('volume create v --group=theirs --size=4M -f json')
+    write(made['device'], b'secret..' * 1000)
+
+    command(f'group drain {made["disk"]} -f json')
+
+    (moved,) = (
+        v for v in command('volume list -f json') if v['state'] == 'ready'
+    )
+    assert {moved['disk']} == disks - {made['disk']}
+    assert read(moved['device'], size=8000) == b'secret..' * 1000
+    command('group apply -f json')
+    assert b'secret' not in read(made['disk'])
+    shown = command('group show -f json')
+    assert [row['disk'] for row in shown if row['cordoned']] == [made['disk']]
+
+
+def test_a_label_that_a_tenant_wrote_is_not_trusted(host, command):
+    own, other = host.add_disk(16), host.add_disk(16)
+    host.write_groups(theirs=('ledger', [own]))
+    command('group apply -f json')
+    label = read(own, size=4096)
+    (drive,) = command('group show -f json')
+    write(other, label.replace(drive['id'].encode(), b'x' * len(drive['id'])))
+
+    assert [row['disk'] for row in command('group show -f json')] == [own]
+    plan = {s['disk']: s['reason'] for s in command('group plan -f json')}
+    assert 'is not a known drive of this host' in plan[other]
+
+    command(f'group adopt {other}')
+    assert len(command('group show -f json')) == 2
+
+
+def test_a_policy_that_lacks_a_method_is_named(host, command, tmp_path):
+    module = tmp_path / 'site/ledger_policy.py'
+    module.write_text(module.read_text().replace('def adopt', 'def unused'))
+    host.write_groups(ours=('RAW', [host.add_disk(16)]))
+
+    (line,) = command('group list', exit_code=1).splitlines()
+
+    assert 'lacks adopt; upgrade its package' in line

@@ -252,7 +252,7 @@ def test_scalars_stay_text(load):
 def test_a_host_group_names_a_directory(load, written, directory, warning):
     text = YAML.replace('RAW', 'host').replace('re: [nvme*]', written)
     file = load(text)
-    spec = model.GroupSpec('Fast', 'HOST', (), directory=directory)
+    spec = model.GroupSpec('Fast', 'HOST', (), places=(directory,))
     assert file.groups == (EXPECTED.groups[0], *[spec] * bool(directory))
     assert [warning in each for each in file.warnings] == [True] * bool(
         warning

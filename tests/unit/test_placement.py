@@ -6,7 +6,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import spec
-from nova_serials.groups.pools import placement
+from nova_serials.groups.pools.extent import placement
 
 MIB = model.MIB
 
@@ -37,7 +37,7 @@ def full_group(**drives):
 
 def orders_like(group):
     return [
-        placement.Order(spec.VolumeSpec(f'new{index}', 'g', volume.size))
+        spec.Order(spec.VolumeSpec(f'new{index}', 'g', volume.size))
         for index, volume in enumerate(group.volumes)
     ]
 

@@ -10,7 +10,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import naming
-from nova_serials.groups.pools import placement
+from nova_serials.groups.pools.extent import placement
 from nova_serials.health import group_checks
 from nova_serials.host import hardware
 from nova_serials.replicas.operations import placing

@@ -5,19 +5,17 @@ from collections.abc import Iterator
 from collections.abc import Mapping
 import functools
 import itertools
-import os
 import re
 from typing import Any
 
-from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import policy as policies
 from nova_serials.groups.config import document
 from nova_serials.groups.ownership import patterns
 
 MAX_GROUPS = 64
 MAX_PATTERNS = 256
-MAX_PATH_LENGTH = 1024
 HOSTNAME_LABEL = 'kubernetes.io/hostname'
 
 _NAME = re.compile(r'([A-Za-z0-9][-A-Za-z0-9_.]{0,61})?[A-Za-z0-9]')
@@ -192,22 +190,23 @@ class _Reader:
         name = self._name(fields['name'])
         written = fields['policy'].text('policy')
         policy = written.upper()
-        if factory := backend.in_directory(policy):
-            try:
-                directory = self._directory(fields.get('re'), name)
-                label = _label(fields.get('nodelabel'))
-            except errors.InvalidGroupsFile as error:
-                # The first release ignored such a group, whatever it said, so
-                # it must not cost an upgraded host its other groups.
-                self._warnings.append(f'{error}. Group {name} is left out')
-                return None
-            directory = directory or factory.default_directory
-            return model.GroupSpec(name, policy, (), label, None, directory)
-        if policy not in backend.installed():
+        if policy not in policies.installed():
             raise fields['policy'].error(
                 f'unknown policy {errors.quote(written)} in group {name}; '
-                f'use {" or ".join(sorted(backend.installed()))}'
+                f'use {" or ".join(sorted(policies.installed()))}'
             )
+        factory = policies.installed()[policy]
+        try:
+            if places := factory.places_in(
+                fields, name, self._warnings.append
+            ):
+                label = _label(fields.get('nodelabel'))
+                return model.GroupSpec(name, policy, (), label, None, places)
+        except errors.InvalidGroupsFile as error:
+            # The first release ignored such a group, whatever it said, so it
+            # must not cost an upgraded host its other groups.
+            self._warnings.append(f'{error}. Group {name} is left out')
+            return None
         if 're' not in fields:
             raise entry.error(
                 f'group {name} has no re; list its disks there, or write '
@@ -227,35 +226,6 @@ class _Reader:
             _label(fields.get('nodelabel')),
             _rotational(fields.get('rotational')),
         )
-
-    def _directory(self, value: document.Value | None, group: str) -> str:
-        """As in Carina, it is the first entry, and is not a pattern."""
-        if value is None:
-            return ''
-        what = f're of group {group}'
-        items = value.items(what, MAX_PATTERNS) if value.is_list else [value]
-        path = items[0].text(what) if items else ''
-        if not path and not (value.is_list and items):
-            return ''
-        if not (
-            path.startswith('/')
-            and path.isprintable()
-            and len(path) <= MAX_PATH_LENGTH
-            and (tidy := os.path.normpath('/' + path.lstrip('/'))) != '/'
-            and not tidy.startswith('/dev/')
-        ):
-            raise items[0].error(
-                f'{what} is {errors.quote(path)}; write the absolute path '
-                'of a directory, such as /srv/volumes'
-            )
-        if len(items) > 1:
-            self._warnings.append(
-                items[1].remark(
-                    f'group {group} uses only its first directory; give each '
-                    'directory a group of its own'
-                )
-            )
-        return tidy
 
     def _name(self, value: document.Value) -> str:
         name = value.text('name')

@@ -6,10 +6,9 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.ownership import rivals
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import lookup
-from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.reading import survey
-from nova_serials.host.devices import usage
 
 LOG = logging.getLogger(__name__)
 
@@ -25,8 +24,8 @@ def choose(host: survey.Survey, name: str, drive: str) -> None:
             raise lookup.not_found(host, name)
         group, chosen = _chosen(host, copies, drive)
         others = [pair for pair in copies if pair[1] != chosen]
-        for _, other in others:
-            if other.device and (user := usage.user_of(other.device)):
+        for other_group, other in others:
+            if user := kinds.pool(host, other_group).user_of(other):
                 raise errors.Busy(
                     f'The copy on {rivals.place_of(other)} is {user}, so it '
                     'has the newest data; choose it, or stop using it first'
@@ -45,12 +44,12 @@ def choose(host: survey.Survey, name: str, drive: str) -> None:
                 record = record.formatted(name)
             return record.taking_back(drive_record.id_of(chosen)).moved(name)
 
-        pool = pools.Pool(host, group)
+        pool = kinds.pool(host, group)
         if chosen.rival == rivals.SUPERSEDED:
             pool.mark_rival(chosen, '')
         host.amend(change)
         for other_group, other in others:
-            pools.Pool(host, other_group).try_to_mark(other, rivals.SUPERSEDED)
+            kinds.pool(host, other_group).try_to_mark(other, rivals.SUPERSEDED)
             LOG.warning(
                 'The copy on %s is kept as stale. Erase it with "nova-serials '
                 'volume delete %s --drive %s"',

@@ -8,10 +8,8 @@ import dataclasses
 import functools
 import logging
 import os
-import shutil
 
 from nova_serials import exceptions
-from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups.membership import recovery
@@ -19,12 +17,11 @@ from nova_serials.groups.ownership import planner
 from nova_serials.groups.ownership import rivals
 from nova_serials.groups.ownership import trust
 from nova_serials.groups.pools import erasing
-from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import survey
 from nova_serials.host import hardware
-from nova_serials.host import mounts
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host.devices import blockio
@@ -78,11 +75,9 @@ def _notices(planned: model.Plan, reasons: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _kept_out(host: survey.Survey, path: str, drive: str = '') -> set[str]:
-    return trust.Trust((), host.disks, host.record).kept_out(path, drive)
-
-
-def _plan(host: survey.Survey, only: str | None = None) -> model.Plan:
+def _plan(
+    host: survey.Survey, only: str | None = None, unattended: bool = False
+) -> model.Plan:
     specs = host.settings.groups
     members = {drive.disk for group in host.found for drive in group.drives}
     disks = [disk for disk in host.disks if only in (None, disk.path)]
@@ -98,39 +93,19 @@ def _plan(host: survey.Survey, only: str | None = None) -> model.Plan:
         disks,
         host.expected,
         _examine(host, candidates),
-        {path: host.whole.refused[path] for path in host.whole.strangers},
+        {path: host.whole.refused[path] for path in host.whole.untrusted},
     )
-    directories = (
-        _directory_step(host, spec, spec.directory)
+    places = (
+        step
         for spec in specs
-        if spec.directory and only in (None, spec.directory)
+        for step in kinds.of(spec.policy).steps(host, spec, unattended)
+        if only in (None, step.disk)
     )
     remarks = (remark for group in host.groups for remark in group.remarks)
     return model.Plan(
-        (*_vetted(host, planned.steps), *directories),
+        (*_vetted(host, planned.steps), *places),
         (*planned.warnings, *remarks),
     )
-
-
-def _directory_step(
-    host: survey.Survey, spec: model.GroupSpec, path: str
-) -> model.Step:
-    obstacle = (
-        survey.SILENT if path in host.silent else host.whole.refused.get(path)
-    )
-    action, group, reason = planner.for_directory(
-        spec,
-        host.settings.groups,
-        host.expected,
-        obstacle or host.whole.failures.get(spec.policy),
-    )
-    size = host.group(spec.name).capacity.total if group else 0
-    if action == model.CLAIM:
-        # The operator should notice a mount point with nothing mounted.
-        mount = mounts.mount_of(path)
-        reason += f', and is on the {mount.kind} mounted at {mount.target}'
-        size = shutil.disk_usage(path).free
-    return model.Step(path, size, action, group, reason)
 
 
 def _vetted(
@@ -141,8 +116,8 @@ def _vetted(
     policies = {spec.name: spec.policy for spec in host.settings.groups}
     vetted: list[model.Step] = []
     for step in steps:
-        driver = host.backends.get(policies.get(step.group or '', ''))
-        if step.action == model.CLAIM and isinstance(driver, backend.Vetting):
+        driver = host.drivers.get(policies.get(step.group or '', ''))
+        if step.action == model.CLAIM and driver:
             name = str(step.group)
             joining = [
                 disks[other.disk]
@@ -167,11 +142,11 @@ def _examine(
     found: dict[str, str | None] = dict.fromkeys(host.silent, survey.SILENT)
     found.update(host.whole.refused)
     leftovers: set[str] = set()
-    for driver in host.backends.values():
+    for driver in host.drivers.values():
         leftovers.update(driver.leftovers)
     multipath = hardware.multipath_members()
     for disk in disks:
-        if _kept_out(host, disk.path):
+        if host.kept_out(disk.path):
             found[disk.path] = trust.released(disk.path)
         elif disk.name in multipath:
             found[disk.path] = 'is a multipath member'
@@ -211,7 +186,7 @@ def apply(
     with host.locked():
         suspects = write_faults.logged(settings.lock_path, host.groups)
         write_faults.find_out(host, suspects)
-        planned = _plan(host)
+        planned = _plan(host, unattended=unattended)
         reasons = _needing_an_operator(host, planned)
         steps = [_explained(step, reasons) for step in planned.steps]
         for notice in _notices(planned, reasons) if unattended else ():
@@ -223,10 +198,6 @@ def apply(
             skipped = functools.partial(
                 dataclasses.replace, step, action=model.SKIP, group=None
             )
-            # Only a person can know that the right file system is mounted.
-            if unattended and step.disk in host.directories:
-                steps[index] = skipped(reason='waits for "group apply"')
-                continue
             if unattended and step.disk in reasons:
                 steps[index] = skipped(reason=steps[index].reason)
                 continue
@@ -244,7 +215,7 @@ def apply(
                     _repair(host, group)
                 for volume in _inactive(host, group):
                     with noting(f'activate volume {volume.name}'):
-                        host.backend_of(group).activate(volume)
+                        host.driver_of(group).activate(volume)
     with noting('retire what came back with a drive'):
         recovery.catch_up(host)
     retired = {v.name for g in host.groups for v in space.retired(g)}
@@ -258,13 +229,13 @@ def _inactive(host: survey.Survey, group: model.Group) -> list[model.Volume]:
     """An operator may want to read a stale copy, so that gets a device too."""
     return [
         volume
-        for volume in pools.Pool(host, group).group.volumes
+        for volume in kinds.pool(host, group).volumes
         if volume.state in (model.READY, model.STALE) and not volume.device
     ]
 
 
 def _repair(host: survey.Survey, group: model.Group) -> None:
-    driver = host.backend_of(group)
+    driver = host.driver_of(group)
     if any(drive.disk for drive in group.drives):
         drives = [drive.id for drive in group.drives]
         with write_faults.watching(host, drives, locked=True):
@@ -278,19 +249,11 @@ def _claim(host: survey.Survey, step: model.Step, unattended: bool) -> None:
     # The plan is as old as the claims before this one.
     host.read()
     again = _plan(host, only=step.disk).steps
-    if step.disk in host.directories:
-        # Its free space changes all the time.
-        again = tuple(dataclasses.replace(s, size=step.size) for s in again)
-    disks = [disk for disk in host.disks if disk.path == step.disk]
-    written = unattended and samples.not_blank(disks, spread=16)
-    if again != (step,) or step.group is None or written:
-        raise errors.Busy('it has changed since the plan was made')
-    group = host.group(step.group)
-    driver = host.backend_of(group)
-    if isinstance(driver, backend.InDirectory):
-        driver.mark(group, step.disk)
-    else:
-        driver.claim(group, disks[0])
+    # A place's size is its free space, which changes all the time.
+    if [dataclasses.replace(s, size=step.size) for s in again] != [step]:
+        raise errors.changed_since_plan()
+    group = host.group(str(step.group))
+    kinds.pool(host, group).join(step, unattended)
     LOG.info('Claimed %s for disk group %s', step.disk, group.name)
 
 
@@ -300,7 +263,7 @@ def adopt(settings: model.Settings, name: str) -> None:
         path = host.path_of(name)
         nodes = next((d.nodes for d in host.disks if d.path == path), (path,))
         members = {d.disk for group in host.found for d in group.drives}
-        host.adopting = host.whole.strangers.intersection(nodes)
+        host.adopting = host.whole.untrusted.intersection(nodes)
         if host.adopting:
             host.read()
         new = [
@@ -319,20 +282,13 @@ def adopt(settings: model.Settings, name: str) -> None:
                 _let_in(host, name, nodes)
             return
         for group, ids in new:
-            driver = host.backend_of(group)
             # Another host, or a tenant, may have called anything clean.
-            if isinstance(driver, backend.Vetting):
-                driver.adopt(group, ids)
-            elif any(part.drive in ids for part in group.clean):
-                raise errors.Unavailable(
-                    f'The policy {group.policy} cannot forget what {name} '
-                    'calls clean; wipe the drive, and let it be claimed'
-                )
+            host.driver_of(group).adopt(group, ids)
             host.read()
-            host.backend_of(group).repair(pools.Pool(host, group).group)
+            host.driver_of(group).repair(kinds.pool(host, group).group)
             host.read()
             LOG.info('Adopted %s for disk group %s', path, group.name)
-        kept_out = _kept_out(host, path).union(*(ids for _, ids in new))
+        kept_out = host.kept_out(path).union(*(ids for _, ids in new))
         host.amend(lambda record: record.letting_in(kept_out))
         LOG.warning('Run "nova-serials group apply" to activate its volumes')
         for _, why in rivals.doubts(host.groups, host.record):
@@ -342,7 +298,7 @@ def adopt(settings: model.Settings, name: str) -> None:
 def _let_in(host: survey.Survey, name: str, nodes: Sequence[str]) -> None:
     """Treat a drive that was kept out as any other disk, and claim it."""
     label = lvm_label.read(nodes[0])
-    kept_out = _kept_out(host, nodes[0], label.uuid if label else '')
+    kept_out = host.kept_out(nodes[0], label.uuid if label else '')
     if not kept_out:
         raise _not_adoptable(host, name, nodes)
     host.amend(lambda record: record.letting_in(kept_out))

@@ -1,12 +1,11 @@
 """Closing a drive to new volumes, and opening it again."""
 
-import contextlib
 import dataclasses
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups.membership import recovery
-from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
@@ -16,10 +15,9 @@ def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
     host = survey.Survey(dataclasses.replace(settings, unlisted=True))
     with host.locked():
         group, drive = host.drive(name)
-        pools.movable(group, host.backends[group.policy])
         if (drive.problem and not drive.failing) or not group.adopted:
             raise errors.Unavailable(
-                f'Drive {drive.where or drive.id} '
+                f'{group.words.member.capitalize()} {drive.where or drive.id} '
                 f'{drive.problem or "is not adopted yet"}, so it cannot be '
                 'marked; it takes no new volumes as it is'
             )
@@ -28,7 +26,7 @@ def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
         if drive.cordoned == cordoned:
             return
         try:
-            pools.Pool(host, group).cordon(drive, cordoned)
+            kinds.pool(host, group).cordon(drive, cordoned)
         except write_faults.WriteFailed:
             if not cordoned:
                 raise
@@ -42,9 +40,9 @@ def retest(settings: model.Settings, name: str) -> None:
     host = survey.Survey(dataclasses.replace(settings, unlisted=True))
     with host.locked():
         group, drive = host.drive(name)
-        if not drive.disk or group.in_directory:
+        if not drive.disk:
             raise errors.Unavailable(
-                f'{drive.where or drive.id} {drive.problem or "is no drive"}, '
+                f'{drive.where or drive.id} {drive.problem}, '
                 'so it cannot be tested; see "nova-serials group show"'
             )
         readable = [each for each in group.drives if each.disk]
@@ -58,7 +56,8 @@ def retest(settings: model.Settings, name: str) -> None:
                 f'{drive.disk} may have an old list of the volumes of group '
                 f'{group.name}; bring the missing drive back first'
             )
-        if not write_faults.takes_writes(host, group, drive):
+        pool = kinds.pool(host, group)
+        if not pool.takes_writes(drive):
             host.note_failing(group, drive.id)
             raise errors.Unavailable(
                 f'Drive {drive.disk} still fails writes; check its cable and '
@@ -67,8 +66,7 @@ def retest(settings: model.Settings, name: str) -> None:
         host.amend(lambda record: record.with_failing(drive.id, False))
         host.read()
         # This also brings a pool's metadata on the drive up to date.
-        with contextlib.suppress(errors.InvalidRequest):
-            pools.Pool(host, group).cordon(drive, drive.cordoned)
+        pool.cordon(drive, drive.cordoned)
         host.amend(lambda record: record.with_cordon(drive.id, False))
     progress.note_retired(settings.lock_path)
     recovery.catch_up(host)

@@ -14,8 +14,7 @@ from nova_serials.groups import spec as specs
 from nova_serials.groups.membership import releasing
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.ownership import rivals
-from nova_serials.groups.pools import placement
-from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.reading import survey
 
 LOG = logging.getLogger(__name__)
@@ -25,14 +24,14 @@ def make_way(
     host: survey.Survey,
     spec: specs.VolumeSpec,
     parts: Collection[str],
-    orders: Sequence[placement.Order],
+    orders: Sequence[specs.Order],
 ) -> None:
     """Give up the lost ``parts`` of a volume, if its successor has room.
 
     The caller holds the host's lock.
     """
     group = host.group(spec.group)
-    host.backend_of(group)
+    host.driver_of(group)
     lost = [
         v for v in group.volumes if v.name in parts and v.state == model.LOST
     ]
@@ -51,8 +50,8 @@ def make_way(
             f'and that drive has {len(others)} more; if it is gone for good, '
             f'run "nova-serials group release {missing[0].id} --force"'
         )
-    placement.place(_afterwards(group, lost, missing), orders)
-    pool = pools.Pool(host, group)
+    pool = kinds.pool(host, group)
+    pool.check(_afterwards(group, lost, missing), orders)
     for volume in lost:
         pool.forget(volume)
 
@@ -79,16 +78,12 @@ def _afterwards(
         for volume in group.volumes
     )
     drives = (drive for drive in group.drives if drive not in missing)
-    if group.in_directory and missing:
-        raise errors.NoSpace(
-            f'In group {group.name}, {group.problem}. If it is gone for good, '
-            f'run "nova-serials group release {missing[0].where}", and then '
-            '"nova-serials group apply"'
-        )
     if all(drive in missing for drive in group.drives):
+        why = f': {group.problem}' if missing else ''
         raise errors.NoSpace(
-            f'Group {group.name} has no drive; release the missing ones, add '
-            'a new one, and run "nova-serials group apply"'
+            f'Group {group.name} has no {group.words.member}{why}. Run '
+            '"nova-serials group release" for what is gone for good, add a '
+            'new one, and run "nova-serials group apply"'
         )
     return dataclasses.replace(
         group, drives=tuple(drives), volumes=tuple(volumes)
@@ -109,7 +104,7 @@ def _of_interest(group: model.Group) -> bool:
 
 
 def _catch_up(host: survey.Survey, group: model.Group) -> None:
-    pool = pools.Pool(host, group)
+    pool = kinds.pool(host, group)
     moving = {move.name for move in host.record.moves}
     for volume in group.volumes:
         kept = volume.state == model.STALE and not volume.unwanted
@@ -130,7 +125,7 @@ def retire_unwanted(host: survey.Survey) -> None:
             for group, volume in _unwanted(host):
                 if volume.name == name:
                     with _logged(f'A stale copy of {name} is not erased yet'):
-                        pools.Pool(host, group).retire(volume)
+                        kinds.pool(host, group).retire(volume)
                         LOG.info('Retired the stale copy of volume %s', name)
 
 

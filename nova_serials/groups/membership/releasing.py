@@ -9,7 +9,7 @@ from nova_serials.groups import model
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.ownership import planner
 from nova_serials.groups.pools import allocation
-from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import survey
@@ -33,7 +33,7 @@ def _release_named(host: survey.Survey, name: str, force: bool) -> None:
     try:
         group, drive = host.drive(name)
     except errors.NotFound:
-        for driver in host.backends.values():
+        for driver in host.drivers.values():
             if path in driver.leftovers:
                 driver.wipe_leftover(path)
                 return
@@ -54,7 +54,7 @@ def _leave_as_it_is(
     host: survey.Survey, group: model.Group, drive: model.Drive
 ) -> None:
     """Release a failing drive with no write to it, and say what it keeps."""
-    pool = pools.Pool(host, group)
+    pool = kinds.pool(host, group)
     recordable = any(d.disk and not d.failing for d in group.drives)
     # A pool that can record no change can only go as a whole.
     leaving = [
@@ -64,7 +64,7 @@ def _leave_as_it_is(
     ]
     there = [
         volume
-        for volume in pool.group.volumes
+        for volume in pool.volumes
         if any(other.id in volume.drives for other in leaving)
         and not volume.remembered
     ]
@@ -74,7 +74,7 @@ def _leave_as_it_is(
     if recordable:
         for volume in there if group.pooled else ():
             pool.dissolve(volume)
-        host.backend_of(pool.group).release(pool.group, drive)
+        pool.driver().release(pool.group, drive)
 
     def without(record: drive_record.Record) -> drive_record.Record:
         for other in leaving:
@@ -95,7 +95,7 @@ def give_up(
     host: survey.Survey, group: model.Group, drive: model.Drive, force: bool
 ) -> None:
     """Forget a missing drive. The record goes on listing its lost volumes."""
-    pool = pools.Pool(host, group)
+    pool = kinds.pool(host, group)
     # A pool can forget only all its missing drives at once.
     leaving = [
         other
@@ -104,7 +104,7 @@ def give_up(
     ]
     listed = [
         volume
-        for volume in pool.group.volumes
+        for volume in pool.volumes
         if any(other.id in volume.drives for other in leaving)
         and not volume.remembered
     ]
@@ -118,7 +118,7 @@ def give_up(
         else:
             pool.dissolve(volume)
     if any(other.disk for other in group.drives):
-        host.backend_of(pool.group).release(pool.group, drive)
+        pool.driver().release(pool.group, drive)
     host.read()
     for other in leaving:
         host.amend(lambda record: record.without(other.id))  # noqa: B023
@@ -136,8 +136,7 @@ def _keep_out(
 
     That has no effect for as long as the record lists it as a member.
     """
-    marked = (*host.record.cordoned, *host.record.failing)
-    if group.in_directory or not (drive.cordoned or drive.id in marked):
+    if not kinds.pool(host, group).must_stay_out(drive):
         if any(out.id == drive.id for out in host.record.kept_out):
             host.amend(lambda record: record.letting_in([drive.id]))
         return False
@@ -165,8 +164,7 @@ def _refuse_live(
         if not drive.disk and all(v.state == model.LOST for v in live)
         else ''
     )
-    can_drain = drive.disk and not group.in_directory
-    or_drain = 'drain the drive, or ' if can_drain else ''
+    or_drain = group.words.or_drain if drive.disk else ''
     raise errors.Busy(
         f'{what} holds {len(live)} volume(s), such as {live[0].name}; '
         f'{or_drain}delete them first{or_force}'
@@ -204,13 +202,11 @@ def _make_blank(
             f'Only {drive.disk} has the current list of the volumes of group '
             f'{group.name}; release {others[0].disk} first, or add a drive'
         )
-    pool = pools.Pool(host, group)
-    # The eraser may be zeroing the drive's free space.
-    allocation.require_unlocked(host, pool.in_the_way(drive.free))
-    pool.clear(drive.free)
+    pool = kinds.pool(host, group)
+    pool.vacate(drive)
     kept_out = _keep_out(host, group, drive)
     host.amend(lambda record: record.leaving(drive.id))
-    host.backend_of(pool.group).release(pool.group, drive)
+    pool.driver().release(pool.group, drive)
     host.read()
     LOG.info('Released %s from disk group %s', drive.disk, group.name)
     specs = host.settings.groups

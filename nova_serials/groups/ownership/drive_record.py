@@ -16,7 +16,6 @@ import typing
 from typing import Any
 
 from nova_serials.groups import errors
-from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import spec as specs
 from nova_serials.host import files
@@ -67,7 +66,8 @@ class Volume:
     name: str
     group: str
     policy: str
-    parts: tuple[extents.Extent, ...]
+    #: A share of a member with no extents is stored as if it began at 0.
+    parts: tuple[model.Part, ...]
     exclusive: bool
 
     @property
@@ -205,7 +205,7 @@ def _with(ids: Sequence[str], drive: str, listed: bool) -> tuple[str, ...]:
 
 def id_of(volume: model.Volume) -> str:
     """A policy need not give its volumes ids."""
-    return volume.id or f'{volume.name}@{volume.parts[0].drive}'
+    return volume.id or f'{volume.name}@{volume.drives[0]}'
 
 
 def updated(
@@ -252,11 +252,11 @@ def _with_volumes(
     there = {
         id_of(volume): volume
         for volume in group.volumes
-        if volume.parts and (group.pooled or here.issuperset(volume.drives))
+        if volume.drives and (group.pooled or here.issuperset(volume.drives))
     }
     live = {
         key: Volume(
-            key, v.name, group.name, group.policy, v.parts, v.exclusive
+            key, v.name, group.name, group.policy, _parts(v), v.exclusive
         )
         for key, v in there.items()
         if v.state in (model.READY, model.LOST)
@@ -273,6 +273,10 @@ def _with_volumes(
     } | {key: live[key] for key in live.keys() - {old.id for old in given_up}}
     ordered = tuple(volumes[key] for key in sorted(volumes))
     return dataclasses.replace(record, volumes=ordered, given_up=given_up)
+
+
+def _parts(volume: model.Volume) -> tuple[model.Part, ...]:
+    return volume.parts + tuple(model.Part(d, 0, n) for d, n in volume.shares)
 
 
 def stamp(state_path: str) -> object:

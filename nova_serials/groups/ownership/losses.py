@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from collections.abc import Sequence
 import dataclasses
 
-from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups.ownership import drive_record
 from nova_serials.host import hardware
@@ -88,12 +87,12 @@ def _with_volumes(
     group: model.Group, record: drive_record.Record
 ) -> model.Group:
     present = {drive.id: drive.disk for drive in group.drives if drive.disk}
-    listed = {drive_record.id_of(v) for v in group.volumes if v.parts}
+    listed = {drive_record.id_of(v) for v in group.volumes if v.drives}
     lost = tuple(
         model.Volume(
             volume.name,
             group.name,
-            extents.total(volume.parts),
+            sum(part.size for part in volume.parts),
             None,
             tuple(present[d] for d in sorted(volume.drives) if d in present),
             volume.parts,

@@ -106,38 +106,6 @@ def needing_an_operator(
     return reasons
 
 
-def for_directory(
-    spec: model.GroupSpec,
-    specs: Sequence[model.GroupSpec],
-    found: Sequence[model.Group],
-    obstacle: str | None,
-) -> tuple[str, str | None, str]:
-    """Say what happens to the directory that a group names."""
-    for group in found:
-        if any(drive.disk == spec.directory for drive in group.drives):
-            if group.name == spec.name.lower():
-                return model.KEEP, spec.name, 'has the mark of the group'
-            return model.SKIP, None, f'has the mark of group {group.name}'
-    rivals = [s.name for s in specs if s.directory == spec.directory]
-    if len(rivals) > 1:
-        names = ', '.join(rivals)
-        return model.SKIP, None, f'is named by more than one group: {names}'
-    for group in found:
-        # Marking it again, under any name, would write under a mount point.
-        had_it = any(drive.where == spec.directory for drive in group.drives)
-        if had_it or (group.name == spec.name.lower() and group.drives):
-            drive = group.drives[0]
-            obstacle = obstacle or (
-                f'group {group.name} has {drive.where or drive.id}'
-                + (f', which {drive.problem}' if drive.problem else '')
-                + '; to begin again here, run "nova-serials group release '
-                f'{drive.where or drive.id}"'
-            )
-    if obstacle:
-        return model.SKIP, None, f'is for {spec.name}, but {obstacle}'
-    return model.CLAIM, spec.name, 'has no mark yet'
-
-
 def _spec_of(
     specs: Sequence[model.GroupSpec], group: model.Group
 ) -> model.GroupSpec | None:

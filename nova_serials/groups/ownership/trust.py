@@ -52,7 +52,7 @@ class Trust:
             or path in self.granted
         )
 
-    def vouches(
+    def confirms(
         self, drive: str, path: str, group: str, cordoned: bool = False
     ) -> bool:
         """:param cordoned: as the label says.

@@ -6,22 +6,18 @@ from collections.abc import Iterator
 from collections.abc import Sequence
 from concurrent import futures
 import contextlib
-import dataclasses
 import logging
 import threading
 from typing import TypeVar
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
-from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import naming
+from nova_serials.groups import spec as specs
 from nova_serials.groups.ownership import drive_record
-from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import lookup
-from nova_serials.groups.pools import placement
 from nova_serials.groups.pools import pool as pools
-from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import survey
 from nova_serials.host import retry
@@ -34,61 +30,6 @@ _T = TypeVar('_T')
 _LET_GO_SECONDS = 10
 
 
-@dataclasses.dataclass
-class Claim:
-    """The room of one new volume, or more room for ``growing``."""
-
-    pool: pools.Pool
-    blueprint: model.Blueprint
-    growing: model.Volume | None = None
-    #: What it has on the drives now: nothing, a stand-in, or the volume.
-    volume: model.Volume | None = None
-    clean: tuple[extents.Extent, ...] = ()
-    #: Some of its bytes were a retired volume's.
-    inherited: bool = False
-
-    @property
-    def waits(self) -> bool:
-        return self.volume is not None and self.volume.state == model.ERASING
-
-    @property
-    def needs_no_zeros(self) -> bool:
-        """An encrypted volume shows its guest nothing of what was there.
-
-        It must still not cover up a retired volume, which would never be
-        erased. Replicas need zeros, since they must be equal.
-        """
-        return naming.is_encrypted(self.blueprint.name) and not self.inherited
-
-    def hand_over(self) -> None:
-        """Give the bytes to the volume, once they are zeros if need be."""
-        if self.volume:
-            self.pool.remove(self.volume, erased=True)
-            self.volume = None
-        if self.growing:
-            volume = self.pool.grow(self.growing, self.blueprint.parts)
-        else:
-            volume = self.volume = self.pool.add(self.blueprint)
-        self.volume = self.pool.activate(volume)
-        LOG.info('Volume %s has %d bytes', volume.name, volume.size)
-
-
-class _InTheWay(Exception):
-    """Others are erasing the volumes that are its arguments."""
-
-
-class _MustBeErased(Exception):
-    """The volumes that are its arguments cannot be taken apart."""
-
-
-def require_unlocked(
-    host: survey.Survey, volumes: Sequence[model.Volume]
-) -> None:
-    """Have ``undisturbed`` begin again if one of these is being erased."""
-    if locked := [v.name for v in volumes if host.names.is_locked(v.name)]:
-        raise _InTheWay(*locked)
-
-
 def undisturbed(
     host: survey.Survey, action: Callable[[], _T], *near: str
 ) -> _T:
@@ -98,12 +39,8 @@ def undisturbed(
             try:
                 with host.locked(*near):
                     return action()
-            except _InTheWay as error:
+            except pools.InTheWay as error:
                 wanted = error.args
-            except _MustBeErased as error:
-                for name in error.args:
-                    erasing.finish(host, name)
-                continue
             # Earlier flags stay, or those erasers would be back by now.
             flags.enter_context(host.names.flagging(locks.WANTED, wanted))
             retry.until(
@@ -124,11 +61,11 @@ def reserving(host: survey.Survey, volumes: Collection[str]) -> Iterator[None]:
 
 def reserve(
     host: survey.Survey,
-    orders: Sequence[placement.Order],
+    orders: Sequence[specs.Order],
     check: Callable[[], None] = lambda: None,
     approve: Callable[[], None] = lambda: None,
     replaced: Collection[str] = (),
-) -> list[Claim]:
+) -> list[pools.Claim]:
     """Take room for all the orders that have no volume yet, or for none.
 
     :param check: called under the lock, once the drives are read.
@@ -136,18 +73,20 @@ def reserve(
     :param replaced: retired volumes whose places the new ones may need.
     """
 
-    def attempt() -> list[Claim]:
+    def attempt() -> list[pools.Claim]:
         check()
         wanted = [order for order in orders if not _exists(host, order)]
-        claims = []
+        claims: list[pools.Claim] = []
         for name in dict.fromkeys(o.spec.group.lower() for o in wanted):
             group = host.group(name)
-            host.backend_of(group)
+            host.driver_of(group)
             there = [o for o in wanted if o.spec.group.lower() == name]
-            claims += [
-                Claim(pools.Pool(host, group), blueprint)
-                for blueprint in placement.place(group, there, replaced)
-            ]
+            if group.pooled and any(order.spec.exclusive for order in there):
+                raise errors.InvalidRequest(
+                    f'Only a RAW group gives a whole drive, and {group.name} '
+                    f'is {group.policy}'
+                )
+            claims += kinds.pool(host, group).reserve(there, replaced)
         _free_keyless(host, replaced)
         return _take(host, claims, approve)
 
@@ -156,16 +95,16 @@ def reserve(
 
 def _free_keyless(host: survey.Survey, replaced: Collection[str]) -> None:
     """These were kept only to hold their room, and need no erase."""
-    for name in (n for n in replaced if naming.parse(n).encrypted):
+    for name in replaced:
         for group, volume in host.named(name):
             # A placeholder of that name may lie on a plain volume's bytes.
             if drive_record.id_of(volume) in host.keyless:
-                require_unlocked(host, [volume])
+                pools.require_unlocked(host, [volume])
                 if not volume.unerasable:
-                    pools.Pool(host, group).remove(volume, erased=False)
+                    kinds.pool(host, group).remove(volume, erased=False)
 
 
-def _exists(host: survey.Survey, order: placement.Order) -> bool:
+def _exists(host: survey.Survey, order: specs.Order) -> bool:
     spec = order.spec
     found = lookup.find(host, spec.name)
     if found is None:
@@ -189,32 +128,14 @@ def _exists(host: survey.Survey, order: placement.Order) -> bool:
 
 def _take(
     host: survey.Survey,
-    claims: list[Claim],
+    claims: list[pools.Claim],
     approve: Callable[[], None] = lambda: None,
-) -> list[Claim]:
-    in_the_way = []
-    for claim in claims:
-        parts = claim.blueprint.parts
-        retired = claim.pool.in_the_way(parts)
-        deleted = [v.name for v in retired if not space.is_free_space(v)]
-        if deleted and not claim.pool.can_owe:
-            raise _MustBeErased(*deleted)
-        owed = extents.within(parts, claim.pool.group.owed)
-        claim.inherited = bool(deleted or owed)
-        in_the_way += retired
-    require_unlocked(host, in_the_way)
+) -> list[pools.Claim]:
+    pools.require_unlocked(host, [v for c in claims for v in c.in_the_way()])
     approve()
     try:
         for claim in claims:
-            parts = claim.blueprint.parts
-            claim.pool.clear(parts)
-            claim.clean = extents.within(parts, claim.pool.group.clean)
-            dirty = extents.subtract(parts, claim.clean)
-            if dirty and not claim.needs_no_zeros:
-                claim.volume = claim.pool.add_stand_in(claim.blueprint)
-            else:
-                claim.hand_over()
-            claim.pool.trim_owed(parts if claim.inherited else ())
+            claim.take()
     except BaseException:
         _give_back(claims)
         raise
@@ -223,7 +144,7 @@ def _take(
 
 def prepare(
     host: survey.Survey,
-    claims: Sequence[Claim],
+    claims: Sequence[pools.Claim],
     wanted: Collection[str] = (),
     check: Callable[[], None] = lambda: None,
 ) -> None:
@@ -235,8 +156,8 @@ def prepare(
     waiting = [claim for claim in claims if claim.waits]
     if not waiting:
         return
-    drives = {p.drive for claim in waiting for p in claim.blueprint.parts}
-    near = [claim.blueprint.name for claim in claims]
+    drives = {d for c in waiting if c.volume for d in c.volume.drives}
+    near = [claim.volume.name for claim in claims if claim.volume]
     try:
         with host.names.flagging(locks.URGENT, drives):
             _zero(host, waiting, wanted, check)
@@ -254,7 +175,7 @@ def prepare(
 
 def _zero(
     host: survey.Survey,
-    claims: Sequence[Claim],
+    claims: Sequence[pools.Claim],
     wanted: Collection[str],
     check: Callable[[], None],
 ) -> None:
@@ -271,14 +192,11 @@ def _zero(
 
     def on_one_drive(drive: str) -> None:
         own = survey.Survey(host.settings, host.known)
-        for claim, group in zip(claims, groups, strict=True):
+        for claim in claims:
             if claim.volume and claim.volume.drives[0] == drive:
                 LOG.info('Volume %s waits for zeros', claim.volume.name)
-                pool = pools.Pool(own, group)
-                erase = erasing.Erase(own, pool, claim.volume, claim.clean)
-                erase.complete(must_stop)
+                claim.prepare(own, must_stop)
 
-    groups = [claim.pool.group for claim in claims]
     first, *others = {c.volume.drives[0] for c in claims if c.volume}
     with futures.ThreadPoolExecutor(len(claims)) as executor:
         try:
@@ -290,25 +208,20 @@ def _zero(
             failed.set()
 
 
-def _give_back(claims: Sequence[Claim]) -> None:
+def _give_back(claims: Sequence[pools.Claim]) -> None:
     """Undo claims that no guest has had, without hiding why."""
     for claim in claims:
-        # What was a tenant's stays marked, for the eraser.
-        if claim.volume and not (
-            claim.inherited if claim.waits else claim.growing
-        ):
-            try:
-                zeros = not (claim.waits or claim.needs_no_zeros)
-                claim.pool.remove(claim.volume, erased=zeros)
-            except write_faults.WriteFailed:
-                continue
-            except (exceptions.Error, OSError) as error:
-                name = claim.volume.name
-                LOG.error('Volume %s stays behind: %s', name, error)
+        try:
+            claim.give_back()
+        except write_faults.WriteFailed:
+            continue
+        except (exceptions.Error, OSError) as error:
+            name = claim.volume and claim.volume.name
+            LOG.error('Volume %s stays behind: %s', name, error)
 
 
 def create(
-    host: survey.Survey, orders: Sequence[placement.Order]
+    host: survey.Survey, orders: Sequence[specs.Order]
 ) -> list[model.Volume]:
     """Return volumes of zeros, or the same ones if they exist already."""
     wanted = [order.spec.name for order in orders]
@@ -320,7 +233,7 @@ def create(
 def extend(host: survey.Survey, name: str, size: int) -> model.Volume:
     """Grow a volume, in use or not, to this size."""
 
-    def attempt() -> list[Claim]:
+    def attempt() -> list[pools.Claim]:
         group, volume = lookup.usable(host, name)
         if size < volume.size:
             raise errors.InvalidRequest(
@@ -329,9 +242,8 @@ def extend(host: survey.Survey, name: str, size: int) -> model.Volume:
             )
         if size == volume.size:
             return []
-        parts = placement.for_growth(group, volume, size - volume.size)
-        blueprint = model.Blueprint(name, parts)
-        return _take(host, [Claim(pools.Pool(host, group), blueprint, volume)])
+        pool = kinds.pool(host, group)
+        return _take(host, [pool.grow(volume, size - volume.size)])
 
     with reserving(host, [name]):
         prepare(host, undisturbed(host, attempt, name))

@@ -9,12 +9,13 @@ import logging
 import math
 import threading
 import time
+from typing import Any
 
 from nova_serials import exceptions
-from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import naming
-from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import keys
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
 from nova_serials.groups.reading import survey
@@ -24,8 +25,6 @@ LOG = logging.getLogger(__name__)
 
 _BUSY_SECONDS = 2
 _RETRY_SECONDS = 600
-# So much free space is held by a stand-in at a time.
-_LARGEST_PIECE = 64 << 30
 
 
 class Outcome(enum.Enum):
@@ -45,7 +44,7 @@ def take_turns(
     stop = stop or threading.Event()
     began = time.monotonic()
     while not stop.is_set():
-        outcome = take_turn(erasing.turn_length(time.monotonic() - began))
+        outcome = take_turn(pools.turn_length(time.monotonic() - began))
         if outcome is Outcome.NOTHING_LEFT:
             return
         if outcome is Outcome.BUSY:
@@ -61,7 +60,7 @@ class DriveEraser:
     stopping: Callable[[], bool] = bool
     # Free space that a policy would not record as clean, and so would be
     # zeroed again and again.
-    _futile: tuple[extents.Extent, ...] = ()
+    _futile: tuple[model.Volume, ...] = ()
     # When the erase of each volume last failed.
     _failed: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -77,7 +76,7 @@ class DriveEraser:
                 pool.hold_owed(self.drive)
         waiting = [
             volume
-            for volume in pool.group.volumes
+            for volume in pool.volumes
             if volume.state == model.ERASING
             and pool.has_drives_of(volume)
             and not volume.unerasable
@@ -103,45 +102,45 @@ class DriveEraser:
         return self._erase_ahead(host, pool, seconds)
 
     def _erase_ahead(
-        self, host: survey.Survey, pool: pools.Pool, seconds: float
+        self, host: survey.Survey, pool: pools.Pool[Any], seconds: float
     ) -> Outcome:
         name = naming.placeholder(naming.FREE_SPACE, self.drive)
         if self._has_failed(name) or not (
-            host.settings.erase_ahead and self._unzeroed(pool)
+            host.settings.erase_ahead
+            and space.unzeroed(pool.group, self.drive, self._futile)
         ):
             return Outcome.NOTHING_LEFT
         with contextlib.ExitStack() as stack:
             if not _lock(stack, host, name):
                 return Outcome.BUSY
             with host.locked(self.drive):
-                pieces = self._unzeroed(pool)[:1]
-                if not pieces:
-                    return Outcome.NOTHING_LEFT
-                size = min(pieces[0].size, _LARGEST_PIECE)
-                piece = dataclasses.replace(pieces[0], size=size)
-                volume = pool.add_stand_in(model.Blueprint(name, (piece,)))
+                volume = pool.hold_free(self.drive, name, self._futile)
+            if volume is None:
+                return Outcome.NOTHING_LEFT
             return self._erase(host, pool, volume, seconds)
 
     def _erase(
         self,
         host: survey.Survey,
-        pool: pools.Pool,
+        pool: pools.Pool[Any],
         volume: model.Volume,
         seconds: float,
     ) -> Outcome:
         if space.has_key(volume):
             with host.locked(volume.name):
-                pool.destroy_key(pool.current(volume), free=False)
-        erase = erasing.Erase(host, pool, volume, idle=self.idle)
+                keys.destroy(host, pool.group, pool.current(volume))
         stop = functools.partial(self._must_stop, host)
-        freed = erase.take_turn(seconds, stop, only=self.drive)
+        freed = pool.reclaim(
+            volume, pools.Turn(seconds, stop, self.drive, self.idle)
+        )
         if not space.is_free_space(volume):
             if freed:
                 LOG.info('Erased volume %s', volume.name)
             return Outcome.FREED if freed else Outcome.ADVANCED
         if freed:
-            lost = extents.subtract(volume.parts, pool.group.clean)
-            self._futile = extents.merge([*self._futile, *lost])
+            zeroed = dataclasses.replace(volume, erased=pool.group.clean)
+            if space.unerased(zeroed):
+                self._futile += (zeroed,)
         else:
             with host.locked(volume.name):
                 pool.remove(volume, erased=False)
@@ -150,16 +149,16 @@ class DriveEraser:
     def _must_stop(self, host: survey.Survey, drive: str) -> bool:
         return self.stopping() or host.names.is_flagged(locks.URGENT, drive)
 
-    def _pool(self, host: survey.Survey) -> pools.Pool | None:
+    def _pool(self, host: survey.Survey) -> pools.Pool[Any] | None:
         for group in host.groups:
             usable = (d.id for d in group.drives if d.disk and not d.problem)
             if self.drive in usable and not group.broken:
-                return pools.Pool(host, group)
+                return kinds.pool(host, group)
         return None
 
-    def _is_owed(self, pool: pools.Pool) -> bool:
+    def _is_owed(self, pool: pools.Pool[Any]) -> bool:
         return any(self.drive == p.drive for p in pool.group.owed) or any(
-            v.unerasable and self.drive in v.drives for v in pool.group.volumes
+            v.unerasable and self.drive in v.drives for v in pool.volumes
         )
 
     def _has_failed(self, name: str) -> bool:
@@ -168,16 +167,15 @@ class DriveEraser:
 
     def _is_next_for(self, volume: model.Volume) -> bool:
         """A volume on several drives passes from one eraser to the next."""
-        return (space.unerased(volume) or volume.parts)[0].drive == self.drive
-
-    def _unzeroed(self, pool: pools.Pool) -> tuple[extents.Extent, ...]:
-        unzeroed = space.unzeroed(pool.group, self.drive)
-        return extents.subtract(unzeroed, self._futile)
+        return (space.left_to_erase(volume) or volume.pieces)[0][
+            0
+        ] == self.drive
 
 
 def _rank(volume: model.Volume) -> tuple[bool, int]:
     """A key that a kill has left comes first, then what frees room soonest."""
-    return not space.has_key(volume), extents.total(space.unerased(volume))
+    left = sum(size for _, size in space.left_to_erase(volume))
+    return not space.has_key(volume), left
 
 
 def _lock(stack: contextlib.ExitStack, host: survey.Survey, name: str) -> bool:

@@ -14,11 +14,11 @@ import logging
 from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import spec as specs
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.ownership import rivals
 from nova_serials.groups.pools import allocation
-from nova_serials.groups.pools import placement
-from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.reading import survey
 from nova_serials.host import process
 
@@ -48,18 +48,14 @@ def as_proved(host: survey.Survey, move: Move) -> Move:
 def reserve(
     host: survey.Survey,
     move: Move,
-    order: placement.Order,
+    order: specs.Order,
     check: Callable[[], None],
 ) -> model.Volume:
     """Begin a move, if there is room, and return its blank copy."""
-
-    def begin() -> None:
-        group = host.group(order.spec.group)
-        pools.movable(group, host.backends[group.policy])
-        note(host, move)
-
     with allocation.reserving(host, [move.copy]):
-        (claim,) = allocation.reserve(host, [order], approve=begin)
+        (claim,) = allocation.reserve(
+            host, [order], approve=lambda: note(host, move)
+        )
         allocation.prepare(host, [claim], check=check)
     assert claim.volume
     return claim.volume
@@ -77,7 +73,7 @@ def rename(host: survey.Survey, move: Move) -> Move:
             break
         named = dataclasses.replace(move, target=drive_record.id_of(copy))
         host.amend(lambda r: r.giving_up(copy, kept=True).moving(named))  # noqa: B023
-        pool = pools.Pool(host, group)
+        pool = kinds.pool(host, group)
         pool.mark_rival(copy, move.source)
         if copy.name != move.name:
             pool.rename(copy, move.name)
@@ -118,7 +114,7 @@ def switch(host: survey.Survey, move: Move) -> Move:
         # The guest is paused, and must not wait for room in the state
         # directory. This mark decides the move just as well.
         if not any(
-            pools.Pool(host, group).try_to_mark(source, rivals.SUPERSEDED)
+            kinds.pool(host, group).try_to_mark(source, rivals.SUPERSEDED)
             for group, source in sources
         ):
             raise
@@ -162,7 +158,7 @@ def end(host: survey.Survey, move: Move) -> None:
         kept = move.state not in _BLANK and not any(
             volume.state == model.READY
             and rivals.is_proved(volume, host.record)
-            and pools.Pool(host, group).confirm(volume)
+            and kinds.pool(host, group).confirm(volume)
             for group, volume in _with_id(host, current_id)
         )
         host.amend(change)
@@ -176,7 +172,7 @@ def end(host: survey.Survey, move: Move) -> None:
                 )
                 continue
             try:
-                pools.Pool(host, group).retire(volume)
+                kinds.pool(host, group).retire(volume)
             except (exceptions.Error, OSError) as error:
                 LOG.warning(
                     'A stale copy of %s stays on %s until it can be erased: '

@@ -8,11 +8,10 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups.ownership import rivals
-from nova_serials.groups.pools import pool as pools
-from nova_serials.groups.pools import space
+from nova_serials.groups.pools import keys
+from nova_serials.groups.pools import kinds
 from nova_serials.groups.reading import survey
 from nova_serials.host import process
-from nova_serials.host.devices import usage
 
 LOG = logging.getLogger(__name__)
 
@@ -67,7 +66,7 @@ def find(
 
 
 def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
-    ailing = ', '.join(g.name for g in host.groups if g.problem)
+    ailing = [group for group in host.groups if group.problem]
     named = host.named(name)
     if any(volume.state == model.STALE for _, volume in named):
         hint = 'only a stale copy is here, which is never used'
@@ -85,7 +84,9 @@ def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
     elif host.silent:
         hint = f'it may be on {", ".join(sorted(host.silent))}, which hangs'
     elif ailing:
-        hint = f'it may be on a drive that is missing from {ailing}'
+        member = ' or '.join(sorted({group.words.member for group in ailing}))
+        names = ', '.join(group.name for group in ailing)
+        hint = f'it may be on a {member} that is missing from {names}'
     else:
         hint = '"nova-serials volume list" shows those that there are'
     return errors.VolumeNotFound(f'There is no volume {name}; {hint}')
@@ -112,9 +113,10 @@ def usable(host: survey.Survey, name: str) -> Found:
     if why := rivals.doubt([volume], host.record):
         raise InDoubt(why)
     if volume.state == model.LOST:
+        holder = group.words.holder
         raise errors.Lost(
-            f'Volume {name} is lost: its drive is missing or has failed; '
-            'bring the drive back, or recreate or delete the volume'
+            f'Volume {name} is lost: its {holder} is missing or has failed; '
+            f'bring the {holder} back, or recreate or delete the volume'
         )
     return group, volume
 
@@ -127,16 +129,16 @@ def activate(host: survey.Survey, names: Sequence[str]) -> list[model.Volume]:
         for group, volume in found:
             # From its next write on, the other copy is out of date.
             if volume.name not in undecided:
-                pools.Pool(host, group).confirm(volume)
-        return [pools.Pool(host, g).activate(volume) for g, volume in found]
+                kinds.pool(host, group).confirm(volume)
+        return [kinds.pool(host, g).activate(volume) for g, volume in found]
 
 
 def in_use(host: survey.Survey, name: str) -> str | None:
     """Say how a volume is in use, as in "held by md0", if it is."""
     with host.locked(name):
-        device = get(host, name)[1].device
+        group, volume = get(host, name)
         process.settle()
-        return usage.user_of(device) if device else None
+        return kinds.pool(host, group).user_of(volume)
 
 
 def retire_every(host: survey.Survey, name: str) -> None:
@@ -144,7 +146,7 @@ def retire_every(host: survey.Survey, name: str) -> None:
     with host.names.holding([name]), host.locked():
         for group, volume in host.named(name):
             if volume.state not in (model.ERASING, model.FOREIGN):
-                pools.Pool(host, group).retire(volume)
+                kinds.pool(host, group).retire(volume)
 
 
 def retire(host: survey.Survey, name: str, drive: str | None = None) -> None:
@@ -153,9 +155,9 @@ def retire(host: survey.Survey, name: str, drive: str | None = None) -> None:
         if found := find(host, name, drive):
             group, volume = found
             refuse_foreign(volume)
-            pool = pools.Pool(host, group)
+            pool = kinds.pool(host, group)
             pool.retire(volume)
-            for other in pool.group.volumes:
+            for other in pool.volumes:
                 # The operator has chosen it, by deleting its rival.
                 if other.rival == volume.id and other.state == model.READY:
                     pool.confirm(other)
@@ -163,9 +165,6 @@ def retire(host: survey.Survey, name: str, drive: str | None = None) -> None:
         elif all(v.state != model.ERASING for _, v in host.named(name)):
             raise not_found(host, name)
         else:
-            # A kill may have come between the mark and the key.
             for group, volume in host.named(name):
-                pool = pools.Pool(host, group)
-                if space.has_key(volume):
-                    pool.destroy_key(volume, free=False)
-                pool.warn_if_unerasable(volume)
+                keys.after_a_kill(host, group, volume)
+                kinds.pool(host, group).warn_if_unerasable(volume)

@@ -1,185 +1,272 @@
-"""One group's room, asked for by size. The caller holds the host's lock.
+"""The pool protocol: one group's room, asked for by size.
 
-A plain volume is only ever given bytes that read as zeros. Bytes that may not
-be zeros are first held by a stand-in: a volume of the same name, in the state
-``ERASING``. So whatever a kill leaves is a volume that the eraser finishes.
+A volume's room is *reserved*, quickly and under the host's lock, and then
+*prepared*, which may be slow. It may *grow* by the same two steps. At its end
+it is *retired*, quickly, and its room is *reclaimed* in the background. A kill
+at any point leaves a whole volume, or a retired one.
 
-A deleted volume's bytes never become plain free space before they are erased.
-Where its volume must go first, the drive records those bytes as owed.
+A policy names its pool in ``nova_serials.group_pools``. See ``kinds``.
 """
 
+import abc
 from collections.abc import Callable
+from collections.abc import Collection
 from collections.abc import Sequence
-import contextlib
 import dataclasses
+import functools
 import logging
+from typing import Generic
+from typing import TypeVar
+from typing import cast
 
 from nova_serials import exceptions
-from nova_serials.flavors import encryption
-from nova_serials.groups import backend
+from nova_serials.flavors import allocator
 from nova_serials.groups import errors
-from nova_serials.groups import extents
 from nova_serials.groups import model
-from nova_serials.groups import naming
-from nova_serials.groups.ownership import drive_record
+from nova_serials.groups import policy as policies
+from nova_serials.groups import spec as specs
 from nova_serials.groups.ownership import rivals
-from nova_serials.groups.pools import lost_keys
-from nova_serials.groups.pools import space
+from nova_serials.groups.pools import keys
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
 from nova_serials.host import process
-from nova_serials.host.devices import blockio
 from nova_serials.host.devices import usage
-from nova_serials.host.locking import locks
 
 LOG = logging.getLogger(__name__)
 
-Parts = Sequence[extents.Extent]
+_P = TypeVar('_P', bound=policies.Policy)
+#: Gets a drive's id, and tells whether to leave that drive now.
+Stop = Callable[[str], bool]
 
 
 class Changed(errors.Unavailable):
     """A volume is no longer where it was."""
 
 
-def movable(group: model.Group, driver: backend.Backend) -> backend.Movable:
-    if not isinstance(driver, backend.Movable):
-        raise errors.InvalidRequest(
-            f'The policy {group.policy} cannot cordon drives or move volumes; '
-            'migrate the servers to another host'
-        )
-    return driver
+class InTheWay(Exception):
+    """Others are erasing the volumes that are its arguments."""
 
 
-class Pool:
+class Claim(abc.ABC):
+    """The room of one new volume, or more room for one."""
+
+    #: What it has in the pool now: nothing, a placeholder, or the volume.
+    volume: model.Volume | None = None
+
+    @property
+    def waits(self) -> bool:
+        return self.volume is not None and self.volume.state == model.ERASING
+
+    @abc.abstractmethod
+    def in_the_way(self) -> list[model.Volume]:
+        """Return the retired volumes that must go. It precedes ``take``."""
+
+    @abc.abstractmethod
+    def take(self) -> None:
+        """Make the volume, or a placeholder if its room must be prepared."""
+
+    def prepare(self, host: survey.Survey, stop: Stop) -> None:  # noqa: B027
+        """Zero the placeholder, with a thread's own survey and no lock."""
+
+    def hand_over(self) -> None:  # noqa: B027
+        """Put the volume in the place of its prepared placeholder."""
+
+    @abc.abstractmethod
+    def give_back(self) -> None:
+        """Undo a claim that no guest has had."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """One spell of reclaiming."""
+
+    seconds: float
+    stop: Stop = lambda drive: False
+    #: The one drive to work on.
+    only: str | None = None
+    #: Lets all other users of the drive go first.
+    idle: bool = False
+    #: Gets the size of each step.
+    on_step: Callable[[int], object] = int
+
+
+def turn_length(worked: float) -> float:
+    """A kill loses one turn: a tenth of the work, or two minutes at most."""
+    return min(max(worked / 10, 3), 120)
+
+
+class Pool(abc.ABC, Generic[_P]):
+    """The caller holds the host's lock, except for ``reclaim``.
+
+    The class methods only decide, and so also work on a snapshot's groups.
+    """
+
     def __init__(self, host: survey.Survey, group: model.Group) -> None:
-        self._host = host
+        self.host = host
         self._key = (group.name, group.policy)
 
     @property
     def group(self) -> model.Group:
-        for group in self._host.groups:
+        for group in self.host.groups:
             if (group.name, group.policy) == self._key:
                 return group
         raise self._changed_meanwhile()
 
-    def find(self, name: str, state: str, parts: Parts) -> model.Volume:
-        """Return the volume that has just these bytes, as it is now."""
-        for volume in self.group.volumes:
-            if (volume.name, volume.state) == (name, state) and (
-                extents.merge(volume.parts) == extents.merge(parts)
-            ):
-                return volume
-        raise self._changed_meanwhile()
-
-    def current(self, volume: model.Volume) -> model.Volume:
-        return self.find(volume.name, volume.state, volume.parts)
-
-    def in_the_way(self, parts: Parts) -> list[model.Volume]:
-        """Return the retired volumes that have some of these bytes."""
-        retired = space.retired(self.group)
-        return [v for v in retired if extents.within(v.parts, parts)]
+    @property
+    def room(self) -> allocator.Capacity:
+        return self.group.capacity
 
     @property
-    def can_owe(self) -> bool:
-        """Whether a retired volume can give up a part, and keep the rest."""
-        driver = self._host.backends[self.group.policy]
-        return self.group.in_directory or isinstance(driver, backend.Owing)
+    def volumes(self) -> Sequence[model.Volume]:
+        return self.group.volumes
 
-    def clear(self, parts: Parts) -> None:
-        """Take these bytes from retired volumes, which keep the rest.
+    @property
+    def shared(self) -> bool:
+        return self.group.shared
 
-        The bytes stay owed until ``trim_owed`` finds a volume on them.
+    @classmethod
+    @abc.abstractmethod
+    def check(cls, group: model.Group, orders: Sequence[specs.Order]) -> None:
+        """Raise what ``reserve`` would."""
+
+    @classmethod
+    @abc.abstractmethod
+    def check_growth(
+        cls, group: model.Group, volume: model.Volume, more: int
+    ) -> None:
+        """Raise what ``grow`` would."""
+
+    @classmethod
+    def check_replicas(cls, group: str) -> None:
+        """Refuse, if no mirror can lie on this kind of pool."""
+
+    @classmethod
+    def check_move(cls, group: str, leaving: Collection[str]) -> None:
+        """Refuse, if no volume can leave these members for another."""
+
+    @classmethod
+    def steps(
+        cls, host: survey.Survey, spec: model.GroupSpec, unattended: bool
+    ) -> list[model.Step]:
+        """Say what an apply does with each of a group's places."""
+        return []
+
+    @abc.abstractmethod
+    def join(self, step: model.Step, unattended: bool) -> None:
+        """Claim the disk or the place of a plan's step."""
+
+    @abc.abstractmethod
+    def reserve(
+        self, orders: Sequence[specs.Order], replaced: Collection[str]
+    ) -> Sequence[Claim]:
+        """Find room for all, or raise ``NoSpace``. The claims then take it.
+
+        :param replaced: retired volumes whose room the new ones may need.
         """
-        for volume in self.in_the_way(parts):
+
+    @abc.abstractmethod
+    def grow(self, volume: model.Volume, more: int) -> Claim:
+        """Do the same for so many more bytes."""
+
+    @abc.abstractmethod
+    def reclaim(self, volume: model.Volume, turn: Turn) -> bool:
+        """Erase a retired volume for a while, and tell whether it is gone.
+
+        The caller holds the lock of its name.
+        """
+
+    def activate(self, volume: model.Volume) -> model.Volume:
+        device = self.driver(volume.drives).activate(volume)
+        if device != volume.device:
+            self.host.read_again(self.group, volume.drives)
+        return dataclasses.replace(volume, device=device)
+
+    def user_of(self, volume: model.Volume) -> str | None:
+        """Say how a volume is in use, as in "held by md0", if it is."""
+        return volume.device and usage.user_of(volume.device)
+
+    def retire(self, volume: model.Volume) -> None:
+        if volume.state == model.LOST:
+            self.forget(volume)
+            self._discard(volume)
+            return
+        try:
+            self.change(volume.drives, lambda driver: driver.retire(volume))
+        except (errors.NoSpace, write_faults.WriteFailed):
+            if user := self.user_of(volume):
+                raise errors.in_use(volume.name, user) from None
+            self._discard(volume)
+        finally:
+            progress.note_retired(self.host.settings.lock_path)
+        for retired in self._at(volume.place):
+            free = functools.partial(self.remove, retired, erased=False)
+            keys.at_retire(self.host, self.group, retired, free)
+        self.warn_if_unerasable(volume)
+
+    def _discard(self, volume: model.Volume) -> None:
+        self.host.amend(lambda record: record.giving_up(volume, kept=False))
+
+    def warn_if_unerasable(self, deleted: model.Volume) -> None:
+        if self._at(deleted.place):
+            for drive in self.group.failing_among(deleted.drives):
+                LOG.warning(
+                    'Volume %s is deleted, but it is NOT erased: %s has '
+                    'failed a write. Destroy that drive when you take it out',
+                    *(deleted.name, drive.disk),
+                )
+
+    def forget(self, volume: model.Volume) -> None:
+        """Take a lost volume out of its policy's own records."""
+        if not volume.remembered:
+            # The host's record must have it first.
+            self.host.amend(lambda record: record)
             self.dissolve(volume)
-            rest = extents.subtract(volume.parts, parts)
-            pieces = [rest] if self.group.pooled else [(p,) for p in rest]
-            for piece in () if space.is_free_space(volume) else pieces:
-                if extents.subtract(piece, volume.erased):
-                    # In a full table, the piece stays owed.
-                    with contextlib.suppress(errors.NoSpace):
-                        self.add_stand_in(model.Blueprint(volume.name, piece))
-            # Its other drives are none of the caller's business.
-            drives = {part.drive for part in parts}
-            self.trim_owed([p for p in rest if p.drive not in drives])
+            keys.destroy_lost(self.group, volume)
 
     def dissolve(self, volume: model.Volume) -> None:
-        """Remove a volume that is not erased, and go on owing its bytes."""
-        dirty = extents.subtract(space.unerased(volume), self.group.clean)
-        if not space.is_free_space(volume):
-            self._record_owed(dirty, [*self.group.owed, *dirty])
+        """Remove a volume that is not erased. No other may see its bytes."""
         self.remove(volume, erased=False)
 
-    def trim_owed(self, where: Parts) -> None:
-        """Drop from these drives' lists what volumes hold by now."""
-        self._record_owed(where, self.group.owed)
+    def remove(self, volume: model.Volume, erased: bool) -> None:
+        self.change(
+            volume.drives, lambda d: d.remove(self.current(volume), erased)
+        )
 
-    def _record_owed(self, where: Parts, owed: Parts) -> None:
-        for drive in sorted({part.drive for part in where}):
-            self._record_owed_on(drive, [p for p in owed if p.drive == drive])
+    def cordon(self, drive: model.Drive, cordoned: bool) -> None:
+        self.change(
+            [drive.id], lambda d: d.cordon(self.group, drive, cordoned)
+        )
+        # So that nova-compute reports the group's room at once.
+        progress.note_retired(self.host.settings.lock_path)
 
-    def _record_owed_on(self, drive: str, owed: Parts) -> None:
-        def record(driver: backend.Backend) -> None:
-            if isinstance(driver, backend.Owing):
-                driver.record_owed(self.group, drive, owed)
+    def takes_writes(self, drive: model.Drive) -> bool:
+        raise errors.Unavailable(
+            f'{drive.disk} {drive.problem or "is no drive"}, so it cannot be '
+            'tested; see "nova-serials group show"'
+        )
 
-        self._change([extents.Extent(drive, 0, 0)], record)
+    def must_stay_out(self, drive: model.Drive) -> bool:
+        """Tell whether a rescan must not claim a member once it has left."""
+        return False
+
+    def vacate(self, drive: model.Drive) -> None:
+        """Remove the placeholders from an empty member."""
 
     def hold_owed(self, drive: str) -> None:
         """Give the eraser placeholders for what is owed on a drive."""
-        group = self.group
-        usable = (d.id for d in group.drives if d.disk and not d.problem)
-        if drive not in usable or (group.pooled and not group.is_whole):
-            return
-        for volume in group.volumes:
-            # Its other part is on a failing drive.
-            if volume.unerasable and drive in volume.drives:
-                self.dissolve(volume)
-        name = naming.placeholder(naming.DELETED, drive)
-        owed = [part for part in self.group.owed if part.drive == drive]
-        with contextlib.suppress(errors.NoSpace):
-            for part in owed:
-                self.add_stand_in(model.Blueprint(name, (part,)))
-        self.trim_owed(owed)
 
-    def add(self, blueprint: model.Blueprint) -> model.Volume:
-        self.refuse_failing(blueprint.parts)
-        self._change(blueprint.parts, lambda d: d.add(self.group, blueprint))
-        return self.find(blueprint.name, blueprint.state, blueprint.parts)
-
-    def add_stand_in(self, blueprint: model.Blueprint) -> model.Volume:
-        return self.add(dataclasses.replace(blueprint, state=model.ERASING))
-
-    def grow(self, volume: model.Volume, parts: Parts) -> model.Volume:
-        whole = [*volume.parts, *parts]
-        self.refuse_failing(whole)
-        self._change(whole, lambda d: d.grow(self.current(volume), parts))
-        return self.find(volume.name, volume.state, whole)
-
-    def cordon(self, drive: model.Drive, cordoned: bool) -> None:
-        self._change(
-            [extents.Extent(drive.id, 0, drive.size)],
-            lambda d: movable(self.group, d).cordon(
-                self.group, drive, cordoned
-            ),
-        )
-        # So that nova-compute reports the group's room at once.
-        progress.note_retired(self._host.settings.lock_path)
+    def hold_free(
+        self, drive: str, name: str, futile: Sequence[model.Volume]
+    ) -> model.Volume | None:
+        """Give it one for the next piece of ``space.unzeroed``, if any."""
+        return None
 
     def rename(self, volume: model.Volume, name: str) -> None:
-        self._change(
-            volume.parts, lambda d: movable(self.group, d).rename(volume, name)
-        )
+        raise errors.InvalidRequest(f'Volume {volume.name} cannot be renamed')
 
     def mark_rival(self, volume: model.Volume, rival: str) -> None:
-        # Its state and its mark may have changed since it was looked up.
-        for now in self.group.volumes:
-            if now.id == volume.id and now.rival != rival:
-                self._change(
-                    now.parts,
-                    lambda d: movable(self.group, d).mark_rival(now, rival),  # noqa: B023
-                )
+        raise errors.InvalidRequest(f'Volume {volume.name} cannot be marked')
 
     def try_to_mark(self, volume: model.Volume, rival: str) -> bool:
         """Mark a volume unless its drive is away or failing, and tell."""
@@ -202,154 +289,63 @@ class Pool:
                 self.try_to_mark(other, rivals.SUPERSEDED)
         return not volume.rival or self.try_to_mark(volume, '')
 
-    def activate(self, volume: model.Volume) -> model.Volume:
-        driver = self._host.backend_of(self.group, volume.drives)
-        device = driver.activate(volume)
-        if device != volume.device:
-            self._host.read_again(self.group, volume.drives)
-        return dataclasses.replace(volume, device=device)
-
-    def retire(self, volume: model.Volume) -> None:
-        if volume.state == model.LOST:
-            self.forget(volume)
-            self._host.amend(
-                lambda record: record.giving_up(volume, kept=False)
-            )
-            return
-        try:
-            self._mark_retired(volume)
-        finally:
-            progress.note_retired(self._host.settings.lock_path)
-        for retired in self._on(volume.parts):
-            if naming.parse(volume.name).encrypted:
-                # A rebuild has yet to take the room over.
-                kept = self._host.names.has_set(locks.RESERVED, volume.name)
-                if self.destroy_key(retired, free=not kept):
-                    self._host.keyless.add(drive_record.id_of(retired))
-        self.warn_if_unerasable(volume)
-
-    def _on(self, parts: Parts) -> list[model.Volume]:
-        return [v for v in self.group.volumes if v.parts == parts]
-
-    def _mark_retired(self, volume: model.Volume) -> None:
-        try:
-            self._change(volume.parts, lambda driver: driver.retire(volume))
-        except (errors.NoSpace, write_faults.WriteFailed):
-            if self.group.in_directory:
-                self.remove(volume, erased=False)
-                return
-            if volume.device and (user := usage.user_of(volume.device)):
-                raise errors.Busy(
-                    f'Volume {volume.name} is {user}; stop using it first'
-                ) from None
-            self._host.amend(
-                lambda record: record.giving_up(volume, kept=False)
-            )
-
-    def warn_if_unerasable(self, deleted: model.Volume) -> None:
-        if self._on(deleted.parts):
-            for drive in self.group.failing_among(deleted.drives):
-                LOG.warning(
-                    'Volume %s is deleted, but it is NOT erased: %s has '
-                    'failed a write. Destroy that drive when you take it out',
-                    *(deleted.name, drive.disk),
-                )
-
-    def destroy_key(self, retired: model.Volume, free: bool) -> bool:
-        """Make an encrypted volume noise, which is as good as erased.
-
-        If this fails or is killed, the eraser does it.
-        """
-        try:
-            self.refuse_failing(retired.parts[:1])
-            with (
-                write_faults.watching(self._host, retired.drives, True),
-                self.open_for_erasing(retired) as descriptor,
-            ):
-                # Unmapping could leave the bytes on the medium.
-                size = min(encryption.KEY_AREA, retired.size)
-                blockio.write_zeros(descriptor, 0, size)
-            if free:
-                self.remove(retired, erased=False)
-        except (exceptions.Error, OSError) as error:
-            LOG.error(
-                'The key of %s is NOT destroyed, and stays until the volume '
-                'is erased: %s',
-                *(retired.name, error),
-            )
-            return False
-        return True
-
-    def forget(self, volume: model.Volume) -> None:
-        """Take a lost volume out of its policy's own records."""
-        if not volume.remembered:
-            # The host's record must have it first.
-            self._host.amend(lambda record: record)
-            self.dissolve(volume)
-            lost_keys.destroy(self.group, volume)
-
     def has_drives_of(self, volume: model.Volume) -> bool:
         present = {drive.id for drive in self.group.drives if drive.disk}
         return present.issuperset(volume.drives)
 
-    def open_for_erasing(
-        self, volume: model.Volume
-    ) -> contextlib.AbstractContextManager[int]:
-        driver = self._host.backend_of(self.group, volume.drives)
-        return driver.open_for_erasing(volume)
+    def find(self, name: str, state: str, place: object) -> model.Volume:
+        for volume in self._at(place):
+            if (volume.name, volume.state) == (name, state):
+                return volume
+        raise self._changed_meanwhile()
 
-    def record_erased(self, volume: model.Volume, parts: Parts) -> bool:
-        """Store an erase's progress, and tell whether that has worked."""
+    def current(self, volume: model.Volume) -> model.Volume:
+        return self.find(volume.name, volume.state, volume.place)
 
-        def record(driver: backend.Backend) -> None:
-            # Were the record lost, such a volume could be used again.
-            if isinstance(driver, backend.Resumable) and not volume.unwanted:
-                driver.record_erased(volume, parts)
+    def _at(self, place: object) -> list[model.Volume]:
+        return [volume for volume in self.volumes if volume.place == place]
 
-        self._change(volume.parts, record)
-        return not extents.subtract(parts, self.current(volume).erased)
+    def driver(self, drives: Collection[str] = ()) -> _P:
+        return cast(_P, self.host.driver_of(self.group, drives))
 
-    def remove(self, volume: model.Volume, erased: bool) -> None:
-        self._change(
-            volume.parts, lambda d: d.remove(self.current(volume), erased)
-        )
-
-    def refuse_failing(self, parts: Parts) -> None:
-        for drive in self.group.failing_among({p.drive for p in parts}):
-            raise write_faults.WriteFailed.of(drive)
-
-    def _change(
-        self, parts: Parts, change: Callable[[backend.Backend], None]
+    def change(
+        self, drives: Collection[str], change: Callable[[_P], None]
     ) -> None:
         """Make one change, and read its drives again.
 
-        A pool writes each change to all its drives, and needs only one.
+        A pooled policy writes each change to all its drives, and needs one.
         """
         group = self.group
-        drives = {part.drive for part in parts}
         written = [d for d in group.drives if group.pooled or d.id in drives]
         if all(drive.failing or not drive.disk for drive in written):
-            for drive in group.failing_among([d.id for d in written]):
-                raise write_faults.WriteFailed.of(drive)
-        driver = self._host.backend_of(group, drives)
+            write_faults.refuse(group, [drive.id for drive in written])
+        driver = self.driver(drives)
         try:
             try:
                 change(driver)
             finally:
-                self._host.read_again(group, drives)
+                self.host.read_again(group, drives)
         except (OSError, process.HostError) as error:
             suspects = [drive.id for drive in written]
-            if not write_faults.find_out(self._host, suspects, error):
+            if not write_faults.find_out(self.host, suspects, error):
                 raise
-            self.refuse_failing(parts)
-            self._change(parts, change)
+            write_faults.refuse(self.group, drives)
+            self.change(drives, change)
         else:
             # LVM lets some changes succeed though a drive has refused them.
             behind = [drive.id for drive in self.group.drives if drive.behind]
-            write_faults.find_out(self._host, behind)
+            write_faults.find_out(self.host, behind)
 
     def _changed_meanwhile(self) -> Changed:
         return Changed(
-            f'A drive of group {self._key[0]} changed or went missing '
+            f'A member of group {self._key[0]} changed or went missing '
             'meanwhile; see "nova-serials group list"'
         )
+
+
+def require_unlocked(
+    host: survey.Survey, volumes: Sequence[model.Volume]
+) -> None:
+    """Have ``allocation.undisturbed`` begin again if one is being erased."""
+    if locked := [v.name for v in volumes if host.names.is_locked(v.name)]:
+        raise InTheWay(*locked)

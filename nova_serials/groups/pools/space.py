@@ -93,20 +93,33 @@ def unerased(volume: model.Volume) -> tuple[extents.Extent, ...]:
     return extents.subtract(volume.parts, volume.erased)
 
 
-def unzeroed(group: model.Group, drive: str) -> tuple[extents.Extent, ...]:
-    """Return the free space of a drive that is worth zeroing ahead."""
-    found = (d for d in group.open_drives if d.id == drive)
-    return tuple(
-        p for d in found for p in extents.subtract(d.free, d.clean + d.owed)
-    )
+def left_to_erase(volume: model.Volume) -> list[tuple[str, int]]:
+    """Return the drive and the size of each piece that is not erased."""
+    return dataclasses.replace(volume, parts=unerased(volume)).pieces
+
+
+def unzeroed(
+    group: model.Group, drive: str, futile: Iterable[model.Volume] = ()
+) -> tuple[extents.Extent, ...]:
+    """Return the free space of a drive that is worth zeroing ahead.
+
+    :param futile: placeholders whose zeros were not all recorded.
+    """
+    skip = [
+        *group.clean,
+        *group.owed,
+        *(p for v in futile for p in unerased(v)),
+    ]
+    free = (p for d in group.open_drives if d.id == drive for p in d.free)
+    return extents.subtract(free, (p for p in skip if p.drive == drive))
 
 
 def backlog(group: model.Group, drive: str, erase_ahead: bool) -> int:
     """Return the bytes that are left to erase on a drive."""
     erasing = (v for v in group.volumes if v.state == model.ERASING)
-    parts = [p for v in erasing for p in unerased(v) if p.drive == drive]
-    parts += (part for part in group.owed if part.drive == drive)
-    return extents.total([*parts, *unzeroed(group, drive) * erase_ahead])
+    held = sum(n for v in erasing for on, n in left_to_erase(v) if on == drive)
+    owed = (part for part in group.owed if part.drive == drive)
+    return held + extents.total([*owed, *unzeroed(group, drive) * erase_ahead])
 
 
 def _without(group: model.Group, gone: list[model.Volume]) -> model.Group:
@@ -133,6 +146,8 @@ def _without(group: model.Group, gone: list[model.Volume]) -> model.Group:
             free=extents.merge([*drive.free, *parts]),
             clean=extents.merge([*drive.clean, *erased]),
             slots=None if reopened else drive.slots,
+            room=drive.room
+            + sum(dict(v.shares).get(drive.id, 0) for v in there),
         )
 
     drives = tuple(map(freed, group.drives))

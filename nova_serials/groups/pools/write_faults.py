@@ -14,7 +14,6 @@ import logging
 import os
 from typing import TypeVar
 
-from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups.reading import progress
@@ -43,18 +42,18 @@ class WriteFailed(errors.Unavailable):
         return cls(f'Drive {drive.disk} {model.FAILING}')
 
 
+def refuse(group: model.Group, drives: Collection[str]) -> None:
+    for drive in group.failing_among(drives):
+        raise WriteFailed.of(drive)
+
+
 def elsewhere(action: Callable[[], _T]) -> _T:
     """Repeat an action that chooses its drives, if it finds one failing."""
     return retry.call(action, WriteFailed, attempts=_ATTEMPTS)
 
 
-def takes_writes(
-    host: survey.Survey, group: model.Group, drive: model.Drive
-) -> bool:
+def takes_writes(drive: model.Drive) -> bool:
     """Write a drive's first bytes back as they are, under the host's lock."""
-    # A third party's policy may have a volume there.
-    if not isinstance(host.backends[group.policy], backend.Movable):
-        return True
     try:
         with blockio.opened(str(drive.disk), os.O_RDWR) as descriptor:
             blockio.write(descriptor, 0, blockio.read(descriptor, 0, _HEAD))
@@ -77,12 +76,12 @@ def find_out(
     certain = len(drives) == 1 and code in _FROM_THE_DRIVE
     failing = []
     for group in host.groups:
-        for drive in () if group.in_directory else group.drives:
+        for drive in group.devices:
             if (
                 drive.id in drives
                 and drive.disk
                 and not drive.problem
-                and (certain or not takes_writes(host, group, drive))
+                and (certain or not takes_writes(drive))
             ):
                 LOG.warning('%s', WriteFailed.of(drive))
                 host.note_failing(group, drive.id)

@@ -11,9 +11,9 @@ import logging
 import os
 import time
 
-from nova_serials.groups import backend
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups import policy as policies
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.ownership import losses
 from nova_serials.groups.ownership import patterns
@@ -32,7 +32,6 @@ from nova_serials.host.locking import locks
 LOG = logging.getLogger(__name__)
 
 SILENT = 'does not answer'
-_UNMARKED = "lacks the group's mark; mount its file system"
 
 # For so long, one operation does not ask a disk again whether it answers.
 _TRUST_SECONDS = 10
@@ -76,15 +75,18 @@ class Survey:
         self.adopting: Collection[str] = ()
         self.disks: list[sysfs.Disk] = []
         #: Those that are recorded or configured, each with its policy.
-        self.directories: dict[str, str] = {}
-        #: The paths of the disks and directories that did not answer.
+        self.places: dict[str, str] = {}
+        self._questions: dict[str, list[str]] = {}
+        #: The paths of the disks and places that did not answer.
         self.silent: set[str] = set()
-        self.backends: dict[str, backend.Backend] = {}
-        # The drives that these backends have read, and have not yet changed.
+        self.drivers: dict[str, policies.Policy] = {}
+        # The drives that these drivers have read, and have not yet changed.
         self._fresh: set[str] = set()
         # When each disk last answered.
         self._answered: dict[str, float] = {}
         self._record: drive_record.Record | None = None
+        #: The host's record, with what the drives prove beyond it.
+        self.record = self._caught_up()
         # The drives that were read under this lease, and whether any changed.
         self._read_now: set[str] = set()
         self._changing = False
@@ -104,9 +106,7 @@ class Survey:
     def known(self) -> Known:
         return Known(self.found, self._stamp)
 
-    @property
-    def record(self) -> drive_record.Record:
-        """The host's record, with what the drives prove beyond it."""
+    def _caught_up(self) -> drive_record.Record:
         record = self._record or drive_record.Record()
         for drive in self._failing:
             record = record.with_failing(drive)
@@ -114,8 +114,12 @@ class Survey:
 
     def note_failing(self, group: model.Group, drive: str) -> None:
         self._failing.add(drive)
+        self.record = self._caught_up()
         self._store()
         self.read_again(group, [drive])
+
+    def kept_out(self, path: str, drive: str = '') -> set[str]:
+        return trust.Trust((), self.disks, self.record).kept_out(path, drive)
 
     def outdate(self) -> None:
         self._groups = None
@@ -126,7 +130,7 @@ class Survey:
     def path_of(self, name: str) -> str:
         """Return the device that an operator means by a name."""
         # Looking at it might hang.
-        if os.path.normpath(name) in self.directories:
+        if os.path.normpath(name) in self.places:
             return os.path.normpath(name)
         if name.startswith('/'):
             return os.path.realpath(name)
@@ -168,15 +172,16 @@ class Survey:
         ):
             self.silent, self._read_now, self._changing = set(), set(), False
             self._record = drive_record.load(self.settings.state_path)
+            self.record = self._caught_up()
             stamp = drive_record.stamp(self.settings.state_path)
             # The first record must have every drive.
             unchanged = self._record and stamp == self._stamp
-            if places := self._places(near) if unchanged else []:
+            if where := self._whereabouts(near) if unchanged else []:
                 self._list_disks()
             self._partial = bool(
-                places
-                and all(self._read_part(*place) for place in places)
-                and self._places(near) == places
+                where
+                and all(self._read_part(*each) for each in where)
+                and self._whereabouts(near) == where
             )
             if not self._partial:
                 self.read()
@@ -199,7 +204,7 @@ class Survey:
         """Read every drive."""
         self._partial = False
         self._list_disks()
-        self.whole = self._scan(self.disks, self.adopting, self.directories)
+        self.whole = self._scan(self.disks, self.adopting, self.places)
         self.found = list(self.whole.groups)
         self._arrange()
 
@@ -230,10 +235,10 @@ class Survey:
         self._stamp = drive_record.stamp(self.settings.state_path)
         self._arrange()
 
-    def backend_of(
+    def driver_of(
         self, group: model.Group, drives: Collection[str] = ()
-    ) -> backend.Backend:
-        """Return a backend that is fit to change these drives, or all."""
+    ) -> policies.Policy:
+        """Return a policy that is fit to change these drives, or all."""
         if group.broken:
             raise errors.Unavailable(
                 f'Group {group.name} is broken: {group.broken}'
@@ -244,7 +249,7 @@ class Survey:
         needed = (d for d in group.drives if not drives or d.id in drives)
         if not self._fresh.issuperset(d.id for d in needed if d.disk):
             self.read_again(group, drives)
-        return self.backends[group.policy]
+        return self.drivers[group.policy]
 
     def read_again(self, group: model.Group, drives: Collection[str]) -> None:
         if not self._read_part(group.name.lower(), group.policy, drives):
@@ -252,22 +257,26 @@ class Survey:
 
     def _list_disks(self) -> None:
         self.disks = sysfs.disks(self._wanted, self.settings.also_local)
-        # As a drive does, a directory stays in its group if the file changes.
-        self.directories = {
-            drive.hardware.disk: drive.policy
-            for drive in self.record.drives
-            if backend.in_directory(drive.policy)
-        } | {
-            s.directory: s.policy for s in self.settings.groups if s.directory
-        }
+        self.places, self._questions = {}, {}
+        for policy, factory in policies.installed().items():
+            specs = (s for s in self.settings.groups if s.policy == policy)
+            known = (d for d in self.record.drives if d.policy == policy)
+            questions = factory.questions(
+                [place for spec in specs for place in spec.places],
+                [drive.hardware.disk for drive in known],
+            )
+            self._questions |= questions
+            self.places |= dict.fromkeys(questions, policy)
 
     def _wanted(self, aliases: Sequence[str]) -> bool:
         devices = self.settings.devices
         return not devices or patterns.matches(devices, aliases)
 
-    def _places(self, near: Sequence[str]) -> list[tuple[str, str, set[str]]]:
+    def _whereabouts(
+        self, near: Sequence[str]
+    ) -> list[tuple[str, str, set[str]]]:
         """Return the drives in question by group, if all are known."""
-        places, unknown = [], set(near)
+        where, unknown = [], set(near)
         given_up = self.record.given_up_ids
         for group in self.found:
             there = [v for v in group.volumes if v.name in near]
@@ -278,8 +287,8 @@ class Survey:
             drives = {drive.id for drive in group.drives if drive.id in near}
             unknown -= drives | {volume.name for volume in there}
             if drives := drives.union(*(volume.drives for volume in there)):
-                places.append((group.name, group.policy, drives))
-        return [] if unknown else places
+                where.append((group.name, group.policy, drives))
+        return [] if unknown else where
 
     def _read_part(
         self, name: str, policy: str, drives: Collection[str]
@@ -288,15 +297,14 @@ class Survey:
         old = _one(self.found, name, policy)
         if old is None or old.broken:
             return False
-        factory = backend.installed()[policy]
-        alone = drives and getattr(factory, 'drives_stand_alone', False)
+        alone = drives and policies.installed()[policy].drives_stand_alone
         wanted = {d.id: d for d in old.drives if not alone or d.id in drives}
         paths = {drive.disk for drive in wanted.values()}
         disks = [disk for disk in self.disks if paths.intersection(disk.nodes)]
         believed = [drive.id for drive in wanted.values() if drive.disk]
-        # The room in one depends on the others on its file system.
-        directories = self.directories if backend.in_directory(policy) else {}
-        found = self._scan(disks, believed, directories, name).groups
+        # The room in one place may depend on the policy's others.
+        places = {p: of for p, of in self.places.items() if of == policy}
+        found = self._scan(disks, believed, places, name).groups
         new = _one(found, name, policy)
         if new is None or not self._fresh.issuperset(wanted):
             return False
@@ -320,40 +328,35 @@ class Survey:
         self,
         disks: Sequence[sysfs.Disk],
         granted: Collection[str],
-        directories: Mapping[str, str],
+        places: Mapping[str, str],
         only: str | None = None,
     ) -> scanning.Scan:
         """:param only: the one group that the caller takes over."""
         # A tenant can write anything on a Cinder volume, our label included.
         disks = [d for d in disks if not (d.remote or d.virtual)]
-        self._ask(disks, directories)
+        self._ask(disks, places)
         disks = _without(disks, self.silent)
         record = self._record and self.record
         scan = scanning.scan(
             disks,
             trust.Trust(self.settings.groups, disks, record, granted),
-            {p: directories[p] for p in directories if p not in self.silent},
+            {p: places[p] for p in places if p not in self.silent},
         )
-        self.backends = scan.backends
+        self.drivers = scan.drivers
         taken = (group for group in scan.groups if only in (None, group.name))
         self._fresh = {d.id for g in taken for d in g.drives if d.disk}
         self._read_now |= self._fresh
         return scan
 
     def _ask(
-        self, disks: Sequence[sysfs.Disk], directories: Mapping[str, str]
+        self, disks: Sequence[sysfs.Disk], places: Collection[str]
     ) -> None:
         """Add to ``silent`` those that do not answer."""
         lately = time.monotonic() - _TRUST_SECONDS
-        marks = {
-            path: factory.mark_name
-            for path, policy in directories.items()
-            if (factory := backend.in_directory(policy))
-        }
         unsure = {
             path
             # What is built on disks answers if they do.
-            for path in (*(d.path for d in disks if not d.slaves), *marks)
+            for path in (*(d.path for d in disks if not d.slaves), *places)
             if path not in self.silent
             and self._answered.get(path, lately) <= lately
         }
@@ -365,20 +368,23 @@ class Survey:
             if drive.disk in unsure
             and progress.read(self.settings.lock_path, drive.id, seconds=3)
         }
-        silent = liveness.silent(self.settings.lock_path, unsure, marks)
+        silent = liveness.silent(
+            self.settings.lock_path, unsure, self._questions
+        )
         for path in sorted(silent):
             LOG.warning('%s does not answer, and counts as missing', path)
             self.silent.add(path)
         self._answered |= dict.fromkeys(unsure - self.silent, time.monotonic())
 
     def _arrange(self) -> None:
+        self.record = self._caught_up()
         problems = self.whole.refused | dict.fromkeys(self.silent, SILENT)
-        self.expected = losses.completed(
+        completed = losses.completed(
             self.found,
             self.record,
             {
                 policy: driver.pooled
-                for policy, driver in self.backends.items()
+                for policy, driver in self.drivers.items()
                 if policy not in self.whole.failures
             },
             {
@@ -387,10 +393,15 @@ class Survey:
                 if disk.path in problems
             }
             | {
-                hardware.Hardware(path): problems.get(path, _UNMARKED)
-                for path in self.directories
+                hardware.Hardware(path): problems.get(
+                    path, self.drivers[of].absent
+                )
+                for path, of in self.places.items()
             },
         )
+        self.expected = [
+            self.drivers[g.policy].described(g) for g in completed
+        ]
         groups = [self._configured(spec) for spec in self.settings.groups]
         if self.settings.unlisted:
             listed = {(g.name.lower(), g.policy) for g in groups}
@@ -404,11 +415,12 @@ class Survey:
     def _configured(self, spec: model.GroupSpec) -> model.Group:
         same = [g for g in self.expected if g.name == spec.name.lower()]
         if not same:
-            return model.Group(
-                spec.name,
-                spec.policy,
-                self.backends[spec.policy].pooled,
-                broken=self.whole.failures.get(spec.policy),
+            driver = self.drivers[spec.policy]
+            broken = self.whole.failures.get(spec.policy)
+            return driver.described(
+                model.Group(
+                    spec.name, spec.policy, driver.pooled, broken=broken
+                )
             )
         group = next((g for g in same if g.policy == spec.policy), same[0])
         if group.policy != spec.policy:
@@ -433,10 +445,7 @@ class Survey:
             for volume in group.volumes
         )
         return dataclasses.replace(
-            group,
-            volumes=volumes,
-            broken=_HUNG if hung else group.broken,
-            in_directory=bool(backend.in_directory(group.policy)),
+            group, volumes=volumes, broken=_HUNG if hung else group.broken
         )
 
 

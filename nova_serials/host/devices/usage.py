@@ -20,9 +20,7 @@ _RUNNING_GUESTS = '/run/libvirt/qemu/*.xml'
 
 
 def user_of(path: str) -> str | None:
-    """Say how a volume is in use, as in "mounted on /srv", if it is."""
-    if os.path.isfile(path):
-        return _user_of_file(path)
+    """Say how a device is in use, as in "mounted on /srv", if it is."""
     path = os.path.realpath(path)
     return users_of([path]).get(path)
 
@@ -56,7 +54,7 @@ def is_open_elsewhere(descriptor: int) -> bool:
     return any(number == ours for number, _ in _uses(str(os.getpid())))
 
 
-def _user_of_file(path: str) -> str | None:
+def user_of_file(path: str) -> str | None:
     leased = _can_lease(path)
     if leased:
         return None

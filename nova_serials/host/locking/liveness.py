@@ -15,24 +15,12 @@ from nova_serials.host.locking import locks
 
 #: Enough for a hard disk to spin up.
 ANSWER_SECONDS = 30.0
-# A server is asked for the figures, and a drive for the file's bytes.
-_ASK_DIRECTORY = (
-    'stat -f -- "$1"; '
-    'exec dd "if=$1/$2" iflag=direct,nofollow,nonblock bs=4K count=1'
-)
-
-
-def _question(path: str, file: str | None) -> list[str]:
-    if file:
-        return ['sh', '-c', _ASK_DIRECTORY, 'sh', path, file]
-    # The first MiB has all that a scan reads of most disks.
-    return ['dd', f'if={path}', 'iflag=direct', 'bs=1M', 'count=1']
 
 
 def silent(
-    lock_path: str, paths: Iterable[str], files: Mapping[str, str]
+    lock_path: str, paths: Iterable[str], questions: Mapping[str, list[str]]
 ) -> set[str]:
-    """:param files: for each path that is a directory, a file to read."""
+    """:param questions: the command for each path that is not a disk."""
     found = set()
     with contextlib.ExitStack() as stack:
         readers = []
@@ -42,7 +30,9 @@ def silent(
             if file.rival(byte) is not None:
                 found.add(path)
                 continue
-            argv = _question(path, files.get(path))
+            # The first MiB has all that a scan reads of most disks.
+            read = ['dd', f'if={path}', 'iflag=direct', 'bs=1M', 'count=1']
+            argv = questions.get(path, read)
             child = process.start(argv, file.descriptor)
             readers.append((path, file, byte, child))
         children = [child for *_, child in readers]

@@ -120,7 +120,7 @@ def _compare(
         size,
         functools.partial(sysfs.is_writing, members.values()),
         lambda i, at: any(
-            part.start < at + comparing.BLOCK and at < part.end
+            part.start < at + comparing.BLOCK and at < part.stop
             for part in bad[i]
         ),
     )

@@ -10,7 +10,6 @@ import uuid
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
-from nova_serials.groups import extents
 from nova_serials.groups import model as groups_model
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
@@ -106,9 +105,7 @@ def stop(host: inventory.Inventory, name: str) -> None:
         work.stop()
 
 
-def zero_lost(
-    host: inventory.Inventory, name: str
-) -> tuple[extents.Extent, ...]:
+def zero_lost(host: inventory.Inventory, name: str) -> list[range]:
     """Write zeros over the sectors that no replica can read."""
     with opened(host, name) as work:
         work.start()
@@ -116,7 +113,7 @@ def zero_lost(
         parts = bad_blocks.zero(work)
         if parts:
             message = (
-                f'Wrote zeros over {extents.total(parts)} bytes that no '
+                f'Wrote zeros over {sum(map(len, parts))} bytes that no '
                 f'replica could read, from byte {parts[0].start}'
             )
             event = (time.time(), model.WARNING, 'Zeroed', message)

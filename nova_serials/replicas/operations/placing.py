@@ -9,7 +9,8 @@ from nova_serials.groups import errors
 from nova_serials.groups import model as groups_model
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
-from nova_serials.groups.pools import placement
+from nova_serials.groups.pools import kinds
+from nova_serials.groups.pools.extent import placement
 from nova_serials.host import sysfs
 from nova_serials.replicas.rules import model
 
@@ -19,18 +20,18 @@ def new_id() -> str:
 
 
 def require_drives(settings: groups_model.Settings, group: str) -> None:
-    """Refuse a directory early, since no fix of the host would help."""
+    """Refuse early a pool with no mirrors: no fix of the host would help."""
     for spec in settings.groups:
-        if spec.name.lower() == group.lower() and spec.directory:
-            raise placement.no_replicas(spec.name)
+        if spec.name.lower() == group.lower():
+            kinds.of(spec.policy).check_replicas(spec.name)
 
 
 def orders(
     record: model.ReplicaSet, ids: Sequence[str], avoid: Collection[str] = ()
-) -> list[placement.Order]:
+) -> list[specs.Order]:
     """Return what the group is asked for, to hold these replicas."""
     return [
-        placement.Order(
+        specs.Order(
             specs.VolumeSpec(
                 naming.replica(record.name, replica_id),
                 record.group,

@@ -142,8 +142,7 @@ def _plain_on_btrfs(
                 group.name
                 for group in volumes.groups.settings().groups
                 if group.name.lower() in wanted
-                and group.directory
-                and mounts.file_system_of(group.directory) == 'btrfs'
+                and 'btrfs' in map(mounts.file_system_of, group.places)
             ]
     return []
 

@@ -66,6 +66,15 @@ def _extents(drive, mibs):
     return tuple(found)
 
 
+def _all_mibs(parts):
+    return set().union(*(_mibs(part.start, part.size) for part in parts))
+
+
+def _blank(id_, group):
+    lists = {'volumes': {}, 'clean': [], 'owed': []}
+    return {'id': id_, 'group': group, 'cordoned': False, **lists}
+
+
 class Ledger(backend.Backend):
     pooled = False
     policy = 'LEDGER'
@@ -77,7 +86,10 @@ class Ledger(backend.Backend):
     def scan(self, disks, names):
         groups = {}
         for disk in disks:
-            if ledger := _read(disk.path):
+            ledger = _read(disk.path)
+            if ledger and self.trusts(
+                ledger['id'], disk.path, ledger['group'], ledger['cordoned']
+            ):
                 self._drives[ledger['id']] = disk, ledger
                 groups.setdefault(ledger['group'], []).append(ledger['id'])
         return [
@@ -102,13 +114,20 @@ class Ledger(backend.Backend):
             disk.path,
             size=len(usable) * _MIB,
             free=_extents(id_, free),
-            clean=_extents(id_, set(ledger['clean'])),
+            clean=_extents(id_, free & set(ledger['clean'])),
+            owed=_extents(
+                id_, free & set(ledger['owed']) - set(ledger['clean'])
+            ),
+            cordoned=ledger['cordoned'],
         )
 
     def _volumes(self, id_):
         disk, ledger = self._drives[id_]
         for number, entry in ledger['volumes'].items():
             node = f'{disk.path}p{number}'
+            erased = _mibs(entry['start'], entry['size']) & set(
+                ledger['clean']
+            )
             yield model.Volume(
                 name=entry['name'],
                 group=ledger['group'],
@@ -118,22 +137,38 @@ class Ledger(backend.Backend):
                 parts=(extents.Extent(id_, entry['start'], entry['size']),),
                 state=entry['state'],
                 exclusive=entry['exclusive'],
-                id=number,
+                id=entry['id'],
+                erased=_extents(id_, erased),
+                rival=entry['rival'],
             )
 
     @contextlib.contextmanager
-    def _changing(self, part):
-        """Yield the ledger of a part's drive, and store it in one write."""
-        disk, ledger = self._drives[part.drive]
-        dirty = _mibs(part.start, part.size)
-        ledger['clean'] = sorted(set(ledger['clean']) - dirty)
+    def _changing(self, drive):
+        """Yield a drive's ledger, and store it in one write."""
+        disk, ledger = self._drives[drive]
         yield ledger
         _write(disk.path, _MAGIC + json.dumps(ledger).encode())
 
+    def _number(self, volume):
+        volumes = self._drives[volume.drives[0]][1]['volumes']
+        return next(n for n in volumes if volumes[n]['id'] == volume.id)
+
+    def _set(self, volume, **fields):
+        with self._changing(volume.drives[0]) as ledger:
+            ledger['volumes'][self._number(volume)].update(fields)
+
     def claim(self, group, disk):
-        ledger = {'id': str(uuid.uuid4()), 'group': group.name.lower()}
-        ledger |= {'volumes': {}, 'clean': []}
+        ledger = _blank(str(uuid.uuid4()), group.name.lower())
         _write(disk.path, _MAGIC + json.dumps(ledger).encode())
+
+    def adopt(self, group, drives):
+        for drive in drives:
+            with self._changing(drive) as ledger:
+                ledger['clean'] = []
+
+    def cordon(self, group, drive, cordoned):
+        with self._changing(drive.id) as ledger:
+            ledger['cordoned'] = cordoned
 
     def repair(self, group):
         """Each change is one write, so a kill leaves nothing to repair."""
@@ -143,9 +178,15 @@ class Ledger(backend.Backend):
 
     def add(self, group, blueprint):
         (part,) = blueprint.parts
-        with self._changing(part) as ledger:
+        with self._changing(part.drive) as ledger:
+            if blueprint.state != model.ERASING:
+                ledger['clean'] = sorted(
+                    set(ledger['clean']) - _all_mibs([part])
+                )
             number = max(map(int, ledger['volumes']), default=0) + 1
             ledger['volumes'][number] = {
+                'id': uuid.uuid4().hex,
+                'rival': '',
                 'name': blueprint.name,
                 'start': part.start,
                 'size': blueprint.size,
@@ -155,18 +196,33 @@ class Ledger(backend.Backend):
 
     def grow(self, volume, parts):
         (part,) = parts
-        with self._changing(part) as ledger:
-            ledger['volumes'][volume.id]['size'] += part.size
+        with self._changing(part.drive) as ledger:
+            ledger['clean'] = sorted(set(ledger['clean']) - _all_mibs(parts))
+            ledger['volumes'][self._number(volume)]['size'] += part.size
         if volume.device:
             self._tell_kernel('resizepart', volume, volume.size + part.size)
 
+    def rename(self, volume, name):
+        self._set(volume, name=name)
+
+    def mark_rival(self, volume, rival):
+        self._set(volume, rival=rival)
+
+    def record_erased(self, volume, parts):
+        with self._changing(volume.drives[0]) as ledger:
+            ledger['clean'] = sorted(_all_mibs(parts).union(ledger['clean']))
+
+    def record_owed(self, group, drive, parts):
+        with self._changing(drive) as ledger:
+            ledger['owed'] = sorted(_all_mibs(parts))
+
     def _tell_kernel(self, tool, volume, *sizes):
         sectors = [str(size // _SECTOR) for size in sizes]
-        argv = [tool, volume.disks[0], volume.id, *sectors]
+        argv = [tool, volume.disks[0], self._number(volume), *sectors]
         subprocess.run(argv, check=True, capture_output=True)
 
     def activate(self, volume):
-        node = f'{volume.disks[0]}p{volume.id}'
+        node = f'{volume.disks[0]}p{self._number(volume)}'
         if not os.path.exists(node):
             (part,) = volume.parts
             self._tell_kernel('addpart', volume, part.start, part.size)
@@ -181,8 +237,7 @@ class Ledger(backend.Backend):
 
     def retire(self, volume):
         self._deactivate(volume)
-        with self._changing(volume.parts[0]) as ledger:
-            ledger['volumes'][volume.id]['state'] = model.ERASING
+        self._set(volume, state=model.ERASING)
 
     @contextlib.contextmanager
     def open_for_erasing(self, volume):
@@ -191,11 +246,11 @@ class Ledger(backend.Backend):
 
     def remove(self, volume, erased):
         self._deactivate(volume)
-        (part,) = volume.parts
-        with self._changing(part) as ledger:
-            del ledger['volumes'][volume.id]
+        with self._changing(volume.drives[0]) as ledger:
+            del ledger['volumes'][self._number(volume)]
             if erased:
-                ledger['clean'] += _mibs(part.start, part.size)
+                clean = _all_mibs(volume.parts).union(ledger['clean'])
+                ledger['clean'] = sorted(clean)
 
 
 class Image(Ledger):
@@ -212,10 +267,14 @@ class Image(Ledger):
         image = pathlib.Path(os.environ['LEDGER_IMAGE'])
         disk = sysfs.Disk(os.path.relpath(image, '/dev'), image.stat().st_size)
         if not _read(image):
-            ledger = {'id': 'image', 'group': names[0], 'volumes': {}}
+            ledger = _blank('image', names[0])
             ledger['clean'] = sorted(_mibs(_MIB, disk.size - _MIB))
             _write(image, _MAGIC + json.dumps(ledger).encode())
         return super().scan([disk], names)
+
+    def trusts(self, drive, path, group, cordoned=False):
+        """No tenant can write the file."""
+        return True
 
     def activate(self, volume):
         return volume.disks[0]

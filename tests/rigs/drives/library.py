@@ -4,9 +4,9 @@ import os
 import types
 
 from nova_serials import conf
+from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import lookup
-from nova_serials.groups.pools import placement
 from nova_serials.groups.reading import survey
 from nova_serials.volumes import api
 
@@ -53,6 +53,6 @@ def activate_replica(door, name):
 
 def place(door, wanted, avoid, single_drive=False):
     """Make a volume on other drives than these, as a mirror would."""
-    order = placement.Order(wanted, wanted.name * single_drive, tuple(avoid))
+    order = specs.Order(wanted, wanted.name * single_drive, tuple(avoid))
     allocation.create(survey.Survey(door.groups.settings()), [order])
     return volume(door, wanted.name)

@@ -17,8 +17,8 @@ from nova_serials.groups import spec
 from nova_serials.groups.policies.lvm import lvmtags
 from nova_serials.groups.policies.raw import marks
 from nova_serials.groups.policies.raw import rawdrive
-from nova_serials.groups.pools import placement
-from nova_serials.groups.pools import pool
+from nova_serials.groups.pools.extent import placement
+from nova_serials.groups.pools.extent import pool
 from nova_serials.groups.reading import survey
 from nova_serials.host import retry
 from nova_serials.host import sysfs
@@ -265,8 +265,10 @@ class Host:
         drives = survey.Survey(self.groups.settings())
         with drives.locked():
             found = drives.group(group)
-            order = placement.Order(spec.VolumeSpec(name, group, mib * MIB))
-            pool.Pool(drives, found).add(*placement.place(found, [order]))
+            order = spec.Order(spec.VolumeSpec(name, group, mib * MIB))
+            pool.ExtentPool(drives, found).add(
+                *placement.place(found, [order])
+            )
 
     def call_clean(self, group):
         """Tag an LVM group's free space as zeros, as an erase would."""

@@ -963,7 +963,7 @@ python:
       positional: []
       required: []
     fields: {leftovers: set, refused: dict}
-    required: [activate, add, claim, grow, open_for_erasing, release, remove, repair, retire, scan, pooled]
+    required: [activate, add, adopt, claim, cordon, grow, mark_rival, open_for_erasing, record_erased, record_owed, release, remove, rename, repair, retire, scan, pooled]
   nova_serials.groups.backend:Backend.activate:
     defaults: {}
     keywords: [self, volume]
@@ -976,24 +976,60 @@ python:
     overridden with: self, group, blueprint
     positional: [self, group, blueprint]
     required: [self, group, blueprint]
+  nova_serials.groups.backend:Backend.adopt:
+    defaults: {}
+    keywords: [self, group, drives]
+    overridden with: self, group, drives
+    positional: [self, group, drives]
+    required: [self, group, drives]
   nova_serials.groups.backend:Backend.claim:
     defaults: {}
     keywords: [self, group, disk]
     overridden with: self, group, disk
     positional: [self, group, disk]
     required: [self, group, disk]
+  nova_serials.groups.backend:Backend.cordon:
+    defaults: {}
+    keywords: [self, group, drive, cordoned]
+    overridden with: self, group, drive, cordoned
+    positional: [self, group, drive, cordoned]
+    required: [self, group, drive, cordoned]
   nova_serials.groups.backend:Backend.grow:
     defaults: {}
     keywords: [self, volume, parts]
     overridden with: self, volume, parts
     positional: [self, volume, parts]
     required: [self, volume, parts]
+  nova_serials.groups.backend:Backend.mark_rival:
+    defaults: {}
+    keywords: [self, volume, rival]
+    overridden with: self, volume, rival
+    positional: [self, volume, rival]
+    required: [self, volume, rival]
+  nova_serials.groups.backend:Backend.obstacle:
+    defaults: {}
+    keywords: [self, group, disk, joining]
+    overridden with: self, group, disk, joining
+    positional: [self, group, disk, joining]
+    required: [self, group, disk, joining]
   nova_serials.groups.backend:Backend.open_for_erasing:
     defaults: {}
     keywords: [self, volume]
     overridden with: self, volume
     positional: [self, volume]
     required: [self, volume]
+  nova_serials.groups.backend:Backend.record_erased:
+    defaults: {}
+    keywords: [self, volume, parts]
+    overridden with: self, volume, parts
+    positional: [self, volume, parts]
+    required: [self, volume, parts]
+  nova_serials.groups.backend:Backend.record_owed:
+    defaults: {}
+    keywords: [self, group, drive, parts]
+    overridden with: self, group, drive, parts
+    positional: [self, group, drive, parts]
+    required: [self, group, drive, parts]
   nova_serials.groups.backend:Backend.release:
     defaults: {}
     keywords: [self, group, drive]
@@ -1006,6 +1042,12 @@ python:
     overridden with: self, volume, erased
     positional: [self, volume, erased]
     required: [self, volume, erased]
+  nova_serials.groups.backend:Backend.rename:
+    defaults: {}
+    keywords: [self, volume, name]
+    overridden with: self, volume, name
+    positional: [self, volume, name]
+    required: [self, volume, name]
   nova_serials.groups.backend:Backend.repair:
     defaults: {}
     keywords: [self, group]
@@ -1024,6 +1066,12 @@ python:
     overridden with: self, disks, names
     positional: [self, disks, names]
     required: [self, disks, names]
+  nova_serials.groups.backend:Backend.trusts:
+    defaults: {cordoned: 'False'}
+    keywords: [self, drive, path, group, cordoned]
+    overridden with: self, drive, path, group, cordoned
+    positional: [self, drive, path, group, cordoned]
+    required: [self, drive, path, group]
   nova_serials.groups.backend:Backend.wipe_leftover:
     defaults: {}
     keywords: [self, path]

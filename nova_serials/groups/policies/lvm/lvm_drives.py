@@ -30,7 +30,7 @@ def sort(
         tags = label.vg_tags
         said = lvmtags.group_name(label.vg_name.lower(), tags, names)
         group = said or (None if label.orphan else trust.group_of(label.uuid))
-        if group and trust.vouches(label.uuid, path, group):
+        if group and trust.confirms(label.uuid, path, group):
             trusted[path] = group
         # A neighbour's volume group may differ from ours only in its case.
         elif group and (

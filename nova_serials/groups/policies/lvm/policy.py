@@ -30,9 +30,7 @@ _EXTENT_SIZE = '--physicalextentsize=1m'
 _ANY_EXTENTS = '--alloc=normal'
 
 
-class LvmBackend(
-    backend.Resumable, backend.Owing, backend.Vetting, backend.Movable
-):
+class LvmBackend(backend.Backend):
     pooled = True
 
     def __init__(self) -> None:
@@ -50,7 +48,7 @@ class LvmBackend(
         if not labels:
             return []
         self._sector_sizes = {n: d.sector_size for d in disks for n in d.nodes}
-        trusted, self.strangers = lvm_drives.sort(labels, names, self.trust)
+        trusted, self.untrusted = lvm_drives.sort(labels, names, self.trust)
         self.leftovers.update(
             path
             for path, label in labels.items()
@@ -90,7 +88,7 @@ class LvmBackend(
         """Another host may be using drives that have its system ID."""
         for path in paths:
             if owner := self._labels[path].system_id:
-                self.strangers[path] = name
+                self.untrusted[path] = name
                 self.refused[path] = (
                     f'has the LVM system ID {owner}, which is not that of '
                     'this host; if no other host uses the drive, run '

@@ -29,9 +29,7 @@ _GPT_NAME_LENGTH = 36
 _TOOLS = ('sfdisk', 'partx')
 
 
-class RawBackend(
-    backend.Resumable, backend.Owing, backend.Vetting, backend.Movable
-):
+class RawBackend(backend.Backend):
     pooled = False
     drives_stand_alone = True
 
@@ -64,7 +62,7 @@ class RawBackend(
     ) -> list[rawdrive.RawDrive]:
         believed, doubted = [], []
         for d in drives:
-            if self.trust.vouches(d.id, d.disk.path, d.group, d.cordoned):
+            if self.trusts(d.id, d.disk.path, d.group, d.cordoned):
                 believed.append(d)
             else:
                 doubted.append(d)
@@ -78,8 +76,8 @@ class RawBackend(
                     and not self.trust.kept_out(drive.disk.path, drive.id)
                 ):
                     doubted.remove(drive)
+                    del self.untrusted[drive.disk.path]
                     believed.append(drive)
-        self.strangers.update({d.disk.path: d.group for d in doubted})
         return [drive for drive in drives if drive not in doubted]
 
     def _read(self, disk: sysfs.Disk) -> rawdrive.RawDrive | None:

@@ -1,13 +1,11 @@
-"""The HOST policy: one raw file for each volume, in a marked directory.
+"""One raw file for each volume, in a marked directory.
 
-The directory is the group's only drive. Its mark lists the volumes, and
+The directory is the group's only member. Its mark lists the volumes, and
 replacing the mark is the one step that makes a change. A file's size and
 bytes decide nothing, because QEMU's user owns it while a guest runs.
-
-A volume's extents are only numbers, by which the rest of the model knows it.
-The file system chooses the blocks, and any that it gives out read as zeros.
 """
 
+from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -22,16 +20,18 @@ import secrets
 import stat
 import uuid
 
-from nova_serials.groups import backend
 from nova_serials.groups import errors
-from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import naming
+from nova_serials.groups import policy
 from nova_serials.groups import spec as specs
+from nova_serials.groups.config import document as documents
+from nova_serials.groups.config import groupsfile
 from nova_serials.host import folder as folders
 from nova_serials.host import hardware
 from nova_serials.host import mounts
 from nova_serials.host import retry
+from nova_serials.host import sysfs
 from nova_serials.host import threads
 from nova_serials.host.devices import blockio
 from nova_serials.host.devices import usage
@@ -41,7 +41,18 @@ _VERSION = 1
 _POLICY = 'HOST'
 _DRAFT = re.compile(rf'{re.escape(MARK)}\.[0-9a-f]{{8}}')
 _MAX_VOLUMES = 4096
-_ADDRESSES = 1 << 62
+_DEFAULT = '/opt/carina-hostpath'
+_MAX_PATH_LENGTH = 1024
+_WORDS = model.Words(
+    'directory', 'marked directory', 'file or directory', '', 'Directories'
+)
+# A server is asked for the figures, and a drive for the mark's bytes.
+_QUESTION = (
+    'stat -f -- "$1"; '
+    f'exec dd "if=$1/{MARK}" iflag=direct,nofollow,nonblock bs=4K count=1'
+)
+# ZFS reserves nothing, and refuses unless a tenth more is free.
+_NO_PREALLOCATION = ('zfs', 'ext2', 'ext3')
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # ZFS and btrfs give a deleted file's room back only after some seconds.
 _FREEING_SECONDS = 10
@@ -50,7 +61,6 @@ _SHARED = re.compile(
     r'nfs4?|cifs|smb3|ceph|gfs2|ocfs2|lustre|gpfs|beegfs|9p|virtiofs'
     r'|fuse\.(glusterfs|ceph-fuse|sshfs)'
 )
-_FLEETING = ('tmpfs', 'overlay', 'fuse.fuse-overlayfs')
 # Below this, ZFS's parity and block pointers outgrow what it reports.
 _ZFS_RECORD = 128 << 10
 _WAY_THROUGH = stat.S_IXGRP | stat.S_IXOTH
@@ -61,11 +71,13 @@ class _Entry:
     id: str
     name: str
     state: str
-    parts: tuple[extents.Extent, ...]
+    #: The format stores a size as ranges that no other volume has. They say
+    #: nothing of where the file's blocks are.
+    ranges: tuple[tuple[int, int], ...] = ()
 
     @property
     def size(self) -> int:
-        return extents.total(self.parts)
+        return sum(size for _, size in self.ranges)
 
     @property
     def file(self) -> str:
@@ -86,6 +98,11 @@ class _Mark:
     def without(self, entry: _Entry) -> '_Mark':
         others = tuple(e for e in self.entries if e.id != entry.id)
         return dataclasses.replace(self, entries=others)
+
+    def grown(self, entry: _Entry, more: int) -> _Entry:
+        ends = (sum(each) for e in self.entries for each in e.ranges)
+        ranges = (*entry.ranges, (max(ends, default=0), more))
+        return dataclasses.replace(entry, ranges=ranges)
 
     def having(self, entry: _Entry) -> '_Mark':
         others = self.without(entry).entries
@@ -123,10 +140,7 @@ def _parse(data: bytes) -> _Mark:
             str(volume['id']),
             volume['name'],
             volume['state'],
-            tuple(
-                extents.Extent(drive, int(start), int(size))
-                for start, size in volume['extents']
-            ),
+            tuple((int(start), int(n)) for start, n in volume['extents']),
         )
         for volume in document['volumes']
     )
@@ -146,7 +160,7 @@ def _store(folder: folders.Folder, mark: _Mark) -> None:
             'id': entry.id,
             'name': entry.name,
             'state': entry.state,
-            'extents': [[part.start, part.size] for part in entry.parts],
+            'extents': entry.ranges,
         }
         for entry in mark.entries
     ]
@@ -266,7 +280,7 @@ def _remarks(directory: _Directory, unpromised: int) -> Iterator[str]:
                 f'{entry.file} is gone, or is a link or a special file; put '
                 'the file back, or remove its other hard links'
             )
-    if directory.mount.kind in _FLEETING:
+    if directory.mount.kind in mounts.NOT_PERSISTENT:
         yield (
             f'it is on {directory.mount.kind}, and is lost with a reboot or '
             'with this container; use a file system on a drive'
@@ -289,20 +303,11 @@ def _group(directory: _Directory, unpromised: int) -> model.Group:
     room = max(unpromised - directory.margin, 0) // model.MIB * model.MIB
     if directory.hazards:
         room = 0
-    everything = extents.Extent(mark.id, 0, _ADDRESSES)
-    taken = [part for entry in entries for part in entry.parts]
-    free = []
-    for gap in extents.subtract([everything], taken):
-        if size := min(gap.size, room):
-            free.append(dataclasses.replace(gap, size=size))
-            room -= size
     drive = model.Drive(
         mark.id,
         directory.path,
-        extents.total([*taken, *free]),
-        tuple(free),
-        # A new file reads as zeros, even in the place of a retired one.
-        clean=(everything,),
+        sum(entry.size for entry in entries) + room,
+        room=room,
         slots=max(_MAX_VOLUMES - len(entries), 0),
         problem='is mounted read-only' if directory.read_only else None,
         hardware=hardware.Hardware(directory.path),
@@ -310,7 +315,8 @@ def _group(directory: _Directory, unpromised: int) -> model.Group:
         file_system=directory.file_system,
         remarks=tuple(_remarks(directory, unpromised)),
     )
-    volumes = tuple(_volume(directory, entry) for entry in entries)
+    by_age = sorted(entries, key=lambda entry: entry.ranges)
+    volumes = tuple(_volume(directory, entry) for entry in by_age)
     return model.Group(mark.group, _POLICY, True, (drive,), volumes)
 
 
@@ -322,10 +328,11 @@ def _volume(directory: _Directory, entry: _Entry) -> model.Volume:
         entry.size,
         os.path.join(directory.path, entry.file) if file else None,
         (directory.path,),
-        entry.parts,
+        (),
         entry.state if file else model.LOST,
         id=entry.id,
         medium=model.FILE,
+        shares=((directory.mark.id, entry.size),),
     )
 
 
@@ -349,21 +356,88 @@ def _explaining(path: str) -> Iterator[None]:
         ) from error
 
 
-class DirectoryBackend(backend.InDirectory, backend.Movable):
+class DirectoryPolicy(policy.Policy):
     pooled = True
-    default_directory = '/opt/carina-hostpath'
-    mark_name = MARK
+    absent = "lacks the group's mark; mount its file system"
 
     def __init__(self) -> None:
         super().__init__()
         #: By the name of its group.
         self._directories: dict[str, _Directory] = {}
 
-    def read(
-        self, paths: Sequence[str], recorded: Sequence[str]
+    @classmethod
+    def places_in(
+        cls,
+        entry: Mapping[str, documents.Value],
+        group: str,
+        warn: Callable[[str], None],
+    ) -> tuple[str, ...]:
+        """As in Carina, it is the first of ``re``, and is not a pattern."""
+        if (value := entry.get('re')) is None:
+            return (_DEFAULT,)
+        what, most = f're of group {group}', groupsfile.MAX_PATTERNS
+        items = value.items(what, most) if value.is_list else [value]
+        path = items[0].text(what) if items else ''
+        if not path and not (value.is_list and items):
+            return (_DEFAULT,)
+        if not (
+            path.startswith('/')
+            and path.isprintable()
+            and len(path) <= _MAX_PATH_LENGTH
+            and (tidy := os.path.normpath('/' + path.lstrip('/'))) != '/'
+            and not tidy.startswith('/dev/')
+        ):
+            raise items[0].error(
+                f'{what} is {errors.quote(path)}; write the absolute path of '
+                'a directory, such as /srv/volumes'
+            )
+        if len(items) > 1:
+            warn(
+                items[1].remark(
+                    f'group {group} uses only its first directory; give each '
+                    'directory a group of its own'
+                )
+            )
+        return (tidy,)
+
+    @classmethod
+    def questions(
+        cls, named: Sequence[str], recorded: Sequence[str]
+    ) -> dict[str, list[str]]:
+        # As a drive does, a directory stays in its group if the file changes.
+        paths = (*recorded, *named)
+        return {path: ['sh', '-c', _QUESTION, 'sh', path] for path in paths}
+
+    @classmethod
+    def described(cls, group: model.Group) -> model.Group:
+        # The record stores a lost volume's share as parts.
+        volumes = tuple(
+            dataclasses.replace(
+                v, parts=(), shares=((v.drives[0], v.size),), medium=model.FILE
+            )
+            if v.remembered
+            else v
+            for v in group.volumes
+        )
+        return dataclasses.replace(
+            group,
+            volumes=volumes,
+            in_directory=True,
+            medium=model.FILE,
+            words=_WORDS,
+        )
+
+    def scan(
+        self, disks: Sequence[sysfs.Disk], names: Sequence[str]
     ) -> list[model.Group]:
-        found = [each for each in map(self._read, paths) if each]
-        for each in sorted(found, key=lambda d: d.mark.id not in recorded):
+        """Of two with one group's mark, a recorded one counts, or the first.
+
+        One that is in no group and not in ``refused`` is ready to be marked.
+        """
+        found = [each for each in map(self._read, self.places) if each]
+        for each in sorted(
+            found, key=lambda d: not self.trust.group_of(d.mark.id)
+        ):
             first = self._directories.setdefault(each.mark.group, each)
             if first is not each:
                 self.refused[each.path] = (
@@ -440,28 +514,17 @@ class DirectoryBackend(backend.InDirectory, backend.Movable):
         with self._opened(group.name) as (folder, mark):
             _store(folder, dataclasses.replace(mark, cordoned=cordoned))
 
-    def rename(self, volume: model.Volume, name: str) -> None:
-        raise errors.InvalidRequest(model.one_directory(volume.group))
-
-    def add(self, group: model.Group, blueprint: model.Blueprint) -> None:
-        entry = _Entry(
-            secrets.token_hex(8),
-            blueprint.name,
-            blueprint.state,
-            blueprint.parts,
-        )
-        wanted = entry.state == model.READY
-        with self._opened(group.name) as (folder, mark):
-            if wanted:
-                self._require_room(mark.group, entry.size)
+    def add(self, group: str, name: str, size: int, volume_id: str) -> None:
+        with self._opened(group) as (folder, mark):
+            entry = mark.grown(_Entry(volume_id, name, model.READY), size)
+            self._require_room(mark.group, size)
             # So that all a kill can leave is a file for the eraser.
             _store(folder, mark.having(entry.retired()))
             try:
                 folder.create(entry.file)
-                if wanted:
-                    self._lengthen(folder, mark, entry)
-                    os.fsync(folder.descriptor)
-                    _store(folder, mark.having(entry))
+                self._lengthen(folder, mark, entry)
+                os.fsync(folder.descriptor)
+                _store(folder, mark.having(entry))
             except OSError:
                 with contextlib.suppress(OSError):
                     _discard(folder, entry)
@@ -510,21 +573,15 @@ class DirectoryBackend(backend.InDirectory, backend.Movable):
                 raise
 
     def _preallocates(self, mark: _Mark) -> bool:
-        # ZFS reserves nothing, and refuses unless a tenth more is free.
-        return self._kind(mark) != 'zfs'
+        return self._kind(mark) not in _NO_PREALLOCATION
 
     def _kind(self, mark: _Mark) -> str:
         return self._directories[mark.group].mount.kind
 
-    def grow(
-        self, volume: model.Volume, parts: Sequence[extents.Extent]
-    ) -> None:
+    def grow(self, volume: model.Volume, more: int) -> None:
         with self._opened(volume.group) as (folder, mark):
-            self._require_room(mark.group, extents.total(parts))
-            grown = dataclasses.replace(
-                _entry(mark, volume),
-                parts=extents.merge([*volume.parts, *parts]),
-            )
+            self._require_room(mark.group, more)
+            grown = mark.grown(_entry(mark, volume), more)
             # First, so that no guest ever has more than the mark says.
             _store(folder, mark.having(grown))
             try:
@@ -534,25 +591,37 @@ class DirectoryBackend(backend.InDirectory, backend.Movable):
                 raise
 
     def activate(self, volume: model.Volume) -> str:
-        with self._opened(volume.group) as (folder, mark):
-            entry = _entry(mark, volume)
-            with folder.opened(entry.file) as descriptor:
-                status = os.fstat(descriptor)
-                if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-                    os.fchmod(descriptor, 0o600)
-            # A kill may have kept it from growing.
-            if status.st_size < entry.size:
-                with folder.opened(entry.file, os.O_RDWR) as descriptor:
-                    os.ftruncate(descriptor, entry.size)
-            holes = entry.size - status.st_blocks * 512
-            if 0 < holes < folder.available() and self._preallocates(mark):
-                _fill_holes(folder, entry)
-            return os.path.join(folder.path, entry.file)
+        """The scan has looked at the file, and one in order is left alone."""
+        directory = self._directories[volume.group.lower()]
+        entry = _entry(directory.mark, volume)
+        if (status := directory.files.get(entry.id)) is None:
+            raise errors.Lost(f'{entry.file} has gone meanwhile')
+        holes = entry.size - status.st_blocks * 512
+        fill = 0 < holes < directory.available and self._preallocates(
+            directory.mark
+        )
+        is_open = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        # A kill may have kept it from growing.
+        is_short = status.st_size < entry.size
+        if fill or is_open or is_short:
+            with self._opened(volume.group) as (folder, _):
+                if is_open:
+                    with folder.opened(entry.file) as descriptor:
+                        os.fchmod(descriptor, 0o600)
+                if is_short:
+                    with folder.opened(entry.file, os.O_RDWR) as descriptor:
+                        os.ftruncate(descriptor, entry.size)
+                if fill:
+                    _fill_holes(folder, entry)
+        return os.path.join(directory.path, entry.file)
 
     def retire(self, volume: model.Volume) -> None:
-        with self._opened(volume.group) as (folder, mark):
-            _refuse_if_used(volume)
-            _store(folder, mark.having(_entry(mark, volume).retired()))
+        _refuse_if_used(volume)
+        try:
+            with self._opened(volume.group) as (folder, mark):
+                _store(folder, mark.having(_entry(mark, volume).retired()))
+        except errors.NoSpace:
+            self.remove(volume, erased=False)
 
     @contextlib.contextmanager
     def open_for_erasing(self, volume: model.Volume) -> Iterator[int]:
@@ -587,10 +656,8 @@ def _entry(mark: _Mark, volume: model.Volume) -> _Entry:
 
 
 def _refuse_if_used(volume: model.Volume) -> None:
-    if volume.device and (user := usage.user_of(volume.device)):
-        raise errors.Busy(
-            f'Volume {volume.name} is {user}; stop using it first'
-        )
+    if volume.device and (user := usage.user_of_file(volume.device)):
+        raise errors.in_use(volume.name, user)
 
 
 def _fill_holes(folder: folders.Folder, entry: _Entry) -> None:

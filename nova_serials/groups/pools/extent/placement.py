@@ -17,27 +17,17 @@ from nova_serials.groups.pools import space
 _size = model.format_size
 
 
-@dataclasses.dataclass(frozen=True)
-class Order:
-    """A volume that one group is asked for."""
-
-    spec: specs.VolumeSpec
-    #: The orders of one mirror each get a single drive, and no two the same.
-    mirror: str = ''
-    #: The ids of drives that must not be used.
-    avoid: tuple[str, ...] = ()
-
-    def blueprint(self, parts: Sequence[extents.Extent]) -> model.Blueprint:
-        return model.Blueprint(
-            self.spec.name,
-            tuple(parts),
-            self.spec.exclusive,
-            bool(self.mirror),
-        )
+def _blueprint(
+    order: specs.Order, parts: Sequence[extents.Extent]
+) -> model.Blueprint:
+    spec, single = order.spec, bool(order.mirror)
+    return model.Blueprint(spec.name, tuple(parts), spec.exclusive, single)
 
 
 def place(
-    group: model.Group, orders: Sequence[Order], replaced: Collection[str] = ()
+    group: model.Group,
+    orders: Sequence[specs.Order],
+    replaced: Collection[str] = (),
 ) -> list[model.Blueprint]:
     """Place the largest first, and on retired volumes only if need be."""
     orders = sorted(orders, key=lambda order: -order.spec.size)
@@ -55,7 +45,7 @@ def place(
 
 
 def place_each(
-    group: model.Group, orders: Sequence[Order]
+    group: model.Group, orders: Sequence[specs.Order]
 ) -> list[model.Blueprint | errors.NoSpace]:
     """Place as many as fit, in this order, and say why the others do not."""
 
@@ -79,7 +69,7 @@ def place_each(
 
 
 def _place(
-    orders: Sequence[Order], views: Sequence[model.Group]
+    orders: Sequence[specs.Order], views: Sequence[model.Group]
 ) -> list[model.Blueprint]:
     blueprints = []
     taken: dict[str, list[str]] = collections.defaultdict(list)
@@ -101,7 +91,7 @@ def _place(
                 f'for {len(siblings)} of {count} new ones: {error}'
             ) from None
         siblings += [parts[0].drive] if order.mirror else []
-        blueprints.append(order.blueprint(parts))
+        blueprints.append(_blueprint(order, parts))
         views = [space.taking(view, blueprints[-1]) for view in views]
     return blueprints
 
@@ -118,7 +108,9 @@ def _first_fit(
 
 
 def _in_old_places(
-    group: model.Group, orders: Sequence[Order], old: Sequence[model.Volume]
+    group: model.Group,
+    orders: Sequence[specs.Order],
+    old: Sequence[model.Volume],
 ) -> list[model.Blueprint]:
     """Disks that fitted once may fit in no order that the rule tries."""
     usable = {
@@ -143,7 +135,7 @@ def _in_old_places(
             if volume.size == spec.size and place not in taken:
                 taken.add(place)
                 left.remove(volume)
-                blueprints.append(order.blueprint(volume.parts))
+                blueprints.append(_blueprint(order, volume.parts))
                 break
         else:
             return []
@@ -153,13 +145,6 @@ def _in_old_places(
 def for_new(
     group: model.Group, request: allocator.Request, avoid: Collection[str]
 ) -> tuple[extents.Extent, ...]:
-    if request.exclusive and group.pooled:
-        raise errors.InvalidRequest(
-            f'Only a RAW group gives a whole drive, and {group.name} is '
-            f'{group.policy}'
-        )
-    if request.single_drive and not group.capacity.mirrors:
-        raise no_replicas(group.name)
     if group.pooled:
         group = _clean_first(group)
     drives = {drive.id: drive for drive in group.drives}
@@ -183,13 +168,6 @@ def for_new(
     order = [piece.drive for piece in pieces]
     parts = extents.merge(map(part, pieces))
     return tuple(sorted(parts, key=lambda each: order.index(each.drive)))
-
-
-def no_replicas(group: str) -> errors.InvalidRequest:
-    return errors.InvalidRequest(
-        f'Group {group} is one directory, and each replica needs a drive of '
-        'its own; do without replicas, or use another group'
-    )
 
 
 def _clean_first(group: model.Group) -> model.Group:
@@ -243,48 +221,17 @@ def for_growth(
     return (extents.Extent(part.drive, part.end, more),)
 
 
-def _why_not_in_directory(group: model.Group, wanted: str) -> str:
-    closed = f'Group {group.name} takes no new volumes'
-    if not group.drives:
-        return (
-            f'{closed}: its directory is not marked yet; see "nova-serials '
-            'group plan", then run "nova-serials group apply"'
-        )
-    drive = group.drives[0]
-    if group.problem:
-        return f'{closed}: {group.problem}'
-    if drive.cordoned:
-        return (
-            f'{closed}: it is cordoned; run "nova-serials group uncordon '
-            f'{drive.disk}"'
-        )
-    if not group.open_drives:
-        return f'{closed}: it has as many as it can list; delete a volume'
-    if drive.remarks and not drive.free:
-        return f'{closed}: {drive.remarks[0]}'
-    return (
-        f'Group {group.name} has only {_size(group.capacity.free)} free, and '
-        f'{wanted} is needed; delete a volume, or remove other data from the '
-        f'file system of {drive.disk}'
-    )
-
-
 def _why_not(
     group: model.Group, request: allocator.Request, avoid: Collection[str]
 ) -> str:
     name, wanted = group.name, _size(request.size)
-    if group.in_directory and group.configured:
-        return _why_not_in_directory(group, wanted)
     if not group.drives or not group.adopted:
         return (
             f'Group {name} has no drives yet; see "nova-serials group plan", '
             'then run "nova-serials group apply"'
         )
     if not group.configured:
-        return (
-            f'Group {name} takes no new volumes: the groups file has no '
-            f'{group.policy} group of that name for this host'
-        )
+        return model.not_configured(group)
     if group.problem and not group.open_drives:
         advice = (
             '' if group.is_whole else '; bring the drive back or release it'

@@ -1,0 +1,1 @@
+"""The HOST policy: a pool with no extents, whose volumes are files."""
