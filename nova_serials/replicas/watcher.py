@@ -165,7 +165,7 @@ class Watcher:
             stored.refresh()
             self._tell(stored.record)
             self._started.add(name)
-            if stored.mirror and steps.next_step(stored.record, stored.mirror):
+            if stored.kernel and steps.next_step(stored.record, stored.kernel):
                 self._jobs.request(
                     f'update {name}', lambda: self._update(name)
                 )
@@ -192,7 +192,7 @@ class Watcher:
     def _visit(self, host: inventory.Inventory, name: str) -> None:
         stored = host.get(name)
         self._tell(stored.record)
-        if reconciler.Reconciler(host, stored).is_settled():
+        if reconciler.Reconciler(host, stored).is_at_rest():
             if checking.is_due(stored, time.time()):
                 self._jobs.request(
                     f'check {name}', lambda: self._check(stored)

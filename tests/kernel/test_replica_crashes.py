@@ -110,7 +110,8 @@ def test_a_killed_create_extend_or_delete_is_rolled_forward(
         died = [killed(step, host.door.ensure, wanted)]
         found = host.sets.activate('v')
         check_settled(found, 2)
-        assert found.footprint == 2 * model.replica_size(MiB)
+        sizes = [replica.size for replica in found.status.replicas]
+        assert sizes == [model.replica_size(MiB)] * 2
 
         died.append(killed(step, host.door.extend, 'v', 2 * MiB))
         assert writer.read(host.sets.advance('v').device) == bytes(2 * MiB)

@@ -133,7 +133,7 @@ def test_a_newcomer_does_not_count_until_rebuilt(scratch_disks, host):
         spare[1].unplug()
         found = library.mirror(host.door, 'v')
         assert factors(found) == (2, 2, 2)
-        assert 'Gave up new replica' in found.events[-1].message
+        assert 'Discarded new replica' in found.events[-1].message
         with pytest.raises(groups_errors.NoSpace, match='drive of its own'):
             host.sets.add('v')
         assert library.mirror(host.door, 'v').spec == found.spec
@@ -152,7 +152,8 @@ def test_extending_online(scratch_disks, tmp_path, policy):
         with pytest.raises(groups_errors.NoSpace):
             host.door.extend('v', 12 * MiB)
         host.door.extend('v', 6 * MiB)
-        assert library.mirror(host.door, 'v').footprint == 14 * MiB
+        replicas = library.mirror(host.door, 'v').status.replicas
+        assert [replica.size for replica in replicas] == [7 * MiB] * 2
         assert os.lseek(opened.fileno(), 0, os.SEEK_END) == 6 * MiB
         with pytest.raises(groups_errors.Busy, match='open in process'):
             host.door.delete('v')

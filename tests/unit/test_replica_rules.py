@@ -91,7 +91,7 @@ class World:
         working = self.working() if self.members else ()
         return any(self.drives[name].present for name in working)
 
-    def mirror(self):
+    def kernel(self):
         if not self.members:
             return None
         legs = tuple(
@@ -104,7 +104,7 @@ class World:
             )
             for name, m in self.members.items()
         )
-        return model.Mirror(self.record.size, self.slots, legs)
+        return model.KernelState(self.record.size, self.slots, legs)
 
     def write(self):
         if not self.readable() or self.record.status.paused:
@@ -140,14 +140,14 @@ class World:
         self.members = {}
 
     def observe(self):
-        self.record = status.observe(self.record, self.mirror(), 0)
+        self.record = status.observe(self.record, self.kernel(), 0)
         if self.members:
             self.record = status.apply_policy(self.record, self.pause, 0)
 
     def reconcile(self, kill_after=99):
         for _ in range(kill_after):
             self.observe()
-            step = self.members and steps.next_step(self.record, self.mirror())
+            step = self.members and steps.next_step(self.record, self.kernel())
             if not step:
                 return
             self.take(step)
@@ -170,7 +170,7 @@ class World:
                 taken = {member.number for member in self.members.values()}
                 self.members[name] = Member(min({*range(9)} - taken), False)
             case steps.Attach(name):
-                self.record = status.give_up(self.record, name, 'no drive', 0)
+                self.record = status.discard(self.record, name, 'no drive', 0)
         if self.readable():
             self.flush()
 

@@ -93,7 +93,7 @@ def _hindrance(stored: records.StoredSet) -> str | None:
 
 
 def _members(stored: records.StoredSet) -> dict[str, str]:
-    legs = stored.mirror.legs if stored.mirror else ()
+    legs = stored.kernel.legs if stored.kernel else ()
     return {leg.id: leg.member for leg in legs if leg.id and leg.in_sync}
 
 

@@ -19,7 +19,7 @@ from nova_serials.replicas.rules import model
 CHUNK = 4 << 20
 BLOCK = 4096
 # A write reaches one replica before another, but not by so long.
-_SETTLE_SECONDS = 35
+_QUIET_SECONDS = 35
 _GLANCE_SECONDS = 0.5
 
 #: The digest of one block on each replica, or None if it cannot be read.
@@ -66,11 +66,11 @@ class Comparison:
 
     def confirmed(self, suspects: dict[int, Block]) -> dict[int, Block]:
         """Leave out the blocks that differed because they were written."""
-        deadline = time.monotonic() + _SETTLE_SECONDS
-        settled = False
-        while suspects and not settled:
+        deadline = time.monotonic() + _QUIET_SECONDS
+        quiet = False
+        while suspects and not quiet:
             time.sleep(_GLANCE_SECONDS)
-            settled = not self.is_writing() or time.monotonic() > deadline
+            quiet = not self.is_writing() or time.monotonic() > deadline
             chunks = {offset - offset % CHUNK for offset in suspects}
             suspects = {
                 offset: block

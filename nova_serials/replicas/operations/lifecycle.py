@@ -220,20 +220,20 @@ def extend(
 
 
 def _check_extend(work: reconciler.Reconciler, size: int) -> None:
-    record, mirror = work.record, work.stored.mirror
+    record, kernel = work.record, work.stored.kernel
     if size < record.size:
         has = groups_model.format_size(record.size)
         raise errors.InvalidRequest(
             f'Volume {record.name} has {has} and cannot shrink; give the new '
             'size, not the increase'
         )
-    if mirror is None or mirror.syncing or record.newcomers:
+    if kernel is None or kernel.syncing or record.newcomers:
         raise errors.Busy(
             f'Volume {record.name} is rebuilding or resyncing; extend it '
             'afterwards'
         )
     found = work.host.volumes(record.name)
-    live = [volume for i, volume in found.items() if mirror.leg(i)]
+    live = [volume for i, volume in found.items() if kernel.leg(i)]
     placing.check_growth(work.host.survey.group(record.group), live, size)
 
 

@@ -101,12 +101,12 @@ class Reconciler:
         if self.record.status.phase == model.INIT:
             self._create()
         for _ in range(_MAX_STEPS):
-            mirror = self.stored.mirror
-            if mirror is None:
+            kernel = self.stored.kernel
+            if kernel is None:
                 return
             mdadm.make_writable(self.record.array)
-            step = steps.next_step(self.record, mirror)
-            idle = dataclasses.replace(mirror, syncing=False)
+            step = steps.next_step(self.record, kernel)
+            idle = dataclasses.replace(kernel, syncing=False)
             # A check of md's own would keep a repair waiting for a day.
             if steps.next_step(self.record, idle) and mdadm.end_check(
                 self.record.array
@@ -140,13 +140,13 @@ class Reconciler:
             case steps.Attach(replica_id):
                 self._attach(replica_id)
 
-    def is_settled(self) -> bool:
+    def is_at_rest(self) -> bool:
         """Tell whether the set runs, and there is nothing to do for it."""
-        mirror = self.stored.mirror
+        kernel = self.stored.kernel
         return bool(
-            mirror
+            kernel
             and self.record.status.phase != model.INIT
-            and not steps.next_step(self.record, mirror)
+            and not steps.next_step(self.record, kernel)
             and not self._unretired()
         )
 
@@ -195,7 +195,7 @@ class Reconciler:
         except (exceptions.Error, OSError) as error:
             why = str(error)
             self.stored.refresh(
-                lambda r: status.give_up(r, replica_id, why, time.time())
+                lambda r: status.discard(r, replica_id, why, time.time())
             )
             raise
         self.stored.refresh(
@@ -207,10 +207,10 @@ class Reconciler:
         )
 
     def _grow(self, size: int) -> None:
-        array, mirror = self.stored.array, self.stored.mirror
-        assert array and mirror
+        array, kernel = self.stored.array, self.stored.kernel
+        assert array and kernel
         try:
-            for leg in mirror.legs:
+            for leg in kernel.legs:
                 name = naming.replica(self.record.name, leg.id or '')
                 has = lookup.get(self.host.survey, name)[1].size
                 wanted = max(has, model.replica_size(size))

@@ -118,9 +118,9 @@ def remove_failed(host: inventory.Inventory, name: str) -> model.ReplicaSet:
 
 
 def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:
-    """Give up the newcomers that are not rebuilt yet."""
+    """Discard the newcomers that are not rebuilt yet."""
 
-    def give_up(record: model.ReplicaSet) -> model.ReplicaSet:
+    def discard(record: model.ReplicaSet) -> model.ReplicaSet:
         if not record.newcomers:
             raise errors.Refused(f'No scale-up of {name} is under way')
         if not {model.HEALTHY, model.DEGRADED} & set(record.states.values()):
@@ -128,11 +128,11 @@ def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:
                 f'No other replica of {name} can be read; check the drives'
             )
         for newcomer in record.newcomers:
-            record = status.give_up(record, newcomer, 'cancelled', time.time())
+            record = status.discard(record, newcomer, 'cancelled', time.time())
         return record
 
     with _editing(host, name) as work:
-        work.stored.refresh(give_up)
+        work.stored.refresh(discard)
         work.run()
         return work.describe()
 
@@ -140,11 +140,11 @@ def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:
 def drop_newcomer(
     host: inventory.Inventory, name: str, replica_id: str
 ) -> model.ReplicaSet:
-    """Give up one newcomer, unless it is rebuilt by now."""
+    """Discard one newcomer, unless it is rebuilt by now."""
     why = 'its move has ended'
     with _editing(host, name) as work:
         work.stored.refresh(
-            lambda r: status.give_up(r, replica_id, why, time.time())
+            lambda r: status.discard(r, replica_id, why, time.time())
         )
         work.run()
         return work.describe()

@@ -54,7 +54,7 @@ def load(state_path: str, record: model.ReplicaSet) -> model.Check | None:
 def is_unresolved(
     kept: Sequence[model.Check], record: model.ReplicaSet
 ) -> bool:
-    """Tell whether the operator has yet to settle a check's differences."""
+    """Tell whether the operator has yet to resolve a check's differences."""
     serving = {
         replica.id
         for replica in record.status.replicas

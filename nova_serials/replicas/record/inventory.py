@@ -287,7 +287,7 @@ def _progress(replica: model.Replica, stored: records.StoredSet) -> int | None:
         return 100
     if replica.state not in (model.PENDING, model.REBUILDING):
         return None
-    leg = stored.mirror.leg(replica.id) if stored.mirror else None
+    leg = stored.kernel.leg(replica.id) if stored.kernel else None
     members = stored.array.members if stored.array else ()
     if leg and any(m.rebuilding and m.name == leg.member for m in members):
         return mdadm.progress(stored.record.array)

@@ -54,15 +54,15 @@ def read_headers(devices: Iterable[str]) -> Headers:
 
 
 def member_headers(
-    array: mdadm.Array, silent: Collection[str] = ()
+    array: mdadm.Array, unresponsive: Collection[str] = ()
 ) -> Headers:
-    """Read the working members, except those on ``silent`` disks."""
+    """Read the working members, except those on ``unresponsive`` disks."""
     return read_headers(
         sysfs.node(member.name)
         for member in array.members
         if member.present
         and not member.faulty
-        and not (silent and sysfs.lies_on(member.name, silent))
+        and not (unresponsive and sysfs.lies_on(member.name, unresponsive))
     )
 
 
@@ -87,7 +87,7 @@ class StoredSet:
         self.record = record
         #: These two are None while the set is not running.
         self.array: mdadm.Array | None = None
-        self.mirror: model.Mirror | None = None
+        self.kernel: model.KernelState | None = None
         self._headers: Headers = {}
         self._host = copies.HostCopies(settings.state_path)
 
@@ -98,21 +98,23 @@ class StoredSet:
             timeout=_LOCK_SECONDS,
         )
 
-    def observe(self, silent: Collection[str]) -> None:
+    def observe(self, unresponsive: Collection[str]) -> None:
         """Bring the record up to date in memory only."""
-        self._look(silent)
-        self.record = status.observe(self.record, self.mirror, time.time())
+        self._look(unresponsive)
+        self.record = status.observe(self.record, self.kernel, time.time())
 
-    def _look(self, silent: Collection[str] = ()) -> None:
+    def _look(self, unresponsive: Collection[str] = ()) -> None:
         self.array = mdadm.read(self.record.array)
-        headers = member_headers(self.array, silent) if self.array else {}
+        headers = (
+            member_headers(self.array, unresponsive) if self.array else {}
+        )
         self._headers = {
             device: header
             for device, header in headers.items()
             if header.uid == self.record.uid
         }
-        self.mirror = (
-            _mirror(self.array, self._headers) if self.array else None
+        self.kernel = (
+            _kernel_state(self.array, self._headers) if self.array else None
         )
         latest = newest(self._host.read(self.record.name), self._headers)
         if (
@@ -130,7 +132,7 @@ class StoredSet:
     def _refresh(self, change: Change | None = None) -> None:
         self._look()
         now = time.time()
-        if self.mirror is None:
+        if self.kernel is None:
             # These replicas may be stale, so their record must not advance.
             if change:
                 self.record = change(self.record)
@@ -138,15 +140,15 @@ class StoredSet:
             return
         # Whoever has started it, no earlier stop proves anything now.
         stops.forget(self.settings.state_path, self.record.name)
-        record = status.observe(self.record, self.mirror, now)
-        if self._fail_intruders(record, self.mirror):
+        record = status.observe(self.record, self.kernel, now)
+        if self._fail_intruders(record, self.kernel):
             self._refresh(change)
             return
         if change:
-            record = status.observe(change(record), self.mirror, now)
+            record = status.observe(change(record), self.kernel, now)
         record = status.apply_policy(record, self.settings.pause, now)
         # Before the record, which a sick drive may be slow to take.
-        if record.status.paused != self.mirror.writes_held:
+        if record.status.paused != self.kernel.writes_held:
             mdadm.hold_writes(record.array, record.status.paused)
         self._advance(record)
         self._save_on_host(required=False)
@@ -155,11 +157,11 @@ class StoredSet:
             self._refresh()
 
     def _fail_intruders(
-        self, record: model.ReplicaSet, mirror: model.Mirror
+        self, record: model.ReplicaSet, kernel: model.KernelState
     ) -> bool:
         if record.status.phase == model.INIT:
             return False
-        legs = [x for x in steps.intruders(record, mirror) if not x.faulty]
+        legs = [x for x in steps.intruders(record, kernel) if not x.faulty]
         for leg in legs:
             mdadm.fail(record.array, leg.member)
         return bool(legs)
@@ -171,12 +173,12 @@ class StoredSet:
 
     def _fail(self, member: str) -> bool:
         self._look()
-        if self.mirror is None:
+        if self.kernel is None:
             return False
-        record = status.observe(self.record, self.mirror, time.time())
-        for leg in self.mirror.legs:
+        record = status.observe(self.record, self.kernel, time.time())
+        for leg in self.kernel.legs:
             if leg.member == member and not leg.faulty:
-                if not steps.can_spare(record, self.mirror, leg):
+                if not steps.can_spare(record, self.kernel, leg):
                     return False
                 mdadm.fail(record.array, member)
         return True
@@ -247,7 +249,7 @@ class StoredSet:
         return dead
 
 
-def _mirror(array: mdadm.Array, headers: Headers) -> model.Mirror:
+def _kernel_state(array: mdadm.Array, headers: Headers) -> model.KernelState:
     legs = []
     for member in array.members:
         header = headers.get(sysfs.node(member.name))
@@ -262,6 +264,6 @@ def _mirror(array: mdadm.Array, headers: Headers) -> model.Mirror:
                 member.bad_blocks,
             )
         )
-    return model.Mirror(
+    return model.KernelState(
         array.size, array.slots, tuple(legs), array.syncing, array.writes_held
     )

@@ -220,11 +220,6 @@ class ReplicaSet:
             if replica.disk and replica.state != REMOVED
         )
 
-    @property
-    def footprint(self) -> int:
-        """The bytes of all its replicas, removed ones included."""
-        return sum(replica.size for replica in self.status.replicas)
-
     def with_spec(self, spec: Spec) -> 'ReplicaSet':
         return dataclasses.replace(self, spec=spec, revision=self.revision + 1)
 
@@ -269,7 +264,7 @@ class Leg:
 
 
 @dataclasses.dataclass(frozen=True)
-class Mirror:
+class KernelState:
     """What the kernel is doing with a set."""
 
     size: int

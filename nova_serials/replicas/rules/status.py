@@ -7,13 +7,13 @@ from nova_serials.replicas.rules import model
 
 
 def observe(
-    record: model.ReplicaSet, mirror: model.Mirror | None, now: float
+    record: model.ReplicaSet, kernel: model.KernelState | None, now: float
 ) -> model.ReplicaSet:
     """Note failures, finished rebuilds, a finished removal and the quorum."""
-    if mirror is None or record.status.phase in (model.INIT, model.DELETING):
+    if kernel is None or record.status.phase in (model.INIT, model.DELETING):
         return record
     for replica in record.status.replicas:
-        record = _observe_replica(record, replica, mirror, now)
+        record = _observe_replica(record, replica, kernel, now)
     return _observe_quorum(record, now)
 
 
@@ -27,10 +27,10 @@ def stopped(record: model.ReplicaSet) -> model.ReplicaSet:
     return record.with_status(phase=model.OFFLINE, paused=False)
 
 
-def _state(replica: model.Replica, mirror: model.Mirror) -> str:
+def _state(replica: model.Replica, kernel: model.KernelState) -> str:
     if replica.state == model.FAILED:
         return model.FAILED
-    leg = mirror.leg(replica.id)
+    leg = kernel.leg(replica.id)
     if leg and not leg.in_sync:
         return model.REBUILDING
     if leg:
@@ -39,26 +39,26 @@ def _state(replica: model.Replica, mirror: model.Mirror) -> str:
         return model.PENDING
     # md never fails its last member. If that one cannot be read, it may be
     # this replica, and the only current one.
-    readable = all(leg.id for leg in mirror.legs if leg.in_sync)
-    working = any(leg.in_sync for leg in mirror.legs)
+    readable = all(leg.id for leg in kernel.legs if leg.in_sync)
+    working = any(leg.in_sync for leg in kernel.legs)
     return model.FAILED if readable and working else model.OFFLINE
 
 
 def _observe_replica(
     record: model.ReplicaSet,
     replica: model.Replica,
-    mirror: model.Mirror,
+    kernel: model.KernelState,
     now: float,
 ) -> model.ReplicaSet:
-    state = _state(replica, mirror)
+    state = _state(replica, kernel)
     record = record.with_replica(replica.id, state=state)
-    leg = mirror.leg(replica.id)
+    leg = kernel.leg(replica.id)
     if replica.id == record.leaving and state == model.FAILED:
         record = record.without_replica(replica.id)
         return edits.announce(edits.with_known(record, record.spec.known), now)
     if replica.id in record.newcomers:
         if state == model.FAILED:
-            return give_up(
+            return discard(
                 record, replica.id, 'it left during its rebuild', now
             )
         if leg and leg.in_sync and not record.leaving:
@@ -91,7 +91,7 @@ def _promote(
     )
 
 
-def give_up(
+def discard(
     record: model.ReplicaSet, newcomer: str, why: object, now: float
 ) -> model.ReplicaSet:
     """Drop a newcomer that is not in the array, so that it blocks nothing."""
@@ -101,7 +101,7 @@ def give_up(
     record = record.without_replica(newcomer).with_spec(spec)
     return edits.refuse(
         record,
-        f'Gave up new replica {newcomer}, and set desiredReplicationFactor '
+        f'Discarded new replica {newcomer}, and set desiredReplicationFactor '
         f'back to {spec.desired}: {why}',
         now,
     )

@@ -43,44 +43,46 @@ Step = Evict | KeepLeaving | Grow | SetSlots | Attach
 
 
 def can_spare(
-    record: model.ReplicaSet, mirror: model.Mirror, leg: model.Leg
+    record: model.ReplicaSet, kernel: model.KernelState, leg: model.Leg
 ) -> bool:
     """Tell whether all the data would still be there without a member."""
     return not leg.in_sync or any(
         other != leg and record.states.get(other.id or '') == model.HEALTHY
-        for other in mirror.legs
+        for other in kernel.legs
     )
 
 
 def intruders(
-    record: model.ReplicaSet, mirror: model.Mirror
+    record: model.ReplicaSet, kernel: model.KernelState
 ) -> list[model.Leg]:
     """Return the members that are dead, stale, removed or not ours."""
     return [
         leg
-        for leg in mirror.legs
+        for leg in kernel.legs
         if record.states.get(leg.id or '', model.FAILED) == model.FAILED
-        and can_spare(record, mirror, leg)
+        and can_spare(record, kernel, leg)
     ]
 
 
-def next_step(record: model.ReplicaSet, mirror: model.Mirror) -> Step | None:
-    """Decide, for a record that has just observed this mirror."""
-    for leg in intruders(record, mirror):
+def next_step(
+    record: model.ReplicaSet, kernel: model.KernelState
+) -> Step | None:
+    """Decide, for a record that has just observed this state."""
+    for leg in intruders(record, kernel):
         return Evict(leg.member)
     leaving = record.leaving
     if leaving:
-        member = mirror.leg(leaving)
+        member = kernel.leg(leaving)
         if member is None or edits.unhealthy_beside(record, leaving):
             return KeepLeaving()
         return Evict(member.member)
     states = record.states
-    if any(leg.id not in states for leg in mirror.legs):
+    if any(leg.id not in states for leg in kernel.legs):
         return None
-    if not mirror.syncing:
-        if mirror.size < record.size:
+    if not kernel.syncing:
+        if kernel.size < record.size:
             return Grow(record.size)
-        if mirror.slots != len(states):
+        if kernel.slots != len(states):
             return SetSlots(len(states))
     pending = (i for i, state in states.items() if state == model.PENDING)
     return next(map(Attach, pending), None)
