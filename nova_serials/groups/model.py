@@ -99,6 +99,8 @@ class Words:
     or_drain: str = 'drain the drive, or '
     #: The manual's page for a member that cannot be used.
     page: str = 'A drive has failed'
+    #: What to do about a lost volume.
+    if_lost: str = 'Bring its {holder} back, or {replace}.'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,6 +252,8 @@ class Group:
     #: Other hosts use its volumes too, so leaving this host removes nothing.
     shared: bool = False
     words: Words = Words()
+    #: Equal for all groups that take their room from one store, or empty.
+    store: str = ''
 
     @property
     def state(self) -> str:
@@ -277,6 +281,13 @@ class Group:
     def devices(self) -> tuple[Drive, ...]:
         """The members that are this host's own drives."""
         return self.drives if self.medium == BLOCK else ()
+
+    def volumes_on(self, drives: Collection[Drive]) -> list[Volume]:
+        """Return the volumes that the policy itself lists on these drives."""
+        ids = {drive.id for drive in drives}
+        return [
+            v for v in self.volumes if ids & {*v.drives} and not v.remembered
+        ]
 
     def failing_among(self, drives: Collection[str]) -> list[Drive]:
         return [d for d in self.drives if d.failing and d.id in drives]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 import os
+import pathlib
 import re
 
 from nova_serials.groups import model
@@ -152,14 +153,12 @@ def lvm_filter(snapshot: snapshots.Snapshot) -> results.Result | None:
 
 
 def _active(snapshot: snapshots.Snapshot) -> Sequence[snapshots.Volume]:
-    """Return the volumes that have a device, less replicas, which md holds."""
-    on_drives = {group.name for group in snapshot.groups if group.devices}
+    """Return those with a block device, less replicas, which md holds."""
     return [
         volume
         for volume in snapshot.volumes
         if volume.device
-        and volume.group in on_drives
-        and os.path.exists(volume.device)
+        and pathlib.Path(volume.device).is_block_device()
         and volume.state not in (model.FOREIGN, model.LOST, model.ERASING)
         and not naming.mirror_of(volume.name)
     ]

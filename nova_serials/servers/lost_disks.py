@@ -25,21 +25,16 @@ def describe(volume: str, snapshot: snapshots.Snapshot) -> str:
 
 
 def fix(volume: str, snapshot: snapshots.Snapshot) -> str:
-    holder = 'drive'
-    for group in snapshot.groups:
-        if any(each.name == volume for each in group.volumes):
-            holder = group.words.holder
-            if group.in_directory and not all(d.disk for d in group.drives):
-                return (
-                    'Do not replace it: it comes back when you fix its '
-                    f'directory. The {group.problem}.'
-                )
+    groups = (
+        g for g in snapshot.groups for v in g.volumes if v.name == volume
+    )
+    group = next(groups, model.Group('', '', False))
     owner = naming.owner_of(volume)
+    replace = f'get a blank one with "nova-serials volume recreate {volume}"'
     if owner and owner.disk == names.ROOT:
-        return f'Bring its {holder} back, or rebuild the server.'
-    return (
-        f'Bring its {holder} back, or get a blank one with "nova-serials '
-        f'volume recreate {volume}".'
+        replace = 'rebuild the server'
+    return group.words.if_lost.format(
+        holder=group.words.holder, replace=replace, problem=group.problem
     )
 
 

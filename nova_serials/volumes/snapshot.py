@@ -179,7 +179,7 @@ def take(host: inventory.Inventory) -> Snapshot:
                 backlogs.append(
                     Backlog(drive, size, going.rate if going else None)
                 )
-    silent = tuple(sorted(host.survey.silent))
+    silent = tuple(sorted(host.survey.unresponsive))
     whole = host.survey.whole
     return Snapshot(
         groups,

@@ -14,11 +14,11 @@ LABEL = hardware.Hardware('/dev/sdb', serial='S1')
 ORDINARY = drive_record.Record(
     (drive_record.Drive('d', 'fast', 'RAW', 1 << 30, LABEL),),
     (
-        drive_record.Volume(
+        drive_record.RecordedVolume(
             'v', 'a', 'fast', 'RAW', (extents.Extent('d', 0, 1),), False
         ),
     ),
-    (drive_record.GivenUp('w', 'b', ('d',), True),),
+    (drive_record.Discarded('w', 'b', ('d',), True),),
     (spec.VolumeSpec('b', 'fast', 1 << 20),),
 )
 

@@ -33,12 +33,12 @@ def choose(host: survey.Survey, name: str, drive: str) -> None:
 
         def change(record: drive_record.Record) -> drive_record.Record:
             if chosen.rival not in ('', rivals.SUPERSEDED):
-                absent = drive_record.GivenUp(
+                absent = drive_record.Discarded(
                     chosen.rival, name, (_UNKNOWN_DRIVE,), kept=True
                 )
-                record = record.with_given_up(absent)
+                record = record.with_discarded(absent)
             for _, other in others:
-                record = record.giving_up(other, kept=True)
+                record = record.discarding(other, kept=True)
             if chosen.state == model.STALE:
                 # Or the next start would format it, as a recreated volume.
                 record = record.formatted(name)

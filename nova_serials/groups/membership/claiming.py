@@ -36,8 +36,7 @@ def plan(settings: model.Settings) -> model.Plan:
     # Not shared: two plans would each find the other using the disks.
     host = survey.Survey(settings)
     with host.locked():
-        planned = _plan(host)
-        reasons = _needing_an_operator(host, planned)
+        planned, reasons = _plan_and_reasons(host)
     steps = tuple(_explained(step, reasons) for step in planned.steps)
     return dataclasses.replace(planned, steps=steps)
 
@@ -46,16 +45,17 @@ def waiting(settings: model.Settings) -> list[str]:
     """Describe each disk that joins its group only by an operator's apply."""
     host = survey.Survey(settings)
     with host.locked():
-        planned = _plan(host)
-        return _notices(planned, _needing_an_operator(host, planned))
+        return _notices(*_plan_and_reasons(host))
 
 
-def _needing_an_operator(
-    host: survey.Survey, planned: model.Plan
-) -> dict[str, str]:
+def _plan_and_reasons(
+    host: survey.Survey, unattended: bool = False
+) -> tuple[model.Plan, dict[str, str]]:
+    """Return also why each of some disks must not join unattended."""
+    planned = _plan(host, unattended=unattended)
     claims = {s.disk for s in planned.steps if s.action == model.CLAIM}
     with_data = samples.not_blank([d for d in host.disks if d.path in claims])
-    return planner.needing_an_operator(planned.steps, with_data)
+    return planned, planner.needing_an_operator(planned.steps, with_data)
 
 
 def _explained(step: model.Step, reasons: Mapping[str, str]) -> model.Step:
@@ -139,11 +139,11 @@ def _examine(
     """Return what is in the way of claiming each disk, or None."""
     if not disks:
         return {}
-    found: dict[str, str | None] = dict.fromkeys(host.silent, survey.SILENT)
+    found: dict[str, str | None] = dict.fromkeys(
+        host.unresponsive, survey.UNRESPONSIVE
+    )
     found.update(host.whole.refused)
-    leftovers: set[str] = set()
-    for driver in host.drivers.values():
-        leftovers.update(driver.leftovers)
+    leftovers = {p for each in host.drivers.values() for p in each.leftovers}
     multipath = hardware.multipath_members()
     for disk in disks:
         if host.kept_out(disk.path):
@@ -186,8 +186,7 @@ def apply(
     with host.locked():
         suspects = write_faults.logged(settings.lock_path, host.groups)
         write_faults.find_out(host, suspects)
-        planned = _plan(host, unattended=unattended)
-        reasons = _needing_an_operator(host, planned)
+        planned, reasons = _plan_and_reasons(host, unattended)
         steps = [_explained(step, reasons) for step in planned.steps]
         for notice in _notices(planned, reasons) if unattended else ():
             LOG.warning('%s', notice)
@@ -266,16 +265,11 @@ def adopt(settings: model.Settings, name: str) -> None:
         host.adopting = host.whole.untrusted.intersection(nodes)
         if host.adopting:
             host.read()
+        known = {None, *members}
         new = [
             (group, ids)
             for group in host.groups
-            if (
-                ids := {
-                    d.id
-                    for d in group.drives
-                    if d.disk not in members and d.disk
-                }
-            )
+            if (ids := {d.id for d in group.drives if d.disk not in known})
         ]
         if not new:
             if host.adopting or members.isdisjoint(nodes):

@@ -26,7 +26,7 @@ def make_way(
     parts: Collection[str],
     orders: Sequence[specs.Order],
 ) -> None:
-    """Give up the lost ``parts`` of a volume, if its successor has room.
+    """Discard the lost ``parts`` of a volume, if its successor has room.
 
     The caller holds the host's lock.
     """
@@ -37,14 +37,8 @@ def make_way(
     ]
     missing = [d for d in group.drives if group.pooled and not d.disk]
     # A pool makes no volume while it waits for a drive.
-    if others := [
-        volume
-        for volume in group.volumes
-        if volume not in lost
-        and volume.state != model.ERASING
-        and not volume.remembered
-        and any(drive.id in volume.drives for drive in missing)
-    ]:
+    there = (v for v in group.volumes_on(missing) if v not in lost)
+    if others := [v for v in there if v.state != model.ERASING]:
         raise errors.Unavailable(
             f'Group {group.name} makes no volume while a drive is missing, '
             f'and that drive has {len(others)} more; if it is gone for good, '
@@ -57,12 +51,12 @@ def make_way(
 
     def change(record: drive_record.Record) -> drive_record.Record:
         for volume in lost:
-            record = record.giving_up(volume, kept=True)
+            record = record.discarding(volume, kept=True)
         return record.recreating(spec)
 
     host.amend(change)
     if missing:
-        releasing.give_up(host, group, missing[0], force=False)
+        releasing.forget_missing(host, group, missing[0], force=False)
 
 
 def _afterwards(

@@ -47,7 +47,7 @@ def _release_named(host: survey.Survey, name: str, force: bool) -> None:
         elif drive.disk:
             _make_blank(host, group, drive)
         else:
-            give_up(host, group, drive, force)
+            forget_missing(host, group, drive, force)
 
 
 def _leave_as_it_is(
@@ -62,12 +62,7 @@ def _leave_as_it_is(
         for other in group.drives
         if other == drive or (group.pooled and other.disk and not recordable)
     ]
-    there = [
-        volume
-        for volume in pool.volumes
-        if any(other.id in volume.drives for other in leaving)
-        and not volume.remembered
-    ]
+    there = pool.group.volumes_on(leaving)
     _refuse_live(group, drive, there, force=False)
     for other in leaving:
         _keep_out(host, group, other)
@@ -75,13 +70,7 @@ def _leave_as_it_is(
         for volume in there if group.pooled else ():
             pool.dissolve(volume)
         pool.driver().release(pool.group, drive)
-
-    def without(record: drive_record.Record) -> drive_record.Record:
-        for other in leaving:
-            record = record.without(other.id)
-        return record
-
-    host.amend(without)
+    host.amend(lambda record: record.without(*(d.id for d in leaving)))
     host.read()
     for other in leaving:
         LOG.warning(
@@ -91,10 +80,10 @@ def _leave_as_it_is(
         )
 
 
-def give_up(
+def forget_missing(
     host: survey.Survey, group: model.Group, drive: model.Drive, force: bool
 ) -> None:
-    """Forget a missing drive. The record goes on listing its lost volumes."""
+    """Forget a missing drive. The record still lists its lost volumes."""
     pool = kinds.pool(host, group)
     # A pool can forget only all its missing drives at once.
     leaving = [
@@ -102,12 +91,7 @@ def give_up(
         for other in pool.group.drives
         if other.id == drive.id or (group.pooled and not other.disk)
     ]
-    listed = [
-        volume
-        for volume in pool.volumes
-        if any(other.id in volume.drives for other in leaving)
-        and not volume.remembered
-    ]
+    listed = pool.group.volumes_on(leaving)
     _refuse_live(group, drive, listed, force)
     _require_adopted(group)
     for other in leaving:
@@ -120,8 +104,7 @@ def give_up(
     if any(other.disk for other in group.drives):
         pool.driver().release(pool.group, drive)
     host.read()
-    for other in leaving:
-        host.amend(lambda record: record.without(other.id))  # noqa: B023
+    host.amend(lambda record: record.without(*(d.id for d in leaving)))
     LOG.warning(
         'Released %s from disk group %s. It was not erased',
         drive.where or drive.id,
@@ -160,7 +143,7 @@ def _refuse_live(
     if not live:
         return
     or_force = (
-        ', or give up their data for good with --force'
+        ', or discard their data for good with --force'
         if not drive.disk and all(v.state == model.LOST for v in live)
         else ''
     )
@@ -182,9 +165,7 @@ def _require_adopted(group: model.Group) -> None:
 def _make_blank(
     host: survey.Survey, group: model.Group, drive: model.Drive
 ) -> None:
-    there = [
-        v for v in group.volumes if drive.id in v.drives and not v.remembered
-    ]
+    there = group.volumes_on([drive])
     _refuse_live(group, drive, there, force=False)
     if there or drive.owed:
         raise errors.Busy(

@@ -61,7 +61,7 @@ class KeptOut:
 
 
 @dataclasses.dataclass(frozen=True)
-class Volume:
+class RecordedVolume:
     id: str
     name: str
     group: str
@@ -76,7 +76,7 @@ class Volume:
 
 
 @dataclasses.dataclass(frozen=True)
-class GivenUp:
+class Discarded:
     """A volume that was lost or moved, and must not be used again."""
 
     id: str
@@ -112,8 +112,9 @@ class Move:
 @dataclasses.dataclass(frozen=True)
 class Record:
     drives: tuple[Drive, ...] = ()
-    volumes: tuple[Volume, ...] = ()
-    given_up: tuple[GivenUp, ...] = ()
+    volumes: tuple[RecordedVolume, ...] = ()
+    #: The discarded volumes, under the format's name for them.
+    given_up: tuple[Discarded, ...] = ()
     #: The blank volumes that replace lost ones, until they are formatted.
     recreated: tuple[specs.VolumeSpec, ...] = ()
     #: Every version of the format has it. Nothing reads it.
@@ -142,7 +143,7 @@ class Record:
         return dataclasses.replace(self, kept_out=tuple(others))
 
     @property
-    def given_up_ids(self) -> set[str]:
+    def discarded_ids(self) -> set[str]:
         return {old.id for old in self.given_up}
 
     def switching(self, move: Move) -> 'Record':
@@ -157,25 +158,25 @@ class Record:
         others = (move for move in self.moves if move.name != name)
         return dataclasses.replace(self, moves=tuple(others))
 
-    def leaving(self, drive: str) -> 'Record':
+    def leaving(self, *ids: str) -> 'Record':
         drives = (
-            dataclasses.replace(d, leaving=True) if d.id == drive else d
+            dataclasses.replace(d, leaving=True) if d.id in ids else d
             for d in self.drives
         )
         return dataclasses.replace(self, drives=tuple(drives))
 
-    def without(self, drive: str) -> 'Record':
-        return updated(self.leaving(drive), (), ())
+    def without(self, *ids: str) -> 'Record':
+        return updated(self.leaving(*ids), (), ())
 
-    def giving_up(self, volume: model.Volume, kept: bool) -> 'Record':
-        given_up = GivenUp(id_of(volume), volume.name, volume.drives, kept)
-        return self.with_given_up(given_up)
+    def discarding(self, volume: model.Volume, kept: bool) -> 'Record':
+        old = Discarded(id_of(volume), volume.name, volume.drives, kept)
+        return self.with_discarded(old)
 
-    def with_given_up(self, given_up: GivenUp) -> 'Record':
+    def with_discarded(self, old: Discarded) -> 'Record':
         return dataclasses.replace(
             self,
-            volumes=tuple(v for v in self.volumes if v.id != given_up.id),
-            given_up=(*self.taking_back(given_up.id).given_up, given_up),
+            volumes=tuple(v for v in self.volumes if v.id != old.id),
+            given_up=(*self.taking_back(old.id).given_up, old),
         )
 
     def taking_back(self, volume_id: str) -> 'Record':
@@ -192,11 +193,11 @@ class Record:
 
     def unwanted(self, chosen: Callable[[str], bool]) -> 'Record':
         """Have the old copies of these names erased, once they come back."""
-        given_up = (
+        discarded = (
             dataclasses.replace(old, kept=False) if chosen(old.name) else old
             for old in self.given_up
         )
-        return dataclasses.replace(self, given_up=tuple(given_up))
+        return dataclasses.replace(self, given_up=tuple(discarded))
 
 
 def _with(ids: Sequence[str], drive: str, listed: bool) -> tuple[str, ...]:
@@ -255,13 +256,13 @@ def _with_volumes(
         if volume.drives and (group.pooled or here.issuperset(volume.drives))
     }
     live = {
-        key: Volume(
+        key: RecordedVolume(
             key, v.name, group.name, group.policy, _parts(v), v.exclusive
         )
         for key, v in there.items()
         if v.state in (model.READY, model.LOST)
     }
-    given_up = tuple(
+    discarded = tuple(
         old
         for old in record.given_up
         if old.id in live or not here.issuperset(old.drives)
@@ -270,9 +271,9 @@ def _with_volumes(
         volume.id: volume
         for volume in record.volumes
         if volume.id not in there and not here.issuperset(volume.drives)
-    } | {key: live[key] for key in live.keys() - {old.id for old in given_up}}
+    } | {key: live[key] for key in live.keys() - {old.id for old in discarded}}
     ordered = tuple(volumes[key] for key in sorted(volumes))
-    return dataclasses.replace(record, volumes=ordered, given_up=given_up)
+    return dataclasses.replace(record, volumes=ordered, given_up=discarded)
 
 
 def _parts(volume: model.Volume) -> tuple[model.Part, ...]:

@@ -115,7 +115,7 @@ def _with_volumes(
 def _with_fate(
     group: model.Group, volume: model.Volume, kept: Mapping[str, bool]
 ) -> model.Volume:
-    """:param kept: of each id that is given up."""
+    """:param kept: of each id that is discarded."""
     failing = bool(group.failing_among(volume.drives))
     if volume.state == model.READY and drive_record.id_of(volume) in kept:
         unwanted = not kept[drive_record.id_of(volume)]

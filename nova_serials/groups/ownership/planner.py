@@ -58,13 +58,13 @@ def plan(
     disks: Sequence[sysfs.Disk],
     found: Sequence[model.Group],
     obstacles: Mapping[str, str | None],
-    strangers: Mapping[str, str],
+    untrusted: Mapping[str, str],
 ) -> model.Plan:
     """Give each disk a step.
 
     ``obstacles`` maps a path to what a closer look found in the way, or to
     None if it found nothing. A disk that had no such look is never claimed.
-    ``strangers`` has the reason for each label that is not trusted.
+    ``untrusted`` has the reason for each label that is not trusted.
     """
     members = {d.where: (group, d) for group in found for d in group.drives}
     steps = []
@@ -75,7 +75,7 @@ def plan(
     ]
     for disk in disks:
         member = next((members[p] for p in disk.nodes if p in members), None)
-        doubt = next((strangers[p] for p in disk.nodes if p in strangers), '')
+        doubt = next((untrusted[p] for p in disk.nodes if p in untrusted), '')
         if doubt:
             step: tuple[str, str | None, str] = (model.SKIP, None, doubt)
         elif member:

@@ -3,8 +3,8 @@
 The host's record says so, but it can be lost or put back from a backup. So
 before a move switches, each of its two copies is marked on its drive with the
 id of the other: its rival. A marked copy is used only while its rival is known
-to be given up. After the switch, the old copy is marked as superseded, and the
-current one loses its mark.
+to be discarded. After the switch, the old copy is marked as superseded, and
+the current one loses its mark.
 """
 
 from collections.abc import Sequence
@@ -22,13 +22,13 @@ def caught_up(
     record: drive_record.Record, found: Sequence[model.Group]
 ) -> drive_record.Record:
     """Add to the record what the drives prove, if it has missed that."""
-    given_up = record.given_up_ids
+    discarded = record.discarded_ids
     filling = {move.copy for move in record.moves}
     for volume in (v for group in found for v in group.volumes):
-        if volume.state != model.READY or volume.id in given_up:
+        if volume.state != model.READY or volume.id in discarded:
             continue
         if volume.rival == SUPERSEDED:
-            record = record.giving_up(volume, kept=True)
+            record = record.discarding(volume, kept=True)
             for move in record.moves:
                 if move.source == volume.id and move.target:
                     record = record.switching(move)
@@ -37,12 +37,12 @@ def caught_up(
         ):
             # Under this name, a delete of the volume takes it along.
             named = dataclasses.replace(volume, name=name)
-            record = record.giving_up(named, kept=True)
+            record = record.discarding(named, kept=True)
     return record
 
 
 def is_proved(volume: model.Volume, record: drive_record.Record) -> bool:
-    return not volume.rival or volume.rival in record.given_up_ids
+    return not volume.rival or volume.rival in record.discarded_ids
 
 
 def candidates(
@@ -50,8 +50,8 @@ def candidates(
 ) -> list[model.Volume]:
     """Return those among the volumes of one name that may be current."""
     found = [v for v in named if v.state not in (model.ERASING, model.STALE)]
-    # A pool goes on listing a copy whose drive failed during a move.
-    return [v for v in found if v.id not in record.given_up_ids] or found
+    # A pool still lists a copy whose drive failed during a move.
+    return [v for v in found if v.id not in record.discarded_ids] or found
 
 
 def doubt(

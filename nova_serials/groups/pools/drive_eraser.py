@@ -40,7 +40,7 @@ def take_turns(
     take_turn: Callable[[float], Outcome],
     stop: threading.Event | None = None,
 ) -> None:
-    """Go on until nothing is left, or until stopped."""
+    """Continue until nothing is left, or until stopped."""
     stop = stop or threading.Event()
     began = time.monotonic()
     while not stop.is_set():
@@ -167,9 +167,8 @@ class DriveEraser:
 
     def _is_next_for(self, volume: model.Volume) -> bool:
         """A volume on several drives passes from one eraser to the next."""
-        return (space.left_to_erase(volume) or volume.pieces)[0][
-            0
-        ] == self.drive
+        drive, _ = (space.left_to_erase(volume) or volume.pieces)[0]
+        return drive == self.drive
 
 
 def _rank(volume: model.Volume) -> tuple[bool, int]:

@@ -72,7 +72,7 @@ def rename(host: survey.Survey, move: Move) -> Move:
         if copy.state == model.LOST:
             break
         named = dataclasses.replace(move, target=drive_record.id_of(copy))
-        host.amend(lambda r: r.giving_up(copy, kept=True).moving(named))  # noqa: B023
+        host.amend(lambda r: r.discarding(copy, kept=True).moving(named))  # noqa: B023
         pool = kinds.pool(host, group)
         pool.mark_rival(copy, move.source)
         if copy.name != move.name:
@@ -102,7 +102,7 @@ def switch(host: survey.Survey, move: Move) -> Move:
 
     def change(record: drive_record.Record) -> drive_record.Record:
         for _, source in sources:
-            record = record.giving_up(source, kept=True)
+            record = record.discarding(source, kept=True)
         record = record.switching(move)
         # In the same write, so that it is missed if its drive fails now.
         drives = {d for _, v in _copies(host, move) for d in v.drives}
@@ -143,15 +143,15 @@ def end(host: survey.Survey, move: Move) -> None:
 
     def change(record: drive_record.Record) -> drive_record.Record:
         # Its drive may be away.
-        given_up = (
+        discarded = (
             dataclasses.replace(old, kept=kept) if old.id == left_id else old
             for old in record.given_up
         )
-        record = dataclasses.replace(record, given_up=tuple(given_up))
+        record = dataclasses.replace(record, given_up=tuple(discarded))
         for _, volume in left():
             # Under this name, a delete of the volume takes it along.
             named = dataclasses.replace(volume, name=move.name)
-            record = record.giving_up(named, kept)
+            record = record.discarding(named, kept)
         return record.moved(move.name)
 
     with host.names.holding([move.name, move.copy]), host.locked():

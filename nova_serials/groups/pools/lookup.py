@@ -81,8 +81,10 @@ def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
             f'its group {unlisted[0]} is not in the groups file, so put it '
             'back or pass --unlisted'
         )
-    elif host.silent:
-        hint = f'it may be on {", ".join(sorted(host.silent))}, which hangs'
+    elif host.unresponsive:
+        hint = (
+            f'it may be on {", ".join(sorted(host.unresponsive))}, which hangs'
+        )
     elif ailing:
         member = ' or '.join(sorted({group.words.member for group in ailing}))
         names = ', '.join(group.name for group in ailing)

@@ -205,7 +205,7 @@ class Pool(abc.ABC, Generic[_P]):
         self.warn_if_unerasable(volume)
 
     def _discard(self, volume: model.Volume) -> None:
-        self.host.amend(lambda record: record.giving_up(volume, kept=False))
+        self.host.amend(lambda record: record.discarding(volume, kept=False))
 
     def warn_if_unerasable(self, deleted: model.Volume) -> None:
         if self._at(deleted.place):

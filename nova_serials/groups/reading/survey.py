@@ -31,7 +31,7 @@ from nova_serials.host.locking import locks
 
 LOG = logging.getLogger(__name__)
 
-SILENT = 'does not answer'
+UNRESPONSIVE = 'does not answer'
 
 # For so long, one operation does not ask a disk again whether it answers.
 _TRUST_SECONDS = 10
@@ -71,14 +71,14 @@ class Survey:
         self.expected: list[model.Group] = []
         #: What the last reading of every drive found, beside the groups.
         self.whole = scanning.Scan()
-        #: The paths whose labels the operator vouches for.
+        #: The paths whose labels the operator confirms.
         self.adopting: Collection[str] = ()
         self.disks: list[sysfs.Disk] = []
         #: Those that are recorded or configured, each with its policy.
         self.places: dict[str, str] = {}
         self._questions: dict[str, list[str]] = {}
         #: The paths of the disks and places that did not answer.
-        self.silent: set[str] = set()
+        self.unresponsive: set[str] = set()
         self.drivers: dict[str, policies.Policy] = {}
         # The drives that these drivers have read, and have not yet changed.
         self._fresh: set[str] = set()
@@ -129,13 +129,11 @@ class Survey:
 
     def path_of(self, name: str) -> str:
         """Return the device that an operator means by a name."""
-        # Looking at it might hang.
-        if os.path.normpath(name) in self.places:
-            return os.path.normpath(name)
-        if name.startswith('/'):
-            return os.path.realpath(name)
-        named = (disk.path for disk in self.disks if name in disk.aliases)
-        return next(named, os.path.realpath(sysfs.node(name)))
+        # Looking at a place might hang.
+        known = {a: d.path for d in reversed(self.disks) for a in d.aliases}
+        known |= {place: place for place in self.places}
+        path = name if name.startswith('/') else sysfs.node(name)
+        return known.get(os.path.normpath(name)) or os.path.realpath(path)
 
     def drive(self, name: str) -> tuple[model.Group, model.Drive]:
         """Return the member that an operator means by a disk or an id."""
@@ -170,7 +168,8 @@ class Survey:
             host_lock.taken(self.settings.lock_path, shared) as self._lease,
             patterns.budget(),
         ):
-            self.silent, self._read_now, self._changing = set(), set(), False
+            self.unresponsive, self._read_now = set(), set()
+            self._changing = False
             self._record = drive_record.load(self.settings.state_path)
             self.record = self._caught_up()
             stamp = drive_record.stamp(self.settings.state_path)
@@ -277,11 +276,11 @@ class Survey:
     ) -> list[tuple[str, str, set[str]]]:
         """Return the drives in question by group, if all are known."""
         where, unknown = [], set(near)
-        given_up = self.record.given_up_ids
+        discarded = self.record.discarded_ids
         for group in self.found:
             there = [v for v in group.volumes if v.name in near]
             if any(
-                v.rival or drive_record.id_of(v) in given_up for v in there
+                v.rival or drive_record.id_of(v) in discarded for v in there
             ):
                 return []
             drives = {drive.id for drive in group.drives if drive.id in near}
@@ -301,10 +300,10 @@ class Survey:
         wanted = {d.id: d for d in old.drives if not alone or d.id in drives}
         paths = {drive.disk for drive in wanted.values()}
         disks = [disk for disk in self.disks if paths.intersection(disk.nodes)]
-        believed = [drive.id for drive in wanted.values() if drive.disk]
+        trusted = [drive.id for drive in wanted.values() if drive.disk]
         # The room in one place may depend on the policy's others.
         places = {p: of for p, of in self.places.items() if of == policy}
-        found = self._scan(disks, believed, places, name).groups
+        found = self._scan(disks, trusted, places, name).groups
         new = _one(found, name, policy)
         if new is None or not self._fresh.issuperset(wanted):
             return False
@@ -335,12 +334,12 @@ class Survey:
         # A tenant can write anything on a Cinder volume, our label included.
         disks = [d for d in disks if not (d.remote or d.virtual)]
         self._ask(disks, places)
-        disks = _without(disks, self.silent)
+        disks = _without(disks, self.unresponsive)
         record = self._record and self.record
         scan = scanning.scan(
             disks,
             trust.Trust(self.settings.groups, disks, record, granted),
-            {p: places[p] for p in places if p not in self.silent},
+            {p: places[p] for p in places if p not in self.unresponsive},
         )
         self.drivers = scan.drivers
         taken = (group for group in scan.groups if only in (None, group.name))
@@ -351,13 +350,13 @@ class Survey:
     def _ask(
         self, disks: Sequence[sysfs.Disk], places: Collection[str]
     ) -> None:
-        """Add to ``silent`` those that do not answer."""
+        """Add to ``unresponsive`` those that do not answer."""
         lately = time.monotonic() - _TRUST_SECONDS
         unsure = {
             path
             # What is built on disks answers if they do.
             for path in (*(d.path for d in disks if not d.slaves), *places)
-            if path not in self.silent
+            if path not in self.unresponsive
             and self._answered.get(path, lately) <= lately
         }
         # A drive that is being zeroed answers, but only after each step.
@@ -368,17 +367,17 @@ class Survey:
             if drive.disk in unsure
             and progress.read(self.settings.lock_path, drive.id, seconds=3)
         }
-        silent = liveness.silent(
-            self.settings.lock_path, unsure, self._questions
-        )
-        for path in sorted(silent):
+        lock_path = self.settings.lock_path
+        hung = liveness.unresponsive(lock_path, unsure, self._questions)
+        for path in sorted(hung):
             LOG.warning('%s does not answer, and counts as missing', path)
-            self.silent.add(path)
-        self._answered |= dict.fromkeys(unsure - self.silent, time.monotonic())
+        self.unresponsive |= hung
+        self._answered |= dict.fromkeys(unsure - hung, time.monotonic())
 
     def _arrange(self) -> None:
         self.record = self._caught_up()
-        problems = self.whole.refused | dict.fromkeys(self.silent, SILENT)
+        hung = dict.fromkeys(self.unresponsive, UNRESPONSIVE)
+        problems = self.whole.refused | hung
         completed = losses.completed(
             self.found,
             self.record,
@@ -424,7 +423,7 @@ class Survey:
             )
         group = next((g for g in same if g.policy == spec.policy), same[0])
         if group.policy != spec.policy:
-            # Its volumes go on working, and it takes no more.
+            # Its volumes still work, and it takes no more.
             group = dataclasses.replace(group, configured=False)
         if group.name == spec.name:
             return group

@@ -210,6 +210,11 @@ def would_read(path: str, size: int) -> bool | None:
     return True
 
 
+def store(volume_group: str) -> str:
+    """Return a text that is equal for all who take their room from it."""
+    return f'volume group {volume_group.lower()}'
+
+
 def is_open(vg: VolumeGroup, lv_name: str) -> bool:
     """Ask device-mapper, which counts the openers of every namespace."""
     output = run(

@@ -17,7 +17,7 @@ from nova_serials.host.locking import locks
 ANSWER_SECONDS = 30.0
 
 
-def silent(
+def unresponsive(
     lock_path: str, paths: Iterable[str], questions: Mapping[str, list[str]]
 ) -> set[str]:
     """:param questions: the command for each path that is not a disk."""

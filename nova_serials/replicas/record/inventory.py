@@ -148,7 +148,7 @@ class Inventory:
         stored = self._stored(name)
         if stored is None:
             return None
-        stored.observe(self.survey.silent)
+        stored.observe(self.survey.unresponsive)
         return self.describe(stored)
 
     def observe_all(self) -> tuple[model.ReplicaSet, ...]:

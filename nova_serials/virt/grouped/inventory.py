@@ -20,9 +20,9 @@ from nova_serials.flavors import room
 from nova_serials.flavors import sharing
 from nova_serials.groups import model
 from nova_serials.groups import naming
-from nova_serials.groups.policies.lvm import lvmtags
 from nova_serials.groups.pools import space
 from nova_serials.host import mounts
+from nova_serials.host.devices import lvm
 from nova_serials.moves.drives import sweeper
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
@@ -37,7 +37,6 @@ LOG = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _DISK_GB = 'DISK_GB'
-_VOLUME_GROUP = 'volume group '
 # Lowered below an allocation, it would make that instance's moves fail.
 _MAX_UNIT = 2**31 - 1
 
@@ -65,7 +64,7 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     """
     total = group.capacity.total // _GIB
     filled = sum(v.size for v in group.volumes if v.state != model.FOREIGN)
-    closed = Supply(total, 0, -(-filled // _GIB), _store_of(group))
+    closed = Supply(total, 0, -(-filled // _GIB), group.store or None)
     if not group.configured or group.broken:
         return closed
     group = space.later(group)
@@ -85,12 +84,6 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
             charged += volume.size
     offered = min(total, (group.capacity.free + charged) // _GIB)
     return dataclasses.replace(closed, offered=offered)
-
-
-def _store_of(group: model.Group) -> str | None:
-    if group.policy == 'LVM':
-        return _VOLUME_GROUP + lvmtags.vg_name(group.name).lower()
-    return next((d.file_system for d in group.drives if d.file_system), None)
 
 
 def shared_out(
@@ -295,7 +288,7 @@ def _stats(
 
 def _novas_store() -> str | None:
     if CONF.libvirt.images_type == 'lvm':
-        return f'{_VOLUME_GROUP}{CONF.libvirt.images_volume_group}'.lower()
+        return lvm.store(str(CONF.libvirt.images_volume_group))
     if CONF.libvirt.images_type == 'rbd':
         return None
     return mounts.room_of(CONF.instances_path)

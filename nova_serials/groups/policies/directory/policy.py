@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import contextlib
 import dataclasses
 import errno
-import json
 import os
 import pathlib
 import re
@@ -25,8 +24,9 @@ from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups import policy
 from nova_serials.groups import spec as specs
-from nova_serials.groups.config import document as documents
+from nova_serials.groups.config import document
 from nova_serials.groups.config import groupsfile
+from nova_serials.host import documents
 from nova_serials.host import folder as folders
 from nova_serials.host import hardware
 from nova_serials.host import mounts
@@ -45,6 +45,11 @@ _DEFAULT = '/opt/carina-hostpath'
 _MAX_PATH_LENGTH = 1024
 _WORDS = model.Words(
     'directory', 'marked directory', 'file or directory', '', 'Directories'
+)
+_AWAY = dataclasses.replace(
+    _WORDS,
+    if_lost='Do not replace it: it comes back when you fix its directory. The '
+    '{problem}.',
 )
 # A server is asked for the figures, and a drive for the mark's bytes.
 _QUESTION = (
@@ -71,13 +76,13 @@ class _Entry:
     id: str
     name: str
     state: str
-    #: The format stores a size as ranges that no other volume has. They say
-    #: nothing of where the file's blocks are.
-    ranges: tuple[tuple[int, int], ...] = ()
+    #: The format stores a size as ranges that no other volume has, by which
+    #: an older process tells the volumes apart. They are no place on a drive.
+    extents: tuple[tuple[int, int], ...] = ()
 
     @property
     def size(self) -> int:
-        return sum(size for _, size in self.ranges)
+        return sum(size for _, size in self.extents)
 
     @property
     def file(self) -> str:
@@ -93,20 +98,20 @@ class _Mark:
     id: str
     group: str
     cordoned: bool = False
-    entries: tuple[_Entry, ...] = ()
+    volumes: tuple[_Entry, ...] = ()
 
     def without(self, entry: _Entry) -> '_Mark':
-        others = tuple(e for e in self.entries if e.id != entry.id)
-        return dataclasses.replace(self, entries=others)
+        others = tuple(e for e in self.volumes if e.id != entry.id)
+        return dataclasses.replace(self, volumes=others)
 
     def grown(self, entry: _Entry, more: int) -> _Entry:
-        ends = (sum(each) for e in self.entries for each in e.ranges)
-        ranges = (*entry.ranges, (max(ends, default=0), more))
-        return dataclasses.replace(entry, ranges=ranges)
+        ends = (sum(each) for e in self.volumes for each in e.extents)
+        ranges = (*entry.extents, (max(ends, default=0), more))
+        return dataclasses.replace(entry, extents=ranges)
 
     def having(self, entry: _Entry) -> '_Mark':
-        others = self.without(entry).entries
-        return dataclasses.replace(self, entries=(*others, entry))
+        others = self.without(entry).volumes
+        return dataclasses.replace(self, volumes=(*others, entry))
 
 
 def _load(folder: folders.Folder) -> _Mark | None:
@@ -121,57 +126,26 @@ def _load(folder: folders.Folder) -> _Mark | None:
             )
         data = blockio.read(descriptor, 0, status.st_size)
     try:
-        return _parse(data)
-    except (KeyError, TypeError, ValueError, errors.InvalidRequest):
+        mark = documents.decode(data, _Mark, [_VERSION])
+        for entry in mark.volumes:
+            naming.check(entry.name)
+            naming.check(entry.id)
+            specs.check_size(entry.size)
+            if entry.state not in (model.READY, model.ERASING):
+                raise ValueError(entry.state)
+    except documents.UnknownVersion as version:
+        raise errors.Unavailable(
+            f'has a mark in format {version}; upgrade nova-serials'
+        ) from None
+    except (ValueError, errors.InvalidRequest):
         raise errors.Unavailable(
             f'has a damaged {MARK}; restore that file'
         ) from None
-
-
-def _parse(data: bytes) -> _Mark:
-    document = json.loads(data)
-    if document['version'] != _VERSION:
-        raise errors.Unavailable(
-            f'has a mark in format {document["version"]}; upgrade nova-serials'
-        )
-    drive = str(document['id'])
-    entries = tuple(
-        _Entry(
-            str(volume['id']),
-            volume['name'],
-            volume['state'],
-            tuple((int(start), int(n)) for start, n in volume['extents']),
-        )
-        for volume in document['volumes']
-    )
-    for entry in entries:
-        naming.check(entry.name)
-        naming.check(entry.id)
-        specs.check_size(entry.size)
-        if entry.state not in (model.READY, model.ERASING):
-            raise ValueError(entry.state)
-    group, cordoned = str(document['group']), bool(document['cordoned'])
-    return _Mark(drive, group, cordoned, entries)
+    return mark
 
 
 def _store(folder: folders.Folder, mark: _Mark) -> None:
-    volumes = [
-        {
-            'id': entry.id,
-            'name': entry.name,
-            'state': entry.state,
-            'extents': entry.ranges,
-        }
-        for entry in mark.entries
-    ]
-    document = {
-        'version': _VERSION,
-        'id': mark.id,
-        'group': mark.group,
-        'cordoned': mark.cordoned,
-        'volumes': volumes,
-    }
-    folder.replace(MARK, json.dumps(document).encode() + b'\n')
+    folder.replace(MARK, documents.encode(_VERSION, vars(mark)) + b'\n')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,7 +171,7 @@ class _Directory:
         """A retired volume is gone once its file is."""
         return [
             entry
-            for entry in self.mark.entries
+            for entry in self.mark.volumes
             if entry.id in self.files or entry.state != model.ERASING
         ]
 
@@ -221,7 +195,7 @@ def _read(path: str) -> _Directory | None:
             return None
         # Guests write and discard meanwhile, so the lower figure counts.
         before = folder.available()
-        found = {entry.id: folder.status(entry.file) for entry in mark.entries}
+        found = {entry.id: folder.status(entry.file) for entry in mark.volumes}
         figures = os.fstatvfs(folder.descriptor)
         # btrfs may need two records, twice over, for each block of a file.
         one_in = 10 if mount.kind == 'btrfs' else 100
@@ -248,7 +222,7 @@ def _hazards(
             'with small records a volume can outgrow its room; set '
             'recordsize=128K'
         )
-    for entry in mark.entries if mount.kind == 'btrfs' else ():
+    for entry in mark.volumes if mount.kind == 'btrfs' else ():
         # A file that is gone has a remark of its own.
         with contextlib.suppress(OSError), folder.opened(entry.file) as file:
             if entry.state == model.READY and not (
@@ -315,7 +289,7 @@ def _group(directory: _Directory, unpromised: int) -> model.Group:
         file_system=directory.file_system,
         remarks=tuple(_remarks(directory, unpromised)),
     )
-    by_age = sorted(entries, key=lambda entry: entry.ranges)
+    by_age = sorted(entries, key=lambda entry: entry.extents)
     volumes = tuple(_volume(directory, entry) for entry in by_age)
     return model.Group(mark.group, _POLICY, True, (drive,), volumes)
 
@@ -368,7 +342,7 @@ class DirectoryPolicy(policy.Policy):
     @classmethod
     def places_in(
         cls,
-        entry: Mapping[str, documents.Value],
+        entry: Mapping[str, document.Value],
         group: str,
         warn: Callable[[str], None],
     ) -> tuple[str, ...]:
@@ -424,7 +398,8 @@ class DirectoryPolicy(policy.Policy):
             volumes=volumes,
             in_directory=True,
             medium=model.FILE,
-            words=_WORDS,
+            words=_WORDS if all(d.disk for d in group.drives) else _AWAY,
+            store=''.join(drive.file_system for drive in group.drives),
         )
 
     def scan(
@@ -499,10 +474,10 @@ class DirectoryPolicy(policy.Policy):
             for name in filter(_DRAFT.fullmatch, folder.names()):
                 folder.remove(name)
             entries = tuple(directory.entries)
-            if gone := set(mark.entries) - set(entries):
+            if gone := set(mark.volumes) - set(entries):
                 for entry in gone:
                     folder.remove(entry.file)
-                _store(folder, dataclasses.replace(mark, entries=entries))
+                _store(folder, dataclasses.replace(mark, volumes=entries))
 
     def release(self, group: model.Group, drive: model.Drive) -> None:
         with self._opened(group.name) as (folder, _):
@@ -558,25 +533,20 @@ class DirectoryPolicy(policy.Policy):
         self, folder: folders.Folder, mark: _Mark, entry: _Entry
     ) -> None:
         """Bring a file to its volume's size, or else leave it as it was."""
+        kind = self._directories[mark.group].mount.kind
         with folder.opened(entry.file, os.O_RDWR) as descriptor:
             had = os.fstat(descriptor).st_size
             try:
-                if not had and self._kind(mark) == 'btrfs':
+                if not had and kind == 'btrfs':
                     # Or each overwrite takes new room, and may free none.
                     folders.write_in_place(descriptor)
-                if had < entry.size and self._preallocates(mark):
+                if had < entry.size and kind not in _NO_PREALLOCATION:
                     folders.preallocate(descriptor, had, entry.size - had)
                 os.ftruncate(descriptor, entry.size)
                 threads.offload(os.fsync, descriptor)
             except OSError:
                 os.ftruncate(descriptor, had)
                 raise
-
-    def _preallocates(self, mark: _Mark) -> bool:
-        return self._kind(mark) not in _NO_PREALLOCATION
-
-    def _kind(self, mark: _Mark) -> str:
-        return self._directories[mark.group].mount.kind
 
     def grow(self, volume: model.Volume, more: int) -> None:
         with self._opened(volume.group) as (folder, mark):
@@ -597,9 +567,8 @@ class DirectoryPolicy(policy.Policy):
         if (status := directory.files.get(entry.id)) is None:
             raise errors.Lost(f'{entry.file} has gone meanwhile')
         holes = entry.size - status.st_blocks * 512
-        fill = 0 < holes < directory.available and self._preallocates(
-            directory.mark
-        )
+        can_fill = directory.mount.kind not in _NO_PREALLOCATION
+        fill = can_fill and 0 < holes < directory.available
         is_open = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
         # A kill may have kept it from growing.
         is_short = status.st_size < entry.size
@@ -649,7 +618,7 @@ class DirectoryPolicy(policy.Policy):
 
 
 def _entry(mark: _Mark, volume: model.Volume) -> _Entry:
-    for entry in mark.entries:
+    for entry in mark.volumes:
         if entry.id == volume.id:
             return entry
     raise errors.VolumeNotFound(f'Volume {volume.name} has gone meanwhile')

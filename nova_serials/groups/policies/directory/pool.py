@@ -53,8 +53,8 @@ class DirectoryPool(pools.Pool[policy.DirectoryPolicy]):
     ) -> list[model.Step]:
         (path,) = spec.places
         obstacle = (
-            survey.SILENT
-            if path in host.silent
+            survey.UNRESPONSIVE
+            if path in host.unresponsive
             else host.whole.refused.get(path)
         ) or host.whole.failures.get(spec.policy)
         action, group, reason = _action(

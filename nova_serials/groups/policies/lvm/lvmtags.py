@@ -32,8 +32,8 @@ _CLEAN_RANGE = re.compile(re.escape(CLEAN) + r'(\d+):([^:]+):(\d+):(\d+)')
 _OWED_RANGE = re.compile(re.escape(OWED) + r'([^:]+):(\d+):(\d+)')
 _MAX_CLEAN_RANGES = 128
 _LONGEST_MAPPER_NAME = 120
-# Metadata that deletes need: the clean ranges, some stand-ins, and one tag for
-# each volume.
+# Metadata that deletes need: the clean ranges, some placeholders, and one tag
+# for each volume.
 _SPARE_METADATA = 32 << 10
 _SPARE_PER_VOLUME = 32
 
@@ -120,7 +120,7 @@ def _owed_extents(vg: lvm.VolumeGroup) -> list[extents.Extent]:
 
 
 def clean_extents(vg: lvm.VolumeGroup) -> list[extents.Extent]:
-    """Believe the tags only if nobody has changed the metadata since.
+    """Trust the tags only if nobody has changed the metadata since.
 
     Anybody's lvremove frees extents without erasing them.
     """

@@ -41,6 +41,11 @@ class LvmBackend(backend.Backend):
         self._outdated: dict[str, str] = {}
         self._sector_sizes: dict[str, int] = {}
 
+    @classmethod
+    def described(cls, group: model.Group) -> model.Group:
+        store = lvm.store(lvmtags.vg_name(group.name))
+        return dataclasses.replace(group, store=store)
+
     def scan(
         self, disks: Sequence[sysfs.Disk], names: Sequence[str]
     ) -> list[model.Group]:
@@ -136,7 +141,7 @@ class LvmBackend(backend.Backend):
     def _group(
         self, name: str, rivals: list[lvm.VolumeGroup], mapped: dict[str, str]
     ) -> model.Group:
-        # A stranger's drive must not take down a group that is ours already.
+        # An untrusted drive must not take down a group that is ours already.
         ours = [vg for vg in rivals if lvmtags.value(vg.tags, lvmtags.GROUP)]
         vg, *others = ours or rivals
         vg = self._vgs[name] = self._with_health(vg)
@@ -462,9 +467,7 @@ def _refuse_open(
         process.settle()
         if lvm.is_open(vg, lv.name):
             user = usage.user_of(volume.device) or 'in use'
-            raise errors.Busy(
-                f'Volume {volume.name} is {user}; stop using it first'
-            )
+            raise errors.in_use(volume.name, user)
 
 
 def _ranges(vg: lvm.VolumeGroup, parts: Iterable[extents.Extent]) -> list[str]:

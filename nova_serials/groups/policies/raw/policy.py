@@ -43,7 +43,7 @@ class RawBackend(backend.Backend):
         copies = collections.defaultdict(list)
         failing = self.trust.record.failing if self.trust.record else ()
         labelled = (self._read(disk) for disk in disks if not disk.slaves)
-        for drive in self._believed([drive for drive in labelled if drive]):
+        for drive in self._trusted([drive for drive in labelled if drive]):
             copies[drive.id].append(drive)
         for same in copies.values():
             paths = [drive.disk.path for drive in same]
@@ -57,17 +57,17 @@ class RawBackend(backend.Backend):
         found = sorted({drive.group for drive in self._drives.values()})
         return [self._group(name) for name in found]
 
-    def _believed(
+    def _trusted(
         self, drives: Sequence[rawdrive.RawDrive]
     ) -> list[rawdrive.RawDrive]:
-        believed, doubted = [], []
+        trusted, doubted = [], []
         for d in drives:
             if self.trusts(d.id, d.disk.path, d.group, d.cordoned):
-                believed.append(d)
+                trusted.append(d)
             else:
                 doubted.append(d)
         # The list grows meanwhile, so that a listed drive lists others too.
-        for member in believed:
+        for member in trusted:
             for drive in list(doubted):
                 if (
                     drive.group == member.group
@@ -77,7 +77,7 @@ class RawBackend(backend.Backend):
                 ):
                     doubted.remove(drive)
                     del self.untrusted[drive.disk.path]
-                    believed.append(drive)
+                    trusted.append(drive)
         return [drive for drive in drives if drive not in doubted]
 
     def _read(self, disk: sysfs.Disk) -> rawdrive.RawDrive | None:
@@ -90,7 +90,7 @@ class RawBackend(backend.Backend):
             self.refused[disk.path] = str(error)
             return None
         except (KeyError, TypeError, ValueError):
-            # Anybody can write a label, and it is not vouched for yet.
+            # Anybody can write a label, and it is not trusted yet.
             self.refused[disk.path] = 'has a label that makes no sense'
             return None
         if drive is None or drive.table.sound:
@@ -164,7 +164,7 @@ class RawBackend(backend.Backend):
             if drive.id in drives and drive.clean:
                 with drive.opened() as descriptor:
                     drive.write_clean(descriptor, ())
-        # Or the drives that they list would be believed whenever they came.
+        # Or the drives that they list would be trusted whenever they came.
         present = frozenset(drive.id for drive in members)
         self._write_roster(
             members, present | self.trust.members(group.name, 'RAW')

@@ -67,8 +67,7 @@ class ExtentPool(pools.Pool[backend.Backend]):
         )
 
     def reclaim(self, volume: model.Volume, turn: pools.Turn) -> bool:
-        erase = zeroing.Erase(self, volume, (), turn.idle, turn.on_step)
-        return erase.take_turn(turn.seconds, turn.stop, turn.only)
+        return zeroing.Erase(self, volume, turn=turn).take_turn()
 
     def takes_writes(self, drive: model.Drive) -> bool:
         return write_faults.takes_writes(drive)
@@ -108,7 +107,7 @@ class ExtentPool(pools.Pool[backend.Backend]):
             self.trim_owed([p for p in rest if p.drive not in drives])
 
     def dissolve(self, volume: model.Volume) -> None:
-        """Remove a volume that is not erased, and go on owing its bytes."""
+        """Remove a volume that is not erased, and still owe its bytes."""
         dirty = extents.subtract(space.unerased(volume), self.group.clean)
         if not space.is_free_space(volume):
             self._record_owed(dirty, [*self.group.owed, *dirty])

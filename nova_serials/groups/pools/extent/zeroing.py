@@ -5,7 +5,6 @@ records on the drive how far it has come. Between two steps it gives way to a
 create that wants the volume or the drive.
 """
 
-from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
@@ -37,17 +36,14 @@ class Erase:
     volume: model.Volume
     #: The parts that read as zeros, whether recorded or not.
     done: tuple[extents.Extent, ...] = ()
-    #: Lets all other users of the drive go first.
-    idle: bool = False
-    #: Gets the size of each step.
-    on_step: Callable[[int], object] = int
+    turn: pools.Turn = pools.Turn(math.inf)  # noqa: RUF009
 
     @property
     def is_complete(self) -> bool:
         return not extents.subtract(self.volume.parts, self.done)
 
     def zero(self, stop: pools.Stop, seconds: float = math.inf) -> None:
-        """Take a step at least, and go on unless told to leave a drive."""
+        """Take a step at least, and continue unless told to leave a drive."""
         with contextlib.ExitStack() as stack:
             with self.pool.host.locked(self.volume.name):
                 self.volume = self.pool.current(self.volume)
@@ -77,11 +73,11 @@ class Erase:
                     if not first and (late or stop(part.drive)):
                         return
                     at = offset + start - part.start
-                    blockio.zero_step(descriptor, at, size, self.idle)
+                    blockio.zero_step(descriptor, at, size, self.turn.idle)
                     step = extents.Extent(part.drive, start, size)
                     self.done = extents.merge([*self.done, step])
                     meter.add(size)
-                    self.on_step(size)
+                    self.turn.on_step(size)
                     start, first = step.end, False
 
     def _flush(self, descriptor: int, suspects: set[str]) -> None:
@@ -102,18 +98,16 @@ class Erase:
             with self.pool.host.locked(self.volume.name):
                 self._record()
 
-    def take_turn(
-        self, seconds: float, stop: pools.Stop, only: str | None
-    ) -> bool:
+    def take_turn(self) -> bool:
         """Zero for a while, and tell whether the volume is gone."""
-        name = self.volume.name
+        name, turn, flags = self.volume.name, self.turn, self.pool.host.names
 
         def must_stop(drive: str) -> bool:
-            return stop(drive) or self.pool.host.names.is_flagged(
-                locks.WANTED, name
-            )
+            return turn.stop(drive) or flags.is_flagged(locks.WANTED, name)
 
-        self.zero(lambda d: only not in (None, d) or must_stop(d), seconds)
+        self.zero(
+            lambda d: turn.only not in (None, d) or must_stop(d), turn.seconds
+        )
         while True:
             with self.pool.host.locked(name):
                 if self.is_complete:
@@ -122,7 +116,7 @@ class Erase:
                 recorded = self._record()
             if recorded or any(map(must_stop, self.volume.drives)):
                 return False
-            # The next turn would begin anew, so this one must not end.
+            # The next turn would repeat the work, so this one must not end.
             self.zero(must_stop)
 
     def _record(self) -> bool:
@@ -141,7 +135,9 @@ class Erase:
 
     @contextlib.contextmanager
     def _metering(self, drive: str) -> Iterator['_Meter']:
-        meter = _Meter(self.pool.host.settings.lock_path, drive, self.idle)
+        meter = _Meter(
+            self.pool.host.settings.lock_path, drive, self.turn.idle
+        )
         try:
             yield meter
         finally:
