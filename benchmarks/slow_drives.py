@@ -9,6 +9,7 @@ import tests.functional.conftest  # noqa: F401
 
 # isort: split
 
+import contextlib
 from unittest import mock
 
 from benchmarks.harness import places
@@ -75,14 +76,21 @@ def build(cloud, bench):
         spy(raw.RawBackend, 'scan') as scan,
     ):
         cloud.boot(flavor)
-    case.report('full_scans', read.call_count)
-    scanned = [call.args[1] for call in scan.call_args_list]
-    case.report('scans_of_one_drive', sum(len(d) == 1 for d in scanned))
+    case.report('full_scans', len(read))
+    case.report('scans_of_one_drive', sum(len(a[1]) == 1 for a in scan))
 
 
+@contextlib.contextmanager
 def spy(owner, name):
-    real = getattr(owner, name)
-    return mock.patch.object(owner, name, autospec=True, side_effect=real)
+    """Yield the arguments of each call of a method."""
+    calls, real = [], getattr(owner, name)
+
+    def note(*args):
+        calls.append(args)
+        return real(*args)
+
+    with mock.patch.object(owner, name, note):
+        yield calls
 
 
 def measure(bench):
