@@ -157,6 +157,6 @@ def recovered(
         raise MissingDisk(
             f'The flavor has {", ".join(sorted(wanted))} on disk groups, and '
             f'this host has {", ".join(sorted(held)) or "none"}; bring the '
-            'drive back, or rebuild the server'
+            'drive or the directory back, or rebuild the server'
         )
     return lay_out(instance_uuid, asked, held, generations.pop())

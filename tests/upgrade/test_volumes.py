@@ -9,7 +9,9 @@ import json
 
 import pytest
 
+from tests.rigs.drives import encrypted
 from tests.rigs.drives import loop_devices
+from tests.rigs.released import released
 from tests.upgrade import hosts
 from tests.upgrade import samples
 
@@ -244,3 +246,36 @@ def test_a_directory_keeps_its_volumes(release, tmp_path):
         grown = host.json('volume extend grown --size 4M')
         assert is_intact(host, sample, grown)
         assert holds(host, grown['device'], bytes(MIB), 3 * MIB)
+
+
+def test_the_release_works_on_a_directory_beside_us(tmp_path, monkeypatch):
+    """It tells volumes apart by their ranges, also to destroy a key."""
+    directory, site = tmp_path / 'files', tmp_path / 'site'
+    directory.mkdir()
+    released.install(site)
+    disks = {'files': str(directory)}
+    first, second = (encrypted.new_spec(1).name for _ in range(2))
+    with hosts.beside(tmp_path, disks, {}) as new:
+        monkeypatch.setenv('PYTHONPATH', str(site))
+        with hosts.beside(tmp_path, disks, {}) as old:
+            assert old.call('package') == [str(site / 'nova_serials')]
+            for host in (old, new):
+                host.configure({'g': {'policy': 'HOST', 'drives': ['files']}})
+            new.run('group apply')
+            for name in (first, second, 'ours'):
+                new.run(f'volume create {name} --group g --size 1M')
+            old.run('volume create theirs --group g --size 1M')
+            old.run('volume extend ours --size 2M')
+            new.run('volume extend theirs --size 3M')
+
+            old.run(f'volume delete {first}')
+
+            for host in (old, new):
+                sizes = {n: v['size'] for n, v in host.volumes().items()}
+                assert sizes == {
+                    second: MIB,
+                    'ours': 2 * MIB,
+                    'theirs': 3 * MIB,
+                }
+            file = new.volumes()[second]['device']
+    assert encrypted.HEADER in loop_devices.read(file)
