@@ -25,7 +25,8 @@ def measure(bench):
         # As with images_type = raw and preallocate_images = space.
         run('qemu-img', 'create', '-f', 'raw', novas, SIZE)
         run('fallocate', '-n', '-l', SIZE, novas)
-        options = qemu_images.raw(volume.device).options
+        with qemu_images.opened(volume.stored, str) as image:
+            options = image.options
         contenders = {
             'nova': (novas, 'raw'),
             'volume': (volume.device, 'raw'),

@@ -17,7 +17,6 @@ from benchmarks.harness import qemu_io
 from nova_serials.groups import spec
 from nova_serials.host import retry
 from nova_serials.host.qemu import qemu_images
-from nova_serials.servers.access import contents
 from tests.rigs.drives import encrypted
 from tests.rigs.drives.loop_devices import run
 
@@ -64,15 +63,15 @@ def input_and_output(bench):
         places.use_direct_io(drive)
         door, disk = host.door, encrypted.new_spec(SIZE_MIB)
         other = encrypted.new_spec(SIZE_MIB)
-        ours, filtered = door.create([disk, other])
+        door.create([disk, other])
         bare, raw, plain = (
             door.ensure(spec.VolumeSpec(name, 'fast', disk.stored.size)).device
             for name in ('bare', 'raw', 'plain')
         )
-        passphrase = contents.passphrase(door, disk.name)
-        image = enter(qemu_images.encrypted(ours.device, passphrase))
-        passphrase = contents.passphrase(door, other.name)
-        second = enter(qemu_images.encrypted(filtered.device, passphrase))
+        image, second = (
+            enter(qemu_images.opened(access, door.passphrase))
+            for access in door.activate([disk.name, other.name])
+        )
         keys = (*image.descriptors, *second.descriptors)
         arguments = {
             'bare': made_by_qemu(bare, 'qcow2', 'encrypt.'),

@@ -178,7 +178,7 @@ class Move(base.ShowOne):
         name = parsed_args.name
         with moving.open_mover(parsed_args) as mover:
             mover.move(name, parsed_args.leaving, parsed_args.drive)
-            (volume,) = mover.volumes.activate([name])
+            volume = mover.volumes.describe(name)
         return _COLUMNS, _row(parsed_args, volume)
 
 

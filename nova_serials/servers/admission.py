@@ -56,12 +56,6 @@ def check_room(volumes: api.Volumes, disk_list: disk_lists.DiskList) -> None:
     groups = (disk.group for disk in disk_list.values())
     check_listed(groups, volumes.groups.settings())
     _check_fit(volumes.snapshot(), disk_list)
-    check_secret(volumes, any(disk.encrypted for disk in disk_list.values()))
-
-
-def check_secret(volumes: api.Volumes, encrypted: bool) -> None:
-    if encrypted and (obstacle := volumes.obstacle_to_encryption()):
-        raise errors.Unavailable(obstacle)
 
 
 def check_room_to_rebuild(

@@ -14,10 +14,10 @@ import secrets
 
 from nova_serials.groups import errors
 from nova_serials.groups import naming
+from nova_serials.host.qemu.access import Access
 from nova_serials.identity import serial
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
-from nova_serials.volumes import snapshot
 
 _SECOND = 'moved-'
 
@@ -85,7 +85,7 @@ def remove(volumes: api.Volumes, instance_uuid: str) -> None:
 @gate.privileged
 def replace(
     volumes: api.Volumes, instance_uuid: str, names: Collection[str]
-) -> Sequence[snapshot.Volume]:
+) -> Sequence[Access]:
     """Activate an instance's volumes, and make them its only links."""
     owners = [naming.owner_of(name) for name in names]
     disks = [o.disk for o in owners if o and o.instance == instance_uuid]
@@ -94,7 +94,7 @@ def replace(
     ):
         raise errors.InvalidRequest('Only the disks of an instance get links')
     active = volumes.activate(names) if names else ()
-    devices = {d: str(v.device) for d, v in zip(disks, active, strict=True)}
+    devices = {d: v.place for d, v in zip(disks, active, strict=True)}
     for prefix in (_SECOND, ''):
         _fill(
             os.path.join(volumes.links_path, prefix + instance_uuid), devices

@@ -1,4 +1,7 @@
-"""``Volumes``: the one way to this host's volumes, plain or mirrored."""
+"""``Volumes``: the one way to this host's volumes.
+
+``layers`` tells the life of a volume.
+"""
 
 from collections.abc import Callable
 from collections.abc import Collection
@@ -11,6 +14,7 @@ import itertools
 import logging
 import os
 import threading
+import time
 
 from oslo_config import cfg
 
@@ -33,6 +37,7 @@ from nova_serials.groups.reading import survey
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host.locking import locks
+from nova_serials.host.qemu.access import Access
 from nova_serials.replicas import api as replicas_api
 from nova_serials.replicas.record import inventory
 from nova_serials.volumes import gate
@@ -48,6 +53,8 @@ LOG = logging.getLogger(__name__)
 _BUSY_ATTEMPTS = 12
 # A move that is cancelled ends within this time, unless a drive hangs.
 _CANCEL_SECONDS = 150
+# The steps of one start share the proof of a passphrase.
+_PROOF_SECONDS = 30
 
 
 class Volumes:
@@ -79,6 +86,8 @@ class Volumes:
         self._stopping = threading.Event()
         self._held_open: dict[int, contextlib.ExitStack] = {}
         self._tickets = itertools.count()
+        # By passphrase: until when it need not be tried again.
+        self._proved: dict[str, float] = {}
 
     @contextlib.contextmanager
     def _host(self) -> Iterator[inventory.Inventory]:
@@ -154,15 +163,26 @@ class Volumes:
             host.survey.amend(lambda record: record.formatted(name))
 
     @gate.privileged
-    def activate(self, names: Collection[str]) -> Sequence[snapshots.Volume]:
-        """Return the volumes, each with its device."""
+    def activate(self, names: Collection[str]) -> Sequence[Access]:
         with self._host() as host:
-            active = [layers.of(host, name).activate() for name in names]
+            active = [layers.of(host, name).access() for name in names]
             blank = {spec.name for spec in host.survey.record.recreated}
         return [
-            dataclasses.replace(volume, unformatted=volume.name in blank)
-            for volume in active
+            dataclasses.replace(access, unformatted=access.name in blank)
+            for access in active
         ]
+
+    @process.as_host_error()
+    def describe(self, name: str) -> snapshots.Volume:
+        """Activate a volume, and return it as a listing shows it."""
+        with self._host() as host:
+            return layers.of(host, name).activate()
+
+    @gate.privileged
+    def starts_blank(self, name: str) -> bool:
+        """Tell whether a recreated volume still has no file system."""
+        with self.held_open([name]) as (access,), self._host() as host:
+            return layers.of(host, name).starts_blank(access)
 
     @gate.privileged
     def obstacle_to_encryption(self) -> str | None:
@@ -177,20 +197,21 @@ class Volumes:
     @process.as_host_error()
     def passphrase(self, name: str) -> str:
         """Return what opens an encrypted volume, once that is proved."""
-        if not naming.is_encrypted(name):
-            raise errors.InvalidRequest(f'Volume {name} is not encrypted')
-        secret = keys.load(self.groups.state_path)
-        with self.held_open([name]):
-            (volume,) = self.activate([name])
-            if not secret.opens(volume):
-                raise secret.refused_by(name)
-        return secret.passphrase(name)
+        secret, now = keys.load(self.groups.state_path), time.monotonic()
+        passphrase = secret.passphrase(name)
+        proved = {k: end for k, end in self._proved.items() if end > now}
+        if passphrase not in proved:
+            with self.held_open([name]) as (access,):
+                if not secret.opens(access):
+                    raise secret.refused_by(name)
+            self._proved = proved | {passphrase: now + _PROOF_SECONDS}
+        return passphrase
 
     @process.as_host_error()
-    def give_new_key(self, name: str, size: int, device: str) -> None:
-        """Make a device a blank copy of an encrypted volume."""
+    def prepare_copy(self, name: str, copy: Access, size: int) -> Access:
+        """Return where QEMU is to copy ``size`` bytes of a guest's disk."""
         with self._host() as host:
-            layers.secret_for_new(host).format(name, size, device)
+            return layers.of(host, name).prepare_copy(copy, size)
 
     @process.as_host_error()
     def release(self, drive: str, force: bool = False) -> None:
@@ -299,29 +320,31 @@ class Volumes:
         self._stopping.set()
 
     @contextlib.contextmanager
-    def held_open(self, names: Collection[str]) -> Iterator[None]:
-        """Keep the volumes' nodes in place, for a tool that opens them.
+    def held_open(self, names: Collection[str]) -> Iterator[Sequence[Access]]:
+        """Activate volumes, and keep their nodes in place for a tool.
 
         udev has the kernel read a drive's table again whenever a writer closes
         it. Unless a partition is open, all their nodes vanish for a moment.
         """
-        ticket = self._hold_open(names) if names else None
+        ticket, active = self._hold_open(names) if names else (None, ())
         try:
-            yield
+            yield active
         finally:
             if ticket is not None:
                 self.let_go(ticket)
 
     @gate.privileged
-    def _hold_open(self, names: Collection[str]) -> int:
-        def attempt(name: str) -> int:
-            return os.open(self.device_of(name), os.O_RDONLY)
+    def _hold_open(
+        self, names: Collection[str]
+    ) -> tuple[int, Sequence[Access]]:
+        def attempt() -> tuple[int, Sequence[Access]]:
+            with contextlib.ExitStack() as stack:
+                for access in (active := self.activate(names)):
+                    descriptor = os.open(access.place, os.O_RDONLY)
+                    stack.callback(os.close, descriptor)
+                return self.hold(stack.pop_all()), active
 
-        with contextlib.ExitStack() as stack:
-            for name in names:
-                descriptor = retry.call(lambda: attempt(name), OSError)  # noqa: B023
-                stack.callback(os.close, descriptor)
-            return self.hold(stack.pop_all())
+        return retry.call(attempt, OSError)
 
     def hold(self, stack: contextlib.ExitStack) -> int:
         """Keep something open on root's side of the gate, under a ticket."""
@@ -335,9 +358,7 @@ class Volumes:
             stack.close()
 
     def device_of(self, name: str) -> str:
-        (volume,) = self.activate([name])
-        assert volume.device
-        return volume.device
+        return self.activate([name])[0].place
 
 
 def _create(
@@ -359,7 +380,7 @@ def _try_to_create(
     old: Collection[str],
 ) -> Sequence[snapshots.Volume]:
     drives = host.survey
-    new = {spec: layers.for_new(host, spec) for spec in wanted}
+    new = layers.for_new(host, wanted)
     with contextlib.ExitStack() as stack:
         # Nobody who holds another volume waits for a new one. So the new
         # ones' locks may come first, before those of the ones they replace.

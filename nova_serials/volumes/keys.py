@@ -25,6 +25,8 @@ from nova_serials.host import mounts
 from nova_serials.host import process
 from nova_serials.host.devices import blockio
 from nova_serials.host.qemu import qemu_images
+from nova_serials.host.qemu.access import QCOW2
+from nova_serials.host.qemu.access import Access
 from nova_serials.volumes import snapshot as snapshots
 
 LOG = logging.getLogger(__name__)
@@ -71,9 +73,12 @@ class Secret:
         except FileNotFoundError:
             return None
 
-    def opens(self, volume: snapshots.Volume) -> bool:
-        assert volume.device
-        return qemu_images.unlocks(volume.device, self.passphrase(volume.name))
+    def opens(self, access: Access) -> bool:
+        if not access.secret:
+            raise errors.InvalidRequest(
+                f'Volume {access.name} is not encrypted'
+            )
+        return qemu_images.unlocks(access, self.passphrase)
 
     def refused_by(self, name: str) -> NoKey:
         return NoKey(
@@ -81,12 +86,19 @@ class Secret:
             f'and nothing was changed; {self.path} is wrong, so {_RESTORE}'
         )
 
-    def format(self, name: str, size: int, device: str) -> None:
-        """Give a device a new key, after which it reads as zeros."""
-        head = qemu_images.new_encrypted(size, self.passphrase(name))
-        with blockio.opened(device, os.O_RDWR) as descriptor:
+    def format(self, access: Access) -> None:
+        """Give a volume a new key, after which it reads as zeros."""
+        assert access.secret
+        passphrase = self.passphrase(access.secret)
+        head = qemu_images.new_encrypted(access.size, passphrase)
+        with blockio.opened(access.place, os.O_RDWR) as descriptor:
             area = head.ljust(encryption.KEY_AREA, b'\0')
             blockio.write(descriptor, 0, area)
+
+
+def inside(stored: Access, name: str) -> Access:
+    """Return the disk within an encrypted volume, or within its copy."""
+    return dataclasses.replace(stored, format=QCOW2, secret=name)
 
 
 def path_of(state_path: str) -> str:
@@ -162,7 +174,7 @@ def verdicts(
     for volume in present(snapshot):
         if volume.device:
             try:
-                opened = secret.opens(volume)
+                opened = secret.opens(inside(volume.stored, volume.name))
             except process.HostError as error:
                 # It may be half made, or on a drive that fails.
                 LOG.info('Cannot try %s: %s', volume.name, error)

@@ -1,11 +1,44 @@
-"""The same verbs for a group's volume, a mirror, and their encryption."""
+"""The layers of a volume, and its life from its creation to its erase.
+
+A volume is a stack of layers with the same verbs. ``Plain`` is one volume of
+a group. ``Mirror`` is an md array over several of those. ``Encrypted`` is a
+qcow2 image with LUKS in either. ``Volumes`` finds the stack for a name and
+calls its top, so no caller knows which layers there are.
+
+create
+    Each layer says what it needs from a group, and the room for all of it is
+    reserved in one step. Room that still has old data is zeroed first. Then
+    the layers are completed from the bottom up: the array starts, and the
+    header gets its key. A failure retires all that was made.
+activate
+    The volume gets its device, which a reboot takes away. This can be
+    repeated, and returns the ``Access`` by which QEMU and its tools open it.
+extend
+    It grows, in use or not, and the new bytes read as zeros.
+move
+    A copy on another drive is filled, and takes the name over. See
+    ``moves/move.py``.
+retire
+    It is marked on its drives, and can never be activated again. This is
+    quick. A key is destroyed now, by the pool, because each replica and each
+    copy has one too and can leave without its volume.
+erase
+    The eraser zeroes it later, and the room is free. Only a create that needs
+    those very bytes waits for that.
+
+A volume whose drive is missing or has failed is *lost*. It is never replaced
+without an operator's word: ``recreate`` gives a blank one of the same name,
+which is *unformatted* until its server next starts.
+"""
 
 import abc
 from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Mapping
+from collections.abc import Sequence
 import contextlib
 import dataclasses
+import functools
 import logging
 
 from nova_serials import exceptions
@@ -15,6 +48,10 @@ from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import lookup
+from nova_serials.host.devices import blockio
+from nova_serials.host.qemu import qemu_images
+from nova_serials.host.qemu.access import Access
+from nova_serials.host.qemu.access import Kind
 from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.record import inventory
@@ -22,6 +59,9 @@ from nova_serials.volumes import keys
 from nova_serials.volumes import snapshot
 
 LOG = logging.getLogger(__name__)
+
+#: Any file system has its header within so many bytes.
+HEAD = 1 << 20
 
 
 class Exists(errors.Conflict):
@@ -68,6 +108,17 @@ class Layer(abc.ABC):
 
     @abc.abstractmethod
     def retire(self, drive: str | None = None) -> None: ...
+
+    def access(self) -> Access:
+        return self.activate().stored
+
+    def starts_blank(self, access: Access) -> bool:
+        with blockio.opened(access.place) as descriptor:
+            return blockio.read(descriptor, 0, HEAD) == bytes(HEAD)
+
+    def prepare_copy(self, copy: Access, size: int) -> Access:
+        """Let a new volume take what a guest sees of this one."""
+        return copy
 
     def release_writes(self) -> None:  # noqa: B027
         """Let writes end that the layer is holding back."""
@@ -184,22 +235,26 @@ class Mirror(Layer):
 class Encrypted(Layer):
     """A qcow2 container with LUKS, in a plain or a mirrored volume.
 
-    QEMU opens it, so its device is that of the volume below. The key is
-    destroyed by the pool, which every replica and copy passes as it leaves.
+    QEMU opens it, so its device is that of the volume below.
+
+    :param secret: returns the host's secret, once it is fit for a new key.
     """
 
-    def __init__(self, below: Layer) -> None:
+    def __init__(
+        self, below: Layer, secret: Callable[[], keys.Secret]
+    ) -> None:
         super().__init__(below.host, below.name)
         self._below = below
+        self._secret = secret
 
     @contextlib.contextmanager
     def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
         def complete(made: Mapping[str, model.Volume]) -> snapshot.Volume:
             volume = creation.complete(made)
-            secret.format(self.name, spec.size, str(volume.device))
+            self._give_key(secret, volume.stored, spec.size)
             return volume
 
-        secret = secret_for_new(self.host)
+        secret = self._secret()
         with self._below.creating(spec.stored) as creation:
             yield dataclasses.replace(creation, complete=complete)
 
@@ -208,6 +263,31 @@ class Encrypted(Layer):
 
     def activate(self) -> snapshot.Volume:
         return self._below.activate()
+
+    def access(self) -> Access:
+        return keys.inside(self._below.access(), self.name)
+
+    def starts_blank(self, access: Access) -> bool:
+        if not access.unformatted:
+            return False
+        # A record from a backup does not know that a guest has had it.
+        with contextlib.suppress(exceptions.Error):
+            secret = keys.load(self.host.settings.groups.state_path)
+            with qemu_images.opened(access, secret.passphrase) as image:
+                return not qemu_images.holds_data(image)
+        # A kill has left it half made.
+        self._secret().format(access)
+        return True
+
+    def prepare_copy(self, copy: Access, size: int) -> Access:
+        return self._give_key(self._secret(), copy, size)
+
+    def _give_key(
+        self, secret: keys.Secret, stored: Access, size: int
+    ) -> Access:
+        access = keys.inside(dataclasses.replace(stored, size=size), self.name)
+        secret.format(access)
+        return access
 
     def extend(self, size: int) -> snapshot.Volume:
         raise errors.InvalidRequest(
@@ -224,7 +304,7 @@ class Encrypted(Layer):
         self._below.release_writes()
 
 
-def secret_for_new(host: inventory.Inventory) -> keys.Secret:
+def _secret_for_new(host: inventory.Inventory) -> keys.Secret:
     """Return the host's secret, which is made with its first such volume."""
     if not host.settings.groups.unlisted:
         every = dataclasses.replace(host.settings.groups, unlisted=True)
@@ -245,8 +325,16 @@ def secret_for_new(host: inventory.Inventory) -> keys.Secret:
     return secret
 
 
-def for_new(host: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
-    return _topmost((Mirror if spec.replicas else Plain)(host, spec.name))
+def for_new(
+    host: inventory.Inventory, wanted: Sequence[specs.VolumeSpec]
+) -> dict[specs.VolumeSpec, Layer]:
+    secret = functools.cache(lambda: _secret_for_new(host))
+    return {
+        spec: _topmost(
+            (Mirror if spec.replicas else Plain)(host, spec.name), secret
+        )
+        for spec in wanted
+    }
 
 
 def of(host: inventory.Inventory, name: str) -> Layer:
@@ -261,8 +349,18 @@ def of(host: inventory.Inventory, name: str) -> Layer:
     return _topmost((Mirror if host.is_mirror(name) else Plain)(host, name))
 
 
-def _topmost(layer: Layer) -> Layer:
-    return Encrypted(layer) if naming.is_encrypted(layer.name) else layer
+def _topmost(
+    layer: Layer, secret: Callable[[], keys.Secret] | None = None
+) -> Layer:
+    if not naming.is_encrypted(layer.name):
+        return layer
+    return Encrypted(layer, secret or (lambda: _secret_for_new(layer.host)))
+
+
+def presumed(spec: specs.VolumeSpec) -> Access:
+    """Describe a volume that cannot be activated now. It has no place."""
+    stored = Access(spec.name, spec.size, Kind.BLOCK, '')
+    return keys.inside(stored, spec.name) if spec.encrypted else stored
 
 
 def parts_of(host: inventory.Inventory, name: str) -> list[str]:

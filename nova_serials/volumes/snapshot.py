@@ -15,6 +15,8 @@ from nova_serials.groups.pools import journal
 from nova_serials.groups.pools import space
 from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
+from nova_serials.host.qemu.access import Access
+from nova_serials.host.qemu.access import Kind
 from nova_serials.replicas.record import inventory
 from nova_serials.replicas.rules import model as sets
 
@@ -36,10 +38,16 @@ class Volume:
     replicas: int | None = None
     #: It is new, and waits for zeros.
     reserved: bool = False
-    #: It replaces a lost volume, and nothing has formatted it yet.
-    unformatted: bool = False
     #: It is deleted, and a failing drive keeps it from being erased.
     unerasable: bool = False
+    #: What ``device`` is.
+    medium: str = model.BLOCK
+
+    @property
+    def stored(self) -> Access:
+        """Return the access to an active volume, below any encryption."""
+        assert self.device
+        return Access(self.name, self.size, Kind(self.medium), self.device)
 
     @property
     def shown_state(self) -> str:
@@ -70,6 +78,7 @@ class Volume:
             count,
             reserved,
             unerasable=isinstance(found, model.Volume) and found.unerasable,
+            medium=getattr(found, 'medium', model.BLOCK),
         )
 
 

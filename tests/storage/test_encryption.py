@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 import os
 import random
 from unittest import mock
@@ -17,9 +18,11 @@ from nova_serials.host.devices import blockio
 from nova_serials.host.qemu import qemu_images
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
-from nova_serials.servers.access import device_access
+from nova_serials.servers.access import gaps
+from nova_serials.volumes import api
 from nova_serials.volumes import keys
 from nova_serials.volumes import snapshot
+from nova_serials.volumes import wire
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import kills
 from tests.rigs.drives import library
@@ -167,6 +170,30 @@ def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
     assert 'chown root' in doctor()[1]
 
 
+def test_neither_a_create_nor_a_start_repeats_a_proof(host, raw):
+    raw(3 * 18 + 2)
+    door, disks = host.door, [encrypted.new_spec(1) for _ in range(2)]
+    with mock.patch.object(keys, 'examine', wraps=keys.examine) as examine:
+        door.create(disks)
+    assert examine.call_count == 1
+
+    name, real = disks[0].name, qemu_images.unlocks
+    with mock.patch.object(qemu_images, 'unlocks', wraps=real) as unlocks:
+        with mock.patch.object(api, '_PROOF_SECONDS', math.inf):
+            passphrase = contents.passphrase(door, name)
+            gaps.close(door, name)
+        assert unlocks.call_count == 1
+        # A proof is no use once the secret has changed.
+        secret = host.directory / 'state' / 'secret'
+        secret.write_text(f'nova-serials-secret-1:{"0" * 64}')
+        with pytest.raises(keys.NoKey, match='is wrong'):
+            contents.passphrase(door, name)
+
+    (access,) = door.activate([name])
+    assert (access.size, access.format, access.secret) == (MIB, 'qcow2', name)
+    assert passphrase not in str(wire.encode(access))
+
+
 def test_a_lost_volume_keeps_the_secret_and_is_recreated(host, raw):
     raw(32, 32)
     disk = made(host)
@@ -185,7 +212,7 @@ def test_a_lost_volume_keeps_the_secret_and_is_recreated(host, raw):
     door = host.door
     # A kill came before it had its key.
     loop_devices.write(door.device_of(disk.name), bytes(MIB))
-    assert device_access.starts_blank(door, disk.name)
+    assert door.starts_blank(disk.name)
     assert encrypted.read(door, disk) == bytes(disk.size)
 
 

@@ -12,7 +12,6 @@ from nova_serials.groups import spec
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.pools import journal
 from nova_serials.groups.reading import survey
-from nova_serials.servers.access import device_access
 from nova_serials.volumes import lost
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import kills
@@ -266,7 +265,7 @@ def test_a_chosen_old_copy_is_not_taken_for_a_recreated_one(host, raw):
 
     (volume,) = host.door.activate(['v'])
     assert not volume.unformatted
-    assert read(volume.device, 0, 5) == b'old v'
+    assert read(volume.place, 0, 5) == b'old v'
 
 
 @pytest.mark.periodic
@@ -281,7 +280,7 @@ def test_an_old_record_gives_no_new_key_to_a_disk_in_use(host, raw):
     encrypted.write(door, disk, b'tenant')
     record(host).write_bytes(backup)
 
-    blank = device_access.starts_blank(door, disk.name)
+    blank = door.starts_blank(disk.name)
 
     assert encrypted.read(door, disk, size=6) == b'tenant'
     assert not blank

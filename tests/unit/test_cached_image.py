@@ -9,6 +9,8 @@ import nova.privsep
 import pytest
 
 from nova_serials.host.qemu import qemu_images
+from nova_serials.host.qemu.access import Access
+from nova_serials.host.qemu.access import Kind
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import live_copy
 
@@ -41,7 +43,9 @@ def copy(tmp_path, monkeypatch):
             disk.write_bytes(bytes(size))
 
         def fill(path, image_format):
-            qemu_images.fill(qemu_images.raw(str(disk)), path, image_format)
+            access = Access('disk', disk.stat().st_size, Kind.FILE, str(disk))
+            with qemu_images.opened(access, str) as image:
+                qemu_images.fill(image, path, image_format)
 
         cached_image.copy(str(tmp_path / 'image'), fill, make)
         return disk.read_bytes()

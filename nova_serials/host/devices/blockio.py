@@ -35,6 +35,19 @@ def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
         os.close(descriptor)
 
 
+def looped(
+    path: str, sector: int, descriptors: Sequence[int] = ()
+) -> tuple[str, int]:
+    """Return a loop device on a path, and the descriptor that keeps it."""
+    argv = ['losetup', '--find', '--show', f'--sector-size={sector}', path]
+    loop = process.run(argv, descriptors=descriptors).strip()
+    try:
+        return loop, os.open(loop, os.O_RDONLY)
+    finally:
+        # It goes at its last close, even if we are killed.
+        process.run(['losetup', '--detach', loop])
+
+
 def read(descriptor: int, offset: int, size: int) -> bytes:
     """Return these bytes, or fewer at the device's end."""
     if not size:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 import contextlib
 import os
 
-from nova_serials.host import process
 from nova_serials.host.devices import blockio
 
 
@@ -17,15 +16,8 @@ def of(path: str, size: int, sector: int, head: int) -> Iterator[str]:
         os.ftruncate(memory, size)
         with blockio.opened(path) as descriptor:
             data = blockio.read(descriptor, 0, head)
-        options = ('--find', '--show', f'--sector-size={sector}')
-        loop = process.run(
-            ['losetup', *options, f'/dev/fd/{memory}'], descriptors=[memory]
-        ).strip()
-        try:
-            stack.enter_context(blockio.opened(loop))
-        finally:
-            # It goes at its last close, even if we are killed.
-            process.run(['losetup', '--detach', loop])
+        loop, keeper = blockio.looped(f'/dev/fd/{memory}', sector, [memory])
+        stack.callback(os.close, keeper)
         # Only now, so that no second drive with this label can stay behind.
         os.pwrite(memory, data, 0)
         stack.callback(os.ftruncate, memory, 0)

@@ -3,6 +3,7 @@
 A passphrase reaches a tool in a file that is only in memory.
 """
 
+from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -16,10 +17,13 @@ from typing import NamedTuple
 
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host.qemu.access import Access
+from nova_serials.host.qemu.access import Kind
 
 #: The unit in which an encrypted image gives out its room.
 CLUSTER = 64 << 10
 
+_DRIVERS = {Kind.BLOCK: 'host_device', Kind.FILE: 'file'}
 _SECRET = 'key'
 _CREATE_OPTIONS = (
     f'compat=1.1,cluster_size={CLUSTER},encrypt.format=luks,'
@@ -63,19 +67,23 @@ class Usage(NamedTuple):
     unplaced: int
 
 
-def raw(path: str) -> Image:
-    return Image({'driver': 'raw', 'file': _file(path)})
-
-
 @contextlib.contextmanager
-def encrypted(path: str, passphrase: str) -> Iterator[Image]:
-    options = {
-        'driver': 'qcow2',
-        'file': _file(path),
-        'backing': None,
-        'encrypt': {'format': 'luks', 'key-secret': _SECRET},
+def opened(
+    access: Access, passphrase: Callable[[str], str]
+) -> Iterator[Image]:
+    """:param passphrase: gets the name of the secret, if there is one."""
+    file = {
+        'driver': _DRIVERS[access.kind],
+        'filename': access.place,
+        'cache': {'direct': True},
     }
-    with _in_memory(passphrase.encode()) as key:
+    options: dict[str, Any] = {'driver': access.format, 'file': file}
+    if not access.secret:
+        yield Image(options)
+        return
+    options['backing'] = None
+    options['encrypt'] = {'format': 'luks', 'key-secret': _SECRET}
+    with _in_memory(passphrase(access.secret).encode()) as key:
         yield Image(options, _secret_arguments(key), (key,))
 
 
@@ -99,15 +107,11 @@ def new_encrypted(size: int, passphrase: str) -> bytes:
         return os.pread(head, os.fstat(head).st_size, 0)
 
 
-def unlocks(path: str, passphrase: str) -> bool:
+def unlocks(access: Access, passphrase: Callable[[str], str]) -> bool:
     """Try a passphrase. It writes nothing, and a guest may have the disk."""
-    with encrypted(path, passphrase) as image:
-        argv = [
-            *('qemu-img', 'map', *image.arguments, '--force-share'),
-            *('--output=json', '--max-length=512', '-f', 'qcow2', image.name),
-        ]
+    with opened(access, passphrase) as image:
         try:
-            process.run(argv, descriptors=image.descriptors)
+            _report(image, 'map', '--force-share', '--max-length=512')
         except process.HostError as error:
             if 'Invalid password' not in str(error):
                 raise
@@ -156,11 +160,6 @@ def fill(image: Image, source: str, source_format: str) -> None:
         *(source, image.name),
     ]
     process.run(argv, descriptors=image.descriptors)
-
-
-def _file(path: str) -> dict[str, Any]:
-    driver = 'file' if os.path.isfile(path) else 'host_device'
-    return {'driver': driver, 'filename': path, 'cache': {'direct': True}}
 
 
 def _secret_arguments(key: int) -> tuple[str, str]:

@@ -73,7 +73,7 @@ class Idle(Copier):
 
     def copy(self, check: Check) -> None:
         job = self._job
-        self._descriptor = self.enter_context(
+        _, self._descriptor = self.enter_context(
             device_access.opened(job.volumes, job.name, os.O_RDONLY)
         )
         self._writes = self._count_writes()
@@ -152,11 +152,14 @@ class BlockCopy(Copier):
 
     def copy(self, check: Check) -> None:
         job, link = self._job, self._plain.move.link
-        self.enter_context(job.volumes.held_open([job.copy.name]))
-        self._descriptor = os.open(str(job.copy.device), os.O_RDONLY)
+        (copy,) = self.enter_context(job.volumes.held_open([job.copy.name]))
+        self._descriptor = os.open(copy.place, os.O_RDONLY)
         self.callback(os.close, self._descriptor)
-        links.point(link, str(job.copy.device))
+        links.point(link, copy.place)
         size = self._domain.capacity(self._disk)
+        self._domain.give_secret(job.volumes, job.name)
+        target = job.volumes.prepare_copy(job.name, copy, size)
+        xml = guest_domain.target_xml(target, link, size)
         mirror = self._domain.job(self._disk)
 
         def watch() -> None:
@@ -164,21 +167,10 @@ class BlockCopy(Copier):
             check()
 
         # Or a guest that writes fast would keep the copy from ending.
-        mirror.start(self._target(size).xml(), job.rate, in_path=True)
+        mirror.start(xml, job.rate, in_path=True)
         mirror.wait(watch)
         self._require_in_step()
         job.show('Copying', size, size)
-
-    def _target(self, size: int) -> guest_domain.Target:
-        job, link = self._job, self._plain.move.link
-        if not naming.is_encrypted(job.name):
-            # QEMU drops a copy between two sizes, and says nothing.
-            only = size if size < job.copy.size else None
-            return guest_domain.Target(link, only)
-        passphrase = job.volumes.passphrase(job.name)
-        job.volumes.give_new_key(job.name, size, str(job.copy.device))
-        secret = self._domain.give_secret(job.name, passphrase)
-        return guest_domain.Target(link, secret=secret)
 
     def verify(self, check: Check) -> None:
         """QEMU has had no error, is in step, and the target still answers."""

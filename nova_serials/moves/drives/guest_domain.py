@@ -14,8 +14,10 @@ from nova_serials import exceptions
 from nova_serials.host import threads
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import libvirt_login
+from nova_serials.host.qemu.access import Access
 from nova_serials.identity import names
 from nova_serials.servers.access import libvirt_secrets
+from nova_serials.volumes import api
 
 
 class LibvirtFailed(exceptions.Error):
@@ -37,28 +39,18 @@ class Disk:
     filtered: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """Where a block copy writes."""
-
-    path: str
-    #: Use so many bytes of a device that has more.
-    only: int | None = None
-    #: The uuid of libvirt's secret, if the device is encrypted.
-    secret: str | None = None
-
-    def xml(self) -> str:
-        add = ElementTree.SubElement
-        disk = ElementTree.Element('disk', type='block')
-        add(disk, 'driver', type='qcow2' if self.secret else 'raw')
-        source = add(disk, 'source', dev=self.path)
-        if self.only:
-            span = {'type': 'storage', 'offset': '0', 'size': str(self.only)}
-            add(add(source, 'slices'), 'slice', span)
-        if self.secret:
-            encryption = add(source, 'encryption', format='luks')
-            add(encryption, 'secret', type='passphrase', uuid=self.secret)
-        return ElementTree.tostring(disk, encoding='unicode')
+def target_xml(access: Access, link: str, size: int) -> str:
+    """Describe where a block copy of ``size`` bytes writes."""
+    add = ElementTree.SubElement
+    disk = ElementTree.Element('disk', type=access.kind.value)
+    add(disk, 'driver', type=access.format)
+    source = add(disk, 'source', dev=link)
+    # QEMU drops a copy between two sizes, and says nothing.
+    if size < access.size:
+        span = {'type': 'storage', 'offset': '0', 'size': str(size)}
+        add(add(source, 'slices'), 'slice', span)
+    libvirt_secrets.describe(source, access)
+    return ElementTree.tostring(disk, encoding='unicode')
 
 
 class Domain:
@@ -114,11 +106,9 @@ class Domain:
         if state == self._libvirt.VIR_DOMAIN_PAUSED:
             self._call(self._handle.resume)
 
-    def give_secret(self, volume: str, passphrase: str) -> str:
+    def give_secret(self, volumes: api.Volumes, name: str) -> None:
         connection = self._handle.connect()
-        return str(
-            self._call(libvirt_secrets.define, connection, volume, passphrase)
-        )
+        self._call(libvirt_secrets.define, connection, volumes, name)
 
     def job(self, disk: Disk) -> block_jobs.BlockJob:
         return block_jobs.BlockJob(

@@ -1,11 +1,12 @@
 """What a guest sees in a volume, for the tools that fill it or read it.
 
-They need not know whether the volume is encrypted.
+They need not know its ``Access``: this module opens each kind and format.
 """
 
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
+import functools
 import os
 import re
 import secrets
@@ -15,11 +16,11 @@ import tempfile
 from typing import TypeVar
 
 from nova_serials.groups import errors
-from nova_serials.groups import naming
 from nova_serials.host import process
-from nova_serials.host import retry
 from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import qemu_images
+from nova_serials.host.qemu.access import RAW
+from nova_serials.host.qemu.access import Access
 from nova_serials.servers.access import device_access
 from nova_serials.servers.access import endpoints
 from nova_serials.volumes import api
@@ -51,10 +52,10 @@ def opened(
 ) -> Iterator[endpoints.Endpoint]:
     """Open a volume that no guest has."""
     with contextlib.ExitStack() as stack:
-        descriptor = stack.enter_context(
+        access, descriptor = stack.enter_context(
             device_access.opened(volumes, name, flags)
         )
-        if not naming.is_encrypted(name):
+        if access.format == RAW:
             yield endpoints.direct(descriptor, size)
             return
         options = ['--cache=none', *['--read-only'] * (flags == os.O_RDONLY)]
@@ -72,26 +73,12 @@ def with_qemu(
 ) -> _T:
     """Call what runs one of QEMU's tools on a volume, as this user."""
 
-    def run() -> _T:
-        device = volumes.device_of(name)
-        if not naming.is_encrypted(name):
-            return tool(qemu_images.raw(device))
-        key = passphrase(volumes, name)
-        with qemu_images.encrypted(device, key) as image:
+    def run(access: Access) -> _T:
+        key = functools.partial(passphrase, volumes)
+        with qemu_images.opened(access, key) as image:
             return tool(image)
 
-    return _as_owner(volumes, name, run)
-
-
-def _as_owner(volumes: api.Volumes, name: str, run: Callable[[], _T]) -> _T:
-    def attempt() -> _T:
-        with device_access.borrowed(volumes, name):
-            return run()
-
-    # udev takes a device back when it is new, or has just been written.
-    return retry.call(
-        attempt, when=lambda error: 'Permission denied' in str(error)
-    )
+    return device_access.as_owner(volumes, name, run)
 
 
 def fill(
@@ -116,14 +103,14 @@ def format_with(
     mkfs cannot encrypt, and would punch holes in a volume that is a file. For
     those it gets a sparse file in ``directory``, as in stock Nova.
     """
-    (volume,) = volumes.activate([name])
-    if not (naming.is_encrypted(name) or os.path.isfile(str(volume.device))):
+    (access,) = volumes.activate([name])
+    if access.is_bare:
         with device_access.as_guest_sees_it(volumes, name) as device:
-            _as_owner(volumes, name, lambda: mkfs(device))
+            device_access.as_owner(volumes, name, lambda _: mkfs(device))
         return
     with tempfile.NamedTemporaryFile(prefix='blank-', dir=directory) as draft:
         try:
-            draft.truncate(volume.size)
+            draft.truncate(access.size)
         except OSError as error:
             raise process.HostError(
                 f'Cannot make a file as large as {name} in {directory}: '

@@ -1,54 +1,58 @@
 """Opening a volume's device without being root."""
 
+from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import os
+from typing import TypeVar
 
-from nova_serials import exceptions
-from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host import sysfs
 from nova_serials.host import threads
 from nova_serials.host.devices import blockio
-from nova_serials.host.qemu import qemu_images
+from nova_serials.host.qemu.access import Access
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
+from nova_serials.volumes import layers
 
+_T = TypeVar('_T')
 # QEMU gives a guest such sectors, whatever the drive has.
 _GUEST_SECTOR = 512
-_HEAD = 1 << 20
 # The loop devices that this process keeps open, by volume.
 _views: dict[str, tuple[str, int]] = {}
 
 
-@contextlib.contextmanager
-def borrowed(volumes: api.Volumes, name: str) -> Iterator[None]:
-    """Own a device for a while. Whoever has it open is not disturbed."""
-    with volumes.held_open([name]):
-        if os.geteuid() == 0:
-            yield
-            return
-        owner = _set_owner(volumes, name, os.geteuid())
-        try:
-            yield
-        finally:
-            _set_owner(volumes, name, owner)
+def as_owner(
+    volumes: api.Volumes, name: str, run: Callable[[Access], _T]
+) -> _T:
+    """Own a device for one call. Whoever has it open is not disturbed."""
+
+    def attempt() -> _T:
+        with contextlib.ExitStack() as stack:
+            (access,) = stack.enter_context(volumes.held_open([name]))
+            if uid := os.geteuid():
+                before = _set_owner(volumes, name, uid)
+                stack.callback(_set_owner, volumes, name, before)
+            return run(access)
+
+    # udev takes a device back when it is new, or has just been written.
+    return retry.call(
+        attempt, when=lambda error: 'Permission denied' in str(error)
+    )
 
 
 @contextlib.contextmanager
-def opened(volumes: api.Volumes, name: str, flags: int) -> Iterator[int]:
+def opened(
+    volumes: api.Volumes, name: str, flags: int
+) -> Iterator[tuple[Access, int]]:
     """Open a volume that nothing has mounted or assembled."""
-
-    def attempt() -> int:
-        with borrowed(volumes, name):
-            return os.open(volumes.device_of(name), flags | os.O_EXCL)
-
     with process.as_host_error():
-        # udev takes a new device back when it gets to its event.
-        descriptor = retry.call(attempt, PermissionError)
+        access, descriptor = as_owner(
+            volumes, name, lambda a: (a, os.open(a.place, flags | os.O_EXCL))
+        )
     try:
-        yield descriptor
+        yield access, descriptor
     finally:
         os.close(descriptor)
 
@@ -62,35 +66,12 @@ def _set_owner(volumes: api.Volumes, name: str, uid: int) -> int:
 
 
 @gate.privileged
-def starts_blank(volumes: api.Volumes, name: str) -> bool:
-    """Tell whether a recreated volume has zeros for a file system's header."""
-    with volumes.held_open([name]):
-        (volume,) = volumes.activate([name])
-        device = str(volume.device)
-        if volume.unformatted and naming.is_encrypted(name):
-            # A record from a backup does not know that a guest has had it.
-            with (
-                contextlib.suppress(exceptions.Error),
-                qemu_images.encrypted(
-                    device, volumes.passphrase(name)
-                ) as disk,
-            ):
-                return not qemu_images.holds_data(disk)
-            # A kill has left it half made.
-            volumes.give_new_key(name, volume.size, device)
-            return True
-        with blockio.opened(device) as descriptor:
-            return blockio.read(descriptor, 0, _HEAD) == bytes(_HEAD)
-
-
-@gate.privileged
 def wipe_unformatted(volumes: api.Volumes, name: str) -> None:
     """Take the header of a half made file system off a recreated volume."""
-    with volumes.held_open([name]):
-        (volume,) = volumes.activate([name])
-        if volume.unformatted:
-            with blockio.opened(str(volume.device), os.O_RDWR) as descriptor:
-                blockio.write_zeros(descriptor, 0, _HEAD)
+    with volumes.held_open([name]) as (access,):
+        if access.unformatted:
+            with blockio.opened(access.place, os.O_RDWR) as descriptor:
+                blockio.write_zeros(descriptor, 0, layers.HEAD)
 
 
 @contextlib.contextmanager
@@ -98,7 +79,7 @@ def as_guest_sees_it(volumes: api.Volumes, name: str) -> Iterator[str]:
     """Yield a volume's device with a guest's sector size, for mkfs.
 
     NTFS and FAT record the size, and Windows refuses them under another.
-    Meanwhile, this is the device that ``borrowed`` lends.
+    Meanwhile, this is the device that ``as_owner`` lends.
     """
     with volumes.held_open([name]):
         device = _open_view(volumes, name)
@@ -113,14 +94,8 @@ def _open_view(volumes: api.Volumes, name: str) -> str:
     device = volumes.device_of(name)
     if sysfs.sector_size(sysfs.kernel_name(device)) == _GUEST_SECTOR:
         return device
-    size = f'--sector-size={_GUEST_SECTOR}'
-    loop = process.run(['losetup', '--find', '--show', size, device]).strip()
-    try:
-        _views[name] = loop, os.open(loop, os.O_RDONLY)
-    finally:
-        # It goes at its last close, even if we are killed.
-        process.run(['losetup', '--detach', loop])
-    return loop
+    _views[name] = blockio.looped(device, _GUEST_SECTOR)
+    return _views[name][0]
 
 
 @gate.privileged

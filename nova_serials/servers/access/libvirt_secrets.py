@@ -9,32 +9,43 @@ import uuid
 from xml.etree import ElementTree
 
 from nova_serials.groups import naming
+from nova_serials.host.qemu.access import Access
+from nova_serials.servers.access import contents
+from nova_serials.volumes import api
 
 
-def uuid_of(instance_uuid: str, disk: str) -> str:
+def uuid_of(volume: str) -> str:
     """It is the same on every host, as a live migration needs."""
-    return str(uuid.uuid5(uuid.UUID(instance_uuid), f'nova-serials {disk}'))
-
-
-def define(connection: Any, volume: str, passphrase: str) -> str:
-    """Return the secret's uuid."""
     owner = naming.owner_of(volume)
     assert owner
-    secret_uuid = uuid_of(owner.instance, owner.disk)
+    instance = uuid.UUID(owner.instance)
+    return str(uuid.uuid5(instance, f'nova-serials {owner.disk}'))
+
+
+def define(connection: Any, volumes: api.Volumes, volume: str) -> None:
+    """Give libvirt a volume's passphrase, if it has one."""
+    owner = naming.owner_of(volume)
+    if not (owner and naming.is_encrypted(volume)):
+        return
+    passphrase = contents.passphrase(volumes, volume)
     secret = ElementTree.Element('secret', ephemeral='yes', private='yes')
-    ElementTree.SubElement(secret, 'uuid').text = secret_uuid
+    ElementTree.SubElement(secret, 'uuid').text = uuid_of(volume)
     usage = ElementTree.SubElement(secret, 'usage', type='volume')
     name = f'/nova-serials/{owner.instance}/{owner.disk}'
     ElementTree.SubElement(usage, 'volume').text = name
     xml = ElementTree.tostring(secret, encoding='unicode')
     connection.secretDefineXML(xml).setValue(passphrase.encode())
-    return secret_uuid
+
+
+def describe(source: ElementTree.Element, access: Access) -> None:
+    """Have a disk's ``<source>`` name its secret, if it has one."""
+    if access.secret:
+        luks = ElementTree.SubElement(source, 'encryption', format='luks')
+        key = uuid_of(access.secret)
+        ElementTree.SubElement(luks, 'secret', type='passphrase', uuid=key)
 
 
 def undefine(connection: Any, volume: str) -> None:
-    owner = naming.owner_of(volume)
-    assert owner
-    wanted = uuid_of(owner.instance, owner.disk)
     for secret in connection.listAllSecrets(0):
-        if secret.UUIDString() == wanted:
+        if secret.UUIDString() == uuid_of(volume):
             secret.undefine()

@@ -4,6 +4,7 @@ Nova is never shown them among an instance's disk files. The destination
 learns of them from one more entry in the ``disk_info`` that Nova passes on.
 """
 
+from collections.abc import Mapping
 from collections.abc import Sequence
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Any
 from typing import NamedTuple
 
 from nova_serials.flavors import flavor_specs
+from nova_serials.host.qemu.access import Kind
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
@@ -18,6 +20,7 @@ from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.serials import guest_disks
 
 _ENTRY = 'disk_groups'
+_FILES = 'in_directories'
 
 
 class Arrival(NamedTuple):
@@ -28,8 +31,8 @@ class Arrival(NamedTuple):
     blank: Sequence[str] = ()
     #: The disks that leave their groups.
     files: disk_files.Incoming | None = None
-    #: The volumes that the source's running domain has as files.
-    in_directories: Sequence[str] = ()
+    #: In a live migration: what each volume is to the running domain.
+    kinds: Mapping[str, Kind] = {}
     #: In a live migration, the source sends the disks that QEMU leaves out.
     sends_read_only: bool = False
 
@@ -38,8 +41,8 @@ class Arrival(NamedTuple):
             return disk_info
         document = transfer_stream.request(self.disk_list, self.files)
         entry: dict[str, Any] = {_ENTRY: document, 'blank': self.blank}
-        if self.in_directories:
-            entry['in_directories'] = self.in_directories
+        if files := sorted(n for n, k in self.kinds.items() if k is Kind.FILE):
+            entry[_FILES] = files
         if self.sends_read_only:
             entry['sends_read_only'] = True
         return json.dumps([*json.loads(disk_info), entry])
@@ -51,7 +54,8 @@ class Arrival(NamedTuple):
                 disk_list, files = transfer_stream.parse_request(entry[_ENTRY])
                 return cls(
                     *(disk_list, entry['blank'], files),
-                    entry.get('in_directories', ()),
+                    dict.fromkeys(disk_list, Kind.BLOCK)
+                    | dict.fromkeys(entry.get(_FILES, ()), Kind.FILE),
                     entry.get('sends_read_only', False),
                 )
         return cls({})

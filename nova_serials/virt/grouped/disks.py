@@ -23,6 +23,7 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
+from nova_serials.host.qemu.access import Access
 from nova_serials.moves.drives.server_lock import Need
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
@@ -39,7 +40,7 @@ from nova_serials.virt.grouped import server_locks
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 from nova_serials.volumes import keys as volume_keys
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import layers
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class GroupedDisks:
         self.keys = guest_keys.GuestKeys(driver, volumes)
         self.links_path = volumes.links_path
         self._arrivals: dict[str, _Arrival] = {}
+        # By volume, so that making a domain's XML reads no drive again.
+        self._accesses: dict[str, Access] = {}
         # By instance: the old volumes of a rebuild, which keep its room.
         self._replaced: dict[str, list[str]] = {}
 
@@ -125,7 +128,7 @@ class GroupedDisks:
     @errors.as_fault()
     def attach(
         self, instance: Any, disk_list: disk_lists.DiskList, keys: bool = True
-    ) -> dict[str, snapshots.Volume]:
+    ) -> dict[str, Access]:
         """Activate and link volumes, which must exist.
 
         :param keys: QEMU may have to open them again.
@@ -153,14 +156,25 @@ class GroupedDisks:
                     ) from error
             raise
         attached = dict(zip(disk_list, active, strict=True))
-        for name, volume in attached.items():
-            if volume.unformatted:
+        for name, access in attached.items():
+            self._accesses[access.name] = access
+            if access.unformatted:
                 formatting.format_recreated(
-                    self.volumes, instance, name, volume.name
+                    self.volumes, instance, name, access.name
                 )
         if keys:
             self.keys.give(names)
         return attached
+
+    def accesses(self, disk_list: disk_lists.DiskList) -> dict[str, Access]:
+        """Describe each disk. The guest's start reports one that is lost."""
+        for name in disk_lists.volumes(disk_list) - self._accesses.keys():
+            with contextlib.suppress(exceptions.Error):
+                (self._accesses[name],) = self.volumes.activate([name])
+        return {
+            name: self._accesses.get(disk.name) or layers.presumed(disk)
+            for name, disk in disk_list.items()
+        }
 
     @errors.as_fault()
     def unlock(self, instance: Any) -> None:
@@ -213,7 +227,7 @@ class GroupedDisks:
     def route(self, instance: Any, disk_mapping: Any) -> None:
         disk_list = self.disk_list(instance)
         paths = self.paths(instance, disk_list)
-        group_image.route(disk_mapping, paths, disk_list)
+        group_image.route(disk_mapping, paths, self.accesses(disk_list))
 
     def without_grouped(self, devices: Iterable[Any]) -> list[Any]:
         return [
@@ -256,7 +270,7 @@ class GroupedDisks:
             admission.check_listed(names, self.volumes.groups.settings())
             snapshot = self.volumes.snapshot()
             admission.check_usable(names, snapshot, to_create=True)
-            admission.check_secret(self.volumes, asked.encrypted)
+            self.keys.require(asked.encrypted)
             with contextlib.suppress(disk_lists.InvalidDiskList):
                 listed = disk_lists.load(directory_of(instance))
                 admission.check_room_to_rebuild(snapshot, listed)
@@ -331,9 +345,8 @@ class GroupedDisks:
             yield
             return
         paths = self.paths(instance, arrival.disk_list)
-        group_image.route(
-            disk_mapping, paths, arrival.disk_list, arrival.blank
-        )
+        accesses = self.accesses(arrival.disk_list)
+        group_image.route(disk_mapping, paths, accesses, arrival.blank)
         files = {n: f'{directory_of(instance)}/{n}' for n in arrival.files}
         with (
             self._held_open(arrival.disk_list),
@@ -362,6 +375,8 @@ class GroupedDisks:
         snapshot = self.volumes.snapshot()
         owned = disk_lists.with_copies(snapshot, instance.uuid)
         if names := {v.name for _, v in owned if chosen(v.name)}:
+            for name in names:
+                self._accesses.pop(name, None)
             try:
                 self.volumes.retire(names)
             finally:

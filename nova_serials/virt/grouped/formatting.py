@@ -47,7 +47,7 @@ def format_recreated(
     begun = f'{libvirt_utils.get_instance_path(instance)}/formatting-{volume}'
     if os.path.exists(begun):
         device_access.wipe_unformatted(volumes, volume)
-    if not device_access.starts_blank(volumes, volume):
+    if not volumes.starts_blank(volume):
         LOG.warning(
             'The recreated %s has been written, and is not formatted.',
             disk,

@@ -9,8 +9,9 @@ from oslo_log import log as logging
 
 from nova_serials import exceptions
 from nova_serials.flavors import encryption
+from nova_serials.groups import errors
 from nova_serials.groups import naming
-from nova_serials.servers.access import contents
+from nova_serials.host.qemu.access import Access
 from nova_serials.servers.access import gaps
 from nova_serials.servers.access import libvirt_secrets
 from nova_serials.volumes import api
@@ -29,8 +30,7 @@ class GuestKeys:
 
     def give(self, names: Iterable[str]) -> None:
         for name in filter(naming.is_encrypted, names):
-            passphrase = contents.passphrase(self._volumes, name)
-            libvirt_secrets.define(self._connection(), name, passphrase)
+            libvirt_secrets.define(self._connection(), self._volumes, name)
 
     def before_start(self, names: Iterable[str]) -> None:
         """Make sure that each would fit when full. No guest may have them."""
@@ -47,6 +47,11 @@ class GuestKeys:
             except libvirt_guest.libvirt.libvirtError as error:
                 # It opens nothing once the volume's key is destroyed.
                 LOG.info('libvirt keeps the secret of %s: %s', name, error)
+
+    def require(self, needed: bool) -> None:
+        """Refuse new encrypted disks that could not be made."""
+        if needed and (obstacle := self._volumes.obstacle_to_encryption()):
+            raise errors.Unavailable(obstacle)
 
     def examine(self) -> None:
         """Find out whether this host could take a new encrypted disk."""
@@ -73,15 +78,13 @@ class GuestKeys:
         return self._driver._host.get_connection()
 
 
-def describe(disk: Any, volume: str) -> None:
-    """Have the domain's disk open a volume with its passphrase."""
-    owner = naming.owner_of(volume)
-    if not (owner and naming.is_encrypted(volume)):
+def describe(disk: Any, access: Access) -> None:
+    """Have the domain's disk name its secret, if it has one."""
+    if not access.secret:
         return
-    disk.driver_format = 'qcow2'
     secret = libvirt_config.LibvirtConfigGuestDiskEncryptionSecret()
     secret.type = 'passphrase'
-    secret.uuid = libvirt_secrets.uuid_of(owner.instance, owner.disk)
+    secret.uuid = libvirt_secrets.uuid_of(access.secret)
     luks = libvirt_config.LibvirtConfigGuestDiskEncryption()
     luks.format, luks.secret = 'luks', secret
     disk.ephemeral_encryption = luks

@@ -449,6 +449,8 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         )
 
     def _live_migration_data_gb(self, instance: Any, disk_paths: Any) -> Any:
-        # It sets the time-out, and takes a block device for an empty file.
-        files = super()._live_migration_data_gb(instance, disk_paths)
+        # It sets the time-out, and would take a device for an empty file.
+        directory = self._grouped.links_path
+        own = [p for p in disk_paths if not links.is_link(directory, p)]
+        files = super()._live_migration_data_gb(instance, own)
         return files + self._live_moves.gigabytes(instance)

@@ -14,9 +14,8 @@ import nova.privsep.path
 from nova.virt.image import model as image_model
 from nova.virt.libvirt import imagebackend
 
-from nova_serials import exceptions
+from nova_serials.host.qemu.access import Access
 from nova_serials.identity import names
-from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.servers.access import contents
 from nova_serials.virt.grouped import cached_image
@@ -33,8 +32,8 @@ _KEY = 'disk_group'
 class _Route(NamedTuple):
     name: str
     path: str
-    #: The volume's name, where it is known.
-    volume: str = ''
+    #: Known wherever Nova makes the disk or its XML.
+    access: Access | None = None
     #: It is yet to be filled.
     blank: bool = False
 
@@ -42,14 +41,13 @@ class _Route(NamedTuple):
 def route(
     disk_mapping: Mapping[str, Any],
     paths: Mapping[str, str],
-    disk_list: disk_lists.DiskList,
+    accesses: Mapping[str, Access],
     blank: Container[str] = (),
 ) -> None:
     """Mark the grouped disks in Nova's disk mapping, for ``Backend``."""
     for name in paths.keys() & disk_mapping.keys():
-        volume = disk_list[name].name if name in disk_list else ''
         disk_mapping[name][_KEY] = _Route(
-            name, paths[name], volume, name in blank
+            name, paths[name], accesses.get(name), name in blank
         )
 
 
@@ -131,7 +129,7 @@ class Volume(imagebackend.Image):
         self._volumes = volumes
         self._snapshots = snapshots
         self._name = found.name
-        self._volume = found.volume
+        self._access = found.access
         self._blank = found.blank
         self._filling = False
 
@@ -152,20 +150,11 @@ class Volume(imagebackend.Image):
 
     def libvirt_info(self, *args: Any, **kwargs: Any) -> Any:
         disk = super().libvirt_info(*args, **kwargs)
-        if self._is_file():
-            disk.source_type = 'file'
-        guest_keys.describe(disk, self._volume)
+        assert self._access
+        disk.source_type = self._access.kind.value
+        disk.driver_format = self._access.format
+        guest_keys.describe(disk, self._access)
         return disk
-
-    def _is_file(self) -> bool:
-        # A reboot of the host takes the links away.
-        if os.path.exists(self.path):
-            return os.path.isfile(self.path)
-        try:
-            return os.path.isfile(self._volumes.device_of(self._volume))
-        except exceptions.Error:
-            # The guest's start will say what is wrong.
-            return False
 
     def create_image(
         self,
@@ -176,7 +165,8 @@ class Volume(imagebackend.Image):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        volumes, volume = self._volumes, self._volume
+        assert self._access
+        volumes, volume = self._volumes, self._access.name
         if self._name != names.ROOT:
             formatting.format_new(
                 *(volumes, self._instance, self._name, volume),

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from collections.abc import Collection
-from collections.abc import Iterable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
-import os
 from typing import Any
 
 from nova import exception
@@ -16,6 +14,7 @@ from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
 from nova_serials import exceptions
+from nova_serials.host.qemu.access import Kind
 from nova_serials.identity import names
 from nova_serials.moves.drives.server_lock import Need
 from nova_serials.moves.move import Move
@@ -56,6 +55,9 @@ class LiveMoves:
             )
             if wanted := wanted_by(self._disks, instance, asked):
                 admission.check_room(self._disks.volumes, wanted)
+                self._disks.keys.require(
+                    any(disk.encrypted for disk in wanted.values())
+                )
 
     @contextlib.contextmanager
     def checking_source(self, instance: Any, data: Any) -> Iterator[None]:
@@ -98,9 +100,8 @@ class LiveMoves:
         disk_list = self._disks.disk_list(instance)
         with errors.as_fault():
             as_they_are = self._as_they_are(instance, disk_list)
-        files = self._files(instance, disk_list)
         return Arrival(
-            as_they_are, in_directories=files, sends_read_only=True
+            as_they_are, kinds=self._kinds(disk_list), sends_read_only=True
         ).announce(disk_info)
 
     def _as_they_are(
@@ -122,13 +123,14 @@ class LiveMoves:
             for name, disk in disk_list.items()
         }
 
-    def _files(self, instance: Any, disks: Iterable[str]) -> list[str]:
-        paths = self._disks.paths(instance, disks)
-        return sorted(name for name in paths if os.path.isfile(paths[name]))
+    def _kinds(self, disk_list: disk_lists.DiskList) -> dict[str, Kind]:
+        accesses = self._disks.accesses(disk_list)
+        return {name: access.kind for name, access in accesses.items()}
 
     def gigabytes(self, instance: Any) -> float:
+        """Count as Nova does for its files: 2 GiB each at least."""
         disk_list = self._disks.disk_list(instance)
-        return sum(disk.size for disk in disk_list.values()) / (1 << 30)
+        return sum(max(disk.size / 2**30, 2) for disk in disk_list.values())
 
     @contextlib.contextmanager
     def receiving(
@@ -148,9 +150,7 @@ class LiveMoves:
             with Move(instance.uuid) as move:
                 move.reserve(self._disks.arriving(instance, disk_list))
                 # QEMU opens a file and a device in different ways.
-                if self._files(instance, disk_list) != sorted(
-                    arrival.in_directories
-                ):
+                if self._kinds(disk_list) != arrival.kinds:
                     raise layouts.CannotMove(
                         'A disk cannot migrate live between a group on a '
                         'directory and one on drives; migrate it cold'

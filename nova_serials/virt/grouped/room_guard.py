@@ -5,7 +5,7 @@ encrypted image. Other data may then take the hole in a file, and an image
 grows past its gaps. On btrfs, even zeros that free nothing take new room.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 import contextlib
 import copy
 from typing import Any
@@ -17,6 +17,8 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
 from nova_serials.host import mounts
+from nova_serials.host.qemu.access import RAW
+from nova_serials.host.qemu.access import Access
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 
@@ -38,22 +40,15 @@ class Unguarded(errors.Unavailable):
     """This host could not keep a disk inside its room."""
 
 
-def guarded(
-    xml: str,
-    firm_qemu: bool,
-    is_grouped: Callable[[str], bool],
-    is_on_btrfs: Callable[[str], bool],
-) -> str:
-    """Return a domain's XML. The functions get the path of a disk."""
+def guarded(xml: str, firm_qemu: bool, grouped: Mapping[str, Access]) -> str:
+    """Return a domain's XML. ``grouped`` has its disks by their links."""
     domain: Any = etree.fromstring(xml)
     devices = []
     for disk in domain.xpath('devices/disk[@device="disk"][not(readonly)]'):
         path = disk.xpath('string(source/@file | source/@dev)')
         driver = disk.find('driver')
-        encrypted = disk.xpath('driver/@type = "qcow2"')
-        if not (
-            is_grouped(path) and (encrypted or disk.get('type') == 'file')
-        ):
+        access = grouped.get(path)
+        if not access or access.is_bare:
             continue
         driver.set('discard', 'ignore')
         if not firm_qemu:
@@ -62,9 +57,9 @@ def guarded(
             driver.set('copy_on_read', 'on')
         target = disk.find('target')
         if (
-            not encrypted
+            access.format == RAW
             and target.get('bus') == 'virtio'
-            and is_on_btrfs(path)
+            and mounts.file_system_of(access.place) == 'btrfs'
         ):
             devices.append(f'ua-grouped-{target.get("dev")}')
             etree.SubElement(disk, 'alias', name=devices[-1])

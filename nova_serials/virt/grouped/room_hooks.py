@@ -1,16 +1,12 @@
 """The driver's overrides that keep each grouped disk inside its room."""
 
-import contextlib
-import os
 from typing import Any
 
 from nova.virt.libvirt import driver as libvirt_driver
 from oslo_log import log as logging
 
 from nova_serials import exceptions
-from nova_serials.host import mounts
 from nova_serials.servers import disk_lists
-from nova_serials.servers import links
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import room_guard
 
@@ -29,19 +25,12 @@ class RoomHooks(libvirt_driver.LibvirtDriver):
         grouped = self._grouped
         if grouped.links_path not in xml:
             return xml
-
-        def is_on_btrfs(link: str) -> bool:
-            # The link may be yet to come. The start reports a missing disk.
-            with contextlib.suppress(exceptions.Error):
-                disk = grouped.disk_list(instance)[os.path.basename(link)]
-                link = grouped.volumes.device_of(disk.name)
-            return mounts.file_system_of(link) == 'btrfs'
-
+        accesses = grouped.accesses(grouped.disk_list(instance))
+        paths = grouped.paths(instance, accesses)
         return room_guard.guarded(
             xml,
             self._host.has_min_version(hv_ver=room_guard.FIRM_QEMU),
-            lambda path: links.is_link(grouped.links_path, path),
-            is_on_btrfs,
+            {paths[name]: accesses[name] for name in accesses},
         )
 
     def post_live_migration_at_destination(
