@@ -140,7 +140,7 @@ def send(mib, config_file, *ssh):
 
 
 def ours(host, ssh, mib):
-    script = (sys.executable, '-I', '-c', UNDER_EVENTLET)
+    script = (sys.executable, '-I', '-Wignore', '-c', UNDER_EVENTLET)
     with subprocess.Popen(
         [*script, 'serve', host.config_file], stdout=subprocess.PIPE
     ) as service:

@@ -4,6 +4,7 @@ Each process creates and deletes volumes on one RAW group of loop devices. The
 peer is a lock that is polled with growing pauses, and has no queue.
 """
 
+import contextlib
 import multiprocessing
 import statistics
 import time
@@ -48,12 +49,13 @@ def waits_of(door, wait, processes):
         context.Process(target=work, args=(door, wait, n, start, results))
         for n in range(processes)
     ]
-    for worker in workers:
-        worker.start()
-    waits = [each for _ in workers for each in results.get(timeout=600)]
-    for worker in workers:
-        worker.join()
-    return waits
+    with contextlib.ExitStack() as stack:
+        for worker in workers:
+            worker.start()
+            # None may still work once the drives are detached.
+            stack.callback(worker.join)
+            stack.callback(worker.kill)
+        return [each for _ in workers for each in results.get(timeout=600)]
 
 
 def measure(bench):

@@ -63,6 +63,7 @@ def run_one(name, arguments):
     output = take_standard_output()
     # Nova's dependencies warn at length when they are imported.
     warnings.simplefilter('ignore')
+    os.environ['PYTHONWARNINGS'] = 'ignore'
     module = load(name)
     parser = parser_for(f'tools/bench {name}', module)
     if {'-h', '--help'} & set(arguments):
