@@ -305,7 +305,7 @@ class Stop(group.Command):
 
 
 def _for_each(args: argparse.Namespace, act: Callable[[str], object]) -> int:
-    """One volume that fails does not keep the others from their turn."""
+    """One volume that fails does not stop the work on the others."""
     status = 0
     for name in (
         [args.name] if args.name else [m.name for m in _Listing.chosen(args)]

@@ -17,8 +17,6 @@ _T = TypeVar('_T')
 _WRONG = 'an entry is missing or has a wrong value'
 _hints = functools.cache(typing.get_type_hints)
 
-DAMAGE = (KeyError, RecursionError, TypeError, ValueError)
-
 
 class Damaged(ValueError):
     """Its text is the cause."""
@@ -43,15 +41,19 @@ def parse(data: bytes) -> Any:
         raise Damaged('it is not complete JSON') from None
 
 
-def unpack(
-    document: Any, kind: type[_T], versions: Collection[int], **absent: Any
-) -> _T:
-    """:param absent: the values of the fields that a document may lack."""
-    fields = absent | document if isinstance(document, dict) else {}
-    version = shaped(fields.pop('version', None), int)
+def unpack(document: Any, kind: type[_T], versions: Collection[int]) -> _T:
+    """A release may add a key beside the version, for those that know it."""
+    check_version(document, versions)
+    known = document.keys() & _hints(cast(Any, kind))
+    return shaped({key: document[key] for key in known}, kind)
+
+
+def check_version(document: Any, versions: Collection[int]) -> None:
+    if not isinstance(document, dict):
+        raise Damaged(_WRONG)
+    version = shaped(document.get('version'), int)
     if version not in versions:
         raise UnknownVersion(version) if version > 0 else Damaged(_WRONG)
-    return shaped(fields, kind)
 
 
 def shaped(value: Any, kind: type[_T]) -> _T:

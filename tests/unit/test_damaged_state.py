@@ -108,3 +108,11 @@ def test_a_disk_list_is_named_with_its_fix(tmp_path):
             f'{tmp_path}/disk.groups is damaged; move it away, and hard '
             'reboot the server'
         ), data
+
+
+def test_a_key_beside_the_version_is_no_damage():
+    """The first line of a cold move's stream has one."""
+    disk = encrypted.new_spec(1)
+    document = disk_lists.to_document([disk]) | {'ceph': False}
+
+    assert disk_lists.from_document(document) == {'disk.eph0': disk}

@@ -10,14 +10,12 @@ from collections.abc import Collection
 from collections.abc import Sequence
 import dataclasses
 import functools
-import json
 import os
-import typing
-from typing import Any
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import spec as specs
+from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.host import hardware
 from nova_serials.host import process
@@ -297,58 +295,32 @@ def load(state_path: str) -> Record | None:
             return _parse(file.read())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (json.JSONDecodeError, UnicodeError, RecursionError):
-        cause = 'it is not complete JSON'
-    except (KeyError, TypeError, ValueError, errors.InvalidRequest):
-        cause = 'an entry is missing or has a wrong value'
-    raise errors.Unavailable(
-        f'{path} is damaged: {cause}; restore it, or move it away and run '
-        '"nova-serials group apply"'
-    )
+    except documents.Damaged as cause:
+        raise errors.Unavailable(
+            f'{path} is damaged: {cause}; restore it, or move it away and run '
+            '"nova-serials group apply"'
+        ) from None
+    except documents.UnknownVersion as version:
+        raise errors.Unavailable(
+            f"This host's record of its drives is in format {version}; "
+            'upgrade nova-serials'
+        ) from None
 
 
 @functools.lru_cache(maxsize=4)
 def _parse(data: bytes) -> Record:
-    document = dict(json.loads(data))
-    version = _typed(int, document.pop('version'))
-    if version > max(_SINCE.values()):
-        raise errors.Unavailable(
-            f"This host's record of its drives is in format {version}; "
-            'upgrade nova-serials'
-        )
-    always = vars(Record()).keys() - _SINCE.keys()
-    if version < 1 or not always <= document.keys():
-        raise ValueError
-    record: Record = _typed(Record, document)
-    return record
-
-
-_fields = functools.cache(typing.get_type_hints)
-
-
-def _typed(kind: Any, value: Any) -> Any:
-    """Make what JSON has into a ``kind``, or raise TypeError or KeyError."""
-    if isinstance(value, dict) and dataclasses.is_dataclass(kind):
-        make: Any = kind
-        kinds = _fields(make)
-        return make(**{key: _typed(kinds[key], value[key]) for key in value})
-    if isinstance(value, list) and typing.get_origin(kind) is tuple:
-        return tuple(_typed(kind.__args__[0], item) for item in value)
-    if isinstance(value, kind):
-        return value
-    raise TypeError
+    document = documents.parse(data)
+    documents.check_version(document, {1, *_SINCE.values()})
+    del document['version']
+    return documents.shaped({key: [] for key in _SINCE} | document, Record)
 
 
 def save(state_path: str, record: Record) -> None:
     lists = {k: v for k, v in vars(record).items() if v or k not in _SINCE}
-    document = {'version': max(_SINCE.get(key, 1) for key in lists), **lists}
+    data = documents.encode(max(_SINCE.get(key, 1) for key in lists), lists)
     try:
         os.makedirs(state_path, exist_ok=True)
-        files.replace(
-            os.path.join(state_path, _FILE_NAME),
-            json.dumps(document, default=vars).encode(),
-            0o600,
-        )
+        files.replace(os.path.join(state_path, _FILE_NAME), data, 0o600)
     except OSError as error:
         raise process.HostError(
             f'Cannot write in {state_path}: {error.strerror}; repair it, or '

@@ -122,7 +122,7 @@ def _decode(line: bytes) -> object:
 
 
 def widen(pipe: IO[bytes]) -> None:
-    # In a pipe of the usual size, a chunk takes 64 turns with SSH.
+    # In a pipe of the usual size, a chunk takes 64 exchanges with SSH.
     with contextlib.suppress(OSError):
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
