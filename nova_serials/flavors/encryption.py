@@ -15,13 +15,17 @@ _FIXED_MIB = 16
 _ONE_IN = 1024
 
 
-def stored_size(size: int) -> int:
+def stored_size(size: int, encrypted: bool = True) -> int:
     """Return the bytes that hold a disk of this size, however full it is."""
+    if not (size and encrypted):
+        return size
     mib = size // allocator.MIB
     return (mib + -(-mib // _ONE_IN) + _FIXED_MIB) * allocator.MIB
 
 
-def guest_size(stored: int) -> int:
+def guest_size(stored: int, encrypted: bool = True) -> int:
     """This is the inverse of ``stored_size``."""
+    if not encrypted:
+        return stored
     mib = stored // allocator.MIB - _FIXED_MIB
     return (mib - -(-mib // (_ONE_IN + 1))) * allocator.MIB

@@ -52,19 +52,19 @@ class FlavorDisks:
     def stored_size(self, role: str) -> int:
         """Return the bytes that one copy of a role's disk takes."""
         size = self.sizes[role] * allocator.MIB
-        if size and self.encrypted and role in self.groups:
-            return encryption.stored_size(size)
-        return size
+        if role not in self.groups:
+            return size
+        return encryption.stored_size(size, self.encrypted)
 
     def specs(self) -> dict[str, str]:
         """Return every extra spec that the flavor needs."""
         specs = {PREFIX + role: group for role, group in self.groups.items()}
-        if self.exclusive:
-            specs[EXCLUSIVE] = 'true'
-        if self.replicas:
-            specs[REPLICAS] = str(self.replicas)
-        if self.encrypted:
-            specs[ENCRYPTED] = 'true'
+        options = {
+            EXCLUSIVE: self.exclusive,
+            REPLICAS: self.replicas,
+            ENCRYPTED: self.encrypted,
+        }
+        specs |= {key: str(on).lower() for key, on in options.items() if on}
         return specs | self.accounting()
 
     def accounting(self) -> dict[str, str]:
@@ -76,12 +76,6 @@ class FlavorDisks:
             )
         for names in collisions(self.groups.values()):
             raise InvalidFlavor(describe_collision(names))
-        largest = max(self.sizes[role] for role in self.groups)
-        if self.encrypted and largest * allocator.MIB > encryption.MAX_SIZE:
-            raise InvalidFlavor(
-                f'An encrypted disk has {encryption.MAX_SIZE >> 40} TiB at '
-                'most; make it smaller'
-            )
         amounts: dict[str, int] = collections.Counter()
         remainder = 0
         for role in self.sizes:
@@ -95,7 +89,15 @@ class FlavorDisks:
             return {}
         amounts[_DISK_GB] = remainder
         specs = {key: str(amount) for key, amount in amounts.items()}
-        return specs | ({_TRAIT: 'required'} if self.encrypted else {})
+        if self.encrypted:
+            largest = max(self.sizes[role] for role in self.groups)
+            if largest * allocator.MIB > encryption.MAX_SIZE:
+                raise InvalidFlavor(
+                    f'An encrypted disk has {encryption.MAX_SIZE >> 40} TiB '
+                    'at most; make it smaller'
+                )
+            specs[_TRAIT] = 'required'
+        return specs
 
     def check(self, extra_specs: Mapping[str, str]) -> None:
         """Refuse a flavor that placement would charge wrongly."""

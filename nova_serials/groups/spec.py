@@ -39,9 +39,7 @@ class VolumeSpec:
     @property
     def stored(self) -> 'VolumeSpec':
         """What the layers below the encryption, if any, are asked for."""
-        if not self.encrypted:
-            return self
-        size = encryption.stored_size(self.size)
+        size = encryption.stored_size(self.size, self.encrypted)
         return dataclasses.replace(self, size=size)
 
 

@@ -64,13 +64,13 @@ class Volume:
             state = model.LOST if found.lost else state
             count, reserved = found.spec.replication_factor, False
         # Part of a retired volume may have gone to another.
-        is_disk = naming.is_encrypted(found.name) and (
-            state != model.ERASING or reserved
-        )
+        size = found.size
+        if state != model.ERASING or reserved:
+            size = encryption.guest_size(size, naming.is_encrypted(found.name))
         return cls(
             found.name,
             found.group,
-            encryption.guest_size(found.size) if is_disk else found.size,
+            size,
             found.device,
             found.disks,
             found.exclusive,

@@ -1,4 +1,4 @@
-"""Giving libvirt what opens an instance's encrypted disks."""
+"""An instance's encrypted disks: their keys in libvirt, and their images."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +17,9 @@ from nova_serials.servers.access import libvirt_secrets
 from nova_serials.volumes import api
 
 LOG = logging.getLogger(__name__)
+
+#: The property of an image that was made from an encrypted root.
+WAS_ENCRYPTED = 'disk_group_was_encrypted'
 
 
 class GuestKeys:
@@ -88,3 +91,16 @@ def describe(disk: Any, access: Access) -> None:
     luks = libvirt_config.LibvirtConfigGuestDiskEncryption()
     luks.format, luks.secret = 'luks', secret
     disk.ephemeral_encryption = luks
+
+
+def mark_image(metadata: dict[str, Any], volume: str) -> None:
+    if naming.is_encrypted(volume):
+        metadata['properties'][WAS_ENCRYPTED] = 'true'
+
+
+def had_encryption(instance: Any, volume: str, of_snapshot: bool) -> bool:
+    """Tell whether a root's image may come from an encrypted disk."""
+    # An older snapshot does not say what it was made from.
+    return f'image_{WAS_ENCRYPTED}' in instance.system_metadata or (
+        of_snapshot and naming.is_encrypted(volume)
+    )

@@ -18,15 +18,12 @@ from nova.compute import vm_states
 import nova.conf
 from nova.virt import images
 
-from nova_serials.groups import naming
 from nova_serials.host.qemu import scratch
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks
+from nova_serials.virt.grouped import guest_keys
 
 CONF = nova.conf.CONF
-
-#: The property of an image that was made from an encrypted root.
-WAS_ENCRYPTED = 'disk_group_was_encrypted'
 
 _STEP = 1 << 20
 
@@ -39,9 +36,7 @@ def is_wanted(instance: Any, volume: str) -> bool:
         instance.vm_state == vm_states.SHELVED_OFFLOADED
         # Only a resize across cells fills a root from an image.
         or instance.task_state == task_states.RESIZE_FINISH
-        or f'image_{WAS_ENCRYPTED}' in instance.system_metadata
-        # An older snapshot does not say what it was made from.
-        or (of_snapshot and naming.is_encrypted(volume))
+        or guest_keys.had_encryption(instance, volume, of_snapshot)
         # There it is raw, and as large as its disk.
         or (of_snapshot and ceph_disks.is_default_storage())
     )

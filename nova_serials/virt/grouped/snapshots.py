@@ -24,8 +24,8 @@ from nova_serials.servers.access import contents
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cached_image
 from nova_serials.virt.grouped import ceph_disks
+from nova_serials.virt.grouped import guest_keys
 from nova_serials.virt.grouped import live_copy
-from nova_serials.virt.grouped import private_image
 from nova_serials.volumes import api
 
 CONF = nova.conf.CONF
@@ -132,8 +132,7 @@ class Snapshots:
         os.symlink(image, link)
         metadata = self._metadata[instance.uuid]
         metadata['disk_format'] = image_format
-        if _disk_at(instance, device).encrypted:
-            metadata['properties'][private_image.WAS_ENCRYPTED] = 'true'
+        guest_keys.mark_image(metadata, _disk_at(instance, device).name)
 
     def _convert(
         self,
