@@ -95,7 +95,7 @@ def window(host, watcher):
         recorded = time.time()
         time.sleep(0.5)
         resumed = time.time()
-        host.door.release_writes(['v'])
+        host.door.resume_writes(['v'])
     host.door.delete('v')
     last = max(moment for moment in times if moment < resumed)
     return recorded - failed, max(last - failed, 0)

@@ -37,7 +37,7 @@ class Cloud(grouped_cloud.GroupedCloud):
         return server
 
     def end_erase(self):
-        left = self.host.door.snapshot().group('hdd').volumes
+        left = self.host.door.overview().group('hdd').volumes
         assert left, 'The erase had ended already'
         self.slow.throttle(0)
         self.wait_for_eraser()

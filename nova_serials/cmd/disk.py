@@ -213,9 +213,9 @@ def _with_losses(
     if os.geteuid() != 0:
         LOG.warning('Only root can see whether a grouped disk is lost')
         return findings
-    snapshot = api.Volumes(config).snapshot()
+    overview = api.Volumes(config).overview()
     lost = lost_disks.of_servers(
-        snapshot,
+        overview,
         nova_options.instances_path(config),
         {finding.instance for finding in findings},
     )
@@ -227,7 +227,7 @@ def _with_losses(
         verdict = audit.Verdict(
             'lost',
             finding.verdict.next_serial,
-            lost_disks.fix(volume, snapshot),
+            lost_disks.fix(volume, overview),
         )
         return dataclasses.replace(finding, verdict=verdict)
 

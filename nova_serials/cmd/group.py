@@ -20,7 +20,7 @@ from nova_serials.host.devices import smart
 from nova_serials.moves.drives import recovery
 from nova_serials.servers import display_names
 from nova_serials.volumes import api
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 LOG = logging.getLogger(__name__)
 
@@ -249,7 +249,7 @@ class List(Lister):
                 '--all-hosts'
             )
         rows: list[Sequence[Any]] = []
-        for group in select(open_volumes(parsed_args).snapshot(), None):
+        for group in select(open_volumes(parsed_args).overview(), None):
             room = group.capacity
             sizes = (room.total, room.free, room.largest)
             rows.append(
@@ -269,13 +269,13 @@ class List(Lister):
 
 
 def select(
-    snapshot: snapshots.Snapshot, name: str | None
+    overview: overviews.Overview, name: str | None
 ) -> Sequence[model.Group]:
     """Return one group or all, and warn of what is wrong with them."""
-    chosen = [snapshot.group(name)] if name else snapshot.groups
+    chosen = [overview.group(name)] if name else overview.groups
     for group in chosen:
         _warn_about(group)
-    for path, reason in snapshot.strangers:
+    for path, reason in overview.untrusted:
         LOG.warning('%s %s', path, reason)
     return chosen
 
@@ -315,17 +315,17 @@ class Show(Lister):
 
     def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
         rows: list[Sequence[Any]] = []
-        snapshot = open_volumes(parsed_args).snapshot()
-        groups = select(snapshot, parsed_args.name)
+        overview = open_volumes(parsed_args).overview()
+        groups = select(overview, parsed_args.name)
         health = smart.verdicts(
             {
                 drive.hardware.disk
                 for group in groups
                 for drive in group.devices
-                if drive.where and drive.where not in snapshot.silent
+                if drive.where and drive.where not in overview.unresponsive
             }
         )
-        servers = _servers(parsed_args, snapshot, groups)
+        servers = _servers(parsed_args, overview, groups)
         for group in groups:
             for drive in group.drives:
                 label = drive.hardware
@@ -342,7 +342,7 @@ class Show(Lister):
                             for mark, v in legend
                         ],
                         drive.id,
-                        *_erase_cells(parsed_args, snapshot.backlog(drive.id)),
+                        *_erase_cells(parsed_args, overview.backlog(drive.id)),
                         drive.state,
                         label.model or None,
                         label.serial or None,
@@ -367,7 +367,7 @@ class Show(Lister):
 
 def _servers(
     args: argparse.Namespace,
-    snapshot: snapshots.Snapshot,
+    overview: overviews.Overview,
     groups: Sequence[model.Group],
 ) -> dict[str, str]:
     """Describe the server of each volume that has one."""
@@ -375,7 +375,7 @@ def _servers(
         volume.name: owner.instance
         for group in groups
         for volume in group.volumes
-        if (owner := display_names.owner_of(snapshot, volume.name))
+        if (owner := display_names.owner_of(overview, volume.name))
     }
     names = display_names.read(base.load_config(args), set(uuids.values()))
     # The quotes keep a name from passing for the next entry of a list.
@@ -388,7 +388,7 @@ def _servers(
 
 
 def _erase_cells(
-    args: argparse.Namespace, backlog: snapshots.Backlog
+    args: argparse.Namespace, backlog: overviews.Backlog
 ) -> tuple[object, ...]:
     if args.formatter != 'table' or not (backlog.rate and backlog.seconds):
         return (

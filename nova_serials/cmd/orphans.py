@@ -65,6 +65,6 @@ class Orphans(base.Lister):
                 stray.reason,
             )
             for stray in orphans.find(
-                volumes, volumes.snapshot(), instances_path
+                volumes, volumes.overview(), instances_path
             )
         ]

@@ -46,7 +46,7 @@ class _Listing(group.Lister):
 
     @staticmethod
     def chosen(args: argparse.Namespace) -> Sequence[model.ReplicaSet]:
-        mirrors = group.open_volumes(args).snapshot().mirrors
+        mirrors = group.open_volumes(args).overview().mirrors
         if not args.name:
             return mirrors
         naming.check(args.name)

@@ -15,7 +15,7 @@ from nova_serials.groups import spec as specs
 from nova_serials.moves.drives import recovery
 from nova_serials.servers import display_names
 from nova_serials.servers import lost_disks
-from nova_serials.volumes import snapshot
+from nova_serials.volumes import overview
 
 LOG = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _SIZE_HELP = (
 
 def _row(
     args: argparse.Namespace,
-    volume: snapshot.Volume,
+    volume: overview.VolumeInfo,
     owner: naming.Owner | None = None,
 ) -> Sequence[Any]:
     owner = owner or naming.owner_of(volume.name)
@@ -249,7 +249,7 @@ class List(group.Lister):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        found = group.open_volumes(parsed_args).snapshot()
+        found = group.open_volumes(parsed_args).overview()
         wanted = (parsed_args.group or '').lower()
         group.select(found, parsed_args.group)
         listed = [

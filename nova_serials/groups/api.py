@@ -157,10 +157,10 @@ class DiskGroups:
     def erase_free_space(self) -> None:
         """Zero now what a create would otherwise have to wait for."""
         settings = dataclasses.replace(self.settings(), erase_ahead=True)
-        host = survey.Survey(settings)
-        for drive in [d.id for g in host.groups for d in g.open_drives]:
+        view = survey.Survey(settings)
+        for drive in [d.id for g in view.groups for d in g.open_drives]:
             eraser = drive_eraser.DriveEraser(drive, idle=False)
-            drive_eraser.take_turns(functools.partial(eraser.take_turn, host))
+            drive_eraser.take_turns(functools.partial(eraser.take_turn, view))
 
     @process.as_host_error()
     def adopt(self, disk: str) -> None:

@@ -25,7 +25,7 @@ from nova_serials.servers import admission
 from nova_serials.servers import lost_disks
 from nova_serials.servers import orphans
 from nova_serials.volumes import api
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 _WATCH_UNIT = os.path.basename(host_files.WATCH_UNIT)
 
@@ -43,26 +43,26 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         if not mounts.is_in_container('/etc'):
             yield host_checks.installed_files()
         if os.geteuid() != 0:
-            yield host_checks.udev(snapshots.Snapshot())
+            yield host_checks.udev(overviews.Overview())
             yield 'drives', 'warning', 'Run doctor as root to check them.'
             return
-        snapshot = volumes.snapshot()
-        yield host_checks.udev(snapshot)
+        overview = volumes.overview()
+        yield host_checks.udev(overview)
         if initramfs := host_checks.initramfs():
             yield initramfs
-        if lvm_filter := host_checks.lvm_filter(snapshot):
+        if lvm_filter := host_checks.lvm_filter(overview):
             yield lvm_filter
-        for group in snapshot.groups:
+        for group in overview.groups:
             yield _group(group)
             for remark in group.remarks:
                 yield f'group {group.name}', 'warning', f'{remark}.'
-        yield from _drives(snapshot)
-        yield from _volumes(snapshot)
-        yield from _mirrors(snapshot.mirrors)
-        yield from _shared_drives(snapshot)
-        yield from key_checks.examine(volumes.groups.state_path, snapshot)
+        yield from _drives(overview)
+        yield from _volumes(overview)
+        yield from _mirrors(overview.mirrors)
+        yield from _shared_drives(overview)
+        yield from key_checks.examine(volumes.groups.state_path, overview)
         instances_path = nova_options.instances_path(config)
-        yield _orphans(orphans.find(volumes, snapshot, instances_path))
+        yield _orphans(orphans.find(volumes, overview, instances_path))
         for notice in volumes.groups.waiting():
             yield 'drives', 'warning', notice
     except (exceptions.Error, cfg.Error) as error:
@@ -134,14 +134,14 @@ def _receiver(command: str) -> Result:
     )
 
 
-def _drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
-    if silent := ', '.join(snapshot.silent):
-        yield 'drives', 'failed', f'No answer from {silent}.'
-    for path, reason in snapshot.strangers:
+def _drives(overview: overviews.Overview) -> Iterator[Result]:
+    if hung := ', '.join(overview.unresponsive):
+        yield 'drives', 'failed', f'No answer from {hung}.'
+    for path, reason in overview.untrusted:
         yield 'drives', 'warning', f'{path} {reason}.'
     paths = {
         drive.hardware.disk
-        for group in snapshot.groups
+        for group in overview.groups
         for drive in group.devices
         if drive.disk
     }
@@ -155,14 +155,14 @@ def _drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
             )
 
 
-def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
-    for _, why in snapshot.doubts:
+def _volumes(overview: overviews.Overview) -> Iterator[Result]:
+    for _, why in overview.doubts:
         yield 'volumes', 'failed', f'{why}.'
-    for group in snapshot.groups:
+    for group in overview.groups:
         for drive in group.drives:
             if left := space.unerasable(group, drive):
                 yield 'unerased data', 'warning', f'{left}.'
-    moving = {move.name for move in snapshot.moves}
+    moving = {move.name for move in overview.moves}
     for name in sorted(moving):
         yield (
             'moves',
@@ -170,12 +170,12 @@ def _volumes(snapshot: snapshots.Snapshot) -> Iterator[Result]:
             f'Volume {name} is being moved. If no command is doing that, run '
             '"nova-serials group apply".',
         )
-    for volume in snapshot.volumes:
+    for volume in overview.volumes:
         if volume.state == model.LOST:
             yield (
                 'lost volume',
                 'failed',
-                lost_disks.describe(volume.name, snapshot),
+                lost_disks.describe(volume.name, overview),
             )
         elif volume.state == model.STALE and volume.name not in moving:
             yield (
@@ -247,8 +247,8 @@ def _mirrors(mirrors: Sequence[replicas.ReplicaSet]) -> Iterator[Result]:
         yield 'mirrors', 'ok', 'Every running mirror is healthy.'
 
 
-def _shared_drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
-    for mirror in snapshot.mirrors:
+def _shared_drives(overview: overviews.Overview) -> Iterator[Result]:
+    for mirror in overview.mirrors:
         drives = {
             replica.drive
             for replica in mirror.status.replicas
@@ -256,7 +256,7 @@ def _shared_drives(snapshot: snapshots.Snapshot) -> Iterator[Result]:
         }
         if any(
             len(drives & group.sharing([drive])) > 1
-            for group in snapshot.groups
+            for group in overview.groups
             for drive in drives
         ):
             yield (

@@ -13,7 +13,7 @@ from nova_serials.host import mounts
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host.devices import lvm
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 # Of files with one name, udev reads the first.
 _UDEV_DIRECTORIES = (
@@ -88,9 +88,9 @@ def initramfs(root: str = '/') -> results.Result | None:
     return None
 
 
-def udev(snapshot: snapshots.Snapshot) -> results.Result:
+def udev(overview: overviews.Overview) -> results.Result:
     """Go by what udev has done with the volumes, and else by its files."""
-    devices = [sysfs.kernel_name(str(v.device)) for v in _active(snapshot)]
+    devices = [sysfs.kernel_name(str(v.device)) for v in _active(overview)]
     for name in devices:
         if holders := sysfs.holders(name):
             return (
@@ -126,13 +126,13 @@ def _rules() -> str:
     return next(map(sysfs.read, filter(os.path.lexists, paths)), '')
 
 
-def lvm_filter(snapshot: snapshots.Snapshot) -> results.Result | None:
+def lvm_filter(overview: overviews.Overview) -> results.Result | None:
     """Ask the host's LVM about the smallest volume in each kind of place."""
     if not process.is_installed('lvm'):
         return None
     smallest = {
         (volume.disks, bool(volume.replicas)): volume
-        for volume in sorted(_active(snapshot), key=lambda v: -v.size)
+        for volume in sorted(_active(overview), key=lambda v: -v.size)
     }
     answers = {
         str(volume.device): lvm.would_read(str(volume.device), volume.size)
@@ -152,11 +152,11 @@ def lvm_filter(snapshot: snapshots.Snapshot) -> results.Result | None:
     return None
 
 
-def _active(snapshot: snapshots.Snapshot) -> Sequence[snapshots.Volume]:
+def _active(overview: overviews.Overview) -> Sequence[overviews.VolumeInfo]:
     """Return those with a block device, less replicas, which md holds."""
     return [
         volume
-        for volume in snapshot.volumes
+        for volume in overview.volumes
         if volume.device
         and pathlib.Path(volume.device).is_block_device()
         and volume.state not in (model.FOREIGN, model.LOST, model.ERASING)

@@ -5,22 +5,22 @@ import os
 
 from nova_serials.health.results import Result
 from nova_serials.volumes import keys
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 _CHECK = 'secret'
 
 
-def examine(state_path: str, snapshot: snapshots.Snapshot) -> Iterator[Result]:
+def examine(state_path: str, overview: overviews.Overview) -> Iterator[Result]:
     """Say nothing on a host that has never encrypted."""
     path = keys.path_of(state_path)
-    if not (keys.encrypted(snapshot) or os.path.lexists(path)):
+    if not (keys.encrypted(overview) or os.path.lexists(path)):
         return
     try:
-        secret = keys.examine(state_path, snapshot) or keys.load(state_path)
+        secret = keys.examine(state_path, overview) or keys.load(state_path)
     except keys.NoKey as error:
         yield _CHECK, 'failed', f'{error}.'
         return
-    verdicts = dict(keys.verdicts(secret, snapshot))
+    verdicts = dict(keys.verdicts(secret, overview))
     if closed := [name for name, opened in verdicts.items() if not opened]:
         count = f'{len(closed)} of {len(verdicts)} do not open'
         yield _CHECK, 'failed', f'{secret.refused_by(closed[0])} ({count}).'

@@ -1,4 +1,4 @@
-"""What each metric means, and its value in a snapshot. Pure."""
+"""What each metric means, and its value in an overview. Pure."""
 
 import collections
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups.pools import space
 from nova_serials.replicas.rules import model as sets
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 PREFIX = 'nova_serials_'
 
@@ -69,15 +69,15 @@ _DRIVE_STATES = ('ok', 'failing', 'unusable', 'failed', 'missing')
 _VOLUME_STATES = (
     *(model.READY, model.ERASING, model.LOST, model.STALE, model.COPY),
     *(model.FOREIGN, 'degraded', 'offline', 'init', 'deleting'),
-    snapshots.UNERASED,
+    overviews.UNERASED,
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    snapshot: snapshots.Snapshot
+    overview: overviews.Overview
     #: None if they could not be looked for.
-    orphans: Collection[snapshots.Volume] | None = ()
+    orphans: Collection[overviews.VolumeInfo] | None = ()
     #: The volumes whose move has a process.
     moving: Collection[str] = ()
     #: Seconds from one check of a mirror to the next, or 0 for never.
@@ -85,23 +85,23 @@ class Facts:
 
 
 def samples(facts: Facts) -> Iterator[Sample]:
-    snapshot = facts.snapshot
+    overview = facts.overview
     yield from _completeness(facts)
-    yield 'silent_disks', {}, len(snapshot.silent)
-    yield 'untrusted_disks', {}, len(snapshot.strangers)
-    for group in snapshot.groups:
+    yield 'silent_disks', {}, len(overview.unresponsive)
+    yield 'untrusted_disks', {}, len(overview.untrusted)
+    for group in overview.groups:
         yield from _group(group)
         for drive in group.drives:
-            yield from _drive(group, drive, snapshot.backlog(drive.id))
+            yield from _drive(group, drive, overview.backlog(drive.id))
     # A mirror's record keeps the spelling that its group had at first.
-    spelled = {group.name.lower(): group.name for group in snapshot.groups}
+    spelled = {group.name.lower(): group.name for group in overview.groups}
     yield from _volumes(facts, spelled)
-    for mirror in snapshot.mirrors:
+    for mirror in overview.mirrors:
         name = spelled.get(mirror.group.lower(), mirror.group)
         labels = {'group': name, 'volume': mirror.name}
         yield from _labelled(labels, _mirror(mirror, facts.check_interval))
-    yield 'moves', {}, len(snapshot.moves)
-    for move in snapshot.moves:
+    yield 'moves', {}, len(overview.moves)
+    for move in overview.moves:
         yield 'move_running', {'volume': move.name}, move.name in facts.moving
 
 
@@ -118,18 +118,18 @@ def _state(
 
 
 def _completeness(facts: Facts) -> Iterator[Sample]:
-    snapshot = facts.snapshot
+    overview = facts.overview
     # A mirror whose record cannot be read shows only as its replicas.
     mirrors = {
         naming.mirror_of(volume.name)
-        for group in snapshot.groups
+        for group in overview.groups
         for volume in group.volumes
         if volume.state == model.READY
     }
     parts = {
-        'drives': not snapshot.silent,
-        'groups': not any(group.broken for group in snapshot.groups),
-        'mirrors': mirrors <= {None, *(m.name for m in snapshot.mirrors)},
+        'drives': not overview.unresponsive,
+        'groups': not any(group.broken for group in overview.groups),
+        'mirrors': mirrors <= {None, *(m.name for m in overview.mirrors)},
         'orphans': facts.orphans is not None,
     }
     for part, complete in parts.items():
@@ -155,7 +155,7 @@ def _group(group: model.Group) -> Iterator[Sample]:
 
 
 def _drive(
-    group: model.Group, drive: model.Drive, backlog: snapshots.Backlog
+    group: model.Group, drive: model.Drive, backlog: overviews.Backlog
 ) -> Iterator[Sample]:
     labels = {'group': group.name, 'drive': drive.id}
     yield 'drive_info', labels | vars(drive.hardware), 1
@@ -178,7 +178,7 @@ def _volumes(facts: Facts, spelled: dict[str, str]) -> Iterator[Sample]:
     )
     counts.update(
         (spelled.get(volume.group.lower(), volume.group), volume.shown_state)
-        for volume in facts.snapshot.volumes
+        for volume in facts.overview.volumes
     )
     for (name, state), count in counts.items():
         yield 'volumes', {'group': name, 'state': state}, count

@@ -129,18 +129,18 @@ class Reader:
         began, start = time.time(), time.monotonic()
         # Or a listener would keep an old groups file, and tell nobody.
         self._volumes.groups.settings(strict=True)
-        snapshot = self._volumes.snapshot()
+        overview = self._volumes.overview()
         moving = [
             move.name
-            for move in snapshot.moves
+            for move in overview.moves
             if relocation.is_running(self._lock_path, move)
         ]
         interval = self._volumes.mirrors.settings().check_interval_days * _DAY
-        facts = metrics.Facts(snapshot, (), moving, interval)
+        facts = metrics.Facts(overview, (), moving, interval)
         # A host without servers need not have Nova's directory.
-        if disk_lists.owned(snapshot):
+        if disk_lists.owned(overview):
             try:
-                found = orphans.observe(snapshot, self._instances_path)
+                found = orphans.observe(overview, self._instances_path)
             except exceptions.Error as error:
                 LOG.warning('Cannot count the orphans: %s', error)
                 found = None

@@ -77,7 +77,7 @@ class Watcher:
         self._is_swap = is_swap
         self._stop = threading.Event()
         self._choosing = threading.Lock()
-        self._host = copies.HostCopies(self._settings.state_path)
+        self._view = copies.HostCopies(self._settings.state_path)
         self._jobs = threads.Jobs()
         self._names: dict[str, str] = {}
         self._started: set[str] = set()
@@ -116,13 +116,13 @@ class Watcher:
 
     def _stop_all(self) -> None:
         """The guests are down by now, and a drive may not come up again."""
-        host = self._inventory()
-        names = host.names()
+        view = self._inventory()
+        names = view.names()
         # Each has a thread, so that a hung drive costs no other its note.
         stopping = threads.Jobs()
 
         def stop(name: str) -> None:
-            own = inventory.Inventory(self._settings, host.survey.known)
+            own = inventory.Inventory(self._settings, view.survey.known)
             lifecycle.stop(own, name)
 
         for name in names:
@@ -159,7 +159,7 @@ class Watcher:
         for header in headers.values():
             self._names[array] = naming.mirror_of(header.volume) or ''
         name = self._names.get(array)
-        record = name and records.newest(self._host.read(name), headers)
+        record = name and records.newest(self._view.read(name), headers)
         if name and record:
             stored = records.StoredSet(self._settings, record)
             stored.refresh()
@@ -180,19 +180,19 @@ class Watcher:
 
     def _sweep(self) -> None:
         self._settings = self._read_settings()
-        host = self._inventory()
-        for name in host.names():
+        view = self._inventory()
+        for name in view.names():
             try:
-                self._visit(host, name)
+                self._visit(view, name)
             except (locks.Timeout, errors.VolumeNotFound):
                 continue
             except (exceptions.Error, OSError) as error:
                 LOG.warning('%s: %s', name, error)
 
-    def _visit(self, host: inventory.Inventory, name: str) -> None:
-        stored = host.get(name)
+    def _visit(self, view: inventory.Inventory, name: str) -> None:
+        stored = view.get(name)
         self._tell(stored.record)
-        if reconciler.Reconciler(host, stored).is_at_rest():
+        if reconciler.Reconciler(view, stored).is_at_rest():
             if checking.is_due(stored, time.time()):
                 self._jobs.request(
                     f'check {name}', lambda: self._check(stored)

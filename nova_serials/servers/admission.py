@@ -13,7 +13,7 @@ from nova_serials.groups import naming
 from nova_serials.groups.pools import space
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 
 class EncryptionWanted(flavor_specs.InvalidFlavor):
@@ -55,11 +55,11 @@ def check_listed(wanted: Iterable[str], settings: model.Settings) -> None:
 def check_room(volumes: api.Volumes, disk_list: disk_lists.DiskList) -> None:
     groups = (disk.group for disk in disk_list.values())
     check_listed(groups, volumes.groups.settings())
-    _check_fit(volumes.snapshot(), disk_list)
+    _check_fit(volumes.overview(), disk_list)
 
 
 def check_room_to_rebuild(
-    snapshot: snapshots.Snapshot, disk_list: disk_lists.DiskList
+    overview: overviews.Overview, disk_list: disk_lists.DiskList
 ) -> None:
     """A rebuild reuses its old room, unless that is on a cordoned drive."""
     names = disk_lists.volumes(disk_list)
@@ -77,16 +77,16 @@ def check_room_to_rebuild(
 
     if any(
         drive.cordoned and drive.id in volume.drives
-        for group in snapshot.groups
+        for group in overview.groups
         for volume in filter(is_old, group.volumes)
         for drive in group.drives
     ):
-        groups = tuple(map(retired, snapshot.groups))
-        _check_fit(dataclasses.replace(snapshot, groups=groups), disk_list)
+        groups = tuple(map(retired, overview.groups))
+        _check_fit(dataclasses.replace(overview, groups=groups), disk_list)
 
 
 def _check_fit(
-    snapshot: snapshots.Snapshot, disk_list: disk_lists.DiskList
+    overview: overviews.Overview, disk_list: disk_lists.DiskList
 ) -> None:
     disks = sorted(disk_list.values(), key=lambda disk: -disk.size)
     for name in {disk.group for disk in disks}:
@@ -95,7 +95,7 @@ def _check_fit(
             for disk in disks
             if disk.group == name
         ]
-        capacity = space.later(snapshot.group(name)).capacity
+        capacity = space.later(overview.group(name)).capacity
         if not allocator.fits(capacity, requests):
             raise errors.NoSpace(
                 f'The disks do not fit on the drives of group {name}; free '
@@ -104,10 +104,10 @@ def _check_fit(
 
 
 def check_usable(
-    names: Collection[str], snapshot: snapshots.Snapshot, to_create: bool
+    names: Collection[str], overview: overviews.Overview, to_create: bool
 ) -> None:
-    """Refuse a broken group, whose volumes a snapshot may not even list."""
-    for group in snapshot.groups:
+    """Refuse a broken group, whose volumes an overview may not even list."""
+    for group in overview.groups:
         closed = to_create and group.pooled and group.problem
         if group.name.lower() in names and (group.broken or closed):
             raise errors.Unavailable(

@@ -21,7 +21,7 @@ from nova_serials.groups import spec as specs
 from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.identity import names
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 VERSION = 1
 # A release that cannot encrypt must refuse such a list. The version is also
@@ -70,12 +70,12 @@ def volumes(*lists: DiskList) -> set[str]:
 
 
 def owned(
-    snapshot: snapshots.Snapshot, instance_uuid: str | None = None
-) -> dict[naming.Owner, snapshots.Volume]:
+    overview: overviews.Overview, instance_uuid: str | None = None
+) -> dict[naming.Owner, overviews.VolumeInfo]:
     """Return the volumes that are named after an instance's disks."""
     return {
         owner: volume
-        for volume in snapshot.volumes
+        for volume in overview.volumes
         if (
             volume.reserved
             or volume.state not in (model.FOREIGN, model.ERASING, model.STALE)
@@ -86,12 +86,12 @@ def owned(
 
 
 def with_copies(
-    snapshot: snapshots.Snapshot, instance_uuid: str | None = None
-) -> list[tuple[naming.Owner, snapshots.Volume]]:
+    overview: overviews.Overview, instance_uuid: str | None = None
+) -> list[tuple[naming.Owner, overviews.VolumeInfo]]:
     """Return the owned volumes, and the copies of moves that are forgotten."""
-    return [*owned(snapshot, instance_uuid).items()] + [
+    return [*owned(overview, instance_uuid).items()] + [
         (owner, volume)
-        for volume in snapshot.volumes
+        for volume in overview.volumes
         if volume.state == model.STALE
         and (owner := naming.owner_of(naming.original_of(volume.name) or ''))
         and instance_uuid in (None, owner.instance)

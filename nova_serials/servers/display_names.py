@@ -16,7 +16,7 @@ from oslo_config import cfg
 from nova_serials.groups import naming
 from nova_serials.host import nova_options
 from nova_serials.host.qemu import libvirt_login
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 LOG = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ _NAMESPACES = (
 )
 
 
-def owner_of(snapshot: snapshots.Snapshot, volume: str) -> naming.Owner | None:
+def owner_of(overview: overviews.Overview, volume: str) -> naming.Owner | None:
     """Know a mirror's replica, and the copy that a move fills, as well."""
-    name = next((m.name for m in snapshot.moves if m.copy == volume), volume)
+    name = next((m.name for m in overview.moves if m.copy == volume), volume)
     return naming.owner_of(naming.mirror_of(name) or name)
 
 

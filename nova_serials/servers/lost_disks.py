@@ -10,23 +10,23 @@ from nova_serials.groups.reading import survey
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 
-def describe(volume: str, snapshot: snapshots.Snapshot) -> str:
+def describe(volume: str, overview: overviews.Overview) -> str:
     """Name a lost volume as its user knows it, with the fix."""
     owner = naming.owner_of(volume)
     if owner is None:
-        return f'Volume {volume} is lost. {fix(volume, snapshot)}'
+        return f'Volume {volume} is lost. {fix(volume, overview)}'
     disk = 'The root disk' if owner.disk == names.ROOT else owner.disk
     return (
-        f'{disk} of server {owner.instance} is lost. {fix(volume, snapshot)}'
+        f'{disk} of server {owner.instance} is lost. {fix(volume, overview)}'
     )
 
 
-def fix(volume: str, snapshot: snapshots.Snapshot) -> str:
+def fix(volume: str, overview: overviews.Overview) -> str:
     groups = (
-        g for g in snapshot.groups for v in g.volumes if v.name == volume
+        g for g in overview.groups for v in g.volumes if v.name == volume
     )
     group = next(groups, model.Group('', '', False))
     owner = naming.owner_of(volume)
@@ -39,14 +39,14 @@ def fix(volume: str, snapshot: snapshots.Snapshot) -> str:
 
 
 def of_servers(
-    snapshot: snapshots.Snapshot, instances_path: str, uuids: Iterable[str]
+    overview: overviews.Overview, instances_path: str, uuids: Iterable[str]
 ) -> dict[tuple[str, str], str]:
     """Return the volumes that this host's servers lack, by server and disk.
 
     A disk list also knows what was lost before the host kept a record.
     """
     gone = (model.LOST, model.STALE, model.ERASING)
-    there = {v.name for v in snapshot.volumes if v.state not in gone}
+    there = {v.name for v in overview.volumes if v.state not in gone}
     lists = {
         u: disk_lists.load(os.path.join(instances_path, u)) for u in uuids
     }
@@ -55,11 +55,11 @@ def of_servers(
         for uuid, disk_list in lists.items()
         for disk, spec in disk_list.items()
         if spec.name not in there
-        and survey.is_readable(snapshot.groups, spec.group)
+        and survey.is_readable(overview.groups, spec.group)
     }
 
 
-def recreate(volumes: api.Volumes, name: str) -> snapshots.Volume:
+def recreate(volumes: api.Volumes, name: str) -> overviews.VolumeInfo:
     owner = naming.owner_of(name)
     if owner and owner.disk == names.ROOT:
         raise errors.InvalidRequest(

@@ -13,7 +13,7 @@ from nova_serials.groups import naming
 from nova_serials.host.devices import usage
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 ORPHAN = 'orphan'
 KEPT = 'kept'
@@ -25,26 +25,26 @@ _FINISHED = ('completed', 'confirmed', 'done')
 
 @dataclasses.dataclass(frozen=True)
 class Stray:
-    volume: snapshots.Volume
+    volume: overviews.VolumeInfo
     owner: naming.Owner
     state: str
     reason: str
 
 
 def find(
-    volumes: api.Volumes, snapshot: snapshots.Snapshot, instances_path: str
+    volumes: api.Volumes, overview: overviews.Overview, instances_path: str
 ) -> Iterator[Stray]:
-    return _strays(snapshot, instances_path, volumes.in_use)
+    return _strays(overview, instances_path, volumes.in_use)
 
 
 def observe(
-    snapshot: snapshots.Snapshot, instances_path: str
-) -> list[snapshots.Volume]:
+    overview: overviews.Overview, instances_path: str
+) -> list[overviews.VolumeInfo]:
     """Return the orphans, without taking a lock or opening a device.
 
     This can miss a user of a volume, so it is no ground for erasing one.
     """
-    strays = _strays(snapshot, instances_path, lambda name: None)
+    strays = _strays(overview, instances_path, lambda name: None)
     found = [stray.volume for stray in strays if stray.state == ORPHAN]
     paths = [volume.device for volume in found if volume.device]
     used = usage.users_of(paths, claim=False) | usage.users_of_files(paths)
@@ -52,7 +52,7 @@ def observe(
 
 
 def _strays(
-    snapshot: snapshots.Snapshot,
+    overview: overviews.Overview,
     instances_path: str,
     in_use: Callable[[str], str | None],
 ) -> Iterator[Stray]:
@@ -65,7 +65,7 @@ def _strays(
     # A build or a move has its first volumes while the next is being zeroed.
     changing = {
         (owner.instance, owner.generation)
-        for volume in snapshot.volumes
+        for volume in overview.volumes
         if volume.state == model.ERASING
         and not volume.unerasable
         and (
@@ -74,7 +74,7 @@ def _strays(
             )
         )
     }
-    for owner, volume in disk_lists.with_copies(snapshot):
+    for owner, volume in disk_lists.with_copies(overview):
         directory = os.path.join(instances_path, owner.instance)
         try:
             verdict = _judge(in_use, volume.name, owner, directory)
@@ -113,7 +113,7 @@ def has_moved_away(
 
 def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:
     """Erase these orphans, or nothing if one of them is not."""
-    found = find(volumes, volumes.snapshot(), instances_path)
+    found = find(volumes, volumes.overview(), instances_path)
     strays = {s.volume.name: s for s in found}
     for name in names:
         if name not in strays:

@@ -44,8 +44,8 @@ from nova_serials.volumes import gate
 from nova_serials.volumes import keys
 from nova_serials.volumes import layers
 from nova_serials.volumes import lost
+from nova_serials.volumes import overview as overviews
 from nova_serials.volumes import relocation
-from nova_serials.volumes import snapshot as snapshots
 
 LOG = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Volumes:
         # Where the volumes were last seen, so that one can be found again
         # without reading every drive.
         self._known = survey.Known()
-        self._latest: snapshots.Snapshot | None = None
+        self._latest: overviews.Overview | None = None
         self._erasers: dict[str, drive_eraser.DriveEraser] = {}
         self._stopping = threading.Event()
         self._held_open: dict[int, contextlib.ExitStack] = {}
@@ -90,19 +90,19 @@ class Volumes:
         self._proved: dict[str, float] = {}
 
     @contextlib.contextmanager
-    def _host(self) -> Iterator[inventory.Inventory]:
-        host = inventory.Inventory(self.mirrors.settings(), self._known)
+    def _view(self) -> Iterator[inventory.Inventory]:
+        view = inventory.Inventory(self.mirrors.settings(), self._known)
         try:
-            yield host
+            yield view
         finally:
-            self._known = host.survey.known
+            self._known = view.survey.known
 
     @gate.privileged
-    def snapshot(self) -> snapshots.Snapshot:
+    def overview(self) -> overviews.Overview:
         if not self.groups.enabled:
-            return snapshots.Snapshot()
-        with self._host() as host:
-            self._latest = snapshots.take(host)
+            return overviews.Overview()
+        with self._view() as view:
+            self._latest = overviews.take(view)
             return self._latest
 
     @gate.privileged
@@ -115,7 +115,7 @@ class Volumes:
         self,
         wanted: Sequence[specs.VolumeSpec],
         replacing: Collection[str] = (),
-    ) -> Sequence[snapshots.Volume]:
+    ) -> Sequence[overviews.VolumeInfo]:
         """Make new volumes of zeros: all of them, or none.
 
         Their room is reserved in one step. This then waits only if that room
@@ -125,70 +125,70 @@ class Volumes:
         """
         if len({spec.name for spec in wanted}) < len(wanted):
             raise errors.InvalidRequest('Two new volumes have the same name')
-        with self._host() as host:
-            return _create(host, wanted, replacing)
+        with self._view() as view:
+            return _create(view, wanted, replacing)
 
     @process.as_host_error()
-    def ensure(self, spec: specs.VolumeSpec) -> snapshots.Volume:
+    def ensure(self, spec: specs.VolumeSpec) -> overviews.VolumeInfo:
         """Return a new volume, or the same one if it exists already."""
         with contextlib.suppress(layers.Exists):
             return self.create([spec])[0]
-        with contextlib.suppress(errors.VolumeNotFound), self._host() as host:
-            return layers.of(host, spec.name).reuse(spec)
+        with contextlib.suppress(errors.VolumeNotFound), self._view() as view:
+            return layers.of(view, spec.name).reuse(spec)
         # A killed run had begun to delete it.
         return self.create([spec])[0]
 
     @process.as_host_error()
-    def recreate(self, name: str) -> snapshots.Volume:
+    def recreate(self, name: str) -> overviews.VolumeInfo:
         """Replace a lost volume with a blank one of the same spec."""
-        with self._host() as host:
-            return _create(host, [lost.give_up(host, name)])[0]
+        with self._view() as view:
+            return _create(view, [lost.discard(view, name)])[0]
 
     @process.as_host_error()
     def choose(self, name: str, drive: str) -> None:
         """Say which copy of a volume is current. Nothing is erased."""
-        with self.relocating(name, seconds=2) as host:
-            choosing.choose(host.survey, name, drive)
+        with self.relocating(name, seconds=2) as view:
+            choosing.choose(view.survey, name, drive)
 
     @process.as_host_error()
     def retire_unwanted(self) -> None:
         """Retire the copies that a killed move has left over."""
-        with self._host() as host:
-            recovery.retire_unwanted(host.survey)
+        with self._view() as view:
+            recovery.retire_unwanted(view.survey)
 
     @gate.privileged
     def note_formatted(self, name: str) -> None:
         """A guest may use the volume only after this has returned."""
-        with self._host() as host, host.survey.locked(name):
-            host.survey.amend(lambda record: record.formatted(name))
+        with self._view() as view, view.survey.locked(name):
+            view.survey.amend(lambda record: record.formatted(name))
 
     @gate.privileged
     def activate(self, names: Collection[str]) -> Sequence[Access]:
-        with self._host() as host:
-            active = [layers.of(host, name).access() for name in names]
-            blank = {spec.name for spec in host.survey.record.recreated}
+        with self._view() as view:
+            active = [layers.of(view, name).access() for name in names]
+            blank = {spec.name for spec in view.survey.record.recreated}
         return [
             dataclasses.replace(access, unformatted=access.name in blank)
             for access in active
         ]
 
     @process.as_host_error()
-    def describe(self, name: str) -> snapshots.Volume:
+    def describe(self, name: str) -> overviews.VolumeInfo:
         """Activate a volume, and return it as a listing shows it."""
-        with self._host() as host:
-            return layers.of(host, name).activate()
+        with self._view() as view:
+            return layers.of(view, name).activate()
 
     @gate.privileged
     def starts_blank(self, name: str) -> bool:
         """Tell whether a recreated volume still has no file system."""
-        with self.held_open([name]) as (access,), self._host() as host:
-            return layers.of(host, name).starts_blank(access)
+        with self.held_open([name]) as (access,), self._view() as view:
+            return layers.of(view, name).starts_blank(access)
 
     @gate.privileged
     def obstacle_to_encryption(self) -> str | None:
-        """Say why no encrypted volume could be made, by the last snapshot."""
+        """Say why no encrypted volume could be made, by the last overview."""
         try:
-            latest = self._latest or self.snapshot()
+            latest = self._latest or self.overview()
             keys.examine(self.groups.state_path, latest)
         except keys.NoKey as error:
             return str(error)
@@ -210,29 +210,29 @@ class Volumes:
     @process.as_host_error()
     def prepare_copy(self, name: str, copy: Access, size: int) -> Access:
         """Return where QEMU is to copy ``size`` bytes of a guest's disk."""
-        with self._host() as host:
-            return layers.of(host, name).prepare_copy(copy, size)
+        with self._view() as view:
+            return layers.of(view, name).prepare_copy(copy, size)
 
     @process.as_host_error()
     def release(self, drive: str, force: bool = False) -> None:
         """Take an empty drive out of its group, or forget a missing one."""
-        with self._host() as host:
-            lost.release(host, lambda: self.groups.release(drive, force))
+        with self._view() as view:
+            lost.release(view, lambda: self.groups.release(drive, force))
 
     @process.as_host_error()
-    def extend(self, name: str, size: int) -> snapshots.Volume:
+    def extend(self, name: str, size: int) -> overviews.VolumeInfo:
         """Grow a volume, in use or not, to this size."""
         specs.check_size(size)
-        with self._host() as host:
-            layer = layers.of(host, name)
-            with relocation.kept_away(host, name, seconds=2):
+        with self._view() as view:
+            layer = layers.of(view, name)
+            with relocation.kept_away(view, name, seconds=2):
                 return layer.extend(size)
 
     @process.as_host_error()
     def drive(self, name: str) -> model.Drive:
         """Return the drive that an operator means by a disk or an id."""
-        with self._host() as host:
-            return host.survey.drive(name)[1]
+        with self._view() as view:
+            return view.survey.drive(name)[1]
 
     def moves(self) -> Sequence[journal.Move]:
         """Return the moves that have begun and not ended."""
@@ -244,28 +244,28 @@ class Volumes:
     ) -> Iterator[inventory.Inventory]:
         """Lock a volume for a move, and yield what ``relocation`` needs."""
         naming.check(name)
-        with self._host() as host, relocation.locked(host, name, seconds):
-            yield host
+        with self._view() as view, relocation.locked(view, name, seconds):
+            yield view
 
     @gate.privileged
     def in_use(self, name: str) -> str | None:
         """Say how a volume is in use, as in "held by md0", if it is."""
-        with self._host() as host:
-            return layers.of(host, name).in_use()
+        with self._view() as view:
+            return layers.of(view, name).in_use()
 
     @gate.privileged
-    def release_writes(self, names: Collection[str]) -> None:
+    def resume_writes(self, names: Collection[str]) -> None:
         """Let writes go on that are held back for lack of a quorum."""
-        with self._host() as host:
+        with self._view() as view:
             for name in names:
                 with contextlib.suppress(errors.NotFound):
-                    layers.of(host, name).release_writes()
+                    layers.of(view, name).resume_writes()
 
     @gate.privileged
     def retire(self, names: Collection[str]) -> None:
         """Mark those that exist for erasing, on their drives. It is quick."""
-        with self._host() as host:
-            _retire_all(host, names)
+        with self._view() as view:
+            _retire_all(view, names)
 
     @process.as_host_error()
     def delete(
@@ -276,11 +276,11 @@ class Volumes:
         on_step: Callable[[int], object] = int,
     ) -> None:
         """Retire and erase a volume. ``drive`` picks one of two of a name."""
-        with self._host() as host:
-            host.survey.outdate()
-            parts = layers.parts_of(host, name)
+        with self._view() as view:
+            view.survey.outdate()
+            parts = layers.parts_of(view, name)
             layer = (
-                layers.Plain(host, name) if drive else layers.of(host, name)
+                layers.Plain(view, name) if drive else layers.of(view, name)
             )
             try:
                 _retire(layer, drive)
@@ -289,15 +289,15 @@ class Volumes:
                 if drive or not parts:
                     raise
             for part in parts if wait else ():
-                erasing.finish(host.survey, part, on_step=on_step)
+                erasing.finish(view.survey, part, on_step=on_step)
 
     @gate.privileged
     def test_logged_drives(self) -> None:
         """Test those on which the kernel has just seen a write fail."""
         lock_path = self.groups.lock_path
         if suspects := write_faults.logged(lock_path, self._known.groups):
-            with self._host() as host, host.survey.locked(*suspects):
-                write_faults.find_out(host.survey, suspects)
+            with self._view() as view, view.survey.locked(*suspects):
+                write_faults.find_out(view.survey, suspects)
 
     @gate.privileged
     def last_retired(self) -> int:
@@ -311,8 +311,8 @@ class Volumes:
             drive,
             drive_eraser.DriveEraser(drive, stopping=self._stopping.is_set),
         )
-        with self._host() as host:
-            return eraser.take_turn(host.survey, seconds)
+        with self._view() as view:
+            return eraser.take_turn(view.survey, seconds)
 
     @gate.privileged
     def stop_erasing(self) -> None:
@@ -362,25 +362,25 @@ class Volumes:
 
 
 def _create(
-    host: inventory.Inventory,
+    view: inventory.Inventory,
     wanted: Sequence[specs.VolumeSpec],
     replacing: Collection[str] = (),
-) -> Sequence[snapshots.Volume]:
-    old = [p for name in replacing for p in layers.parts_of(host, name)]
-    with host.survey.names.flagging(locks.RESERVED, old):
+) -> Sequence[overviews.VolumeInfo]:
+    old = [p for name in replacing for p in layers.parts_of(view, name)]
+    with view.survey.names.flagging(locks.RESERVED, old):
         return write_faults.elsewhere(
-            lambda: _try_to_create(host, wanted, replacing, old)
+            lambda: _try_to_create(view, wanted, replacing, old)
         )
 
 
 def _try_to_create(
-    host: inventory.Inventory,
+    view: inventory.Inventory,
     wanted: Sequence[specs.VolumeSpec],
     replacing: Collection[str],
     old: Collection[str],
-) -> Sequence[snapshots.Volume]:
-    drives = host.survey
-    new = layers.for_new(host, wanted)
+) -> Sequence[overviews.VolumeInfo]:
+    drives = view.survey
+    new = layers.for_new(view, wanted)
     with contextlib.ExitStack() as stack:
         # Nobody who holds another volume waits for a new one. So the new
         # ones' locks may come first, before those of the ones they replace.
@@ -401,7 +401,7 @@ def _try_to_create(
             for creation in creations:
                 creation.begin()
 
-        _retire_all(host, replacing)
+        _retire_all(view, replacing)
         claims = allocation.reserve(drives, orders, check, begin, old)
         allocation.prepare(drives, claims, [spec.name for spec in wanted])
         made = {c.volume.name: c.volume for c in claims if c.volume}
@@ -416,31 +416,31 @@ def _retire(
     """:param every: it does not matter which of its copies is current."""
     # A move, or a create that still waits for zeros, would keep us waiting.
     with (
-        layer.host.survey.names.flagging(locks.CANCELLED, [layer.name]),
-        relocation.kept_away(layer.host, layer.name, _CANCEL_SECONDS),
+        layer.view.survey.names.flagging(locks.CANCELLED, [layer.name]),
+        relocation.kept_away(layer.view, layer.name, _CANCEL_SECONDS),
     ):
         try:
             layer.retire(drive)
         except lookup.InDoubt:
             if not every:
                 raise
-            lookup.retire_every(layer.host.survey, layer.name)
-            lost.forget(layer.host, layer.name)
+            lookup.retire_every(layer.view.survey, layer.name)
+            lost.forget(layer.view, layer.name)
         except errors.VolumeNotFound:
-            if drive or not lost.forget(layer.host, layer.name):
+            if drive or not lost.forget(layer.view, layer.name):
                 raise
         else:
             if not drive:
-                lost.forget(layer.host, layer.name)
+                lost.forget(layer.view, layer.name)
 
 
-def _retire_all(host: inventory.Inventory, names: Collection[str]) -> None:
+def _retire_all(view: inventory.Inventory, names: Collection[str]) -> None:
     """One that fails does not keep the others from being retired."""
     failures: list[Exception] = []
     for name in names:
         try:
             retry.call(
-                functools.partial(_retire, layers.of(host, name), every=True),
+                functools.partial(_retire, layers.of(view, name), every=True),
                 errors.Busy,
                 attempts=_BUSY_ATTEMPTS if not failures else 1,
                 longest_pause=0.5,

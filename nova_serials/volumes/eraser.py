@@ -15,7 +15,7 @@ from nova_serials.groups import model
 from nova_serials.groups.pools import drive_eraser
 from nova_serials.host import threads
 from nova_serials.volumes import api
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 LOG = logging.getLogger(__name__)
 
@@ -36,17 +36,17 @@ class Eraser:
         self._watcher: threading.Thread | None = None
         self._last_retired = 0
 
-    def notice(self, snapshot: snapshots.Snapshot) -> None:
+    def notice(self, overview: overviews.Overview) -> None:
         """Start on the drives that have something to erase."""
-        self._last_retired = max(self._last_retired, snapshot.last_retired)
+        self._last_retired = max(self._last_retired, overview.last_retired)
         if self._watcher is None:
             self._watcher = threading.Thread(target=self._watch, daemon=True)
             self._watcher.start()
-        drives = {backlog.drive for backlog in snapshot.backlogs}
+        drives = {backlog.drive for backlog in overview.backlogs}
         # A kill may come between a volume's last step and its removal.
         drives.update(
             volume.drives[0]
-            for group in snapshot.groups
+            for group in overview.groups
             for volume in group.volumes
             if volume.state == model.ERASING and volume.drives
         )

@@ -27,7 +27,7 @@ from nova_serials.host.devices import blockio
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu.access import QCOW2
 from nova_serials.host.qemu.access import Access
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 LOG = logging.getLogger(__name__)
 
@@ -125,53 +125,53 @@ def load(state_path: str) -> Secret:
     return Secret(path, bytes.fromhex(match[2]))
 
 
-def encrypted(snapshot: snapshots.Snapshot) -> list[snapshots.Volume]:
+def encrypted(overview: overviews.Overview) -> list[overviews.VolumeInfo]:
     """Return the volumes that need the secret, or will if they come back."""
     return [
         volume
-        for volume in snapshot.volumes
+        for volume in overview.volumes
         if naming.parse(volume.name).encrypted
         and volume.state != model.ERASING
     ]
 
 
-def present(snapshot: snapshots.Snapshot) -> list[snapshots.Volume]:
+def present(overview: overviews.Overview) -> list[overviews.VolumeInfo]:
     """Return those on which a secret can be tried, once they are active."""
     return [
         volume
-        for volume in encrypted(snapshot)
+        for volume in encrypted(overview)
         if naming.is_encrypted(volume.name)
         and volume.state not in (model.LOST, model.STALE)
     ]
 
 
-def examine(state_path: str, snapshot: snapshots.Snapshot) -> Secret | None:
+def examine(state_path: str, overview: overviews.Overview) -> Secret | None:
     """Return the secret for new volumes, or None if one is to be made.
 
     A wrong one is refused, or the host would come to need two.
     """
-    volumes = encrypted(snapshot)
+    volumes = encrypted(overview)
     if not (volumes or os.path.lexists(path_of(state_path))):
-        _require_fresh_start(state_path, snapshot)
+        _require_fresh_start(state_path, overview)
         return None
     secret = load(state_path)
     refusing = volumes[0].name if volumes and secret.was_replaced() else None
-    for name, opened in itertools.islice(verdicts(secret, snapshot), _TRIES):
+    for name, opened in itertools.islice(verdicts(secret, overview), _TRIES):
         if opened:
             return secret
         refusing = name
     if refusing:
         raise secret.refused_by(refusing)
     if secret.was_replaced():
-        _require_all_read(snapshot, 'has another secret than before')
+        _require_all_read(overview, 'has another secret than before')
     return secret
 
 
 def verdicts(
-    secret: Secret, snapshot: snapshots.Snapshot
+    secret: Secret, overview: overviews.Overview
 ) -> Iterator[tuple[str, bool]]:
     """Say of each active volume whether the secret opens it."""
-    for volume in present(snapshot):
+    for volume in present(overview):
         if volume.device:
             try:
                 opened = secret.opens(inside(volume.stored, volume.name))
@@ -194,9 +194,9 @@ def make(state_path: str) -> Secret:
 
 
 def _require_fresh_start(
-    state_path: str, snapshot: snapshots.Snapshot
+    state_path: str, overview: overviews.Overview
 ) -> None:
-    _require_all_read(snapshot, 'has no secret yet')
+    _require_all_read(overview, 'has no secret yet')
     if mounts.is_in_container(state_path):
         raise NoKey(
             f'A secret in {state_path} would be lost with its container; set '
@@ -204,9 +204,9 @@ def _require_fresh_start(
         )
 
 
-def _require_all_read(snapshot: snapshots.Snapshot, trouble: str) -> None:
-    unread = [group.name for group in snapshot.groups if group.broken]
-    unread += (p for p, _ in snapshot.strangers if p not in snapshot.kept_out)
+def _require_all_read(overview: overviews.Overview, trouble: str) -> None:
+    unread = [group.name for group in overview.groups if group.broken]
+    unread += (p for p, _ in overview.untrusted if p not in overview.kept_out)
     if unread:
         raise NoKey(
             f'This host {trouble}, and {unread[0]} may hold encrypted '

@@ -56,7 +56,7 @@ from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.record import inventory
 from nova_serials.volumes import keys
-from nova_serials.volumes import snapshot
+from nova_serials.volumes import overview
 
 LOG = logging.getLogger(__name__)
 
@@ -76,15 +76,15 @@ class Creation:
     #: Called once there is room for the orders, before any is made.
     begin: Callable[[], None]
     #: Gets the volumes by name, once they all are made.
-    complete: Callable[[Mapping[str, model.Volume]], snapshot.Volume]
+    complete: Callable[[Mapping[str, model.Volume]], overview.VolumeInfo]
 
 
 class Layer(abc.ABC):
     """The volume of one name."""
 
-    def __init__(self, host: inventory.Inventory, name: str) -> None:
+    def __init__(self, view: inventory.Inventory, name: str) -> None:
         naming.check(name)
-        self.host = host
+        self.view = view
         self.name = name
 
     @abc.abstractmethod
@@ -94,14 +94,14 @@ class Layer(abc.ABC):
         """Make a new volume. If the block fails, nothing of it stays."""
 
     @abc.abstractmethod
-    def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
+    def reuse(self, spec: specs.VolumeSpec) -> overview.VolumeInfo:
         """Activate the volume if it is as the spec says, or else refuse."""
 
     @abc.abstractmethod
-    def activate(self) -> snapshot.Volume: ...
+    def activate(self) -> overview.VolumeInfo: ...
 
     @abc.abstractmethod
-    def extend(self, size: int) -> snapshot.Volume: ...
+    def extend(self, size: int) -> overview.VolumeInfo: ...
 
     @abc.abstractmethod
     def in_use(self) -> str | None: ...
@@ -120,12 +120,12 @@ class Layer(abc.ABC):
         """Let a new volume take what a guest sees of this one."""
         return copy
 
-    def release_writes(self) -> None:  # noqa: B027
+    def resume_writes(self) -> None:  # noqa: B027
         """Let writes end that the layer is holding back."""
 
     def require_new(self) -> None:
-        if self.host.is_mirror(self.name) or lookup.find(
-            self.host.survey, self.name
+        if self.view.is_mirror(self.name) or lookup.find(
+            self.view.survey, self.name
         ):
             raise Exists(
                 f'Volume {self.name} exists already, and was left alone; '
@@ -136,8 +136,8 @@ class Layer(abc.ABC):
 class Plain(Layer):
     @contextlib.contextmanager
     def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
-        def complete(made: Mapping[str, model.Volume]) -> snapshot.Volume:
-            return snapshot.Volume.of(made[self.name])
+        def complete(made: Mapping[str, model.Volume]) -> overview.VolumeInfo:
+            return overview.VolumeInfo.of(made[self.name])
 
         def begin() -> None:
             # From here on, a volume of this name is ours to take back.
@@ -149,43 +149,43 @@ class Plain(Layer):
             raise errors.InvalidRequest(
                 f'{self.name} is the name of a copy in a move; choose another'
             )
-        drives = self.host.survey
+        drives = self.view.survey
         with drives.names.holding([self.name]), contextlib.ExitStack() as undo:
             yield Creation([specs.Order(spec)], begin, complete)
             undo.pop_all()
 
-    def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
+    def reuse(self, spec: specs.VolumeSpec) -> overview.VolumeInfo:
         if spec.replicas:
             raise errors.Conflict(
                 f'{self.name} already exists, without replicas; choose '
                 'another name'
             )
         orders = [specs.Order(spec)]
-        (volume,) = allocation.create(self.host.survey, orders)
-        return snapshot.Volume.of(volume)
+        (volume,) = allocation.create(self.view.survey, orders)
+        return overview.VolumeInfo.of(volume)
 
-    def activate(self) -> snapshot.Volume:
+    def activate(self) -> overview.VolumeInfo:
         # Whoever can write a replica can forge its mirror's record.
         if naming.mirror_of(self.name):
             raise errors.InvalidRequest(f'{self.name} is a replica')
-        (volume,) = lookup.activate(self.host.survey, [self.name])
-        return snapshot.Volume.of(volume)
+        (volume,) = lookup.activate(self.view.survey, [self.name])
+        return overview.VolumeInfo.of(volume)
 
-    def extend(self, size: int) -> snapshot.Volume:
+    def extend(self, size: int) -> overview.VolumeInfo:
         self._refuse_replica()
-        volume = allocation.extend(self.host.survey, self.name, size)
-        return snapshot.Volume.of(volume)
+        volume = allocation.extend(self.view.survey, self.name, size)
+        return overview.VolumeInfo.of(volume)
 
     def in_use(self) -> str | None:
-        return lookup.in_use(self.host.survey, self.name)
+        return lookup.in_use(self.view.survey, self.name)
 
     def retire(self, drive: str | None = None) -> None:
         self._refuse_replica()
-        lookup.retire(self.host.survey, self.name, drive)
+        lookup.retire(self.view.survey, self.name, drive)
 
     def _refuse_replica(self) -> None:
         owner = naming.mirror_of(self.name)
-        mirror = self.host.observe(owner) if owner else None
+        mirror = self.view.observe(owner) if owner else None
         if mirror and self.name in (r.volume for r in mirror.status.replicas):
             raise errors.InvalidRequest(
                 f'{self.name} is a replica; name the volume {owner}, or use '
@@ -201,35 +201,37 @@ class Mirror(Layer):
             work.begin()
 
         with (
-            lifecycle.blank(self.host, spec) as work,
+            lifecycle.blank(self.view, spec) as work,
             contextlib.ExitStack() as undo,
         ):
             yield Creation(
                 placing.orders(work.record, list(work.record.states)),
                 begin,
-                lambda _: snapshot.Volume.of(work.complete()),
+                lambda _: overview.VolumeInfo.of(work.complete()),
             )
             undo.pop_all()
 
-    def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
+    def reuse(self, spec: specs.VolumeSpec) -> overview.VolumeInfo:
         if not spec.replicas:
             raise _mirrored(self.name)
-        return snapshot.Volume.of(lifecycle.reuse(self.host, spec))
+        return overview.VolumeInfo.of(lifecycle.reuse(self.view, spec))
 
-    def activate(self) -> snapshot.Volume:
-        return snapshot.Volume.of(lifecycle.activate(self.host, self.name))
+    def activate(self) -> overview.VolumeInfo:
+        return overview.VolumeInfo.of(lifecycle.activate(self.view, self.name))
 
-    def extend(self, size: int) -> snapshot.Volume:
-        return snapshot.Volume.of(lifecycle.extend(self.host, self.name, size))
+    def extend(self, size: int) -> overview.VolumeInfo:
+        return overview.VolumeInfo.of(
+            lifecycle.extend(self.view, self.name, size)
+        )
 
     def in_use(self) -> str | None:
-        return lifecycle.in_use(self.host, self.name)
+        return lifecycle.in_use(self.view, self.name)
 
     def retire(self, drive: str | None = None) -> None:
-        lifecycle.retire(self.host, self.name)
+        lifecycle.retire(self.view, self.name)
 
-    def release_writes(self) -> None:
-        lifecycle.resume(self.host, self.name)
+    def resume_writes(self) -> None:
+        lifecycle.resume(self.view, self.name)
 
 
 class Encrypted(Layer):
@@ -243,13 +245,13 @@ class Encrypted(Layer):
     def __init__(
         self, below: Layer, secret: Callable[[], keys.Secret]
     ) -> None:
-        super().__init__(below.host, below.name)
+        super().__init__(below.view, below.name)
         self._below = below
         self._secret = secret
 
     @contextlib.contextmanager
     def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
-        def complete(made: Mapping[str, model.Volume]) -> snapshot.Volume:
+        def complete(made: Mapping[str, model.Volume]) -> overview.VolumeInfo:
             volume = creation.complete(made)
             self._give_key(secret, volume.stored, spec.size)
             return volume
@@ -258,10 +260,10 @@ class Encrypted(Layer):
         with self._below.creating(spec.stored) as creation:
             yield dataclasses.replace(creation, complete=complete)
 
-    def reuse(self, spec: specs.VolumeSpec) -> snapshot.Volume:
+    def reuse(self, spec: specs.VolumeSpec) -> overview.VolumeInfo:
         return self._below.reuse(spec.stored)
 
-    def activate(self) -> snapshot.Volume:
+    def activate(self) -> overview.VolumeInfo:
         return self._below.activate()
 
     def access(self) -> Access:
@@ -272,7 +274,7 @@ class Encrypted(Layer):
             return False
         # A record from a backup does not know that a guest has had it.
         with contextlib.suppress(exceptions.Error):
-            secret = keys.load(self.host.settings.groups.state_path)
+            secret = keys.load(self.view.settings.groups.state_path)
             with qemu_images.opened(access, secret.passphrase) as image:
                 return not qemu_images.holds_data(image)
         # A kill has left it half made.
@@ -289,7 +291,7 @@ class Encrypted(Layer):
         secret.format(access)
         return access
 
-    def extend(self, size: int) -> snapshot.Volume:
+    def extend(self, size: int) -> overview.VolumeInfo:
         raise errors.InvalidRequest(
             f'Volume {self.name} is encrypted; to grow it, resize its server'
         )
@@ -300,53 +302,53 @@ class Encrypted(Layer):
     def retire(self, drive: str | None = None) -> None:
         self._below.retire(drive)
 
-    def release_writes(self) -> None:
-        self._below.release_writes()
+    def resume_writes(self) -> None:
+        self._below.resume_writes()
 
 
-def _secret_for_new(host: inventory.Inventory) -> keys.Secret:
+def _secret_for_new(view: inventory.Inventory) -> keys.Secret:
     """Return the host's secret, which is made with its first such volume."""
-    if not host.settings.groups.unlisted:
-        every = dataclasses.replace(host.settings.groups, unlisted=True)
-        settings = dataclasses.replace(host.settings, groups=every)
-        host = inventory.Inventory(settings, host.survey.known)
-    found = snapshot.take(host)
+    if not view.settings.groups.unlisted:
+        every = dataclasses.replace(view.settings.groups, unlisted=True)
+        settings = dataclasses.replace(view.settings, groups=every)
+        view = inventory.Inventory(settings, view.survey.known)
+    found = overview.take(view)
     others = keys.present(found)
     # After a reboot there may be no device on which to try the secret.
     for other in () if any(v.device for v in others) else others:
         with contextlib.suppress(exceptions.Error, OSError):
-            of(host, other.name).activate()
-            host.survey.outdate()
-            found = snapshot.take(host)
+            of(view, other.name).activate()
+            view.survey.outdate()
+            found = overview.take(view)
             break
-    state_path = host.settings.groups.state_path
+    state_path = view.settings.groups.state_path
     secret = keys.examine(state_path, found) or keys.make(state_path)
     secret.note_in_use()
     return secret
 
 
 def for_new(
-    host: inventory.Inventory, wanted: Sequence[specs.VolumeSpec]
+    view: inventory.Inventory, wanted: Sequence[specs.VolumeSpec]
 ) -> dict[specs.VolumeSpec, Layer]:
-    secret = functools.cache(lambda: _secret_for_new(host))
+    secret = functools.cache(lambda: _secret_for_new(view))
     return {
         spec: _topmost(
-            (Mirror if spec.replicas else Plain)(host, spec.name), secret
+            (Mirror if spec.replicas else Plain)(view, spec.name), secret
         )
         for spec in wanted
     }
 
 
-def of(host: inventory.Inventory, name: str) -> Layer:
+def of(view: inventory.Inventory, name: str) -> Layer:
     """Return the layer that has a volume, or ``Plain`` if none has."""
     naming.check(name)
-    known = (v for group in host.survey.found for v in group.volumes)
-    if not host.has_record(name) and any(
+    known = (v for group in view.survey.found for v in group.volumes)
+    if not view.has_record(name) and any(
         volume.name == name and volume.state != model.ERASING
         for volume in known
     ):
-        return _topmost(Plain(host, name))
-    return _topmost((Mirror if host.is_mirror(name) else Plain)(host, name))
+        return _topmost(Plain(view, name))
+    return _topmost((Mirror if view.is_mirror(name) else Plain)(view, name))
 
 
 def _topmost(
@@ -354,7 +356,7 @@ def _topmost(
 ) -> Layer:
     if not naming.is_encrypted(layer.name):
         return layer
-    return Encrypted(layer, secret or (lambda: _secret_for_new(layer.host)))
+    return Encrypted(layer, secret or (lambda: _secret_for_new(layer.view)))
 
 
 def presumed(spec: specs.VolumeSpec) -> Access:
@@ -363,9 +365,9 @@ def presumed(spec: specs.VolumeSpec) -> Access:
     return keys.inside(stored, spec.name) if spec.encrypted else stored
 
 
-def parts_of(host: inventory.Inventory, name: str) -> list[str]:
+def parts_of(view: inventory.Inventory, name: str) -> list[str]:
     """Return the names under which a volume has room in the groups."""
-    every = (v.name for group in host.survey.groups for v in group.volumes)
+    every = (v.name for group in view.survey.groups for v in group.volumes)
     return sorted({v for v in every if name in (v, naming.mirror_of(v))})
 
 

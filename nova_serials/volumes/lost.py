@@ -14,36 +14,36 @@ from nova_serials.replicas.operations import placing
 from nova_serials.replicas.operations import reconciler
 from nova_serials.replicas.record import inventory
 from nova_serials.volumes import layers
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 
-def give_up(host: inventory.Inventory, name: str) -> specs.VolumeSpec:
+def discard(view: inventory.Inventory, name: str) -> specs.VolumeSpec:
     """Clear the way for a lost volume's successor, and return its spec."""
     naming.check(name)
-    drives = host.survey
-    if not host.is_mirror(name):
+    drives = view.survey
+    if not view.is_mirror(name):
         with drives.names.holding([name]), drives.locked():
-            spec = _spec(host, name)
+            spec = _spec(view, name)
             orders = [specs.Order(spec.stored)]
             recovery.make_way(drives, spec, [name], orders)
         return spec
     drives.outdate()
-    _spec(host, name)
-    with lifecycle.opened(host, name) as work:
+    _spec(view, name)
+    with lifecycle.opened(view, name) as work:
         # md keeps its last replica open, however dead that is.
         reconciler.stop(work.record, 'stop using it first')
         with drives.locked():
-            spec = _spec(host, name)
+            spec = _spec(view, name)
             ids = [placing.new_id() for _ in range(spec.replicas or 1)]
-            parts = layers.parts_of(host, name)
+            parts = layers.parts_of(view, name)
             orders = placing.orders(work.record, ids)
             recovery.make_way(drives, spec, parts, orders)
         work.discard()
     return spec
 
 
-def _spec(host: inventory.Inventory, name: str) -> specs.VolumeSpec:
-    named = [v for v in snapshots.take(host).volumes if v.name == name]
+def _spec(view: inventory.Inventory, name: str) -> specs.VolumeSpec:
+    named = [v for v in overviews.take(view).volumes if v.name == name]
     for volume in named:
         if volume.state not in (model.LOST, model.STALE, model.ERASING):
             raise errors.InvalidRequest(
@@ -59,10 +59,10 @@ def _spec(host: inventory.Inventory, name: str) -> specs.VolumeSpec:
                 volume.exclusive,
                 volume.replicas,
             )
-    raise lookup.not_found(host.survey, name)
+    raise lookup.not_found(view.survey, name)
 
 
-def forget(host: inventory.Inventory, name: str) -> bool:
+def forget(view: inventory.Inventory, name: str) -> bool:
     """Drop what is left of a deleted volume's past; tell if there was any."""
 
     def change(record: drive_record.Record) -> drive_record.Record:
@@ -70,7 +70,7 @@ def forget(host: inventory.Inventory, name: str) -> bool:
             lambda old: name in (old, naming.mirror_of(old))
         )
 
-    drives = host.survey
+    drives = view.survey
     if change(drives.record) == drives.record:
         return False
     with drives.locked():
@@ -79,12 +79,12 @@ def forget(host: inventory.Inventory, name: str) -> bool:
     return True
 
 
-def release(host: inventory.Inventory, act: Callable[[], None]) -> None:
+def release(view: inventory.Inventory, act: Callable[[], None]) -> None:
     """Have the mirrors let go of missing drives, around a release."""
-    for mirror in host.observe_all():
+    for mirror in view.observe_all():
         if mirror.device and not all(r.disk for r in mirror.status.replicas):
-            lifecycle.advance(host, mirror.name)
+            lifecycle.advance(view, mirror.name)
     act()
-    host.survey.outdate()
-    for mirror in host.observe_all():
-        host.drop_released(mirror)
+    view.survey.outdate()
+    for mirror in view.observe_all():
+        view.drop_released(mirror)

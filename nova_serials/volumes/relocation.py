@@ -37,10 +37,10 @@ def is_running(lock_path: str, move: journal.Move) -> bool:
 
 
 def locked(
-    host: inventory.Inventory, name: str, seconds: float, shared: bool = False
+    view: inventory.Inventory, name: str, seconds: float, shared: bool = False
 ) -> contextlib.AbstractContextManager[None]:
     return locks.held(
-        host.settings.groups.lock_path,
+        view.settings.groups.lock_path,
         locks.MOVE.of(name),
         shared=shared,
         timeout=seconds,
@@ -53,11 +53,11 @@ def locked(
 
 @contextlib.contextmanager
 def kept_away(
-    host: inventory.Inventory, name: str, seconds: float
+    view: inventory.Inventory, name: str, seconds: float
 ) -> Iterator[None]:
     """Run a block while the volume has no move, whole or interrupted."""
-    with locked(host, name, seconds, shared=True):
-        if found(host, name):
+    with locked(view, name, seconds, shared=True):
+        if found(view, name):
             raise unfinished(name)
         yield
 
@@ -79,24 +79,24 @@ class Relocation(abc.ABC):
     #: The new volume, as ``reserve`` has made it.
     copy: model.Volume
 
-    def __init__(self, host: inventory.Inventory, move: journal.Move) -> None:
-        self.host = host
+    def __init__(self, view: inventory.Inventory, move: journal.Move) -> None:
+        self.view = view
         self.move = move
 
     @property
     def is_cancelled(self) -> bool:
         """Whether somebody waits to delete the volume."""
-        flags = self.host.survey.names
+        flags = self.view.survey.names
         return flags.is_flagged(locks.CANCELLED, self.move.name)
 
     def reserve(self, order: specs.Order, check: Callable[[], None]) -> None:
-        self.copy = journal.reserve(self.host.survey, self.move, order, check)
+        self.copy = journal.reserve(self.view.survey, self.move, order, check)
 
     def note(self, **changes: Any) -> None:
         changed = dataclasses.replace(self.move, **changes)
         if changed != self.move:
-            with self.host.survey.locked(changed.copy):
-                journal.note(self.host.survey, changed)
+            with self.view.survey.locked(changed.copy):
+                journal.note(self.view.survey, changed)
             self.move = changed
 
     @abc.abstractmethod
@@ -107,12 +107,12 @@ class Relocation(abc.ABC):
 class Plain(Relocation):
     @property
     def has_copy(self) -> bool:
-        return journal.has_copy(self.host.survey, self.move)
+        return journal.has_copy(self.view.survey, self.move)
 
     @contextlib.contextmanager
     def switching(self, paused: bool = False) -> Iterator[Callable[[], None]]:
         """Yield the switch, which waits for no lock and reads no drive."""
-        drives = self.host.survey
+        drives = self.view.survey
 
         def switch() -> None:
             self.move = journal.switch(drives, self.move)
@@ -125,10 +125,10 @@ class Plain(Relocation):
     def abandon(self) -> None:
         """Decide for the source, inside ``switching``."""
         self.move = dataclasses.replace(self.move, state=journal.ABANDONED)
-        journal.note(self.host.survey, self.move)
+        journal.note(self.view.survey, self.move)
 
     def end(self) -> None:
-        journal.end(self.host.survey, self.move)
+        journal.end(self.view.survey, self.move)
 
 
 class Mirror(Relocation):
@@ -145,10 +145,10 @@ class Mirror(Relocation):
     ) -> None:
         """Add the copy as a replica, and wait until md has filled it."""
         name = self.move.name
-        array = lifecycle.activate(self.host, name).array
+        array = lifecycle.activate(self.view, name).array
         mdadm.limit_rebuild(array, rate)
         newcomer = sets.Replica(self._newcomer, drive=self.copy.drives[0])
-        record = scaling.take_in(self.host, name, newcomer)
+        record = scaling.take_in(self.view, name, newcomer)
 
         def has_ended() -> bool:
             on_percent(mdadm.progress(array))
@@ -157,10 +157,10 @@ class Mirror(Relocation):
         while self._newcomer in record.newcomers and record.device:
             time.sleep(_POLL_SECONDS)
             retry.until(has_ended, _ASK_SECONDS, _POLL_SECONDS)
-            record = lifecycle.advance(self.host, name)
+            record = lifecycle.advance(self.view, name)
 
     def verify(self) -> None:
-        record = lifecycle.advance(self.host, self.move.name)
+        record = lifecycle.advance(self.view, self.move.name)
         if record.states.get(self._newcomer) != sets.HEALTHY:
             raise errors.Unavailable(
                 f'md could not fill the new replica of {record.name}; see '
@@ -168,7 +168,7 @@ class Mirror(Relocation):
             )
 
     def drop_source(self) -> None:
-        scaling.remove(self.host, self.move.name, self.move.source)
+        scaling.remove(self.view, self.move.name, self.move.source)
 
     def end(self) -> None:
         try:
@@ -180,40 +180,40 @@ class Mirror(Relocation):
                 self.move.name,
                 error,
             )
-        journal.strike_out(self.host.survey, self.move)
+        journal.strike_out(self.view.survey, self.move)
 
     def _leave_one(self) -> None:
         name, old, new = self.move.name, self.move.source, self._newcomer
-        record = scaling.drop_newcomer(self.host, name, new)
+        record = scaling.drop_newcomer(self.view, name, new)
         mdadm.limit_rebuild(record.array, None)
         if sets.ids(record.spec.known) >= {old, new}:
             whole = record.states[new] == sets.HEALTHY
-            record = scaling.remove(self.host, name, old if whole else new)
+            record = scaling.remove(self.view, name, old if whole else new)
         left = old if new in sets.ids(record.spec.known) else new
         if record.states.get(left) == sets.REMOVED:
-            with lifecycle.opened(self.host, name):
-                self.host.retire(name, [left])
+            with lifecycle.opened(self.view, name):
+                self.view.retire(name, [left])
 
 
-def found(host: inventory.Inventory, name: str) -> Relocation | None:
+def found(view: inventory.Inventory, name: str) -> Relocation | None:
     """Return the move that the journal has for a volume."""
-    moves = journal.moves(host.settings.groups.state_path)
+    moves = journal.moves(view.settings.groups.state_path)
     for move in moves:
         if move.name == name:
-            return _of(host, journal.as_proved(host.survey, move))
+            return _of(view, journal.as_proved(view.survey, move))
     return None
 
 
 def planned(
-    host: inventory.Inventory, route: routes.Route, link: str, libvirt_uri: str
+    view: inventory.Inventory, route: routes.Route, link: str, libvirt_uri: str
 ) -> Relocation:
     part, copy = route.part, route.order.spec.name
     source = naming.parse(part.name).id if route.order.mirror else part.id
     move = journal.Move(
         route.name, source, copy, link=link, libvirt_uri=libvirt_uri
     )
-    return _of(host, move)
+    return _of(view, move)
 
 
-def _of(host: inventory.Inventory, move: journal.Move) -> Relocation:
-    return (Mirror if naming.mirror_of(move.copy) else Plain)(host, move)
+def _of(view: inventory.Inventory, move: journal.Move) -> Relocation:
+    return (Mirror if naming.mirror_of(move.copy) else Plain)(view, move)

@@ -1,4 +1,4 @@
-"""Where volumes are to move, decided from a snapshot. It changes nothing."""
+"""Where volumes are to move, decided from an overview. It changes nothing."""
 
 from collections.abc import Callable
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from nova_serials.host import sysfs
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.rules import edits
 from nova_serials.replicas.rules import model as sets
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 _IMMOVABLE = {
     model.LOST: 'is lost; bring its {} back, or recreate or delete it',
@@ -54,7 +54,7 @@ class Item:
 class Router:
     """Drives are named by their ids."""
 
-    snapshot: snapshots.Snapshot
+    overview: overviews.Overview
     #: Tells whether a volume's user sees the same sectors on any drive.
     takes_any_sectors: Callable[[str], bool]
 
@@ -105,7 +105,7 @@ class Router:
         """Plan the largest first, since those are the hardest to place."""
         (group,) = (
             group
-            for group in self.snapshot.groups
+            for group in self.overview.groups
             if any(each.id == drive for each in group.drives)
         )
         there = [
@@ -130,11 +130,11 @@ class Router:
         return owner if self._mirror(owner) else part.name
 
     def _mirror(self, name: str) -> sets.ReplicaSet | None:
-        return next((m for m in self.snapshot.mirrors if m.name == name), None)
+        return next((m for m in self.overview.mirrors if m.name == name), None)
 
     def _parts(self, name: str) -> tuple[model.Group, list[model.Volume]]:
         naming.check(name)
-        if why := dict(self.snapshot.doubts).get(name):
+        if why := dict(self.overview.doubts).get(name):
             raise errors.Unavailable(why)
         names = {name}
         if mirror := self._mirror(name):
@@ -147,7 +147,7 @@ class Router:
             )
         found = [
             (group, volume)
-            for group in self.snapshot.groups
+            for group in self.overview.groups
             for volume in group.volumes
             if volume.name in names
             and volume.state not in (model.ERASING, model.STALE)
@@ -168,12 +168,12 @@ class Router:
         size: int | None = None,
     ) -> Route:
         mirror = self._mirror(name)
-        state = model.COPY if self.snapshot.is_copy(part.name) else part.state
+        state = model.COPY if self.overview.is_copy(part.name) else part.state
         # The other replicas have the data of one that is lost.
         if state in _IMMOVABLE and not (mirror and state == model.LOST):
             cause = _IMMOVABLE[state].format(group.words.holder)
             raise errors.Unavailable(f'{part.name} {cause}')
-        if why := dict(self.snapshot.doubts).get(part.name):
+        if why := dict(self.overview.doubts).get(part.name):
             raise errors.Unavailable(why)
         kinds.of(group.policy).check_move(group.name, left)
         sectors = {

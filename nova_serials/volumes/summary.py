@@ -1,4 +1,4 @@
-"""Each group of a snapshot in a few numbers, for the list of every host."""
+"""Each group of an overview in a few numbers, for the list of every host."""
 
 import collections
 from collections.abc import Collection
@@ -6,15 +6,15 @@ from collections.abc import Collection
 from nova_serials.flavors import reports
 from nova_serials.groups import model
 from nova_serials.replicas.rules import model as sets
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 
 def of(
-    snapshot: snapshots.Snapshot, offered: Collection[model.Group], time: int
+    overview: overviews.Overview, offered: Collection[model.Group], time: int
 ) -> list[reports.Health]:
-    lost = collections.Counter(v.group.lower() for v in snapshot.lost)
+    lost = collections.Counter(v.group.lower() for v in overview.lost)
     degraded = collections.Counter(
-        m.group.lower() for m in snapshot.mirrors if _is_degraded(m)
+        m.group.lower() for m in overview.mirrors if _is_degraded(m)
     )
 
     def health(group: model.Group) -> reports.Health:
@@ -29,19 +29,19 @@ def of(
             free=capacity.free,
             largest=capacity.largest,
             empty_disks=capacity.empty_disks,
-            to_erase=sum(snapshot.backlog(d.id).size for d in group.drives),
+            to_erase=sum(overview.backlog(d.id).size for d in group.drives),
             lost_volumes=lost[group.name.lower()],
             degraded_mirrors=degraded[group.name.lower()],
         )
 
-    return list(map(health, snapshot.groups))
+    return list(map(health, overview.groups))
 
 
 def _is_degraded(mirror: sets.ReplicaSet) -> bool:
     if mirror.lost or mirror.status.phase in (sets.INIT, sets.DELETING):
         return False
     if mirror.device:
-        return snapshots.Volume.of(mirror).state != model.READY
+        return overviews.VolumeInfo.of(mirror).state != model.READY
     # Every replica of a stopped mirror is offline, and that is no fault.
     sound = {
         replica.id

@@ -64,7 +64,7 @@ class FailureTest(grouped_cloud.GroupedCloud):
         self.assertEqual(
             {'ext3', 'ext4', 'swap'}, {f[0] for f in before.values() if f}
         )
-        (drive,) = self.host.door.snapshot().group('fast').drives
+        (drive,) = self.host.door.overview().group('fast').drives
 
         self.host.kill(self.disk)
         self.report()

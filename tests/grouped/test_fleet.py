@@ -68,7 +68,7 @@ class FleetTest(grouped_cloud.GroupedCloud):
         )
 
         with mock.patch.object(
-            reporter._volumes, 'snapshot', side_effect=exceptions.Error('no')
+            reporter._volumes, 'overview', side_effect=exceptions.Error('no')
         ):
             self.report()
         self.assertEqual(

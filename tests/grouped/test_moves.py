@@ -87,7 +87,7 @@ class MovesTest(_Moves):
         data = bytes(transfer.CHUNK) + os.urandom(size - transfer.CHUNK)
         loop_devices.write(server.paths['disk'], data)
         door = self.drives['host1'].door
-        root = max(door.snapshot().volumes, key=lambda volume: volume.size)
+        root = max(door.overview().volumes, key=lambda volume: volume.size)
         source = contents.idle(door, root.name, size)
         stream = transfer.Stream({'disk': source}, destination)
 

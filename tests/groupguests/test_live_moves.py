@@ -88,7 +88,7 @@ def test_a_stopped_server_starts_on_the_copy(server):
 
 def test_a_disk_that_cannot_grow_in_place_moves_under_its_guest(host, server):
     door = host.drives.door
-    others = [d.id for d in door.snapshot().group('pair').drives]
+    others = [d.id for d in door.overview().group('pair').drives]
     others.remove(door.drive(server.drive).id)
     library.place(
         door, spec.VolumeSpec('behind', 'pair', 1100 << 20), avoid=others

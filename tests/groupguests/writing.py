@@ -30,7 +30,7 @@ class Server(rig.Server):
     def drive(self):
         (disk,) = (
             ','.join(volume.disks)
-            for volume in self._drives.door.snapshot().volumes
+            for volume in self._drives.door.overview().volumes
             if volume.name == self.volume and volume.state == 'ready'
         )
         return disk

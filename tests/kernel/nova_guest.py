@@ -40,7 +40,7 @@ def main(drives, host):
     specs = {'disk_group:root': mirrors.GROUP, 'disk_group:replicas': '2'}
     server = host.boot(host.upload(image), host.flavor(specs))
     goes_on_writing(server)
-    (mirror,) = drives.door.snapshot().mirrors
+    (mirror,) = drives.door.overview().mirrors
     drive = mirrors.replica_on(mirror, '/dev/vda').drive
 
     ask('kill')
@@ -61,7 +61,7 @@ def main(drives, host):
     failure_page.follow(repair, drives, MIRROR=mirror.name)
 
     count = goes_on_writing(server)
-    (mirror,) = drives.door.snapshot().mirrors
+    (mirror,) = drives.door.overview().mirrors
     assert list(mirror.states.values()) == [model.HEALTHY] * 2
     assert drives.states() == [(mirror.name, 'ready')]
     expected = {

@@ -137,7 +137,7 @@ def test_a_dead_drive_is_replaced(scratch_disks, claim):
     door.groups.release(dead)
     (new,) = scratch_disks(12 * MIB)
     door = claim(dirty=False, pool=('LVM', [b, new]))
-    assert door.snapshot().group('pool').state == 'ok'
+    assert door.overview().group('pool').state == 'ok'
     assert door.ensure(spec.VolumeSpec('new', 'pool', 4 * MIB)).disks == (
         new.path,
     )
@@ -159,7 +159,7 @@ def test_a_kill_after_each_step_of_a_create_and_a_delete(scratch_disks, claim):
         if not kills.killed_after(step, create_and_delete):
             break
         assert not door.groups.apply().failures
-        group = door.snapshot().group('pool')
+        group = door.overview().group('pool')
         for part in group.clean:
             assert read(disk, MIB + part.start, part.size) == bytes(part.size)
         for volume in group.volumes:
@@ -189,7 +189,7 @@ def test_eight_processes_never_overlap_or_leak(scratch_disks, claim):
 
     pids = [kills.spawn(lambda n=n: work(n)) for n in range(1, 9)]
     assert [kills.wait(pid) for pid in pids] == [0] * 8
-    assert door.snapshot().group('pool').capacity.free == 36 * MIB
+    assert door.overview().group('pool').capacity.free == 36 * MIB
     assert sysfs.mapped_devices() == {}
 
 
@@ -214,7 +214,7 @@ def test_with_udev_a_guests_signatures_start_nothing(
         assert not {'ID_FS_TYPE=swap', 'ID_FS_TYPE=LVM2_member'} & set(found)
     assert not os.path.lexists('/dev/disk/by-label/guest')
     assert logical == library.volume(door, 'l').device == '/dev/pool/nsv.l'
-    assert [group.state for group in door.snapshot().groups] == ['ok', 'ok']
+    assert [group.state for group in door.overview().groups] == ['ok', 'ok']
     with open(partition, 'rb') as held:
         door.extend('p', 6 * MIB)
         assert len(held.read()) == 6 * MIB
@@ -267,4 +267,4 @@ def test_held_swap_and_multipath_disks_are_not_claimed(scratch_disks, claim):
     assert reasons[swap.path].endswith('is used as swap')
     assert reasons[path.path].endswith('is a multipath member')
     assert reasons['/dev/dm-0'].endswith(f'is built on {held.name}')
-    assert door.snapshot().group('fast').drives == ()
+    assert door.overview().group('fast').drives == ()

@@ -50,7 +50,7 @@ def test_an_lvm_drive_is_drained_with_no_write(host):
         assert host.cli('group', 'release', bad)[0] == 0
 
     assert host.states() == [('v', 'ready')]
-    assert door.snapshot().group('failing').state == 'ok'
+    assert door.overview().group('failing').state == 'ok'
     assert writer.read(door.device_of('v')).startswith(SECRET)
 
 

@@ -151,7 +151,7 @@ def reboot(host, instance):
 
 
 def erasing(host):
-    volumes = host._grouped.volumes.snapshot().volumes
+    volumes = host._grouped.volumes.overview().volumes
     return [volume for volume in volumes if volume.state == 'erasing']
 
 
@@ -164,7 +164,7 @@ def wait_for_eraser(host):
 def delete(host, instance):
     host._group_cleanup.domain_destroyed(instance, destroy_disks=True)
     wait_for_eraser(host)
-    assert host._grouped.volumes.snapshot().volumes == []
+    assert host._grouped.volumes.overview().volumes == []
 
 
 def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
@@ -190,7 +190,7 @@ def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
     host._group_cleanup.move_confirmed(instance)
     wait_for_eraser(host)
 
-    volumes = host._grouped.volumes.snapshot().volumes
+    volumes = host._grouped.volumes.overview().volumes
     assert sorted((v.group, len(set(v.disks))) for v in volumes) == [
         ('fast', 2),
         ('pool', 2),
@@ -282,7 +282,7 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     delete(host, instance)
     with host._live_moves.receiving(None, instance, word) as files:
         assert files == '[]'
-    assert [len(m.disks) for m in volumes.snapshot().mirrors] == [2, 2]
+    assert [len(m.disks) for m in volumes.overview().mirrors] == [2, 2]
     assert [describe(path) for path in paths.values()] == [(1024, '')] * 2
     delete(host, instance)
 
@@ -358,5 +358,5 @@ def test_nothing_waits_for_the_erase_of_a_mirror(host, tmp_path, monkeypatch):
         before = {volume.name for volume in erasing(host)}
         operation()
         assert len({v.name for v in erasing(host)} - before) == 2
-    assert host._grouped.volumes.snapshot().mirrors == ()
+    assert host._grouped.volumes.overview().mirrors == ()
     wait_for_eraser(host)

@@ -133,7 +133,7 @@ def test_an_lvm_drive_returns_and_then_fails_for_good(scratch_disks, tmp_path):
     away.plug()
     assert not host.groups.apply().failures
     assert first_bytes(volume.device) == b'old'
-    assert host.door.snapshot().group(mirrors.GROUP).state == 'ok'
+    assert host.door.overview().group(mirrors.GROUP).state == 'ok'
 
     away.unplug()
     (steps,) = failure_page.blocks(4)
@@ -141,7 +141,7 @@ def test_an_lvm_drive_returns_and_then_fails_for_good(scratch_disks, tmp_path):
     away.plug()
     assert not host.groups.apply().failures
     assert first_bytes(host.door.device_of('v')) == bytes(3)
-    assert host.door.snapshot().group(mirrors.GROUP).capacity.free == 18 * MiB
+    assert host.door.overview().group(mirrors.GROUP).capacity.free == 18 * MiB
 
 
 def test_a_check_of_mds_own_does_not_hold_a_repair_up(scratch_disks, tmp_path):
@@ -159,8 +159,8 @@ def test_doctor_goes_by_what_udev_has_done(udev, scratch_disks, tmp_path):
     def verdicts():
         loop_devices.run('udevadm', 'control', '--reload')
         loop_devices.run('udevadm', 'trigger', '--settle', '-s', 'block')
-        snapshot = host.door.snapshot()
-        return host_checks.udev(snapshot), host_checks.lvm_filter(snapshot)
+        overview = host.door.overview()
+        return host_checks.udev(overview), host_checks.lvm_filter(overview)
 
     scratch_disks(16 * MiB, 16 * MiB)
     host = mirrors.Host(tmp_path)

@@ -97,7 +97,7 @@ def test_the_watcher_checks_one_volume_on_a_drive_at_a_time(
         ['v', 'Warning', 'ReplicasDiffer:'],
     ]
     results = {
-        found.name: found.check for found in host.door.snapshot().mirrors
+        found.name: found.check for found in host.door.overview().mirrors
     }
     assert results.pop('recent').result == 'Equal'
     first, second = sorted(results.values(), key=lambda check: check.started)

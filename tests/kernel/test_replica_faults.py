@@ -218,7 +218,7 @@ def test_a_waiver_ends_with_a_reboot(scratch_disks, tmp_path):
     host = mirrors.Host(tmp_path, on_quorum_loss='pause')
     found = host.create(2)
     dead.unplug()
-    host.door.release_writes(['v'])
+    host.door.resume_writes(['v'])
     assert not mdadm.read(found.array).writes_held
     host.reboot()
 
@@ -273,7 +273,7 @@ def test_the_watcher_starts_records_pauses_and_resumes(
             time.sleep(0.5)
             assert guest.acknowledged == held_at
 
-            host.door.release_writes(['v'])
+            host.door.resume_writes(['v'])
             guest.advance()
         assert host.sets.activate('v').status.paused
         assert not host.sets.remove_failed('v').status.paused
@@ -302,8 +302,8 @@ os.setgid(65534)
 os.setuid(65534)
 
 (made,) = volumes.create([spec.VolumeSpec('v', 'mirrors', 1 << 20, False, 2)])
-assert volumes.snapshot().volumes == [made]
-print(volumes.snapshot().mirrors[0].status.phase)
+assert volumes.overview().volumes == [made]
+print(volumes.overview().mirrors[0].status.phase)
 volumes.retire(['v'])
 """
 

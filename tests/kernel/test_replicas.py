@@ -163,7 +163,7 @@ def test_extending_online(scratch_disks, tmp_path, policy):
     assert data == b'kept'.ljust(6 * MiB, b'\0')
     host.door.delete('v')
     assert library.volumes(host.door) == []
-    assert host.door.snapshot().mirrors == ()
+    assert host.door.overview().mirrors == ()
 
 
 def test_a_create_that_cannot_be_done_leaves_nothing(scratch_disks, host):
@@ -171,12 +171,12 @@ def test_a_create_that_cannot_be_done_leaves_nothing(scratch_disks, host):
     with pytest.raises(groups_errors.NoSpace, match='room for 2 of 3'):
         host.create(3)
     assert library.volumes(host.door) == []
-    assert host.door.snapshot().mirrors == ()
+    assert host.door.overview().mirrors == ()
 
     wanted = specs.VolumeSpec('v', mirrors.GROUP, 4 * MiB, True, replicas=2)
     made = host.door.ensure(wanted), library.mirror(host.door, 'v')
     assert (host.door.ensure(wanted), library.mirror(host.door, 'v')) == made
-    assert host.door.snapshot().group(mirrors.GROUP).capacity.free == 0
+    assert host.door.overview().group(mirrors.GROUP).capacity.free == 0
     with pytest.raises(groups_errors.Conflict, match='with 2 replicas'):
         host.door.ensure(dataclasses.replace(wanted, replicas=1))
 
@@ -198,7 +198,7 @@ def test_a_guest_cannot_forge_a_group(scratch_disks, tmp_path, policy):
         'vgcreate', f'--devices={found.device}', 'forged', found.device
     )
 
-    assert host.door.snapshot().group('forged').drives == ()
+    assert host.door.overview().group('forged').drives == ()
 
 
 def test_the_volume_commands_act_on_the_whole_set(scratch_disks, host):

@@ -1,4 +1,4 @@
-"""The alert rules in promtool, on what the collector makes of snapshots."""
+"""The alert rules in promtool, on what the collector makes of overviews."""
 
 import dataclasses
 from importlib import resources
@@ -16,7 +16,7 @@ from nova_serials.health import metrics
 from nova_serials.health import readings
 from nova_serials.host import hardware
 from nova_serials.replicas.rules import model as sets
-from nova_serials.volumes import snapshot
+from nova_serials.volumes import overview
 from tests.rigs.drives import scrapes
 from tests.rigs.drives.loop_devices import run
 
@@ -62,7 +62,7 @@ def mirror(*states, progress=None, paused=False, **changes):
 
 
 def facts(g=None, m=None, orphans=(), moving=(), **more):
-    found = snapshot.Snapshot((g or group(),), (m or mirror(),), **more)
+    found = overview.Overview((g or group(),), (m or mirror(),), **more)
     return metrics.Facts(found, orphans, moving, 30 * DAY)
 
 
@@ -72,7 +72,7 @@ def rebuilding(percent):
 
 
 def erasing(left):
-    return facts(backlogs=(snapshot.Backlog('d', left),))
+    return facts(backlogs=(overview.Backlog('d', left),))
 
 
 def checked(**changes):
@@ -164,9 +164,9 @@ def promtool_test(programs, tmp_path):
 
 def test_every_metric_follows_the_conventions(programs):
     everything = dataclasses.replace(
-        rebuilding(1).snapshot,
+        rebuilding(1).overview,
         moves=(MOVE,),
-        backlogs=erasing(1).snapshot.backlogs,
+        backlogs=erasing(1).overview.backlogs,
     )
     scraped = scrape(metrics.Facts(everything, check_interval=DAY))
 

@@ -47,7 +47,7 @@ def test_a_plan_changes_nothing_and_apply_does_that_plan(host):
     assert not any(any(loop_devices.read(x, 0, MIB)) for x in (a, b))
     assert host.groups.apply() == plan
     members = {
-        g.name: [d.disk for d in g.drives] for g in host.door.snapshot().groups
+        g.name: [d.disk for d in g.drives] for g in host.door.overview().groups
     }
     assert members == {'one': [a], 'two': [b]}
     assert loop_devices.read(c) == loop_devices.read(d) == bytes(16 * MIB)
@@ -156,7 +156,7 @@ def test_a_disk_in_use_is_not_claimed(host, use):
         (step,) = host.groups.apply().steps
     assert step.action == 'skip'
     assert reason in step.reason
-    assert host.door.snapshot().group('fast').drives == ()
+    assert host.door.overview().group('fast').drives == ()
 
 
 def test_a_disk_formatted_after_the_plan_is_not_claimed(host, monkeypatch):
@@ -174,7 +174,7 @@ def test_a_disk_formatted_after_the_plan_is_not_claimed(host, monkeypatch):
 def test_with_no_file_nothing_is_touched(host):
     disk = host.add_disk(16)
     door = library.open_volumes(**{**host.options, 'groups_file': None})
-    assert door.groups.apply().steps == door.snapshot().groups == ()
+    assert door.groups.apply().steps == door.overview().groups == ()
     assert loop_devices.read(disk) == bytes(16 * MIB)
 
 
@@ -207,7 +207,7 @@ def test_a_rescan_adds_disks_and_sees_a_changed_file(host):
     door.groups.apply()
     host.write_groups(fast=('RAW', [a, b]))
     door.groups.apply()
-    assert door.snapshot().group('fast').capacity.total == 124 * MIB
+    assert door.overview().group('fast').capacity.total == 124 * MIB
 
 
 def test_a_spoilt_file_stops_claims_and_not_volumes(host, raw):
@@ -232,7 +232,7 @@ def test_a_slow_pattern_stops_claims_and_not_volumes(host, raw):
 
     assert (code, err.count('\n')) == (1, 1)
     assert f'The slowest is "{ENDLESS}"' in err
-    assert [d.disk for d in host.door.snapshot().group('fast').drives] == [
+    assert [d.disk for d in host.door.overview().group('fast').drives] == [
         member
     ]
     assert host.door.ensure(spec.VolumeSpec('v', 'fast', MIB)).disks == (
@@ -246,7 +246,7 @@ def test_a_slow_pattern_in_devices_makes_no_drive_look_missing(host, raw):
     slow = f'(?={disk}$){ENDLESS}'
     door = library.open_volumes(**host.options | {'devices': [slow, disk]})
     with pytest.raises(errors.SlowPattern):
-        door.snapshot()
+        door.overview()
 
 
 def test_a_drive_stays_when_it_stops_matching_and_is_renamed(host, raw):
@@ -292,19 +292,19 @@ def test_a_missing_drive_degrades_its_group_and_no_other(host, policy):
     host.groups.apply()
     host.unplug(a)
 
-    one, two = host.door.snapshot().groups
+    one, two = host.door.overview().groups
     assert (one.state, two.state) == ('degraded', 'ok')
     assert one.capacity.total == two.capacity.total
     host.groups.apply()
-    assert host.door.snapshot().group('one').state == 'degraded'
+    assert host.door.overview().group('one').state == 'degraded'
 
     a = host.replug(a)
-    assert host.door.snapshot().group('one').state == 'ok'
+    assert host.door.overview().group('one').state == 'ok'
 
     host.unplug(a)
     (gone,) = (drive for drive in one.drives if drive.disk is None)
     host.groups.release(gone.id)
-    assert host.door.snapshot().group('one').state == 'ok'
+    assert host.door.overview().group('one').state == 'ok'
 
 
 @pytest.mark.parametrize('policy', ['RAW', 'LVM'])
@@ -313,9 +313,9 @@ def test_release_leaves_a_blank_disk(host, policy):
     host.write_groups(fast=(policy, [a, b]))
     host.groups.apply()
     host.groups.release(a)
-    assert host.door.snapshot().group('fast').state == 'ok'
+    assert host.door.overview().group('fast').state == 'ok'
     host.groups.release(os.path.basename(b))
-    assert host.door.snapshot().group('fast').state == 'empty'
+    assert host.door.overview().group('fast').state == 'empty'
     assert run('wipefs', a, b) == ''
 
 
@@ -375,7 +375,7 @@ def test_a_strangers_partition_freezes_the_drive(host, raw):
     before = digest(disk)
     assert (
         'partition 2 that is not ours'
-        in host.door.snapshot().group('fast').problem
+        in host.door.overview().group('fast').problem
     )
     host.groups.apply()
     with pytest.raises(errors.Unavailable):
@@ -389,7 +389,7 @@ def test_neither_of_two_copies_of_a_drive_is_used(host, raw):
     loop_devices.write(clone, loop_devices.read(disk))
     reason = steps(host.groups.apply())[disk].reason
     assert 'are copies of one drive' in reason
-    assert host.door.snapshot().group('fast').capacity.free == 0
+    assert host.door.overview().group('fast').capacity.free == 0
 
 
 def test_a_newer_format_is_refused(host, raw):
@@ -403,7 +403,7 @@ def test_a_newer_format_is_refused(host, raw):
 def test_a_label_on_a_cinder_volume_is_not_believed(host, raw, monkeypatch):
     raw(16)
     monkeypatch.setattr(sysfs, '_transport', lambda base: 'network')
-    assert [d.disk for d in host.door.snapshot().group('fast').drives] == [
+    assert [d.disk for d in host.door.overview().group('fast').drives] == [
         None
     ]
     assert 'Cinder volume' in host.groups.plan().steps[0].reason

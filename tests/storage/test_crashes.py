@@ -121,7 +121,7 @@ def test_a_kill_at_any_step_of_a_claim_and_a_release(host, policy):
         if not kills.killed_after(step, claim_and_release):
             break
         assert not door.groups.apply().failures
-        group = door.snapshot().group('fast')
+        group = door.overview().group('fast')
         assert (group.state, group.capacity.empty_disks) == ('ok', 2)
         for disk in (a, b):
             loop_devices.write(disk, bytes(16 * MIB))
@@ -152,7 +152,7 @@ def test_a_power_cut_inside_sfdisk(host, raw, written, first_table):
 
     expected = [] if first_table else ['a', 'b'][: 1 + (written > 2)]
     assert [v.name for v in library.volumes(host.door) if v.device] == expected
-    assert host.door.snapshot().group('fast').state == 'ok'
+    assert host.door.overview().group('fast').state == 'ok'
     assert 'No errors' in run('sfdisk', '--verify', disk)
 
 
@@ -181,7 +181,7 @@ def test_eight_processes_never_overlap_or_leak(host, raw):
     assert [kills.wait(pid) for pid in pids] == [0] * 8
 
     door.delete('shared')
-    assert door.snapshot().group('fast').capacity.empty_disks == 3
+    assert door.overview().group('fast').capacity.empty_disks == 3
     assert not any(sysfs.partitions(os.path.basename(d)) for d in disks)
 
 

@@ -51,7 +51,7 @@ def reserve(host, wanted):
 def to_erase(host):
     """Return the bytes under placeholders, once nova-compute has rescanned."""
     assert not host.groups.apply(sweep=False).failures
-    retired = space.retired(host.door.snapshot().group('fast'))
+    retired = space.retired(host.door.overview().group('fast'))
     return extents.merge(part for volume in retired for part in volume.parts)
 
 
@@ -66,7 +66,7 @@ def deleted_with_secrets(host, mib):
 def test_a_killed_create_leaves_every_byte_marked(host, policy):
     host.make_group('fast', policy, 24)
     host.add_volume(
-        'old', 'fast', host.door.snapshot().group('fast').capacity.free >> 20
+        'old', 'fast', host.door.overview().group('fast').capacity.free >> 20
     )
     parts = library.volume(host.door, 'old').parts
     host.door.retire(['old'])
@@ -141,7 +141,7 @@ def test_what_a_lost_volume_leaves_on_another_drive_is_marked(host):
 
     host.door.delete('wide')
     (missing,) = (
-        d for d in host.door.snapshot().group('fast').drives if not d.disk
+        d for d in host.door.overview().group('fast').drives if not d.disk
     )
     host.groups.release(missing.id)
 

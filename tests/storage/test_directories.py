@@ -69,7 +69,7 @@ def use(host, **paths):
 
 
 def free(host, group='files'):
-    return host.door.snapshot().group(group).capacity.free
+    return host.door.overview().group(group).capacity.free
 
 
 def names(path):
@@ -193,7 +193,7 @@ def test_room_is_never_overcommitted(host, mounted, kind):
     (new,) = door.create([spec.VolumeSpec('v', 'files', 16 * MIB)], ['v'])
     assert read(new.device) == bytes(16 * MIB)
     door.delete('v', wait=False)
-    later = space.later(door.snapshot().group('files'))
+    later = space.later(door.overview().group('files'))
     ready = space.ready(later, [later.drives[0].id])
     assert ready.capacity == later.capacity
     new = door.ensure(spec.VolumeSpec('new', 'files', 12 * MIB))
@@ -272,7 +272,7 @@ def test_what_a_directory_cannot_do_is_refused(host, mounted):
     create = ('volume', 'create', 'v', '--group=files', '--size=1M')
     assert 'Only a RAW group' in refused(host, *create, '--exclusive')
     assert 'without replicas' in refused(host, *create, '--replicas=1')
-    text = room.dumps(host.door.snapshot().group('files').capacity, 'binpack')
+    text = room.dumps(host.door.overview().group('files').capacity, 'binpack')
     requests = [(False, None), (True, None), (False, 1)]
     fitting = [room.Need([room.request(MIB, *r)]).fits(text) for r in requests]
     assert fitting == [True, False, False]
@@ -369,7 +369,7 @@ def test_the_metrics_and_the_fleets_report(host, mounted):
     volume = host.door.ensure(spec.VolumeSpec(DISK, 'files', 2 * MIB))
 
     def reported():
-        found = host.door.snapshot()
+        found = host.door.overview()
         stats = reports.items(summary.of(found, found.groups, 0))
         (report,) = reports.read(stats)
         return report.health, scrapes.once(host, '--timeout=120')
@@ -433,7 +433,7 @@ def test_nothing_is_reached_through_a_link(host, mounted):
     ):
         mark.write_text(bad := good.replace(old, new))
         host.groups.apply()
-        assert why in host.door.snapshot().group('files').problem
+        assert why in host.door.overview().group('files').problem
         assert mark.read_text() == bad
 
 
@@ -460,7 +460,7 @@ def test_a_directory_has_no_extents(host, mounted):
     host.door.ensure(spec.VolumeSpec('d', 'files', 4 * MIB))
 
     def found():
-        group = host.door.snapshot().group('files')
+        group = host.door.overview().group('files')
         assert not any(d.free or d.clean for d in group.drives)
         assert not any(volume.parts for volume in group.volumes)
         return {volume.name: volume.size // MIB for volume in group.volumes}
@@ -580,7 +580,7 @@ def test_a_hung_file_system_stops_no_other(host, mounted, monkeypatch):
     run('sync', '--file-system', slow)
     with host.hung(disk):
         host.door.ensure(spec.VolumeSpec('w', 'more', MIB))
-        problem = host.door.snapshot().group('files').problem
+        problem = host.door.overview().group('files').problem
         assert problem == f'directory {slow} does not answer'
         assert host.states() == [('v', 'lost'), ('w', 'ready')]
     assert retry.until(lambda: ('v', 'ready') in host.states(), 30)

@@ -21,7 +21,7 @@ from nova_serials.servers.access import contents
 from nova_serials.servers.access import gaps
 from nova_serials.volumes import api
 from nova_serials.volumes import keys
-from nova_serials.volumes import snapshot
+from nova_serials.volumes import overview
 from nova_serials.volumes import wire
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import kills
@@ -138,7 +138,7 @@ def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
     right, before = path.read_text(), loop_devices.read(drive)
 
     def doctor():
-        found = host.door.snapshot()
+        found = host.door.overview()
         ((_, *result),) = key_checks.examine(str(path.parent), found)
         return result
 
@@ -260,7 +260,7 @@ def _as_a_step(descriptor, offset, size):
 
 def test_no_secret_is_begun_while_a_group_cannot_be_read(tmp_path):
     broken = model.Group('bulk', 'LVM', True, broken='lvm has failed')
-    unsure, state = snapshot.Snapshot((broken,)), str(tmp_path)
+    unsure, state = overview.Overview((broken,)), str(tmp_path)
     with pytest.raises(keys.NoKey, match='no secret yet, and bulk'):
         keys.examine(state, unsure)
     keys.make(state).note_in_use()
@@ -270,7 +270,7 @@ def test_no_secret_is_begun_while_a_group_cannot_be_read(tmp_path):
 
     with pytest.raises(keys.NoKey, match='another secret than before'):
         keys.examine(state, unsure)
-    assert keys.examine(state, snapshot.Snapshot())
+    assert keys.examine(state, overview.Overview())
 
 
 def test_the_list_of_disks_is_newer_only_when_encrypted():

@@ -61,7 +61,7 @@ def erased(door, name):
 
 
 def erase_all(volumes):
-    for drive in (d.id for g in volumes.snapshot().groups for d in g.drives):
+    for drive in (d.id for g in volumes.overview().groups for d in g.drives):
         drive_eraser.take_turns(
             lambda seconds, d=drive: volumes.erase_for(d, seconds)
         )
@@ -72,7 +72,7 @@ def eraser(host, **options):
     """Erase in the background, as nova-compute does."""
     volumes = library.open_volumes(**host.options, **options)
     running = erasers.Eraser(volumes, lambda: None)
-    running.notice(volumes.snapshot())
+    running.notice(volumes.overview())
     try:
         yield
     finally:
@@ -132,7 +132,7 @@ def test_a_killed_erase_goes_on_where_it_was(host, retired):
 def test_a_create_waits_for_its_own_bytes_only(host, retired):
     door = host.door
     with eraser(host):
-        wait_for(lambda: door.snapshot().backlogs[0].rate)
+        wait_for(lambda: door.overview().backlogs[0].rate)
         # It gets the start of the old volume, and may have its name too.
         for name in ('new', 'old'):
             device = door.ensure(
@@ -165,7 +165,7 @@ def test_a_waiting_create_goes_first_and_holds_up_no_other(host, raw):
             door.ensure(spec.VolumeSpec('elsewhere', 'other', MIB))
             with pytest.raises(errors.NoSpace):
                 door.ensure(spec.VolumeSpec('thief', 'fast', 200 * MIB))
-            drive = door.snapshot().group('fast').drives[0].id
+            drive = door.overview().group('fast').drives[0].id
             outcome = door.erase_for(drive, 3)
             assert outcome is drive_eraser.Outcome.BUSY
             assert waiting.is_alive() and not erased(door, 'small')
@@ -227,7 +227,7 @@ def test_a_create_gets_several_drives_from_their_erasers(
 
     with eraser(host, erase_ahead=True):
         wait_for(
-            lambda: all(d.clean for d in door.snapshot().group('fast').drives)
+            lambda: all(d.clean for d in door.overview().group('fast').drives)
         )
         monkeypatch.setattr(survey.Survey, 'read', count)
         wanted = [spec.VolumeSpec(n, 'fast', MIB, True) for n in 'abc']
@@ -278,18 +278,18 @@ def test_new_drives_are_zeroed_ahead_and_stay_free(host, raw):
     write(disk, SECRET, 9 * MIB)
     door = host.door
     with eraser(host, erase_ahead=False):
-        assert door.snapshot().backlogs == ()
+        assert door.overview().backlogs == ()
 
     host.slow[disk].throttle()
     with eraser(host, erase_ahead=True):
         wait_for(
             lambda: (
-                extents.total(door.snapshot().group('fast').clean) > 9 * MIB
+                extents.total(door.overview().group('fast').clean) > 9 * MIB
             )
         )
         assert read(host.images[disk], 9 * MIB, 8) == bytes(8)
         assert library.volumes(door) == []
-        assert door.snapshot().group('fast').capacity.empty_disks == 1
+        assert door.overview().group('fast').capacity.empty_disks == 1
         door.ensure(spec.VolumeSpec('v', 'fast', MIB, exclusive=True))
         door.delete('v')
     with eraser(host, erase_ahead=True):
@@ -309,7 +309,7 @@ def test_space_that_cannot_be_recorded_is_zeroed_once(host, raw, monkeypatch):
     monkeypatch.setattr(erasing, 'turn_length', lambda worked: 0)
     host.door.delete('v')
     host.groups.erase_free_space()
-    assert host.door.snapshot().group('fast').clean == ()
+    assert host.door.overview().group('fast').clean == ()
 
 
 def test_clean_space_is_preferred_where_the_rule_leaves_a_choice(host, raw):
@@ -363,7 +363,7 @@ def test_a_kill_at_any_step_of_a_rebuild_exposes_nothing(host, raw):
         door.groups.apply()
         if not kills.killed_after(step, rebuild):
             break
-        group = space.later(door.snapshot().group('fast'))
+        group = space.later(door.overview().group('fast'))
         for part in group.clean:
             assert read(disk, part.start, part.size) == bytes(part.size)
         for volume in group.volumes:
@@ -421,7 +421,7 @@ def test_a_hung_drive_stops_no_other_group(host, monkeypatch):
     wait_for(lambda: states(door) == [('kept', 'ready', 1)])
 
 
-def test_a_snapshot_writes_nothing_and_a_create_reads_once(
+def test_an_overview_writes_nothing_and_a_create_reads_once(
     host, raw, monkeypatch
 ):
     disks = raw(16, 16, 16)

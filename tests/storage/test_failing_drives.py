@@ -58,13 +58,13 @@ def test_the_create_that_finds_it_out_goes_elsewhere(host, raw):
         status == 'failed' and f'{bad} has failed a write' in detail
         for _, status, detail in doctor(host)
     )
-    snapshot = service.snapshot()
+    overview = service.overview()
     assert sorted(
         labels['state']
-        for name, labels, value in metrics.samples(metrics.Facts(snapshot))
+        for name, labels, value in metrics.samples(metrics.Facts(overview))
         if name == 'drive_state' and value
     ) == ['failing', 'ok']
-    assert summary.of(snapshot, snapshot.groups, 0)[0].state == 'degraded'
+    assert summary.of(overview, overview.groups, 0)[0].state == 'degraded'
     with untouched(host, bad):
         assert host.door.ensure(spec.VolumeSpec('c', 'fast', MIB)).disks == (
             good,
@@ -202,7 +202,7 @@ def test_a_key_that_stays_is_named(host, raw):
         assert code == 0 and 'its key may not be destroyed' in said
 
     assert holds(bad, encrypted.HEADER)
-    assert host.door.snapshot().group('fast').drives == ()
+    assert host.door.overview().group('fast').drives == ()
 
 
 @pytest.mark.parametrize('found_by', ['a create', 'a cordon'])

@@ -31,7 +31,7 @@ def on(host, disk, name, mib=4, **options):
     """Make a volume on this drive, with its name in it."""
     others = [
         d.id
-        for d in host.door.snapshot().group('fast').drives
+        for d in host.door.overview().group('fast').drives
         if d.disk != disk
     ]
     wanted = spec.VolumeSpec(name, 'fast', mib * MIB, **options)
@@ -58,7 +58,7 @@ def test_a_dead_drive_is_named_though_its_cache_lives(host):
         host.kill(dying)
         assert read(dying, 0, MIB), 'The cache should still answer'
 
-        group = host.door.snapshot().group('fast')
+        group = host.door.overview().group('fast')
         assert f'drive {dying} cannot be read' in group.problem
         assert group.capacity.total == group.capacity.free == 30 * MIB
         assert host.door.ensure(spec.VolumeSpec('new', 'fast', MIB)).disks == (
@@ -79,7 +79,7 @@ def test_a_dead_drive_is_named_though_its_cache_lives(host):
         assert SERVER in detail and f'volume recreate {EPHEMERAL}' in detail
 
     assert host.cli('group', 'release', dying)[0] == 0
-    assert host.door.snapshot().group('fast').state == 'ok'
+    assert host.door.overview().group('fast').state == 'ok'
     assert host.states() == [('new', 'ready'), (EPHEMERAL, 'lost')]
 
 
@@ -88,7 +88,7 @@ def test_a_hung_drive_is_named(host, raw, monkeypatch):
     (disk,) = raw(16, slow=True)
     on(host, disk, 'v')
     with host.hung(disk):
-        problem = host.door.snapshot().group('fast').problem
+        problem = host.door.overview().group('fast').problem
         assert problem == f'drive {disk} does not answer'
         assert host.states() == [('v', 'lost')]
     assert liveness.retry.until(lambda: host.states() == [('v', 'ready')], 30)
@@ -111,7 +111,7 @@ def test_a_group_that_is_all_gone_is_remembered(host, policy, monkeypatch):
     assert host.rows('volume', 'list', columns='state server size') == [
         ('lost', SERVER, 4 * MIB)
     ]
-    assert host.door.snapshot().group('fast').capacity.total == 0
+    assert host.door.overview().group('fast').capacity.total == 0
     assert not host.groups.apply().failures
     assert host.cli('volume', 'recreate', EPHEMERAL)[0] == 1
 

@@ -61,13 +61,13 @@ def test_the_helper_learns_of_a_guests_failed_write(host, raw):
     (bad,) = raw(16)
     device = host.door.ensure(spec.VolumeSpec('v', 'fast', MIB)).device
     configure(host)
-    lines = ['volumes.snapshot()', 'volumes.test_logged_drives()']
+    lines = ['volumes.overview()', 'volumes.test_logged_drives()']
 
     def is_noticed():
         fail_a_write(device)
         arguments = (host.config_file, host.groups_file, json.dumps(lines))
         run(sys.executable, '-c', SERVICE, *arguments)
-        return host.door.snapshot().group('fast').drives[0].problem
+        return host.door.overview().group('fast').drives[0].problem
 
     with failing(host, bad):
         # The kernel logs only ten errors in five seconds.
@@ -84,7 +84,7 @@ def test_it_reaches_our_volumes_and_nothing_else(host, raw):
     api = 'nova_serials.volumes.api:Volumes'
     expected = {
         f'volumes.create([spec.VolumeSpec({DISK!r}, "fast", {MIB})])': ours,
-        'volumes.snapshot().volumes': DISK,
+        'volumes.overview().volumes': DISK,
         f'os.access("{ours}p1", os.R_OK)': 'False',
         f'links.replace(volumes, {INSTANCE!r}, [{DISK!r}])': ours,
         f'device_access._set_owner(volumes, {DISK!r}, 65534)': '0',
@@ -95,7 +95,7 @@ def test_it_reaches_our_volumes_and_nothing_else(host, raw):
         f'volumes.activate([{blank!r}])': 'Invalid',
         f'volumes.activate(["m.r-{"A" * 32}"])': 'is a replica',
         'volumes.retire(["../v"])': 'Invalid',
-        'volumes.release_writes(["../v"])': 'Invalid',
+        'volumes.resume_writes(["../v"])': 'Invalid',
         'links.replace(volumes, "..", [])': 'Invalid',
         f'links.replace(volumes, "{uuid.uuid4()}", [{DISK!r}])': 'Invalid',
         'volumes.retire("v")': 'wrong form',
@@ -106,7 +106,7 @@ def test_it_reaches_our_volumes_and_nothing_else(host, raw):
         f'channel.serve("{api}.device_of", ["v"])': 'not a privileged',
         'channel.serve("os:getuid", [])': 'not a privileged',
         f'volumes.retire([{DISK!r}])': 'None',
-        'volumes.erase_for(volumes.snapshot().backlogs[0].drive, 3)': 'FREED',
+        'volumes.erase_for(volumes.overview().backlogs[0].drive, 3)': 'FREED',
     }
 
     lines = json.dumps(list(expected))

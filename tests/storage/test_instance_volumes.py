@@ -102,7 +102,7 @@ def sender(host, disk_list, **options):
 
 
 def owned(volumes):
-    return [v.name for v in disk_lists.owned(volumes.snapshot()).values()]
+    return [v.name for v in disk_lists.owned(volumes.overview()).values()]
 
 
 def copy(volumes, original, destination):

@@ -16,7 +16,7 @@ policies = pytest.mark.parametrize('policy', ['RAW', 'LVM'])
 
 
 def members(host):
-    return {drive.disk for drive in host.door.snapshot().group('fast').drives}
+    return {drive.disk for drive in host.door.overview().group('fast').drives}
 
 
 def planned(host):
@@ -91,10 +91,10 @@ def test_a_volume_group_is_not_adopted_unattended(host):
     rescan(host)
 
     assert loop_devices.read(host.images[theirs]) == before
-    assert not host.door.snapshot().group('fast').open_drives
+    assert not host.door.overview().group('fast').open_drives
     assert 'holds data' in planned(host)[theirs][1]
     host.groups.apply()
-    assert len(host.door.snapshot().group('fast').open_drives) == 2
+    assert len(host.door.overview().group('fast').open_drives) == 2
 
 
 def pretend(monkeypatch, attribute, value):
@@ -151,7 +151,7 @@ def test_a_cordoned_drive_stays_out(host, policy, serials, monkeypatch):
     assert members(host) == {good, new}
     assert f'group adopt {bad}' in planned(host)[bad][1]
     assert host.cli('group', 'adopt', bad)[0] == 0
-    assert len(host.door.snapshot().group('fast').open_drives) == 3
+    assert len(host.door.overview().group('fast').open_drives) == 3
     record = (host.directory / 'state/drives.json').read_text()
     assert record.startswith('{"version": 1,')
 

@@ -17,7 +17,7 @@ def test_a_delete_destroys_a_key_on_a_drive_that_is_left(host, lost):
     name = encrypted.new_spec(8).name
     host.add_volume(name, 'bulk', 40)
     drives = {
-        drive.id: drive for drive in host.door.snapshot().group('bulk').drives
+        drive.id: drive for drive in host.door.overview().group('bulk').drives
     }
     places = [
         (drives[part.drive].disk, drives[part.drive].start + part.start)

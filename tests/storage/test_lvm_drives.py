@@ -46,12 +46,12 @@ def test_damage_harms_no_other_group(host):
     host.write_groups(a=('LVM', [disks[0], disks[2]]), b=('LVM', [disks[1]]))
     host.groups.apply()
     damage(disks[2])
-    assert [group.state for group in host.door.snapshot().groups] == [
+    assert [group.state for group in host.door.overview().groups] == [
         'ok',
         'ok',
     ]
     damage(disks[1])
-    a, b = host.door.snapshot().groups
+    a, b = host.door.overview().groups
     assert a.state == 'ok' and b.problem
     host.add_volume('v', 'a', 4)
 
@@ -78,12 +78,12 @@ def test_a_drive_that_shrinks_or_grows(host, bulk):
     (disk,) = bulk(128)
     host.call_clean('bulk')
     resize(host, disk, 64)
-    group = host.door.snapshot().group('bulk')
+    group = host.door.overview().group('bulk')
     assert 'smaller than' in group.problem and group.capacity.free == 0
 
     resize(host, disk, 256)
     assert not host.groups.apply().failures
-    group = host.door.snapshot().group('bulk')
+    group = host.door.overview().group('bulk')
     assert group.capacity.free == 254 * MIB
     assert [part.size for part in group.clean] == [126 * MIB]
 
@@ -126,10 +126,10 @@ def test_a_drive_that_returns_is_used_again(host, bulk):
     assert ('away', 'lost') in host.states()
 
     host.replug(away)
-    assert 'is back' in host.door.snapshot().group('bulk').problem
+    assert 'is back' in host.door.overview().group('bulk').problem
     host.groups.apply(sweep=False)
 
-    group = host.door.snapshot().group('bulk')
+    group = host.door.overview().group('bulk')
     assert group.state == 'ok' and ('away', 'ready') in host.states()
     assert [d.disk for d in group.drives if d.clean] == [stays]
     host.add_volume('more', 'bulk', 30)
@@ -141,7 +141,7 @@ def test_a_drive_that_was_given_up_comes_back_blank(host, bulk):
         host.add_volume(name, 'bulk', 10)
     (drive,) = (
         d.id
-        for d in host.door.snapshot().group('bulk').drives
+        for d in host.door.overview().group('bulk').drives
         if d.disk == gone
     )
     host.unplug(gone)
@@ -151,7 +151,7 @@ def test_a_drive_that_was_given_up_comes_back_blank(host, bulk):
     assert code == 1 and '--force' in said
 
     assert host.cli('group', 'release', drive, '--force')[0] == 0
-    assert host.door.snapshot().group('bulk').state == 'ok'
+    assert host.door.overview().group('bulk').state == 'ok'
     assert sorted(host.states()) == [('a', 'lost'), ('b', 'lost')]
 
     gone = host.replug(gone)
@@ -162,7 +162,7 @@ def test_a_drive_that_was_given_up_comes_back_blank(host, bulk):
     for name in 'ab':
         host.door.delete(name)
     assert not host.groups.apply().failures
-    assert host.door.snapshot().group('bulk').capacity.free == 92 * MIB
+    assert host.door.overview().group('bulk').capacity.free == 92 * MIB
 
 
 def test_an_old_volume_group_does_not_replace_the_new_one(host, bulk):
@@ -170,7 +170,7 @@ def test_an_old_volume_group_does_not_replace_the_new_one(host, bulk):
     host.add_volume('v', 'bulk', 4)
     new = host.add_disk(32)
     host.write_groups(bulk=('LVM', [r'loop\d+']))
-    (drive,) = host.door.snapshot().group('bulk').drives
+    (drive,) = host.door.overview().group('bulk').drives
     host.unplug(old)
     (step,) = host.groups.apply().steps
     assert 'all drives of that group are missing' in step.reason
@@ -179,7 +179,7 @@ def test_an_old_volume_group_does_not_replace_the_new_one(host, bulk):
     host.groups.apply()
     host.replug(old)
 
-    group = host.door.snapshot().group('bulk')
+    group = host.door.overview().group('bulk')
     assert (group.state, [d.disk for d in group.drives]) == ('ok', [new])
     assert host.states() == [('v', 'lost')]
 
@@ -210,7 +210,7 @@ def test_a_full_group_offers_no_room_and_still_deletes(host, bulk):
     fill_metadata(disk, leave=16 << 10)
     assert lvm_label.read(disk).vg_name == 'bulk'
 
-    assert host.door.snapshot().group('bulk').capacity.free == 0
+    assert host.door.overview().group('bulk').capacity.free == 0
     with pytest.raises(errors.NoSpace, match='as many volumes as'):
         host.door.ensure(spec.VolumeSpec('w', 'bulk', MIB))
     host.door.delete('v', wait=False)
@@ -247,7 +247,7 @@ def test_the_archive_stays_small(host, bulk):
 
 def test_a_released_drive_alone_is_not_the_group(host, bulk):
     released, member = bulk(64, 32)
-    drive = host.door.snapshot().group('bulk').drives[0]
+    drive = host.door.overview().group('bulk').drives[0]
     assert drive.disk == released
     host.unplug(released)
     host.groups.release(drive.id)

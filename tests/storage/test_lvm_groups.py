@@ -34,7 +34,7 @@ def test_a_group_is_one_volume_group_in_lower_case(host):
         'vgs', '--devices', devices, '--noheadings', '-oname,pv_count'
     )
     assert report.split() == ['bigpool', '2']
-    room = host.door.snapshot().group('BigPool').capacity
+    room = host.door.overview().group('BigPool').capacity
     assert room.total == room.largest == 124 * MIB
     assert room.empty_disks == 2
 
@@ -42,7 +42,7 @@ def test_a_group_is_one_volume_group_in_lower_case(host):
 def test_no_volume_can_reach_the_end_of_a_drive(host):
     host.write_groups(pool=('LVM', [host.add_disk(64)]))
     host.groups.apply()
-    (drive,) = host.door.snapshot().group('pool').drives
+    (drive,) = host.door.overview().group('pool').drives
     (free,) = drive.free
     # Extents are counted from 1 MiB into the drive.
     assert MIB + free.start + free.size == 63 * MIB
@@ -58,7 +58,7 @@ def test_a_volume_group_is_adopted_and_its_volumes_left_alone(host):
 
     assert actions == {old: 'adopt', new: 'claim'}
     assert {step.action for step in door.groups.plan().steps} == {'keep'}
-    assert door.snapshot().group('pool').capacity.free == (51 + 59) * MIB
+    assert door.overview().group('pool').capacity.free == (51 + 59) * MIB
     for change in (
         lambda: door.delete('theirs'),
         lambda: door.extend('theirs', 16 * MIB),
@@ -87,7 +87,7 @@ def test_a_group_with_no_patterns_adopts_only_when_told(host):
         blank: 'matches no group',
     }
     assert not plan.warnings
-    assert door.snapshot().group('pool').capacity.free == 51 * MIB
+    assert door.overview().group('pool').capacity.free == 51 * MIB
 
 
 def test_another_volume_group_is_not_adopted(host):
@@ -105,7 +105,7 @@ def test_two_volume_groups_of_one_name_break_only_that_group(host):
     host.write_groups(pool=('LVM', [a, b]), fine=('LVM', [c]))
     (failure,) = host.groups.apply().failures
     assert 'different volume groups' in failure
-    assert [group.state for group in host.door.snapshot().groups] == [
+    assert [group.state for group in host.door.overview().groups] == [
         'broken',
         'ok',
     ]

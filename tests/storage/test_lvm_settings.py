@@ -22,7 +22,7 @@ def test_the_allocation_policy_does_not_cost_room(host):
     make_vg('bulk', disks, '--alloc=contiguous')
     host.write_groups(bulk=('LVM', disks))
     host.groups.apply()
-    largest = host.door.snapshot().group('bulk').capacity.largest
+    largest = host.door.overview().group('bulk').capacity.largest
 
     host.add_volume('wide', 'bulk', largest // MIB)
 
@@ -54,7 +54,7 @@ def test_a_group_outlives_a_change_of_the_system_id(host):
     host.write_groups(bulk=('LVM', [first, second]))
     host.groups.apply()
     host.groups.release(second)
-    assert host.door.snapshot().group('bulk').state == 'ok'
+    assert host.door.overview().group('bulk').state == 'ok'
 
 
 def test_another_hosts_system_id_needs_an_adoption(host):
@@ -67,4 +67,4 @@ def test_another_hosts_system_id_needs_an_adoption(host):
 
     assert step.action == 'skip' and 'system ID cn7' in step.reason
     host.groups.adopt(disk)
-    assert host.door.snapshot().group('bulk').state == 'ok'
+    assert host.door.overview().group('bulk').state == 'ok'

@@ -83,7 +83,7 @@ def test_an_erase_a_move_and_a_dead_drive(host):
     )
     door = host.door
     door.groups.apply()
-    ids = {d.disk: d.id for d in door.snapshot().group('ill').drives}
+    ids = {d.disk: d.id for d in door.overview().group('ill').drives}
     drive = ids.pop(dying)
     library.place(
         door, spec.VolumeSpec('small', 'ill', MIB), avoid=ids.values()
@@ -99,7 +99,7 @@ def test_an_erase_a_move_and_a_dead_drive(host):
         return rate and 0 < left < 4096 * MIB
 
     erasing = eraser.Eraser(door, lambda: None)
-    erasing.notice(door.snapshot())
+    erasing.notice(door.overview())
     try:
         assert retry.until(is_erasing, 120)
     finally:

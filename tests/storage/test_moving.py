@@ -36,7 +36,7 @@ def make(host, disk, **sizes):
     """Make filled volumes on one drive."""
     others = [
         d.id
-        for d in host.door.snapshot().group('fast').drives
+        for d in host.door.overview().group('fast').drives
         if d.disk != disk
     ]
     for name, mib in sizes.items():
@@ -49,7 +49,7 @@ def make(host, disk, **sizes):
 def places(host):
     """Return each volume's disk, once its data is found whole."""
     found = {}
-    for volume in host.door.snapshot().volumes:
+    for volume in host.door.overview().volumes:
         if volume.state != 'erasing':
             assert volume.state == 'ready' and volume.name not in found
             device = host.door.device_of(volume.name)
@@ -99,7 +99,7 @@ def test_a_cordon_is_on_the_drive_and_hides_its_room(host, policy):
     assert not host.groups.apply().failures
     if policy == 'LVM':
         host.call_clean('fast')
-    before = host.door.snapshot().group('fast')
+    before = host.door.overview().group('fast')
     free = dict(host.rows('group', 'show', columns='disk free'))
 
     for _ in range(2):
@@ -114,7 +114,7 @@ def test_a_cordon_is_on_the_drive_and_hides_its_room(host, policy):
     with pytest.raises(errors.NoSpace):
         host.add_volume('w', 'fast', 20)
     assert host.cli('group', 'uncordon', a) == (0, '', '')
-    after = {d.disk: d for d in host.door.snapshot().group('fast').drives}
+    after = {d.disk: d for d in host.door.overview().group('fast').drives}
     assert after[a] == {d.disk: d for d in before.drives}[a]
 
 
@@ -326,7 +326,7 @@ def test_a_drain_plans_first_resumes_and_ends_in_a_release(host, raw):
     assert (code, rows.pop('huge')) == (1, ('stays', None))
     assert rows == {name: ('planned', disk) for name, disk in plan.items()}
     assert not any(
-        d.cordoned for d in host.door.snapshot().group('fast').drives
+        d.cordoned for d in host.door.overview().group('fast').drives
     )
 
     with start(host, 'group', 'drain', a) as command:

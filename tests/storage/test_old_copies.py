@@ -109,7 +109,7 @@ def test_the_old_copy_is_not_used_while_the_new_one_is_away(host, policy):
     assert host.cli('volume', 'choose', 'v', '--drive', old)[0] == 0
     host.replug(new)
     assert library.volume(host.door, 'v').disks == (old,)
-    assert not host.door.snapshot().doubts
+    assert not host.door.overview().doubts
 
 
 def test_a_recreated_volume_and_a_record_from_before(host, raw):
@@ -257,7 +257,7 @@ def test_a_chosen_old_copy_is_not_taken_for_a_recreated_one(host, raw):
     on(host, old, 'v')
     host.unplug(old)
     kills.dies_after(
-        lost, 'give_up', lambda: host.cli('volume', 'recreate', 'v')
+        lost, 'discard', lambda: host.cli('volume', 'recreate', 'v')
     )
     old = host.replug(old)
 

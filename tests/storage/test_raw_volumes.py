@@ -50,7 +50,7 @@ def test_a_volume_is_one_aligned_partition_of_zeros(host, raw, sector_size):
     assert partitions(disk) == [(1, 5)]
     assert loop_devices.read(volume.device) == bytes(5 * MIB)
     assert (volume.group, volume.disks) == ('fast', (disk,))
-    assert host.door.snapshot().volumes == [volume]
+    assert host.door.overview().volumes == [volume]
 
 
 def test_the_designs_rule(host, raw):
@@ -78,12 +78,12 @@ def test_an_exclusive_drive_takes_nothing_else_until_it_is_empty(host, raw):
     )
     assert (volume.disks, volume.size) == ((small,), 3 * MIB)
     assert door.ensure(spec.VolumeSpec('v', 'fast', MIB)).disks == (large,)
-    assert door.snapshot().group('fast').capacity.free == 61 * MIB
+    assert door.overview().group('fast').capacity.free == 61 * MIB
     with pytest.raises(errors.NoSpace, match='no empty disk'):
         door.ensure(spec.VolumeSpec('second', 'fast', MIB, exclusive=True))
     assert door.extend('own', 30 * MIB).exclusive
     door.delete('own')
-    assert door.snapshot().group('fast').capacity.empty_disks == 1
+    assert door.overview().group('fast').capacity.empty_disks == 1
     assert partitions(small) == []
     second = door.ensure(
         spec.VolumeSpec('second', 'fast', MIB, exclusive=True)
@@ -217,11 +217,11 @@ def test_a_guests_signatures_confuse_nothing(host, raw):
     run('vgcreate', '--devices', first, 'pool', first)
     loop_devices.write(second, loop_devices.read(disk, 0, MIB))
     run('mkfs.ext4', '-q', last)
-    before = door.snapshot().groups
+    before = door.overview().groups
 
     assert [s.action for s in door.groups.apply().steps] == ['keep']
-    assert door.snapshot().groups == before
-    assert door.snapshot().group('pool').drives == ()
+    assert door.overview().groups == before
+    assert door.overview().group('pool').drives == ()
     assert run('blkid', '-p', '-ovalue', '-sPTTYPE', '-sTYPE', disk) == 'gpt\n'
     door.delete('a')
     assert not any(
@@ -256,7 +256,7 @@ def test_a_drive_takes_128_volumes(host, raw):
         door.ensure(spec.VolumeSpec('last', 'fast', MIB)).device
         == f'{disk}p128'
     )
-    offered = space.later(door.snapshot().group('fast')).capacity
+    offered = space.later(door.overview().group('fast')).capacity
     assert offered.free == 0
     stats = room.dumps(offered, 'binpack')
     assert not room.Need([room.request(MIB, False, None)]).fits(stats)

@@ -38,7 +38,7 @@ def bring(host, policy, released=False):
             other.groups.erase_free_space()
         else:
             other.call_clean('fast')
-        assert other.door.snapshot().group('fast').clean
+        assert other.door.overview().group('fast').clean
         if released:
             as_released(disk, policy)
         here = host.add_disk(32)
@@ -47,7 +47,7 @@ def bring(host, policy, released=False):
 
 
 def members(host):
-    return {drive.disk for drive in host.door.snapshot().group('fast').drives}
+    return {drive.disk for drive in host.door.overview().group('fast').drives}
 
 
 @policies
@@ -97,7 +97,7 @@ def test_a_new_host_does_not_trust_it_either(host, policy, released):
 
     assert members(host) == {stranger}
     assert host.states() == [('theirs', 'ready')]
-    assert host.door.snapshot().group('fast').clean == ()
+    assert host.door.overview().group('fast').clean == ()
     assert host.cli('group', 'adopt', stranger)[0] == 0
 
 
@@ -106,7 +106,7 @@ def test_adopting_forgets_only_the_newcomers_clean_space(host):
     host.groups.erase_free_space()
     stranger = bring(host, 'RAW')
     host.groups.adopt(stranger)
-    drives = host.door.snapshot().group('fast').drives
+    drives = host.door.overview().group('fast').drives
     assert [drive.disk for drive in drives if drive.clean] == [ours]
 
 
@@ -119,7 +119,7 @@ def test_what_cannot_be_adopted(host):
     ):
         code, _, said = host.cli('group', 'adopt', disk)
         assert code == 1 and why in said
-    assert host.door.snapshot().group('fast').state == 'ok'
+    assert host.door.overview().group('fast').state == 'ok'
 
 
 @policies

@@ -15,8 +15,8 @@ from nova_serials.health import group_checks
 from nova_serials.host import hardware
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.rules import model as sets
+from nova_serials.volumes import overview
 from nova_serials.volumes import routes
-from nova_serials.volumes import snapshot
 
 MIB = model.MIB
 SIZE = 4 * MIB
@@ -70,7 +70,7 @@ def host_with(group, found):
         for r in found.status.replicas
     )
     group = dataclasses.replace(group, volumes=volumes)
-    return snapshot.Snapshot((group,), (found,))
+    return overview.Overview((group,), (found,))
 
 
 def test_a_new_mirror(group):

@@ -10,7 +10,7 @@ from nova_serials.groups.pools import journal
 from nova_serials.replicas.rules import model
 from nova_serials.replicas.rules import status
 from nova_serials.servers import display_names
-from nova_serials.volumes import snapshot
+from nova_serials.volumes import overview
 from nova_serials.volumes import summary
 
 KNOWN = (('A', '1'), ('B', '2'))
@@ -48,7 +48,7 @@ def test_a_mirror_is_degraded_only_by_a_fault(
     )
     both = tuple(groups.Group(n, 'RAW', False) for n in ('Fast', 'other'))
 
-    found = summary.of(snapshot.Snapshot(both, (mirror,)), both, 0)
+    found = summary.of(overview.Overview(both, (mirror,)), both, 0)
 
     assert [(each.lost_volumes, each.degraded_mirrors) for each in found] == [
         lost_and_degraded,
@@ -59,7 +59,7 @@ def test_a_mirror_is_degraded_only_by_a_fault(
 def test_a_replica_and_a_copy_belong_to_their_volumes_server():
     server = '11111111-1111-4111-8111-111111111111'
     volume = f'nova-{server}-0123abcd-disk'
-    moving = snapshot.Snapshot(moves=(journal.Move(volume, 'id', 'copy'),))
+    moving = overview.Overview(moves=(journal.Move(volume, 'id', 'copy'),))
 
     for name in volume, naming.replica(volume, 'A' * 32), 'copy':
         assert display_names.owner_of(moving, name).instance == server

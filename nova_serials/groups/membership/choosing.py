@@ -16,16 +16,16 @@ LOG = logging.getLogger(__name__)
 _UNKNOWN_DRIVE = 'unknown'
 
 
-def choose(host: survey.Survey, name: str, drive: str) -> None:
+def choose(view: survey.Survey, name: str, drive: str) -> None:
     """Make one copy the volume. The others are kept, as stale copies."""
-    with host.names.holding([name]), host.locked():
-        copies = [f for f in host.named(name) if f[1].state != model.ERASING]
+    with view.names.holding([name]), view.locked():
+        copies = [f for f in view.named(name) if f[1].state != model.ERASING]
         if not copies:
-            raise lookup.not_found(host, name)
-        group, chosen = _chosen(host, copies, drive)
+            raise lookup.not_found(view, name)
+        group, chosen = _chosen(view, copies, drive)
         others = [pair for pair in copies if pair[1] != chosen]
         for other_group, other in others:
-            if user := kinds.pool(host, other_group).user_of(other):
+            if user := kinds.pool(view, other_group).user_of(other):
                 raise errors.Busy(
                     f'The copy on {rivals.place_of(other)} is {user}, so it '
                     'has the newest data; choose it, or stop using it first'
@@ -44,12 +44,12 @@ def choose(host: survey.Survey, name: str, drive: str) -> None:
                 record = record.formatted(name)
             return record.taking_back(drive_record.id_of(chosen)).moved(name)
 
-        pool = kinds.pool(host, group)
+        pool = kinds.pool(view, group)
         if chosen.rival == rivals.SUPERSEDED:
             pool.mark_rival(chosen, '')
-        host.amend(change)
+        view.amend(change)
         for other_group, other in others:
-            kinds.pool(host, other_group).try_to_mark(other, rivals.SUPERSEDED)
+            kinds.pool(view, other_group).try_to_mark(other, rivals.SUPERSEDED)
             LOG.warning(
                 'The copy on %s is kept as stale. Erase it with "nova-serials '
                 'volume delete %s --drive %s"',
@@ -60,10 +60,10 @@ def choose(host: survey.Survey, name: str, drive: str) -> None:
 
 
 def _chosen(
-    host: survey.Survey, copies: list[lookup.Found], drive: str
+    view: survey.Survey, copies: list[lookup.Found], drive: str
 ) -> lookup.Found:
     volumes = [volume for _, volume in copies]
-    name, path = volumes[0].name, host.path_of(drive)
+    name, path = volumes[0].name, view.path_of(drive)
     there = [
         (group, volume)
         for group, volume in copies
@@ -77,7 +77,7 @@ def _chosen(
             f'is on {places}. Give the disk, or the device of the copy'
         )
     current = [v for v in volumes if v.state == model.READY]
-    is_known = current and not rivals.doubt(volumes, host.record)
+    is_known = current and not rivals.doubt(volumes, view.record)
     if is_known and there[0][1] not in current:
         raise errors.InvalidRequest(
             f'The current copy of {name} is known to be on '

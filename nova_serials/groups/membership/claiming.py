@@ -34,27 +34,27 @@ LOG = logging.getLogger(__name__)
 
 def plan(settings: model.Settings) -> model.Plan:
     # Not shared: two plans would each find the other using the disks.
-    host = survey.Survey(settings)
-    with host.locked():
-        planned, reasons = _plan_and_reasons(host)
+    view = survey.Survey(settings)
+    with view.locked():
+        planned, reasons = _plan_and_reasons(view)
     steps = tuple(_explained(step, reasons) for step in planned.steps)
     return dataclasses.replace(planned, steps=steps)
 
 
 def waiting(settings: model.Settings) -> list[str]:
     """Describe each disk that joins its group only by an operator's apply."""
-    host = survey.Survey(settings)
-    with host.locked():
-        return _notices(*_plan_and_reasons(host))
+    view = survey.Survey(settings)
+    with view.locked():
+        return _notices(*_plan_and_reasons(view))
 
 
 def _plan_and_reasons(
-    host: survey.Survey, unattended: bool = False
+    view: survey.Survey, unattended: bool = False
 ) -> tuple[model.Plan, dict[str, str]]:
     """Return also why each of some disks must not join unattended."""
-    planned = _plan(host, unattended=unattended)
+    planned = _plan(view, unattended=unattended)
     claims = {s.disk for s in planned.steps if s.action == model.CLAIM}
-    with_data = samples.not_blank([d for d in host.disks if d.path in claims])
+    with_data = samples.not_blank([d for d in view.disks if d.path in claims])
     return planned, planner.needing_an_operator(planned.steps, with_data)
 
 
@@ -76,11 +76,11 @@ def _notices(planned: model.Plan, reasons: Mapping[str, str]) -> list[str]:
 
 
 def _plan(
-    host: survey.Survey, only: str | None = None, unattended: bool = False
+    view: survey.Survey, only: str | None = None, unattended: bool = False
 ) -> model.Plan:
-    specs = host.settings.groups
-    members = {drive.disk for group in host.found for drive in group.drives}
-    disks = [disk for disk in host.disks if only in (None, disk.path)]
+    specs = view.settings.groups
+    members = {drive.disk for group in view.found for drive in group.drives}
+    disks = [disk for disk in view.disks if only in (None, disk.path)]
     candidates = [
         disk
         for disk in disks
@@ -91,32 +91,32 @@ def _plan(
     planned = planner.plan(
         specs,
         disks,
-        host.expected,
-        _examine(host, candidates),
-        {path: host.whole.refused[path] for path in host.whole.untrusted},
+        view.expected,
+        _examine(view, candidates),
+        {path: view.whole.refused[path] for path in view.whole.untrusted},
     )
     places = (
         step
         for spec in specs
-        for step in kinds.of(spec.policy).steps(host, spec, unattended)
+        for step in kinds.of(spec.policy).steps(view, spec, unattended)
         if only in (None, step.disk)
     )
-    remarks = (remark for group in host.groups for remark in group.remarks)
+    remarks = (remark for group in view.groups for remark in group.remarks)
     return model.Plan(
-        (*_vetted(host, planned.steps), *places),
+        (*_vetted(view, planned.steps), *places),
         (*planned.warnings, *remarks),
     )
 
 
 def _vetted(
-    host: survey.Survey, steps: Sequence[model.Step]
+    view: survey.Survey, steps: Sequence[model.Step]
 ) -> tuple[model.Step, ...]:
     """Leave out the claims that a policy knows it would fail to make."""
-    disks = {disk.path: disk for disk in host.disks}
-    policies = {spec.name: spec.policy for spec in host.settings.groups}
+    disks = {disk.path: disk for disk in view.disks}
+    policies = {spec.name: spec.policy for spec in view.settings.groups}
     vetted: list[model.Step] = []
     for step in steps:
-        driver = host.drivers.get(policies.get(step.group or '', ''))
+        driver = view.drivers.get(policies.get(step.group or '', ''))
         if step.action == model.CLAIM and driver:
             name = str(step.group)
             joining = [
@@ -134,19 +134,19 @@ def _vetted(
 
 
 def _examine(
-    host: survey.Survey, disks: list[sysfs.Disk]
+    view: survey.Survey, disks: list[sysfs.Disk]
 ) -> dict[str, str | None]:
     """Return what is in the way of claiming each disk, or None."""
     if not disks:
         return {}
     found: dict[str, str | None] = dict.fromkeys(
-        host.unresponsive, survey.UNRESPONSIVE
+        view.unresponsive, survey.UNRESPONSIVE
     )
-    found.update(host.whole.refused)
-    leftovers = {p for each in host.drivers.values() for p in each.leftovers}
+    found.update(view.whole.refused)
+    leftovers = {p for each in view.drivers.values() for p in each.leftovers}
     multipath = hardware.multipath_members()
     for disk in disks:
-        if host.kept_out(disk.path):
+        if view.kept_out(disk.path):
             found[disk.path] = trust.released(disk.path)
         elif disk.name in multipath:
             found[disk.path] = 'is a multipath member'
@@ -182,11 +182,11 @@ def apply(
         except (exceptions.Error, OSError) as error:
             failures.append(f'Cannot {what}: {error}')
 
-    host = survey.Survey(settings)
-    with host.locked():
-        suspects = write_faults.logged(settings.lock_path, host.groups)
-        write_faults.find_out(host, suspects)
-        planned, reasons = _plan_and_reasons(host, unattended)
+    view = survey.Survey(settings)
+    with view.locked():
+        suspects = write_faults.logged(settings.lock_path, view.groups)
+        write_faults.find_out(view, suspects)
+        planned, reasons = _plan_and_reasons(view, unattended)
         steps = [_explained(step, reasons) for step in planned.steps]
         for notice in _notices(planned, reasons) if unattended else ():
             LOG.warning('%s', notice)
@@ -204,112 +204,112 @@ def apply(
                 continue
             steps[index], changed = skipped(reason='failed'), True
             with noting(f'claim {step.disk} for {step.group}'):
-                _claim(host, step, unattended)
+                _claim(view, step, unattended)
                 steps[index] = _explained(step, reasons)
         if changed:
-            host.read()
-        for group in host.groups:
+            view.read()
+        for group in view.groups:
             with noting(f'refresh group {group.name}'):
                 if group.adopted or not unattended:
-                    _repair(host, group)
-                for volume in _inactive(host, group):
+                    _repair(view, group)
+                for volume in _inactive(view, group):
                     with noting(f'activate volume {volume.name}'):
-                        host.driver_of(group).activate(volume)
+                        view.driver_of(group).activate(volume)
     with noting('retire what came back with a drive'):
-        recovery.catch_up(host)
-    retired = {v.name for g in host.groups for v in space.retired(g)}
+        recovery.catch_up(view)
+    retired = {v.name for g in view.groups for v in space.retired(g)}
     for name in sorted(retired) if sweep else ():
         with noting(f'finish erasing volume {name}'):
-            erasing.finish(host, name, wait=False)
+            erasing.finish(view, name, wait=False)
     return model.Plan(tuple(steps), planned.warnings, tuple(failures))
 
 
-def _inactive(host: survey.Survey, group: model.Group) -> list[model.Volume]:
+def _inactive(view: survey.Survey, group: model.Group) -> list[model.Volume]:
     """An operator may want to read a stale copy, so that gets a device too."""
     return [
         volume
-        for volume in kinds.pool(host, group).volumes
+        for volume in kinds.pool(view, group).volumes
         if volume.state in (model.READY, model.STALE) and not volume.device
     ]
 
 
-def _repair(host: survey.Survey, group: model.Group) -> None:
-    driver = host.driver_of(group)
+def _repair(view: survey.Survey, group: model.Group) -> None:
+    driver = view.driver_of(group)
     if any(drive.disk for drive in group.drives):
         drives = [drive.id for drive in group.drives]
-        with write_faults.watching(host, drives, locked=True):
+        with write_faults.watching(view, drives, locked=True):
             driver.repair(group)
         # A pool may have been adopted, or have got a drive back.
         if group.pooled and (group.problem or not group.adopted):
-            host.read_again(group, ())
+            view.read_again(group, ())
 
 
-def _claim(host: survey.Survey, step: model.Step, unattended: bool) -> None:
+def _claim(view: survey.Survey, step: model.Step, unattended: bool) -> None:
     # The plan is as old as the claims before this one.
-    host.read()
-    again = _plan(host, only=step.disk).steps
+    view.read()
+    again = _plan(view, only=step.disk).steps
     # A place's size is its free space, which changes all the time.
     if [dataclasses.replace(s, size=step.size) for s in again] != [step]:
         raise errors.changed_since_plan()
-    group = host.group(str(step.group))
-    kinds.pool(host, group).join(step, unattended)
+    group = view.group(str(step.group))
+    kinds.pool(view, group).join(step, unattended)
     LOG.info('Claimed %s for disk group %s', step.disk, group.name)
 
 
 def adopt(settings: model.Settings, name: str) -> None:
-    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
-    with host.locked():
-        path = host.path_of(name)
-        nodes = next((d.nodes for d in host.disks if d.path == path), (path,))
-        members = {d.disk for group in host.found for d in group.drives}
-        host.adopting = host.whole.untrusted.intersection(nodes)
-        if host.adopting:
-            host.read()
+    view = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    with view.locked():
+        path = view.path_of(name)
+        nodes = next((d.nodes for d in view.disks if d.path == path), (path,))
+        members = {d.disk for group in view.found for d in group.drives}
+        view.adopting = view.whole.untrusted.intersection(nodes)
+        if view.adopting:
+            view.read()
         known = {None, *members}
         new = [
             (group, ids)
-            for group in host.groups
+            for group in view.groups
             if (ids := {d.id for d in group.drives if d.disk not in known})
         ]
         if not new:
-            if host.adopting or members.isdisjoint(nodes):
-                _let_in(host, name, nodes)
+            if view.adopting or members.isdisjoint(nodes):
+                _let_in(view, name, nodes)
             return
         for group, ids in new:
             # Another host, or a tenant, may have called anything clean.
-            host.driver_of(group).adopt(group, ids)
-            host.read()
-            host.driver_of(group).repair(kinds.pool(host, group).group)
-            host.read()
+            view.driver_of(group).adopt(group, ids)
+            view.read()
+            view.driver_of(group).repair(kinds.pool(view, group).group)
+            view.read()
             LOG.info('Adopted %s for disk group %s', path, group.name)
-        kept_out = host.kept_out(path).union(*(ids for _, ids in new))
-        host.amend(lambda record: record.letting_in(kept_out))
+        kept_out = view.kept_out(path).union(*(ids for _, ids in new))
+        view.amend(lambda record: record.letting_in(kept_out))
         LOG.warning('Run "nova-serials group apply" to activate its volumes')
-        for _, why in rivals.doubts(host.groups, host.record):
+        for _, why in rivals.doubts(view.groups, view.record):
             LOG.warning('%s', why)
 
 
-def _let_in(host: survey.Survey, name: str, nodes: Sequence[str]) -> None:
+def _let_in(view: survey.Survey, name: str, nodes: Sequence[str]) -> None:
     """Treat a drive that was kept out as any other disk, and claim it."""
     label = lvm_label.read(nodes[0])
-    kept_out = host.kept_out(nodes[0], label.uuid if label else '')
+    kept_out = view.kept_out(nodes[0], label.uuid if label else '')
     if not kept_out:
-        raise _not_adoptable(host, name, nodes)
-    host.amend(lambda record: record.letting_in(kept_out))
-    host.read()
-    for step in _plan(host, only=nodes[0]).steps:
+        raise _not_adoptable(view, name, nodes)
+    view.amend(lambda record: record.letting_in(kept_out))
+    view.read()
+    for step in _plan(view, only=nodes[0]).steps:
         if step.action == model.CLAIM:
-            _claim(host, step, unattended=False)
-            host.read()
-            _repair(host, host.group(str(step.group)))
+            _claim(view, step, unattended=False)
+            view.read()
+            _repair(view, view.group(str(step.group)))
         else:
             LOG.warning('%s is not kept out now; it %s', name, step.reason)
 
 
 def _not_adoptable(
-    host: survey.Survey, name: str, nodes: Sequence[str]
+    view: survey.Survey, name: str, nodes: Sequence[str]
 ) -> errors.InvalidRequest:
-    refused = host.whole.refused
+    refused = view.whole.refused
     reason = next(
         (refused[path] for path in nodes if path in refused),
         'has no label of a disk group that this host reads'

@@ -12,9 +12,9 @@ from nova_serials.groups.reading import survey
 
 
 def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
-    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
-    with host.locked():
-        group, drive = host.drive(name)
+    view = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    with view.locked():
+        group, drive = view.drive(name)
         if (drive.problem and not drive.failing) or not group.adopted:
             raise errors.Unavailable(
                 f'{group.words.member.capitalize()} {drive.where or drive.id} '
@@ -26,20 +26,20 @@ def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
         if drive.cordoned == cordoned:
             return
         try:
-            kinds.pool(host, group).cordon(drive, cordoned)
+            kinds.pool(view, group).cordon(drive, cordoned)
         except write_faults.WriteFailed:
             if not cordoned:
                 raise
-            host.amend(lambda record: record.with_cordon(drive.id))
+            view.amend(lambda record: record.with_cordon(drive.id))
         else:
-            host.amend(lambda record: record.with_cordon(drive.id, False))
+            view.amend(lambda record: record.with_cordon(drive.id, False))
 
 
 def retest(settings: model.Settings, name: str) -> None:
     """Use a failing drive again, if it takes a write. A cordon stays."""
-    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
-    with host.locked():
-        group, drive = host.drive(name)
+    view = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    with view.locked():
+        group, drive = view.drive(name)
         if not drive.disk:
             raise errors.Unavailable(
                 f'{drive.where or drive.id} {drive.problem}, '
@@ -56,17 +56,17 @@ def retest(settings: model.Settings, name: str) -> None:
                 f'{drive.disk} may have an old list of the volumes of group '
                 f'{group.name}; bring the missing drive back first'
             )
-        pool = kinds.pool(host, group)
+        pool = kinds.pool(view, group)
         if not pool.takes_writes(drive):
-            host.note_failing(group, drive.id)
+            view.note_failing(group, drive.id)
             raise errors.Unavailable(
                 f'Drive {drive.disk} still fails writes; check its cable and '
                 'the kernel log, or drain it and release it'
             )
-        host.amend(lambda record: record.with_failing(drive.id, False))
-        host.read()
+        view.amend(lambda record: record.with_failing(drive.id, False))
+        view.read()
         # This also brings a pool's metadata on the drive up to date.
         pool.cordon(drive, drive.cordoned)
-        host.amend(lambda record: record.with_cordon(drive.id, False))
+        view.amend(lambda record: record.with_cordon(drive.id, False))
     progress.note_retired(settings.lock_path)
-    recovery.catch_up(host)
+    recovery.catch_up(view)

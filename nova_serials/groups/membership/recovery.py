@@ -21,7 +21,7 @@ LOG = logging.getLogger(__name__)
 
 
 def make_way(
-    host: survey.Survey,
+    view: survey.Survey,
     spec: specs.VolumeSpec,
     parts: Collection[str],
     orders: Sequence[specs.Order],
@@ -30,8 +30,8 @@ def make_way(
 
     The caller holds the host's lock.
     """
-    group = host.group(spec.group)
-    host.driver_of(group)
+    group = view.group(spec.group)
+    view.driver_of(group)
     lost = [
         v for v in group.volumes if v.name in parts and v.state == model.LOST
     ]
@@ -44,7 +44,7 @@ def make_way(
             f'and that drive has {len(others)} more; if it is gone for good, '
             f'run "nova-serials group release {missing[0].id} --force"'
         )
-    pool = kinds.pool(host, group)
+    pool = kinds.pool(view, group)
     pool.check(_afterwards(group, lost, missing), orders)
     for volume in lost:
         pool.forget(volume)
@@ -54,9 +54,9 @@ def make_way(
             record = record.discarding(volume, kept=True)
         return record.recreating(spec)
 
-    host.amend(change)
+    view.amend(change)
     if missing:
-        releasing.forget_missing(host, group, missing[0], force=False)
+        releasing.forget_missing(view, group, missing[0], force=False)
 
 
 def _afterwards(
@@ -84,22 +84,22 @@ def _afterwards(
     )
 
 
-def catch_up(host: survey.Survey) -> None:
+def catch_up(view: survey.Survey) -> None:
     """Do on the drives what a kill, or their absence, has kept from them."""
-    if any(group.owed or _of_interest(group) for group in host.groups):
-        with host.locked():
-            for group in host.groups:
-                _catch_up(host, group)
-    retire_unwanted(host)
+    if any(group.owed or _of_interest(group) for group in view.groups):
+        with view.locked():
+            for group in view.groups:
+                _catch_up(view, group)
+    retire_unwanted(view)
 
 
 def _of_interest(group: model.Group) -> bool:
     return any(v.state == model.STALE or v.unerasable for v in group.volumes)
 
 
-def _catch_up(host: survey.Survey, group: model.Group) -> None:
-    pool = kinds.pool(host, group)
-    moving = {move.name for move in host.record.moves}
+def _catch_up(view: survey.Survey, group: model.Group) -> None:
+    pool = kinds.pool(view, group)
+    moving = {move.name for move in view.record.moves}
     for volume in group.volumes:
         kept = volume.state == model.STALE and not volume.unwanted
         if kept and volume.name not in moving:
@@ -109,17 +109,17 @@ def _catch_up(host: survey.Survey, group: model.Group) -> None:
             pool.hold_owed(drive.id)
 
 
-def retire_unwanted(host: survey.Survey) -> None:
+def retire_unwanted(view: survey.Survey) -> None:
     """Retire the volumes that only the host's record has as deleted.
 
     One that fails does not keep the others from being retired.
     """
-    for name in sorted({volume.name for _, volume in _unwanted(host)}):
-        with host.names.holding([name]), host.locked():
-            for group, volume in _unwanted(host):
+    for name in sorted({volume.name for _, volume in _unwanted(view)}):
+        with view.names.holding([name]), view.locked():
+            for group, volume in _unwanted(view):
                 if volume.name == name:
                     with _logged(f'A stale copy of {name} is not erased yet'):
-                        kinds.pool(host, group).retire(volume)
+                        kinds.pool(view, group).retire(volume)
                         LOG.info('Retired the stale copy of volume %s', name)
 
 
@@ -131,10 +131,10 @@ def _logged(what: str) -> Iterator[None]:
         LOG.error('%s: %s', what, error)
 
 
-def _unwanted(host: survey.Survey) -> list[tuple[model.Group, model.Volume]]:
+def _unwanted(view: survey.Survey) -> list[tuple[model.Group, model.Volume]]:
     return [
         (group, volume)
-        for group in host.groups
+        for group in view.groups
         for volume in group.volumes
         if volume.state == model.STALE and volume.unwanted
     ]

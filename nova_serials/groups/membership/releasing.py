@@ -19,21 +19,21 @@ LOG = logging.getLogger(__name__)
 
 
 def release(settings: model.Settings, name: str, force: bool) -> None:
-    host = survey.Survey(dataclasses.replace(settings, unlisted=True))
+    view = survey.Survey(dataclasses.replace(settings, unlisted=True))
     # The release may be what finds out that a drive fails writes.
     write_faults.elsewhere(
         lambda: allocation.undisturbed(
-            host, lambda: _release_named(host, name, force)
+            view, lambda: _release_named(view, name, force)
         )
     )
 
 
-def _release_named(host: survey.Survey, name: str, force: bool) -> None:
-    path = host.path_of(name)
+def _release_named(view: survey.Survey, name: str, force: bool) -> None:
+    path = view.path_of(name)
     try:
-        group, drive = host.drive(name)
+        group, drive = view.drive(name)
     except errors.NotFound:
-        for driver in host.drivers.values():
+        for driver in view.drivers.values():
             if path in driver.leftovers:
                 driver.wipe_leftover(path)
                 return
@@ -41,20 +41,20 @@ def _release_named(host: survey.Survey, name: str, force: bool) -> None:
     group = space.now(group)
     (drive,) = (each for each in group.drives if each.id == drive.id)
     drives = [each.id for each in group.drives]
-    with write_faults.watching(host, drives, locked=True):
+    with write_faults.watching(view, drives, locked=True):
         if drive.failing:
-            _leave_as_it_is(host, group, drive)
+            _leave_as_it_is(view, group, drive)
         elif drive.disk:
-            _make_blank(host, group, drive)
+            _make_blank(view, group, drive)
         else:
-            forget_missing(host, group, drive, force)
+            forget_missing(view, group, drive, force)
 
 
 def _leave_as_it_is(
-    host: survey.Survey, group: model.Group, drive: model.Drive
+    view: survey.Survey, group: model.Group, drive: model.Drive
 ) -> None:
     """Release a failing drive with no write to it, and say what it keeps."""
-    pool = kinds.pool(host, group)
+    pool = kinds.pool(view, group)
     recordable = any(d.disk and not d.failing for d in group.drives)
     # A pool that can record no change can only go as a whole.
     leaving = [
@@ -65,13 +65,13 @@ def _leave_as_it_is(
     there = pool.group.volumes_on(leaving)
     _refuse_live(group, drive, there, force=False)
     for other in leaving:
-        _keep_out(host, group, other)
+        _keep_out(view, group, other)
     if recordable:
         for volume in there if group.pooled else ():
             pool.dissolve(volume)
         pool.driver().release(pool.group, drive)
-    host.amend(lambda record: record.without(*(d.id for d in leaving)))
-    host.read()
+    view.amend(lambda record: record.without(*(d.id for d in leaving)))
+    view.read()
     for other in leaving:
         LOG.warning(
             'Released %s from disk group %s, with no write to it. %s',
@@ -81,10 +81,10 @@ def _leave_as_it_is(
 
 
 def forget_missing(
-    host: survey.Survey, group: model.Group, drive: model.Drive, force: bool
+    view: survey.Survey, group: model.Group, drive: model.Drive, force: bool
 ) -> None:
     """Forget a missing drive. The record still lists its lost volumes."""
-    pool = kinds.pool(host, group)
+    pool = kinds.pool(view, group)
     # A pool can forget only all its missing drives at once.
     leaving = [
         other
@@ -95,7 +95,7 @@ def forget_missing(
     _refuse_live(group, drive, listed, force)
     _require_adopted(group)
     for other in leaving:
-        _keep_out(host, group, other)
+        _keep_out(view, group, other)
     for volume in listed:
         if volume.state == model.LOST:
             pool.forget(volume)
@@ -103,8 +103,8 @@ def forget_missing(
             pool.dissolve(volume)
     if any(other.disk for other in group.drives):
         pool.driver().release(pool.group, drive)
-    host.read()
-    host.amend(lambda record: record.without(*(d.id for d in leaving)))
+    view.read()
+    view.amend(lambda record: record.without(*(d.id for d in leaving)))
     LOG.warning(
         'Released %s from disk group %s. It was not erased',
         drive.where or drive.id,
@@ -113,20 +113,20 @@ def forget_missing(
 
 
 def _keep_out(
-    host: survey.Survey, group: model.Group, drive: model.Drive
+    view: survey.Survey, group: model.Group, drive: model.Drive
 ) -> bool:
     """Record whether a drive that is about to leave must then stay out.
 
     That has no effect for as long as the record lists it as a member.
     """
-    if not kinds.pool(host, group).must_stay_out(drive):
-        if any(out.id == drive.id for out in host.record.kept_out):
-            host.amend(lambda record: record.letting_in([drive.id]))
+    if not kinds.pool(view, group).must_stay_out(drive):
+        if any(out.id == drive.id for out in view.record.kept_out):
+            view.amend(lambda record: record.letting_in([drive.id]))
         return False
-    disks = (disk for disk in host.disks if drive.where in disk.nodes)
+    disks = (disk for disk in view.disks if drive.where in disk.nodes)
     place = next(map(hardware.place, disks), '')
     out = drive_record.KeptOut(drive.id, drive.hardware, place)
-    host.amend(lambda record: record.keeping_out(out))
+    view.amend(lambda record: record.keeping_out(out))
     return True
 
 
@@ -163,7 +163,7 @@ def _require_adopted(group: model.Group) -> None:
 
 
 def _make_blank(
-    host: survey.Survey, group: model.Group, drive: model.Drive
+    view: survey.Survey, group: model.Group, drive: model.Drive
 ) -> None:
     there = group.volumes_on([drive])
     _refuse_live(group, drive, there, force=False)
@@ -183,19 +183,19 @@ def _make_blank(
             f'Only {drive.disk} has the current list of the volumes of group '
             f'{group.name}; release {others[0].disk} first, or add a drive'
         )
-    pool = kinds.pool(host, group)
+    pool = kinds.pool(view, group)
     pool.vacate(drive)
-    kept_out = _keep_out(host, group, drive)
-    host.amend(lambda record: record.leaving(drive.id))
+    kept_out = _keep_out(view, group, drive)
+    view.amend(lambda record: record.leaving(drive.id))
     pool.driver().release(pool.group, drive)
-    host.read()
+    view.read()
     LOG.info('Released %s from disk group %s', drive.disk, group.name)
-    specs = host.settings.groups
+    specs = view.settings.groups
     # The drive is released, and a slow pattern must not say otherwise.
     with contextlib.suppress(errors.SlowPattern):
         if not kept_out and any(
             disk.path == drive.disk and planner.matching(specs, disk)
-            for disk in host.disks
+            for disk in view.disks
         ):
             LOG.warning(
                 '%s is released, but still matches a group, so the next '

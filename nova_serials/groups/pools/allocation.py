@@ -31,36 +31,36 @@ _LET_GO_SECONDS = 10
 
 
 def undisturbed(
-    host: survey.Survey, action: Callable[[], _T], *near: str
+    view: survey.Survey, action: Callable[[], _T], *near: str
 ) -> _T:
     """Act under the host's lock, once the erasers in the way have let go."""
     with contextlib.ExitStack() as flags:
         while True:
             try:
-                with host.locked(*near):
+                with view.locked(*near):
                     return action()
             except pools.InTheWay as error:
                 wanted = error.args
             # Earlier flags stay, or those erasers would be back by now.
-            flags.enter_context(host.names.flagging(locks.WANTED, wanted))
+            flags.enter_context(view.names.flagging(locks.WANTED, wanted))
             retry.until(
-                lambda: not any(map(host.names.is_locked, wanted)),  # noqa: B023
+                lambda: not any(map(view.names.is_locked, wanted)),  # noqa: B023
                 _LET_GO_SECONDS,
             )
 
 
 @contextlib.contextmanager
-def reserving(host: survey.Survey, volumes: Collection[str]) -> Iterator[None]:
+def reserving(view: survey.Survey, volumes: Collection[str]) -> Iterator[None]:
     """Keep the names to ourselves, from ``reserve`` to after ``prepare``."""
     with (
-        host.names.holding(volumes),
-        host.names.flagging(locks.RESERVED, volumes),
+        view.names.holding(volumes),
+        view.names.flagging(locks.RESERVED, volumes),
     ):
         yield
 
 
 def reserve(
-    host: survey.Survey,
+    view: survey.Survey,
     orders: Sequence[specs.Order],
     check: Callable[[], None] = lambda: None,
     approve: Callable[[], None] = lambda: None,
@@ -75,44 +75,44 @@ def reserve(
 
     def attempt() -> list[pools.Claim]:
         check()
-        wanted = [order for order in orders if not _exists(host, order)]
+        wanted = [order for order in orders if not _exists(view, order)]
         claims: list[pools.Claim] = []
         for name in dict.fromkeys(o.spec.group.lower() for o in wanted):
-            group = host.group(name)
-            host.driver_of(group)
+            group = view.group(name)
+            view.driver_of(group)
             there = [o for o in wanted if o.spec.group.lower() == name]
             if group.pooled and any(order.spec.exclusive for order in there):
                 raise errors.InvalidRequest(
                     f'Only a RAW group gives a whole drive, and {group.name} '
                     f'is {group.policy}'
                 )
-            claims += kinds.pool(host, group).reserve(there, replaced)
-        _free_keyless(host, replaced)
-        return _take(host, claims, approve)
+            claims += kinds.pool(view, group).reserve(there, replaced)
+        _free_keyless(view, replaced)
+        return _take(view, claims, approve)
 
-    return undisturbed(host, attempt)
+    return undisturbed(view, attempt)
 
 
-def _free_keyless(host: survey.Survey, replaced: Collection[str]) -> None:
+def _free_keyless(view: survey.Survey, replaced: Collection[str]) -> None:
     """These were kept only to hold their room, and need no erase."""
     for name in replaced:
-        for group, volume in host.named(name):
+        for group, volume in view.named(name):
             # A placeholder of that name may lie on a plain volume's bytes.
-            if drive_record.id_of(volume) in host.keyless:
-                pools.require_unlocked(host, [volume])
+            if drive_record.id_of(volume) in view.keyless:
+                pools.require_unlocked(view, [volume])
                 if not volume.unerasable:
-                    kinds.pool(host, group).remove(volume, erased=False)
+                    kinds.pool(view, group).remove(volume, erased=False)
 
 
-def _exists(host: survey.Survey, order: specs.Order) -> bool:
+def _exists(view: survey.Survey, order: specs.Order) -> bool:
     spec = order.spec
-    found = lookup.find(host, spec.name)
+    found = lookup.find(view, spec.name)
     if found is None:
         return False
     volume = found[1]
     lookup.refuse_foreign(volume)
     if (
-        (volume.group, volume.size) != (host.group(spec.group).name, spec.size)
+        (volume.group, volume.size) != (view.group(spec.group).name, spec.size)
         or volume.exclusive != spec.exclusive
         or (order.mirror and not volume.single_drive)
         or set(volume.drives) & set(order.avoid)
@@ -127,11 +127,11 @@ def _exists(host: survey.Survey, order: specs.Order) -> bool:
 
 
 def _take(
-    host: survey.Survey,
+    view: survey.Survey,
     claims: list[pools.Claim],
     approve: Callable[[], None] = lambda: None,
 ) -> list[pools.Claim]:
-    pools.require_unlocked(host, [v for c in claims for v in c.in_the_way()])
+    pools.require_unlocked(view, [v for c in claims for v in c.in_the_way()])
     approve()
     try:
         for claim in claims:
@@ -143,7 +143,7 @@ def _take(
 
 
 def prepare(
-    host: survey.Survey,
+    view: survey.Survey,
     claims: Sequence[pools.Claim],
     wanted: Collection[str] = (),
     check: Callable[[], None] = lambda: None,
@@ -159,22 +159,22 @@ def prepare(
     drives = {d for c in waiting if c.volume for d in c.volume.drives}
     near = [claim.volume.name for claim in claims if claim.volume]
     try:
-        with host.names.flagging(locks.URGENT, drives):
-            _zero(host, waiting, wanted, check)
-        with host.locked(*near):
+        with view.names.flagging(locks.URGENT, drives):
+            _zero(view, waiting, wanted, check)
+        with view.locked(*near):
             for claim in waiting:
                 claim.hand_over()
     except BaseException:
         with (
             contextlib.suppress(exceptions.Error, OSError),
-            host.locked(*near),
+            view.locked(*near),
         ):
             _give_back(claims)
         raise
 
 
 def _zero(
-    host: survey.Survey,
+    view: survey.Survey,
     claims: Sequence[pools.Claim],
     wanted: Collection[str],
     check: Callable[[], None],
@@ -184,14 +184,14 @@ def _zero(
     def must_stop(drive: str) -> bool:
         check()
         for name in wanted:
-            if host.names.is_flagged(locks.CANCELLED, name):
+            if view.names.is_flagged(locks.CANCELLED, name):
                 raise errors.Conflict(
                     f'Volume {name} was deleted while it waited for zeros'
                 )
         return failed.is_set()
 
     def on_one_drive(drive: str) -> None:
-        own = survey.Survey(host.settings, host.known)
+        own = survey.Survey(view.settings, view.known)
         for claim in claims:
             if claim.volume and claim.volume.drives[0] == drive:
                 LOG.info('Volume %s waits for zeros', claim.volume.name)
@@ -221,20 +221,20 @@ def _give_back(claims: Sequence[pools.Claim]) -> None:
 
 
 def create(
-    host: survey.Survey, orders: Sequence[specs.Order]
+    view: survey.Survey, orders: Sequence[specs.Order]
 ) -> list[model.Volume]:
     """Return volumes of zeros, or the same ones if they exist already."""
     wanted = [order.spec.name for order in orders]
-    with reserving(host, wanted):
-        prepare(host, reserve(host, orders))
-        return lookup.activate(host, wanted)
+    with reserving(view, wanted):
+        prepare(view, reserve(view, orders))
+        return lookup.activate(view, wanted)
 
 
-def extend(host: survey.Survey, name: str, size: int) -> model.Volume:
+def extend(view: survey.Survey, name: str, size: int) -> model.Volume:
     """Grow a volume, in use or not, to this size."""
 
     def attempt() -> list[pools.Claim]:
-        group, volume = lookup.usable(host, name)
+        group, volume = lookup.usable(view, name)
         if size < volume.size:
             raise errors.InvalidRequest(
                 f'Volume {name} has {model.format_size(volume.size)} and '
@@ -242,9 +242,9 @@ def extend(host: survey.Survey, name: str, size: int) -> model.Volume:
             )
         if size == volume.size:
             return []
-        pool = kinds.pool(host, group)
-        return _take(host, [pool.grow(volume, size - volume.size)])
+        pool = kinds.pool(view, group)
+        return _take(view, [pool.grow(volume, size - volume.size)])
 
-    with reserving(host, [name]):
-        prepare(host, undisturbed(host, attempt, name))
-        return lookup.activate(host, [name])[0]
+    with reserving(view, [name]):
+        prepare(view, undisturbed(view, attempt, name))
+        return lookup.activate(view, [name])[0]

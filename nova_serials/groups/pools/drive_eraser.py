@@ -64,15 +64,15 @@ class DriveEraser:
     # When the erase of each volume last failed.
     _failed: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    def take_turn(self, host: survey.Survey, seconds: float) -> Outcome:
-        if self._must_stop(host, self.drive):
+    def take_turn(self, view: survey.Survey, seconds: float) -> Outcome:
+        if self._must_stop(view, self.drive):
             return Outcome.BUSY
-        with host.locked(self.drive, shared=True):
-            pool = self._pool(host)
+        with view.locked(self.drive, shared=True):
+            pool = self._pool(view)
         if pool is None:
             return Outcome.NOTHING_LEFT
         if self._is_owed(pool):
-            with host.locked(self.drive):
+            with view.locked(self.drive):
                 pool.hold_owed(self.drive)
         waiting = [
             volume
@@ -86,10 +86,10 @@ class DriveEraser:
         waiting.sort(key=_rank)
         for volume in waiting:
             with contextlib.ExitStack() as stack:
-                if volume.reserved or not _lock(stack, host, volume.name):
+                if volume.reserved or not _lock(stack, view, volume.name):
                     continue
                 try:
-                    return self._erase(host, pool, volume, seconds)
+                    return self._erase(view, pool, volume, seconds)
                 except pools.Changed:
                     return Outcome.BUSY
                 except (exceptions.Error, OSError) as error:
@@ -99,37 +99,37 @@ class DriveEraser:
                     return Outcome.ADVANCED
         if waiting:
             return Outcome.BUSY
-        return self._erase_ahead(host, pool, seconds)
+        return self._erase_ahead(view, pool, seconds)
 
     def _erase_ahead(
-        self, host: survey.Survey, pool: pools.Pool[Any], seconds: float
+        self, view: survey.Survey, pool: pools.Pool[Any], seconds: float
     ) -> Outcome:
         name = naming.placeholder(naming.FREE_SPACE, self.drive)
         if self._has_failed(name) or not (
-            host.settings.erase_ahead
+            view.settings.erase_ahead
             and space.unzeroed(pool.group, self.drive, self._futile)
         ):
             return Outcome.NOTHING_LEFT
         with contextlib.ExitStack() as stack:
-            if not _lock(stack, host, name):
+            if not _lock(stack, view, name):
                 return Outcome.BUSY
-            with host.locked(self.drive):
+            with view.locked(self.drive):
                 volume = pool.hold_free(self.drive, name, self._futile)
             if volume is None:
                 return Outcome.NOTHING_LEFT
-            return self._erase(host, pool, volume, seconds)
+            return self._erase(view, pool, volume, seconds)
 
     def _erase(
         self,
-        host: survey.Survey,
+        view: survey.Survey,
         pool: pools.Pool[Any],
         volume: model.Volume,
         seconds: float,
     ) -> Outcome:
         if space.has_key(volume):
-            with host.locked(volume.name):
-                keys.destroy(host, pool.group, pool.current(volume))
-        stop = functools.partial(self._must_stop, host)
+            with view.locked(volume.name):
+                keys.destroy(view, pool.group, pool.current(volume))
+        stop = functools.partial(self._must_stop, view)
         freed = pool.reclaim(
             volume, pools.Turn(seconds, stop, self.drive, self.idle)
         )
@@ -142,18 +142,18 @@ class DriveEraser:
             if space.unerased(zeroed):
                 self._futile += (zeroed,)
         else:
-            with host.locked(volume.name):
+            with view.locked(volume.name):
                 pool.remove(volume, erased=False)
         return Outcome.ADVANCED
 
-    def _must_stop(self, host: survey.Survey, drive: str) -> bool:
-        return self.stopping() or host.names.is_flagged(locks.URGENT, drive)
+    def _must_stop(self, view: survey.Survey, drive: str) -> bool:
+        return self.stopping() or view.names.is_flagged(locks.URGENT, drive)
 
-    def _pool(self, host: survey.Survey) -> pools.Pool[Any] | None:
-        for group in host.groups:
+    def _pool(self, view: survey.Survey) -> pools.Pool[Any] | None:
+        for group in view.groups:
             usable = (d.id for d in group.drives if d.disk and not d.problem)
             if self.drive in usable and not group.broken:
-                return kinds.pool(host, group)
+                return kinds.pool(view, group)
         return None
 
     def _is_owed(self, pool: pools.Pool[Any]) -> bool:
@@ -177,9 +177,9 @@ def _rank(volume: model.Volume) -> tuple[bool, int]:
     return not space.has_key(volume), left
 
 
-def _lock(stack: contextlib.ExitStack, host: survey.Survey, name: str) -> bool:
+def _lock(stack: contextlib.ExitStack, view: survey.Survey, name: str) -> bool:
     try:
-        stack.enter_context(host.names.erasing(name, wait=False))
+        stack.enter_context(view.names.erasing(name, wait=False))
     except locks.Timeout:
         return False
     return True

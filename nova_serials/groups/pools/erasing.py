@@ -15,7 +15,7 @@ LOG = logging.getLogger(__name__)
 
 
 def finish(
-    host: survey.Survey,
+    view: survey.Survey,
     name: str,
     wait: bool = True,
     on_step: Callable[[int], object] = int,
@@ -25,14 +25,14 @@ def finish(
     Without ``wait``, it is left to whoever else is at it. What is on a failing
     drive stays.
     """
-    if not wait and host.names.is_locked(name):
+    if not wait and view.names.is_locked(name):
         LOG.info('Another process is erasing volume %s', name)
         return
     began = time.monotonic()
     while True:
-        with host.names.erasing(name, wait=True):
-            with host.locked(name):
-                found = _next_of(host, name)
+        with view.names.erasing(name, wait=True):
+            with view.locked(name):
+                found = _next_of(view, name)
             if found is None:
                 return
             pool, volume = found
@@ -44,21 +44,21 @@ def finish(
             except write_faults.WriteFailed:
                 pool.warn_if_unerasable(volume)
                 continue
-            if freed and not _erasing(host, name):
+            if freed and not _erasing(view, name):
                 return
 
 
 def _erasing(
-    host: survey.Survey, name: str
+    view: survey.Survey, name: str
 ) -> list[tuple[model.Group, model.Volume]]:
-    return [f for f in host.named(name) if f[1].state == model.ERASING]
+    return [f for f in view.named(name) if f[1].state == model.ERASING]
 
 
 def _next_of(
-    host: survey.Survey, name: str
+    view: survey.Survey, name: str
 ) -> tuple[pools.Pool[Any], model.Volume] | None:
-    for group, volume in _erasing(host, name):
-        pool = kinds.pool(host, group)
+    for group, volume in _erasing(view, name):
+        pool = kinds.pool(view, group)
         if not pool.has_drives_of(volume):
             pool.dissolve(volume)
         elif not volume.unerasable:

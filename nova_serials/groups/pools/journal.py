@@ -35,50 +35,50 @@ def moves(state_path: str) -> tuple[Move, ...]:
     return (drive_record.load(state_path) or drive_record.Record()).moves
 
 
-def as_proved(host: survey.Survey, move: Move) -> Move:
+def as_proved(view: survey.Survey, move: Move) -> Move:
     """Return a move as switched, if the drives say so and the journal not."""
     if move.switched or not move.target:
         return move
-    with host.locked(shared=True):
+    with view.locked(shared=True):
         return next(
-            (m for m in host.record.moves if m.name == move.name), move
+            (m for m in view.record.moves if m.name == move.name), move
         )
 
 
 def reserve(
-    host: survey.Survey,
+    view: survey.Survey,
     move: Move,
     order: specs.Order,
     check: Callable[[], None],
 ) -> model.Volume:
     """Begin a move, if there is room, and return its blank copy."""
-    with allocation.reserving(host, [move.copy]):
+    with allocation.reserving(view, [move.copy]):
         (claim,) = allocation.reserve(
-            host, [order], approve=lambda: note(host, move)
+            view, [order], approve=lambda: note(view, move)
         )
-        allocation.prepare(host, [claim], check=check)
+        allocation.prepare(view, [claim], check=check)
     assert claim.volume
     return claim.volume
 
 
-def note(host: survey.Survey, move: Move) -> None:
+def note(view: survey.Survey, move: Move) -> None:
     """The caller holds the host's lock, as for the next two steps."""
-    host.amend(lambda record: record.moving(move))
+    view.amend(lambda record: record.moving(move))
 
 
-def rename(host: survey.Survey, move: Move) -> Move:
+def rename(view: survey.Survey, move: Move) -> Move:
     """Give the copy the volume's name, unless it has that already."""
-    for group, copy in _copies(host, move):
+    for group, copy in _copies(view, move):
         if copy.state == model.LOST:
             break
         named = dataclasses.replace(move, target=drive_record.id_of(copy))
-        host.amend(lambda r: r.discarding(copy, kept=True).moving(named))  # noqa: B023
-        pool = kinds.pool(host, group)
+        view.amend(lambda r: r.discarding(copy, kept=True).moving(named))  # noqa: B023
+        pool = kinds.pool(view, group)
         pool.mark_rival(copy, move.source)
         if copy.name != move.name:
             pool.rename(copy, move.name)
         # A drive that is failing must still be emptied.
-        for _, source in _with_id(host, move.source):
+        for _, source in _with_id(view, move.source):
             pool.try_to_mark(source, named.target)
         return named
     if move.target:
@@ -89,44 +89,44 @@ def rename(host: survey.Survey, move: Move) -> Move:
     )
 
 
-def has_copy(host: survey.Survey, move: Move) -> bool:
+def has_copy(view: survey.Survey, move: Move) -> bool:
     """Tell whether the copy's drives are there."""
-    with host.locked(shared=True):
-        return any(v.state != model.LOST for _, v in _copies(host, move))
+    with view.locked(shared=True):
+        return any(v.state != model.LOST for _, v in _copies(view, move))
 
 
-def switch(host: survey.Survey, move: Move) -> Move:
+def switch(view: survey.Survey, move: Move) -> Move:
     """Make the renamed copy the volume."""
     switched = dataclasses.replace(move, state=drive_record.SWITCHED)
-    sources = _with_id(host, move.source)
+    sources = _with_id(view, move.source)
 
     def change(record: drive_record.Record) -> drive_record.Record:
         for _, source in sources:
             record = record.discarding(source, kept=True)
         record = record.switching(move)
         # In the same write, so that it is missed if its drive fails now.
-        drives = {d for _, v in _copies(host, move) for d in v.drives}
-        return drive_record.updated(record, host.found, drives)
+        drives = {d for _, v in _copies(view, move) for d in v.drives}
+        return drive_record.updated(record, view.found, drives)
 
     try:
-        host.amend(change)
+        view.amend(change)
     except process.HostError:
         # The guest is paused, and must not wait for room in the state
         # directory. This mark decides the move just as well.
         if not any(
-            kinds.pool(host, group).try_to_mark(source, rivals.SUPERSEDED)
+            kinds.pool(view, group).try_to_mark(source, rivals.SUPERSEDED)
             for group, source in sources
         ):
             raise
     return switched
 
 
-def strike_out(host: survey.Survey, move: Move) -> None:
-    with host.locked():
-        host.amend(lambda record: record.moved(move.name))
+def strike_out(view: survey.Survey, move: Move) -> None:
+    with view.locked():
+        view.amend(lambda record: record.moved(move.name))
 
 
-def end(host: survey.Survey, move: Move) -> None:
+def end(view: survey.Survey, move: Move) -> None:
     """Strike a move out, and retire the volume that it has left over.
 
     If the current one is lost or failing, the other may be all that remains of
@@ -138,8 +138,8 @@ def end(host: survey.Survey, move: Move) -> None:
 
     def left() -> list[tuple[model.Group, model.Volume]]:
         if move.switched:
-            return _with_id(host, move.source)
-        return _copies(host, move)
+            return _with_id(view, move.source)
+        return _copies(view, move)
 
     def change(record: drive_record.Record) -> drive_record.Record:
         # Its drive may be away.
@@ -154,14 +154,14 @@ def end(host: survey.Survey, move: Move) -> None:
             record = record.discarding(named, kept)
         return record.moved(move.name)
 
-    with host.names.holding([move.name, move.copy]), host.locked():
+    with view.names.holding([move.name, move.copy]), view.locked():
         kept = move.state not in _BLANK and not any(
             volume.state == model.READY
-            and rivals.is_proved(volume, host.record)
-            and kinds.pool(host, group).confirm(volume)
-            for group, volume in _with_id(host, current_id)
+            and rivals.is_proved(volume, view.record)
+            and kinds.pool(view, group).confirm(volume)
+            for group, volume in _with_id(view, current_id)
         )
-        host.amend(change)
+        view.amend(change)
         for group, volume in left():
             where = ', '.join(volume.disks or volume.drives)
             if kept:
@@ -172,7 +172,7 @@ def end(host: survey.Survey, move: Move) -> None:
                 )
                 continue
             try:
-                kinds.pool(host, group).retire(volume)
+                kinds.pool(view, group).retire(volume)
             except (exceptions.Error, OSError) as error:
                 LOG.warning(
                     'A stale copy of %s stays on %s until it can be erased: '
@@ -182,19 +182,19 @@ def end(host: survey.Survey, move: Move) -> None:
 
 
 def _copies(
-    host: survey.Survey, move: Move
+    view: survey.Survey, move: Move
 ) -> list[tuple[model.Group, model.Volume]]:
     if move.target:
-        return _with_id(host, move.target)
-    return [f for f in host.named(move.copy) if f[1].state != model.ERASING]
+        return _with_id(view, move.target)
+    return [f for f in view.named(move.copy) if f[1].state != model.ERASING]
 
 
 def _with_id(
-    host: survey.Survey, volume_id: str
+    view: survey.Survey, volume_id: str
 ) -> list[tuple[model.Group, model.Volume]]:
     return [
         (group, volume)
-        for group in host.groups
+        for group in view.groups
         for volume in group.volumes
         if volume.id == volume_id and volume.state != model.ERASING
     ]

@@ -23,7 +23,7 @@ LOG = logging.getLogger(__name__)
 
 
 def at_retire(
-    host: survey.Survey,
+    view: survey.Survey,
     group: model.Group,
     retired: model.Volume,
     free: Callable[[], None],
@@ -31,21 +31,21 @@ def at_retire(
     """Destroy the key, if there is one, and ``free`` the volume's room."""
     if naming.parse(retired.name).encrypted:
         # A rebuild has yet to take the room over.
-        kept = host.names.has_set(locks.RESERVED, retired.name)
-        if destroy(host, group, retired, None if kept else free):
-            host.keyless.add(drive_record.id_of(retired))
+        kept = view.names.has_set(locks.RESERVED, retired.name)
+        if destroy(view, group, retired, None if kept else free):
+            view.keyless.add(drive_record.id_of(retired))
 
 
 def after_a_kill(
-    host: survey.Survey, group: model.Group, retired: model.Volume
+    view: survey.Survey, group: model.Group, retired: model.Volume
 ) -> None:
     """A kill may have come between the mark and the key."""
     if space.has_key(retired):
-        destroy(host, group, retired)
+        destroy(view, group, retired)
 
 
 def destroy(
-    host: survey.Survey,
+    view: survey.Survey,
     group: model.Group,
     retired: model.Volume,
     then: Callable[[], None] | None = None,
@@ -54,8 +54,8 @@ def destroy(
     try:
         write_faults.refuse(group, retired.drives[:1])
         with (
-            write_faults.watching(host, retired.drives, True),
-            host.driver_of(group, retired.drives).open_for_erasing(
+            write_faults.watching(view, retired.drives, True),
+            view.driver_of(group, retired.drives).open_for_erasing(
                 retired
             ) as descriptor,
         ):

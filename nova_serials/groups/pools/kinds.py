@@ -15,5 +15,5 @@ def of(policy: str) -> type[pools.Pool[Any]]:
     return kind
 
 
-def pool(host: survey.Survey, group: model.Group) -> pools.Pool[Any]:
-    return of(group.policy)(host, group)
+def pool(view: survey.Survey, group: model.Group) -> pools.Pool[Any]:
+    return of(group.policy)(view, group)

@@ -29,13 +29,13 @@ def is_on(volume: model.Volume, drive: str) -> bool:
 
 
 def find(
-    host: survey.Survey, name: str, drive: str | None = None
+    view: survey.Survey, name: str, drive: str | None = None
 ) -> Found | None:
     """Return a volume that is not retired. ``drive`` picks one of two."""
-    if all(volume.state == model.ERASING for _, volume in host.named(name)):
+    if all(volume.state == model.ERASING for _, volume in view.named(name)):
         # Another process may have moved it to a drive that was not read.
-        host.read_the_rest()
-    named = host.named(name)
+        view.read_the_rest()
+    named = view.named(name)
     found = [
         (group, volume)
         for group, volume in named
@@ -58,32 +58,32 @@ def find(
             f'{drive}; nothing was changed'
         )
     if len(found) > 1:
-        left = rivals.candidates([volume for _, volume in found], host.record)
+        left = rivals.candidates([volume for _, volume in found], view.record)
         found = [pair for pair in found if pair[1] in left] or found[:1]
     if len(found) > 1:
-        raise InDoubt(rivals.doubt([v for _, v in found], host.record))
+        raise InDoubt(rivals.doubt([v for _, v in found], view.record))
     return found[0] if found else None
 
 
-def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
-    ailing = [group for group in host.groups if group.problem]
-    named = host.named(name)
+def not_found(view: survey.Survey, name: str) -> errors.VolumeNotFound:
+    ailing = [group for group in view.groups if group.problem]
+    named = view.named(name)
     if any(volume.state == model.STALE for _, volume in named):
         hint = 'only a stale copy is here, which is never used'
     elif named:
         hint = 'it was deleted, and waits to be erased'
     elif unlisted := [
         group.name
-        for group in host.expected
+        for group in view.expected
         if any(volume.name == name for volume in group.volumes)
     ]:
         hint = (
             f'its group {unlisted[0]} is not in the groups file, so put it '
             'back or pass --unlisted'
         )
-    elif host.unresponsive:
+    elif view.unresponsive:
         hint = (
-            f'it may be on {", ".join(sorted(host.unresponsive))}, which hangs'
+            f'it may be on {", ".join(sorted(view.unresponsive))}, which hangs'
         )
     elif ailing:
         member = ' or '.join(sorted({group.words.member for group in ailing}))
@@ -94,10 +94,10 @@ def not_found(host: survey.Survey, name: str) -> errors.VolumeNotFound:
     return errors.VolumeNotFound(f'There is no volume {name}; {hint}')
 
 
-def get(host: survey.Survey, name: str) -> Found:
-    found = find(host, name)
+def get(view: survey.Survey, name: str) -> Found:
+    found = find(view, name)
     if found is None:
-        raise not_found(host, name)
+        raise not_found(view, name)
     return found
 
 
@@ -109,10 +109,10 @@ def refuse_foreign(volume: model.Volume) -> None:
         )
 
 
-def usable(host: survey.Survey, name: str) -> Found:
-    group, volume = get(host, name)
+def usable(view: survey.Survey, name: str) -> Found:
+    group, volume = get(view, name)
     refuse_foreign(volume)
-    if why := rivals.doubt([volume], host.record):
+    if why := rivals.doubt([volume], view.record):
         raise InDoubt(why)
     if volume.state == model.LOST:
         holder = group.words.holder
@@ -123,50 +123,50 @@ def usable(host: survey.Survey, name: str) -> Found:
     return group, volume
 
 
-def activate(host: survey.Survey, names: Sequence[str]) -> list[model.Volume]:
+def activate(view: survey.Survey, names: Sequence[str]) -> list[model.Volume]:
     """Return the volumes, each with its ``device``."""
-    with host.locked(*names):
-        found = [usable(host, name) for name in names]
-        undecided = {m.name for m in host.record.moves if not m.switched}
+    with view.locked(*names):
+        found = [usable(view, name) for name in names]
+        undecided = {m.name for m in view.record.moves if not m.switched}
         for group, volume in found:
             # From its next write on, the other copy is out of date.
             if volume.name not in undecided:
-                kinds.pool(host, group).confirm(volume)
-        return [kinds.pool(host, g).activate(volume) for g, volume in found]
+                kinds.pool(view, group).confirm(volume)
+        return [kinds.pool(view, g).activate(volume) for g, volume in found]
 
 
-def in_use(host: survey.Survey, name: str) -> str | None:
+def in_use(view: survey.Survey, name: str) -> str | None:
     """Say how a volume is in use, as in "held by md0", if it is."""
-    with host.locked(name):
-        group, volume = get(host, name)
+    with view.locked(name):
+        group, volume = get(view, name)
         process.settle()
-        return kinds.pool(host, group).user_of(volume)
+        return kinds.pool(view, group).user_of(volume)
 
 
-def retire_every(host: survey.Survey, name: str) -> None:
+def retire_every(view: survey.Survey, name: str) -> None:
     """Retire all the copies of a volume, whichever is current."""
-    with host.names.holding([name]), host.locked():
-        for group, volume in host.named(name):
+    with view.names.holding([name]), view.locked():
+        for group, volume in view.named(name):
             if volume.state not in (model.ERASING, model.FOREIGN):
-                kinds.pool(host, group).retire(volume)
+                kinds.pool(view, group).retire(volume)
 
 
-def retire(host: survey.Survey, name: str, drive: str | None = None) -> None:
+def retire(view: survey.Survey, name: str, drive: str | None = None) -> None:
     """Mark a volume for erasing, unless that is done already."""
-    with host.names.holding([name]), host.locked(name):
-        if found := find(host, name, drive):
+    with view.names.holding([name]), view.locked(name):
+        if found := find(view, name, drive):
             group, volume = found
             refuse_foreign(volume)
-            pool = kinds.pool(host, group)
+            pool = kinds.pool(view, group)
             pool.retire(volume)
             for other in pool.volumes:
                 # The operator has chosen it, by deleting its rival.
                 if other.rival == volume.id and other.state == model.READY:
                     pool.confirm(other)
             LOG.info('Retired volume %s', name)
-        elif all(v.state != model.ERASING for _, v in host.named(name)):
-            raise not_found(host, name)
+        elif all(v.state != model.ERASING for _, v in view.named(name)):
+            raise not_found(view, name)
         else:
-            for group, volume in host.named(name):
-                keys.after_a_kill(host, group, volume)
-                kinds.pool(host, group).warn_if_unerasable(volume)
+            for group, volume in view.named(name):
+                keys.after_a_kill(view, group, volume)
+                kinds.pool(view, group).warn_if_unerasable(volume)

@@ -66,7 +66,7 @@ class Claim(abc.ABC):
     def take(self) -> None:
         """Make the volume, or a placeholder if its room must be prepared."""
 
-    def prepare(self, host: survey.Survey, stop: Stop) -> None:  # noqa: B027
+    def prepare(self, view: survey.Survey, stop: Stop) -> None:  # noqa: B027
         """Zero the placeholder, with a thread's own survey and no lock."""
 
     def hand_over(self) -> None:  # noqa: B027
@@ -99,16 +99,16 @@ def turn_length(worked: float) -> float:
 class Pool(abc.ABC, Generic[_P]):
     """The caller holds the host's lock, except for ``reclaim``.
 
-    The class methods only decide, and so also work on a snapshot's groups.
+    The class methods only decide, and so also work on an overview's groups.
     """
 
-    def __init__(self, host: survey.Survey, group: model.Group) -> None:
-        self.host = host
+    def __init__(self, view: survey.Survey, group: model.Group) -> None:
+        self.view = view
         self._key = (group.name, group.policy)
 
     @property
     def group(self) -> model.Group:
-        for group in self.host.groups:
+        for group in self.view.groups:
             if (group.name, group.policy) == self._key:
                 return group
         raise self._changed_meanwhile()
@@ -147,7 +147,7 @@ class Pool(abc.ABC, Generic[_P]):
 
     @classmethod
     def steps(
-        cls, host: survey.Survey, spec: model.GroupSpec, unattended: bool
+        cls, view: survey.Survey, spec: model.GroupSpec, unattended: bool
     ) -> list[model.Step]:
         """Say what an apply does with each of a group's places."""
         return []
@@ -179,7 +179,7 @@ class Pool(abc.ABC, Generic[_P]):
     def activate(self, volume: model.Volume) -> model.Volume:
         device = self.driver(volume.drives).activate(volume)
         if device != volume.device:
-            self.host.read_again(self.group, volume.drives)
+            self.view.read_again(self.group, volume.drives)
         return dataclasses.replace(volume, device=device)
 
     def user_of(self, volume: model.Volume) -> str | None:
@@ -198,14 +198,14 @@ class Pool(abc.ABC, Generic[_P]):
                 raise errors.in_use(volume.name, user) from None
             self._discard(volume)
         finally:
-            progress.note_retired(self.host.settings.lock_path)
+            progress.note_retired(self.view.settings.lock_path)
         for retired in self._at(volume.place):
             free = functools.partial(self.remove, retired, erased=False)
-            keys.at_retire(self.host, self.group, retired, free)
+            keys.at_retire(self.view, self.group, retired, free)
         self.warn_if_unerasable(volume)
 
     def _discard(self, volume: model.Volume) -> None:
-        self.host.amend(lambda record: record.discarding(volume, kept=False))
+        self.view.amend(lambda record: record.discarding(volume, kept=False))
 
     def warn_if_unerasable(self, deleted: model.Volume) -> None:
         if self._at(deleted.place):
@@ -220,7 +220,7 @@ class Pool(abc.ABC, Generic[_P]):
         """Take a lost volume out of its policy's own records."""
         if not volume.remembered:
             # The host's record must have it first.
-            self.host.amend(lambda record: record)
+            self.view.amend(lambda record: record)
             self.dissolve(volume)
             keys.destroy_lost(self.group, volume)
 
@@ -238,7 +238,7 @@ class Pool(abc.ABC, Generic[_P]):
             [drive.id], lambda d: d.cordon(self.group, drive, cordoned)
         )
         # So that nova-compute reports the group's room at once.
-        progress.note_retired(self.host.settings.lock_path)
+        progress.note_retired(self.view.settings.lock_path)
 
     def takes_writes(self, drive: model.Drive) -> bool:
         raise errors.Unavailable(
@@ -306,7 +306,7 @@ class Pool(abc.ABC, Generic[_P]):
         return [volume for volume in self.volumes if volume.place == place]
 
     def driver(self, drives: Collection[str] = ()) -> _P:
-        return cast(_P, self.host.driver_of(self.group, drives))
+        return cast(_P, self.view.driver_of(self.group, drives))
 
     def change(
         self, drives: Collection[str], change: Callable[[_P], None]
@@ -324,17 +324,17 @@ class Pool(abc.ABC, Generic[_P]):
             try:
                 change(driver)
             finally:
-                self.host.read_again(group, drives)
+                self.view.read_again(group, drives)
         except (OSError, process.HostError) as error:
             suspects = [drive.id for drive in written]
-            if not write_faults.find_out(self.host, suspects, error):
+            if not write_faults.find_out(self.view, suspects, error):
                 raise
             write_faults.refuse(self.group, drives)
             self.change(drives, change)
         else:
             # LVM lets some changes succeed though a drive has refused them.
             behind = [drive.id for drive in self.group.drives if drive.behind]
-            write_faults.find_out(self.host, behind)
+            write_faults.find_out(self.view, behind)
 
     def _changed_meanwhile(self) -> Changed:
         return Changed(
@@ -344,8 +344,8 @@ class Pool(abc.ABC, Generic[_P]):
 
 
 def require_unlocked(
-    host: survey.Survey, volumes: Sequence[model.Volume]
+    view: survey.Survey, volumes: Sequence[model.Volume]
 ) -> None:
     """Have ``allocation.undisturbed`` begin again if one is being erased."""
-    if locked := [v.name for v in volumes if host.names.is_locked(v.name)]:
+    if locked := [v.name for v in volumes if view.names.is_locked(v.name)]:
         raise InTheWay(*locked)

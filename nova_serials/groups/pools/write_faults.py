@@ -65,7 +65,7 @@ def takes_writes(drive: model.Drive) -> bool:
 
 
 def find_out(
-    host: survey.Survey, drives: Collection[str], error: object = None
+    view: survey.Survey, drives: Collection[str], error: object = None
 ) -> list[model.Drive]:
     """Note which of these drives fail writes, and return those.
 
@@ -75,7 +75,7 @@ def find_out(
     code = getattr(error, 'errno', None)
     certain = len(drives) == 1 and code in _FROM_THE_DRIVE
     failing = []
-    for group in host.groups:
+    for group in view.groups:
         for drive in group.devices:
             if (
                 drive.id in drives
@@ -84,11 +84,11 @@ def find_out(
                 and (certain or not takes_writes(drive))
             ):
                 LOG.warning('%s', WriteFailed.of(drive))
-                host.note_failing(group, drive.id)
+                view.note_failing(group, drive.id)
                 failing.append(drive)
     if failing:
         # So that nova-compute reports the group's room at once.
-        progress.note_retired(host.settings.lock_path)
+        progress.note_retired(view.settings.lock_path)
     return failing
 
 
@@ -107,16 +107,16 @@ def logged(lock_path: str, groups: Iterable[model.Group]) -> list[str]:
 
 @contextlib.contextmanager
 def watching(
-    host: survey.Survey, drives: Collection[str], locked: bool = False
+    view: survey.Survey, drives: Collection[str], locked: bool = False
 ) -> Iterator[None]:
     """Raise ``WriteFailed`` if the block fails through one of these drives."""
     try:
         yield
     except (OSError, process.HostError) as error:
-        with contextlib.nullcontext() if locked else host.locked():
+        with contextlib.nullcontext() if locked else view.locked():
             if locked:
-                host.read()
-            failing = find_out(host, drives, error)
+                view.read()
+            failing = find_out(view, drives, error)
         if failing:
             raise WriteFailed.of(failing[0]) from error
         raise

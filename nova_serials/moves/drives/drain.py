@@ -85,7 +85,7 @@ def run(mover: movers.Mover, disk: str) -> Iterator[Outcome]:
 def unerasable(mover: movers.Mover, disk: str) -> str | None:
     """Say what data stays on a drive because it fails writes."""
     drive_id = mover.volumes.drive(disk).id
-    for group in mover.volumes.snapshot().groups:
+    for group in mover.volumes.overview().groups:
         for drive in group.failing_among([drive_id]):
             return space.unerasable(group, drive)
     return None

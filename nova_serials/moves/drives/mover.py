@@ -22,9 +22,9 @@ from nova_serials.moves.move import Move
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.volumes import api
+from nova_serials.volumes import overview
 from nova_serials.volumes import relocation
 from nova_serials.volumes import routes
-from nova_serials.volumes import snapshot
 
 LOG = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Mover:
     def router(self) -> routes.Router:
         # QEMU gives a guest sectors of 512 bytes, whatever the drive has.
         return routes.Router(
-            self.volumes.snapshot(), lambda v: bool(naming.owner_of(v))
+            self.volumes.overview(), lambda v: bool(naming.owner_of(v))
         )
 
     def move(
@@ -64,7 +64,7 @@ class Mover:
         old, new = (d and self.volumes.drive(d).id for d in (leaving, to))
         self.follow(name, lambda router: router.to_move(name, old, new))
 
-    def extend(self, name: str, size: int) -> snapshot.Volume:
+    def extend(self, name: str, size: int) -> overview.VolumeInfo:
         """Grow a volume, and first move what cannot grow where it is."""
         while True:
             try:
@@ -88,10 +88,10 @@ class Mover:
             wanted = owner and stack.enter_context(
                 server_lock.for_move(self.volumes, owner.instance)
             )
-            host = stack.enter_context(
+            view = stack.enter_context(
                 self.volumes.relocating(name, server_lock.WAIT_SECONDS)
             )
-            if interrupted := relocation.found(host, name):
+            if interrupted := relocation.found(view, name):
                 recovery.recover(self.volumes, interrupted)
             route = choose(self.router())
             if route is None:
@@ -106,7 +106,7 @@ class Mover:
                 if live
                 else ''
             )
-            work = relocation.planned(host, route, link, self.libvirt_uri)
+            work = relocation.planned(view, route, link, self.libvirt_uri)
             self._run(work, route, server, live)
         return True
 
@@ -206,7 +206,7 @@ class Mover:
     ) -> Iterator[None]:
         def recover() -> None:
             # The journal may be ahead of what this process knows.
-            if found := relocation.found(work.host, route.name):
+            if found := relocation.found(work.view, route.name):
                 recovery.recover(self.volumes, found)
 
         try:

@@ -135,8 +135,8 @@ def _has_pivoted(
 
 def recover_named(volumes: api.Volumes, name: str, seconds: float) -> None:
     """End a volume's move, if it has one and no process is at it."""
-    with volumes.relocating(name, seconds) as host:
-        if work := relocation.found(host, name):
+    with volumes.relocating(name, seconds) as view:
+        if work := relocation.found(view, name):
             recover(volumes, work)
             LOG.warning(
                 'Ended the interrupted move of volume %s. "nova-serials '

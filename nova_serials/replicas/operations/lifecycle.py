@@ -26,28 +26,28 @@ LOG = logging.getLogger(__name__)
 
 
 def _locked(
-    host: inventory.Inventory, name: str, timeout: float | None = None
+    view: inventory.Inventory, name: str, timeout: float | None = None
 ) -> contextlib.AbstractContextManager[None]:
     naming.check(name)
     return locks.held(
-        host.settings.groups.lock_path, locks.MIRROR.of(name), timeout=timeout
+        view.settings.groups.lock_path, locks.MIRROR.of(name), timeout=timeout
     )
 
 
 @contextlib.contextmanager
 def opened(
-    host: inventory.Inventory, name: str, timeout: float | None = None
+    view: inventory.Inventory, name: str, timeout: float | None = None
 ) -> Iterator[reconciler.Reconciler]:
     """Lock a set against other changes."""
-    with _locked(host, name, timeout):
-        host.look_again(name)
-        stored = host.get(name)
+    with _locked(view, name, timeout):
+        view.look_again(name)
+        stored = view.get(name)
         if stored.record.status.phase == model.DELETING:
             # A killed run had begun to delete it.
-            host.retire(name, stored.record.states)
+            view.retire(name, stored.record.states)
             stored.forget()
             raise inventory.not_found(name)
-        yield reconciler.Reconciler(host, stored)
+        yield reconciler.Reconciler(view, stored)
 
 
 def roll_forward(work: reconciler.Reconciler) -> None:
@@ -62,23 +62,23 @@ def roll_forward(work: reconciler.Reconciler) -> None:
         )
 
 
-def advance(host: inventory.Inventory, name: str) -> model.ReplicaSet:
+def advance(view: inventory.Inventory, name: str) -> model.ReplicaSet:
     """Finish what can be finished now, and describe the set."""
     # Whoever holds the lock is rolling it forward already.
     with (
         contextlib.suppress(locks.Timeout),
-        opened(host, name, timeout=0) as work,
+        opened(view, name, timeout=0) as work,
     ):
         if work.record.status.phase != model.INIT:
             roll_forward(work)
         return work.describe()
-    return host.describe(host.get(name))
+    return view.describe(view.get(name))
 
 
 def activate(
-    host: inventory.Inventory, name: str, force: bool = False
+    view: inventory.Inventory, name: str, force: bool = False
 ) -> model.ReplicaSet:
-    with opened(host, name) as work:
+    with opened(view, name) as work:
         work.start(force)
         roll_forward(work)
         if force:
@@ -93,21 +93,21 @@ def _waive(record: model.ReplicaSet) -> model.ReplicaSet:
     return record.with_status(waived=record.status.phase == model.DEGRADED)
 
 
-def resume(host: inventory.Inventory, name: str) -> None:
+def resume(view: inventory.Inventory, name: str) -> None:
     """Let writes go on until the quorum is back, if it is lost."""
-    stored = host.get(name)
+    stored = view.get(name)
     if stored.array:
         stored.refresh(_waive)
 
 
-def stop(host: inventory.Inventory, name: str) -> None:
-    with opened(host, name) as work:
+def stop(view: inventory.Inventory, name: str) -> None:
+    with opened(view, name) as work:
         work.stop()
 
 
-def zero_lost(host: inventory.Inventory, name: str) -> list[range]:
+def zero_lost(view: inventory.Inventory, name: str) -> list[range]:
     """Write zeros over the sectors that no replica can read."""
-    with opened(host, name) as work:
+    with opened(view, name) as work:
         work.start()
         roll_forward(work)
         parts = bad_blocks.zero(work)
@@ -122,25 +122,25 @@ def zero_lost(host: inventory.Inventory, name: str) -> list[range]:
 
 
 def check(
-    host: inventory.Inventory,
+    view: inventory.Inventory,
     name: str,
     is_swap: bool,
     on_step: Callable[[int], object],
 ) -> model.Check:
-    stored = host.get(name)
-    lock_path = host.settings.groups.lock_path
+    stored = view.get(name)
+    lock_path = view.settings.groups.lock_path
     drives = checking.drives_of(stored.record)
     with checking.occupying(lock_path, drives, alone=False):
         return checking.run(stored, is_swap, on_step)
 
 
-def in_use(host: inventory.Inventory, name: str) -> str | None:
-    return reconciler.user_of(host.get(name).record)
+def in_use(view: inventory.Inventory, name: str) -> str | None:
+    return reconciler.user_of(view.get(name).record)
 
 
 @contextlib.contextmanager
 def blank(
-    host: inventory.Inventory, spec: specs.VolumeSpec
+    view: inventory.Inventory, spec: specs.VolumeSpec
 ) -> Iterator[reconciler.Reconciler]:
     """Yield a new set, of which nothing is stored yet."""
     if len(spec.name) > model.MAX_NAME_LENGTH or naming.mirror_of(spec.name):
@@ -148,7 +148,7 @@ def blank(
             f'The name of a mirrored volume has up to {model.MAX_NAME_LENGTH} '
             "characters, and is no replica's; choose another"
         )
-    placing.require_drives(host.settings.groups, spec.group)
+    placing.require_drives(view.settings.groups, spec.group)
     reconciler.require_md()
     count = spec.replicas or 1
     ids = sorted(placing.new_id() for _ in range(count))
@@ -161,23 +161,23 @@ def blank(
         epoch=int(time.time()),
         revision=0,
     )
-    with _locked(host, spec.name):
-        stored = records.StoredSet(host.settings, record)
-        yield reconciler.Reconciler(host, stored)
+    with _locked(view, spec.name):
+        stored = records.StoredSet(view.settings, record)
+        yield reconciler.Reconciler(view, stored)
 
 
 def reuse(
-    host: inventory.Inventory, spec: specs.VolumeSpec
+    view: inventory.Inventory, spec: specs.VolumeSpec
 ) -> model.ReplicaSet:
     """Return the set of this name, running, if it is as the spec says."""
-    if host.find(spec.name) is None:
-        for volume in host.volumes(spec.name).values():
+    if view.find(spec.name) is None:
+        for volume in view.volumes(spec.name).values():
             raise errors.Conflict(
                 f'{volume.name} is a replica whose record cannot be read; '
                 'check its drive, or run "nova-serials volume delete '
                 f'{spec.name}"'
             )
-    with opened(host, spec.name) as work:
+    with opened(view, spec.name) as work:
         _check_same(work.record, spec)
         work.start()
         roll_forward(work)
@@ -201,9 +201,9 @@ def _check_same(record: model.ReplicaSet, wanted: specs.VolumeSpec) -> None:
 
 
 def extend(
-    host: inventory.Inventory, name: str, size: int
+    view: inventory.Inventory, name: str, size: int
 ) -> model.ReplicaSet:
-    with opened(host, name) as work:
+    with opened(view, name) as work:
         work.start()
         roll_forward(work)
         if size != work.record.size:
@@ -232,18 +232,18 @@ def _check_extend(work: reconciler.Reconciler, size: int) -> None:
             f'Volume {record.name} is rebuilding or resyncing; extend it '
             'afterwards'
         )
-    found = work.host.volumes(record.name)
+    found = work.view.volumes(record.name)
     live = [volume for i, volume in found.items() if kernel.leg(i)]
-    placing.check_growth(work.host.survey.group(record.group), live, size)
+    placing.check_growth(work.view.survey.group(record.group), live, size)
 
 
-def retire(host: inventory.Inventory, name: str) -> None:
+def retire(view: inventory.Inventory, name: str) -> None:
     """Mark the replicas of a set that is not in use for erasing."""
-    with _locked(host, name):
-        host.look_again(name)
-        if stored := host.find(name):
-            reconciler.Reconciler(host, stored).discard()
-        elif host.volumes(name):
-            host.retire(name, host.volumes(name))
+    with _locked(view, name):
+        view.look_again(name)
+        if stored := view.find(name):
+            reconciler.Reconciler(view, stored).discard()
+        elif view.volumes(name):
+            view.retire(name, view.volumes(name))
         else:
             raise inventory.not_found(name)

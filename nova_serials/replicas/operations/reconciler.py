@@ -61,9 +61,9 @@ def stop(record: model.ReplicaSet, advice: str) -> None:
 
 class Reconciler:
     def __init__(
-        self, host: inventory.Inventory, stored: records.StoredSet
+        self, view: inventory.Inventory, stored: records.StoredSet
     ) -> None:
-        self.host = host
+        self.view = view
         self.stored = stored
 
     @property
@@ -72,7 +72,7 @@ class Reconciler:
 
     def begin(self) -> None:
         """Record a new set on the host, before any replica is made."""
-        group = self.host.survey.group(self.record.group).name
+        group = self.view.survey.group(self.record.group).name
         self.stored.commit(dataclasses.replace(self.record, group=group), {})
 
     def complete(self) -> model.ReplicaSet:
@@ -80,20 +80,20 @@ class Reconciler:
         return self.describe()
 
     def describe(self) -> model.ReplicaSet:
-        return self.host.describe(self.stored)
+        return self.view.describe(self.stored)
 
     def discard(self) -> None:
         """Stop the set, and retire its replicas, the removed ones too."""
-        record, host = self.record, self.host
+        record, view = self.record, self.view
         stop(record, 'stop using it first')
-        ids = host.removed(record) | record.states.keys()
+        ids = view.removed(record) | record.states.keys()
         replicas = tuple(model.Replica(i, model.REMOVED) for i in sorted(ids))
-        headers = host.headers(record.name).items()
+        headers = view.headers(record.name).items()
         self.stored.commit(
             record.with_status(phase=model.DELETING, replicas=replicas),
             {device: h for device, h in headers if h.uid == record.uid},
         )
-        host.retire(record.name, ids)
+        view.retire(record.name, ids)
         self.stored.forget()
 
     def run(self) -> None:
@@ -152,7 +152,7 @@ class Reconciler:
 
     def _unretired(self) -> list[str]:
         """Return the removed replicas that md could still recognise."""
-        found = self.host.volumes(self.record.name)
+        found = self.view.volumes(self.record.name)
         removed = (
             volume.device
             for replica_id, volume in found.items()
@@ -182,13 +182,13 @@ class Reconciler:
         )
         try:
             # A move makes the volume beforehand, and may make it larger.
-            if made := self.host.volumes(record.name).get(replica_id):
-                (volume,) = lookup.activate(self.host.survey, [made.name])
+            if made := self.view.volumes(record.name).get(replica_id):
+                (volume,) = lookup.activate(self.view.survey, [made.name])
             else:
-                others = self.host.survey.group(record.group).drives
+                others = self.view.survey.group(record.group).drives
                 avoid = [other.id for other in others if other.id != drive]
                 orders = placing.orders(record, [replica_id], avoid)
-                (volume,) = allocation.create(self.host.survey, orders)
+                (volume,) = allocation.create(self.view.survey, orders)
             device = self._label(volume)
             copies.empty_bad_block_list(device)
             mdadm.add(record.array, device)
@@ -212,9 +212,9 @@ class Reconciler:
         try:
             for leg in kernel.legs:
                 name = naming.replica(self.record.name, leg.id or '')
-                has = lookup.get(self.host.survey, name)[1].size
+                has = lookup.get(self.view.survey, name)[1].size
                 wanted = max(has, model.replica_size(size))
-                allocation.extend(self.host.survey, name, wanted)
+                allocation.extend(self.view.survey, name, wanted)
             mdadm.grow(array, size)
         except (exceptions.Error, OSError) as error:
             why = f'Cannot extend the volume: {error}'
@@ -231,18 +231,18 @@ class Reconciler:
         require_md()
         record = self.record
         mdadm.stop(record.array)
-        made = self.host.volumes(record.name)
+        made = self.view.volumes(record.name)
         # A killed run may have made some, which have their drives.
         if missing := [i for i in record.states if i not in made]:
             taken = [
                 v.drives[0] for i, v in made.items() if i in record.states
             ]
-            group = self.host.survey.group(record.group)
+            group = self.view.survey.group(record.group)
             orders = placing.orders(record, missing, group.sharing(taken))
-            allocation.create(self.host.survey, orders)
+            allocation.create(self.view.survey, orders)
         names = [naming.replica(record.name, i) for i in record.states]
         devices = {}
-        for volume in lookup.activate(self.host.survey, names):
+        for volume in lookup.activate(self.view.survey, names):
             replica_id = naming.parse(volume.name).id
             devices[replica_id] = self._label(volume)
             record = record.with_replica(
@@ -275,7 +275,7 @@ class Reconciler:
                 return
             # md holds on to its last member, even after the drive is back.
             stop(self.record, 'it has lost its drives, so stop using it first')
-            self.host.survey.outdate()
+            self.view.survey.outdate()
         require_md()
         try:
             # udev may have been quicker to take a replica.
@@ -292,12 +292,12 @@ class Reconciler:
     def _assemble(self, force: bool) -> None:
         record = self.record
         mdadm.stop(record.array)
-        self.host.unmap_dead(record.name)
-        devices = self.host.devices(record.name)
+        self.view.unmap_dead(record.name)
+        devices = self.view.devices(record.name)
         inventory.stop_strays(devices.values())
         headers = records.read_headers(devices.values())
         found = _superblocks(headers)
-        settings = self.host.settings
+        settings = self.view.settings
         try:
             chosen = assembly.current(record, found)
         except errors.NotCurrent:
@@ -323,7 +323,7 @@ class Reconciler:
         if record.status.phase == model.INIT:
             return
         stop(record, 'stop using it first')
-        found = _superblocks(self.host.headers(record.name))
+        found = _superblocks(self.view.headers(record.name))
         with contextlib.suppress(errors.NotCurrent):
             current = {i: found[i] for i in assembly.current(record, found)}
             self.stored.note_stop(current)

@@ -23,10 +23,10 @@ from nova_serials.replicas.rules import status
 
 @contextlib.contextmanager
 def _editing(
-    host: inventory.Inventory, name: str
+    view: inventory.Inventory, name: str
 ) -> Iterator[reconciler.Reconciler]:
     """Yield a running set, and record a refusal as an event."""
-    with lifecycle.opened(host, name) as work:
+    with lifecycle.opened(view, name) as work:
         try:
             work.start()
             lifecycle.roll_forward(work)
@@ -55,7 +55,7 @@ def _apply(
     more = edit.spec.desired - work.record.spec.desired
     dropped = model.ids(work.record.spec.known) - model.ids(edit.spec.known)
     if more > 0:
-        group = work.host.survey.group(work.record.group)
+        group = work.view.survey.group(work.record.group)
         described = work.describe()
         if described.differs:
             raise errors.Refused(
@@ -74,50 +74,50 @@ def _apply(
             'A remaining replica failed meanwhile, so none was removed; see '
             f'"nova-serials replica show {work.record.name}"'
         )
-    return work.host.drop_released(work.describe())
+    return work.view.drop_released(work.describe())
 
 
 def apply(
-    host: inventory.Inventory, name: str, edit: model.Edit
+    view: inventory.Inventory, name: str, edit: model.Edit
 ) -> model.ReplicaSet:
-    with _editing(host, name) as work:
+    with _editing(view, name) as work:
         return _apply(work, edit)
 
 
 def add(
-    host: inventory.Inventory, name: str, drive: str | None
+    view: inventory.Inventory, name: str, drive: str | None
 ) -> model.ReplicaSet:
     def attempt() -> model.ReplicaSet:
-        with _editing(host, name) as work:
+        with _editing(view, name) as work:
             return _apply(work, edits.addition(work.record), drive)
 
     return attempt() if drive else write_faults.elsewhere(attempt)
 
 
 def take_in(
-    host: inventory.Inventory, name: str, newcomer: model.Replica
+    view: inventory.Inventory, name: str, newcomer: model.Replica
 ) -> model.ReplicaSet:
     """Add a replica whose volume is made already."""
-    with _editing(host, name) as work:
+    with _editing(view, name) as work:
         return _apply(work, edits.addition(work.record), None, [newcomer])
 
 
 def remove(
-    host: inventory.Inventory, name: str, replica: str
+    view: inventory.Inventory, name: str, replica: str
 ) -> model.ReplicaSet:
-    with _editing(host, name) as work:
+    with _editing(view, name) as work:
         replica_id = _resolve(work, replica, removed=False)
         return _apply(work, edits.removal(work.record, replica_id))
 
 
-def remove_failed(host: inventory.Inventory, name: str) -> model.ReplicaSet:
-    with _editing(host, name) as work:
+def remove_failed(view: inventory.Inventory, name: str) -> model.ReplicaSet:
+    with _editing(view, name) as work:
         work.stored.refresh(lambda r: edits.drop_failed(r, time.time()))
         work.run()
-        return work.host.drop_released(work.describe())
+        return work.view.drop_released(work.describe())
 
 
-def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:
+def cancel(view: inventory.Inventory, name: str) -> model.ReplicaSet:
     """Discard the newcomers that are not rebuilt yet."""
 
     def discard(record: model.ReplicaSet) -> model.ReplicaSet:
@@ -131,18 +131,18 @@ def cancel(host: inventory.Inventory, name: str) -> model.ReplicaSet:
             record = status.discard(record, newcomer, 'cancelled', time.time())
         return record
 
-    with _editing(host, name) as work:
+    with _editing(view, name) as work:
         work.stored.refresh(discard)
         work.run()
         return work.describe()
 
 
 def drop_newcomer(
-    host: inventory.Inventory, name: str, replica_id: str
+    view: inventory.Inventory, name: str, replica_id: str
 ) -> model.ReplicaSet:
     """Discard one newcomer, unless it is rebuilt by now."""
     why = 'its move has ended'
-    with _editing(host, name) as work:
+    with _editing(view, name) as work:
         work.stored.refresh(
             lambda r: status.discard(r, replica_id, why, time.time())
         )
@@ -150,20 +150,20 @@ def drop_newcomer(
         return work.describe()
 
 
-def delete_replica(host: inventory.Inventory, name: str, replica: str) -> None:
-    with _editing(host, name) as work:
+def delete_replica(view: inventory.Inventory, name: str, replica: str) -> None:
+    with _editing(view, name) as work:
         replica_id = _resolve(work, replica, removed=True)
         if replica_id in work.record.states:
             raise errors.Refused(
                 f'Replica {replica_id} is still known to {name}; run '
                 f'"nova-serials replica remove {name} {replica_id}" first'
             )
-        if replica_id not in work.host.removed(work.record):
+        if replica_id not in work.view.removed(work.record):
             raise groups_errors.VolumeNotFound(
                 f'No drive that is present has a replica {replica_id[:64]} '
                 f'of {name}; see "nova-serials replica list"'
             )
-        work.host.retire(name, [replica_id])
+        work.view.retire(name, [replica_id])
         message = f'Deleted replica {replica_id}'
         work.stored.refresh(
             lambda r: r.with_event(
@@ -171,7 +171,7 @@ def delete_replica(host: inventory.Inventory, name: str, replica: str) -> None:
             )
         )
     # Outside the set's lock, which the start of a server needs.
-    erasing.finish(host.survey, naming.replica(name, replica_id))
+    erasing.finish(view.survey, naming.replica(name, replica_id))
 
 
 def _resolve(work: reconciler.Reconciler, text: str, removed: bool) -> str:

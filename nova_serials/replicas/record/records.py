@@ -89,7 +89,7 @@ class StoredSet:
         self.array: mdadm.Array | None = None
         self.kernel: model.KernelState | None = None
         self._headers: Headers = {}
-        self._host = copies.HostCopies(settings.state_path)
+        self._on_host = copies.HostCopies(settings.state_path)
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
         return locks.held(
@@ -116,7 +116,7 @@ class StoredSet:
         self.kernel = (
             _kernel_state(self.array, self._headers) if self.array else None
         )
-        latest = newest(self._host.read(self.record.name), self._headers)
+        latest = newest(self._on_host.read(self.record.name), self._headers)
         if (
             latest
             and latest.uid == self.record.uid
@@ -203,7 +203,7 @@ class StoredSet:
         with self._locked():
             stops.forget(self.settings.state_path, self.record.name)
             checks.forget(self.settings.state_path, self.record.name)
-            self._host.remove(self.record.name)
+            self._on_host.remove(self.record.name)
 
     def _advance(self, record: model.ReplicaSet) -> None:
         if record == self.record:
@@ -217,10 +217,12 @@ class StoredSet:
         self.record = dataclasses.replace(record, generation=generation)
 
     def _save_on_host(self, required: bool) -> None:
-        old = self._host.read(self.record.name)
+        old = self._on_host.read(self.record.name)
         try:
             if old is None or old.record() != self.record:
-                self._host.write(self.record.name, copies.Copy.of(self.record))
+                self._on_host.write(
+                    self.record.name, copies.Copy.of(self.record)
+                )
         except OSError as error:
             trouble = (
                 f'Cannot write in {self.settings.state_path}: '

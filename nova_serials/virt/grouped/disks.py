@@ -100,7 +100,7 @@ class GroupedDisks:
         wanted = layouts.sizes(asked, mappings_of(self._driver, info))
         if not wanted:
             return {}
-        owned = disk_lists.owned(self.volumes.snapshot(), instance.uuid)
+        owned = disk_lists.owned(self.volumes.overview(), instance.uuid)
         unfilled.refuse(
             directory_of(instance), [volume.name for volume in owned.values()]
         )
@@ -140,13 +140,13 @@ class GroupedDisks:
             with self.locks.cancelling(instance):
                 active = links.replace(self.volumes, instance.uuid, names)
         except (group_errors.NotFound, group_errors.Unavailable) as error:
-            snapshot = self.volumes.snapshot()
-            lost = {volume.name for volume in snapshot.lost}
-            there = {volume.name for volume in snapshot.volumes}
+            overview = self.volumes.overview()
+            lost = {volume.name for volume in overview.lost}
+            there = {volume.name for volume in overview.volumes}
             for name, disk in disk_list.items():
                 if disk.name in lost or disk.name not in there:
                     why = (
-                        lost_disks.fix(disk.name, snapshot)
+                        lost_disks.fix(disk.name, overview)
                         if disk.name in lost
                         else error
                     )
@@ -242,7 +242,7 @@ class GroupedDisks:
         """QEMU cannot die while a mirror without quorum holds its write."""
         try:
             if disk_list := disk_lists.load(directory_of(instance)):
-                self.volumes.release_writes(disk_lists.volumes(disk_list))
+                self.volumes.resume_writes(disk_lists.volumes(disk_list))
         except exceptions.Error as error:
             LOG.warning('%s', error, instance=instance)
 
@@ -268,17 +268,17 @@ class GroupedDisks:
         if asked := self.admit(instance, instance.flavor, image_meta):
             names = [asked.groups[r] for r in asked.groups if asked.sizes[r]]
             admission.check_listed(names, self.volumes.groups.settings())
-            snapshot = self.volumes.snapshot()
-            admission.check_usable(names, snapshot, to_create=True)
+            overview = self.volumes.overview()
+            admission.check_usable(names, overview, to_create=True)
             self.keys.require(asked.encrypted)
             with contextlib.suppress(disk_lists.InvalidDiskList):
                 listed = disk_lists.load(directory_of(instance))
-                admission.check_room_to_rebuild(snapshot, listed)
+                admission.check_room_to_rebuild(overview, listed)
 
     def keep_for_rebuild(self, instance: Any) -> None:
         """Leave the old volumes until the new ones take over their room."""
         self.unlink(instance)
-        owned = disk_lists.owned(self.volumes.snapshot(), instance.uuid)
+        owned = disk_lists.owned(self.volumes.overview(), instance.uuid)
         self._replaced[instance.uuid] = [v.name for v in owned.values()]
 
     @contextlib.contextmanager
@@ -372,8 +372,8 @@ class GroupedDisks:
         listed: disk_lists.DiskList = {}
         with contextlib.suppress(disk_lists.InvalidDiskList):
             listed = disk_lists.load(directory)
-        snapshot = self.volumes.snapshot()
-        owned = disk_lists.with_copies(snapshot, instance.uuid)
+        overview = self.volumes.overview()
+        owned = disk_lists.with_copies(overview, instance.uuid)
         if names := {v.name for _, v in owned if chosen(v.name)}:
             for name in names:
                 self._accesses.pop(name, None)
@@ -386,7 +386,7 @@ class GroupedDisks:
         if all(volume.name in names for _, volume in owned):
             unfilled.forget(directory)
         groups = {d.group for d in listed.values() if chosen(d.name)}
-        admission.check_usable(groups, snapshot, to_create=False)
+        admission.check_usable(groups, overview, to_create=False)
         # On shared storage the disk list may be another host's by now.
         if disk_lists.volumes(listed) & names:
             disk_lists.save(directory, {})

@@ -83,7 +83,7 @@ class Backend(imagebackend.Backend):
     ) -> Any:
         if links.is_link(self._volumes.links_path, path):
             found = _Route(os.path.basename(path), path)
-            return Volume(instance, found, self._volumes, self._snapshots)
+            return VolumeImage(instance, found, self._volumes, self._snapshots)
         return super().by_libvirt_path(instance, path, image_type)
 
     def by_name(
@@ -96,7 +96,7 @@ class Backend(imagebackend.Backend):
         found = disk_info_mapping and disk_info_mapping.get(_KEY)
         # A rescue asks for disk.swap.rescue with the mapping of disk.swap.
         if found and found.name == name:
-            return Volume(
+            return VolumeImage(
                 instance,
                 found,
                 self._volumes,
@@ -106,7 +106,7 @@ class Backend(imagebackend.Backend):
         return super().by_name(instance, name, image_type, disk_info_mapping)
 
 
-class Volume(imagebackend.Image):
+class VolumeImage(imagebackend.Image):
     """A volume that exists. It is filled only if it was made just now."""
 
     def __init__(

@@ -29,7 +29,7 @@ from nova_serials.servers import lost_disks
 from nova_serials.virt import compat
 from nova_serials.volumes import api
 from nova_serials.volumes import eraser
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 from nova_serials.volumes import summary
 
 CONF = nova.conf.CONF
@@ -154,9 +154,9 @@ class Reporter:
         self._reported: set[str] = set()
 
     def periodic_stats(
-        self, tidy: Callable[[snapshots.Snapshot, bool], None]
+        self, tidy: Callable[[overviews.Overview, bool], None]
     ) -> dict[str, str]:
-        """:param tidy: gets the snapshot, and whether this was a rescan."""
+        """:param tidy: gets the overview, and whether this was a rescan."""
         if self._volumes.groups.enabled:
             self.sweeper.start()
             rescanned = False
@@ -164,10 +164,10 @@ class Reporter:
                 rescanned = self._rescan_if_due()
             except exceptions.Error as error:
                 LOG.error('Cannot rescan the disk groups: %s', error)
-            snapshot = self._survey()
+            overview = self._survey()
             if rescanned:
-                self._warn(snapshot)
-            tidy(snapshot, rescanned)
+                self._warn(overview)
+            tidy(overview, rescanned)
         return self._stats
 
     def changed(self) -> None:
@@ -221,41 +221,41 @@ class Reporter:
             LOG.error('%s', failure)
         return True
 
-    def _warn(self, snapshot: snapshots.Snapshot) -> None:
-        listed = (g.name for g in snapshot.groups if g.configured)
+    def _warn(self, overview: overviews.Overview) -> None:
+        listed = (g.name for g in overview.groups if g.configured)
         for names in flavor_specs.collisions(listed):
             LOG.error('%s', flavor_specs.describe_collision(names))
 
-    def _log_once(self, snapshot: snapshots.Snapshot) -> None:
+    def _log_once(self, overview: overviews.Overview) -> None:
         """Log each trouble when it begins, not on every periodic task."""
         troubles = [
             *(
                 f'Disk group {group.name}: {group.problem}. See "nova-serials '
                 'group show".'
-                for group in snapshot.groups
+                for group in overview.groups
                 if group.problem
             ),
-            *(lost_disks.describe(v.name, snapshot) for v in snapshot.lost),
-            *(f'{path} {reason}.' for path, reason in snapshot.strangers),
+            *(lost_disks.describe(v.name, overview) for v in overview.lost),
+            *(f'{path} {reason}.' for path, reason in overview.untrusted),
         ]
         for trouble in troubles:
             if trouble not in self._reported:
                 LOG.error('%s', trouble)
         self._reported = set(troubles)
 
-    def _survey(self) -> snapshots.Snapshot:
+    def _survey(self) -> overviews.Overview:
         with self._surveying:
             try:
-                snapshot = self._volumes.snapshot()
+                overview = self._volumes.overview()
             except exceptions.Error as error:
                 LOG.error('Cannot read the disk groups: %s', error)
-                snapshot = snapshots.Snapshot()
+                overview = overviews.Overview()
                 # Or the host would leave the fleet's list when it matters.
                 self._health = [each.unknown() for each in self._health]
             else:
-                self._log_once(snapshot)
-                self._health = _health(snapshot)
-            groups = _distinct(snapshot.groups)
+                self._log_once(overview)
+                self._health = _health(overview)
+            groups = _distinct(overview.groups)
             copies = _flavor_counts(groups)
             strategy = (self._applied or model.GroupsFile()).strategy
             self._supplies = {
@@ -265,16 +265,16 @@ class Reporter:
             self._stats = {
                 key: text
                 for group in groups
-                for key, text in _stats(snapshot, group, strategy).items()
+                for key, text in _stats(overview, group, strategy).items()
             } | reports.items(self._health)
-        self.eraser.notice(snapshot)
-        return snapshot
+        self.eraser.notice(overview)
+        return overview
 
 
 def _stats(
-    snapshot: snapshots.Snapshot, group: model.Group, strategy: str
+    overview: overviews.Overview, group: model.Group, strategy: str
 ) -> dict[str, str]:
-    erasing = {backlog.drive for backlog in snapshot.backlogs}
+    erasing = {backlog.drive for backlog in overview.backlogs}
     later = space.later(group)
     ready = space.ready(later, erasing)
     key = room.key(group.name)
@@ -294,9 +294,9 @@ def _novas_store() -> str | None:
     return mounts.room_of(CONF.instances_path)
 
 
-def _health(snapshot: snapshots.Snapshot) -> list[reports.Health]:
-    offered = [g for g in _distinct(snapshot.groups) if g.configured]
-    return summary.of(snapshot, offered, int(time.time()))
+def _health(overview: overviews.Overview) -> list[reports.Health]:
+    offered = [g for g in _distinct(overview.groups) if g.configured]
+    return summary.of(overview, offered, int(time.time()))
 
 
 def _distinct(groups: Iterable[model.Group]) -> list[model.Group]:

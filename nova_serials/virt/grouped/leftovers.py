@@ -18,7 +18,7 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers import orphans
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.volumes import snapshot as snapshots
+from nova_serials.volumes import overview as overviews
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -29,14 +29,14 @@ class Leftovers:
         self._disks = disks
         self._host = CONF.host
 
-    def examine(self, snapshot: snapshots.Snapshot, warn: bool) -> None:
+    def examine(self, overview: overviews.Overview, warn: bool) -> None:
         """Retire what is proved to be unwanted, and name the other orphans.
 
         Nova records an arrival before its volumes are made. So the database
-        is asked after the snapshot, and only that snapshot's volumes count.
+        is asked after the overview, and only that overview's volumes count.
         """
         try:
-            waiting = self._sort_out(snapshot, warn)
+            waiting = self._sort_out(overview, warn)
         except Exception:
             LOG.exception('Cannot look for orphans.')
             return
@@ -47,8 +47,8 @@ class Leftovers:
                 ', '.join(sorted(waiting)),
             )
 
-    def _sort_out(self, snapshot: snapshots.Snapshot, warn: bool) -> set[str]:
-        owned = disk_lists.with_copies(snapshot)
+    def _sort_out(self, overview: overviews.Overview, warn: bool) -> set[str]:
+        owned = disk_lists.with_copies(overview)
         if not owned:
             return set()
         context = nova_context.get_admin_context()
@@ -59,7 +59,7 @@ class Leftovers:
             strays |= {
                 stray.volume.name: stray.owner
                 for stray in orphans.find(
-                    volumes, snapshot, CONF.instances_path
+                    volumes, overview, CONF.instances_path
                 )
                 if stray.state == orphans.ORPHAN
             }

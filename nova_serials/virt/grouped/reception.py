@@ -124,7 +124,7 @@ class Reception:
         with contextlib.suppress(disk_lists.InvalidDiskList):
             if listed := disk_lists.volumes(disk_lists.load(directory)):
                 # On shared storage, the list is the source's own.
-                here = {v.name for v in self._volumes.snapshot().volumes}
+                here = {v.name for v in self._volumes.overview().volumes}
                 if listed & here:
                     disk_lists.save(directory, {})
 

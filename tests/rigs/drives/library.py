@@ -31,7 +31,7 @@ def open_volumes(unlisted=True, replicas=(), **disk_groups):
 
 def volumes(door):
     """Read the groups' own volumes, replicas too, with their extents."""
-    return [v for group in door.snapshot().groups for v in group.volumes]
+    return [v for group in door.overview().groups for v in group.volumes]
 
 
 def volume(door, name):
@@ -41,7 +41,7 @@ def volume(door, name):
 
 def mirror(door, name):
     """Read a mirror as it is. An unfinished change stays unfinished."""
-    (found,) = (m for m in door.snapshot().mirrors if m.name == name)
+    (found,) = (m for m in door.overview().mirrors if m.name == name)
     return found
 
 

@@ -252,7 +252,7 @@ class Host:
         ]
 
     def states(self):
-        return [(v.name, v.state) for v in self.door.snapshot().volumes]
+        return [(v.name, v.state) for v in self.door.overview().volumes]
 
     def service(self):
         """Return a ``Volumes`` that sees the disks which are plugged later."""
@@ -272,7 +272,7 @@ class Host:
 
     def call_clean(self, group):
         """Tag an LVM group's free space as zeros, as an erase would."""
-        drives = self.door.snapshot().group(group).drives
+        drives = self.door.overview().group(group).drives
         (vg,) = lvm.report([drive.disk for drive in drives])
         free = [part for drive in drives for part in drive.free]
         tags = lvmtags.clean_tags(free, vg.seqno + 1)

@@ -49,18 +49,18 @@ class DirectoryPool(pools.Pool[policy.DirectoryPolicy]):
 
     @classmethod
     def steps(
-        cls, host: survey.Survey, spec: model.GroupSpec, unattended: bool
+        cls, view: survey.Survey, spec: model.GroupSpec, unattended: bool
     ) -> list[model.Step]:
         (path,) = spec.places
         obstacle = (
             survey.UNRESPONSIVE
-            if path in host.unresponsive
-            else host.whole.refused.get(path)
-        ) or host.whole.failures.get(spec.policy)
+            if path in view.unresponsive
+            else view.whole.refused.get(path)
+        ) or view.whole.failures.get(spec.policy)
         action, group, reason = _action(
-            spec, host.settings.groups, host.expected, obstacle
+            spec, view.settings.groups, view.expected, obstacle
         )
-        size = host.group(spec.name).capacity.total if group else 0
+        size = view.group(spec.name).capacity.total if group else 0
         if action == model.CLAIM:
             # The operator should notice a mount point with nothing mounted.
             mount = mounts.mount_of(path)
@@ -93,12 +93,12 @@ class DirectoryPool(pools.Pool[policy.DirectoryPolicy]):
 
     def reclaim(self, volume: model.Volume, turn: pools.Turn) -> bool:
         with contextlib.ExitStack() as stack:
-            with self.host.locked(volume.name):
+            with self.view.locked(volume.name):
                 file = self.driver().open_for_erasing(self.current(volume))
                 descriptor = stack.enter_context(file)
             # Freeing a large file's blocks is too slow for the host's lock.
             threads.offload(os.ftruncate, descriptor, 0)
-        with self.host.locked(volume.name):
+        with self.view.locked(volume.name):
             self.remove(volume, erased=True)
         turn.on_step(volume.size)
         return True
@@ -123,7 +123,7 @@ class _Claim(pools.Claim):
     def take(self) -> None:
         pool, growing = self.pool, self.growing
         for volume in self.in_the_way():
-            keys.after_a_kill(pool.host, pool.group, volume)
+            keys.after_a_kill(pool.view, pool.group, volume)
             pool.remove(volume, erased=False)
         if growing:
             pool.change((), lambda driver: driver.grow(growing, self.size))

@@ -49,7 +49,7 @@ class ExtentPool(pools.Pool[backend.Backend]):
 
     def join(self, step: model.Step, unattended: bool) -> None:
         wanted = (step.disk, step.size)
-        disks = [d for d in self.host.disks if (d.path, d.size) == wanted]
+        disks = [d for d in self.view.disks if (d.path, d.size) == wanted]
         if not disks or (unattended and samples.not_blank(disks, spread=16)):
             raise errors.changed_since_plan()
         self.driver().claim(self.group, disks[0])
@@ -73,12 +73,12 @@ class ExtentPool(pools.Pool[backend.Backend]):
         return write_faults.takes_writes(drive)
 
     def must_stay_out(self, drive: model.Drive) -> bool:
-        record = self.host.record
+        record = self.view.record
         return drive.cordoned or drive.id in record.cordoned + record.failing
 
     def vacate(self, drive: model.Drive) -> None:
         # The eraser may be zeroing the drive's free space.
-        pools.require_unlocked(self.host, self.in_the_way(drive.free))
+        pools.require_unlocked(self.view, self.in_the_way(drive.free))
         self.clear(drive.free)
 
     def in_the_way(self, parts: Parts) -> list[model.Volume]:
@@ -233,9 +233,9 @@ class _Claim(pools.Claim):
             self.hand_over()
         self.pool.trim_owed(parts if self.inherited else ())
 
-    def prepare(self, host: survey.Survey, stop: pools.Stop) -> None:
+    def prepare(self, view: survey.Survey, stop: pools.Stop) -> None:
         assert self.volume
-        pool = ExtentPool(host, self.group)
+        pool = ExtentPool(view, self.group)
         zeroing.Erase(pool, self.volume, self.clean).complete(stop)
 
     def give_back(self) -> None:

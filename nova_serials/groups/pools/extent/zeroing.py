@@ -45,7 +45,7 @@ class Erase:
     def zero(self, stop: pools.Stop, seconds: float = math.inf) -> None:
         """Take a step at least, and continue unless told to leave a drive."""
         with contextlib.ExitStack() as stack:
-            with self.pool.host.locked(self.volume.name):
+            with self.pool.view.locked(self.volume.name):
                 self.volume = self.pool.current(self.volume)
                 write_faults.refuse(self.pool.group, self.volume.drives)
                 self.done = extents.merge([*self.done, *self.volume.erased])
@@ -55,7 +55,7 @@ class Erase:
                 )
             suspects = set(self.volume.drives)
             stack.enter_context(
-                write_faults.watching(self.pool.host, suspects)
+                write_faults.watching(self.pool.view, suspects)
             )
             # Nothing counts as zeroed before the drive's cache is written.
             stack.callback(self._flush, descriptor, suspects)
@@ -95,12 +95,12 @@ class Erase:
             self.zero(stop, pools.turn_length(time.monotonic() - began))
             if self.is_complete or any(map(stop, self.volume.drives)):
                 return
-            with self.pool.host.locked(self.volume.name):
+            with self.pool.view.locked(self.volume.name):
                 self._record()
 
     def take_turn(self) -> bool:
         """Zero for a while, and tell whether the volume is gone."""
-        name, turn, flags = self.volume.name, self.turn, self.pool.host.names
+        name, turn, flags = self.volume.name, self.turn, self.pool.view.names
 
         def must_stop(drive: str) -> bool:
             return turn.stop(drive) or flags.is_flagged(locks.WANTED, name)
@@ -109,7 +109,7 @@ class Erase:
             lambda d: turn.only not in (None, d) or must_stop(d), turn.seconds
         )
         while True:
-            with self.pool.host.locked(name):
+            with self.pool.view.locked(name):
                 if self.is_complete:
                     self.pool.remove(self.volume, erased=True)
                     return True
@@ -136,7 +136,7 @@ class Erase:
     @contextlib.contextmanager
     def _metering(self, drive: str) -> Iterator['_Meter']:
         meter = _Meter(
-            self.pool.host.settings.lock_path, drive, self.turn.idle
+            self.pool.view.settings.lock_path, drive, self.turn.idle
         )
         try:
             yield meter

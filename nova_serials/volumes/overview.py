@@ -1,6 +1,6 @@
 """This host's groups, drives, volumes and mirrors at one moment.
 
-Taking a snapshot changes nothing: it activates no volume, stores no record
+Taking an overview changes nothing: it activates no volume, stores no record
 and finishes no change.
 """
 
@@ -24,7 +24,7 @@ UNERASED = 'unerased'
 
 
 @dataclasses.dataclass(frozen=True)
-class Volume:
+class VolumeInfo:
     """A volume as its user sees it, whether plain or mirrored."""
 
     name: str
@@ -54,7 +54,7 @@ class Volume:
         return UNERASED if self.unerasable else self.state
 
     @classmethod
-    def of(cls, found: model.Volume | sets.ReplicaSet) -> 'Volume':
+    def of(cls, found: model.Volume | sets.ReplicaSet) -> 'VolumeInfo':
         if isinstance(found, model.Volume):
             state, count, reserved = found.state, None, found.reserved
         else:
@@ -97,23 +97,23 @@ class Backlog:
 
 
 @dataclasses.dataclass(frozen=True)
-class Snapshot:
+class Overview:
     groups: tuple[model.Group, ...] = ()
     mirrors: tuple[sets.ReplicaSet, ...] = ()
     #: Of the drives that have something to erase.
     backlogs: tuple[Backlog, ...] = ()
     #: The paths of the disks that do not answer.
-    silent: tuple[str, ...] = ()
+    unresponsive: tuple[str, ...] = ()
     #: ``Volumes.last_retired``, from before the drives were read.
     last_retired: int = 0
     #: Each disk whose label nothing vouches for, with the reason.
-    strangers: tuple[tuple[str, str], ...] = ()
+    untrusted: tuple[tuple[str, str], ...] = ()
     #: The volumes that replace lost ones, whether made yet or not.
     recreated: tuple[specs.VolumeSpec, ...] = ()
     moves: tuple[journal.Move, ...] = ()
     #: Each volume whose current copy is not known, with what to do.
     doubts: tuple[tuple[str, str], ...] = ()
-    #: The paths among ``strangers`` that this host has released.
+    #: The paths among ``untrusted`` that this host has released.
     kept_out: tuple[str, ...] = ()
 
     def is_copy(self, name: str) -> bool:
@@ -123,7 +123,7 @@ class Snapshot:
         return survey.select(self.groups, name)
 
     @property
-    def volumes(self) -> list[Volume]:
+    def volumes(self) -> list[VolumeInfo]:
         """The volumes, with each mirror in place of its replicas."""
         inside = {r.volume for m in self.mirrors for r in m.status.replicas}
         every = (volume for group in self.groups for volume in group.volumes)
@@ -134,12 +134,12 @@ class Snapshot:
             for volume in every
             if volume.name not in inside
         ]
-        found = [*map(Volume.of, plain), *map(Volume.of, self.mirrors)]
+        found = [*map(VolumeInfo.of, plain), *map(VolumeInfo.of, self.mirrors)]
         gone = (model.ERASING, model.STALE)
         made = {volume.name for volume in found if volume.state not in gone}
         # Its old self is given up, and a kill has kept the new one away.
         return found + [
-            Volume(
+            VolumeInfo(
                 s.name,
                 s.group,
                 s.size,
@@ -154,7 +154,7 @@ class Snapshot:
         ]
 
     @property
-    def lost(self) -> list[Volume]:
+    def lost(self) -> list[VolumeInfo]:
         return [v for v in self.volumes if v.state == model.LOST]
 
     def backlog(self, drive: str) -> Backlog:
@@ -162,17 +162,17 @@ class Snapshot:
         return next(found, Backlog(drive, 0))
 
 
-def take(host: inventory.Inventory) -> Snapshot:
-    settings = host.settings.groups
+def take(view: inventory.Inventory) -> Overview:
+    settings = view.settings.groups
     last_retired = progress.last_retired(settings.lock_path)
-    groups = tuple(map(space.now, host.survey.groups))
+    groups = tuple(map(space.now, view.survey.groups))
     backlogs = []
     worked_on = {
         drive
-        for group in host.survey.groups
+        for group in view.survey.groups
         for volume in group.volumes
         if volume.state == model.ERASING
-        and host.survey.names.is_locked(volume.name)
+        and view.survey.names.is_locked(volume.name)
         for drive in volume.drives
     }
     for group in groups:
@@ -188,17 +188,17 @@ def take(host: inventory.Inventory) -> Snapshot:
                 backlogs.append(
                     Backlog(drive, size, going.rate if going else None)
                 )
-    silent = tuple(sorted(host.survey.unresponsive))
-    whole = host.survey.whole
-    return Snapshot(
+    unresponsive = tuple(sorted(view.survey.unresponsive))
+    whole = view.survey.whole
+    return Overview(
         groups,
-        host.observe_all(),
+        view.observe_all(),
         tuple(backlogs),
-        silent,
+        unresponsive,
         last_retired,
         tuple((path, whole.refused[path]) for path in sorted(whole.untrusted)),
-        host.survey.record.recreated,
-        host.survey.record.moves,
-        tuple(rivals.doubts(groups, host.survey.record)),
-        tuple(filter(host.survey.kept_out, sorted(whole.untrusted))),
+        view.survey.record.recreated,
+        view.survey.record.moves,
+        tuple(rivals.doubts(groups, view.survey.record)),
+        tuple(filter(view.survey.kept_out, sorted(whole.untrusted))),
     )
