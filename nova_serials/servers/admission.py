@@ -98,7 +98,7 @@ def _check_fit(
         capacity = space.later(overview.group(name)).capacity
         if not allocator.fits(capacity, requests):
             raise errors.NoSpace(
-                f'The disks do not fit on the drives of group {name}; free '
+                f'The disks do not fit in group {name}; free '
                 'some space, or use another host'
             )
 

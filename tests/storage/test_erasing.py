@@ -18,7 +18,7 @@ from nova_serials.groups import extents
 from nova_serials.groups import spec
 from nova_serials.groups.policies.raw import policy as raw_policy
 from nova_serials.groups.pools import drive_eraser
-from nova_serials.groups.pools import erasing
+from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
 from nova_serials.groups.reading import survey
 from nova_serials.host import retry
@@ -306,7 +306,7 @@ def test_space_that_cannot_be_recorded_is_zeroed_once(host, raw, monkeypatch):
     monkeypatch.setattr(
         'nova_serials.groups.policies.raw.rawdrive._MAX_CLEAN_RANGES', 0
     )
-    monkeypatch.setattr(erasing, 'turn_length', lambda worked: 0)
+    monkeypatch.setattr(pools, 'turn_length', lambda worked: 0)
     host.door.delete('v')
     host.groups.erase_free_space()
     assert host.door.overview().group('fast').clean == ()
