@@ -172,7 +172,7 @@ class Add(_OnVolume):
         choice.add_argument(
             '--cancel',
             action='store_true',
-            help='instead, give up the replicas that are being added',
+            help='instead, discard the replicas that are being added',
         )
         return parser
 
@@ -266,7 +266,7 @@ class Start(group.Command):
         parser.add_argument(
             '--force',
             action='store_true',
-            help='start from the newest replicas present, giving up for good '
+            help='start from the newest replicas present, discarding for good '
             'any writes that only missing ones have; also ends a pause',
         )
         return parser

@@ -26,7 +26,7 @@ HELP = {
     'reading_duration_seconds': 'How long that reading took.',
     'reading_complete': '1 if that reading has all of this part.',
     'silent_disks': 'Disks that do not answer, in a group or not.',
-    'untrusted_disks': 'Disks with a label that nothing vouches for.',
+    'untrusted_disks': 'Disks that are labelled for a group, but not trusted.',
     'group_state': '1 for the state that the group is in.',
     'group_configured': '1 if the groups file has the group for this host.',
     'group_size_bytes': 'The size of the drives that are present.',

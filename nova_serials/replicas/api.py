@@ -69,7 +69,7 @@ class ReplicaSets:
         """Return a running set.
 
         ``force`` starts it from replicas that may be stale, and lets writes
-        go on without a quorum.
+        continue without a quorum.
         """
         return self._on(lifecycle.activate, name, force)
 

@@ -1,4 +1,4 @@
-"""Giving up lost volumes, plain or mirrored."""
+"""Discarding lost volumes, plain or mirrored."""
 
 from collections.abc import Callable
 

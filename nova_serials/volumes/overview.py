@@ -106,7 +106,7 @@ class Overview:
     unresponsive: tuple[str, ...] = ()
     #: ``Volumes.last_retired``, from before the drives were read.
     last_retired: int = 0
-    #: Each disk whose label nothing vouches for, with the reason.
+    #: Each disk whose label is not trusted, with the reason.
     untrusted: tuple[tuple[str, str], ...] = ()
     #: The volumes that replace lost ones, whether made yet or not.
     recreated: tuple[specs.VolumeSpec, ...] = ()
@@ -137,7 +137,8 @@ class Overview:
         found = [*map(VolumeInfo.of, plain), *map(VolumeInfo.of, self.mirrors)]
         gone = (model.ERASING, model.STALE)
         made = {volume.name for volume in found if volume.state not in gone}
-        # Its old self is given up, and a kill has kept the new one away.
+        # "volume recreate" was interrupted: the old volume is dropped, and the
+        # new one does not exist yet.
         return found + [
             VolumeInfo(
                 s.name,

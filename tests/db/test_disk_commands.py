@@ -359,11 +359,11 @@ def test_audit_reads_the_hosts_configuration(db, disk, host, tmp_path):
 
 
 @one_kind
-def test_audit_covers_stopped_guests_and_no_strangers(db, disk, host):
+def test_audit_covers_stopped_guests_and_no_foreign_ones(db, disk, host):
     stopped = servers.Server(db)
     moved_away = servers.Server(db, node='elsewhere')
-    stranger = servers.domain_xml(OTHER, [('/x/a.img', 'vda', None)])
-    uri = host(stopped.xml(), moved_away.xml(), stranger, running=False)
+    foreign = servers.domain_xml(OTHER, [('/x/a.img', 'vda', None)])
+    uri = host(stopped.xml(), moved_away.xml(), foreign, running=False)
     node = libvirt.openReadOnly(uri.partition('=')[2]).getHostname()
     db.sql(
         'UPDATE instances SET node = :n WHERE uuid = :u',

@@ -73,7 +73,7 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
         self.domain.undefine()
 
     def break_off(self):
-        """End nova-compute while libvirt goes on with the job."""
+        """End nova-compute while libvirt continues with the job."""
         self.domain._job_type = fakelibvirt.VIR_DOMAIN_JOB_UNBOUNDED
         with mock.patch.object(
             libvirt_driver.LibvirtDriver, '_live_migration', side_effect=Killed
@@ -167,13 +167,13 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
     def test_qemu_does_not_begin_once_nova_has_stopped_watching(self):
         qemu = mock.Mock()
         copy = self.computes['host1'].driver._copy
-        sending, given_up = threading.Event(), threading.Event()
+        sending, abandoned = threading.Event(), threading.Event()
         departures = []
 
         def send(*args):
             departures.extend(copy.departures.values())
             sending.set()
-            given_up.wait(60)
+            abandoned.wait(60)
 
         def monitor(*args):
             sending.wait(60)
@@ -188,7 +188,7 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
             ),
         ):
             self.migrate(qemu)
-            given_up.set()
+            abandoned.set()
             departures[0].ended.wait(60)
 
         self.assertEqual([], self.doubts())

@@ -59,7 +59,7 @@ class _Ceph(grouped_cloud.GroupedCloud):
 
 class RevertTest(_Ceph):
     def boot_with_leftover(self, flavor):
-        """An earlier resize has failed, and the guest has gone on writing."""
+        """An earlier resize has failed, and the guest has kept writing."""
         server = self.boot(flavor, imageRef=self.upload())
         self.root = self.ceph.image(f'{server.id}_disk')
         self.root.write(b'months ago', 0)

@@ -87,9 +87,9 @@ class FailureTest(grouped_cloud.GroupedCloud):
             status = {'stop': 'SHUTOFF', 'start': 'ACTIVE'}[action]
             server.act(f'os-{action}', None, status)
 
-        give_up, claim = failure_page.blocks(2)
+        discard, claim = failure_page.blocks(2)
         words = {'DRIVE': drive.id, 'SERVER': server.id}
-        failure_page.follow(give_up, self.host, openstack, **words)
+        failure_page.follow(discard, self.host, openstack, **words)
         self.plug(self.host.add_disk(3100))
         failure_page.follow(claim, self.host)
         (steps,) = failure_page.blocks(4)

@@ -148,7 +148,7 @@ class LeavingTest(_Moves):
 
 
 class DeleteTest(_Moves):
-    # The API must answer while the copy goes on.
+    # The API must answer while the copy continues.
     CAST_AS_CALL = False
 
     def delete_during(self, server, move, owner, method):

@@ -155,7 +155,7 @@ class ColdMoveTest(_Restarts):
         self.assertFalse(os.path.exists(f'{self.directory_of}_resize'))
 
     def test_that_of_an_earlier_move_does_not(self):
-        """A resize fails, the guest goes on from its copy, another begins."""
+        """A resize fails, the guest runs from its copy, another begins."""
         flavor = self.grouped_flavor(root_in='fast')
         with mock.patch.object(STOCK, '_create_guest', side_effect=OSError):
             self.server.attempt(lambda: self.server.resize_to(flavor))

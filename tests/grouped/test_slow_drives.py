@@ -66,7 +66,7 @@ class NothingWaitsTest(_Slow):
         before = self.erased()
 
         self.assertEqual([old.name], [v.name for v in self.erasing()])
-        self.wait(lambda: self.erased() > before, 'the eraser to go on')
+        self.wait(lambda: self.erased() > before, 'the eraser to continue')
         self.finish()
         self.assertFalse(any(loop_devices.read(*place)))
 

@@ -19,7 +19,7 @@ def server(host):
 
 def kill_the_command(host, server, command):
     command.kill()
-    # nova-compute notices, and lets a paused guest go on.
+    # nova-compute notices, and lets a paused guest continue.
     rig.wait_for('the move to end', lambda: not door(host).moves())
 
 

@@ -49,8 +49,8 @@ def main(drives, host):
     seen = failure_page.follow(look, drives)
     assert re.search(rf'/dev/vda .* {drive} .* failed .* first', seen), seen
     assert re.search(rf'degraded .* {server.id} .* disk', seen), seen
-    give_up, claim = failure_page.blocks(2)
-    failure_page.follow(give_up, drives, DRIVE=drive)
+    discard, claim = failure_page.blocks(2)
+    failure_page.follow(discard, drives, DRIVE=drive)
     ask('swap')
     kernel_devices.wait_for(
         lambda: 'claim' in [s.action for s in drives.groups.plan().steps],

@@ -75,7 +75,7 @@ def idle(udev, scratch_disks, tmp_path):
 
 
 def is_remade_by(device, action):
-    """A node that udev makes anew loses its second name."""
+    """A node that udev recreates loses its second name."""
     run('udevadm', 'settle')
     os.link(device, f'{device}.witness')
     try:
@@ -108,15 +108,15 @@ def test_a_writer_keeps_its_node_whoever_closes_the_drive(idle, tmp_path):
     image.write_bytes(b'the image'.ljust(512, b'\0'))
 
     def convert():
-        stranger = subprocess.Popen(
+        foreign = subprocess.Popen(
             ['sh', '-c', 'while sleep 0.05; do : >>"$0"; done', disk]
         )
         try:
             for _ in range(2):
                 run('qemu-img', 'convert', '-fraw', '-Oraw', image, device)
         finally:
-            stranger.kill()
-            stranger.wait()
+            foreign.kill()
+            foreign.wait()
 
     # As if udev were just reading the table.
     kernel_devices.wait_for(

@@ -289,7 +289,7 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
 
 @pytest.mark.periodic
 def test_nothing_waits_for_the_erase_of_a_mirror(host, tmp_path, monkeypatch):
-    """Each operation ends while the replicas that it gave up are there."""
+    """Each operation ends while the replicas that it discarded are there."""
     from nova_serials.moves import transfer
 
     # A copy is not what is on trial, and takes minutes under emulation.

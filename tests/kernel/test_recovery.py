@@ -39,7 +39,7 @@ def test_a_clean_stop_proves_one_start(scratch_disks, tmp_path):
     host.sets.stop('v')
     host.sets.activate('v')
 
-    # The first looks clean, but the second has gone on alone.
+    # The first looks clean, but the second has continued alone.
     first.unplug()
     loop_devices.write(found.device, b'new')
     host.reboot()

@@ -104,7 +104,7 @@ def test_the_watcher_checks_one_volume_on_a_drive_at_a_time(
     assert first.finished <= second.started
     assert host.cli('replica', 'check', swap)[0] == 0
 
-    # After a restart it goes on where it was, which is past the difference.
+    # After a restart it continues where it was, which is past the difference.
     half = dataclasses.replace(check, done=MiB, finished=None)
     checks.save(str(host.state_path), found, half)
     stored = inventory.Inventory(host.sets.settings()).get('recent')

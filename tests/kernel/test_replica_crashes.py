@@ -64,7 +64,7 @@ def killed(after, change, *args):
         os._exit(1)
 
 
-def check_settled(found, count):
+def check_at_rest(found, count):
     spec = found.spec
     assert spec.desired == spec.replication_factor == len(spec.known) == count
     assert found.status.known == spec.known
@@ -83,13 +83,13 @@ def test_a_killed_scaling_is_rolled_forward(scratch_disks, tmp_path):
             leaving = found.spec.known[0][0]
             down = killed(step, host.sets.remove, 'v', leaving)
             found = host.sets.advance('v')
-            check_settled(found, 1)
+            check_at_rest(found, 1)
             device = library.volume(host.door, f'v.r-{leaving}').device
             assert copies.read_header(device).superblock is None
 
             up = killed(step, host.sets.add, 'v')
             found = host.rebuilt()
-            check_settled(found, 2)
+            check_at_rest(found, 2)
             assert len(found.states) == 2 + step
             assert guest.lost() == []
             if not (down or up):
@@ -109,7 +109,7 @@ def test_a_killed_create_extend_or_delete_is_rolled_forward(
     for step in itertools.count(1):
         died = [killed(step, host.door.ensure, wanted)]
         found = host.sets.activate('v')
-        check_settled(found, 2)
+        check_at_rest(found, 2)
         sizes = [replica.size for replica in found.status.replicas]
         assert sizes == [model.replica_size(MiB)] * 2
 

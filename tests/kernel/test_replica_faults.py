@@ -163,7 +163,7 @@ def test_a_set_starts_again_once_its_last_drive_is_back(
 def test_another_hosts_set_of_the_same_name_is_kept(scratch_disks, host):
     (moved,) = scratch_disks(8 * MiB)
     theirs = host.create(1)
-    (stranger,) = theirs.status.replicas
+    (foreign,) = theirs.status.replicas
     loop_devices.write(theirs.device, b'far')
     host.reboot()
     moved.unplug()
@@ -173,9 +173,9 @@ def test_another_hosts_set_of_the_same_name_is_kept(scratch_disks, host):
     moved.plug()
 
     assert library.mirror(host.door, 'v').states == ours.states
-    assert stranger.volume in host.cli('volume', 'list', '-f', 'json')[1]
+    assert foreign.volume in host.cli('volume', 'list', '-f', 'json')[1]
     with pytest.raises(groups_errors.VolumeNotFound):
-        host.sets.delete_replica('v', stranger.id)
+        host.sets.delete_replica('v', foreign.id)
     host.door.delete('v')
     assert first_bytes(host.sets.activate('v')) == b'far'
 
@@ -184,7 +184,7 @@ def test_another_hosts_set_of_the_same_name_is_kept(scratch_disks, host):
     shutil.rmtree(host.state_path)
     ours = host.create(1)
     moved.plug()
-    assert host.cli('volume', 'delete', stranger.volume)[0] == 0
+    assert host.cli('volume', 'delete', foreign.volume)[0] == 0
     (left,) = library.volumes(host.door)
     assert left.name == ours.status.replicas[0].volume
 

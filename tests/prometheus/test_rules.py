@@ -79,8 +79,8 @@ def checked(**changes):
     return facts(m=mirror(check=dataclasses.replace(EQUAL, **changes)))
 
 
-#: Each is a host at the first and at the second minute, which then goes on in
-#: the same way. None of them needs an operator.
+#: Each is a host at the first and at the second minute, which then continues
+#: in the same way. None of them needs an operator.
 QUIET = {
     'sound': [facts()],
     'full of retired volumes': [facts(group(1, model.ERASING))],

@@ -319,16 +319,16 @@ def test_release_leaves_a_blank_disk(host, policy):
     assert run('wipefs', a, b) == ''
 
 
-def test_release_refuses_volumes_and_strangers(host, raw):
+def test_release_refuses_volumes_and_foreign_drives(host, raw):
     (disk,) = raw(64)
-    stranger = host.add_disk(16)
-    run('pvcreate', '--devices', stranger, stranger)
+    foreign = host.add_disk(16)
+    run('pvcreate', '--devices', foreign, foreign)
     host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     with pytest.raises(errors.Busy, match='delete them first'):
         host.groups.release(disk)
     with pytest.raises(errors.NotFound, match='is in no disk group'):
-        host.groups.release(stranger)
-    assert 'LVM2_member' in run('wipefs', stranger)
+        host.groups.release(foreign)
+    assert 'LVM2_member' in run('wipefs', foreign)
 
 
 def test_a_group_that_left_the_file_keeps_its_volumes(host, raw):
@@ -368,7 +368,7 @@ def test_a_drive_formatted_over_is_no_longer_ours(host, raw, overwrite):
     assert digest(disk) == before
 
 
-def test_a_strangers_partition_freezes_the_drive(host, raw):
+def test_a_foreign_partition_freezes_the_drive(host, raw):
     (disk,) = raw(16)
     host.door.ensure(spec.VolumeSpec('v', 'fast', MIB))
     run('sfdisk', '-qa', '--no-reread', '--no-tell-kernel', disk, stdin=',\n')
@@ -400,7 +400,7 @@ def test_a_newer_format_is_refused(host, raw):
     assert digest(disk) == before
 
 
-def test_a_label_on_a_cinder_volume_is_not_believed(host, raw, monkeypatch):
+def test_a_label_on_a_cinder_volume_is_not_trusted(host, raw, monkeypatch):
     raw(16)
     monkeypatch.setattr(sysfs, '_transport', lambda base: 'network')
     assert [d.disk for d in host.door.overview().group('fast').drives] == [

@@ -160,8 +160,8 @@ def test_a_host_without_the_service_takes_nothing(host, volumes):
 @pytest.mark.parametrize(
     ('rest', 'message'),
     [
-        (b'', 'gave the move up'),
-        (lines(['write', 'disk', 0, 9]) + b'short', 'gave the move up'),
+        (b'', 'cancelled the move'),
+        (lines(['write', 'disk', 0, 9]) + b'short', 'cancelled the move'),
         (lines(['write', 'disk', 16 * MIB, 1]) + b'x', 'larger than'),
         (lines(['write', 'disk', -1, 1]) + b'x', 'larger than'),
         (lines(['write', 'disk.swap', 0, 1]) + b'x', 'No volume is waiting'),

@@ -52,12 +52,12 @@ def members(host):
 
 @policies
 @pytest.mark.parametrize('released', [False, True])
-def test_a_stranger_is_shown_and_never_touched(
+def test_an_untrusted_drive_is_shown_and_never_touched(
     host, policy, released, monkeypatch
 ):
     ours = make_group(host, policy)
-    stranger = bring(host, policy, released)
-    before = loop_devices.read(host.images[stranger])
+    untrusted = bring(host, policy, released)
+    before = loop_devices.read(host.images[untrusted])
     tools, real = [], process.run
 
     def spy(argv, stdin=None):
@@ -74,38 +74,38 @@ def test_a_stranger_is_shown_and_never_touched(
 
     assert code == 1 and members(host) == set(ours)
     assert host.states() == [('v', 'ready')]
-    (step,) = (step for step in plan.steps if step.disk == stranger)
-    assert step.action == 'skip' and f'group adopt {stranger}' in step.reason
+    (step,) = (step for step in plan.steps if step.disk == untrusted)
+    assert step.action == 'skip' and f'group adopt {untrusted}' in step.reason
     assert step.reason in host.cli('group', 'list')[2]
-    assert host.cli('group', 'release', stranger)[0] == 1
+    assert host.cli('group', 'release', untrusted)[0] == 1
     assert not any(
-        stranger in line.replace(',', ' ').replace('=', ' ').split()
+        untrusted in line.replace(',', ' ').replace('=', ' ').split()
         for line in tools
     )
-    assert loop_devices.read(host.images[stranger]) == before
+    assert loop_devices.read(host.images[untrusted]) == before
 
 
 @policies
 @pytest.mark.parametrize('released', [False, True])
 def test_a_new_host_does_not_trust_it_either(host, policy, released):
-    stranger = bring(host, policy, released)
+    untrusted = bring(host, policy, released)
     host.write_groups(fast=(policy, ['none']))
     host.groups.apply()
     assert members(host) == set()
 
-    assert host.cli('group', 'adopt', stranger)[0] == 0
+    assert host.cli('group', 'adopt', untrusted)[0] == 0
 
-    assert members(host) == {stranger}
+    assert members(host) == {untrusted}
     assert host.states() == [('theirs', 'ready')]
     assert host.door.overview().group('fast').clean == ()
-    assert host.cli('group', 'adopt', stranger)[0] == 0
+    assert host.cli('group', 'adopt', untrusted)[0] == 0
 
 
 def test_adopting_forgets_only_the_newcomers_clean_space(host):
     (ours,) = make_group(host, 'RAW')
     host.groups.erase_free_space()
-    stranger = bring(host, 'RAW')
-    host.groups.adopt(stranger)
+    untrusted = bring(host, 'RAW')
+    host.groups.adopt(untrusted)
     drives = host.door.overview().group('fast').drives
     assert [drive.disk for drive in drives if drive.clean] == [ours]
 
@@ -123,7 +123,7 @@ def test_what_cannot_be_adopted(host):
 
 
 @policies
-def test_the_record_vouches_and_a_member_does(host, policy):
+def test_the_record_or_a_member_confirms_a_label(host, policy):
     first, second = make_group(host, policy, 2)
     host.write_groups(fast=(policy, []))
     assert members(host) == {first, second}
@@ -150,20 +150,20 @@ def test_an_upgrade_records_the_members_that_match(host, policy):
 
 
 def test_only_known_local_transports_are_claimed(host, monkeypatch):
-    stranger = bring(host, 'RAW')
+    untrusted = bring(host, 'RAW')
     blank = host.add_disk()
-    host.write_groups(fast=('RAW', [stranger, blank]))
+    host.write_groups(fast=('RAW', [untrusted, blank]))
     monkeypatch.setattr(sysfs, '_transport', lambda base: 'sp')
 
     reasons = {step.disk: step.reason for step in host.groups.apply().steps}
     assert members(host) == set()
     assert 'attached by "sp"' in reasons[blank]
-    assert 'not a known drive' in reasons[stranger]
+    assert 'not a known drive' in reasons[untrusted]
 
     with host.config_file.open('a') as file:
         file.write('extra_local_transports = sp\n')
     assert host.cli('group', 'apply')[0] == 0
-    assert members(host) == {stranger, blank}
+    assert members(host) == {untrusted, blank}
 
 
 @policies
@@ -176,7 +176,7 @@ def test_a_group_with_no_drive_trusts_no_old_label(host, policy):
     assert members(host) == set()
 
 
-def test_an_adopted_drive_does_not_vouch_for_one_that_comes_later(host):
+def test_an_adopted_drive_does_not_confirm_one_that_comes_later(host):
     first, second = make_group(host, 'RAW', 2)
     host.reinstall()
     host.write_groups(fast=('RAW', ['none']))
@@ -188,8 +188,8 @@ def test_an_adopted_drive_does_not_vouch_for_one_that_comes_later(host):
 
 def test_a_label_of_nonsense_harms_no_group(host):
     ours = make_group(host, 'RAW')
-    stranger = bring(host, 'RAW')
-    drive = rawdrive.read(*sysfs.disks(lambda aliases: stranger in aliases))
+    untrusted = bring(host, 'RAW')
+    drive = rawdrive.read(*sysfs.disks(lambda aliases: untrusted in aliases))
     for place, fields in (
         (marks.CLEAN, {'mib': [1]}),
         (marks.ROSTER, {'drives': [[]]}),

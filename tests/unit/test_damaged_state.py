@@ -68,7 +68,7 @@ def test_the_progress_of_an_erase(tmp_path):
         assert progress.read(str(tmp_path), 'drive', 900) is None, data
 
 
-def test_a_clean_stop_is_not_believed(tmp_path):
+def test_a_clean_stop_is_not_trusted(tmp_path):
     stops.note(str(tmp_path), MIRROR, {'A': types.SimpleNamespace(events=5)})
     assert stops.events(str(tmp_path), MIRROR) == {'A': 5}
 

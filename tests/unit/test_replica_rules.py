@@ -49,7 +49,7 @@ class World:
         self.slots = count
         self.events = self.acknowledged = 0
         self.at_stop = {}
-        self.given_up = set()
+        self.discarded = set()
         self.flush()
         replicas = tuple(model.Replica(i, model.HEALTHY) for i in names)
         blank = model.ReplicaSet(
@@ -197,9 +197,9 @@ class World:
             self.record = assembly.only(self.record, chosen, 0, bool(sure))
             if not sure:
                 self.acknowledged = max(self.drives[i].data for i in chosen)
-                self.given_up -= set(chosen)
+                self.discarded -= set(chosen)
         self.at_stop = {}
-        assert not self.given_up.intersection(chosen)
+        assert not self.discarded.intersection(chosen)
         self.members = {
             i: Member(found[i].number, found[i].complete) for i in chosen
         }
@@ -274,8 +274,8 @@ class World:
             assert self.drives[name].data == self.acknowledged, 'A stale read'
         kept = {i for i, s in record.states.items() if s != model.FAILED}
         assert any(self.drives[i].data == self.acknowledged for i in kept)
-        assert not self.given_up & kept
-        self.given_up = self.drives.keys() - kept
+        assert not self.discarded & kept
+        self.discarded = self.drives.keys() - kept
 
 
 ACTIONS = {
@@ -306,7 +306,7 @@ def test_no_history_loses_a_write_or_reads_a_stale_replica(block):
                 action(world)
             world.check()
 
-        # With its drives back, a set always starts and settles.
+        # With its drives back, a set always starts and comes to rest.
         world.cut_power()
         for drive in world.drives.values():
             drive.present = True

@@ -10,7 +10,7 @@ from nova_serials.moves.hosts import transfer_stream
     ('program', 'reason'),
     [('true', 'its nova-compute hung up'), ('false', 'ended with status 1')],
 )
-def test_a_silent_receiver(program, reason):
+def test_an_unresponsive_receiver(program, reason):
     sender = transfer_stream.Sender([program], 'host2', {})
 
     with pytest.raises(transfer.CopyFailed, match=reason), sender:

@@ -74,7 +74,7 @@ def tox_command(tmp_path, arguments):
     return subprocess.check_output(
         [tool, *arguments.split()],
         cwd=tmp_path,
-        # Bash believes this, so the tool does not turn to sudo.
+        # Bash trusts this, so the tool does not turn to sudo.
         env={**os.environ, 'EUID': '0'},
         text=True,
     )

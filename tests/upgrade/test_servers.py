@@ -1,7 +1,7 @@
 """Today's driver, started on a host that a release has left.
 
 Nova's own rows differ between its releases, so they are not stored. Nova's
-stock driver makes them anew from the stored requests, and then all that the
+stock driver recreates them from the stored requests, and then all that the
 release wrote is put in place. Today's code first runs after that.
 """
 
@@ -293,7 +293,7 @@ class ServersTest(_UpgradedCloud):
         self.assert_reboots_as(resize['guest_before'], server)
 
     @each_release
-    def test_a_server_is_resized_anew(self, release):
+    def test_a_server_is_resized_again(self, release):
         (server,) = self.upgrade(release, 'exclusive').values()
 
         server.resize_to(self.grouped_flavor(root_in='fast'))

@@ -150,7 +150,7 @@ def prepare(
 ) -> None:
     """Zero what is not zeros yet, before any other erase on those drives.
 
-    It gives up if one of the ``wanted`` volumes is deleted meanwhile, or if
+    It stops if one of the ``wanted`` volumes is deleted meanwhile, or if
     ``check`` raises an error.
     """
     waiting = [claim for claim in claims if claim.waits]

@@ -64,7 +64,7 @@ CANCEL_MOVE = Lock('cancel server {}')
 RESERVED = Lock('reserved {}')
 #: On a volume: whoever is erasing it should let go.
 WANTED = Lock('wanted {}')
-#: On a volume: it is being deleted, so its create or move should give up.
+#: On a volume: it is being deleted, so its create or move should stop.
 CANCELLED = Lock('cancelled {}')
 #: On a drive: a create waits for zeros, so the eraser should pause.
 URGENT = Lock('urgent {}')

@@ -34,6 +34,6 @@ class Access:
     def is_bare(self) -> bool:
         """Tell a device that has the guest's bytes as they are.
 
-        Any tool can write it, and no request makes it give up its room.
+        Any tool can write it, and no request makes it free its room.
         """
         return (self.kind, self.format) == (Kind.BLOCK, RAW)

@@ -22,7 +22,7 @@ from nova_serials.volumes import relocation
 
 LOG = logging.getLogger(__name__)
 
-#: How long either side waits for the other before it gives up.
+#: How long either side waits for the other before it fails.
 WAIT_SECONDS = 10.0
 _CANCEL_SECONDS = 150
 _STEADY_SECONDS = 5

@@ -72,7 +72,7 @@ class Listener:
         ).start()
 
     def stop(self) -> None:
-        """Take no more moves. Those that have begun go on."""
+        """Take no more moves. Those that have begun continue."""
         self._stopping.set()
         with (
             contextlib.suppress(OSError),

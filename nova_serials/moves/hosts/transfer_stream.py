@@ -33,7 +33,7 @@ _EXIT_SECONDS = 30
 def request(
     disk_list: disk_lists.DiskList, files: disk_files.Incoming | None
 ) -> dict[str, Any]:
-    """A release that would make the files anew, blank, refuses version 2."""
+    """Return the first line of a stream."""
     listed = disk_lists.to_document(disk_list.values())
     if not files:
         return listed
@@ -69,7 +69,7 @@ def receive(
     """``admit`` returns the place for the disks, or refuses them."""
     document: Any = _read_message(source)
     disks = parse_request(document)
-    # Nova would make the disks of the default storage anew, blank.
+    # Nova would recreate the disks of the default storage, blank.
     if document.get('ceph', ceph) != ceph:
         raise transfer.CopyFailed(
             'Only one of the two hosts has images_type = rbd; use another host'
@@ -82,7 +82,7 @@ def receive(
         _acknowledge(sink)
         # A connection that breaks from here on must not cost the volumes.
         if source.readline(MAX_LINE) == _encode(['abort']):
-            raise _given_up()
+            raise _cancelled()
 
 
 def _obey(
@@ -97,13 +97,13 @@ def _obey(
         ):
             data = source.read(length)
             if len(data) != length:
-                raise _given_up()
+                raise _cancelled()
             intake.write(disk, offset, memoryview(data))
         case ['verify', str(disk), int(size), str(digest)]:
             intake.verify(disk, size, digest)
             _acknowledge(sink)
         case ['abort']:
-            raise _given_up()
+            raise _cancelled()
         case _:
             raise _not_a_stream()
 
@@ -114,7 +114,7 @@ def _read_message(source: IO[bytes]) -> object:
 
 def _decode(line: bytes) -> object:
     if not line:
-        raise _given_up()
+        raise _cancelled()
     try:
         return json.loads(line)
     except (ValueError, RecursionError):
@@ -136,9 +136,9 @@ def _encode(message: object) -> bytes:
     return json.dumps(message).encode() + b'\n'
 
 
-def _given_up() -> transfer.CopyFailed:
+def _cancelled() -> transfer.CopyFailed:
     return transfer.CopyFailed(
-        'The source gave the move up, and nothing was kept; see its log'
+        'The source cancelled the move, and nothing was kept; see its log'
     )
 
 

@@ -26,7 +26,7 @@ _DAY = 24 * 60 * 60
 
 
 def is_due(stored: records.StoredSet, now: float) -> bool:
-    """Tell whether the watcher should check a set, or go on doing so."""
+    """Tell whether the watcher should check a set, or continue a check."""
     interval = stored.settings.check_interval_days * _DAY
     if not interval or _hindrance(stored):
         return False

@@ -94,7 +94,7 @@ def _waive(record: model.ReplicaSet) -> model.ReplicaSet:
 
 
 def resume(view: inventory.Inventory, name: str) -> None:
-    """Let writes go on until the quorum is back, if it is lost."""
+    """Let writes continue until the quorum is back, if it is lost."""
     stored = view.get(name)
     if stored.array:
         stored.refresh(_waive)

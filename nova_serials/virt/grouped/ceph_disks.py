@@ -272,7 +272,7 @@ def _remove_stale(uuid: str, disks: list[str]) -> None:
     driver = rbd_utils.RBDDriver()
     for disk in (d for d in disks if d.startswith((_STALE, _INCOMING))):
         driver.destroy_volume(_name(uuid, disk))
-        # Nova gives up in silence.
+        # Nova stops trying, and logs nothing.
         if driver.exists(_name(uuid, disk)):
             LOG.error(
                 'The Ceph image %s is no longer used, and stays. Remove its '

@@ -45,7 +45,7 @@ def source(uuid: str, name: str, disk: Any) -> endpoints.Endpoint:
 def needing_no_image(
     image: Any, instance: Any, size: int | None
 ) -> Iterator[None]:
-    """Let a resize go on with a whole root file whose image is gone.
+    """Let a resize continue with a whole root file whose image is gone.
 
     Nova asks Glance and then the source's cache, even for a file that has no
     backing file. That cache never had the image if the disk came off a group.

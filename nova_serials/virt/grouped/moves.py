@@ -210,7 +210,7 @@ class ColdMoves:
         }
         for name in arriving.keys() & files.keys() - {names.SWAP}:
             sources[name] = files[name]()
-        # Nova makes swap anew, and so do we when it cannot go along as it is.
+        # Nova recreates swap, and so do we when it cannot go along as it is.
         if names.SWAP in arriving.keys() & files.keys():
             with contextlib.suppress(layouts.CannotMove):
                 if files[names.SWAP]().size == arriving[names.SWAP].size:

@@ -1,4 +1,4 @@
-"""Keeping a guest from giving up its disk's room, or taking more.
+"""Keeping a guest from freeing its disk's room, or taking more.
 
 A discard, or a request to write zeros, can free part of a file or of an
 encrypted image. Other data may then take the hole in a file, and an image

@@ -146,7 +146,7 @@ class Node:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             identity = (self.directory / 'init').read_text()
             pid = int(identity.split()[0])
-            # A dead node's process id may have gone to a stranger.
+            # A dead node's process id may have gone to another.
             if _identify(pid) == identity:
                 return pid
         return None

@@ -15,7 +15,7 @@ class NovaNode(node.Node):
             file.write(settings.render(extra))
 
     def restart(self, service, extra=None, until=_READY):
-        """Start a Nova service anew, and wait until it logs a text.
+        """Start a Nova service again, and wait until it logs a text.
 
         ``extra`` overrides nova.conf for this service, until its next restart.
         """

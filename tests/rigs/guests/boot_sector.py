@@ -2,7 +2,7 @@
 
 It writes numbered sectors through the BIOS, and prints a dot on the console
 after each. A later boot first reads them again, with an ``o`` for each, and
-goes on at the first one that does not have its number.
+continues at the first one that does not have its number.
 """
 
 import pathlib

@@ -147,7 +147,7 @@ class Libvirtd:
             self._keeper = None
 
     def crash(self):
-        """Kill libvirtd alone. The guests go on, and it comes back."""
+        """Kill libvirtd alone. The guests continue, and it comes back."""
         self._kill('run/libvirtd.pid')
         self._wait_until_back()
 

@@ -1,4 +1,4 @@
-"""A command that stops after each step of a move, until a test lets it go on.
+"""A command that stops after each step of a move, until a test resumes it.
 
 A step is a change of the journal, of a link, or of the guest.
 """
@@ -47,7 +47,7 @@ class Command:
         self.process.__exit__(*exc_info)
 
     def run_to(self, step):
-        """Go on until this step is next taken."""
+        """Continue until this step is next taken."""
         while True:
             if self.steps:
                 self.process.stdin.write('\n')
@@ -59,7 +59,7 @@ class Command:
                 return
 
     def release(self):
-        """Let it go on, and stop no more."""
+        """Let it continue, and stop no more."""
         self.process.stdin.close()
 
     def finish(self):

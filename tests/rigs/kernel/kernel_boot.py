@@ -16,7 +16,7 @@ COMMAND_LINE = (
     # Emulation is several times faster without page-table isolation, and
     # when a program's translated code stays valid from one run to the next.
     'mitigations=off norandmaps '
-    # QEMU does not see virtiofsd fill a page, and would go on running the code
+    # QEMU does not see virtiofsd fill a page, and would keep running the code
     # that it had translated from there. Zeroing the page first discards that.
     'init_on_alloc=1 '
     # A busy host makes the emulated timers look broken.

@@ -55,12 +55,12 @@ class Host(loop_devices.Host):
         return library.mirror(self.door, name)
 
     def rebuilt(self, name='v'):
-        def settled():
+        def finished():
             time.sleep(0.1)
             found = self.sets.advance(name)
             return not found.newcomers and found
 
-        return kernel_devices.wait_for(settled, 'the rebuild')
+        return kernel_devices.wait_for(finished, 'the rebuild')
 
     def reboot(self):
         kernel_devices.wait_for(kernel_devices.dismantle, 'arrays to stop')

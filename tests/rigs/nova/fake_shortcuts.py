@@ -12,7 +12,7 @@ import sqlalchemy
 
 
 class _Statements(sqlalchemy.util.LRUCache):
-    """SQLAlchemy's keys begin with the dialect, which each engine has anew."""
+    """SQLAlchemy's keys begin with the dialect, one for each engine."""
 
     def get(self, key, default=None):
         return super().get(key[1:], default)

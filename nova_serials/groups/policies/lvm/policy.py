@@ -37,7 +37,7 @@ class LvmBackend(backend.Backend):
         super().__init__()
         self._vgs: dict[str, lvm.VolumeGroup] = {}
         self._labels: lvm_drives.Labels = {}
-        # Drives that came back after their group had given them up.
+        # Drives that came back after their group had discarded them.
         self._outdated: dict[str, str] = {}
         self._sector_sizes: dict[str, int] = {}
 
