@@ -11,7 +11,6 @@ from nova_serials.virt import errors
 from nova_serials.virt.grouped import guard_hooks
 from nova_serials.virt.grouped import hooks as group_hooks
 from nova_serials.virt.grouped import lock_hooks
-from nova_serials.virt.grouped import room_hooks
 from nova_serials.virt.serials import hooks as serial_hooks
 
 CONF = nova.conf.CONF
@@ -24,7 +23,6 @@ class LibvirtDriver(
     lock_hooks.LockHooks,
     guard_hooks.GuardHooks,
     serial_hooks.SerialHooks,
-    room_hooks.RoomHooks,
     group_hooks.GroupHooks,
 ):
     """Nova's libvirt driver, with serials and disk groups.

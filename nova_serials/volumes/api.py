@@ -36,6 +36,7 @@ from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host.devices import blockio
 from nova_serials.host.locking import locks
 from nova_serials.host.qemu.access import Access
 from nova_serials.replicas import api as replicas_api
@@ -179,9 +180,15 @@ class Volumes:
             return layers.of(view, name).activate()
 
     @gate.privileged
-    def starts_blank(self, name: str) -> bool:
-        """Tell whether a recreated volume still has no file system."""
+    def starts_blank(self, name: str, wipe: bool = False) -> bool:
+        """Tell whether a recreated volume still has no file system.
+
+        :param wipe: first take the header of a half made one off.
+        """
         with self.held_open([name]) as (access,), self._view() as view:
+            if wipe and access.unformatted:
+                with blockio.opened(access.place, os.O_RDWR) as descriptor:
+                    blockio.write_zeros(descriptor, 0, layers.HEAD)
             return layers.of(view, name).starts_blank(access)
 
     @gate.privileged

@@ -168,6 +168,20 @@ class ComparisonTest(grouped_cloud.GroupedCloud):
         )
 
     @pytest.mark.periodic
+    def test_a_live_migration_gets_time_for_each_disk_once(self):
+        driver = self.computes['host1'].driver
+        for kind in (None, 'directory', next(iter(KINDS))):
+            server = self.boot(
+                self.flavor_on(kind, 0, 0), imageRef=self.upload()
+            )
+            domain = etree.fromstring(server.domain.XMLDesc(0))
+            paths = domain.xpath('//disk/source/@file | //disk/source/@dev')
+
+            counted = driver._live_migration_data_gb(server.instance, paths)
+
+            # Nova counts 2 GiB at least, for the memory and for each disk.
+            self.assertEqual(2 + 2, counted, kind)
+
     def test_an_image_with_no_os_type(self):
         self.assertEqual(('vfat', 'ephemeral0'), self.compare_one_ephemeral())
 

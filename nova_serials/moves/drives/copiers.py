@@ -1,6 +1,8 @@
-"""The three ways to fill the copy of a volume that moves, and to switch."""
+"""The three ways to fill the copy of a volume that moves, and to switch.
 
-import abc
+Each is a ``move.Copier``, whose ``switch`` makes the copy the volume for good.
+"""
+
 from collections.abc import Callable
 import contextlib
 import dataclasses
@@ -9,7 +11,6 @@ import time
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
-from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.host import sysfs
 from nova_serials.host.devices import usage
@@ -38,42 +39,23 @@ class Job:
     #: In bytes a second.
     rate: int | None
     show: Show
+    #: The devices that stay open until the switch is over.
+    held: contextlib.ExitStack = dataclasses.field(
+        default_factory=contextlib.ExitStack
+    )
 
 
-class Copier(contextlib.ExitStack, abc.ABC):
-    """It keeps devices open until its ``with`` block ends."""
+@dataclasses.dataclass
+class Idle:
+    """For a volume that nothing uses, though it may be a server's."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        self._job = job
-
-    @abc.abstractmethod
-    def copy(self, check: Check) -> None: ...
-
-    @abc.abstractmethod
-    def verify(self, check: Check) -> None: ...
-
-    @abc.abstractmethod
-    def switch(self, check: Check) -> None:
-        """Make the copy the volume, for good."""
-
-
-class Idle(Copier):
-    """For a volume that nothing uses. ``is_attached`` asks its server."""
-
-    def __init__(
-        self,
-        job: Job,
-        plain: relocation.Plain,
-        is_attached: Callable[[], bool],
-    ) -> None:
-        super().__init__(job)
-        self._plain = plain
-        self._is_attached = is_attached
+    _job: Job
+    _plain: relocation.Plain
+    _domain: guest_domain.Domain | None
 
     def copy(self, check: Check) -> None:
         job = self._job
-        _, self._descriptor = self.enter_context(
+        _, self._descriptor = job.held.enter_context(
             device_access.opened(job.volumes, job.name, os.O_RDONLY)
         )
         self._writes = self._count_writes()
@@ -85,7 +67,7 @@ class Idle(Copier):
         )
         source = endpoints.direct(self._descriptor, job.size)
         self._stream = transfer.Stream(
-            {job.name: source}, self.enter_context(blank), transfer.crc
+            {job.name: source}, job.held.enter_context(blank), transfer.crc
         )
         self._stream.copy(self._pace('Copying', check))
 
@@ -98,7 +80,7 @@ class Idle(Copier):
             # Only a mount is kept out by the exclusive open.
             if (
                 usage.is_open_elsewhere(self._descriptor)
-                or self._is_attached()
+                or (self._domain and self._domain.attached())
                 or self._count_writes() != self._writes
             ):
                 raise errors.Busy(
@@ -132,29 +114,22 @@ class Idle(Copier):
         return after_chunk
 
 
-class BlockCopy(Copier):
+@dataclasses.dataclass
+class BlockCopy:
     """For the disk of a running server. QEMU mirrors the guest's writes."""
 
-    def __init__(
-        self,
-        job: Job,
-        plain: relocation.Plain,
-        domain: guest_domain.Domain,
-        disk: guest_domain.Disk,
-    ) -> None:
-        super().__init__(job)
-        self._plain = plain
-        self._domain = domain
-        self._disk = disk
-        owner = naming.owner_of(job.name)
-        assert owner
-        self._disk_name = owner.disk
+    _job: Job
+    _plain: relocation.Plain
+    _domain: guest_domain.Domain
+    _disk: guest_domain.Disk
 
     def copy(self, check: Check) -> None:
         job, link = self._job, self._plain.move.link
-        (copy,) = self.enter_context(job.volumes.held_open([job.copy.name]))
+        (copy,) = job.held.enter_context(
+            job.volumes.held_open([job.copy.name])
+        )
         self._descriptor = os.open(copy.place, os.O_RDONLY)
-        self.callback(os.close, self._descriptor)
+        job.held.callback(os.close, self._descriptor)
         links.point(link, copy.place)
         size = self._domain.capacity(self._disk)
         self._domain.give_secret(job.volumes, job.name)
@@ -191,7 +166,7 @@ class BlockCopy(Copier):
                     domain.pause()
                 self._flush()
                 domain.job(self._disk).pivot()
-                disk = domain.disk(self._disk_name)
+                disk = domain.disk()
                 if not disk or disk.source != self._plain.move.link:
                     raise self._failure(disk)
                 try:
@@ -200,7 +175,7 @@ class BlockCopy(Copier):
                     self._plain.abandon()
                     raise
                 switch()
-                domain.restore_filter(self._disk_name)
+                domain.restore_filter()
                 if pause:
                     domain.resume()
 
@@ -209,7 +184,7 @@ class BlockCopy(Copier):
             os.fsync(self._descriptor)
 
     def _require_in_step(self) -> None:
-        disk = self._domain.disk(self._disk_name)
+        disk = self._domain.disk()
         if not (disk and disk.ready and disk.copy == self._plain.move.link):
             raise self._failure(disk)
 
@@ -225,12 +200,12 @@ class BlockCopy(Copier):
         )
 
 
-class Rebuild(Copier):
+@dataclasses.dataclass
+class Rebuild:
     """For a mirror, in use or not. It gains a replica before it loses one."""
 
-    def __init__(self, job: Job, mirror: relocation.Mirror) -> None:
-        super().__init__(job)
-        self._mirror = mirror
+    _job: Job
+    _mirror: relocation.Mirror
 
     def copy(self, check: Check) -> None:
         job = self._job
@@ -246,3 +221,6 @@ class Rebuild(Copier):
 
     def switch(self, check: Check) -> None:
         self._mirror.drop_source()
+
+
+Copier = Idle | BlockCopy | Rebuild

@@ -11,6 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from nova_serials import exceptions
+from nova_serials.groups import naming
 from nova_serials.host import threads
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import libvirt_login
@@ -53,11 +54,13 @@ def target_xml(access: Access, link: str, size: int) -> str:
     return ElementTree.tostring(disk, encoding='unicode')
 
 
+@dataclasses.dataclass(frozen=True)
 class Domain:
-    def __init__(self, libvirt: Any, handle: Any, uuid: str) -> None:
-        self._libvirt = libvirt
-        self._handle = handle
-        self.uuid = uuid
+    _libvirt: Any
+    _handle: Any
+    uuid: str
+    #: Nova's name for the disk that moves.
+    _name: str
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -77,13 +80,13 @@ class Domain:
         state, _ = self._call(self._handle.state)
         return bool(state == self._libvirt.VIR_DOMAIN_RUNNING)
 
-    def disk(self, name: str, saved: bool = False) -> Disk | None:
+    def disk(self, saved: bool = False) -> Disk | None:
         """:param saved: as the next start would have it."""
         flags = self._libvirt.VIR_DOMAIN_XML_INACTIVE if saved else 0
         root = ElementTree.fromstring(self._call(self._handle.XMLDesc, flags))
         for disk in root.iterfind('devices/disk'):
             source = _attribute(disk, 'source', 'dev')
-            if source and names.from_source(self.uuid, source) == name:
+            if source and names.from_source(self.uuid, source) == self._name:
                 return Disk(
                     str(_attribute(disk, 'target', 'dev')),
                     source,
@@ -93,6 +96,10 @@ class Domain:
                     _attribute(disk, 'driver', 'copy_on_read') == 'on',
                 )
         return None
+
+    def attached(self) -> Disk | None:
+        disk = self.disk()
+        return disk if disk and disk.active else None
 
     def capacity(self, disk: Disk) -> int:
         """The size that the guest sees, which an extend does not change."""
@@ -119,13 +126,13 @@ class Domain:
         """Ask QEMU itself, and not what libvirt believes."""
         return self._device_on(path) is not None
 
-    def restore_filter(self, name: str) -> None:
-        """Put a disk's filter on its new source. It can be repeated.
+    def restore_filter(self) -> None:
+        """Put the disk's filter on its new source. It can be repeated.
 
         An older libvirt pivots past the filter, which then keeps the old
         source open, and no longer keeps the guest inside its room.
         """
-        disk = self.disk(name)
+        disk = self.disk()
         if not (disk and disk.filtered):
             return
         device, top = (
@@ -142,7 +149,7 @@ class Domain:
             node.replace('storage', layer)
             for node, file in nodes.items()
             if file != disk.source
-            and names.from_source(self.uuid, file) == name
+            and names.from_source(self.uuid, file) == self._name
             for layer in ('format', 'storage')
         )
         for node in dict.fromkeys((top, *old)):
@@ -180,7 +187,7 @@ def _attribute(parent: ElementTree.Element, tag: str, key: str) -> str | None:
 
 
 @contextlib.contextmanager
-def connected(uri: str, uuid: str) -> Iterator[Domain | None]:
+def connected(uri: str, owner: naming.Owner) -> Iterator[Domain | None]:
     """Yield None if this host has no such domain."""
     try:
         import libvirt
@@ -189,6 +196,7 @@ def connected(uri: str, uuid: str) -> Iterator[Domain | None]:
             "Moving a server's disk needs libvirt-python; run this where "
             'nova-compute is installed'
         ) from None
+    uuid = owner.instance
     with contextlib.ExitStack() as stack:
         try:
             connection = threads.offload(libvirt_login.connect, libvirt, uri)
@@ -202,4 +210,4 @@ def connected(uri: str, uuid: str) -> Iterator[Domain | None]:
                     '[libvirt] connection_uri'
                 ) from None
             handle = None
-        yield Domain(libvirt, handle, uuid) if handle else None
+        yield Domain(libvirt, handle, uuid, owner.disk) if handle else None

@@ -30,19 +30,6 @@ LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Server:
-    """The server whose disk moves."""
-
-    domain: guest_domain.Domain
-    disk: str
-    is_wanted: Callable[[], bool]
-
-    def attached(self) -> guest_domain.Disk | None:
-        disk = self.domain.disk(self.disk)
-        return disk if disk and disk.active else None
-
-
-@dataclasses.dataclass(frozen=True)
 class Mover:
     volumes: api.Volumes
     instances_path: str
@@ -96,18 +83,15 @@ class Mover:
             route = choose(self.router())
             if route is None:
                 return False
-            server = None
-            if owner and wanted:
-                domain = stack.enter_context(self._domain(owner))
-                server = _Server(domain, owner.disk, wanted)
-            live = None if route.order.mirror else self._live(name, server)
+            domain = owner and stack.enter_context(self._domain(owner))
+            live = None if route.order.mirror else self._live(name, domain)
             link = (
                 links.other(self.volumes.links_path, live.source)
                 if live
                 else ''
             )
             work = relocation.planned(view, route, link, self.libvirt_uri)
-            self._run(work, route, server, live)
+            self._run(work, route, domain, live, wanted or bool)
         return True
 
     @contextlib.contextmanager
@@ -120,7 +104,7 @@ class Mover:
                 f'{self.instances_path}; confirm the resize that keeps it, or '
                 'see "nova-serials volume orphans"'
             )
-        with guest_domain.connected(self.libvirt_uri, uuid) as domain:
+        with guest_domain.connected(self.libvirt_uri, owner) as domain:
             # A live migration would write to it, and knows of no lock.
             if not (domain and domain.is_defined):
                 raise errors.Busy(
@@ -130,22 +114,22 @@ class Mover:
             yield domain
 
     def _live(
-        self, name: str, server: _Server | None
+        self, name: str, domain: guest_domain.Domain | None
     ) -> guest_domain.Disk | None:
         """Return the disk if QEMU is to copy it, or None if it is idle."""
-        disk = server.attached() if server else None
-        if not (server and disk):
+        disk = domain.attached() if domain else None
+        if not (domain and disk):
             if user := self.volumes.in_use(name):
                 raise errors.Busy(
                     f'Volume {name} is {user}; stop using it first'
                 )
             return None
-        saved = server.domain.disk(server.disk, saved=True)
+        saved = domain.disk(saved=True)
         # After a kill of QEMU, only a change in the saved XML shows a pivot.
         if disk.copy or not saved or saved.source != disk.source:
             raise errors.Busy(
                 f'Something else is copying {name}, or has changed its '
-                f'definition; wait, or hard reboot server {server.domain.uuid}'
+                f'definition; wait, or hard reboot server {domain.uuid}'
             )
         return disk
 
@@ -153,11 +137,12 @@ class Mover:
         self,
         work: relocation.Relocation,
         route: routes.Route,
-        server: _Server | None,
+        domain: guest_domain.Domain | None,
         live: guest_domain.Disk | None,
+        is_wanted: Callable[[], bool],
     ) -> None:
         def watch() -> None:
-            if work.is_cancelled or (server and server.is_wanted()):
+            if work.is_cancelled or is_wanted():
                 raise Cancelled(
                     f'The move of {route.name} was cancelled, since it or its '
                     'server is being deleted, stopped or changed'
@@ -167,11 +152,9 @@ class Mover:
             if isinstance(work, relocation.Mirror):
                 return copiers.Rebuild(job, work)
             assert isinstance(work, relocation.Plain)
-            if server and live:
-                return copiers.BlockCopy(job, work, server.domain, live)
-            return copiers.Idle(
-                job, work, lambda: bool(server and server.attached())
-            )
+            if domain and live:
+                return copiers.BlockCopy(job, work, domain, live)
+            return copiers.Idle(job, work, domain)
 
         move = Move(
             route.name,
@@ -189,7 +172,8 @@ class Mover:
                 self.rate,
                 self.show,
             )
-            with copier(job) as copying:
+            with job.held:
+                copying = copier(job)
                 move.copy(copying)
                 move.verify()
                 with move.switch():

@@ -44,9 +44,9 @@ def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
     if owner and isinstance(work, relocation.Plain):
         if work.move.link:
             uri = work.move.libvirt_uri
-            with guest_domain.connected(uri, owner.instance) as domain:
-                _decide(work, domain, owner.disk)
-                trouble = _resume_guest(work, domain, owner.disk)
+            with guest_domain.connected(uri, owner) as domain:
+                _decide(work, domain)
+                trouble = _resume_guest(work, domain)
         # First, or a link could come to lead to another tenant's volume.
         links.restore(volumes, work.move.name)
     if owner and trouble:
@@ -58,13 +58,13 @@ def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
 
 
 def _decide(
-    work: relocation.Plain, domain: guest_domain.Domain | None, name: str
+    work: relocation.Plain, domain: guest_domain.Domain | None
 ) -> None:
     """Record which copy is current."""
     if is_decided(work.move):
         return
     # Until the guest resumes after a pivot, both copies hold the same data.
-    pivoted = domain and _has_pivoted(domain, name, work.move)
+    pivoted = domain and _has_pivoted(domain, work.move)
     if (
         domain
         and pivoted
@@ -84,13 +84,12 @@ def _decide(
 
 
 def _resume_guest(
-    work: relocation.Plain, domain: guest_domain.Domain | None, name: str
+    work: relocation.Plain, domain: guest_domain.Domain | None
 ) -> str | None:
     """Undo the move's pause if that is safe. Say why QEMU must restart."""
     move = work.move
-    disk = domain.disk(name) if domain else None
     trouble = None
-    if domain and disk and disk.active:
+    if domain and (disk := domain.attached()):
         seen = disk.source == move.link
         on_copy = seen or bool(move.target and domain.writes_to(move.link))
         if on_copy and not move.switched:
@@ -99,7 +98,7 @@ def _resume_guest(
             trouble = 'libvirt has missed its move'
         try:
             if seen:
-                domain.restore_filter(name)
+                domain.restore_filter()
         except guest_domain.LibvirtFailed as error:
             trouble = str(error)
         if move.paused:
@@ -108,11 +107,9 @@ def _resume_guest(
     return trouble
 
 
-def _has_pivoted(
-    domain: guest_domain.Domain, name: str, move: journal.Move
-) -> bool:
+def _has_pivoted(domain: guest_domain.Domain, move: journal.Move) -> bool:
     def has_no_copy() -> bool:
-        disk = domain.disk(name)
+        disk = domain.disk()
         if disk and disk.copy == move.link:
             # It may be ending already.
             with contextlib.suppress(guest_domain.LibvirtFailed):
@@ -125,7 +122,7 @@ def _has_pivoted(
             f'QEMU does not stop copying {move.name}; look for a hung drive'
         )
     # Once QEMU is gone, this is the saved XML, which a pivot changes too.
-    disk = domain.disk(name)
+    disk = domain.disk()
     if disk is None or disk.source == move.link:
         return disk is not None
     # If libvirtd was dead at the pivot, both of its XMLs name the source.

@@ -14,13 +14,12 @@ from nova_serials.host.devices import blockio
 from nova_serials.host.qemu.access import Access
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
-from nova_serials.volumes import layers
 
 _T = TypeVar('_T')
 # QEMU gives a guest such sectors, whatever the drive has.
 _GUEST_SECTOR = 512
 # The loop devices that this process keeps open, by volume.
-_views: dict[str, tuple[str, int]] = {}
+_views: dict[str, str] = {}
 
 
 def as_owner(
@@ -59,19 +58,10 @@ def opened(
 
 @gate.privileged
 def _set_owner(volumes: api.Volumes, name: str, uid: int) -> int:
-    device = _views[name][0] if name in _views else volumes.device_of(name)
+    device = _views.get(name) or volumes.device_of(name)
     before = os.stat(device).st_uid
     os.chown(device, uid, -1)
     return before
-
-
-@gate.privileged
-def wipe_unformatted(volumes: api.Volumes, name: str) -> None:
-    """Take the header of a half made file system off a recreated volume."""
-    with volumes.held_open([name]) as (access,):
-        if access.unformatted:
-            with blockio.opened(access.place, os.O_RDWR) as descriptor:
-                blockio.write_zeros(descriptor, 0, layers.HEAD)
 
 
 @contextlib.contextmanager
@@ -81,28 +71,21 @@ def as_guest_sees_it(volumes: api.Volumes, name: str) -> Iterator[str]:
     NTFS and FAT record the size, and Windows refuses them under another.
     Meanwhile, this is the device that ``as_owner`` lends.
     """
-    with volumes.held_open([name]):
-        device = _open_view(volumes, name)
-        try:
-            yield device
-        finally:
-            _close_view(volumes, name)
+    ticket, device = _open_view(volumes, name)
+    try:
+        yield device
+    finally:
+        volumes.let_go(ticket)
 
 
 @gate.privileged
-def _open_view(volumes: api.Volumes, name: str) -> str:
-    device = volumes.device_of(name)
-    if sysfs.sector_size(sysfs.kernel_name(device)) == _GUEST_SECTOR:
-        return device
-    _views[name] = blockio.looped(device, _GUEST_SECTOR)
-    return _views[name][0]
-
-
-@gate.privileged
-def _close_view(volumes: api.Volumes, name: str) -> None:
-    if name in _views:
-        _, descriptor = _views.pop(name)
-        try:
-            threads.offload(os.fsync, descriptor)
-        finally:
-            os.close(descriptor)
+def _open_view(volumes: api.Volumes, name: str) -> tuple[int, str]:
+    with contextlib.ExitStack() as stack:
+        device = stack.enter_context(volumes.held_open([name]))[0].place
+        if sysfs.sector_size(sysfs.kernel_name(device)) != _GUEST_SECTOR:
+            device, descriptor = blockio.looped(device, _GUEST_SECTOR)
+            stack.callback(os.close, descriptor)
+            stack.callback(threads.offload, os.fsync, descriptor)
+            _views[name] = device
+            stack.callback(_views.pop, name)
+        return volumes.hold(stack.pop_all()), device

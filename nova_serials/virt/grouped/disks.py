@@ -179,10 +179,7 @@ class GroupedDisks:
     @errors.as_fault()
     def unlock(self, instance: Any) -> None:
         """Give libvirt the keys, or refuse while the guest still has them."""
-        listed: disk_lists.DiskList = {}
-        with contextlib.suppress(disk_lists.InvalidDiskList):
-            listed = disk_lists.load(directory_of(instance))
-        for name in disk_lists.volumes(listed):
+        for name in disk_lists.volumes(_listed(instance)):
             try:
                 self.keys.give([name])
             except volume_keys.NoKey:
@@ -229,6 +226,26 @@ class GroupedDisks:
         paths = self.paths(instance, disk_list)
         group_image.route(disk_mapping, paths, self.accesses(disk_list))
 
+    def guarded(self, instance: Any, xml: str) -> str:
+        """Return a domain's XML with what keeps each disk inside its room."""
+        if self.links_path not in xml:
+            return xml
+        accesses = self.accesses(self.disk_list(instance))
+        paths = self.paths(instance, accesses)
+        return room_guard.guarded(
+            xml,
+            self._driver._host.has_min_version(hv_ver=room_guard.FIRM_QEMU),
+            {paths[name]: accesses[name] for name in accesses},
+        )
+
+    def reallocate(self, instance: Any) -> None:
+        """Fill the holes that a live migration has made in files."""
+        try:
+            if listed := disk_lists.load(directory_of(instance)):
+                self.volumes.activate(disk_lists.volumes(listed))
+        except exceptions.Error as error:
+            LOG.warning('%s', error, instance=instance)
+
     def without_grouped(self, devices: Iterable[Any]) -> list[Any]:
         return [
             device
@@ -271,9 +288,7 @@ class GroupedDisks:
             overview = self.volumes.overview()
             admission.check_usable(names, overview, to_create=True)
             self.keys.require(asked.encrypted)
-            with contextlib.suppress(disk_lists.InvalidDiskList):
-                listed = disk_lists.load(directory_of(instance))
-                admission.check_room_to_rebuild(overview, listed)
+            admission.check_room_to_rebuild(overview, _listed(instance))
 
     def keep_for_rebuild(self, instance: Any) -> None:
         """Leave the old volumes until the new ones take over their room."""
@@ -368,10 +383,7 @@ class GroupedDisks:
         if unlink:
             # First, or a link could come to lead to another tenant's volume.
             self.unlink(instance)
-        directory = directory_of(instance)
-        listed: disk_lists.DiskList = {}
-        with contextlib.suppress(disk_lists.InvalidDiskList):
-            listed = disk_lists.load(directory)
+        directory, listed = directory_of(instance), _listed(instance)
         overview = self.volumes.overview()
         owned = disk_lists.with_copies(overview, instance.uuid)
         if names := {v.name for _, v in owned if chosen(v.name)}:
@@ -394,6 +406,12 @@ class GroupedDisks:
 
 def directory_of(instance: Any) -> str:
     return str(libvirt_utils.get_instance_path(instance))
+
+
+def _listed(instance: Any) -> disk_lists.DiskList:
+    with contextlib.suppress(disk_lists.InvalidDiskList):
+        return disk_lists.load(directory_of(instance))
+    return {}
 
 
 def mappings_of(driver: Any, info: Any) -> layouts.Mappings:

@@ -19,7 +19,6 @@ from nova_serials.host import files
 from nova_serials.host import process
 from nova_serials.identity import names
 from nova_serials.servers.access import contents
-from nova_serials.servers.access import device_access
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 
@@ -45,9 +44,7 @@ def format_recreated(
     """Format a volume that replaces a lost one, unless it holds data."""
     # While this file is there, whatever the volume holds is mkfs' own work.
     begun = f'{libvirt_utils.get_instance_path(instance)}/formatting-{volume}'
-    if os.path.exists(begun):
-        device_access.wipe_unformatted(volumes, volume)
-    if not volumes.starts_blank(volume):
+    if not volumes.starts_blank(volume, wipe=os.path.exists(begun)):
         LOG.warning(
             'The recreated %s has been written, and is not formatted.',
             disk,

@@ -151,6 +151,12 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             context, instance, image_meta, disk_info, *args, **kwargs
         )
 
+    def _get_guest_xml(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        xml = super()._get_guest_xml(context, instance, *args, **kwargs)
+        return self._grouped.guarded(instance, xml)
+
     def _create_guest(
         self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -447,6 +453,14 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._live_moves.run(
             context, instance, guest, device_names, start_qemu
         )
+
+    def post_live_migration_at_destination(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().post_live_migration_at_destination(
+            context, instance, *args, **kwargs
+        )
+        self._grouped.reallocate(instance)
 
     def _live_migration_data_gb(self, instance: Any, disk_paths: Any) -> Any:
         # It sets the time-out, and would take a device for an empty file.
