@@ -89,7 +89,7 @@ groups:
         annotations:
           summary: The erase of drive {{ $labels.drive }} of {{ $labels.instance }} makes no progress.
           description: Check that nova-compute runs there, and read its log.
-          manual: erasing.html
+          manual: disk-groups.html#erasing
 
       - alert: NovaSerialsMirrorDegraded
         expr: >-

@@ -1,4 +1,4 @@
-"""What docs/quota.rst says, through Nova's API."""
+"""What docs/flavors.rst says of quota, through Nova's API."""
 
 import pytest
 

@@ -247,7 +247,7 @@ def test_a_file_that_btrfs_copies_closes_its_group(host, mounted, monkeypatch):
     )
     assert free(host) == 0 and host.door.device_of('v') == file
 
-    page = pathlib.Path(__file__).parents[2] / 'docs/directories.rst'
+    page = pathlib.Path(__file__).parents[2] / 'docs/upgrading.rst'
     steps = re.findall(r'# (.*\$FILE.*)', page.read_text())
     run('env', f'FILE={file}', 'sh', '-ec', '\n'.join(steps))
     assert read(file) == b'kept'.ljust(MIB, b'\0')

@@ -40,5 +40,5 @@ def parse(path):
 def scheduler_options(directory):
     """Return what the page for hosts without a deployment tool sets."""
     path = directory / 'plain.conf'
-    path.write_text(block('flavors', '[filter_scheduler]'))
+    path.write_text(block('install', '[filter_scheduler]'))
     return dict(parse(path).filter_scheduler)

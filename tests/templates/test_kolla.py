@@ -28,8 +28,8 @@ def build(request, tmp_path_factory):
         ('kolla-build.conf', '#'),
         ('template-overrides.j2', '{#'),
     ):
-        (work / name).write_text(manual.block('kolla', f'{mark} {name}'))
-    _, *command = shlex.split(manual.block('kolla', '$ kolla-build'))
+        (work / name).write_text(manual.block('deployment', f'{mark} {name}'))
+    _, *command = shlex.split(manual.block('deployment', '$ kolla-build'))
     command += ['--template-only', '--base', request.param]
     command += ['--work-dir', str(work)]
     with pytest.MonkeyPatch.context() as patch:
@@ -71,7 +71,7 @@ def test_the_plugin_goes_into_novas_venv_under_the_constraints(build):
         f'ENV PATH[ =]"?{VENV}/bin:', read(build, 'openstack-base')
     )
     assert f'= {VENV}/bin/nova-serials ' in manual.block(
-        'kolla', '# /etc/kolla/config/nova/nova-compute.conf'
+        'deployment', '# /etc/kolla/config/nova/nova-compute.conf'
     )
 
 

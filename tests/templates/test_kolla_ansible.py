@@ -57,7 +57,9 @@ def work(tmp_path_factory):
         'config/nova/nova-scheduler.conf',
     ):
         (work / name).parent.mkdir(parents=True, exist_ok=True)
-        (work / name).write_text(manual.block('kolla', f'# /etc/kolla/{name}'))
+        (work / name).write_text(
+            manual.block('deployment', f'# /etc/kolla/{name}')
+        )
     for name in (
         'api',
         'compute',

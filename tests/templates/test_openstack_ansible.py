@@ -13,7 +13,7 @@ PLUGIN = f'{sys.prefix}/share/ansible/plugins/action/config_template.py'
 
 def test_the_overrides_give_the_options_of_a_plain_host(tmp_path, monkeypatch):
     variables = yaml.safe_load(
-        manual.block('openstack-ansible', '# /etc/openstack_deploy/')
+        manual.block('deployment', '# /etc/openstack_deploy/')
     )
     wanted = manual.scheduler_options(tmp_path)
     # The role adds these to its own filters.

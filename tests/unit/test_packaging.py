@@ -142,7 +142,7 @@ def test_pip_takes_the_wheel_for_newer_than_the_release(wheel):
     ours = wheel.name.split('-')[1]
 
     assert version.parse(ours) > version.parse(released.VERSION)
-    kolla = (CHECKOUT / 'docs/kolla.rst').read_text()
+    kolla = (CHECKOUT / 'docs/deployment.rst').read_text()
     assert f'nova_serials-{ours}.tar.gz' in kolla
 
 

@@ -27,7 +27,7 @@ strategies = pytest.mark.parametrize('strategy', ['binpack', 'spreadout'])
 @pytest.fixture(autouse=True)
 def flags():
     with config_fixture.Config(CONF) as fixture:
-        settings = manual_settings.read('flavors', 'filter_scheduler')
+        settings = manual_settings.read('install', 'filter_scheduler')
         fixture.config(**settings, group='filter_scheduler')
         yield fixture.config
 

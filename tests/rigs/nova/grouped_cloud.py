@@ -70,7 +70,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         self._fake_uploads()
 
     def _setup_scheduler_service(self):
-        manual_settings.apply(self, 'flavors', 'filter_scheduler')
+        manual_settings.apply(self, 'install', 'filter_scheduler')
         return self.start_service('scheduler')
 
     def _fake_storage(self):

@@ -67,7 +67,7 @@ class LargeCloud(fake_cloud.FakeCloud):
         self.flags(compute_driver='fake.SmallFakeDriver')
 
     def _setup_scheduler_service(self):
-        manual_settings.apply(self, 'flavors', 'filter_scheduler')
+        manual_settings.apply(self, 'install', 'filter_scheduler')
         # Nova's tests turn this weigher off.
         fake_cloud.CONF.clear_override(
             'build_failure_weight_multiplier', 'filter_scheduler'

@@ -18,7 +18,7 @@ class Limits(nova_fixtures.UnifiedLimitsFixture):
 
     def setUp(self):
         super().setUp()
-        manual_settings.apply(self._cloud, 'quota', 'quota')
+        manual_settings.apply(self._cloud, 'flavors', 'quota')
         self._cloud.flags(endpoint_id='nova', group='oslo_limit')
         self.register('servers', 100)
 
