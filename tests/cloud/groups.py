@@ -13,13 +13,16 @@ SCHEDULER = {
 
 
 @contextlib.contextmanager
-def with_groups(host):
+def with_groups(host, files=False):
+    """:param files: add the group "files", in the directory ``files``."""
     with loop_devices.Host(host.directory / 'drives') as drives:
-        drives.write_groups(
-            fast=('RAW', [drives.add_disk(1100) for _ in range(3)]),
-            roomy=('RAW', [drives.add_disk(2100, slow=True)]),
-        )
+        on_drives = {
+            'fast': ('RAW', [drives.add_disk(1100) for _ in range(3)]),
+            'roomy': ('RAW', [drives.add_disk(2100, slow=True)]),
+        }
         drives.spare = drives.add_disk(2100)
+        drives.files = drives.directory / 'files'
+        in_files = {'files': ('HOST', [str(drives.files)])} if files else {}
         conf = host.path(nova_node.NOVA_CONF).read_text()
         options = drives.options
         # The locks and the records are where the manual has them.
@@ -27,6 +30,12 @@ def with_groups(host):
         options['devices'] = ','.join(options['devices'])
         host.configure({'disk_groups': options})
         try:
+            if files:
+                # nova-compute claims drives, but marks no directory.
+                drives.files.mkdir()
+                drives.write_groups(**in_files)
+                host.run('nova-serials', 'group', 'apply')
+            drives.write_groups(**on_drives, **in_files)
             host.restart('nova-compute')
             yield drives
         finally:
