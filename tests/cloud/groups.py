@@ -8,7 +8,7 @@ from tests.rigs.cloud import nova_node
 from tests.rigs.drives import loop_devices
 
 SCHEDULER = {
-    'filter_scheduler': manual_settings.read('flavors', 'filter_scheduler')
+    'filter_scheduler': manual_settings.read('install', 'filter_scheduler')
 }
 
 
