@@ -262,7 +262,7 @@ class Volumes:
 
     @gate.privileged
     def resume_writes(self, names: Collection[str]) -> None:
-        """Let writes go on that are held back for lack of a quorum."""
+        """Resume the writes that are held back for lack of a quorum."""
         with self._view() as view:
             for name in names:
                 with contextlib.suppress(errors.NotFound):

@@ -14,7 +14,7 @@ from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import spec as specs
-from nova_serials.groups.ownership import drive_record
+from nova_serials.groups.pools import keys
 from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import lookup
 from nova_serials.groups.pools import pool as pools
@@ -87,21 +87,13 @@ def reserve(
                     f'is {group.policy}'
                 )
             claims += kinds.pool(view, group).reserve(there, replaced)
-        _free_keyless(view, replaced)
+        for group, volume in keys.destroyed(view, replaced):
+            pools.require_unlocked(view, [volume])
+            if not volume.unerasable:
+                kinds.pool(view, group).remove(volume, erased=False)
         return _take(view, claims, approve)
 
     return undisturbed(view, attempt)
-
-
-def _free_keyless(view: survey.Survey, replaced: Collection[str]) -> None:
-    """These were kept only to hold their room, and need no erase."""
-    for name in replaced:
-        for group, volume in view.named(name):
-            # A placeholder of that name may lie on a plain volume's bytes.
-            if drive_record.id_of(volume) in view.keyless:
-                pools.require_unlocked(view, [volume])
-                if not volume.unerasable:
-                    kinds.pool(view, group).remove(volume, erased=False)
 
 
 def _exists(view: survey.Survey, order: specs.Order) -> bool:

@@ -126,9 +126,9 @@ class DriveEraser:
         volume: model.Volume,
         seconds: float,
     ) -> Outcome:
-        if space.has_key(volume):
-            with view.locked(volume.name):
-                keys.destroy(view, pool.group, pool.current(volume))
+        keys.before_erase(
+            view, volume, lambda: (pool.group, pool.current(volume))
+        )
         stop = functools.partial(self._must_stop, view)
         freed = pool.reclaim(
             volume, pools.Turn(seconds, stop, self.drive, self.idle)

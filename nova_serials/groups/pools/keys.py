@@ -4,6 +4,8 @@ That is as good as an erase. If it fails or is killed, the eraser does it.
 """
 
 from collections.abc import Callable
+from collections.abc import Collection
+from collections.abc import Iterator
 import logging
 import os
 
@@ -42,6 +44,28 @@ def after_a_kill(
     """A kill may have come between the mark and the key."""
     if space.has_key(retired):
         destroy(view, group, retired)
+
+
+def before_erase(
+    view: survey.Survey,
+    retired: model.Volume,
+    current: Callable[[], tuple[model.Group, model.Volume]],
+) -> None:
+    """Destroy a key that is still there, since the erase may take days."""
+    if space.has_key(retired):
+        with view.locked(retired.name):
+            destroy(view, *current())
+
+
+def destroyed(
+    view: survey.Survey, names: Collection[str]
+) -> Iterator[tuple[model.Group, model.Volume]]:
+    """Yield those that were kept only for their room, and need no erase."""
+    for name in names:
+        for group, volume in view.named(name):
+            # A placeholder of that name may lie on a plain volume's bytes.
+            if drive_record.id_of(volume) in view.keyless:
+                yield group, volume
 
 
 def destroy(

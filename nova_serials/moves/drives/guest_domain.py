@@ -27,7 +27,7 @@ class LibvirtFailed(exceptions.Error):
 
 @dataclasses.dataclass(frozen=True)
 class Disk:
-    """A disk as libvirt believes it to be."""
+    """A disk as libvirt reports it."""
 
     target: str
     source: str
@@ -123,7 +123,7 @@ class Domain:
         )
 
     def writes_to(self, path: str) -> bool:
-        """Ask QEMU itself, and not what libvirt believes."""
+        """Ask QEMU itself, since libvirt may have missed a pivot."""
         return self._device_on(path) is not None
 
     def restore_filter(self) -> None:
