@@ -1,12 +1,4 @@
 ---
-prelude: |
-  Version 0.2.0 follows two releases that both call themselves 0.1.0. Only the
-  second has the command ``nova-serials metrics``. Upgrade to 0.2.0 from the
-  second release only.
-
-  A cloud at the first release goes through the second. The upgrade notes that
-  begin with "From the first release" are for that step. The manual's page on
-  upgrading has the steps in order.
 upgrade:
   - |
     ``guest user-data --mount`` and ``nova-serials-guest mount`` refuse a path

@@ -9,8 +9,8 @@ upgrade:
     ``nova-serials host install``.
   - |
     While a released drive is kept out of the groups, ``drives.json`` has
-    version 3. The second release refuses that version, so you cannot go back
-    to it then.
+    version 3. The previous release refuses that version, so the host cannot
+    return to it during that time.
 security:
   - |
     A label in the form of the first release was trusted on any local disk of a
