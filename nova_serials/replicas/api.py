@@ -1,6 +1,7 @@
 """What the ``replica`` commands do to mirrored volumes. Needs root."""
 
 from collections.abc import Callable
+import functools
 from typing import Any
 from typing import TypeVar
 
@@ -8,7 +9,6 @@ from oslo_config import cfg
 
 from nova_serials.groups import api as groups_api
 from nova_serials.host import process
-from nova_serials.host import state
 from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import scaling
 from nova_serials.replicas.record import inventory
@@ -22,40 +22,19 @@ class ReplicaSets:
     """Where a call takes a ``replica``, that is its id or its disk's path."""
 
     def __init__(
-        self,
-        groups: groups_api.DiskGroups,
-        *,
-        state_path: str,
-        on_quorum_loss: str = 'continue',
-        on_missing_replica: str = 'wait',
-        check_interval_days: int = 0,
+        self, conf: cfg.ConfigOpts, groups: groups_api.DiskGroups
     ) -> None:
-        self.groups = groups
-        self._state_path = state_path
-        self._pause = on_quorum_loss == 'pause'
-        self._start_degraded = on_missing_replica == 'start'
-        self._check_interval_days = check_interval_days
-
-    @classmethod
-    def from_config(
-        cls, conf: cfg.ConfigOpts, groups: groups_api.DiskGroups
-    ) -> 'ReplicaSets':
-        return cls(
-            groups,
-            state_path=state.directory(conf.replicas.state_path),
-            on_quorum_loss=conf.replicas.on_quorum_loss,
-            on_missing_replica=conf.replicas.on_missing_replica,
+        self._groups = groups
+        self._settings = functools.partial(
+            records.SetSettings,
+            state_path=groups.state_path,
+            pause=conf.replicas.on_quorum_loss == 'pause',
+            start_degraded=conf.replicas.on_missing_replica == 'start',
             check_interval_days=conf.replicas.check_interval_days,
         )
 
     def settings(self) -> records.SetSettings:
-        return records.SetSettings(
-            self.groups.settings(),
-            self._state_path,
-            self._pause,
-            self._start_degraded,
-            self._check_interval_days,
-        )
+        return self._settings(self._groups.settings())
 
     def _on(self, operation: Callable[..., _T], name: str, *args: Any) -> _T:
         with process.as_host_error():

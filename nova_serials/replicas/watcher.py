@@ -77,7 +77,7 @@ class Watcher:
         self._is_swap = is_swap
         self._stop = threading.Event()
         self._choosing = threading.Lock()
-        self._view = copies.HostCopies(self._settings.state_path)
+        self._on_host = copies.HostCopies(self._settings.state_path)
         self._jobs = threads.Jobs()
         self._names: dict[str, str] = {}
         self._started: set[str] = set()
@@ -159,7 +159,7 @@ class Watcher:
         for header in headers.values():
             self._names[array] = naming.mirror_of(header.volume) or ''
         name = self._names.get(array)
-        record = name and records.newest(self._view.read(name), headers)
+        record = name and records.newest(self._on_host.read(name), headers)
         if name and record:
             stored = records.StoredSet(self._settings, record)
             stored.refresh()

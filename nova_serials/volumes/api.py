@@ -75,9 +75,7 @@ class Volumes:
             config, groups_file, unlisted
         )
         #: The changes that only a mirror has, such as one more replica.
-        self.mirrors = replicas_api.ReplicaSets.from_config(
-            config, self.groups
-        )
+        self.mirrors = replicas_api.ReplicaSets(config, self.groups)
         self.links_path: str = config.grouped_disks.links_path
         # Where the volumes were last seen, so that one can be found again
         # without reading every drive.

@@ -76,9 +76,7 @@ def run(
         check = _compare(stored, _first(stored, is_swap, resume), on_step)
     kind = model.WARNING if check.is_harmful else model.NORMAL
     reason = 'ReplicasDiffer' if check.is_harmful else 'Checked'
-    stored.refresh(
-        lambda r: r.with_event(time.time(), kind, reason, checks.told(check))
-    )
+    stored.note_event(kind, reason, checks.told(check))
     return check
 
 

@@ -116,8 +116,7 @@ def zero_lost(view: inventory.Inventory, name: str) -> list[range]:
                 f'Wrote zeros over {sum(map(len, parts))} bytes that no '
                 f'replica could read, from byte {parts[0].start}'
             )
-            event = (time.time(), model.WARNING, 'Zeroed', message)
-            work.stored.refresh(lambda record: record.with_event(*event))
+            work.stored.note_event(model.WARNING, 'Zeroed', message)
         return parts
 
 

@@ -283,8 +283,7 @@ class Reconciler:
                 lambda: self._assemble(force), process.HostError, attempts=3
             )
         except exceptions.Error as error:
-            event = (time.time(), model.WARNING, 'FailStart', str(error))
-            self.stored.refresh(lambda record: record.with_event(*event))
+            self.stored.note_event(model.WARNING, 'FailStart', str(error))
             raise
         # A waiver of the quorum lasts for one run of the array.
         self.stored.refresh(lambda record: record.with_status(waived=False))

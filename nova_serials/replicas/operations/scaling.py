@@ -165,11 +165,7 @@ def delete_replica(view: inventory.Inventory, name: str, replica: str) -> None:
             )
         work.view.retire(name, [replica_id])
         message = f'Deleted replica {replica_id}'
-        work.stored.refresh(
-            lambda r: r.with_event(
-                time.time(), model.NORMAL, 'Deleted', message
-            )
-        )
+        work.stored.note_event(model.NORMAL, 'Deleted', message)
     # Outside the set's lock, which the start of a server needs.
     erasing.finish(view.survey, naming.replica(name, replica_id))
 

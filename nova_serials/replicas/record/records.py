@@ -129,6 +129,11 @@ class StoredSet:
         with self._locked():
             self._refresh(change)
 
+    def note_event(self, kind: str, reason: str, message: str) -> None:
+        self.refresh(
+            lambda r: r.with_event(time.time(), kind, reason, message)
+        )
+
     def _refresh(self, change: Change | None = None) -> None:
         self._look()
         now = time.time()
