@@ -1,11 +1,11 @@
 """The groups file of this host, and which drives belong to its groups."""
 
-from collections.abc import Iterable
 import dataclasses
 import functools
 import logging
 import os
 import socket
+from typing import Any
 
 from oslo_config import cfg
 
@@ -28,54 +28,32 @@ class DiskGroups:
     """With ``unlisted``, a group that has left the file can still be used."""
 
     def __init__(
-        self,
-        groups_file: str | None,
-        *,
-        lock_path: str,
-        state_path: str,
-        node_labels: Iterable[str] = (),
-        devices: Iterable[str] = (),
-        unlisted: bool = True,
-        erase_ahead: bool = False,
-        also_local: Iterable[str] = (),
+        self, conf: cfg.ConfigOpts, groups_file: str | None, unlisted: bool
     ) -> None:
-        self._path = groups_file
-        self.lock_path = lock_path
+        section = conf.disk_groups
+        self._path: str | None = groups_file or section.groups_file
+        self.lock_path: str = section.lock_path
+        self.state_path = state.directory(conf.replicas.state_path)
         self._labels = {groupsfile.HOSTNAME_LABEL: socket.gethostname()}
-        for label in node_labels:
+        for label in section.node_labels:
             key, _, value = label.partition('=')
             self._labels[key.strip()] = value.strip()
-        self._devices = tuple(devices)
         with patterns.budget():
-            for pattern in self._devices:
+            for pattern in section.devices:
                 if fault := patterns.fault(pattern):
                     raise errors.InvalidRequest(
                         f'"{pattern}" in [disk_groups] devices {fault}'
                     )
-        self._unlisted = unlisted
-        self._erase_ahead = erase_ahead
-        self.state_path = state_path
-        self._also_local = tuple(also_local)
-        self._loaded: tuple[object, model.GroupsFile] | None = None
-
-    @classmethod
-    def from_config(
-        cls,
-        conf: cfg.ConfigOpts,
-        groups_file: str | None = None,
-        unlisted: bool = True,
-    ) -> 'DiskGroups':
-        section = conf.disk_groups
-        return cls(
-            groups_file or section.groups_file,
-            lock_path=section.lock_path,
-            node_labels=section.node_labels,
-            devices=section.devices,
+        self._settings = model.Settings(
+            groups=(),
+            devices=tuple(section.devices),
+            lock_path=self.lock_path,
             unlisted=unlisted,
             erase_ahead=section.erase_ahead,
-            state_path=state.directory(conf.replicas.state_path),
-            also_local=section.extra_local_transports,
+            state_path=self.state_path,
+            also_local=tuple(section.extra_local_transports),
         )
+        self._loaded: tuple[object, model.GroupsFile] | None = None
 
     @property
     def file(self) -> model.GroupsFile:
@@ -117,27 +95,24 @@ class DiskGroups:
                 raise
             LOG.warning('Using the last valid groups file: %s', error)
             file = self._loaded[1]
-        return model.Settings(
-            tuple(filter(self.applies, file.groups)),
-            self._devices,
-            self.lock_path,
-            self._unlisted,
-            self._erase_ahead,
-            self.state_path,
-            self._also_local,
-        )
+        groups = tuple(filter(self.applies, file.groups))
+        return dataclasses.replace(self._settings, groups=groups)
+
+    def _view(self, strict: bool = False, **changes: Any) -> survey.Survey:
+        settings = dataclasses.replace(self.settings(strict), **changes)
+        return survey.Survey(settings)
 
     @process.as_host_error()
     def plan(self) -> model.Plan:
         """Return what ``apply`` would do with each disk."""
         if not self._path:
             return model.Plan()
-        return claiming.plan(self.settings(strict=True))
+        return claiming.plan(self._view(strict=True))
 
     @process.as_host_error()
     def waiting(self) -> list[str]:
         """Describe each disk that an unattended ``apply`` leaves out."""
-        return claiming.waiting(self.settings(strict=True))
+        return claiming.waiting(self._view(strict=True))
 
     @process.as_host_error()
     def apply(
@@ -151,13 +126,12 @@ class DiskGroups:
         """
         if not self._path:
             return model.Plan()
-        return claiming.apply(self.settings(strict=True), sweep, unattended)
+        return claiming.apply(self._view(strict=True), sweep, unattended)
 
     @process.as_host_error()
     def erase_free_space(self) -> None:
         """Zero now what a create would otherwise have to wait for."""
-        settings = dataclasses.replace(self.settings(), erase_ahead=True)
-        view = survey.Survey(settings)
+        view = self._view(erase_ahead=True)
         for drive in [d.id for g in view.groups for d in g.open_drives]:
             eraser = drive_eraser.DriveEraser(drive, idle=False)
             drive_eraser.take_turns(functools.partial(eraser.take_turn, view))
@@ -165,17 +139,17 @@ class DiskGroups:
     @process.as_host_error()
     def adopt(self, disk: str) -> None:
         """Trust the label of a drive, or let in one that is kept out."""
-        claiming.adopt(self.settings(), disk)
+        claiming.adopt(self._view(unlisted=True), disk)
 
     @process.as_host_error()
     def cordon(self, drive: str, cordoned: bool = True) -> None:
         """Close a drive to new volumes, or open it again."""
-        cordons.cordon(self.settings(), drive, cordoned)
+        cordons.cordon(self._view(unlisted=True), drive, cordoned)
 
     @process.as_host_error()
     def retest(self, drive: str) -> None:
         """Use a drive that has failed a write again, if it takes one now."""
-        cordons.retest(self.settings(), drive)
+        cordons.retest(self._view(unlisted=True), drive)
 
     @process.as_host_error()
     def release(self, drive: str, force: bool = False) -> None:
@@ -183,4 +157,4 @@ class DiskGroups:
 
         ``force`` has a pool forget the lost volumes on that one too.
         """
-        releasing.release(self.settings(), drive, force)
+        releasing.release(self._view(unlisted=True), drive, force)

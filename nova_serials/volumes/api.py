@@ -71,9 +71,7 @@ class Volumes:
         unlisted: bool = True,
     ) -> None:
         #: The groups file, and the claiming and releasing of drives.
-        self.groups = groups_api.DiskGroups.from_config(
-            config, groups_file, unlisted
-        )
+        self.groups = groups_api.DiskGroups(config, groups_file, unlisted)
         #: The changes that only a mirror has, such as one more replica.
         self.mirrors = replicas_api.ReplicaSets(config, self.groups)
         self.links_path: str = config.grouped_disks.links_path

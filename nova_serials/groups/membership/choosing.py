@@ -60,8 +60,8 @@ def choose(view: survey.Survey, name: str, drive: str) -> None:
 
 
 def _chosen(
-    view: survey.Survey, copies: list[lookup.Found], drive: str
-) -> lookup.Found:
+    view: survey.Survey, copies: list[survey.Found], drive: str
+) -> survey.Found:
     volumes = [volume for _, volume in copies]
     name, path = volumes[0].name, view.path_of(drive)
     there = [

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from collections.abc import Sequence
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 
@@ -32,18 +31,16 @@ from nova_serials.host.devices import usage
 LOG = logging.getLogger(__name__)
 
 
-def plan(settings: model.Settings) -> model.Plan:
+def plan(view: survey.Survey) -> model.Plan:
     # Not shared: two plans would each find the other using the disks.
-    view = survey.Survey(settings)
     with view.locked():
         planned, reasons = _plan_and_reasons(view)
     steps = tuple(_explained(step, reasons) for step in planned.steps)
     return dataclasses.replace(planned, steps=steps)
 
 
-def waiting(settings: model.Settings) -> list[str]:
+def waiting(view: survey.Survey) -> list[str]:
     """Describe each disk that joins its group only by an operator's apply."""
-    view = survey.Survey(settings)
     with view.locked():
         return _notices(*_plan_and_reasons(view))
 
@@ -63,6 +60,10 @@ def _explained(step: model.Step, reasons: Mapping[str, str]) -> model.Step:
         return step
     reason = f'{reasons[step.disk]}; only "group apply" lets it join'
     return dataclasses.replace(step, reason=reason)
+
+
+def _skipped(step: model.Step, reason: str) -> model.Step:
+    return model.Step(step.disk, step.size, model.SKIP, None, reason)
 
 
 def _notices(planned: model.Plan, reasons: Mapping[str, str]) -> list[str]:
@@ -125,10 +126,7 @@ def _vetted(
                 if (other.action, other.group) == (model.CLAIM, name)
             ]
             if why := driver.obstacle(name.lower(), disks[step.disk], joining):
-                reason = f'matches {name}, but {why}'
-                step = model.Step(
-                    step.disk, step.size, model.SKIP, None, reason
-                )
+                step = _skipped(step, f'matches {name}, but {why}')
         vetted.append(step)
     return tuple(vetted)
 
@@ -170,9 +168,7 @@ def _examine(
     return found
 
 
-def apply(
-    settings: model.Settings, sweep: bool, unattended: bool
-) -> model.Plan:
+def apply(view: survey.Survey, sweep: bool, unattended: bool) -> model.Plan:
     failures: list[str] = []
 
     @contextlib.contextmanager
@@ -182,9 +178,8 @@ def apply(
         except (exceptions.Error, OSError) as error:
             failures.append(f'Cannot {what}: {error}')
 
-    view = survey.Survey(settings)
     with view.locked():
-        suspects = write_faults.logged(settings.lock_path, view.groups)
+        suspects = write_faults.logged(view.settings.lock_path, view.groups)
         write_faults.find_out(view, suspects)
         planned, reasons = _plan_and_reasons(view, unattended)
         steps = [_explained(step, reasons) for step in planned.steps]
@@ -192,20 +187,13 @@ def apply(
             LOG.warning('%s', notice)
         changed = False
         for index, step in enumerate(planned.steps):
-            if step.action not in (model.CLAIM, model.ADOPT):
-                continue
-            skipped = functools.partial(
-                dataclasses.replace, step, action=model.SKIP, group=None
-            )
             if unattended and step.disk in reasons:
-                steps[index] = skipped(reason=steps[index].reason)
-                continue
-            if step.action == model.ADOPT:
-                continue
-            steps[index], changed = skipped(reason='failed'), True
-            with noting(f'claim {step.disk} for {step.group}'):
-                _claim(view, step, unattended)
-                steps[index] = _explained(step, reasons)
+                steps[index] = _skipped(step, steps[index].reason)
+            elif step.action == model.CLAIM:
+                steps[index], changed = _skipped(step, 'failed'), True
+                with noting(f'claim {step.disk} for {step.group}'):
+                    _claim(view, step, unattended)
+                    steps[index] = _explained(step, reasons)
         if changed:
             view.read()
         for group in view.groups:
@@ -256,8 +244,7 @@ def _claim(view: survey.Survey, step: model.Step, unattended: bool) -> None:
     LOG.info('Claimed %s for disk group %s', step.disk, group.name)
 
 
-def adopt(settings: model.Settings, name: str) -> None:
-    view = survey.Survey(dataclasses.replace(settings, unlisted=True))
+def adopt(view: survey.Survey, name: str) -> None:
     with view.locked():
         path = view.path_of(name)
         nodes = next((d.nodes for d in view.disks if d.path == path), (path,))

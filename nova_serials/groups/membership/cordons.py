@@ -1,9 +1,6 @@
 """Closing a drive to new volumes, and opening it again."""
 
-import dataclasses
-
 from nova_serials.groups import errors
-from nova_serials.groups import model
 from nova_serials.groups.membership import recovery
 from nova_serials.groups.pools import kinds
 from nova_serials.groups.pools import write_faults
@@ -11,8 +8,7 @@ from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
 
 
-def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
-    view = survey.Survey(dataclasses.replace(settings, unlisted=True))
+def cordon(view: survey.Survey, name: str, cordoned: bool) -> None:
     with view.locked():
         group, drive = view.drive(name)
         if (drive.problem and not drive.failing) or not group.adopted:
@@ -35,9 +31,8 @@ def cordon(settings: model.Settings, name: str, cordoned: bool) -> None:
             view.amend(lambda record: record.with_cordon(drive.id, False))
 
 
-def retest(settings: model.Settings, name: str) -> None:
+def retest(view: survey.Survey, name: str) -> None:
     """Use a failing drive again, if it takes a write. A cordon stays."""
-    view = survey.Survey(dataclasses.replace(settings, unlisted=True))
     with view.locked():
         group, drive = view.drive(name)
         if not drive.disk:
@@ -68,5 +63,5 @@ def retest(settings: model.Settings, name: str) -> None:
         # This also brings a pool's metadata on the drive up to date.
         pool.cordon(drive, drive.cordoned)
         view.amend(lambda record: record.with_cordon(drive.id, False))
-    progress.note_retired(settings.lock_path)
+    progress.note_retired(view.settings.lock_path)
     recovery.catch_up(view)

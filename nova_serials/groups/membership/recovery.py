@@ -86,15 +86,12 @@ def _afterwards(
 
 def catch_up(view: survey.Survey) -> None:
     """Do on the drives what a kill, or their absence, has kept from them."""
-    if any(group.owed or _of_interest(group) for group in view.groups):
+    left = view.volumes(lambda v: v.state == model.STALE or v.unerasable)
+    if left or any(group.owed for group in view.groups):
         with view.locked():
             for group in view.groups:
                 _catch_up(view, group)
     retire_unwanted(view)
-
-
-def _of_interest(group: model.Group) -> bool:
-    return any(v.state == model.STALE or v.unerasable for v in group.volumes)
 
 
 def _catch_up(view: survey.Survey, group: model.Group) -> None:
@@ -114,10 +111,10 @@ def retire_unwanted(view: survey.Survey) -> None:
 
     One that fails does not keep the others from being retired.
     """
-    for name in sorted({volume.name for _, volume in _unwanted(view)}):
+    for name in sorted({volume.name for _, volume in view.volumes(_unwanted)}):
         with view.names.holding([name]), view.locked():
-            for group, volume in _unwanted(view):
-                if volume.name == name:
+            for group, volume in view.named(name):
+                if _unwanted(volume):
                     with _logged(f'A stale copy of {name} is not erased yet'):
                         kinds.pool(view, group).retire(volume)
                         LOG.info('Retired the stale copy of volume %s', name)
@@ -131,10 +128,5 @@ def _logged(what: str) -> Iterator[None]:
         LOG.error('%s: %s', what, error)
 
 
-def _unwanted(view: survey.Survey) -> list[tuple[model.Group, model.Volume]]:
-    return [
-        (group, volume)
-        for group in view.groups
-        for volume in group.volumes
-        if volume.state == model.STALE and volume.unwanted
-    ]
+def _unwanted(volume: model.Volume) -> bool:
+    return volume.state == model.STALE and volume.unwanted

@@ -1,7 +1,6 @@
 """Taking a drive out of its group."""
 
 import contextlib
-import dataclasses
 import logging
 
 from nova_serials.groups import errors
@@ -10,6 +9,7 @@ from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.ownership import planner
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import kinds
+from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import survey
@@ -18,8 +18,7 @@ from nova_serials.host import hardware
 LOG = logging.getLogger(__name__)
 
 
-def release(settings: model.Settings, name: str, force: bool) -> None:
-    view = survey.Survey(dataclasses.replace(settings, unlisted=True))
+def release(view: survey.Survey, name: str, force: bool) -> None:
     # The release may be what finds out that a drive fails writes.
     write_faults.elsewhere(
         lambda: allocation.undisturbed(
@@ -184,7 +183,11 @@ def _make_blank(
             f'{group.name}; release {others[0].disk} first, or add a drive'
         )
     pool = kinds.pool(view, group)
-    pool.vacate(drive)
+    # The eraser may be zeroing the drive's free space.
+    placeholders = pool.group.volumes_on([drive])
+    pools.require_unlocked(view, placeholders)
+    for volume in placeholders:
+        pool.dissolve(volume)
     kept_out = _keep_out(view, group, drive)
     view.amend(lambda record: record.leaving(drive.id))
     pool.driver().release(pool.group, drive)

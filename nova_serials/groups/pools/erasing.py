@@ -3,7 +3,6 @@
 from collections.abc import Callable
 import logging
 import time
-from typing import Any
 
 from nova_serials.groups import model
 from nova_serials.groups.pools import kinds
@@ -35,12 +34,11 @@ def finish(
                 found = _next_of(view, name)
             if found is None:
                 return
-            pool, volume = found
+            pool, volume = kinds.pool(view, found[0]), found[1]
             seconds = pools.turn_length(time.monotonic() - began)
+            turn = pools.Turn(seconds, on_step=on_step)
             try:
-                freed = pool.reclaim(
-                    volume, pools.Turn(seconds, on_step=on_step)
-                )
+                freed = pool.reclaim(volume, turn)
             except write_faults.WriteFailed:
                 pool.warn_if_unerasable(volume)
                 continue
@@ -48,19 +46,15 @@ def finish(
                 return
 
 
-def _erasing(
-    view: survey.Survey, name: str
-) -> list[tuple[model.Group, model.Volume]]:
+def _erasing(view: survey.Survey, name: str) -> list[survey.Found]:
     return [f for f in view.named(name) if f[1].state == model.ERASING]
 
 
-def _next_of(
-    view: survey.Survey, name: str
-) -> tuple[pools.Pool[Any], model.Volume] | None:
+def _next_of(view: survey.Survey, name: str) -> survey.Found | None:
     for group, volume in _erasing(view, name):
         pool = kinds.pool(view, group)
         if not pool.has_drives_of(volume):
             pool.dissolve(volume)
         elif not volume.unerasable:
-            return pool, volume
+            return group, volume
     return None

@@ -136,7 +136,7 @@ def end(view: survey.Survey, move: Move) -> None:
     if move.switched:
         current_id, left_id = left_id, current_id
 
-    def left() -> list[tuple[model.Group, model.Volume]]:
+    def left() -> list[survey.Found]:
         if move.switched:
             return _with_id(view, move.source)
         return _copies(view, move)
@@ -181,20 +181,13 @@ def end(view: survey.Survey, move: Move) -> None:
                 )
 
 
-def _copies(
-    view: survey.Survey, move: Move
-) -> list[tuple[model.Group, model.Volume]]:
+def _copies(view: survey.Survey, move: Move) -> list[survey.Found]:
     if move.target:
         return _with_id(view, move.target)
     return [f for f in view.named(move.copy) if f[1].state != model.ERASING]
 
 
-def _with_id(
-    view: survey.Survey, volume_id: str
-) -> list[tuple[model.Group, model.Volume]]:
-    return [
-        (group, volume)
-        for group in view.groups
-        for volume in group.volumes
-        if volume.id == volume_id and volume.state != model.ERASING
-    ]
+def _with_id(view: survey.Survey, volume_id: str) -> list[survey.Found]:
+    return view.volumes(
+        lambda v: v.id == volume_id and v.state != model.ERASING
+    )

@@ -5,7 +5,6 @@ That is as good as an erase. If it fails or is killed, the eraser does it.
 
 from collections.abc import Callable
 from collections.abc import Collection
-from collections.abc import Iterator
 import logging
 import os
 
@@ -49,7 +48,7 @@ def after_a_kill(
 def before_erase(
     view: survey.Survey,
     retired: model.Volume,
-    current: Callable[[], tuple[model.Group, model.Volume]],
+    current: Callable[[], survey.Found],
 ) -> None:
     """Destroy a key that is still there, since the erase may take days."""
     if space.has_key(retired):
@@ -59,13 +58,12 @@ def before_erase(
 
 def destroyed(
     view: survey.Survey, names: Collection[str]
-) -> Iterator[tuple[model.Group, model.Volume]]:
-    """Yield those that were kept only for their room, and need no erase."""
-    for name in names:
-        for group, volume in view.named(name):
-            # A placeholder of that name may lie on a plain volume's bytes.
-            if drive_record.id_of(volume) in view.keyless:
-                yield group, volume
+) -> list[survey.Found]:
+    """Return those that were kept only for their room, and need no erase."""
+    # A placeholder of that name may lie on a plain volume's bytes.
+    return view.volumes(
+        lambda v: v.name in names and drive_record.id_of(v) in view.keyless
+    )
 
 
 def destroy(
@@ -77,15 +75,12 @@ def destroy(
     """The caller holds the host's lock."""
     try:
         write_faults.refuse(group, retired.drives[:1])
-        with (
-            write_faults.watching(view, retired.drives, True),
-            view.driver_of(group, retired.drives).open_for_erasing(
-                retired
-            ) as descriptor,
-        ):
-            # Unmapping could leave the bytes on the medium.
-            size = min(encryption.KEY_AREA, retired.size)
-            blockio.write_zeros(descriptor, 0, size)
+        with write_faults.watching(view, retired.drives, locked=True):
+            driver = view.driver_of(group, retired.drives)
+            with driver.open_for_erasing(retired) as descriptor:
+                # Unmapping could leave the bytes on the medium.
+                size = min(encryption.KEY_AREA, retired.size)
+                blockio.write_zeros(descriptor, 0, size)
         if then:
             then()
     except (exceptions.Error, OSError) as error:

@@ -15,8 +15,6 @@ from nova_serials.host import process
 
 LOG = logging.getLogger(__name__)
 
-Found = tuple[model.Group, model.Volume]
-
 
 class InDoubt(errors.Conflict, errors.Unavailable):
     """It is not known which copy of a volume is current."""
@@ -30,7 +28,7 @@ def is_on(volume: model.Volume, drive: str) -> bool:
 
 def find(
     view: survey.Survey, name: str, drive: str | None = None
-) -> Found | None:
+) -> survey.Found | None:
     """Return a volume that is not retired. ``drive`` picks one of two."""
     if all(volume.state == model.ERASING for _, volume in view.named(name)):
         # Another process may have moved it to a drive that was not read.
@@ -94,7 +92,7 @@ def not_found(view: survey.Survey, name: str) -> errors.VolumeNotFound:
     return errors.VolumeNotFound(f'There is no volume {name}; {hint}')
 
 
-def get(view: survey.Survey, name: str) -> Found:
+def get(view: survey.Survey, name: str) -> survey.Found:
     found = find(view, name)
     if found is None:
         raise not_found(view, name)
@@ -109,7 +107,7 @@ def refuse_foreign(volume: model.Volume) -> None:
         )
 
 
-def usable(view: survey.Survey, name: str) -> Found:
+def usable(view: survey.Survey, name: str) -> survey.Found:
     group, volume = get(view, name)
     refuse_foreign(volume)
     if why := rivals.doubt([volume], view.record):

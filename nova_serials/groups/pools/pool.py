@@ -250,9 +250,6 @@ class Pool(abc.ABC, Generic[_P]):
         """Tell whether a rescan must not claim a member once it has left."""
         return False
 
-    def vacate(self, drive: model.Drive) -> None:
-        """Remove the placeholders from an empty member."""
-
     def hold_owed(self, drive: str) -> None:
         """Give the eraser placeholders for what is owed on a drive."""
 

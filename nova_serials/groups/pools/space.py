@@ -105,13 +105,11 @@ def unzeroed(
 
     :param futile: placeholders whose zeros were not all recorded.
     """
-    skip = [
-        *group.clean,
-        *group.owed,
-        *(p for v in futile for p in unerased(v)),
-    ]
-    free = (p for d in group.open_drives if d.id == drive for p in d.free)
-    return extents.subtract(free, (p for p in skip if p.drive == drive))
+    skip = tuple(part for volume in futile for part in unerased(volume))
+    for each in group.open_drives:
+        if each.id == drive:
+            return extents.subtract(each.free, each.clean + each.owed + skip)
+    return ()
 
 
 def backlog(group: model.Group, drive: str, erase_ahead: bool) -> int:

@@ -32,6 +32,7 @@ from nova_serials.host.locking import locks
 LOG = logging.getLogger(__name__)
 
 UNRESPONSIVE = 'does not answer'
+Found = tuple[model.Group, model.Volume]
 
 # For so long, one operation does not ask a disk again whether it answers.
 _TRUST_SECONDS = 10
@@ -62,13 +63,13 @@ class Survey:
         self.names = names.Names(settings.lock_path)
         #: All that is on the drives, whether in the groups file or not.
         self.found = list(known.groups if known else ())
+        #: The same, with the drives and volumes that the record misses.
+        self.expected: list[model.Group] = []
         self._stamp = known.stamp if known else None
-        # Those that this operation found failing, recorded or not.
+        # The drives that this operation found failing, recorded or not.
         self._failing: set[str] = set()
         #: The ids of the volumes whose keys this operation has destroyed.
         self.keyless: set[str] = set()
-        #: The same, with the drives and volumes that the record misses.
-        self.expected: list[model.Group] = []
         #: What the last reading of every drive found, beside the groups.
         self.whole = scanning.Scan()
         #: The paths whose labels the operator confirms.
@@ -147,14 +148,12 @@ class Survey:
             'drives, and the id of one that is missing'
         )
 
-    def named(self, name: str) -> list[tuple[model.Group, model.Volume]]:
+    def volumes(self, test: Callable[[model.Volume], object]) -> list[Found]:
+        return [(g, v) for g in self.groups for v in g.volumes if test(v)]
+
+    def named(self, name: str) -> list[Found]:
         """Return the volumes of a name, those being erased included."""
-        return [
-            (group, volume)
-            for group in self.groups
-            for volume in group.volumes
-            if volume.name == name
-        ]
+        return self.volumes(lambda volume: volume.name == name)
 
     @contextlib.contextmanager
     def locked(self, *near: str, shared: bool = False) -> Iterator[None]:

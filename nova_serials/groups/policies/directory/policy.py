@@ -38,7 +38,6 @@ from nova_serials.host.devices import usage
 
 MARK = 'nova-serials.json'
 _VERSION = 1
-_POLICY = 'HOST'
 _DRAFT = re.compile(rf'{re.escape(MARK)}\.[0-9a-f]{{8}}')
 _MAX_VOLUMES = 4096
 _DEFAULT = '/opt/carina-hostpath'
@@ -291,7 +290,7 @@ def _group(directory: _Directory, unpromised: int) -> model.Group:
     )
     by_age = sorted(entries, key=lambda entry: entry.extents)
     volumes = tuple(_volume(directory, entry) for entry in by_age)
-    return model.Group(mark.group, _POLICY, True, (drive,), volumes)
+    return model.Group(mark.group, 'HOST', True, (drive,), volumes)
 
 
 def _volume(directory: _Directory, entry: _Entry) -> model.Volume:
@@ -464,11 +463,8 @@ class DirectoryPolicy(policy.Policy):
             return
         for volume in group.volumes:
             file = directory.files.get(volume.id)
-            if (
-                volume.state == model.READY
-                and file
-                and file.st_size < volume.size
-            ):
+            is_short = file and file.st_size < volume.size
+            if is_short and volume.state == model.READY:
                 self.activate(volume)
         with self._opened(group.name) as (folder, mark):
             for name in filter(_DRAFT.fullmatch, folder.names()):

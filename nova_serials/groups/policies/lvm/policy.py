@@ -249,22 +249,21 @@ class LvmBackend(backend.Backend):
                 self.activate(volume)
 
     def adopt(self, group: model.Group, drives: Collection[str]) -> None:
-        vg = self._vgs[group.name.lower()]
-        if options := _dropping_clean_tags(vg):
-            lvm.change('vgchange', vg, *options, vg.name)
+        _retag(self._vgs[group.name.lower()], lvmtags.CLEAN, ())
 
     def release(self, group: model.Group, drive: model.Drive) -> None:
         vg = self._vgs[group.name.lower()]
+        owed = f'{lvmtags.OWED}{drive.id}:'
         if drive.disk is None:
             # Without --force, LVM keeps any that a volume still needs.
             lvm.change('vgreduce', vg, '--removemissing', vg.name)
-            _record_clean(vg, changes=1 + _drop_owed(vg, drive))
+            _record_clean(vg, changes=1 + _retag(vg, owed, ()))
             return
         if len(vg.pvs) == 1:
             lvm.change('vgremove', vg, vg.name)
         else:
             lvm.change('vgreduce', vg, vg.name, drive.disk)
-            changes = 1 + _drop_owed(vg, drive)
+            changes = 1 + _retag(vg, owed, ())
             _record_clean(vg, taken=drive.clean, changes=changes)
         if not drive.failing:
             self.wipe_leftover(drive.disk)
@@ -413,8 +412,7 @@ class LvmBackend(backend.Backend):
     ) -> None:
         vg = self._vgs[group.name.lower()]
         ranges = lvmtags.owed_ranges(parts)
-        if options := _replacing(vg.tags, f'{lvmtags.OWED}{drive}:', ranges):
-            lvm.change('vgchange', vg, *options, vg.name)
+        if _retag(vg, f'{lvmtags.OWED}{drive}:', ranges):
             _record_clean(vg)
 
     def remove(self, volume: model.Volume, erased: bool) -> None:
@@ -491,15 +489,11 @@ def _replacing(
     ]
 
 
-def _drop_owed(vg: lvm.VolumeGroup, released: model.Drive) -> bool:
-    """Tell whether that was a change."""
-    if options := _replacing(vg.tags, f'{lvmtags.OWED}{released.id}:', ()):
+def _retag(vg: lvm.VolumeGroup, prefix: str, values: Iterable[str]) -> bool:
+    """Leave just these tags with a prefix, and tell if that was a change."""
+    if options := _replacing(vg.tags, prefix, values):
         lvm.change('vgchange', vg, *options, vg.name)
     return bool(options)
-
-
-def _dropping_clean_tags(vg: lvm.VolumeGroup) -> list[str]:
-    return _replacing(vg.tags, lvmtags.CLEAN, ())
 
 
 def _record_clean(
@@ -518,7 +512,7 @@ def _record_clean(
     clean = tuple(part for part in clean if part.drive in present)
     seqno = vg.seqno + changes + 1
     options = [
-        *_dropping_clean_tags(vg),
+        *_replacing(vg.tags, lvmtags.CLEAN, ()),
         *(f'--addtag={t}' for t in lvmtags.clean_tags(clean, seqno)),
     ]
     if clean:

@@ -33,7 +33,7 @@ LOG = logging.getLogger(__name__)
 
 Parts = Sequence[extents.Extent]
 # So much free space is held by a placeholder at a time.
-_LARGEST_PIECE = 64 << 30
+_PIECE = 64 << 30
 
 
 class ExtentPool(pools.Pool[backend.Backend]):
@@ -62,9 +62,8 @@ class ExtentPool(pools.Pool[backend.Backend]):
 
     def grow(self, volume: model.Volume, more: int) -> pools.Claim:
         parts = placement.for_growth(self.group, volume, more)
-        return _Claim(
-            self, self.group, model.Blueprint(volume.name, parts), volume
-        )
+        blueprint = model.Blueprint(volume.name, parts)
+        return _Claim(self, self.group, blueprint, volume)
 
     def reclaim(self, volume: model.Volume, turn: pools.Turn) -> bool:
         return zeroing.Erase(self, volume, turn=turn).take_turn()
@@ -75,11 +74,6 @@ class ExtentPool(pools.Pool[backend.Backend]):
     def must_stay_out(self, drive: model.Drive) -> bool:
         record = self.view.record
         return drive.cordoned or drive.id in record.cordoned + record.failing
-
-    def vacate(self, drive: model.Drive) -> None:
-        # The eraser may be zeroing the drive's free space.
-        pools.require_unlocked(self.view, self.in_the_way(drive.free))
-        self.clear(drive.free)
 
     def in_the_way(self, parts: Parts) -> list[model.Volume]:
         """Return the retired volumes that have some of these bytes."""
@@ -145,19 +139,14 @@ class ExtentPool(pools.Pool[backend.Backend]):
         self, drive: str, name: str, futile: Sequence[model.Volume]
     ) -> model.Volume | None:
         for part in space.unzeroed(self.group, drive, futile):
-            piece = dataclasses.replace(
-                part, size=min(part.size, _LARGEST_PIECE)
-            )
+            piece = extents.Extent(drive, part.start, min(part.size, _PIECE))
             return self.add_placeholder(model.Blueprint(name, (piece,)))
         return None
 
     def add(self, blueprint: model.Blueprint) -> model.Volume:
-        drives, place = (
-            _drives(blueprint.parts),
-            extents.merge(blueprint.parts),
-        )
-        write_faults.refuse(self.group, drives)
-        self.change(drives, lambda d: d.add(self.group, blueprint))
+        place = extents.merge(blueprint.parts)
+        write_faults.refuse(self.group, _drives(place))
+        self.change(_drives(place), lambda d: d.add(self.group, blueprint))
         return self.find(blueprint.name, blueprint.state, place)
 
     def add_placeholder(self, blueprint: model.Blueprint) -> model.Volume:
