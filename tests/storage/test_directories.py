@@ -570,6 +570,27 @@ def test_a_failed_allocation_changes_nothing(host, mounted, monkeypatch):
     assert library.volumes(host.door) == [volume] and names(path) == listed
 
 
+@pytest.mark.parametrize('failing', ['replace', 'remove'])
+def test_a_delete_that_finds_no_room_says_so(
+    host, mounted, monkeypatch, failing
+):
+    def fail(*args):
+        raise OSError(errno.ENOSPC, 'No space left on device')
+
+    path, _ = mounted()
+    use(host, files=path)
+    host.door.ensure(spec.VolumeSpec('v', 'files', MIB))
+    with monkeypatch.context() as patch:
+        patch.setattr(directory, '_FREEING_SECONDS', 1)
+        for step in {'replace', failing}:
+            patch.setattr(directory.folders.Folder, step, fail)
+        with pytest.raises(errors.NoSpace, match='remove other data'):
+            host.door.retire(['v'])
+
+    host.door.delete('v')
+    assert host.states() == [] and names(path) == [directory.MARK]
+
+
 def test_a_hung_file_system_stops_no_other(host, mounted, monkeypatch):
     monkeypatch.setattr(liveness, 'ANSWER_SECONDS', 3)
     (slow, disk), (sound, _) = mounted(slow=True), mounted()

@@ -194,6 +194,9 @@ class Pool(abc.ABC, Generic[_P]):
         try:
             self.change(volume.drives, lambda driver: driver.retire(volume))
         except (errors.NoSpace, write_faults.WriteFailed):
+            # Only on a drive may the host's record replace the mark.
+            if not self.group.devices:
+                raise
             if user := self.user_of(volume):
                 raise errors.in_use(volume.name, user) from None
             self._discard(volume)
