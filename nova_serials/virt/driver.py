@@ -1,35 +1,64 @@
-"""The compute driver that Nova loads as ``serials.LibvirtDriver``."""
+"""The compute driver that Nova loads as ``serials.LibvirtDriver``.
 
+Each of Nova's methods is overridden once, and only delegates. Arguments that
+an override does not read pass through untouched, because they differ between
+releases. ``compat.check_hooks`` checks the rest.
+"""
+
+import os
 from typing import Any
 
+from nova import utils
+from nova.compute import task_states
+from nova.compute import utils as compute_utils
 import nova.conf
+from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
 from nova_serials import conf
+from nova_serials.identity import domain_xml
+from nova_serials.identity import record as records
+from nova_serials.identity import usb
+from nova_serials.moves.drives.server_lock import Need
 from nova_serials.virt import compat
 from nova_serials.virt import errors
-from nova_serials.virt.grouped import guard_hooks
 from nova_serials.virt.grouped import hooks as group_hooks
-from nova_serials.virt.grouped import lock_hooks
-from nova_serials.virt.serials import hooks as serial_hooks
+from nova_serials.virt.serials import flavor_tags
+from nova_serials.virt.serials import guest_disks
+from nova_serials.virt.serials import hooks as serials
+from nova_serials.virt.serials import usb_disks
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
 
 conf.register_opts(CONF)
 
+# Nova powers the guest off for these before the driver hears of them, and
+# then replaces or removes the domain.
+_TASKS_THAT_LOSE_THE_DOMAIN = (
+    task_states.RESCUING,
+    task_states.RESIZE_MIGRATING,
+    task_states.SHELVING,
+    task_states.SHELVING_IMAGE_PENDING_UPLOAD,
+    task_states.SHELVING_OFFLOADING,
+)
 
-class LibvirtDriver(
-    lock_hooks.LockHooks,
-    guard_hooks.GuardHooks,
-    serial_hooks.SerialHooks,
-    group_hooks.GroupHooks,
-):
+
+class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     """Nova's libvirt driver, with serials and disk groups.
 
-    The server's lock is taken before anything reads its domain, and the guards
-    refuse before anything changes. The serials come before the groups: they
-    decide which ephemeral disk is which.
+    The bases have the overrides that concern only serials, or only groups.
+    Each operation here takes the steps that it needs in this order:
+
+    1. The server's lock, before anything reads its domain. While a disk moves,
+       ``waiting`` refuses the operation, and ``cancelling`` cancels the move.
+       Whatever makes or removes a server's links takes it too, in ``disks``.
+    2. The guards of ``_copy``, before anything changes. They keep Nova from
+       disks that a guest has open or that may have been superseded, on groups
+       or not. Nova makes several of these calls when nova-compute starts, for
+       a task that a restart cut short.
+    3. The serials, which decide which ephemeral disk is which.
+    4. The groups.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -47,3 +76,374 @@ class LibvirtDriver(
         )
         compat.patch_ceph_live_migration()
         super().__init__(*args, **kwargs)
+
+    def get_available_resource(self, nodename: str) -> Any:
+        self._copy.prove_all()
+        resources = super().get_available_resource(nodename)
+        if stats := self._reporter.periodic_stats(self._leftovers.examine):
+            resources['stats'] = (resources.get('stats') or {}) | stats
+        self._grouped.keys.examine()
+        return resources
+
+    # Building and destroying.
+
+    def spawn(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        injected_files: Any,
+        admin_password: Any,
+        allocations: Any,
+        network_info: Any = None,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._copy.discard_doubtful(instance)
+        info = serials.prepare(self, instance, block_device_info)
+        given = (injected_files, admin_password, allocations, network_info)
+        with self._grouped.building(instance, image_meta, info):
+            super().spawn(
+                context, instance, image_meta, *given, info, *args, **kwargs
+            )
+
+    def rebuild(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # A guest on the other host would have the same ports and volumes.
+        if not kwargs.get('evacuate'):
+            self._copy.require(instance)
+        with guest_disks.rebuilding(
+            instance,
+            serials.domain_of(self, instance),
+            evacuate=kwargs.get('evacuate', False),
+            preserve_ephemeral=kwargs.get('preserve_ephemeral', False),
+        ):
+            self._grouped.check_rebuild(instance, image_meta)
+            super().rebuild(context, instance, image_meta, *args, **kwargs)
+
+    def destroy(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._locks.cancelling(instance, Need.NOTHING):
+            self._cold_moves.cancel(instance)
+            self._live_moves.cancel(instance)
+            super().destroy(context, instance, *args, **kwargs)
+
+    # Starting and stopping.
+
+    def _get_guest_storage_config(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        disk_info: Any,
+        rescue: Any,
+        block_device_info: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        mapping = disk_info['mapping']
+        volumes = serials.mark(self, instance, block_device_info, mapping)
+        self._grouped.route(instance, mapping)
+        given = (context, instance, image_meta, disk_info, rescue)
+        configs = super()._get_guest_storage_config(
+            *given, block_device_info, *args, **kwargs
+        )
+        for disk in configs if volumes else ():
+            if getattr(disk, 'target_dev', None) in volumes:
+                disk.serial = volumes[disk.target_dev].serial
+        return configs
+
+    def _create_guest_with_network(
+        self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # After a failure in here, Nova unplugs the ports and the volumes.
+        self._copy.require_closed(instance)
+        return super()._create_guest_with_network(
+            context, xml, instance, *args, **kwargs
+        )
+
+    def _create_guest(
+        self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._locks.cancelling(instance):
+            self._copy.require_closed(instance)
+            # Not where the XML is made, so that saved XML gets it too.
+            xml = domain_xml.with_copy(
+                xml,
+                records.stored_values(instance.system_metadata),
+                records.short_on_usb(instance.system_metadata),
+            )
+            with self._grouped.starting(instance, xml):
+                return super()._create_guest(
+                    context, xml, instance, *args, **kwargs
+                )
+
+    def power_on(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._locks.waiting(instance):
+            # Nova repeats a start that it had not recorded, as a hard reboot.
+            if not self._copy.is_running(instance):
+                super().power_on(context, instance, *args, **kwargs)
+
+    def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
+        # A rescue and a rebuild begin here, and any failure ends in ERROR.
+        with self._locks.cancelling(instance, Need.NOTHING):
+            self._copy.prove(instance)
+            if instance.task_state in _TASKS_THAT_LOSE_THE_DOMAIN:
+                guest_disks.secure(instance, serials.domain_of(self, instance))
+            self._grouped.stopping(instance)
+            super().power_off(instance, *args, **kwargs)
+            # The one point after Nova's own refusals, and before it unplugs
+            # the guest and sets its directory aside.
+            self._cold_moves.powered_off(instance)
+
+    def reboot(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._locks.rebooting(instance):
+            return super().reboot(context, instance, *args, **kwargs)
+
+    def _soft_reboot(self, instance: Any) -> Any:
+        self._copy.require(instance)
+        self._grouped.unlock(instance)
+        return super()._soft_reboot(instance)
+
+    def _hard_reboot(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        share_info: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        given = (context, instance, network_info, share_info)
+        with self._locks.cancelling(instance):
+            self._copy.require(instance)
+            info = serials.prepare(self, instance, block_device_info)
+            # A missing disk is to be found out while the guest still runs.
+            self._grouped.attach(instance, self._grouped.disk_list(instance))
+            with self._group_cleanup.rebooting(instance):
+                super()._hard_reboot(*given, info, *args, **kwargs)
+
+    def resume_state_on_host_boot(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        try:
+            super().resume_state_on_host_boot(
+                context, instance, *args, **kwargs
+            )
+        except errors.Refused as error:
+            # Nova sets ERROR, and records no reason.
+            compute_utils.add_instance_fault_from_exc(context, instance, error)
+            raise
+        # Nova rebuilds the metadata here, and does not save it.
+        if 'device_metadata' in instance.obj_what_changed():
+            instance.save()
+
+    # Interrupting a guest.
+
+    def pause(self, instance: Any) -> None:
+        with self._locks.waiting(instance):
+            # Otherwise a guest that libvirt has paused would pass for a proof.
+            self._copy.require(instance)
+            super().pause(instance)
+
+    def unpause(self, instance: Any) -> None:
+        with self._locks.waiting(instance, Need.ENDED):
+            self._copy.require(instance)
+            super().unpause(instance)
+
+    def suspend(self, context: Any, instance: Any) -> None:
+        with self._locks.waiting_or_rolling_back(instance):
+            with errors.as_rollback():
+                self._copy.require(instance)
+                # Nova also suspends a guest for a snapshot that is not live.
+                usb_disks.check_saved_memory(
+                    serials.domain_of(self, instance), self._host.get_version
+                )
+            self._grouped.unlock(instance)
+            super().suspend(context, instance)
+
+    def resume(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._locks.waiting_or_rolling_back(instance):
+            domain = serials.domain_of(self, instance)
+            guest_disks.restore(instance, domain)
+            with errors.as_rollback():
+                usb_disks.check_saved_memory(domain, self._host.get_version)
+            super().resume(context, instance, *args, **kwargs)
+            if domain is None:
+                serials.refresh_metadata(self, context, instance)
+
+    def snapshot(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._locks.waiting(instance, Need.ENDED):
+            self._copy.require(instance)
+            self._grouped.attach(instance, self._grouped.disk_list(instance))
+            with self._snapshots.taking(instance):
+                super().snapshot(context, instance, *args, **kwargs)
+
+    def rescue(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        image_meta: Any,
+        rescue_password: Any,
+        block_device_info: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        given = (context, instance, network_info, image_meta, rescue_password)
+        with self._locks.cancelling(instance):
+            info = serials.prepare(self, instance, block_device_info)
+            super().rescue(*given, info, *args, **kwargs)
+
+    def unrescue(self, context: Any, instance: Any) -> None:
+        directory = libvirt_utils.get_instance_path(instance)
+        with self._locks.cancelling(instance):
+            guest_disks.update_saved_xml(
+                instance,
+                os.path.join(directory, 'unrescue.xml'),
+                serials.domain_of(self, instance),
+                self._host.get_version,
+            )
+            super().unrescue(context, instance)
+            serials.refresh_metadata(self, context, instance)
+
+    # Cold moves.
+
+    def migrate_disk_and_power_off(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        flavor: Any,
+        network_info: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        move = (context, instance, dest, flavor)
+        with self._locks.waiting_or_rolling_back(instance):
+            with errors.as_rollback():
+                self._copy.require(instance)
+                guest_disks.secure(instance, serials.domain_of(self, instance))
+            # This is the last moment at which the instance has its old flavor.
+            flavor_tags.store(instance)
+            with self._cold_moves.leaving(*move, block_device_info) as arrival:
+                disk_info = super().migrate_disk_and_power_off(
+                    *move, network_info, block_device_info, *args, **kwargs
+                )
+            return arrival.announce(disk_info)
+
+    def finish_migration(
+        self,
+        context: Any,
+        migration: Any,
+        instance: Any,
+        disk_info: Any,
+        network_info: Any,
+        image_meta: Any,
+        resize_instance: Any,
+        allocations: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._copy.declare(instance)
+        info = serials.prepare(self, instance, block_device_info)
+        flavor_tags.store(instance, migration.uuid)
+        given = (network_info, image_meta, resize_instance, allocations, info)
+        with self._cold_moves.finishing(instance, disk_info) as files:
+            super().finish_migration(
+                context, migration, instance, files, *given, *args, **kwargs
+            )
+
+    def finish_revert_migration(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        migration: Any,
+        block_device_info: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        interrupted = instance.task_state == task_states.RESIZE_MIGRATING
+        if interrupted and self._copy.is_open(instance):
+            LOG.info(
+                'The move had not stopped the guest, which continues.',
+                instance=instance,
+            )
+            return
+        self._copy.require_closed(instance)
+        self._copy.require_own_set_aside(instance)
+        given = (context, instance, network_info, migration)
+        # Nova's revert fails without it, and only the destination sets it.
+        old_flavor = instance.old_flavor or instance.flavor
+        with utils.temporary_mutation(instance, old_flavor=old_flavor):
+            guest_disks.revert(instance, serials.domain_of(self, instance))
+            flavor_tags.revert(instance, migration.uuid)
+            info = serials.prepare(self, instance, block_device_info)
+            self._cold_moves.reverting(instance)
+            super().finish_revert_migration(*given, info, *args, **kwargs)
+            serials.refresh_metadata(self, context, instance)
+
+    # Live migration.
+
+    def check_can_live_migrate_destination(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if usb.refuses_whole_serials(self._host.get_version()):
+            info = guest_disks.load_block_device_info(instance)
+            usb_disks.check_live_arrival(instance, info)
+        self._live_moves.check_destination(instance)
+        return super().check_can_live_migrate_destination(
+            context, instance, *args, **kwargs
+        )
+
+    def live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        post_method: Any,
+        recover_method: Any,
+        block_migration: bool = False,
+        migrate_data: Any = None,
+    ) -> None:
+        with (
+            # Its check has refused any move that began earlier.
+            self._locks.cancelling(instance, Need.ENDED),
+            self._live_moves.leaving(
+                instance, dest, migrate_data, post_method, recover_method
+            ) as ends,
+        ):
+            super().live_migration(
+                context, instance, dest, *ends, block_migration, migrate_data
+            )
+
+    def post_live_migration_at_destination(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        # Stock Nova also calls this if the guest has stopped during the copy.
+        if self._copy.guest(instance):
+            self._copy.declare(instance)
+        super().post_live_migration_at_destination(
+            context, instance, *args, **kwargs
+        )
+        self._grouped.reallocate(instance)

@@ -1,7 +1,4 @@
-"""The driver's overrides for disk groups. Each one only delegates.
-
-As in ``serial_hooks``, arguments that are not read pass through untouched.
-"""
+"""The driver's overrides that concern only disk groups."""
 
 import copy
 import functools
@@ -67,13 +64,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
 
     # Placement and the scheduler.
 
-    def get_available_resource(self, nodename: str) -> Any:
-        resources = super().get_available_resource(nodename)
-        if stats := self._reporter.periodic_stats(self._leftovers.examine):
-            resources['stats'] = (resources.get('stats') or {}) | stats
-        self._grouped.keys.examine()
-        return resources
-
     def update_provider_tree(
         self, provider_tree: Any, nodename: str, *args: Any, **kwargs: Any
     ) -> None:
@@ -83,38 +73,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._grouped.keys.report(provider_tree, nodename)
 
     # Making disks.
-
-    def spawn(
-        self,
-        context: Any,
-        instance: Any,
-        image_meta: Any,
-        injected_files: Any,
-        admin_password: Any,
-        allocations: Any,
-        network_info: Any = None,
-        block_device_info: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        given = (injected_files, admin_password, allocations, network_info)
-        with self._grouped.building(instance, image_meta, block_device_info):
-            super().spawn(
-                *(context, instance, image_meta, *given, block_device_info),
-                *args,
-                **kwargs,
-            )
-
-    def rebuild(
-        self,
-        context: Any,
-        instance: Any,
-        image_meta: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        self._grouped.check_rebuild(instance, image_meta)
-        super().rebuild(context, instance, image_meta, *args, **kwargs)
 
     def _create_image(
         self,
@@ -137,49 +95,11 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
 
     # Using them.
 
-    def _get_guest_storage_config(
-        self,
-        context: Any,
-        instance: Any,
-        image_meta: Any,
-        disk_info: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        self._grouped.route(instance, disk_info['mapping'])
-        return super()._get_guest_storage_config(
-            context, instance, image_meta, disk_info, *args, **kwargs
-        )
-
     def _get_guest_xml(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> Any:
         xml = super()._get_guest_xml(context, instance, *args, **kwargs)
         return self._grouped.guarded(instance, xml)
-
-    def _create_guest(
-        self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        with self._grouped.starting(instance, xml):
-            return super()._create_guest(
-                context, xml, instance, *args, **kwargs
-            )
-
-    def _hard_reboot(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        # A missing disk is to be found out while the guest still runs.
-        self._grouped.attach(instance, self._grouped.disk_list(instance))
-        with self._group_cleanup.rebooting(instance):
-            super()._hard_reboot(context, instance, *args, **kwargs)
-
-    def _soft_reboot(self, instance: Any) -> Any:
-        self._grouped.unlock(instance)
-        return super()._soft_reboot(instance)
-
-    def suspend(self, context: Any, instance: Any) -> None:
-        self._grouped.unlock(instance)
-        super().suspend(context, instance)
 
     def _resume_guest_after_snapshot(
         self,
@@ -194,13 +114,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         super()._resume_guest_after_snapshot(
             context, live_snapshot, original_power_state, instance, guest
         )
-
-    def snapshot(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self._grouped.attach(instance, self._grouped.disk_list(instance))
-        with self._snapshots.taking(instance):
-            super().snapshot(context, instance, *args, **kwargs)
 
     def _create_snapshot_metadata(
         self, image_meta: Any, instance: Any, *args: Any, **kwargs: Any
@@ -249,13 +162,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._grouped.let_writes_end(instance)
         super()._destroy(instance)
 
-    def destroy(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self._cold_moves.cancel(instance)
-        self._live_moves.cancel(instance)
-        super().destroy(context, instance, *args, **kwargs)
-
     def cleanup(
         self,
         context: Any,
@@ -293,45 +199,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
 
     # Cold moves.
 
-    def migrate_disk_and_power_off(
-        self,
-        context: Any,
-        instance: Any,
-        dest: str,
-        flavor: Any,
-        network_info: Any,
-        block_device_info: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        move = (context, instance, dest, flavor)
-        with self._cold_moves.leaving(*move, block_device_info) as arrival:
-            disk_info = super().migrate_disk_and_power_off(
-                *move, network_info, block_device_info, *args, **kwargs
-            )
-        return arrival.announce(disk_info)
-
-    def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
-        self._grouped.stopping(instance)
-        super().power_off(instance, *args, **kwargs)
-        # The one point after Nova's own refusals, and before it unplugs the
-        # guest and sets its directory aside.
-        self._cold_moves.powered_off(instance)
-
-    def finish_migration(
-        self,
-        context: Any,
-        migration: Any,
-        instance: Any,
-        disk_info: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        with self._cold_moves.finishing(instance, disk_info) as files:
-            super().finish_migration(
-                context, migration, instance, files, *args, **kwargs
-            )
-
     def _try_fetch_image_cache(
         self,
         image: Any,
@@ -348,12 +215,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         with file_disks.needing_no_image(image, instance, size):
             super()._try_fetch_image_cache(*given, size, *args, **kwargs)
 
-    def finish_revert_migration(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self._cold_moves.reverting(instance)
-        super().finish_revert_migration(context, instance, *args, **kwargs)
-
     def confirm_migration(
         self,
         context: Any,
@@ -367,14 +228,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             super().confirm_migration(*given, *args, **kwargs)
 
     # Live migration.
-
-    def check_can_live_migrate_destination(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        self._live_moves.check_destination(instance)
-        return super().check_can_live_migrate_destination(
-            context, instance, *args, **kwargs
-        )
 
     def check_can_live_migrate_source(
         self,
@@ -417,23 +270,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         with self._live_moves.receiving(context, instance, disk_info) as files:
             return super().pre_live_migration(*given, files, *args, **kwargs)
 
-    def live_migration(
-        self,
-        context: Any,
-        instance: Any,
-        dest: str,
-        post_method: Any,
-        recover_method: Any,
-        block_migration: bool = False,
-        migrate_data: Any = None,
-    ) -> None:
-        with self._live_moves.leaving(
-            instance, dest, migrate_data, post_method, recover_method
-        ) as ends:
-            super().live_migration(
-                context, instance, dest, *ends, block_migration, migrate_data
-            )
-
     def _live_migration_operation(
         self,
         context: Any,
@@ -453,14 +289,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._live_moves.run(
             context, instance, guest, device_names, start_qemu
         )
-
-    def post_live_migration_at_destination(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        super().post_live_migration_at_destination(
-            context, instance, *args, **kwargs
-        )
-        self._grouped.reallocate(instance)
 
     def _live_migration_data_gb(self, instance: Any, disk_paths: Any) -> Any:
         # It sets the time-out, and would take a device for an empty file.
