@@ -137,7 +137,12 @@ class Command(command.Command):
         vars(parser)['error'] = functools.partial(
             _usage_error, parser, self.usage_exit_code
         )
+        self.add_arguments(parser)
         return parser
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        """By default, a command takes Nova's configuration files."""
+        add_config_arguments(parser)
 
 
 class Lister(Command, lister.Lister):

@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 import logging
-from typing import Any
 
 import tqdm
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import cells as cell_arguments
+from nova_serials.cmd import tables
 from nova_serials.cmd import terminal
 from nova_serials.db import cells
 from nova_serials.db import errors
@@ -20,7 +20,6 @@ from nova_serials.db import state
 
 LOG = logging.getLogger(__name__)
 
-_Listing = tuple[Sequence[str], Sequence[Sequence[Any]]]
 
 # The exit codes of "nova-manage db online_data_migrations".
 _RUN_AGAIN = 1
@@ -46,20 +45,18 @@ class Status(base.Lister):
     code is 1 if a cell cannot be read, and otherwise 0 in every phase.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cell_arguments.add_arguments(parser)
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> _Listing:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         rows, failures = [], []
-        for cell in cell_arguments.find(parsed_args):
+        for cell in cell_arguments.find(args):
             values: tuple[str, int | None, str | None]
             try:
                 found = schema.status(cell)
                 next_step = found.next_step
                 # Scripts run or compare the value in the other formats.
-                if parsed_args.formatter == 'table':
+                if args.formatter == 'table':
                     next_step = _next_step_for_people(found)
                 values = found.phase.value, found.rows_left, next_step
             except errors.DatabaseError as error:
@@ -82,8 +79,7 @@ def _next_step_for_people(found: state.State) -> str | None:
 
 
 class _SchemaCommand(base.Command):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cell_arguments.add_arguments(parser)
         parser.add_argument(
             '--sql',
@@ -100,7 +96,6 @@ class _SchemaCommand(base.Command):
             'not wait, but aborts the transactions that hold the lock '
             '(default: %(default)s)',
         )
-        return parser
 
     def _take(
         self, step: schema.Step, done: str, args: argparse.Namespace
@@ -135,8 +130,8 @@ class Expand(_SchemaCommand):
     exit code is 1 if a cell fails. The next step is "db migrate".
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> int:
-        return self._take(schema.EXPAND, 'expanded', parsed_args)
+    def take_action(self, args: argparse.Namespace) -> int:
+        return self._take(schema.EXPAND, 'expanded', args)
 
 
 class Contract(_SchemaCommand):
@@ -148,19 +143,18 @@ class Contract(_SchemaCommand):
     code is 1 if a cell fails or is not ready.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--undo',
             action='store_true',
             help='allow NULL again; every uuid is kept',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> int:
-        if parsed_args.undo:
-            return self._take(schema.UNDO_CONTRACT, 'undone', parsed_args)
-        return self._take(schema.CONTRACT, 'contracted', parsed_args)
+    def take_action(self, args: argparse.Namespace) -> int:
+        if args.undo:
+            return self._take(schema.UNDO_CONTRACT, 'undone', args)
+        return self._take(schema.CONTRACT, 'contracted', args)
 
 
 class Migrate(base.Lister):
@@ -172,8 +166,7 @@ class Migrate(base.Lister):
     more may be left, 2 when a cell failed, and 127 for a bad --max-count.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cell_arguments.add_arguments(parser)
         parser.add_argument(
             '--max-count',
@@ -198,12 +191,11 @@ class Migrate(base.Lister):
             action=argparse.BooleanOptionalAction,
             help='show a progress bar (default: on a terminal)',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> _Listing:
-        max_count = _parse_max_count(parsed_args.max_count)
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        max_count = _parse_max_count(args.max_count)
         try:
-            outcomes = self._migrate(parsed_args, max_count)
+            outcomes = self._migrate(args, max_count)
             failures = [each.error for each in outcomes if each.error]
             _report(failures, len(outcomes))
         except exceptions.Error as error:
@@ -214,7 +206,7 @@ class Migrate(base.Lister):
             self.exit_code = _RUN_AGAIN
         elif failures:
             self.exit_code = _FAILED
-        if parsed_args.dry_run:
+        if args.dry_run:
             return _list(outcomes, 'would_migrate', _plan(outcomes, max_count))
         counts = [each.migrated for each in outcomes]
         return _list(outcomes, 'migrated', counts)
@@ -268,7 +260,7 @@ def _plan(
 
 def _list(
     outcomes: Sequence[migration.Outcome], column: str, counts: Sequence[int]
-) -> _Listing:
+) -> tables.Table:
     return ('cell', 'cell_uuid', 'found', column, 'failed'), [
         (each.cell.name, each.cell.uuid, each.found, count, bool(each.error))
         for each, count in zip(outcomes, counts, strict=True)

@@ -34,7 +34,6 @@ from nova_serials.volumes import api
 
 LOG = logging.getLogger(__name__)
 
-_Table = tuple[Sequence[str], list[Sequence[Any]]]
 
 # As monitoring plug-ins have it: OK, WARNING, CRITICAL and UNKNOWN.
 _EXIT_CODES = {'ok': 0, 'held': 0, 'pending': 1, 'mismatched': 2, 'lost': 2}
@@ -49,18 +48,7 @@ _INSTANCE = (
 )
 
 
-class _DiskCommand(base.Lister):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        cells.add_arguments(parser)
-        self.add_arguments(parser)
-        return parser
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        raise NotImplementedError
-
-
-class List(_DiskCommand):
+class List(base.Lister):
     """Show an instance's disks, and how its guest can name them.
 
     Each row has a disk's tag, serial and bus, and its /dev/disk/by-id path in
@@ -74,11 +62,12 @@ class List(_DiskCommand):
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        cells.add_arguments(parser)
         parser.add_argument('instance', metavar='INSTANCE', help=_INSTANCE)
         _add_libvirt_argument(parser, _NO_HOST)
         _add_policy_argument(parser)
 
-    def take_action(self, args: argparse.Namespace) -> _Table:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         instance = _locate(args).instance
         guests = _guests_if_asked(args, [instance.uuid])
         outlook = forecast.make(
@@ -103,7 +92,7 @@ class List(_DiskCommand):
         ]
 
 
-class Find(_DiskCommand):
+class Find(base.Lister):
     """Name the cell, instance, host and disk that a serial belongs to.
 
     It also shows the server's name, project and state, and the disk's size,
@@ -114,6 +103,7 @@ class Find(_DiskCommand):
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        cells.add_arguments(parser)
         parser.add_argument(
             'text',
             metavar='TEXT',
@@ -129,7 +119,7 @@ class Find(_DiskCommand):
         )
         _add_policy_argument(parser)
 
-    def take_action(self, args: argparse.Namespace) -> _Table:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         serial = directory.serial_in(args.text)
         found = _directory(args).find(serial, _policy(args), args.exhaustive)
         if not found:
@@ -153,7 +143,7 @@ class Find(_DiskCommand):
         ]
 
 
-class Audit(_DiskCommand):
+class Audit(base.Lister):
     """Check the serials of a compute host's guests against the database.
 
     Run it on the compute host, with --connection if its nova.conf names no
@@ -172,10 +162,11 @@ class Audit(_DiskCommand):
     usage_exit_code = _CANNOT_AUDIT
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        cells.add_arguments(parser)
         _add_libvirt_argument(parser, _THIS_HOST)
         _add_policy_argument(parser)
 
-    def take_action(self, args: argparse.Namespace) -> _Table:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         try:
             lookup, policy = _directory(args), _policy(args)
             guests = hypervisor.read(_libvirt_uri(args))
@@ -234,7 +225,7 @@ def _with_losses(
     return list(map(marked, findings))
 
 
-class Adopt(_DiskCommand):
+class Adopt(base.Lister):
     """Let held-back disks take their serials at the next hard reboot.
 
     An instance that is older than the driver may have disks that show no
@@ -246,13 +237,14 @@ class Adopt(_DiskCommand):
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        cells.add_arguments(parser)
         parser.add_argument(
             'instances', metavar='INSTANCE', nargs='+', help=_INSTANCE
         )
         _add_libvirt_argument(parser, _NO_HOST)
         _add_dry_run_argument(parser)
 
-    def take_action(self, args: argparse.Namespace) -> _Table:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         uuids = list(
             dict.fromkeys(map(directory.instance_uuid, args.instances))
         )
@@ -277,7 +269,7 @@ class Adopt(_DiskCommand):
         return _CHANGE_COLUMNS, rows
 
 
-class Repair(_DiskCommand):
+class Repair(base.Lister):
     """Rewrite an instance's record of serials from what its guest has.
 
     Use it when a fault says that the record is damaged, or "disk audit" says
@@ -287,6 +279,7 @@ class Repair(_DiskCommand):
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        cells.add_arguments(parser)
         parser.add_argument('instance', metavar='INSTANCE', help=_INSTANCE)
         _add_libvirt_argument(parser, _THIS_HOST)
         parser.add_argument(
@@ -299,7 +292,7 @@ class Repair(_DiskCommand):
         _add_policy_argument(parser)
         _add_dry_run_argument(parser)
 
-    def take_action(self, args: argparse.Namespace) -> _Table:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         place = _locate(args)
         instance, uri = place.instance, _libvirt_uri(args)
         domain = (

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from typing import Any
 
 import yaml
 
@@ -21,8 +20,7 @@ class Specs(base.Command):
     specs --disk 20 --root-group fast)
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             '--disk',
             type=_size,
@@ -67,7 +65,6 @@ class Specs(base.Command):
             default='options',
             help='the output format (default: options)',
         )
-        return parser
 
     def take_action(self, args: argparse.Namespace) -> None:
         specs = _flavor_disks(args).specs()

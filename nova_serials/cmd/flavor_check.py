@@ -2,17 +2,16 @@
 
 import argparse
 from collections.abc import Iterable
-from collections.abc import Sequence
 import contextlib
 import logging
 import shlex
-from typing import Any
 
 from oslo_config import cfg
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import cells as cell_arguments
+from nova_serials.cmd import tables
 from nova_serials.db import cells
 from nova_serials.db import flavors
 from nova_serials.flavors import corrections
@@ -36,14 +35,7 @@ class Check(base.Lister):
     everything.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        base.add_config_arguments(parser)
-        return parser
-
-    def take_action(
-        self, args: argparse.Namespace
-    ) -> tuple[Sequence[str], list[Sequence[Any]]]:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         try:
             config = cell_arguments.load_config(args)
             api = cells.api_database(config)
@@ -53,7 +45,7 @@ class Check(base.Lister):
         except exceptions.Error as error:
             error.exit_code = _CANNOT_CHECK
             raise
-        rows: list[Sequence[Any]] = []
+        rows = []
         for flavor in every:
             sizes = (flavor.root_gb, flavor.ephemeral_gb, flavor.swap_mb)
             found = corrections.correct(flavor.extra_specs, sizes, groups)

@@ -6,7 +6,6 @@ import datetime
 import json
 import logging
 import os
-from typing import Any
 
 import yaml
 
@@ -25,21 +24,6 @@ from nova_serials.volumes import overview as overviews
 LOG = logging.getLogger(__name__)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    base.add_config_arguments(parser)
-    parser.add_argument(
-        '--groups-file',
-        metavar='FILE',
-        help='the YAML or JSON file that sorts drives into groups '
-        '(default: [disk_groups] groups_file)',
-    )
-    parser.add_argument(
-        '--unlisted',
-        action='store_true',
-        help='include the groups that are on the drives and not in the file',
-    )
-
-
 def open_volumes(
     args: argparse.Namespace, needs_root: bool = True
 ) -> api.Volumes:
@@ -54,18 +38,25 @@ def open_volumes(
     return api.Volumes(config, args.groups_file, args.unlisted)
 
 
-class Lister(base.Lister):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        add_arguments(parser)
-        return parser
-
-
 class Command(base.Command):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        add_arguments(parser)
-        return parser
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument(
+            '--groups-file',
+            metavar='FILE',
+            help='the YAML or JSON file that sorts drives into groups '
+            '(default: [disk_groups] groups_file)',
+        )
+        parser.add_argument(
+            '--unlisted',
+            action='store_true',
+            help='include the groups that are on the drives and not in the '
+            'file',
+        )
+
+
+class Lister(Command, base.Lister):
+    """A listing of what is on this host's drives."""
 
 
 class Validate(Lister):
@@ -80,8 +71,8 @@ class Validate(Lister):
     match, and finds a pattern that is too slow for them.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        groups = open_volumes(parsed_args, needs_root=False).groups
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        groups = open_volumes(args, needs_root=False).groups
         return ('name', 'policy', 're', 'node_label', 'on_this_host'), [
             (
                 spec.name,
@@ -97,8 +88,8 @@ class Validate(Lister):
 class Printer(Command):
     """A command that prints one document."""
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '-f',
             '--format',
@@ -106,7 +97,6 @@ class Printer(Command):
             default='yaml',
             help='the output format (default: yaml)',
         )
-        return parser
 
     def write(self, args: argparse.Namespace, content: object) -> None:
         if args.format == 'json':
@@ -122,9 +112,9 @@ class Convert(Printer):
     bare settings. The file is not changed.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        file = open_volumes(parsed_args, needs_root=False).groups.file
-        self.write(parsed_args, groupsfile.dump(file))
+    def take_action(self, args: argparse.Namespace) -> None:
+        file = open_volumes(args, needs_root=False).groups.file
+        self.write(args, groupsfile.dump(file))
 
 
 def _plan_table(args: argparse.Namespace, plan: model.Plan) -> tables.Table:
@@ -146,10 +136,8 @@ class Plan(Lister):
     or "skip". "group apply" carries the plan out. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        return _plan_table(
-            parsed_args, open_volumes(parsed_args).groups.plan()
-        )
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        return _plan_table(args, open_volumes(args).groups.plan())
 
 
 class Apply(Lister):
@@ -162,26 +150,25 @@ class Apply(Lister):
     repeat. Needs root, and exits with 1 if any step fails.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--erase',
             action='store_true',
             help='also zero the free space that is not known to be clean, '
             'so that no create has to wait for that',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        volumes = open_volumes(parsed_args)
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        volumes = open_volumes(args)
         groups = volumes.groups
         unended = recovery.recover_interrupted(volumes)
         for name, why in unended:
             LOG.error('Cannot end the move of volume %s: %s', name, why)
         plan = groups.apply()
         self.exit_code = 1 if plan.failures or unended else 0
-        table = _plan_table(parsed_args, plan)
-        if parsed_args.erase:
+        table = _plan_table(args, plan)
+        if args.erase:
             groups.erase_free_space()
         return table
 
@@ -200,8 +187,8 @@ class List(Lister):
     shown.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--all-hosts',
             action='store_true',
@@ -226,12 +213,11 @@ class List(Lister):
             help="with --all-hosts: one cell's database (default: every cell "
             'that the configuration leads to)',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        if not parsed_args.all_hosts:
-            return self._this_host(parsed_args)
-        if parsed_args.groups_file or parsed_args.unlisted:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        if not args.all_hosts:
+            return self._this_host(args)
+        if args.groups_file or args.unlisted:
             raise exceptions.Error(
                 '--groups-file and --unlisted are for this host; leave them '
                 'out, or leave out --all-hosts'
@@ -239,17 +225,17 @@ class List(Lister):
         # The database libraries take longer to load than a listing takes.
         from nova_serials.cmd import fleet
 
-        table, self.exit_code = fleet.listing(parsed_args)
+        table, self.exit_code = fleet.listing(args)
         return table
 
-    def _this_host(self, parsed_args: argparse.Namespace) -> tables.Table:
-        if (parsed_args.fits, parsed_args.connection) != (None, None):
+    def _this_host(self, args: argparse.Namespace) -> tables.Table:
+        if (args.fits, args.connection) != (None, None):
             raise exceptions.Error(
                 '--fits and --connection are for the list of every host; add '
                 '--all-hosts'
             )
-        rows: list[Sequence[Any]] = []
-        for group in select(open_volumes(parsed_args).overview(), None):
+        rows = []
+        for group in select(open_volumes(args).overview(), None):
             room = group.capacity
             sizes = (room.total, room.free, room.largest)
             rows.append(
@@ -260,7 +246,7 @@ class List(Lister):
                     sum(1 for drive in group.drives if drive.disk),
                     room.empty_disks,
                     len(group.volumes),
-                    *(tables.size_cell(parsed_args, size) for size in sizes),
+                    *(tables.size_cell(args, size) for size in sizes),
                 )
             )
         counts = ('disks', 'empty_disks', 'volumes')
@@ -306,17 +292,16 @@ class Show(Lister):
     behind each letter: its uuid, and its name if libvirt knows it. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             'name', nargs='?', help='the group (default: every group)'
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        rows: list[Sequence[Any]] = []
-        overview = open_volumes(parsed_args).overview()
-        groups = select(overview, parsed_args.name)
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        rows = []
+        overview = open_volumes(args).overview()
+        groups = select(overview, args.name)
         health = smart.verdicts(
             {
                 drive.hardware.disk
@@ -325,7 +310,7 @@ class Show(Lister):
                 if drive.where and drive.where not in overview.unresponsive
             }
         )
-        servers = _servers(parsed_args, overview, groups)
+        servers = _servers(args, overview, groups)
         for group in groups:
             for drive in group.drives:
                 label = drive.hardware
@@ -334,15 +319,15 @@ class Show(Lister):
                     (
                         group.name,
                         drive.where,
-                        tables.size_cell(parsed_args, drive.size),
-                        tables.size_cell(parsed_args, sum(drive.gaps)),
+                        tables.size_cell(args, drive.size),
+                        tables.size_cell(args, sum(drive.gaps)),
                         bar,
                         [
                             f'{mark}={v.name}' + ' (exclusive)' * v.exclusive
                             for mark, v in legend
                         ],
                         drive.id,
-                        *_erase_cells(parsed_args, overview.backlog(drive.id)),
+                        *_erase_cells(args, overview.backlog(drive.id)),
                         drive.state,
                         label.model or None,
                         label.serial or None,
@@ -413,8 +398,8 @@ class Release(Command):
     it is named. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             'drive',
             help='a disk such as /dev/sdb, or the id that "group show" prints',
@@ -425,10 +410,9 @@ class Release(Command):
             help='let an LVM group forget a missing drive that has volumes; '
             'their data is gone for good, even if the drive comes back',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        open_volumes(parsed_args).release(parsed_args.drive, parsed_args.force)
+    def take_action(self, args: argparse.Namespace) -> None:
+        open_volumes(args).release(args.drive, args.force)
 
 
 class Adopt(Command):
@@ -443,10 +427,9 @@ class Adopt(Command):
     patterns it matches, as an empty drive. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('disk', help='a disk such as /dev/sdb')
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        open_volumes(parsed_args).groups.adopt(parsed_args.disk)
+    def take_action(self, args: argparse.Namespace) -> None:
+        open_volumes(args).groups.adopt(args.disk)

@@ -8,7 +8,6 @@ from importlib import resources
 import json
 import ntpath
 import re
-from typing import Any
 
 from nova_serials import exceptions
 from nova_serials import guest
@@ -42,8 +41,7 @@ class UserData(base.Command):
     and no root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             '--mount',
             action='append',
@@ -68,10 +66,9 @@ class UserData(base.Command):
             action='store_true',
             help='print a PowerShell script for cloudbase-init',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sources = parsed_args.metadata
+    def take_action(self, args: argparse.Namespace) -> None:
+        sources = args.metadata
         if not all(
             source == guest.CONFIG_DRIVE or _URL.fullmatch(source)
             for source in sources
@@ -80,8 +77,8 @@ class UserData(base.Command):
                 f'Give --metadata the word "{guest.CONFIG_DRIVE}", or a plain '
                 'URL without a user, a password or a query'
             )
-        mounts = _parse_mounts(parsed_args.mount, parsed_args.windows)
-        make = _windows_script if parsed_args.windows else _cloud_config
+        mounts = _parse_mounts(args.mount, args.windows)
+        make = _windows_script if args.windows else _cloud_config
         text = make(mounts, sources)
         size = len(base64.b64encode(text.encode()))
         if size > MAX_USER_DATA:

@@ -5,9 +5,9 @@ import argparse
 from collections.abc import Iterable
 import logging
 import os
-from typing import Any
 
 from nova_serials.cmd import base
+from nova_serials.cmd import tables
 from nova_serials.health import host_files
 from nova_serials.host import mounts
 
@@ -23,8 +23,7 @@ _AFTER_A_CHANGE = {
 
 
 class _Command(base.Lister):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             '--root',
             metavar='DIR',
@@ -37,24 +36,21 @@ class _Command(base.Lister):
             help='include the files that were edited; each is first renamed, '
             f'with {host_files.BACKUP} at its end',
         )
-        return parser
 
     @abc.abstractmethod
     def change(self, root: str, force: bool) -> _Changes: ...
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[tuple[str, ...], list[host_files.Change]]:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         rows = []
         try:
-            for change in self.change(parsed_args.root, parsed_args.force):
+            for change in self.change(args.root, args.force):
                 rows.append(change)
         except host_files.CannotInstall as error:
             if not rows:
                 raise
             LOG.error('%s', error)
             self.exit_code = 1
-        if mounts.is_in_container(os.path.join(parsed_args.root, 'etc')):
+        if mounts.is_in_container(os.path.join(args.root, 'etc')):
             LOG.warning(
                 "These are a container's files, which the host does not see. "
                 "Mount the host's / here, and give that with --root"

@@ -3,7 +3,6 @@
 import argparse
 import math
 import re
-from typing import Any
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
@@ -48,9 +47,8 @@ class Metrics(base.Command):
     same if they cannot be read at all, and then exits with 1. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        base.add_config_arguments(parser)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         where = parser.add_mutually_exclusive_group()
         where.add_argument(
             '--output',
@@ -72,24 +70,23 @@ class Metrics(base.Command):
             default=_TIMEOUT,
             help=f'how long to wait for the drives (default: {_TIMEOUT})',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> int:
+    def take_action(self, args: argparse.Namespace) -> int:
         try:
-            config = base.load_config(parsed_args)
+            config = base.load_config(args)
             volumes = orphans.open_configured(config)
             volumes.groups.settings(strict=True)
         except exceptions.Error:
-            if parsed_args.output:
-                exporter.mark_stale(parsed_args.output)
+            if args.output:
+                exporter.mark_stale(args.output)
             raise
         reader = readings.Reader(volumes, nova_options.instances_path(config))
-        collector = exporter.Collector(reader, parsed_args.timeout)
-        if parsed_args.listen:
-            with exporter.Server(collector, *parsed_args.listen) as server:
+        collector = exporter.Collector(reader, args.timeout)
+        if args.listen:
+            with exporter.Server(collector, *args.listen) as server:
                 server.serve_forever()
-        elif parsed_args.output is not None:
-            exporter.write(collector, parsed_args.output)
+        elif args.output is not None:
+            exporter.write(collector, args.output)
         else:
             self.app.stdout.write(collector.text().decode())
         return int(collector.failed)

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Iterator
-from collections.abc import Sequence
 import contextlib
 import logging
 import signal
@@ -77,10 +76,9 @@ def open_mover(args: argparse.Namespace) -> Iterator[movers.Mover]:
 
 
 class _OnDrive(group.Command):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('disk', help=_DISK_HELP)
-        return parser
 
 
 class Cordon(_OnDrive):
@@ -91,16 +89,16 @@ class Cordon(_OnDrive):
     free space. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        group.open_volumes(parsed_args).groups.cordon(parsed_args.disk)
+    def take_action(self, args: argparse.Namespace) -> None:
+        group.open_volumes(args).groups.cordon(args.disk)
 
 
 class Uncordon(_OnDrive):
     """Let a cordoned drive take new volumes again. Needs root."""
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        groups = group.open_volumes(parsed_args).groups
-        groups.cordon(parsed_args.disk, cordoned=False)
+    def take_action(self, args: argparse.Namespace) -> None:
+        groups = group.open_volumes(args).groups
+        groups.cordon(args.disk, cordoned=False)
 
 
 class Retest(_OnDrive):
@@ -110,11 +108,11 @@ class Retest(_OnDrive):
     deleted on the drive can then be erased. A cordon stays. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        group.open_volumes(parsed_args).groups.retest(parsed_args.disk)
+    def take_action(self, args: argparse.Namespace) -> None:
+        group.open_volumes(args).groups.retest(args.disk)
 
 
-class Drain(group.Lister):
+class Drain(_OnDrive, base.Lister):
     """Cordon a drive, and move every volume and replica off it.
 
     Servers keep running. It first names what will not fit, and it skips a
@@ -123,39 +121,37 @@ class Drain(group.Lister):
     in a dry run, "planned". Needs root, and exits with 1 if anything stays.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        parser.add_argument('disk', help=_DISK_HELP)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--dry-run',
             action='store_true',
             help='only show where each volume would go',
         )
         add_rate_argument(parser)
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        action = drain.plan if parsed_args.dry_run else drain.run
-        with open_mover(parsed_args) as mover:
-            outcomes = list(action(mover, parsed_args.disk))
-            unerasable = drain.unerasable(mover, parsed_args.disk)
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        action = drain.plan if args.dry_run else drain.run
+        with open_mover(args) as mover:
+            outcomes = list(action(mover, args.disk))
+            unerasable = drain.unerasable(mover, args.disk)
         self.exit_code = int(any(o.result == drain.STAYS for o in outcomes))
         if unerasable:
             LOG.warning('%s', unerasable)
-        elif not (self.exit_code or parsed_args.dry_run):
+        elif not (self.exit_code or args.dry_run):
             LOG.warning(
                 '%s has no volumes now. To take it out, see "nova-serials '
                 'group release --help"',
-                parsed_args.disk,
+                args.disk,
             )
-        rows: list[Sequence[Any]] = []
+        rows = []
         for outcome in outcomes:
             owner = naming.owner_of(outcome.name)
             rows.append(
                 (
                     outcome.name,
                     owner.instance if owner else None,
-                    tables.size_cell(parsed_args, outcome.size),
+                    tables.size_cell(args, outcome.size),
                     outcome.result,
                     ','.join(outcome.disks) or None,
                     outcome.reason,

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from typing import Any
 
 from oslo_config import cfg
 
@@ -36,9 +35,8 @@ class Orphans(base.Lister):
     another is "kept" or "unsure". Nothing changes without --erase. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        base.add_config_arguments(parser)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--erase',
             nargs='+',
@@ -46,7 +44,6 @@ class Orphans(base.Lister):
             metavar='NAME',
             help='first erase these, which must be in the state "orphan"',
         )
-        return parser
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         config = base.load_config(args)

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from typing import Any
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
@@ -19,11 +18,6 @@ class Receive(base.Command):
     Nova's own, and no option but instances_path. The source host names it in
     [grouped_disks] receive_command.
     """
-
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        base.add_config_arguments(parser)
-        return parser
 
     def take_action(self, args: argparse.Namespace) -> None:
         if not sys.stdin or sys.stdin.isatty():

@@ -7,7 +7,6 @@ import logging
 import signal
 import threading
 import time
-from typing import Any
 
 import tqdm
 
@@ -30,29 +29,27 @@ _REPLICA_HELP = "the replica's id, or the path of its disk"
 
 
 class _OnVolume(group.Command):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('name', help="the mirrored volume's name")
-        return parser
 
 
-class _Listing(group.Lister):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+class _OnVolumes(group.Command):
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             'name', nargs='?', help='a mirrored volume (default: all)'
         )
-        return parser
 
-    @staticmethod
-    def chosen(args: argparse.Namespace) -> Sequence[model.ReplicaSet]:
-        mirrors = group.open_volumes(args).overview().mirrors
-        if not args.name:
-            return mirrors
-        naming.check(args.name)
-        if found := [each for each in mirrors if each.name == args.name]:
-            return found
-        raise inventory.not_found(args.name)
+
+def _chosen(args: argparse.Namespace) -> Sequence[model.ReplicaSet]:
+    mirrors = group.open_volumes(args).overview().mirrors
+    if not args.name:
+        return mirrors
+    naming.check(args.name)
+    if found := [each for each in mirrors if each.name == args.name]:
+        return found
+    raise inventory.not_found(args.name)
 
 
 def _summary(found: model.ReplicaSet) -> str:
@@ -80,18 +77,18 @@ class Show(_OnVolume, group.Printer):
     "volume create --replicas N" makes such a volume. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        (found,) = _Listing.chosen(parsed_args)
-        self.write(parsed_args, spec_file.dump(found))
+    def take_action(self, args: argparse.Namespace) -> None:
+        (found,) = _chosen(args)
+        self.write(args, spec_file.dump(found))
 
 
-class List(_Listing):
+class List(_OnVolumes, group.Lister):
     """List the replicas, with those that are removed and not yet deleted.
 
     A replica is one copy of a mirrored volume, on one drive. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
         columns = ('volume', 'phase', 'id', 'state', 'progress', 'group')
         return (*columns, 'disk', 'size'), [
             (
@@ -102,21 +99,21 @@ class List(_Listing):
                 replica.progress,
                 replica.group,
                 replica.disk,
-                tables.size_cell(parsed_args, replica.size),
+                tables.size_cell(args, replica.size),
             )
-            for found in self.chosen(parsed_args)
+            for found in _chosen(args)
             for replica in found.status.replicas
         ]
 
 
-class Events(_Listing):
+class Events(_OnVolumes, group.Lister):
     """List what has happened to mirrored volumes, oldest first.
 
     Times are in UTC. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        rows: list[Sequence[Any]] = [
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        rows = [
             (
                 spec_file.timestamp(e.time),
                 found.name,
@@ -125,7 +122,7 @@ class Events(_Listing):
                 e.count,
                 e.message,
             )
-            for found in self.chosen(parsed_args)
+            for found in _chosen(args)
             for e in found.events
         ]
         rows.sort(key=lambda row: row[0])
@@ -140,17 +137,16 @@ class Apply(group.Command):
     without a file. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('file', help='YAML or JSON; - is standard input')
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        path = '/dev/stdin' if parsed_args.file == '-' else parsed_args.file
+    def take_action(self, args: argparse.Namespace) -> None:
+        path = '/dev/stdin' if args.file == '-' else args.file
         name, edit = spec_file.load(path)
-        found = group.open_volumes(parsed_args).mirrors.apply(name, edit)
+        found = group.open_volumes(args).mirrors.apply(name, edit)
         if found.revision == edit.revision:
-            LOG.warning('The spec in %s is unchanged', parsed_args.file)
+            LOG.warning('The spec in %s is unchanged', args.file)
         self.app.stdout.write(_summary(found))
 
 
@@ -160,8 +156,8 @@ class Add(_OnVolume):
     The volume stays in use, and "replica list" shows the progress. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--wait', action='store_true', help='wait for the rebuild'
         )
@@ -174,15 +170,14 @@ class Add(_OnVolume):
             action='store_true',
             help='instead, discard the replicas that are being added',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = group.open_volumes(parsed_args).mirrors
-        if parsed_args.cancel:
-            found = sets.cancel_add(parsed_args.name)
+    def take_action(self, args: argparse.Namespace) -> None:
+        sets = group.open_volumes(args).mirrors
+        if args.cancel:
+            found = sets.cancel_add(args.name)
         else:
-            found = sets.add(parsed_args.name, parsed_args.drive)
-        if parsed_args.wait:
+            found = sets.add(args.name, args.drive)
+        if args.wait:
             found = _rebuilt(sets, found)
         self.app.stdout.write(_summary(found))
 
@@ -215,8 +210,8 @@ class Remove(_OnVolume):
     afterwards. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         choice = parser.add_mutually_exclusive_group(required=True)
         choice.add_argument('replica', nargs='?', help=_REPLICA_HELP)
         choice.add_argument(
@@ -224,14 +219,13 @@ class Remove(_OnVolume):
             action='store_true',
             help='remove every replica that has failed',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = group.open_volumes(parsed_args).mirrors
-        if parsed_args.failed:
-            found = sets.remove_failed(parsed_args.name)
+    def take_action(self, args: argparse.Namespace) -> None:
+        sets = group.open_volumes(args).mirrors
+        if args.failed:
+            found = sets.remove_failed(args.name)
         else:
-            found = sets.remove(parsed_args.name, parsed_args.replica)
+            found = sets.remove(args.name, args.replica)
         self.app.stdout.write(_summary(found))
 
 
@@ -241,50 +235,45 @@ class Delete(_OnVolume):
     Run "replica remove" first. This cannot be undone. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('replica', help=_REPLICA_HELP)
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = group.open_volumes(parsed_args).mirrors
-        sets.delete_replica(parsed_args.name, parsed_args.replica)
+    def take_action(self, args: argparse.Namespace) -> None:
+        sets = group.open_volumes(args).mirrors
+        sets.delete_replica(args.name, args.replica)
 
 
-class Start(group.Command):
+class Start(_OnVolumes):
     """Assemble mirrored volumes from their current replicas.
 
     Use it after a reboot if "replica watch" does not run. Needs root, and
     exits with 1 if a volume cannot start.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        parser.add_argument(
-            'name', nargs='?', help='a mirrored volume (default: all)'
-        )
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--force',
             action='store_true',
             help='start from the newest replicas present, discarding for good '
             'any writes that only missing ones have; also ends a pause',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> int:
-        name, force = parsed_args.name, parsed_args.force
+    def take_action(self, args: argparse.Namespace) -> int:
+        name, force = args.name, args.force
         if force and not name:
             raise exceptions.Error('--force can lose writes; name one volume')
-        sets = group.open_volumes(parsed_args).mirrors
+        sets = group.open_volumes(args).mirrors
         return _for_each(
-            parsed_args,
+            args,
             lambda each: self.app.stdout.write(
                 _summary(sets.activate(each, force))
             ),
         )
 
 
-class Stop(group.Command):
+class Stop(_OnVolumes):
     """Stop mirrored volumes that are not in use.
 
     After such a stop, a volume can start even if a replica is missing.
@@ -292,24 +281,15 @@ class Stop(group.Command):
     exits with 1 if a volume cannot stop.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        parser.add_argument(
-            'name', nargs='?', help='a mirrored volume (default: all)'
-        )
-        return parser
-
-    def take_action(self, parsed_args: argparse.Namespace) -> int:
-        sets = group.open_volumes(parsed_args).mirrors
-        return _for_each(parsed_args, sets.stop)
+    def take_action(self, args: argparse.Namespace) -> int:
+        sets = group.open_volumes(args).mirrors
+        return _for_each(args, sets.stop)
 
 
 def _for_each(args: argparse.Namespace, act: Callable[[str], object]) -> int:
     """One volume that fails does not stop the work on the others."""
     status = 0
-    for name in (
-        [args.name] if args.name else [m.name for m in _Listing.chosen(args)]
-    ):
+    for name in [args.name] if args.name else [m.name for m in _chosen(args)]:
         try:
             act(name)
         except exceptions.Error as error:
@@ -328,9 +308,9 @@ class Check(_OnVolume):
     swap disk; with 3 if they differ; and with 1 if they could not be compared.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> int:
-        (found,) = _Listing.chosen(parsed_args)
-        sets = group.open_volumes(parsed_args).mirrors
+    def take_action(self, args: argparse.Namespace) -> int:
+        (found,) = _chosen(args)
+        sets = group.open_volumes(args).mirrors
         with sizes.progress_bar('Compared', found.size) as bar:
             check = sets.check(
                 found.name,
@@ -349,9 +329,9 @@ class Zero(_OnVolume):
     can tell the volume's user. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        sets = group.open_volumes(parsed_args).mirrors
-        parts = sets.zero_lost(parsed_args.name)
+    def take_action(self, args: argparse.Namespace) -> None:
+        sets = group.open_volumes(args).mirrors
+        parts = sets.zero_lost(args.name)
         for part in parts:
             self.app.stdout.write(
                 f'Zeroed {len(part)} bytes from byte {part.start}\n'
@@ -368,13 +348,13 @@ class Watch(group.Command):
     nova-serials-replica-watch.service. Needs root.
     """
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
+    def take_action(self, args: argparse.Namespace) -> None:
         from nova_serials.replicas import watcher
 
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         watcher.Watcher(
-            group.open_volumes(parsed_args).mirrors.settings,
+            group.open_volumes(args).mirrors.settings,
             self._print,
             naming.is_swap,
         ).run(stop)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import dataclasses
 from typing import Any
 
-Table = tuple[Sequence[str], list[Sequence[Any]]]
+#: The columns' names, and the rows or the one row.
+Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
+Item = tuple[Sequence[str], Sequence[Any]]
 
 
 @dataclasses.dataclass(frozen=True, order=True)

@@ -57,16 +57,14 @@ def _row(
     )
 
 
-class _Sizing(base.ShowOne):
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        group.add_arguments(parser)
+class _Sizing(group.Command, base.ShowOne):
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             'name',
             help="the volume's name: letters, digits, '-', '_' and '.'",
         )
         parser.add_argument('--size', required=True, help=_SIZE_HELP)
-        return parser
 
 
 class Create(_Sizing):
@@ -77,8 +75,8 @@ class Create(_Sizing):
     Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--group', required=True, help='a group from "group list"'
         )
@@ -94,22 +92,19 @@ class Create(_Sizing):
             metavar='N',
             help='mirror it on 1 to 5 drives; with 1, more can be added later',
         )
-        return parser
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[Sequence[str], Sequence[Any]]:
-        volumes = group.open_volumes(parsed_args)
+    def take_action(self, args: argparse.Namespace) -> tables.Item:
+        volumes = group.open_volumes(args)
         volume = volumes.ensure(
             specs.VolumeSpec(
-                parsed_args.name,
-                parsed_args.group,
-                sizes.parse(parsed_args.size),
-                parsed_args.exclusive,
-                parsed_args.replicas,
+                args.name,
+                args.group,
+                sizes.parse(args.size),
+                args.exclusive,
+                args.replicas,
             )
         )
-        return _COLUMNS, _row(parsed_args, volume)
+        return _COLUMNS, _row(args, volume)
 
 
 class Extend(_Sizing):
@@ -120,8 +115,8 @@ class Extend(_Sizing):
     server. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             '--move',
             action='store_true',
@@ -129,22 +124,19 @@ class Extend(_Sizing):
             'does, to a place in its group that is large enough',
         )
         moving.add_rate_argument(parser)
-        return parser
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[Sequence[str], Sequence[Any]]:
-        name, size = parsed_args.name, sizes.parse(parsed_args.size)
-        if parsed_args.move:
-            with moving.open_mover(parsed_args) as mover:
+    def take_action(self, args: argparse.Namespace) -> tables.Item:
+        name, size = args.name, sizes.parse(args.size)
+        if args.move:
+            with moving.open_mover(args) as mover:
                 recovery.recover_interrupted(mover.volumes)
                 volume = mover.extend(name, size)
         else:
-            volume = group.open_volumes(parsed_args).extend(name, size)
-        return _COLUMNS, _row(parsed_args, volume)
+            volume = group.open_volumes(args).extend(name, size)
+        return _COLUMNS, _row(args, volume)
 
 
-class Move(base.ShowOne):
+class Move(group.Command, base.ShowOne):
     """Move a volume to another drive of its group.
 
     A server that has it keeps running. Any other plain volume must not be in
@@ -153,9 +145,8 @@ class Move(base.ShowOne):
     "group apply". Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        group.add_arguments(parser)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('name', help='a name from "volume list"')
         parser.add_argument(
             '--drive',
@@ -170,19 +161,16 @@ class Move(base.ShowOne):
             'the one that is cordoned)',
         )
         moving.add_rate_argument(parser)
-        return parser
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[Sequence[str], Sequence[Any]]:
-        name = parsed_args.name
-        with moving.open_mover(parsed_args) as mover:
-            mover.move(name, parsed_args.leaving, parsed_args.drive)
+    def take_action(self, args: argparse.Namespace) -> tables.Item:
+        name = args.name
+        with moving.open_mover(args) as mover:
+            mover.move(name, args.leaving, args.drive)
             volume = mover.volumes.describe(name)
-        return _COLUMNS, _row(parsed_args, volume)
+        return _COLUMNS, _row(args, volume)
 
 
-class Recreate(base.ShowOne):
+class Recreate(group.Command, base.ShowOne):
     """Replace a lost volume with a blank one of the same size and kind.
 
     The old data is never used again, even if its drive comes back. An LVM
@@ -191,23 +179,19 @@ class Recreate(base.ShowOne):
     start or hard reboot. A lost root disk needs a rebuild instead. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
-        group.add_arguments(parser)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('name', help='a volume that is listed as lost')
-        return parser
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[Sequence[str], Sequence[Any]]:
-        volumes = group.open_volumes(parsed_args)
-        volume = lost_disks.recreate(volumes, parsed_args.name)
+    def take_action(self, args: argparse.Namespace) -> tables.Item:
+        volumes = group.open_volumes(args)
+        volume = lost_disks.recreate(volumes, args.name)
         if owner := naming.owner_of(volume.name):
             LOG.warning(
                 'Now start or hard reboot server %s, to give it the disk',
                 owner.instance,
             )
-        return _COLUMNS, _row(parsed_args, volume)
+        return _COLUMNS, _row(args, volume)
 
 
 class Choose(group.Command):
@@ -217,8 +201,8 @@ class Choose(group.Command):
     is erased. Afterwards, start or hard reboot the server. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('name', help="the volume's name")
         parser.add_argument(
             '--drive',
@@ -226,11 +210,10 @@ class Choose(group.Command):
             metavar='DISK',
             help='the disk or drive id of the current copy, or its device',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        volumes = group.open_volumes(parsed_args)
-        volumes.choose(parsed_args.name, parsed_args.drive)
+    def take_action(self, args: argparse.Namespace) -> None:
+        volumes = group.open_volumes(args)
+        volumes.choose(args.name, args.drive)
 
 
 class List(group.Lister):
@@ -243,27 +226,26 @@ class List(group.Lister):
     bytes in the other formats. Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('--group', help='only the volumes of this group')
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> tables.Table:
-        found = group.open_volumes(parsed_args).overview()
-        wanted = (parsed_args.group or '').lower()
-        group.select(found, parsed_args.group)
+    def take_action(self, args: argparse.Namespace) -> tables.Table:
+        found = group.open_volumes(args).overview()
+        wanted = (args.group or '').lower()
+        group.select(found, args.group)
         listed = [
             (volume, display_names.owner_of(found, volume.name))
             for volume in found.volumes
             if wanted in ('', volume.group.lower())
         ]
         names = display_names.read(
-            base.load_config(parsed_args),
+            base.load_config(args),
             {owner.instance for _, owner in listed if owner},
         )
         return (*_COLUMNS, 'server_name'), [
             (
-                *_row(parsed_args, volume, owner),
+                *_row(args, volume, owner),
                 names.get(owner.instance) if owner else None,
             )
             for volume, owner in listed
@@ -279,8 +261,8 @@ class Delete(group.Command):
     Needs root.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument('name', help="the volume's name")
         parser.add_argument(
             '--drive',
@@ -292,15 +274,14 @@ class Delete(group.Command):
             help='only retire it, that is, mark it for erasing; nova-compute '
             'or "group apply" erases it later',
         )
-        return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        volumes = group.open_volumes(parsed_args)
+    def take_action(self, args: argparse.Namespace) -> None:
+        volumes = group.open_volumes(args)
         recovery.recover_interrupted(volumes)
         with sizes.progress_bar('Erased') as bar:
             volumes.delete(
-                parsed_args.name,
-                parsed_args.drive,
-                wait=not parsed_args.no_wait,
+                args.name,
+                args.drive,
+                wait=not args.no_wait,
                 on_step=bar.update,
             )
