@@ -1,7 +1,6 @@
 """``nova-serials doctor``."""
 
 import argparse
-import dataclasses
 
 from nova_serials.cmd import base
 from nova_serials.cmd import tables
@@ -15,10 +14,7 @@ class Doctor(base.Lister):
     """
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
-        findings = list(doctor.examine(base.load_config(args)))
-        if any(finding.status == 'failed' for finding in findings):
+        results = list(doctor.examine(base.load_config(args)))
+        if any(status == 'failed' for _, status, _ in results):
             self.exit_code = 1
-        return (
-            ('check', 'status', 'detail'),
-            [dataclasses.astuple(finding) for finding in findings],
-        )
+        return ('check', 'status', 'detail'), results

@@ -5,31 +5,23 @@ Nova is imported only inside the checks, since it may be absent or broken.
 
 from collections.abc import Iterator
 import contextlib
-import dataclasses
 import importlib
 from importlib import metadata
-from typing import Literal
 
 from oslo_config import cfg
 
 from nova_serials import exceptions
+from nova_serials.health.results import Result
 from nova_serials.host import nova_options
 from nova_serials.moves.hosts import migration_notes
 
 DRIVER = 'serials.LibvirtDriver'
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    check: str
-    status: Literal['ok', 'warning', 'failed']
-    detail: str
-
-
-def examine(config: cfg.ConfigOpts) -> Iterator[Finding]:
-    nova = _nova()
-    yield nova
-    if nova.status == 'ok':
+def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
+    check, status, detail = _nova()
+    yield check, status, detail
+    if status == 'ok':
         yield _release()
         yield _hooks()
         yield _loading()
@@ -39,36 +31,36 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Finding]:
     if config.disk_groups.groups_file:
         from nova_serials.health import group_checks
 
-        yield from (Finding(*each) for each in group_checks.examine(config))
+        yield from group_checks.examine(config)
 
 
-def _nova() -> Finding:
+def _nova() -> Result:
     try:
         version = metadata.version('nova')
         importlib.import_module('nova_serials.virt.driver')
     except metadata.PackageNotFoundError:
-        return Finding(
+        return (
             'nova',
             'failed',
             'Nova is not installed for this Python. Install nova-serials '
             'with the Python that runs nova-compute.',
         )
     except Exception as error:
-        return Finding(
+        return (
             'nova',
             'failed',
             f'Nova {version} or the driver cannot be imported ({error!r}). '
             'Repair the installation, or install a supported Nova.',
         )
-    return Finding('nova', 'ok', f'Nova {version} is installed.')
+    return 'nova', 'ok', f'Nova {version} is installed.'
 
 
-def _release() -> Finding:
+def _release() -> Result:
     from nova_serials.virt import compat
 
     if compat.is_supported_release():
-        return Finding('release', 'ok', f'{compat.SUPPORTED} are supported.')
-    return Finding(
+        return 'release', 'ok', f'{compat.SUPPORTED} are supported.'
+    return (
         'release',
         'failed',
         f'Nova {compat.nova_version()} is not supported. Install '
@@ -76,55 +68,55 @@ def _release() -> Finding:
     )
 
 
-def _hooks() -> Finding:
+def _hooks() -> Result:
     from nova_serials.virt import compat
     from nova_serials.virt import driver
 
     try:
         compat.check_hooks(driver.LibvirtDriver)
     except exceptions.Error as error:
-        return Finding('hooks', 'failed', str(error))
-    return Finding('hooks', 'ok', "Nova's driver has the expected methods.")
+        return 'hooks', 'failed', str(error)
+    return 'hooks', 'ok', "Nova's driver has the expected methods."
 
 
-def _loading() -> Finding:
+def _loading() -> Result:
     try:
         importlib.import_module('nova.virt.serials')
     except ImportError:
-        return Finding(
+        return (
             'loading',
             'warning',
             'nova-compute cannot find the driver, which is not installed in '
             "Nova's directory. Start the service as nova-serials-compute.",
         )
-    return Finding('loading', 'ok', f'Nova can load {DRIVER}.')
+    return 'loading', 'ok', f'Nova can load {DRIVER}.'
 
 
-def _libvirt_bindings() -> Finding:
+def _libvirt_bindings() -> Result:
     try:
         importlib.import_module('libvirt')
     except ImportError as error:
-        return Finding(
+        return (
             'libvirt',
             'failed',
             f'libvirt-python cannot be imported ({error}). Install it.',
         )
-    return Finding('libvirt', 'ok', 'libvirt-python is installed.')
+    return 'libvirt', 'ok', 'libvirt-python is installed.'
 
 
-def _migrations(config: cfg.ConfigOpts) -> Iterator[Finding]:
+def _migrations(config: cfg.ConfigOpts) -> Iterator[Result]:
     # The check of the configuration has reported its errors.
     with contextlib.suppress(cfg.Error, exceptions.Error):
         notes = migration_notes.find(nova_options.instances_path(config))
         for uuid, note in notes.items():
             detail = migration_notes.describe(uuid, note)
-            yield Finding('live migration', 'warning', detail)
+            yield 'live migration', 'warning', detail
 
 
-def _configuration(config: cfg.ConfigOpts) -> Finding:
+def _configuration(config: cfg.ConfigOpts) -> Result:
     fix = f'Set "compute_driver = {DRIVER}" under [DEFAULT].'
     if not (config.config_file or config.config_dir):
-        return Finding(
+        return (
             'configuration',
             'warning',
             'No nova.conf was found; name it with --config-file or '
@@ -134,14 +126,14 @@ def _configuration(config: cfg.ConfigOpts) -> Finding:
         driver = nova_options.compute_driver(config)
         policy = config.serials.existing_instances
     except (cfg.Error, exceptions.Error) as error:
-        return Finding('configuration', 'failed', str(error))
+        return 'configuration', 'failed', str(error)
     if driver != DRIVER:
-        return Finding(
+        return (
             'configuration',
             'failed',
             f'compute_driver is {driver or "not set"}. {fix}',
         )
-    return Finding(
+    return (
         'configuration',
         'ok',
         f'The driver is enabled, and existing_instances is {policy}.',

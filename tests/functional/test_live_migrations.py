@@ -85,9 +85,10 @@ class LiveMigrationTest(fake_cloud.FakeCloud):
 
     def doubts(self):
         # Nova's tests forbid the import of the real libvirt.
-        with mock.patch.object(doctor, '_libvirt_bindings'):
+        ok = ('libvirt', 'ok', '')
+        with mock.patch.object(doctor, '_libvirt_bindings', return_value=ok):
             found = list(doctor.examine(CONF))
-        return [f.detail for f in found if f.check == 'live migration']
+        return [text for check, _, text in found if check == 'live migration']
 
     def states(self):
         pattern = rf'The move of server {self.server.id} is (\w+)'
