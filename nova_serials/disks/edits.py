@@ -78,8 +78,8 @@ def plan_repair(
     bare = dataclasses.replace(domain, copied={}, short_on_usb=frozenset())
     remade = forecast.make(instance, salvaged, bare, existing_instances).record
     # A disk whose entry was damaged is not new, and keeps its length on USB.
-    for name in (values.keys() - salvaged) & remade.keys():
-        remade[name] = dataclasses.replace(remade[name], short_on_usb=False)
+    damaged = values.keys() - salvaged
+    remade = records.changed(remade, damaged, short_on_usb=False)
     remade = usb.as_in_domain(usb.shorten(remade, short), domain)
     return forecast.make(instance, remade, bare, existing_instances)
 

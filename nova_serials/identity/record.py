@@ -12,9 +12,11 @@ prefix of the first, under which older releases refuse all they do not know::
 The value ends in ``;was=36`` if a QEMU forced a longer serial down to that.
 """
 
+from collections.abc import Container
 from collections.abc import Mapping
 import dataclasses
 import re
+from typing import Any
 
 from nova_serials import exceptions
 from nova_serials.identity import names
@@ -32,7 +34,6 @@ MAX_TAG_LENGTH = 150
 
 _SHORT_ON_USB = f'v={VERSION};length={serial.SHORT_LENGTH}'
 _WAS_WHOLE = ';was=36'
-_VERSION = re.compile(r'v=([0-9]{1,9})(?:;|$)')
 _VALUE = re.compile(
     rf'v={VERSION};serial=({serial.PATTERN});bdm=(?:({serial.PATTERN})|-)'
     r';state=(shown|held)(?:;tag=(.+))?',
@@ -142,6 +143,12 @@ def format_entry(entry: Entry) -> str:
     )
 
 
+def version_of(value: str | None) -> int:
+    """Return the format that a stored text names, or 0 if it names none."""
+    match = re.match(r'v=([0-9]{1,9})(?:;|$)', value or '')
+    return int(match[1]) if match else 0
+
+
 def says_held(value: str) -> bool:
     match = _VALUE.fullmatch(value)
     return match is not None and match[3] == 'held'
@@ -155,12 +162,17 @@ def check_distinct(record: Record) -> None:
             raise DamagedRecord(f'{other} and {name} share a serial')
 
 
-def adopt(record: Record) -> Record:
-    """Return the record with no disk held back."""
+def changed(record: Record, disks: Container[str], **flags: Any) -> Record:
+    """Return the record with other flags in these disks' entries."""
     return {
-        name: dataclasses.replace(entry, held=False)
+        name: dataclasses.replace(entry, **flags) if name in disks else entry
         for name, entry in record.items()
     }
+
+
+def adopt(record: Record) -> Record:
+    """Return the record with no disk held back."""
+    return changed(record, record, held=False)
 
 
 def _under(prefix: str, items: Mapping[str, str]) -> dict[str, str]:
@@ -173,6 +185,5 @@ def _under(prefix: str, items: Mapping[str, str]) -> dict[str, str]:
 
 def _refuse_newer(values: Mapping[str, str]) -> None:
     for value in values.values():
-        match = _VERSION.match(value or '')
-        if match and int(match[1]) > VERSION:
-            raise NewerRecord(int(match[1]))
+        if (version := version_of(value)) > VERSION:
+            raise NewerRecord(version)

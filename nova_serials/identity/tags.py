@@ -16,6 +16,7 @@ import re
 from typing import NamedTuple
 
 from nova_serials.identity import names
+from nova_serials.identity import record
 from nova_serials.identity import serial
 
 VERSION = 1
@@ -38,7 +39,6 @@ _ROLE_OF_DISK = {
     names.UNMAPPED_EPHEMERAL: 'ephemeral',
     names.SWAP: 'swap',
 }
-_VERSION = re.compile(r'v=([0-9]{1,9})(?:;|$)')
 _VALUE = re.compile(
     rf'v={VERSION}(?:;resize=({serial.PATTERN}))?;tag=({PATTERN})'
 )
@@ -123,7 +123,7 @@ def to_store(
         for role, tag in from_specs(extra_specs).items()
         if role in takers
         and role not in stored
-        and not _is_newer(_text(system_metadata, role))
+        and record.version_of(_text(system_metadata, role)) <= VERSION
         # The disk that had the tag first keeps it.
         and not any(_clash(tag, other.tag) for other in stored.values())
     }
@@ -184,8 +184,3 @@ def _clash(one: str, other: str) -> bool:
 
 def _text(system_metadata: Mapping[str, str], role: str) -> str:
     return system_metadata.get(KEY_PREFIX + role) or ''
-
-
-def _is_newer(text: str) -> bool:
-    match = _VERSION.match(text)
-    return match is not None and int(match[1]) > VERSION

@@ -5,7 +5,6 @@ characters. QEMU used to cut the id, and since 9.1 refuses to start instead.
 """
 
 from collections.abc import Collection
-import dataclasses
 
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
@@ -54,24 +53,14 @@ def never_shown_whole(
 
 
 def shorten(record: records.Record, disks: Collection[str]) -> records.Record:
-    return {
-        name: dataclasses.replace(entry, short_on_usb=True)
-        if name in disks
-        else entry
-        for name, entry in record.items()
-    }
+    return records.changed(record, disks, short_on_usb=True)
 
 
 def force_short(
     record: records.Record, disks: Collection[str]
 ) -> records.Record:
     """Shorten serials that the guest has seen whole."""
-    return record | {
-        name: dataclasses.replace(
-            record[name], short_on_usb=True, was_whole=True
-        )
-        for name in disks
-    }
+    return records.changed(record, disks, short_on_usb=True, was_whole=True)
 
 
 def undo_forced(
@@ -89,11 +78,5 @@ def as_in_domain(
     record: records.Record, domain: domains.Domain
 ) -> records.Record:
     """Give the disks that a domain shows with 36 characters those again."""
-    whole = {
-        name: dataclasses.replace(
-            record[name], short_on_usb=False, was_whole=False
-        )
-        for name, disk in domain.local_disks.items()
-        if name in record and is_whole(disk)
-    }
-    return record | whole
+    whole = [n for n, disk in domain.local_disks.items() if is_whole(disk)]
+    return records.changed(record, whole, short_on_usb=False, was_whole=False)
