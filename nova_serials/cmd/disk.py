@@ -68,7 +68,8 @@ class List(base.Lister):
         _add_policy_argument(parser)
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
-        instance = _locate(args).instance
+        (place,) = _locate(args, [args.instance]).values()
+        instance = place.instance
         guests = _guests_if_asked(args, [instance.uuid])
         outlook = forecast.make(
             instance,
@@ -245,17 +246,10 @@ class Adopt(base.Lister):
         _add_dry_run_argument(parser)
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
-        uuids = list(
-            dict.fromkeys(map(directory.instance_uuid, args.instances))
-        )
-        located = _directory(args).locate(uuids)
-        for uuid in uuids:
-            if uuid not in located:
-                raise directory.not_found(uuid)
-        guests = _guests_if_asked(args, uuids)
+        located = _locate(args, args.instances)
+        guests = _guests_if_asked(args, list(located))
         rows = []
-        for uuid in uuids:
-            place = located[uuid]
+        for place in located.values():
             planner = functools.partial(
                 edits.plan_adoption,
                 domain=_domain(place.instance, guests),
@@ -293,7 +287,7 @@ class Repair(base.Lister):
         _add_dry_run_argument(parser)
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
-        place = _locate(args)
+        (place,) = _locate(args, [args.instance]).values()
         instance, uri = place.instance, _libvirt_uri(args)
         domain = (
             domains.Domain(instance.uuid, (), {})
@@ -393,12 +387,16 @@ def _directory(args: argparse.Namespace) -> directory.Directory:
     return directory.Directory(cells.find(args))
 
 
-def _locate(args: argparse.Namespace) -> directory.Located:
-    uuid = directory.instance_uuid(args.instance)
-    located = _directory(args).locate([uuid])
-    if uuid not in located:
-        raise directory.not_found(uuid)
-    return located[uuid]
+def _locate(
+    args: argparse.Namespace, texts: Sequence[str]
+) -> dict[str, directory.Located]:
+    """Find each instance once, in the order given."""
+    uuids = [directory.instance_uuid(text) for text in texts]
+    located = _directory(args).locate(uuids)
+    try:
+        return {uuid: located[uuid] for uuid in uuids}
+    except KeyError as error:
+        raise directory.not_found(*error.args) from None
 
 
 def _guests_if_asked(

@@ -375,17 +375,11 @@ def _servers(
 def _erase_cells(
     args: argparse.Namespace, backlog: overviews.Backlog
 ) -> tuple[object, ...]:
+    size = tables.size_cell(args, backlog.size)
     if args.formatter != 'table' or not (backlog.rate and backlog.seconds):
-        return (
-            tables.size_cell(args, backlog.size),
-            backlog.rate,
-            backlog.seconds,
-        )
-    return (
-        tables.size_cell(args, backlog.size),
-        f'{tables.size_cell(args, backlog.rate)}/s',
-        str(datetime.timedelta(seconds=backlog.seconds)),
-    )
+        return size, backlog.rate, backlog.seconds
+    rate = tables.size_cell(args, backlog.rate)
+    return size, f'{rate}/s', str(datetime.timedelta(seconds=backlog.seconds))
 
 
 class Release(Command):

@@ -95,16 +95,11 @@ class Create(_Sizing):
 
     def take_action(self, args: argparse.Namespace) -> tables.Item:
         volumes = group.open_volumes(args)
-        volume = volumes.ensure(
-            specs.VolumeSpec(
-                args.name,
-                args.group,
-                sizes.parse(args.size),
-                args.exclusive,
-                args.replicas,
-            )
+        size = sizes.parse(args.size)
+        spec = specs.VolumeSpec(
+            args.name, args.group, size, args.exclusive, args.replicas
         )
-        return _COLUMNS, _row(args, volume)
+        return _COLUMNS, _row(args, volumes.ensure(spec))
 
 
 class Extend(_Sizing):
