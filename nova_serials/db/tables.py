@@ -53,7 +53,6 @@ INSTANCES = _soft_deleted(
     sa.Column('vm_state', sa.String(255)),
     sa.Column('task_state', sa.String(255)),
     sa.Column('launched_at', sa.DateTime),
-    sa.Column('image_ref', sa.String(255)),
     sa.Column('root_device_name', sa.String(255)),
     sa.Column('ephemeral_gb', sa.Integer),
 )

@@ -153,12 +153,7 @@ def remaining(
                 drives[piece.drive] = _after(
                     drives[piece.drive], piece, request.exclusive
                 )
-    return Capacity(
-        capacity.total,
-        capacity.pooled,
-        tuple(drives.values()),
-        capacity.mirrors,
-    )
+    return dataclasses.replace(capacity, drives=tuple(drives.values()))
 
 
 def _after(drive: DriveSpace, piece: Piece, exclusive: bool) -> DriveSpace:

@@ -75,15 +75,15 @@ class Backend(imagebackend.Backend):
     ) -> None:
         super().__init__(use_cow)
         self.BACKEND['rbd'] = ceph_disks.Disk
-        self._volumes = volumes
-        self._snapshots = snapshots
+        self.volumes = volumes
+        self.snapshots = snapshots
 
     def by_libvirt_path(
         self, instance: Any, path: str, image_type: str | None = None
     ) -> Any:
-        if links.is_link(self._volumes.links_path, path):
+        if links.is_link(self.volumes.links_path, path):
             found = _Route(os.path.basename(path), path)
-            return VolumeImage(instance, found, self._volumes, self._snapshots)
+            return VolumeImage(self, instance, found)
         return super().by_libvirt_path(instance, path, image_type)
 
     def by_name(
@@ -96,13 +96,7 @@ class Backend(imagebackend.Backend):
         found = disk_info_mapping and disk_info_mapping.get(_KEY)
         # A rescue asks for disk.swap.rescue with the mapping of disk.swap.
         if found and found.name == name:
-            return VolumeImage(
-                instance,
-                found,
-                self._volumes,
-                self._snapshots,
-                disk_info_mapping,
-            )
+            return VolumeImage(self, instance, found, disk_info_mapping)
         return super().by_name(instance, name, image_type, disk_info_mapping)
 
 
@@ -111,10 +105,9 @@ class VolumeImage(imagebackend.Image):
 
     def __init__(
         self,
+        backend: Backend,
         instance: Any,
         found: _Route,
-        volumes: api.Volumes,
-        snapshots: group_snapshots.Snapshots,
         disk_info_mapping: Any = None,
     ) -> None:
         super().__init__(
@@ -125,9 +118,8 @@ class VolumeImage(imagebackend.Image):
             disk_info_mapping=disk_info_mapping,
         )
         self.driver_io = 'native'
+        self._backend = backend
         self._instance = instance
-        self._volumes = volumes
-        self._snapshots = snapshots
         self._name = found.name
         self._access = found.access
         self._blank = found.blank
@@ -166,7 +158,7 @@ class VolumeImage(imagebackend.Image):
         **kwargs: Any,
     ) -> None:
         assert self._access
-        volumes, volume = self._volumes, self._access.name
+        volumes, volume = self._backend.volumes, self._access.name
         if self._name != names.ROOT:
             formatting.format_new(
                 *(volumes, self._instance, self._name, volume),
@@ -199,7 +191,7 @@ class VolumeImage(imagebackend.Image):
         """Do nothing: the volume was made in its final size."""
 
     def snapshot_extract(self, target: str, out_format: str) -> None:
-        self._snapshots.extract_idle(self._instance, self.path, target)
+        self._backend.snapshots.extract_idle(self._instance, self.path, target)
 
     def get_model(self, connection: Any) -> Any:
         return image_model.LocalBlockImage(self.path)

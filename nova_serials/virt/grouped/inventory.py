@@ -166,7 +166,9 @@ class Reporter:
                 LOG.error('Cannot rescan the disk groups: %s', error)
             overview = self._survey()
             if rescanned:
-                self._warn(overview)
+                listed = (g.name for g in overview.groups if g.configured)
+                for names in flavor_specs.collisions(listed):
+                    LOG.error('%s', flavor_specs.describe_collision(names))
             tidy(overview, rescanned)
         return self._stats
 
@@ -220,11 +222,6 @@ class Reporter:
         for failure in plan.failures:
             LOG.error('%s', failure)
         return True
-
-    def _warn(self, overview: overviews.Overview) -> None:
-        listed = (g.name for g in overview.groups if g.configured)
-        for names in flavor_specs.collisions(listed):
-            LOG.error('%s', flavor_specs.describe_collision(names))
 
     def _log_once(self, overview: overviews.Overview) -> None:
         """Log each trouble when it begins, not on every periodic task."""
