@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from collections.abc import Mapping
 from collections.abc import Sequence
 import dataclasses
-from typing import Protocol
 
 from nova_serials import exceptions
 from nova_serials.flavors import allocator
@@ -14,6 +13,7 @@ from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
+from nova_serials.servers.access import endpoints
 
 _MIB = allocator.MIB
 
@@ -24,11 +24,6 @@ class CannotMove(exceptions.Error):
 
 class MissingDisk(exceptions.Error):
     """A disk that the instance had is not to be found."""
-
-
-class Sized(Protocol):
-    @property
-    def size(self) -> int: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +81,7 @@ def renewed(
     generation = naming.new_generation(encrypted)
     return {
         name: dataclasses.replace(
-            disk,
-            name=naming.Owner(instance_uuid, generation, name).volume,
+            disk, name=naming.Owner(instance_uuid, generation, name).volume
         )
         for name, disk in disk_list.items()
     }
@@ -96,7 +90,7 @@ def renewed(
 def after_cold_move(
     instance_uuid: str,
     held: Mapping[str, int],
-    files: Mapping[str, Callable[[], Sized]],
+    files: Mapping[str, Callable[[], endpoints.Endpoint]],
     asked: flavor_specs.FlavorDisks | None,
     mappings: Mappings,
 ) -> disk_lists.DiskList:

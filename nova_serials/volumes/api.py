@@ -88,11 +88,12 @@ class Volumes:
 
     @contextlib.contextmanager
     def _view(self) -> Iterator[inventory.Inventory]:
-        view = inventory.Inventory(self.mirrors.settings(), self._known)
-        try:
-            yield view
-        finally:
-            self._known = view.survey.known
+        with process.as_host_error():
+            view = inventory.Inventory(self.mirrors.settings(), self._known)
+            try:
+                yield view
+            finally:
+                self._known = view.survey.known
 
     @gate.privileged
     def overview(self) -> overviews.Overview:
@@ -123,9 +124,12 @@ class Volumes:
         if len({spec.name for spec in wanted}) < len(wanted):
             raise errors.InvalidRequest('Two new volumes have the same name')
         with self._view() as view:
-            return _create(view, wanted, replacing)
+            old = [p for n in replacing for p in layers.parts_of(view, n)]
+            with view.survey.names.flagging(locks.RESERVED, old):
+                return write_faults.elsewhere(
+                    lambda: _try_to_create(view, wanted, replacing, old)
+                )
 
-    @process.as_host_error()
     def ensure(self, spec: specs.VolumeSpec) -> overviews.VolumeInfo:
         """Return a new volume, or the same one if it exists already."""
         with contextlib.suppress(layers.Exists):
@@ -135,19 +139,17 @@ class Volumes:
         # A killed run had begun to delete it.
         return self.create([spec])[0]
 
-    @process.as_host_error()
     def recreate(self, name: str) -> overviews.VolumeInfo:
         """Replace a lost volume with a blank one of the same spec."""
         with self._view() as view:
-            return _create(view, [lost.discard(view, name)])[0]
+            spec = lost.discard(view, name)
+        return self.create([spec])[0]
 
-    @process.as_host_error()
     def choose(self, name: str, drive: str) -> None:
         """Say which copy of a volume is current. Nothing is erased."""
         with self.relocating(name, seconds=2) as view:
             choosing.choose(view.survey, name, drive)
 
-    @process.as_host_error()
     def retire_unwanted(self) -> None:
         """Retire the copies that a killed move has left over."""
         with self._view() as view:
@@ -169,7 +171,6 @@ class Volumes:
             for access in active
         ]
 
-    @process.as_host_error()
     def describe(self, name: str) -> overviews.VolumeInfo:
         """Activate a volume, and return it as a listing shows it."""
         with self._view() as view:
@@ -210,19 +211,16 @@ class Volumes:
             self._proved = proved | {passphrase: now + _PROOF_SECONDS}
         return passphrase
 
-    @process.as_host_error()
     def prepare_copy(self, name: str, copy: Access, size: int) -> Access:
         """Return where QEMU is to copy ``size`` bytes of a guest's disk."""
         with self._view() as view:
             return layers.of(view, name).prepare_copy(copy, size)
 
-    @process.as_host_error()
     def release(self, drive: str, force: bool = False) -> None:
         """Take an empty drive out of its group, or forget a missing one."""
         with self._view() as view:
             lost.release(view, lambda: self.groups.release(drive, force))
 
-    @process.as_host_error()
     def extend(self, name: str, size: int) -> overviews.VolumeInfo:
         """Grow a volume, in use or not, to this size."""
         specs.check_size(size)
@@ -231,7 +229,6 @@ class Volumes:
             with relocation.kept_away(view, name, seconds=2):
                 return layer.extend(size)
 
-    @process.as_host_error()
     def drive(self, name: str) -> model.Drive:
         """Return the drive that an operator means by a disk or an id."""
         with self._view() as view:
@@ -270,7 +267,6 @@ class Volumes:
         with self._view() as view:
             _retire_all(view, names)
 
-    @process.as_host_error()
     def delete(
         self,
         name: str,
@@ -364,18 +360,6 @@ class Volumes:
         return self.activate([name])[0].place
 
 
-def _create(
-    view: inventory.Inventory,
-    wanted: Sequence[specs.VolumeSpec],
-    replacing: Collection[str] = (),
-) -> Sequence[overviews.VolumeInfo]:
-    old = [p for name in replacing for p in layers.parts_of(view, name)]
-    with view.survey.names.flagging(locks.RESERVED, old):
-        return write_faults.elsewhere(
-            lambda: _try_to_create(view, wanted, replacing, old)
-        )
-
-
 def _try_to_create(
     view: inventory.Inventory,
     wanted: Sequence[specs.VolumeSpec],
@@ -383,7 +367,7 @@ def _try_to_create(
     old: Collection[str],
 ) -> Sequence[overviews.VolumeInfo]:
     drives = view.survey
-    new = layers.for_new(view, wanted)
+    new = {spec: layers.for_new(view, spec) for spec in wanted}
     with contextlib.ExitStack() as stack:
         # Nobody who holds another volume waits for a new one. So the new
         # ones' locks may come first, before those of the ones they replace.

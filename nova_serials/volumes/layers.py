@@ -35,7 +35,6 @@ import abc
 from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Mapping
-from collections.abc import Sequence
 import contextlib
 import dataclasses
 import functools
@@ -238,16 +237,11 @@ class Encrypted(Layer):
     """A qcow2 container with LUKS, in a plain or a mirrored volume.
 
     QEMU opens it, so its device is that of the volume below.
-
-    :param secret: returns the host's secret, once it is fit for a new key.
     """
 
-    def __init__(
-        self, below: Layer, secret: Callable[[], keys.Secret]
-    ) -> None:
+    def __init__(self, below: Layer) -> None:
         super().__init__(below.view, below.name)
         self._below = below
-        self._secret = secret
 
     @contextlib.contextmanager
     def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
@@ -256,7 +250,7 @@ class Encrypted(Layer):
             self._give_key(secret, volume.stored, spec.size)
             return volume
 
-        secret = self._secret()
+        secret = _secret_for_new(self.view)
         with self._below.creating(spec.stored) as creation:
             yield dataclasses.replace(creation, complete=complete)
 
@@ -278,11 +272,11 @@ class Encrypted(Layer):
             with qemu_images.opened(access, secret.passphrase) as image:
                 return not qemu_images.holds_data(image)
         # A kill has left it half made.
-        self._secret().format(access)
+        _secret_for_new(self.view).format(access)
         return True
 
     def prepare_copy(self, copy: Access, size: int) -> Access:
-        return self._give_key(self._secret(), copy, size)
+        return self._give_key(_secret_for_new(self.view), copy, size)
 
     def _give_key(
         self, secret: keys.Secret, stored: Access, size: int
@@ -306,6 +300,8 @@ class Encrypted(Layer):
         self._below.resume_writes()
 
 
+# The volumes of one create share a view, and so one check.
+@functools.lru_cache(maxsize=1)
 def _secret_for_new(view: inventory.Inventory) -> keys.Secret:
     """Return the host's secret, which is made with its first such volume."""
     if not view.settings.groups.unlisted:
@@ -327,16 +323,8 @@ def _secret_for_new(view: inventory.Inventory) -> keys.Secret:
     return secret
 
 
-def for_new(
-    view: inventory.Inventory, wanted: Sequence[specs.VolumeSpec]
-) -> dict[specs.VolumeSpec, Layer]:
-    secret = functools.cache(lambda: _secret_for_new(view))
-    return {
-        spec: _topmost(
-            (Mirror if spec.replicas else Plain)(view, spec.name), secret
-        )
-        for spec in wanted
-    }
+def for_new(view: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
+    return _topmost((Mirror if spec.replicas else Plain)(view, spec.name))
 
 
 def of(view: inventory.Inventory, name: str) -> Layer:
@@ -351,12 +339,8 @@ def of(view: inventory.Inventory, name: str) -> Layer:
     return _topmost((Mirror if view.is_mirror(name) else Plain)(view, name))
 
 
-def _topmost(
-    layer: Layer, secret: Callable[[], keys.Secret] | None = None
-) -> Layer:
-    if not naming.is_encrypted(layer.name):
-        return layer
-    return Encrypted(layer, secret or (lambda: _secret_for_new(layer.view)))
+def _topmost(layer: Layer) -> Layer:
+    return Encrypted(layer) if naming.is_encrypted(layer.name) else layer
 
 
 def presumed(spec: specs.VolumeSpec) -> Access:

@@ -58,19 +58,15 @@ def kept_away(
     """Run a block while the volume has no move, whole or interrupted."""
     with locked(view, name, seconds, shared=True):
         if found(view, name):
-            raise unfinished(name)
+            raise Moving(
+                f'A move of volume {name} has not finished; an operator can '
+                'see why with "nova-serials group apply"'
+            )
         yield
 
 
 class Moving(exceptions.Error):
     """A move is in the way."""
-
-
-def unfinished(name: str) -> Moving:
-    return Moving(
-        f'A move of volume {name} has not finished; an operator can see why '
-        'with "nova-serials group apply"'
-    )
 
 
 class Relocation(abc.ABC):
@@ -139,9 +135,7 @@ class Mirror(Relocation):
         return naming.parse(self.move.copy).id
 
     def rebuild(
-        self,
-        rate: int | None,
-        on_percent: Callable[[int], None],
+        self, rate: int | None, on_percent: Callable[[int], None]
     ) -> None:
         """Add the copy as a replica, and wait until md has filled it."""
         name = self.move.name

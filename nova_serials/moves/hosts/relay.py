@@ -124,7 +124,7 @@ def _refusal(kind: str, reason: str) -> bytes:
 def relay(instances_path: str, source: IO[bytes], sink: IO[bytes]) -> None:
     """Offer a move to each service in turn. ``source`` has no buffer."""
     request = source.readline(transfer_stream.MAX_LINE)
-    transfer_stream.read_request(request)
+    transfer_stream.parse_request(transfer_stream.decode(request))
     refusal = transfer.CopyFailed(
         f'No nova-compute listens in {instances_path} for this user. It must '
         'run, with serials.LibvirtDriver; restart it after an upgrade'

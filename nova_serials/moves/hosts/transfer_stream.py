@@ -52,12 +52,6 @@ def parse_request(
     raise _not_a_stream()
 
 
-def read_request(
-    line: bytes,
-) -> tuple[disk_lists.DiskList, disk_files.Incoming | None]:
-    return parse_request(_decode(line))
-
-
 def receive(
     source: IO[bytes],
     sink: IO[bytes],
@@ -109,10 +103,10 @@ def _obey(
 
 
 def _read_message(source: IO[bytes]) -> object:
-    return _decode(source.readline(MAX_LINE))
+    return decode(source.readline(MAX_LINE))
 
 
-def _decode(line: bytes) -> object:
+def decode(line: bytes) -> object:
     if not line:
         raise _cancelled()
     try:
