@@ -1,4 +1,4 @@
-"""A root on Ceph, beside an ephemeral disk on a group. They run in order."""
+"""A root on Ceph, beside an ephemeral disk on a group."""
 
 import pytest
 
@@ -10,13 +10,16 @@ LIVE = {'host': None, 'block_migration': 'auto'}
 BESIDE = {'disk', 'disk.swap', 'disk.config'}
 
 
-@pytest.fixture(scope='module')
+@pytest.fixture
 def guest(cloud, drives):
     guest = test_groups.Guest(cloud, root_group=None)
-    guest.first_boot()
-    yield guest
-    guest.delete()
+    try:
+        guest.first_boot()
+        yield guest
+    finally:
+        guest.delete()
     node.wait_until(lambda: not images(guest), 'the images to go')
+    guest.wait_for_volumes(host1=[], host2=[])
 
 
 def images(guest):
@@ -69,18 +72,20 @@ def test_the_root_survives_an_abort_and_a_failed_destination(guest):
     stays_on_host1(guest)
 
 
-def test_the_root_survives_a_live_migration(guest):
+def the_root_survives_a_live_migration(guest):
+    log = guest.cloud.hosts['host2'].log('nova-compute')
+    earlier = len(log.read_text())
     guest.act('os-migrateLive', LIVE)
     guest.wait_for_volumes(host1=[], host2=['fast'])
     guest.cloud.hosts['host1'].restart('nova-compute')
     assert images(guest) == BESIDE
     guest.act('reboot', {'type': 'HARD'})
     guest.check('host2')
-    log = guest.cloud.hosts['host2'].log('nova-compute').read_text()
-    assert 'Recovered the list of grouped disks' not in log
+    said = log.read_text()[earlier:]
+    assert 'Recovered the list of grouped disks' not in said
 
 
-def test_the_root_goes_onto_a_group(guest):
+def the_root_goes_onto_a_group(guest):
     resize = {'flavorRef': guest.flavor('fast', 1)}
     guest.act('resize', resize, status='VERIFY_RESIZE')
     guest.check('host1')
@@ -101,7 +106,7 @@ def test_the_root_goes_onto_a_group(guest):
     guest.wait_for_volumes(host1=['fast', 'fast'], host2=[])
 
 
-def test_both_disks_go_to_ceph(guest):
+def both_disks_go_to_ceph(guest):
     resize = {'flavorRef': guest.plain_flavor()}
     guest.act('resize', resize, status='VERIFY_RESIZE')
     guest.check('host2')
@@ -132,9 +137,17 @@ def restart_during_a_cold_copy(guest):
     source.restart('nova-compute')
 
 
-def test_a_restart_during_a_cold_copy_leaves_the_images_whole(guest):
+def a_restart_during_a_cold_copy_leaves_the_images_whole(guest):
     restart_during_a_cold_copy(guest)
 
     guest.check('host2')
     assert images(guest) == BESIDE | {'disk.eph0'}
     guest.wait_for_volumes(host1=[], host2=[])
+
+
+@pytest.mark.timeout(1800)
+def test_the_disks_go_from_ceph_to_a_group_and_back(guest):
+    the_root_survives_a_live_migration(guest)
+    the_root_goes_onto_a_group(guest)
+    both_disks_go_to_ceph(guest)
+    a_restart_during_a_cold_copy_leaves_the_images_whole(guest)

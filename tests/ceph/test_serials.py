@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cloud import test_operations as operations
+from tests.cloud.test_operations import keeper  # noqa: F401
 from tests.rigs.cloud import ceph
 
 
@@ -12,8 +13,6 @@ def live_migration(guest):
     operations.soft_reboot(guest)
 
 
-# It comes first: on Ceph, stock Nova cannot migrate live to a host that a
-# server was evacuated from.
 STEPS = {'live migration': live_migration} | {
     name: operations.STEPS[name]
     for name in (
@@ -23,15 +22,8 @@ STEPS = {'live migration': live_migration} | {
 }
 
 
-@pytest.fixture(scope='module')
-def keeper(cloud, drives):
-    keeper = operations.Keeper(cloud)
-    yield keeper
-    keeper.discard()
-
-
 @pytest.mark.parametrize('name', STEPS)
-def test_serials_stay_with_their_disks(cloud, keeper, name):
+def test_serials_stay_with_their_disks(cloud, drives, keeper, name):  # noqa: F811
     with keeper.lend() as guest:
         STEPS[name](guest)
         markers = guest.look()
@@ -42,3 +34,6 @@ def test_serials_stay_with_their_disks(cloud, keeper, name):
             *('disk', 'disk.eph0', 'disk.eph1', 'disk.swap')
         }
         guest.markers = markers
+    if name == 'evacuate':
+        # On Ceph, stock Nova cannot migrate it live to the host that it left.
+        keeper.discard()

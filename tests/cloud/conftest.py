@@ -11,6 +11,7 @@ import tempfile
 
 import pytest
 
+from tests.cloud import hosts as states
 from tests.rigs.cloud import deployment
 
 
@@ -35,3 +36,29 @@ def cloud(like_kolla):
         # The logs stay; the images and databases are too big to.
         for machine in cloud.nodes.values():
             shutil.rmtree(machine.directory / 'var')
+
+
+@pytest.fixture(scope='session')
+def shared_state(cloud):
+    hosts = states.Hosts(cloud)
+    yield hosts
+    hosts.remove_groups()
+
+
+@pytest.fixture
+def state(shared_state, request):
+    """The hosts' state, which is reset if the test fails."""
+    failures = request.session.testsfailed
+    yield shared_state
+    if request.session.testsfailed > failures:
+        shared_state.reset()
+
+
+@pytest.fixture
+def drives(state):
+    return state.add_groups()
+
+
+@pytest.fixture
+def no_servers(state):
+    state.delete_servers()

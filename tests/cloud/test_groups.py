@@ -1,10 +1,10 @@
 """A real guest on RAW groups keeps its data and serials through each move.
 
-The tests run in order on one guest, so that it goes there and back. Its root
-and ephemeral disks are grouped, and its swap is one of Nova's qcow2 files.
+The tests share a guest, and take it on whichever host it is. Its root and
+ephemeral disks are grouped, and its swap is one of Nova's qcow2 files. A test
+that changes its flavor for good deletes it.
 """
 
-import contextlib
 import json
 
 from keystoneauth1 import exceptions
@@ -14,6 +14,7 @@ import pytest
 
 from tests.cloud import groups
 from tests.cloud import guest as guests
+from tests.cloud import keeper as keepers
 from tests.rigs.cloud import kolla
 from tests.rigs.cloud import node
 from tests.rigs.cloud import server
@@ -22,25 +23,39 @@ from tests.rigs.drives import loop_devices
 from tests.rigs.guests import stepping
 from tests.rigs.guests import tiny_guest
 
+BOTH = ['fast', 'fast']
+LIVE = {'host': None, 'block_migration': 'auto'}
+
 
 class Guest(server.Server):
     def __init__(
-        self, cloud, root_group='fast', data_group='fast', encrypted=False
+        self,
+        cloud,
+        root_group='fast',
+        data_group='fast',
+        encrypted=False,
+        root_gib=1,
     ):
         self.cloud = cloud
         self._encrypted = encrypted
-        self._data_group = data_group
+        self._data_group = data_group or 'fast'
         image = cloud.facts['image']
         disks = [
             server.root_disk('root', image),
             server.local_disk('data', 1),
             server.local_disk('swap', 8, guest_format='swap'),
         ]
-        flavor = self.flavor(root_group, 1)
+        is_plain = not (root_group or data_group)
+        flavor = (
+            self.plain_flavor()
+            if is_plain
+            else self.flavor(root_group, root_gib)
+        )
         super().__init__(
             cloud.client, 'grouped', image, flavor, disks, host='host1'
         )
         self.serials = {}
+        self.here, self.there = cloud.hosts
         self.markers = {}
 
     def plain_flavor(self):
@@ -69,7 +84,7 @@ class Guest(server.Server):
             specs=json.loads(printed.stdout),
         )
 
-    def first_boot(self):
+    def first_boot(self, root_gib=1):
         self.wait()
         rows = self.cloud.control.query(
             'nova_cell1',
@@ -77,7 +92,7 @@ class Guest(server.Server):
             f"WHERE instance_uuid = '{self.id}'",
         )
         self.serials = dict(rows)
-        self.markers = self.look()
+        self.markers = self.look(root_gib)
 
     def look(self, root_gib=1):
         """Check the next boot's serials and sizes; return the markers."""
@@ -107,7 +122,7 @@ class Guest(server.Server):
             migrations = compute.get(path).json()['migrations']
             return [m['id'] for m in migrations if m['disk_processed_bytes']]
 
-        self._post('os-migrateLive', {'host': None, 'block_migration': 'auto'})
+        self._post('os-migrateLive', LIVE)
         found = node.wait_until(copying, 'the copy to begin', interval=1)
         return f'{path}/{found[0]}'
 
@@ -118,11 +133,17 @@ class Guest(server.Server):
         return self.cloud.control.query(
             'nova_cell1',
             'SELECT message FROM instance_faults '
-            f"WHERE instance_uuid = '{self.id}'",
+            f"WHERE instance_uuid = '{self.id}' ORDER BY id",
         )
+
+    def _by_host(self, expected):
+        """A key is a host's name, or "here" or "there" as the test began."""
+        names = {'here': self.here, 'there': self.there}
+        return {names.get(key, key): each for key, each in expected.items()}
 
     def wait_for_charges(self, **expected):
         """Wait until each host has charged so much for files and groups."""
+        expected = self._by_host(expected)
         placement = self.cloud.client.placement
 
         def charged(host):
@@ -139,29 +160,38 @@ class Guest(server.Server):
         )
 
     def wait_for_volumes(self, **expected):
-        groups.wait_for_volumes(self.cloud, expected)
-
-
-BOTH = ['fast', 'fast']
+        groups.wait_for_volumes(self.cloud, self._by_host(expected))
 
 
 @pytest.fixture(scope='module')
-def guest(cloud):
-    drives = {}
-    with contextlib.ExitStack() as stack:
-        for name, host in cloud.hosts.items():
-            drives[name] = stack.enter_context(groups.with_groups(host))
-        stack.callback(cloud.control.restart, 'nova-scheduler')
-        cloud.control.restart('nova-scheduler', groups.SCHEDULER)
-        guest = Guest(cloud)
-        guest.drives = drives
-        stack.callback(
-            lambda: (
-                cloud.client.exists(f'/servers/{guest.id}') and guest.delete()
-            )
-        )
-        guest.first_boot()
-        yield guest
+def keeper(cloud, shared_state):
+    def make():
+        shared_state.delete_servers()
+        return Guest(cloud)
+
+    keeper = keepers.Keeper(make)
+    yield keeper
+    keeper.discard()
+
+
+@pytest.fixture
+def guest(cloud, drives, keeper):
+    guest = keeper.get()
+    guest.here = guest.host
+    (guest.there,) = cloud.hosts.keys() - {guest.here}
+    return guest
+
+
+@pytest.fixture
+def boot(cloud, drives, no_servers):
+    """Boot a guest of another kind, as the cloud's only one."""
+
+    def boot(*groups, root_gib=1, **options):
+        guest = Guest(cloud, *groups, root_gib=root_gib, **options)
+        guest.first_boot(root_gib)
+        return guest
+
+    return boot
 
 
 def test_placement_is_charged_once(guest):
@@ -169,11 +199,12 @@ def test_placement_is_charged_once(guest):
     [allocation] = reply.json()['allocations'].values()
     assert allocation['resources']['CUSTOM_DISK_GROUP_FAST'] == 2
     assert allocation['resources']['DISK_GB'] == 1
-    guest.wait_for_volumes(host1=BOTH, host2=[])
+    guest.wait_for_volumes(here=BOTH, there=[])
 
 
 def test_a_copy_that_breaks_off_leaves_the_guest_on_its_source(guest):
-    source = guest.cloud.hosts['host1']
+    source = guest.cloud.hosts[guest.here]
+    earlier = len(guest.faults())
     # The stream ends in the middle of the root disk.
     command = (
         "sh -c 'dd bs=1 count=9000 status=none | nova-serials volume receive'"
@@ -183,38 +214,39 @@ def test_a_copy_that_breaks_off_leaves_the_guest_on_its_source(guest):
     )
     try:
         guest._post('migrate', None)
-        node.wait_until(guest.faults, 'the move to fail')
+        node.wait_until(lambda: guest.faults()[earlier:], 'the move to fail')
         guest.wait('ACTIVE')
     finally:
         source.restart('nova-compute')
-    [(fault,)] = guest.faults()
+    [(fault,)] = guest.faults()[earlier:]
     assert 'Cannot copy disks' in fault
-    guest.check('host1')
-    guest.wait_for_volumes(host1=BOTH, host2=[])
+    guest.check(guest.here)
+    guest.wait_for_volumes(here=BOTH, there=[])
 
 
+@pytest.mark.periodic
 def test_an_aborted_live_migration_leaves_the_guest_on_its_source(guest):
-    source = guest.cloud.hosts['host1']
+    source = guest.cloud.hosts[guest.here]
     # In MiB a second, so that the copy is still under way at the abort.
     source.restart(
         'nova-compute', {'libvirt': {'live_migration_bandwidth': 1}}
     )
     try:
         migration = guest.begin_live_migration()
-        guest.wait_for_volumes(host1=BOTH, host2=BOTH)
+        guest.wait_for_volumes(here=BOTH, there=BOTH)
         guest.abort(migration)
         # Stock Nova 34 rolls an abort back, and then reports it as an error.
         guest.wait('ERROR')
-        guest.wait_for_volumes(host1=BOTH, host2=[])
+        guest.wait_for_volumes(here=BOTH, there=[])
         assert 'running' in source.libvirtd.virsh('domstate', guest.id)
     finally:
         source.restart('nova-compute')
     guest.act('reboot', {'type': 'HARD'})
-    guest.check('host1')
+    guest.check(guest.here)
 
 
 def test_a_move_outlasts_nova_compute_and_keeps_a_migration_away(guest):
-    host = guest.cloud.hosts['host1']
+    host = guest.cloud.hosts[guest.here]
     listing = ('nova-serials', 'volume', 'list', '-f', 'json')
 
     def drives():
@@ -226,9 +258,7 @@ def test_a_move_outlasts_nova_compute_and_keeps_a_migration_away(guest):
     with stepping.Command(['volume', 'move', root], host.command()) as command:
         command.run_to('start_copy')
         with pytest.raises((exceptions.HttpError, node.CloudError)):
-            guest.act(
-                'os-migrateLive', {'host': None, 'block_migration': 'auto'}
-            )
+            guest.act('os-migrateLive', LIVE)
         guest.wait('ACTIVE')
         command.run_to('pivot')
         host.stop('nova-compute')
@@ -237,7 +267,7 @@ def test_a_move_outlasts_nova_compute_and_keeps_a_migration_away(guest):
     host.restart('nova-compute')
 
     assert 'paused' in state
-    guest.wait_for_volumes(host1=BOTH, host2=[])
+    guest.wait_for_volumes(here=BOTH, there=[])
     assert 'running' in host.libvirtd.virsh('domstate', guest.id)
     assert drives()[root] != before[root]
     node.wait_until(
@@ -245,45 +275,57 @@ def test_a_move_outlasts_nova_compute_and_keeps_a_migration_away(guest):
     )
 
 
+def test_a_failed_action_raises_at_once_with_novas_reason(guest):
+    cloud = guest.cloud
+    cloud.client.force_down(guest.there, True)
+    try:
+        with pytest.raises(node.CloudError, match='No valid host'):
+            guest.act('migrate', status='VERIFY_RESIZE')
+    finally:
+        cloud.client.force_down(guest.there, False)
+    guest.wait()
+
+
 def test_live_migration(guest):
-    guest.act('os-migrateLive', {'host': None, 'block_migration': 'auto'})
+    guest.act('os-migrateLive', LIVE)
     guest.act('reboot', {'type': 'SOFT'})
-    guest.check('host2')
-    guest.wait_for_volumes(host1=[], host2=BOTH)
+    guest.check(guest.there)
+    guest.wait_for_volumes(here=[], there=BOTH)
 
 
-def test_cold_migration_back(guest):
+def test_cold_migration(guest):
     guest.act('migrate', status='VERIFY_RESIZE')
-    guest.check('host1')
-    guest.wait_for_volumes(host1=BOTH, host2=BOTH)
+    guest.check(guest.there)
+    guest.wait_for_volumes(here=BOTH, there=BOTH)
     guest.act('confirmResize')
-    guest.wait_for_volumes(host1=BOTH, host2=[])
+    guest.wait_for_volumes(here=[], there=BOTH)
 
 
 def test_resize_into_another_group_and_revert(guest):
     flavor = guest.flavor('roomy', 2)
     guest.act('resize', {'flavorRef': flavor}, status='VERIFY_RESIZE')
-    guest.check('host2', root_gib=2)
-    guest.wait_for_volumes(host1=BOTH, host2=['fast', 'roomy'])
+    guest.check(guest.there, root_gib=2)
+    guest.wait_for_volumes(here=BOTH, there=['fast', 'roomy'])
     guest.act('revertResize')
-    guest.check('host1')
-    guest.wait_for_volumes(host1=BOTH, host2=[])
+    guest.check(guest.here)
+    guest.wait_for_volumes(here=BOTH, there=[])
 
 
 def test_nothing_runs_as_root_and_ssh_sees_no_drive(guest):
-    host = guest.cloud.hosts['host1']
+    host = guest.cloud.hosts[guest.here]
     listed = host.run('ps', '-eo', 'user,comm').stdout.splitlines()
     users = {name: user for user, name in (p.split(None, 1) for p in listed)}
     assert users['qemu-system-x86'] == 'nova'
     assert users.get('nova-compute', users.get('nova-serials-co')) == 'nova'
     assert users['privsep-helper'] == 'root'
     script = 'ls /dev /etc/nova; sudo -n true || echo refused'
-    seen = host.run(*kolla.AS_NOVA, 'ssh', 'host2', script).stdout.split()
+    seen = host.run(*kolla.AS_NOVA, 'ssh', guest.there, script).stdout.split()
     assert seen == ['/dev:', 'null', 'urandom', '/etc/nova:', 'refused']
 
 
+@pytest.mark.periodic
 def test_the_records_outlive_the_container(guest):
-    host = guest.cloud.hosts['host1']
+    host = guest.cloud.hosts[guest.here]
     old, new = '/var/lib/nova-serials', '/var/lib/libvirt/nova-serials'
     host.stop('nova-compute')
     # As an earlier version has left them, with a note that no drive has.
@@ -298,13 +340,15 @@ def test_the_records_outlive_the_container(guest):
     assert guest.id in host.path(f'{new}/drives.json').read_text()
     doctor = host.run('nova-serials', 'doctor', '-f', 'json').stdout
     assert 'records' not in [row['check'] for row in json.loads(doctor)]
+    host.run('rm', f'{new}/replicas/v.stopped')
 
 
+@pytest.mark.periodic
 def test_host_reboot(guest):
-    host = guest.cloud.hosts['host1']
+    host = guest.cloud.hosts[guest.here]
     host.power_off()
     host.power_on()
-    guest.check('host1')
+    guest.check(guest.here)
 
 
 def test_snapshot_of_the_running_guest(guest):
@@ -315,32 +359,35 @@ def test_snapshot_of_the_running_guest(guest):
     assert guest.markers['data'].encode() not in content
 
 
+@pytest.mark.periodic
 def test_shelve_keeps_the_root_and_blanks_the_ephemeral(guest):
     guest.act('shelve', status='SHELVED_OFFLOADED')
-    guest.wait_for_volumes(host1=[], host2=[])
-    guest.act('unshelve', {'host': 'host2'})
+    guest.wait_for_volumes(here=[], there=[])
+    guest.act('unshelve', {'host': guest.there})
     markers = guest.look()
     assert markers['root'] == guest.markers['root']
     assert markers['data'] != guest.markers['data']
     guest.markers = markers
 
 
+@pytest.mark.periodic
 def test_a_resize_off_the_groups_and_its_revert(guest):
     guest.act(
         'resize', {'flavorRef': guest.plain_flavor()}, status='VERIFY_RESIZE'
     )
-    guest.check('host1')
-    guest.wait_for_charges(host1=(3, 0), host2=(1, 2))
+    guest.check(guest.there)
+    guest.wait_for_charges(here=(1, 2), there=(3, 0))
     guest.act('revertResize')
-    guest.check('host2')
-    guest.wait_for_charges(host1=(0, 0), host2=(1, 2))
-    home = guest.cloud.hosts['host1'].path('/var/lib/nova/instances')
+    guest.check(guest.here)
+    guest.wait_for_charges(here=(1, 2), there=(0, 0))
+    home = guest.cloud.hosts[guest.there].path('/var/lib/nova/instances')
     assert not list(home.glob(f'{guest.id}*'))
 
 
+@pytest.mark.periodic
 def test_the_removal_procedure_loses_no_server(guest):
     stock = {'DEFAULT': {'compute_driver': 'libvirt.LibvirtDriver'}}
-    old, new = (guest.cloud.hosts[name] for name in ('host2', 'host1'))
+    old, new = (guest.cloud.hosts[name] for name in (guest.here, guest.there))
     # The manual explains this failure.
     old.restart('nova-compute', stock, until=b'PlacementPciException')
     old.restart('nova-compute')
@@ -348,10 +395,10 @@ def test_the_removal_procedure_loses_no_server(guest):
     guest.act(
         'resize', {'flavorRef': guest.plain_flavor()}, status='VERIFY_RESIZE'
     )
-    guest.check('host1')
+    guest.check(guest.there)
     guest.act('confirmResize')
-    guest.wait_for_volumes(host1=[], host2=[])
-    guest.wait_for_charges(host1=(3, 0), host2=(0, 0))
+    guest.wait_for_volumes(here=[], there=[])
+    guest.wait_for_charges(here=(0, 0), there=(3, 0))
     try:
         for host in (old, new):
             host.restart('nova-compute', stock)
@@ -361,20 +408,25 @@ def test_the_removal_procedure_loses_no_server(guest):
     finally:
         for host in (old, new):
             host.restart('nova-compute')
+    guest.delete()
 
 
-def test_a_resize_onto_the_groups(guest):
+@pytest.mark.periodic
+def test_a_resize_onto_the_groups(boot):
+    guest = boot(None, None)
     flavor = guest.flavor('roomy', 2)
     guest.act('resize', {'flavorRef': flavor}, status='VERIFY_RESIZE')
-    guest.check('host2', root_gib=2)
-    guest.wait_for_charges(host1=(3, 0), host2=(1, 3))
+    guest.check(guest.there, root_gib=2)
+    guest.wait_for_charges(here=(3, 0), there=(1, 3))
     guest.act('confirmResize')
-    guest.wait_for_charges(host1=(0, 0), host2=(1, 3))
+    guest.wait_for_charges(here=(0, 0), there=(1, 3))
 
 
-def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(guest):
+@pytest.mark.periodic
+def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(boot, drives):
+    guest = boot('roomy', root_gib=2)
     host = guest.cloud.hosts[guest.host]
-    (slow,) = guest.drives[guest.host].slow.values()
+    (slow,) = drives[guest.host].slow.values()
 
     def to_erase():
         shown = host.run(
@@ -391,85 +443,77 @@ def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(guest):
     assert 0 < left < 2 * units.Gi
     node.wait_until(lambda: to_erase() < left, 'the erase to go on')
     slow.throttle(0)
-    guest.wait_for_volumes(host1=[], host2=[])
+    guest.wait_for_volumes(here=[], there=[])
 
 
-def test_an_encrypted_guest_on_a_drive_and_in_a_directory(guest):
-    cloud, both = guest.cloud, ['files', 'roomy']
-    secret = '/var/lib/libvirt/nova-serials/secret'
-    live = {'host': None, 'block_migration': 'auto'}
-    if cloud.client.exists(f'/servers/{guest.id}'):
-        guest.delete()
-
-    def directory(name):
-        return guest.drives[name].directory / 'files'
-
-    def offer_files(name, policy, place):
-        drives, host = guest.drives[name], cloud.hosts[name]
-        file = json.loads(drives.groups_file.read_text())
-        files = {'name': 'files', 'policy': policy, 're': [str(place)]}
-        file['diskSelector'][2:] = [files]
-        drives.groups_file.write_text(json.dumps(file))
-        host.run('nova-serials', 'group', 'apply')
-        host.restart('nova-compute')
-
-    def found(texts, hosts=cloud.hosts):
-        return {
-            text
-            for name in hosts
-            for path in (
-                *guest.drives[name].images.values(),
-                *directory(name).iterdir(),
-            )
-            for text in loop_devices.find(path, texts)
-        }
-
-    def check(host):
-        others = cloud.hosts.keys() - {host}
-        hidden.wait_for_volumes(**{host: both}, **{h: [] for h in others})
-        assert found([m.encode() for m in hidden.markers.values()]) == set()
-        assert found([encrypted.HEADER], others) == set()
-
-    for name in cloud.hosts:
-        directory(name).mkdir()
-        offer_files(name, 'HOST', directory(name))
-    hidden = Guest(cloud, 'roomy', 'files', encrypted=True)
-    try:
-        hidden.first_boot()
-        hidden.wait_for_charges(host1=(1, 4), host2=(0, 0))
-        hidden.act('os-migrateLive', live)
-        cloud.hosts['host2'].power_off()
-        cloud.hosts['host2'].power_on()
-        hidden.check('host2')
-        check('host2')
-
-        hidden.act('migrate', status='VERIFY_RESIZE')
-        hidden.act('confirmResize')
-        hidden.check('host1')
-        check('host1')
-        assert (
-            len({h.path(secret).read_text() for h in cloud.hosts.values()})
-            == 2
+def found(drives, texts, hosts=('host1', 'host2')):
+    """Return the texts that are on any drive or in any file of the hosts."""
+    return {
+        text
+        for name in hosts
+        for path in (
+            *drives[name].images.values(),
+            *drives[name].files.iterdir(),
         )
+        for text in loop_devices.find(path, texts)
+    }
 
-        source = cloud.hosts['host1']
-        source.power_off()
-        cloud.client.force_down('host1', True)
-        try:
-            hidden.act('evacuate', {}, status='SHUTOFF')
-            hidden.act('os-start')
-            hidden.markers = hidden.look()
-        finally:
-            source.power_on()
-            cloud.client.force_down('host1', False)
-        check('host2')
 
-        source.run('nova-serials', 'group', 'release', str(directory('host1')))
-        offer_files('host1', 'RAW', guest.drives['host1'].spare)
-        with pytest.raises(node.CloudError, match='migrate it cold'):
-            hidden.act('os-migrateLive', live)
-        assert hidden.host == 'host2'
-        check('host2')
-    finally:
-        hidden.delete()
-    assert found([encrypted.HEADER]) == set()
+def is_hidden_on(host, guest, drives):
+    (other,) = drives.keys() - {host}
+    guest.wait_for_volumes(**{host: ['files', 'roomy'], other: []})
+    assert found(drives, [m.encode() for m in guest.markers.values()]) == set()
+    assert found(drives, [encrypted.HEADER], [other]) == set()
+
+
+def test_an_encrypted_guest_on_a_drive_and_in_a_directory(cloud, boot, drives):
+    secret = '/var/lib/libvirt/nova-serials/secret'
+    guest = boot('roomy', 'files', encrypted=True)
+    guest.wait_for_charges(host1=(1, 4), host2=(0, 0))
+
+    guest.act('os-migrateLive', LIVE)
+    cloud.hosts['host2'].power_off()
+    cloud.hosts['host2'].power_on()
+    guest.check('host2')
+    is_hidden_on('host2', guest, drives)
+
+    guest.act('migrate', status='VERIFY_RESIZE')
+    guest.act('confirmResize')
+    guest.check('host1')
+    is_hidden_on('host1', guest, drives)
+    assert len({h.path(secret).read_text() for h in cloud.hosts.values()}) == 2
+
+    guest.delete()
+    assert found(drives, [encrypted.HEADER]) == set()
+
+
+@pytest.mark.periodic
+def test_an_encrypted_guest_is_evacuated_and_needs_a_directory_to_go_back(
+    cloud, state, boot, drives
+):
+    guest = boot('roomy', 'files', encrypted=True)
+    source, its = cloud.hosts['host1'], drives['host1']
+    source.power_off()
+    cloud.client.force_down('host1', True)
+    guest.act('evacuate', {}, status='SHUTOFF')
+    guest.act('os-start')
+    guest.markers = guest.look()
+    source.power_on()
+    cloud.client.force_down('host1', False)
+    is_hidden_on('host2', guest, drives)
+
+    source.run('nova-serials', 'group', 'release', str(its.files))
+    file = json.loads(its.groups_file.read_text())
+    file['diskSelector'][-1] |= {'policy': 'RAW', 're': [its.spare]}
+    its.groups_file.write_text(json.dumps(file))
+    source.run('nova-serials', 'group', 'apply')
+    source.restart('nova-compute')
+    with pytest.raises(node.CloudError, match='migrate it cold'):
+        guest.act('os-migrateLive', LIVE)
+    guest.wait()
+    assert guest.host == 'host2'
+    is_hidden_on('host2', guest, drives)
+
+    guest.delete()
+    assert found(drives, [encrypted.HEADER]) == set()
+    state.remove_groups()

@@ -3,7 +3,6 @@
 The guests here boot nothing. Their disks are read on the hosts.
 """
 
-import contextlib
 import json
 import os
 import subprocess
@@ -65,12 +64,9 @@ class Guest(server.Server):
         return source
 
 
-@pytest.fixture(scope='module')
-def hosts(cloud):
-    with contextlib.ExitStack() as stack:
-        for host in cloud.hosts.values():
-            stack.enter_context(groups.with_groups(host))
-        yield cloud.hosts
+@pytest.fixture
+def hosts(cloud, drives, no_servers):
+    return cloud.hosts
 
 
 @pytest.fixture(scope='module')
@@ -87,17 +83,14 @@ def images(cloud, tmp_path_factory):
 
 
 @pytest.fixture
-def boot(cloud, hosts, images):
+def boot(cloud, state, hosts, images):
     def boot(image, *options):
-        guests.append(Guest(cloud, images[image], *options))
-        guests[-1].wait()
-        return guests[-1]
+        guest = Guest(cloud, images[image], *options)
+        guest.wait()
+        return guest
 
-    guests = []
     yield boot
-    for guest in guests:
-        guest.delete()
-    groups.wait_for_volumes(cloud, {'host1': [], 'host2': []})
+    state.delete_servers()
 
 
 def doubts(host):
@@ -164,6 +157,7 @@ def test_a_disk_that_cannot_be_sent_keeps_the_guest_where_it_is(boot, hosts):
     groups.wait_for_volumes(guest.cloud, {'host1': ['fast'], 'host2': []})
 
 
+@pytest.mark.periodic
 def test_a_volume_that_has_grown_under_its_guest_arrives(boot, hosts):
     guest = boot('raw', '--root-group', 'fast')
     before = guest.sums('host1')
@@ -193,6 +187,7 @@ def test_a_guest_that_stops_during_the_copy_keeps_its_disks(boot):
     assert (guest.host, guest.sums('host1')) == ('host1', before)
 
 
+@pytest.mark.periodic
 def test_a_migration_that_libvirt_finishes_alone(boot, hosts):
     guest = boot('raw', '--root-group', 'fast')
     before = guest.sums('host1')

@@ -10,9 +10,12 @@ import pytest
 
 from tests import operations
 from tests.cloud import guest as guests
+from tests.cloud import keeper as keepers
 from tests.rigs.guests import tiny_guest
 
 STEPS = {}
+#: The others are periodic. The functional suite has all, on a fake libvirt.
+IN_CI = ('rebuild', 'evacuate', 'resize and confirm', 'live migration')
 
 
 def step(name):
@@ -159,37 +162,13 @@ def snapshot(guest):
     soft_reboot(guest)
 
 
-class Keeper:
-    """Hands one guest from test to test, so that its history grows long."""
-
-    def __init__(self, cloud):
-        self._cloud = cloud
-        self._image = cloud.client.create_image(
-            'tiny-scsi', tiny_guest.image(), hw_scsi_model='virtio-scsi'
-        )
-        self._guest = None
-
-    @contextlib.contextmanager
-    def lend(self):
-        """A guest that fails a test is not handed on to fail the next."""
-        try:
-            if self._guest is None:
-                self._guest = guests.Guest(self._cloud, self._image)
-                self._guest.first_boot()
-            yield self._guest
-        except BaseException:
-            self.discard()
-            raise
-
-    def discard(self):
-        guest, self._guest = self._guest, None
-        if guest:
-            guest.delete()
-
-
 @pytest.fixture(scope='module')
 def keeper(cloud):
-    keeper = Keeper(cloud)
+    """Hands one guest from test to test, so that its history grows long."""
+    image = cloud.client.create_image(
+        'tiny-scsi', tiny_guest.image(), hw_scsi_model='virtio-scsi'
+    )
+    keeper = keepers.Keeper(lambda: guests.Guest(cloud, image))
     yield keeper
     keeper.discard()
 
@@ -199,8 +178,15 @@ def test_every_row_shown_in_a_real_guest_is_run_here():
     assert {row.name for row in table if row.in_real_guest} <= set(STEPS)
 
 
-@pytest.mark.parametrize('name', STEPS)
-def test_serials_stay_with_their_disks(keeper, name):
+@pytest.mark.parametrize(
+    'name',
+    [
+        pytest.param(name, marks=() if name in IN_CI else pytest.mark.periodic)
+        for name in STEPS
+    ],
+)
+def test_serials_stay_with_their_disks(state, keeper, name):
+    state.remove_groups()
     with keeper.lend() as guest:
         STEPS[name](guest)
         markers = guest.look()

@@ -1,7 +1,7 @@
 """Servers move both ways between a released host and a current one.
 
-The tests run in order on each of four servers: built on either host, with
-Nova's own disks or with grouped ones.
+The test takes each of four servers there and back: built on either host,
+with Nova's own disks or with grouped ones.
 """
 
 import pytest
@@ -17,7 +17,7 @@ SERVERS = {
 }
 
 
-@pytest.fixture(scope='module', params=SERVERS)
+@pytest.fixture(params=SERVERS)
 def guest(request, fleet, image):
     home, grouped = SERVERS[request.param]
     with guests.booted(fleet, image, home, grouped) as guest:
@@ -38,39 +38,30 @@ def migrate_live(guest, to):
     guest.wait_for_volumes(to)
 
 
-def test_cold_away_and_revert(guest):
+def migrate_and_confirm(guest, to):
+    migrate(guest, to)
+    guest.act('confirmResize')
+    guest.wait_for_volumes(to)
+
+
+@pytest.mark.timeout(1800)
+def test_each_move_in_each_direction(guest, sites):
     migrate(guest, guest.away)
     guest.act('revertResize')
     guest.check(guest.home)
     guest.wait_for_volumes(guest.home)
 
-
-def test_live_away(guest):
     migrate_live(guest, guest.away)
-
-
-def test_cold_home_and_confirm(guest):
-    migrate(guest, guest.home)
-    guest.act('confirmResize')
-    guest.wait_for_volumes(guest.home)
-
-
-def test_cold_away_and_confirm(guest):
-    migrate(guest, guest.away)
-    guest.act('confirmResize')
-    guest.wait_for_volumes(guest.away)
-
-
-def test_live_home(guest):
+    migrate_and_confirm(guest, guest.home)
+    migrate_and_confirm(guest, guest.away)
     migrate_live(guest, guest.home)
 
-
-def test_hard_reboot_at_home(guest):
     guest.act('reboot', {'type': 'HARD'})
     guest.check(guest.home)
+    assert_each_host_ran_its_own_code(guest, sites)
 
 
-def test_each_host_ran_its_own_code(guest, sites):
+def assert_each_host_ran_its_own_code(guest, sites):
     commands = ['nova-compute']
     if guest.grouped:
         commands.append('nova-serials volume receive')

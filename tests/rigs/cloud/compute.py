@@ -6,11 +6,13 @@ import os
 import uuid
 
 from tests.rigs.cloud import kolla
+from tests.rigs.cloud import node
 from tests.rigs.cloud import nova_node
 from tests.rigs.cloud import settings
 from tests.rigs.cloud import ssh
 from tests.rigs.guests import libvirtd
 from tests.rigs.kernel import kernel_package
+from tests.rigs.nova import concurrency
 
 
 def _nova_finds_the_driver():
@@ -108,6 +110,15 @@ class Host(nova_node.NovaNode):
         self.variables = variables
         self.stop('sshd')
         self._start_ssh()
+
+    def check_threads(self):
+        """Fail unless nova-compute has the threads of its release."""
+        log = self.log('nova-compute').read_text()
+        if ('oslo_service.backend._threading' in log) != concurrency.IS_NATIVE:
+            raise node.CloudError(
+                f'nova-compute on {self.name} is not on the threads of its '
+                f'release; see {self.log("nova-compute")}'
+            )
 
     def power_on(self):
         """Come back from ``power_off``, with the same files."""

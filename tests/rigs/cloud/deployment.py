@@ -178,6 +178,8 @@ class Cloud:
                 for machine, name in services
             )
         )
+        for host in self.hosts.values():
+            host.check_threads()
         self.control.run('nova-manage', 'cell_v2', 'discover_hosts')
         image = self.client.create_image('tiny', tiny_guest.image())
         self._remember(image=image)

@@ -52,10 +52,12 @@ class Server:
         return self.show()['OS-EXT-SRV-ATTR:host']
 
     def act(self, action, arguments=None, status='ACTIVE'):
-        """Do a server action, and wait for the status that it leads to."""
+        """Do a server action, and wait for the status that it leads to.
+
+        If the action fails, raise with Nova's reason as soon as it has one.
+        """
         reply = self._post(action, arguments)
-        self.wait(status)
-        self._check_events(reply.headers['x-openstack-request-id'])
+        self.wait(status, reply.headers['x-openstack-request-id'])
         return reply
 
     def _post(self, action, arguments):
@@ -67,16 +69,19 @@ class Server:
         """Fail if an action did, for most go back to ACTIVE all the same."""
         path = f'{self._path}/os-instance-actions/{request}'
         action = self._client.compute.get(path).json()['instanceAction']
-        for event in action['events']:
-            if event['result'] == 'Error':
-                raise node.CloudError(
-                    f'{event["event"]} failed: {event["traceback"]}'
-                    f'{event["details"]}'
-                )
+        failures = [
+            f'{event["event"]} failed: {event["traceback"]}{event["details"]}'
+            for event in action['events']
+            if event['result'] == 'Error'
+        ]
+        if failures:
+            raise node.CloudError('\n'.join(failures))
 
-    def wait(self, status='ACTIVE'):
+    def wait(self, status='ACTIVE', request=None):
         def arrived():
             server = self.show()
+            if request:
+                self._check_events(request)
             idle = server['OS-EXT-STS:task_state'] is None
             if idle and server['status'] == 'ERROR' and status != 'ERROR':
                 raise node.CloudError(f'the server failed: {server["fault"]}')
@@ -105,8 +110,9 @@ class Server:
         self._boots.add(report.boot_id)
         return report
 
+    def exists(self):
+        return self._client.exists(self._path)
+
     def delete(self):
         self._client.compute.delete(self._path)
-        node.wait_until(
-            lambda: not self._client.exists(self._path), f'{self.id} to go'
-        )
+        node.wait_until(lambda: not self.exists(), f'{self.id} to go')
