@@ -12,11 +12,13 @@ from unittest import mock
 import uuid
 
 import fixtures
+from nova import exception
 from nova import objects
 from nova.cmd import manage
 from nova.compute import manager
 import nova.conf
 from nova.policies import servers as server_policies
+from nova.tests.fixtures import libvirt as fakelibvirt
 from nova.virt.libvirt import driver as libvirt_driver
 
 from nova_serials.groups import spec
@@ -440,6 +442,30 @@ class RefusalsTest(_Moves):
             'live_migration_tunnelled; turn', self.stdlog.logger.output
         )
         self.assert_untouched(server, volumes)
+
+    def test_the_check_refuses_a_disk_that_qemu_cannot_grow(self):
+        server = self.start(fast=[2200])
+        driver = self.computes['host1'].driver
+        # So says QEMU of a disk that a move has put on a larger volume.
+        fixed = fakelibvirt.make_libvirtError(
+            fakelibvirt.libvirtError, 'Cannot resize fixed-size raw disks'
+        )
+
+        with (
+            mock.patch.object(
+                STOCK, '_check_shared_storage_test_file', return_value=False
+            ),
+            mock.patch.multiple(
+                type(server.domain),
+                blockInfo=mock.Mock(return_value=[1 << 20] * 3),
+                blockResize=mock.Mock(side_effect=fixed),
+            ),
+            self.assertRaisesRegex(
+                exception.MigrationPreCheckError, 'hard reboot it first'
+            ),
+            driver._live_moves.checking_source(server.instance, mock.Mock()),
+        ):
+            pass
 
     def test_a_failed_copy_leaves_the_guest_running_on_its_source(self):
         server = self.start(fast=[2200])

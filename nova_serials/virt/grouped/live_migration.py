@@ -67,8 +67,8 @@ class LiveMoves:
             disk_list = self._disks.disk_list(instance)
             if disk_list:
                 self._refuse_shared(instance, data)
-                # A missing disk is refused here, before anything is made.
-                self._disks.attach(instance, disk_list, keys=False)
+                # Refuse now a disk that is missing, or that cannot grow.
+                self._as_they_are(instance, disk_list)
         yield
         if disk_list and data.image_type == 'rbd':
             # Otherwise Nova deletes the Ceph images: on the source after a
