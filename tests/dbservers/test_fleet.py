@@ -2,6 +2,4 @@
 
 # ruff: noqa: F401
 from tests.db.test_fleet import cloud
-from tests.db.test_fleet import (
-    test_a_reader_sees_hosts_of_both_releases_and_checks_flavors,
-)
+from tests.db.test_fleet import test_a_reader_sees_the_hosts_and_checks_flavors

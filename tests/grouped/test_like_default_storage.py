@@ -167,7 +167,6 @@ class ComparisonTest(grouped_cloud.GroupedCloud):
             ('vfat', 'WINDOWS'), self.compare_one_ephemeral(os_type='windows')
         )
 
-    @pytest.mark.periodic
     def test_a_live_migration_gets_time_for_each_disk_once(self):
         driver = self.computes['host1'].driver
         for kind in (None, 'directory', next(iter(KINDS))):
@@ -182,6 +181,7 @@ class ComparisonTest(grouped_cloud.GroupedCloud):
             # Nova counts 2 GiB at least, for the memory and for each disk.
             self.assertEqual(2 + 2, counted, kind)
 
+    @pytest.mark.periodic
     def test_an_image_with_no_os_type(self):
         self.assertEqual(('vfat', 'ephemeral0'), self.compare_one_ephemeral())
 
