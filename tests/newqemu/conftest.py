@@ -1,3 +1,7 @@
+# It chooses Nova's threads, which must come before anything else.
+from tests.rigs.guests import real_guests
+
+# isort: split
 import contextlib
 import dataclasses
 import pathlib
@@ -8,7 +12,6 @@ import pytest
 
 from tests.rigs.guests import libvirtd
 from tests.rigs.guests import new_qemu
-from tests.rigs.guests import real_guests
 
 
 @dataclasses.dataclass
@@ -30,7 +33,11 @@ def _host():
         emulator = new_qemu.Emulator(pathlib.Path(directory, 'bin'))
         emulator.use_qemu_10()
         with (
-            libvirtd.Libvirtd(directory, path=[emulator.directory]) as daemon,
+            libvirtd.Libvirtd(
+                directory,
+                path=[emulator.directory],
+                unpacked=new_qemu.libvirt_11(),
+            ) as daemon,
             real_guests.running(directory, daemon.uri) as cloud,
         ):
             yield Host(cloud, daemon, emulator)
@@ -38,7 +45,7 @@ def _host():
 
 @pytest.fixture
 def host(_host):
-    """A host with QEMU 10 and no guests."""
+    """A host with QEMU 10, libvirt 11.3 and no guests."""
     assert _host.qemu[0] == 10
     yield _host
     for server in _host.cloud.api.get_servers():

@@ -52,6 +52,16 @@ provide group kvm 64056:
 umount --lazy /sys/fs/cgroup 2>/dev/null || true
 exec "$@"
 """
+# libvirtd has the path of its CPU models built in. Its I/O helper stays the
+# machine's, for it starts with no LD_LIBRARY_PATH.
+_USE_UNPACKED = """
+mount --bind "$0/usr/share/libvirt" /usr/share/libvirt
+libraries=$0/usr/lib/x86_64-linux-gnu
+export LD_LIBRARY_PATH="$libraries"
+export LIBVIRT_DRIVER_DIR="$libraries/libvirt/connection-driver"
+export LIBVIRT_STORAGE_FILE_DIR="$libraries/libvirt/storage-file"
+exec "$@"
+"""
 # It waits while the file $0 exists.
 _RESPAWN = 'while :; do test -e "$0" || "$@"; sleep 0.1; done'
 
@@ -73,6 +83,8 @@ class Libvirtd:
     :param detach: outlive this process, until SIGTERM is sent to ``pid``.
     :param path: directories in which the daemons look for QEMU first.
     :param respawn: start libvirtd again when it ends, for ``crash``.
+    :param unpacked: the root of another libvirt's files, whose daemons run
+        in place of the machine's. This needs root.
     """
 
     def __init__(
@@ -84,7 +96,10 @@ class Libvirtd:
         detach=False,
         path=(),
         respawn=False,
+        unpacked=None,
     ):
+        assert not unpacked or os.geteuid() == 0, 'Another libvirt needs root'
+        self._unpacked = unpacked
         self._respawn = respawn
         self.directory = pathlib.Path(directory).absolute()
         self.log = self.directory / 'daemons.log'
@@ -224,7 +239,10 @@ class Libvirtd:
     def _daemon(self, name):
         # The default pid file is in /run itself, which is not private.
         pid_file = self.directory / f'run/{name}.pid'
-        return [kernel_package.which(name), f'--pid-file={pid_file}']
+        program = kernel_package.which(name)
+        if self._unpacked:
+            program = f'{self._unpacked}/usr/sbin/{name}'
+        return [program, f'--pid-file={pid_file}']
 
     def _command(self):
         kernel_package.which('qemu-system-x86_64')
@@ -241,6 +259,8 @@ class Libvirtd:
         ]
         if not self._system:
             return [*self._prefix, *keeper]
+        if self._unpacked:
+            keeper[:0] = ['sh', '-ec', _USE_UNPACKED, self._unpacked]
         return [
             *(self._prefix or ['unshare', '--net']),
             # A slave, so that what is mounted outside later still shows.

@@ -1,7 +1,7 @@
-"""QEMU 10 from Debian 12's backports, unpacked into a cache.
+"""QEMU 10 and libvirt 11.3 from Debian 12's backports, unpacked into a cache.
 
-It is never installed, and apt keeps its state for this in a directory of its
-own, so the machine's QEMU and sources stay as they are.
+They are never installed, and apt keeps its state for this in a directory of
+its own, so the machine's packages and sources stay as they are.
 """
 
 import os
@@ -12,7 +12,11 @@ import shutil
 from tests.rigs.kernel import kernel_package
 
 _PROGRAM = 'qemu-system-x86_64'
-_PACKAGES = ('qemu-system-x86', 'qemu-system-common', 'qemu-system-data')
+_QEMU = ('qemu-system-x86', 'qemu-system-common', 'qemu-system-data')
+_LIBVIRT = (
+    *('libvirt0', 'libvirt-daemon', 'libvirt-daemon-log'),
+    *('libvirt-daemon-driver-qemu', 'libvirt-daemon-driver-secret'),
+)
 _LIBRARIES = 'usr/lib/x86_64-linux-gnu'
 _KEYRING = '/usr/share/keyrings/debian-archive-keyring.gpg'
 # The machine's hooks would refresh or clean the machine's own caches.
@@ -37,7 +41,7 @@ class Emulator:
         self._install([kernel_package.which(_PROGRAM)])
 
     def use_qemu_10(self):
-        root = kernel_package.cached('qemu-10', _unpack)
+        root = kernel_package.cached('qemu-10', lambda r: _unpack(r, _QEMU))
         modules = self.directory / 'modules'
         shutil.copytree(
             root / _LIBRARIES / 'qemu', modules, dirs_exist_ok=True
@@ -66,6 +70,11 @@ class Emulator:
         draft.replace(self.directory / _PROGRAM)
 
 
+def libvirt_11():
+    """Return the root of its files, for ``libvirtd.Libvirtd(unpacked=)``."""
+    return kernel_package.cached('libvirt-11', lambda r: _unpack(r, _LIBVIRT))
+
+
 def _mirror():
     mirrors = kernel_package.run(
         *('apt-get', 'indextargets', '--no-release-info'),
@@ -73,13 +82,13 @@ def _mirror():
     ).split()
     if not mirrors:
         raise kernel_package.RigError(
-            "QEMU 10 comes from Debian 12's backports, and apt has no source "
-            'for bookworm: this suite needs Debian 12'
+            "QEMU 10 and libvirt 11.3 come from Debian 12's backports, and "
+            'apt has no source for bookworm: this suite needs Debian 12'
         )
     return mirrors[0]
 
 
-def _unpack(root):
+def _unpack(root, packages):
     state = root.parent / 'apt'
     for name in 'none', 'lists/partial', 'cache/archives/partial':
         (state / name).mkdir(parents=True)
@@ -94,7 +103,7 @@ def _unpack(root):
     kernel_package.run(
         *(*apt, 'install', '--download-only', '--reinstall', '--yes'),
         *('--no-install-recommends', '--target-release=bookworm-backports'),
-        *_PACKAGES,
+        *packages,
     )
     for package in state.glob('cache/archives/*.deb'):
         kernel_package.run('dpkg-deb', '--extract', package, root)
