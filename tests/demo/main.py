@@ -8,8 +8,6 @@ import signal
 import sys
 import time
 
-from eventlet import hubs
-import greenlet
 import prettytable
 
 from tests.demo import drain
@@ -19,7 +17,6 @@ from tests.demo import scenario
 from tests.rigs.guests import sightings
 from tests.rigs.kernel import kernel_package
 
-_MAIN = greenlet.getcurrent()
 _HEADINGS = (
     'disk',
     'tag',
@@ -64,11 +61,7 @@ def _interrupt(number, _frame):
     # A second Ctrl-C must not cut the clean-up short.
     signal.signal(number, signal.SIG_IGN)
     print('Interrupted; cleaning up', file=sys.stderr)
-    end = SystemExit(128 + number)
-    if greenlet.getcurrent() is _MAIN:
-        raise end
-    # Raised here, it would end one of Nova's green threads in mid-step.
-    hubs.get_hub().schedule_call_global(0, _MAIN.throw, end)
+    sys.exit(128 + number)
 
 
 def show(first_boot, after_reboot, as_json, group=None):

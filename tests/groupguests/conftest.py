@@ -1,5 +1,5 @@
-# For its imports, which must come before anything else.
-import tests.functional.conftest  # noqa: F401
+# It chooses Nova's threads, which must come before anything else.
+import tests.rigs.guests.real_guests  # noqa: F401
 
 # isort: split
 import pytest
@@ -14,6 +14,6 @@ def host():
 
 
 @pytest.fixture(autouse=True)
-def _no_server_stays(host):
+def _nothing_stays(host):
     yield
-    host.delete_servers()
+    host.reset()

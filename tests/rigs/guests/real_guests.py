@@ -1,8 +1,10 @@
 """Nova in one process, on SQLite, with real libvirt and real guests.
 
-Importing this module monkey-patches the process with eventlet.
+Import this module first. With a Nova that runs on eventlet, it monkey-patches
+the process. With one on native threads, it forbids importing eventlet.
 """
 
+from tests.rigs.nova import concurrency  # isort: skip
 import nova.tests.functional  # isort: skip
 
 import contextlib
@@ -14,11 +16,12 @@ import os
 import pathlib
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 import uuid
 import warnings
 
-import eventlet.patcher
 import fixtures
 import libvirt
 from nova import context
@@ -64,8 +67,17 @@ def _start_event_loop():
             libvirt.virEventRunDefaultImpl()
 
     libvirt.virEventRegisterDefaultImpl()
-    native = eventlet.patcher.original('threading')
+    patcher = sys.modules.get('eventlet.patcher')
+    native = patcher.original('threading') if patcher else threading
     native.Thread(target=loop, daemon=True).start()
+
+
+def _check_threads():
+    patcher = sys.modules.get('eventlet.patcher')
+    is_green = bool(patcher and patcher.is_monkey_patched('thread'))
+    assert is_green != concurrency.IS_NATIVE, (
+        'Nova is not on the threads of its release: import real_guests first'
+    )
 
 
 class _Services(integrated_helpers._IntegratedTestBase):
@@ -90,8 +102,16 @@ class _Services(integrated_helpers._IntegratedTestBase):
             'nova.virt.libvirt.host.Host._init_events',
             lambda _: _start_event_loop(),
         )
+        # On native threads, libvirt's loop itself would dispatch the events.
+        self.stub_out(
+            'nova.virt.libvirt.host.Host._event_emit_delayed', lambda *_: None
+        )
         nova.privsep.sys_admin_pctxt.set_client_mode(False)
+        outer = tempfile.gettempdir()
         super().setUp()
+        # Each database nests the directory again, too deep for a socket.
+        inner = self.useFixture(fixtures.TempDir(outer)).path
+        self.useFixture(fixtures.MonkeyPatch('tempfile.tempdir', inner))
 
     def _setup_services(self):
         warnings.simplefilter('ignore', sqlalchemy_exc.SADeprecationWarning)
@@ -155,6 +175,7 @@ def running(directory, libvirt_uri, settings=None):
     with fixtures.EnvironmentVariable('PATH', path):
         try:
             services.setUp()
+            _check_threads()
             yield Cloud(services, image)
         finally:
             services.doCleanups()
