@@ -73,6 +73,14 @@ def restore(volumes: api.Volumes, name: str) -> None:
             os.unlink(link)
 
 
+def forget(directory: str, owner: naming.Owner, device: str | None) -> None:
+    """Remove the links to a device that another volume may get next."""
+    for link in both(directory, owner.instance, owner.disk):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(link) == device:
+                os.unlink(link)
+
+
 def is_link(directory: str, source: str | None) -> bool:
     return (source or '').startswith(os.path.join(directory, ''))
 

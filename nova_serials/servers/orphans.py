@@ -12,6 +12,7 @@ from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.host.devices import usage
 from nova_serials.servers import disk_lists
+from nova_serials.servers import links
 from nova_serials.volumes import api
 from nova_serials.volumes import overview as overviews
 
@@ -127,6 +128,8 @@ def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:
                 f'{strays[name].reason}'
             )
     for name in names:
+        stray = strays[name]
+        links.forget(volumes.links_path, stray.owner, stray.volume.device)
         volumes.delete(name)
 
 

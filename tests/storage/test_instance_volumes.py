@@ -21,6 +21,7 @@ from nova_serials.moves.hosts import relay
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
+from nova_serials.servers import links
 from nova_serials.servers.access import contents
 from nova_serials.volumes import api
 from tests.rigs.drives import library
@@ -284,6 +285,24 @@ def test_only_orphans_are_erased_and_only_by_name(host, volumes):
     )
     assert names_by_state['orphan'] not in owned(volumes)
     assert len(library.volumes(host.door)) == 5
+
+
+def test_no_link_leads_to_the_place_of_an_erased_orphan(host, volumes):
+    volumes.links_path = str(host.directory / 'links')
+    add_settings(host, f'[grouped_disks]\nlinks_path = {volumes.links_path}\n')
+    disk_list = disks(MIB)
+    linked = disk_list['disk'].name
+    older = linked.replace('-0123abcd-', '-00000000-')
+    instance = naming.owner_of(linked).instance
+    admission.create(volumes, disk_list)
+    host.door.ensure(spec.VolumeSpec(older, 'fast', MIB))
+    links.replace(volumes, instance, [linked])
+    paths = links.both(volumes.links_path, instance, 'disk')
+
+    assert host.cli('volume', 'orphans', '--erase', older)[0] == 0
+    assert all(map(os.path.exists, paths))
+    assert host.cli('volume', 'orphans', '--erase', linked)[0] == 0
+    assert not any(map(os.path.lexists, paths))
 
 
 def test_the_volumes_of_a_build_under_way_are_no_orphans(host, volumes):
