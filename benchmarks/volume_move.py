@@ -42,7 +42,7 @@ def time_with_stall(case, name, server, work):
     watcher.start()
     try:
         case.time(name, work)
-        server.goes_on_writing()
+        server.keeps_writing()
     finally:
         stop.set()
         watcher.join()

@@ -441,7 +441,7 @@ def test_a_delete_and_a_killed_service_do_not_wait_for_the_erase(boot, drives):
 
     left = to_erase()
     assert 0 < left < 2 * units.Gi
-    node.wait_until(lambda: to_erase() < left, 'the erase to go on')
+    node.wait_until(lambda: to_erase() < left, 'the erase to continue')
     slow.throttle(0)
     guest.wait_for_volumes(here=[], there=[])
 

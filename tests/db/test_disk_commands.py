@@ -444,7 +444,7 @@ def test_adopt_does_not_guess_the_order_of_ephemerals(db, disk, host):
 
 
 @one_kind
-def test_adopt_refuses_a_busy_instance_and_goes_on(db, disk):
+def test_adopt_refuses_a_busy_instance_and_continues(db, disk):
     busy = servers.Server(db, 'scsi', task_state='migrating')
     idle = servers.Server(db, 'scsi')
 

@@ -101,7 +101,7 @@ def test_every_cell_is_migrated_from_one_budget(cli, cloud):
     cloud.cell1.assert_filled()
 
 
-def test_an_unreachable_cell_is_reported_and_the_others_go_on(cli, cloud):
+def test_an_unreachable_cell_is_reported_and_the_others_continue(cli, cloud):
     cloud.map_unreachable()
     cloud.cell1.add(5)
     assert cli('migrate', *cloud.args, '--max-count', 2).code == 1

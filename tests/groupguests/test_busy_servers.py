@@ -15,7 +15,7 @@ def server(host):
     return writing.Server(host, host.flavor(SPECS))
 
 
-def test_these_are_refused_and_the_move_goes_on(host, server):
+def test_these_are_refused_and_the_move_continues(host, server):
     source = server.drive
     with (
         server.move() as command,

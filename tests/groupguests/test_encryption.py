@@ -53,7 +53,7 @@ def test_every_operation_on_one_host(host, tmp_path):
     serials = [disk.findtext('serial') for disk in server.disks().values()]
 
     def check():
-        server.goes_on_writing()
+        server.keeps_writing()
         assert found(host) == set()
         disks = server.disks()
         assert [disk.findtext('serial') for disk in disks.values()] == serials
@@ -155,7 +155,7 @@ def test_without_its_secret_a_host_starts_nothing(host):
     def is_refused(fault):
         server.act('reboot', {'type': 'HARD'})
         assert fault in server.next_fault()
-        server.goes_on_writing()
+        server.keeps_writing()
         host.report()
         refused = host.boot(host.upload(writing.IMAGE), wanted, status='ERROR')
         assert 'No valid host' in refused.show()['fault']['message']
@@ -165,7 +165,7 @@ def test_without_its_secret_a_host_starts_nothing(host):
         for action in ('shelve', 'rescue'):
             server.act(action, {} if action == 'rescue' else None)
             assert 'is missing' in server.next_fault()
-            server.goes_on_writing()
+            server.keeps_writing()
         server.act('os-resetState', {'state': 'active'})
         assert not path.exists()
         path.write_text(f'nova-serials-secret-1:{"0" * 64}')

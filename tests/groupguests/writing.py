@@ -20,7 +20,7 @@ class Server(rig.Server):
         self._drives = host.drives
         self._log = host.directory / 'instances' / self.id / 'console.log'
         self.acknowledged = 0
-        self.goes_on_writing()
+        self.keeps_writing()
 
     @property
     def volume(self):
@@ -56,13 +56,13 @@ class Server(rig.Server):
         self.acknowledged = max(self.acknowledged, written)
         return self.acknowledged
 
-    def goes_on_writing(self):
+    def keeps_writing(self):
         goal = self.count() + 3
         rig.wait_for('a write', lambda: self.count() >= goal)
 
     def has_lost_nothing(self):
         """Check the volume itself, and that the guest's writes reach it."""
-        self.goes_on_writing()
+        self.keeps_writing()
         data = boot_sector.contents(self.count())
         device = self._drives.door.device_of(self.volume)
         start = boot_sector.FIRST * 512

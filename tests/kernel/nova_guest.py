@@ -23,7 +23,7 @@ def ask(what):
     sys.stdin.readline()
 
 
-def goes_on_writing(server):
+def keeps_writing(server):
     """Return the number of the guest's writes, once it has made some more."""
 
     def advanced():
@@ -39,12 +39,12 @@ def main(drives, host):
     image = boot_sector.image() + b'the image ' * 102400
     specs = {'disk_group:root': mirrors.GROUP, 'disk_group:replicas': '2'}
     server = host.boot(host.upload(image), host.flavor(specs))
-    goes_on_writing(server)
+    keeps_writing(server)
     (mirror,) = drives.door.overview().mirrors
     drive = mirrors.replica_on(mirror, '/dev/vda').drive
 
     ask('kill')
-    goes_on_writing(server)
+    keeps_writing(server)
     (look,) = failure_page.blocks(1)
     seen = failure_page.follow(look, drives)
     assert re.search(rf'/dev/vda .* {drive} .* failed .* first', seen), seen
@@ -60,7 +60,7 @@ def main(drives, host):
     (repair,) = failure_page.blocks(3)
     failure_page.follow(repair, drives, MIRROR=mirror.name)
 
-    count = goes_on_writing(server)
+    count = keeps_writing(server)
     (mirror,) = drives.door.overview().mirrors
     assert list(mirror.states.values()) == [model.HEALTHY] * 2
     assert drives.states() == [(mirror.name, 'ready')]

@@ -110,7 +110,7 @@ def test_group_show_tells_how_far_the_erase_is(host, retired):
     assert states(host.door) == []
 
 
-def test_a_killed_erase_goes_on_where_it_was(host, retired):
+def test_a_killed_erase_continues_where_it_was(host, retired):
     door = host.door
     pid = kills.spawn(lambda: erase_all(door))
     try:
@@ -199,7 +199,7 @@ def test_a_delete_ends_the_wait_of_a_create(host, retired):
             host.slow[retired].throttle(0)
 
 
-def test_apply_goes_on_after_a_create_has_taken_a_part(host, retired):
+def test_apply_continues_after_a_create_has_taken_a_part(host, retired):
     door = host.door
     with futures.ThreadPoolExecutor() as pool:
         try:

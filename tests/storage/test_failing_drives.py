@@ -206,7 +206,7 @@ def test_a_key_that_stays_is_named(host, raw):
 
 
 @pytest.mark.parametrize('found_by', ['a create', 'a cordon'])
-def test_an_lvm_group_goes_on_without_it(host, found_by):
+def test_an_lvm_group_continues_without_it(host, found_by):
     bad, good = host.make_group('fast', 'LVM', 16, 32)
     host.groups.cordon(good)
     host.add_volume('old', 'fast', 4)

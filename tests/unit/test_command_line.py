@@ -79,7 +79,7 @@ def test_every_command_and_argument_has_help(entry):
     assert ('--config-dir DIR' in text) == (entry.name not in needs_none)
 
 
-def test_the_first_help_says_how_to_go_on():
+def test_the_first_help_says_how_to_continue():
     words = ' '.join(run('--help').stdout.split())
     assert 'COMMAND --help' in words
     assert '--config-dir' in words

@@ -100,7 +100,7 @@ def test_compiling_is_within_the_limit_too(short_limit, tmp_path):
         groupsfile.load(str(path))
 
 
-def test_green_threads_go_on_and_have_limits_of_their_own():
+def test_green_threads_continue_and_have_limits_of_their_own():
     result = subprocess.run(
         [sys.executable, '-c', GREEN], capture_output=True, text=True
     )

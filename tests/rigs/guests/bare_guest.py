@@ -79,7 +79,7 @@ class Server:
         xml.write_text(_DOMAIN.format(id=self.id, serial=self.id, **names))
         self._daemon.virsh('define', xml)
         self._daemon.virsh('start', self.id)
-        self.goes_on_writing()
+        self.keeps_writing()
 
     def stop(self):
         self._daemon.virsh('destroy', self.id)
@@ -87,13 +87,13 @@ class Server:
     def written(self):
         return boot_sector.written(self.console.read_text())
 
-    def goes_on_writing(self):
+    def keeps_writing(self):
         goal = self.written() + 3
         assert retry.until(lambda: self.written() >= goal, 300), 'No writes'
 
     def compare(self):
         """Return how many writes have ended, and if the volume is right."""
-        self.goes_on_writing()
+        self.keeps_writing()
         count, device = self.written(), self.device
         expected = {
             0: self._image,
