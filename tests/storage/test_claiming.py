@@ -159,6 +159,27 @@ def test_a_disk_in_use_is_not_claimed(host, use):
     assert host.door.overview().group('fast').drives == ()
 
 
+@pytest.mark.parametrize('formats', [False, True])
+def test_a_disk_that_is_open_for_a_moment(host, monkeypatch, formats):
+    disk = host.add_disk(16)
+    host.write_groups(fast=('RAW', [disk]))
+    users_of, seen = claiming.usage.users_of, []
+
+    def first_beside_a_tool(paths):
+        if seen:
+            return users_of(paths)
+        with opened(host, disk):
+            seen.append(users_of(paths))
+        if formats:
+            run('mkswap', disk)
+        return seen[0]
+
+    monkeypatch.setattr(claiming.usage, 'users_of', first_beside_a_tool)
+    (step,) = host.groups.apply().steps
+    assert 'open in process' in seen[0][disk]
+    assert step.action == ('skip' if formats else 'claim')
+
+
 def test_a_disk_formatted_after_the_plan_is_not_claimed(host, monkeypatch):
     disk = host.add_disk(16)
     host.write_groups(fast=('RAW', [disk]))

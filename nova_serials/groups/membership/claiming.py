@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import contextlib
 import dataclasses
 import logging
+import time
 import os
 
 from nova_serials import exceptions
@@ -153,6 +154,10 @@ def _examine(
     paths = [disk.path for disk in disks if disk.path not in found]
     process.settle()
     users = usage.users_of(paths)
+    if any(use.startswith('open') for use in users.values()):
+        # Tools that list a host's drives open each one for a moment.
+        time.sleep(0.5)
+        users = usage.users_of(paths)
     signatures = blockio.signatures(paths)
     for path in paths:
         ours = {'LVM2_member'} if path in leftovers else set()
