@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import contextlib
 import dataclasses
 import logging
-import time
 import os
+import time
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
