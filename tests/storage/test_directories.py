@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import json
+import logging
 import os
 import pathlib
 import re
@@ -103,6 +104,20 @@ def fill(path):
                 while True:
                     file.write(bytes(size))
             os.fsync(file.fileno())
+
+
+@pytest.mark.parametrize('group', ['files', 'drive'])
+def test_each_new_size_is_logged_once(host, mounted, caplog, group):
+    host.write_groups(
+        files=('HOST', [str(mounted()[0])]), drive=('RAW', [host.add_disk(64)])
+    )
+    assert not host.groups.apply().failures
+    with caplog.at_level(logging.INFO, 'nova_serials'):
+        host.door.ensure(spec.VolumeSpec('v', group, MIB))
+        host.door.extend('v', 2 * MIB)
+    assert [m for m in caplog.messages if m.startswith('Volume v has')] == [
+        f'Volume v has {size} bytes' for size in (MIB, 2 * MIB)
+    ]
 
 
 @on_ext4_and_btrfs

@@ -128,10 +128,16 @@ def _take(
     try:
         for claim in claims:
             claim.take()
+            _log_if_ready(claim)
     except BaseException:
         _give_back(claims)
         raise
     return claims
+
+
+def _log_if_ready(claim: pools.Claim) -> None:
+    if (volume := claim.volume) and not claim.waits:
+        LOG.info('Volume %s has %d bytes', volume.name, volume.size)
 
 
 def prepare(
@@ -156,6 +162,7 @@ def prepare(
         with view.locked(*near):
             for claim in waiting:
                 claim.hand_over()
+                _log_if_ready(claim)
     except BaseException:
         with (
             contextlib.suppress(exceptions.Error, OSError),

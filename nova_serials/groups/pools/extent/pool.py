@@ -13,7 +13,6 @@ from collections.abc import Sequence
 import contextlib
 import dataclasses
 import functools
-import logging
 
 from nova_serials.groups import backend
 from nova_serials.groups import errors
@@ -28,8 +27,6 @@ from nova_serials.groups.pools.extent import placement
 from nova_serials.groups.pools.extent import zeroing
 from nova_serials.groups.reading import survey
 from nova_serials.host.devices import samples
-
-LOG = logging.getLogger(__name__)
 
 Parts = Sequence[extents.Extent]
 # So much free space is held by a placeholder at a time.
@@ -202,7 +199,6 @@ class _Claim(pools.Claim):
         else:
             volume = self.volume = self.pool.add(self.blueprint)
         self.volume = self.pool.activate(volume)
-        LOG.info('Volume %s has %d bytes', volume.name, volume.size)
 
     def in_the_way(self) -> list[model.Volume]:
         parts = self.blueprint.parts
