@@ -41,6 +41,7 @@ import functools
 import logging
 
 from nova_serials import exceptions
+from nova_serials.groups import api as groups_api
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import naming
@@ -343,9 +344,17 @@ def _topmost(layer: Layer) -> Layer:
     return Encrypted(layer) if naming.is_encrypted(layer.name) else layer
 
 
-def presumed(spec: specs.VolumeSpec) -> Access:
-    """Describe a volume that cannot be activated now. It has no place."""
-    stored = Access(spec.name, spec.size, Kind.BLOCK, '')
+def presumed(groups: groups_api.DiskGroups, spec: specs.VolumeSpec) -> Access:
+    """Describe a volume that cannot be activated now, by the groups file.
+
+    A device has no place. That of a file is its directory.
+    """
+    kind, place = Kind.BLOCK, ''
+    with contextlib.suppress(exceptions.Error):
+        for group in groups.settings().groups:
+            if group.places and group.name.lower() == spec.group.lower():
+                kind, place = Kind.FILE, group.places[0]
+    stored = Access(spec.name, spec.size, kind, place)
     return keys.inside(stored, spec.name) if spec.encrypted else stored
 
 

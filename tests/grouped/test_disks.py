@@ -5,6 +5,7 @@ import os
 import shutil
 from unittest import mock
 
+from lxml import etree
 from nova.compute import api
 import nova.conf
 from nova.db.main import api as nova_db
@@ -125,6 +126,36 @@ class LifeTest(grouped_cloud.GroupedCloud):
         self.assertEqual([], self.volumes())
         self.assertFalse(any(loop_devices.read(*place)))
         self.assertFalse(any(map(os.path.lexists, paths.values())))
+
+    def test_a_file_that_fails_for_a_moment_is_rescued_as_a_file(self):
+        self.add_host(fast=[ONE_GIB])
+        host, files = self.drives['host1'], self.directory / 'files'
+        files.mkdir()
+        host.write_groups(files=('HOST', [str(files)]))
+        self.assertEqual((), host.groups.apply().failures)
+        self.restart_host()
+        server = self.boot(self.grouped_flavor(root_in='files'))
+        self.restart_host()
+        driver = self.computes['host1'].driver
+        link = driver._grouped.paths(server.instance, ['disk'])['disk']
+        make_xml = driver._get_guest_xml
+
+        def while_it_fails(*args, **kwargs):
+            busy = errors.Unavailable('It does not answer')
+            with mock.patch.object(
+                driver._grouped.volumes, 'activate', side_effect=busy
+            ) as activate:
+                xml = make_xml(*args, **kwargs)
+            activate.assert_called()
+            return xml
+
+        with mock.patch.object(driver, '_get_guest_xml', while_it_fails):
+            server.rescue()
+
+        domain = etree.fromstring(server.domain.XMLDesc(0))
+        (disk,) = domain.xpath('//disk[source/@* = $link]', link=link)
+        self.assertEqual('file', disk.get('type'))
+        self.assertEqual('ignore', disk.find('driver').get('discard'))
 
     def test_a_lost_disk_list_is_recovered_and_a_lost_volume_is_not(self):
         self.add_host(fast=[ONE_GIB])

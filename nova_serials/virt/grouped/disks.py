@@ -172,7 +172,8 @@ class GroupedDisks:
             with contextlib.suppress(exceptions.Error):
                 (self._accesses[name],) = self.volumes.activate([name])
         return {
-            name: self._accesses.get(disk.name) or layers.presumed(disk)
+            name: self._accesses.get(disk.name)
+            or layers.presumed(self.volumes.groups, disk)
             for name, disk in disk_list.items()
         }
 
