@@ -12,6 +12,7 @@ upgrade:
     any release has stored still opens.
   - |
     The script ``make-user-data`` is removed. ``nova-serials guest user-data
-    --mount scratch:/scratch`` prints the same user data. If ``host install``
-    has left the script in ``/usr/local/share/nova-serials/guest``, delete it:
-    it no longer works.
+    --mount scratch:/scratch`` prints the same user data. A copy that ``host
+    install`` put on a host stays there, even after ``host uninstall``, as
+    ``/usr/local/share/nova-serials/guest/make-user-data``. Delete it: it no
+    longer works.
