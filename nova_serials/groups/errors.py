@@ -56,5 +56,9 @@ def in_use(volume: str, user: str) -> Busy:
     return Busy(f'Volume {volume} is {user}; stop using it first')
 
 
+def changed_by_another(path: str) -> Unavailable:
+    return Unavailable(f'Something else has changed {path}; try again')
+
+
 def changed_since_plan() -> Busy:
     return Busy('it has changed since the plan was made')

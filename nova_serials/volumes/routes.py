@@ -1,6 +1,5 @@
 """Where volumes are to move, decided from an overview. It changes nothing."""
 
-from collections.abc import Callable
 from collections.abc import Collection
 import dataclasses
 import os
@@ -55,8 +54,6 @@ class Router:
     """Drives are named by their ids."""
 
     overview: overviews.Overview
-    #: Tells whether a volume's user sees the same sectors on any drive.
-    takes_any_sectors: Callable[[str], bool]
 
     def to_move(
         self, name: str, leaving: str | None, to: str | None
@@ -193,7 +190,8 @@ class Router:
             copy = naming.replica(name, placing.new_id())
         else:
             copy = naming.new_move_copy(name)
-        if not self.takes_any_sectors(name) and part.drives[0] in sectors:
+        # QEMU gives a guest sectors of 512 bytes, whatever the drive has.
+        if not naming.owner_of(name) and part.drives[0] in sectors:
             # A file system may not mount under another sector size.
             present = sectors[part.drives[0]]
             avoid |= {d for d in sectors if sectors[d] != present}

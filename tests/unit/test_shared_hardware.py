@@ -89,7 +89,7 @@ def test_an_added_replica(group):
 
 def test_a_moved_replica(group):
     host = host_with(group, mirror('nvme70n1', 'nvme71n1'))
-    router = routes.Router(host, lambda name: True)
+    router = routes.Router(host)
     with pytest.raises(errors.InvalidRequest, match='has a part of db'):
         router.to_move('db', 'nvme71n1', 'nvme70n2')
     assert [bool(item.obstacle) for item in router.to_drain('nvme71n1')] == [1]

@@ -165,7 +165,8 @@ def _closed(spec: model.GroupSpec, found: Sequence[model.Group]) -> str | None:
         if group.name == spec.name.lower():
             if group.broken:
                 return 'that group is broken'
-            if group.pooled and group.drives and not _any_present(group):
+            present = any(drive.disk for drive in group.drives)
+            if group.pooled and group.drives and not present:
                 return (
                     'all drives of that group are missing; bring one back, '
                     'or release them'
@@ -173,10 +174,6 @@ def _closed(spec: model.GroupSpec, found: Sequence[model.Group]) -> str | None:
             if group.drives and group.policy != spec.policy:
                 return f'the drives of that group are {group.policy}'
     return None
-
-
-def _any_present(group: model.Group) -> bool:
-    return any(drive.disk for drive in group.drives)
 
 
 def _looser_matches(

@@ -39,10 +39,7 @@ class Mover:
     show: copiers.Show = lambda doing, done, total: None
 
     def router(self) -> routes.Router:
-        # QEMU gives a guest sectors of 512 bytes, whatever the drive has.
-        return routes.Router(
-            self.volumes.overview(), lambda v: bool(naming.owner_of(v))
-        )
+        return routes.Router(self.volumes.overview())
 
     def move(
         self, name: str, leaving: str | None = None, to: str | None = None
@@ -120,9 +117,7 @@ class Mover:
         disk = domain.attached() if domain else None
         if not (domain and disk):
             if user := self.volumes.in_use(name):
-                raise errors.Busy(
-                    f'Volume {name} is {user}; stop using it first'
-                )
+                raise errors.in_use(name, user)
             return None
         saved = domain.disk(saved=True)
         # After a kill of QEMU, only a change in the saved XML shows a pivot.

@@ -54,9 +54,7 @@ def zero(work: reconciler.Reconciler) -> list[range]:
         return []
     # A guest could write such a sector just before we do.
     if user := reconciler.user_of(record):
-        raise groups_errors.Busy(
-            f'Volume {record.name} is {user}; stop using it first'
-        )
+        raise groups_errors.in_use(record.name, user)
     flags = os.O_RDWR | os.O_EXCL
     with blockio.opened(sysfs.node(array.name), flags) as descriptor:
         parts = lost(array)

@@ -397,9 +397,7 @@ class LvmBackend(backend.Backend):
         with blockio.opened(device, os.O_RDWR | os.O_EXCL) as descriptor:
             name = sysfs.name_of(os.fstat(descriptor).st_rdev)
             if sysfs.mapper_uuid(name) != _mapper_uuid(vg, lv):
-                raise errors.Unavailable(
-                    f'Something else has changed {device}; try again'
-                )
+                raise errors.changed_by_another(device)
             yield descriptor
 
     def record_erased(

@@ -314,9 +314,7 @@ class RawBackend(backend.Backend):
             with drive.opened(os.O_RDONLY):
                 node = sysfs.partitions(drive.disk.name).get(entry.number)
             if node != sysfs.Partition(device, entry.start, entry.size):
-                raise errors.Unavailable(
-                    f'Something else has changed {device}; try again'
-                )
+                raise errors.changed_by_another(device)
             yield descriptor
 
     def record_erased(

@@ -130,9 +130,7 @@ class RawDrive:
                 blockio.opened(self.disk.path, flags)
             )
             if gpt.read(descriptor, self.disk) != self.table:
-                raise errors.Unavailable(
-                    f'Something else has changed {self.disk.path}; try again'
-                )
+                raise errors.changed_by_another(self.disk.path)
             yield descriptor
 
     def _keep_nodes(
