@@ -248,6 +248,7 @@ def test_a_directory_keeps_its_volumes(release, tmp_path):
         assert holds(host, grown['device'], bytes(MIB), 3 * MIB)
 
 
+@pytest.mark.periodic
 def test_the_release_works_on_a_directory_beside_us(tmp_path, monkeypatch):
     """It tells volumes apart by their ranges, also to destroy a key."""
     directory, site = tmp_path / 'files', tmp_path / 'site'

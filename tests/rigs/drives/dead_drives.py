@@ -17,7 +17,9 @@ _AFTER_A_FLUSH = 0
 
 
 def _run(*argv):
-    subprocess.run(list(map(str, argv)), check=True, capture_output=True)
+    return subprocess.run(
+        list(map(str, argv)), check=True, capture_output=True, text=True
+    ).stdout.strip()
 
 
 class MortalFile:
@@ -53,11 +55,17 @@ class MortalFile:
         """Work again, with the old bytes. Nothing may have the file open."""
         retry.call(lambda: _run('umount', self._directory), attempts=20)
         # Another suite's mount namespace may keep the dead file system alive,
-        # and mount would then find it again by its file.
+        # and with it the old file.
         copy = self._image.with_suffix('.copy')
         _run('cp', '--sparse=always', self._image, copy)
         copy.replace(self._image)
         self._mount()
 
     def _mount(self):
-        _run('mount', '-oloop', self._image, self._directory)
+        # "mount -o loop" would open the loop devices of other tests too.
+        device = _run('losetup', '--find', '--show', self._image)
+        try:
+            _run('mount', device, self._directory)
+        finally:
+            # It takes effect at the unmount.
+            _run('losetup', '--detach', device)
