@@ -69,6 +69,7 @@ def test_the_root_survives_an_abort_and_a_failed_destination(guest):
     orphans = ('nova-serials', 'volume', 'orphans')
     names = destination.run(*orphans, '-f', 'value', '-c', 'name').stdout
     destination.run(*orphans, '--erase', *names.split())
+    guest.cloud.client.placement.delete(f'/allocations/{guest.last_migration}')
     stays_on_host1(guest)
 
 

@@ -58,7 +58,23 @@ class Server:
         """
         reply = self._post(action, arguments)
         self.wait(status, reply.headers['x-openstack-request-id'])
+        if action in ('os-migrateLive', 'confirmResize'):
+            self._wait_for_the_source()
         return reply
+
+    @property
+    def last_migration(self):
+        path = f'/os-migrations?instance_uuid={self.id}'
+        migrations = self._client.compute.get(path).json()['migrations']
+        return max(migrations, key=lambda each: each['id'])['uuid']
+
+    def _wait_for_the_source(self):
+        """The server is ACTIVE before the source has given its room back."""
+        path = f'/allocations/{self.last_migration}'
+        node.wait_until(
+            lambda: not self._client.placement.get(path).json()['allocations'],
+            f'the source of {self.id} to finish',
+        )
 
     def _post(self, action, arguments):
         return self._client.compute.post(
