@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import shutil
 import signal
 import sys
@@ -60,7 +61,8 @@ def main(argv):
 def _interrupt(number, _frame):
     # A second Ctrl-C must not cut the clean-up short.
     signal.signal(number, signal.SIG_IGN)
-    print('Interrupted; cleaning up', file=sys.stderr)
+    # The signal may come in the middle of a print, which cannot be nested.
+    os.write(sys.stderr.fileno(), b'Interrupted; cleaning up\n')
     sys.exit(128 + number)
 
 

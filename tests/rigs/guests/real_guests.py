@@ -35,6 +35,7 @@ from nova_serials import conf
 from tests.rigs.guests import sightings
 from tests.rigs.guests import tiny_guest
 from tests.rigs.kernel import kernel_package
+from tests.rigs.nova import thread_pools
 
 _TIMEOUT = 300
 _LOG_FORMAT = '%(asctime)s %(levelname)s %(name)s %(message)s'
@@ -93,6 +94,7 @@ class _Services(integrated_helpers._IntegratedTestBase):
         self._log = log
 
     def setUp(self):
+        thread_pools.keep_open()
         for name in _POISONS:
             self.stub_out(
                 f'nova.tests.fixtures.{name}', lambda *_: fixtures.Fixture()

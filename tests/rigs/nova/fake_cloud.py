@@ -20,6 +20,7 @@ from sqlalchemy import exc as sqlalchemy_exc
 from nova_serials import conf
 from tests.rigs.nova import fake_libvirt
 from tests.rigs.nova import fake_shortcuts
+from tests.rigs.nova import thread_pools
 
 CONF = nova.conf.CONF
 conf.register_opts(CONF)
@@ -48,6 +49,7 @@ class FakeCloud(base.ServersTestBase):
     microversion = 'latest'
 
     def setUp(self):
+        thread_pools.keep_open()
         self.useFixture(
             fixtures.MockPatchObject(
                 nova_fixtures, 'WarningsFixture', _Warnings
