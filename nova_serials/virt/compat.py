@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import functools
 from importlib import metadata
 import inspect
+import traceback
+import types
 from typing import Any
 
 from nova import context
@@ -101,6 +103,45 @@ def publish_stats(driver: Any, stats: Callable[[], Mapping[str, str]]) -> None:
             tracker._update(context.get_admin_context(), node)
 
     publish()
+
+
+def request_under_way() -> Callable[[], bool]:
+    """Return a test of whether this thread is still in the compute manager.
+
+    The manager saves states, and handles errors, after the driver returns. It
+    tells a driver nothing when it is done.
+    """
+    return _still_in('nova.compute.', None)
+
+
+def service_starting() -> Callable[[], bool]:
+    """Return a test of whether this thread is still starting the service.
+
+    After the driver's ``init_host`` come Nova's own repairs of each server,
+    the resource tracker, and at last the RPC server.
+    """
+    return _still_in('nova.service', 'start')
+
+
+def _still_in(module: str, function: str | None) -> Callable[[], bool]:
+    outermost: list[types.FrameType] = [
+        frame
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_globals.get('__name__', '').startswith(module)
+        and function in (None, frame.f_code.co_name)
+        and not frame.f_code.co_flags & inspect.CO_GENERATOR
+    ][-1:]
+
+    def is_running() -> bool:
+        # Python refuses to clear a frame that runs, in a green thread too.
+        try:
+            for frame in outermost:
+                frame.clear()
+        except RuntimeError:
+            return True
+        return False
+
+    return is_running
 
 
 def patch_ceph_live_migration() -> None:

@@ -1,22 +1,27 @@
-"""Passing a stream of disks from SSH to this host's nova-compute.
+"""Passing disks, or a request, from SSH to this host's nova-compute.
 
 SSH may end in a container with no drives, no rights and no configuration. It
 always has the instances directory, so each service listens on a socket there.
 
 The service answers with lines: ``ok`` as in the stream, or at last ``failed``
 or ``unexpected`` with a reason in JSON.
+
+A first line that begins with the key ``request`` names a handler in place of
+the stream. After the handler's ``ok``, bytes pass both ways unread.
 """
 
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import hashlib
+import io
 import json
 import logging
 import os
 import socket
 import threading
 from typing import IO
+from typing import Any
 
 from nova_serials import exceptions
 from nova_serials.host import process
@@ -26,14 +31,50 @@ from nova_serials.moves.hosts import transfer_stream
 LOG = logging.getLogger(__name__)
 
 DIRECTORY = 'nova-serials'
+#: The operator's request, which no other host may make.
+RECOVER = 'recover'
 _PIECE = 1 << 20
+_REQUEST = b'{"request": '
+# No stream has this version, so a release that knows only those refuses it.
+_VERSION = 100
 
 #: Takes in a stream, and answers it.
 Serve = Callable[[IO[bytes], IO[bytes]], None]
+#: Takes the first line and the connection. It raises, or writes ``ok``.
+Handler = Callable[[dict[str, Any], IO[bytes], IO[bytes]], None]
 
 
 class Unexpected(transfer.CopyFailed):
     """Nova has no such move under way to this service."""
+
+
+class NoService(transfer.CopyFailed):
+    """No nova-compute has a socket that this user can reach."""
+
+
+def name_of(host: str) -> str:
+    """Hosts may share the directory, so each has names of its own there."""
+    return hashlib.sha256(host.encode()).hexdigest()[:16]
+
+
+def first_line(request: str, **fields: Any) -> bytes:
+    document = {'request': request, 'version': _VERSION, **fields}
+    return json.dumps(document).encode() + b'\n'
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    document: Any = transfer_stream.decode(line)
+    match document:
+        case {'request': str(), 'version': version} if version == _VERSION:
+            return dict(document)
+    raise _unknown_request()
+
+
+def _unknown_request() -> transfer.CopyFailed:
+    return transfer.CopyFailed(
+        'This release does not know the request; upgrade nova-serials on this '
+        'host, and restart nova-compute'
+    )
 
 
 @contextlib.contextmanager
@@ -51,9 +92,10 @@ class Listener:
 
     def __init__(self, instances_path: str, host: str, serve: Serve) -> None:
         self._instances_path = instances_path
-        # Hosts may share the directory.
-        self._name = hashlib.sha256(host.encode()).hexdigest()[:16]
+        self._name = name_of(host)
         self._serve = serve
+        #: By the name of their request.
+        self.handlers: dict[str, Handler] = {}
         self._stopping = threading.Event()
 
     def start(self) -> None:
@@ -106,7 +148,10 @@ class Listener:
         ):
             try:
                 with process.as_host_error():
-                    self._serve(source, sink)
+                    if source.peek().startswith(_REQUEST):
+                        self._dispatch(source, sink)
+                    else:
+                        self._serve(source, sink)
             except Unexpected as error:
                 sink.write(_refusal('unexpected', str(error)))
             except exceptions.Error as error:
@@ -116,34 +161,61 @@ class Listener:
                 LOG.exception('A move to this host has failed.')
                 sink.write(_refusal('failed', "See nova-compute's log there"))
 
+    def _dispatch(self, source: IO[bytes], sink: IO[bytes]) -> None:
+        document = _parse(source.readline(transfer_stream.MAX_LINE))
+        if document['request'] not in self.handlers:
+            raise _unknown_request()
+        self.handlers[document['request']](document, source, sink)
+
 
 def _refusal(kind: str, reason: str) -> bytes:
     return f'{kind} {json.dumps(reason)}\n'.encode()
 
 
 def relay(instances_path: str, source: IO[bytes], sink: IO[bytes]) -> None:
-    """Offer a move to each service in turn. ``source`` has no buffer."""
-    request = source.readline(transfer_stream.MAX_LINE)
-    transfer_stream.parse_request(transfer_stream.decode(request))
-    refusal = transfer.CopyFailed(
+    """Join SSH to the service that expects it. ``source`` has no buffer."""
+    line = source.readline(transfer_stream.MAX_LINE)
+    is_request = line.startswith(_REQUEST)
+    if not is_request:
+        transfer_stream.parse_request(transfer_stream.decode(line))
+    elif _parse(line)['request'] == RECOVER:
+        raise transfer.CopyFailed(
+            'A move is recovered only on its own hosts, with "nova-serials '
+            'disk recover"'
+        )
+    with connected(instances_path, line) as (connection, answers):
+        _pass_on(transfer_stream.OK, sink)
+        threading.Thread(
+            target=_pump, args=[source, connection], daemon=True
+        ).start()
+        # A service that has failed leaves the rest of the stream unread.
+        with contextlib.suppress(ConnectionResetError):
+            while is_request and (piece := answers.read1(_PIECE)):
+                sink.write(piece)
+                sink.flush()
+            for answer in answers:
+                _pass_on(answer, sink)
+
+
+@contextlib.contextmanager
+def connected(
+    instances_path: str, line: bytes, seconds: float | None = None
+) -> Iterator[tuple[socket.socket, io.BufferedReader]]:
+    """Offer a first line to each service in turn, until one says ``ok``."""
+    refusal: transfer.CopyFailed = NoService(
         f'No nova-compute listens in {instances_path} for this user. It must '
         'run, with serials.LibvirtDriver; restart it after an upgrade'
     )
     for connection in _services(instances_path):
+        connection.settimeout(seconds)
         with connection, connection.makefile('rb') as answers:
-            connection.sendall(request)
+            connection.sendall(line)
             try:
-                _pass_on(answers.readline(), sink)
+                _require_ok(answers.readline())
             except Unexpected as error:
                 refusal = error
                 continue
-            threading.Thread(
-                target=_pump, args=[source, connection], daemon=True
-            ).start()
-            # A service that has failed leaves the rest of the stream unread.
-            with contextlib.suppress(ConnectionResetError):
-                for answer in answers:
-                    _pass_on(answer, sink)
+            yield connection, answers
             return
     raise refusal
 
@@ -162,11 +234,15 @@ def _services(instances_path: str) -> Iterator[socket.socket]:
                 yield connection
 
 
-def _pass_on(answer: bytes, sink: IO[bytes]) -> None:
+def _require_ok(answer: bytes) -> None:
     kind, _, reason = answer.partition(b' ')
     if answer != transfer_stream.OK:
         error = Unexpected if kind == b'unexpected' else transfer.CopyFailed
         raise error(json.loads(reason or '"nova-compute has stopped"'))
+
+
+def _pass_on(answer: bytes, sink: IO[bytes]) -> None:
+    _require_ok(answer)
     sink.write(answer)
     sink.flush()
 

@@ -20,6 +20,7 @@ from nova_serials.virt.grouped import leftovers
 from nova_serials.virt.grouped import live_migration
 from nova_serials.virt.grouped import moves as group_moves
 from nova_serials.virt.grouped import reception
+from nova_serials.virt.grouped import recovering
 from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import snapshots as group_snapshots
 from nova_serials.volumes import api
@@ -39,6 +40,9 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             self, volumes, self._reporter.changed
         )
         self._locks = self._grouped.locks
+        self._reception = reception.Reception(self._grouped)
+        self._recoverer = recovering.NovaRecoverer(self._reception.handlers)
+        self._journal = self._recoverer.journal
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
         self._leftovers = leftovers.Leftovers(self._grouped)
         self._cold_moves = group_moves.ColdMoves(self, self._grouped)
@@ -46,7 +50,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._live_moves = live_migration.LiveMoves(
             self, self._grouped, self._copy
         )
-        self._reception = reception.Reception(self._grouped)
         self._snapshots = group_snapshots.Snapshots(self, volumes)
         self.image_backend = group_image.Backend(
             CONF.use_cow_images, volumes, self._snapshots
@@ -54,10 +57,12 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
 
     def init_host(self, host: str) -> None:
         super().init_host(host)
+        self._recoverer.start()
         self._reception.start()
 
     def cleanup_host(self, host: str) -> None:
         self._reception.stop()
+        self._recoverer.stop()
         self._reporter.sweeper.stop()
         self._reporter.eraser.stop()
         super().cleanup_host(host)

@@ -35,15 +35,11 @@ from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import file_disks
 from nova_serials.virt.grouped import reception
+from nova_serials.virt.grouped import recovering
 from nova_serials.virt.grouped.arrival import Arrival
 from nova_serials.virt.grouped.arrival import wanted_by
 
 CONF = nova.conf.CONF
-
-_SSH = (
-    *('ssh', '-T', '-o', 'BatchMode=yes'),
-    *('-o', 'ServerAliveInterval=15', '-o', 'ServerAliveCountMax=8'),
-)
 
 
 class _Plan(NamedTuple):
@@ -269,7 +265,7 @@ class ColdMoves:
             return transfer.Intake(
                 volumes, disk_list, files, reception.storage
             )
-        argv = receiver(dest)
+        argv = recovering.receiver(dest)
         return transfer_stream.Sender(argv, dest, disk_list, files, plan.ceph)
 
     def _go_back(self, instance: Any, departure: _Departure) -> None:
@@ -284,12 +280,6 @@ class ColdMoves:
             directory = shlex.quote(group_disks.directory_of(instance))
             with contextlib.suppress(processutils.ProcessExecutionError):
                 utils.ssh_execute(departure.dest, 'rmdir', directory)
-
-
-def receiver(address: str) -> list[str]:
-    """Return the command that takes a stream of disks to another host."""
-    command = shlex.split(CONF.grouped_disks.receive_command)
-    return [*_SSH, '--', address, shlex.join(command)]
 
 
 def _has_groups_beside_ceph(instance: Any) -> bool:

@@ -60,6 +60,8 @@ class Reception:
         self._listener = relay.Listener(
             CONF.instances_path, self._host, self._serve
         )
+        #: By name: what serves each request other than a stream.
+        self.handlers = self._listener.handlers
         # By the uuid of each migration that is being served: its stream.
         self._serving: dict[str, IO[bytes]] = {}
 

@@ -18,7 +18,7 @@ from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import layouts
 from nova_serials.servers.access import contents
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped import moves
+from nova_serials.virt.grouped import recovering
 
 
 def send(
@@ -58,7 +58,7 @@ def send(
             n: contents.idle(disks.volumes, spec.name, volumes[n].size)
             for n, spec in wanted.items()
         }
-        argv = moves.receiver(address)
+        argv = recovering.receiver(address)
         with transfer_stream.Sender(argv, address, wanted) as destination:
             stream = transfer.Stream(sources, destination)
             stream.copy(check)

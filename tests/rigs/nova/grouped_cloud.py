@@ -20,7 +20,7 @@ from nova.virt.libvirt import driver as libvirt_driver
 from oslo_concurrency import processutils
 
 from nova_serials.flavors import flavor_specs
-from nova_serials.virt.grouped import moves as group_moves
+from nova_serials.virt.grouped import recovering
 from nova_serials.volumes import eraser
 from tests.rigs import manual_settings
 from tests.rigs.drives import library
@@ -109,7 +109,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         script = f'exec {shlex.join(self.receiver)}'
         self.useFixture(
             fixtures.MockPatchObject(
-                group_moves, '_SSH', ('sh', '-c', script, 'ssh')
+                recovering, '_SSH', ('sh', '-c', script, 'ssh')
             )
         )
         self.useFixture(
