@@ -118,6 +118,11 @@ class Move(contextlib.ExitStack):
             self._copier = copier
         copier.copy(self.check)
 
+    def change_copier(self) -> None:
+        """The first could not begin, and has left the volumes blank."""
+        with self._step(State.COPYING, State.RESERVED):
+            del self._copier
+
     def verify(self) -> None:
         with self._step(State.COPYING, State.VERIFIED):
             self._copier.verify(self.check)

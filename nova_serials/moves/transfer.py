@@ -8,10 +8,13 @@ from concurrent.futures import Future
 from concurrent.futures import ThreadPoolExecutor
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import mmap
 import os
+import threading
+from typing import Any
 from typing import Protocol
 import zlib
 
@@ -54,10 +57,19 @@ class Destination(Protocol):
 
     def write(self, disk: str, offset: int, data: memoryview) -> None: ...
 
+    def zero(self, disk: str, offset: int, size: int) -> None:
+        """Write at most a chunk of zeros over earlier writes."""
+
     def verify(self, disk: str, size: int, digest: str) -> None:
         """Compare the first ``size`` bytes on the drives with a digest."""
 
+    def flush(self, disk: str) -> None:
+        """Store each write, for a caller that proves its copy otherwise."""
+
     def keep(self) -> None: ...
+
+    def interrupt(self) -> None:
+        """Give up on a call that hangs in another thread."""
 
 
 @dataclasses.dataclass
@@ -70,10 +82,17 @@ class Stream:
     _digests: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def copy(self, check: Callable[[], None]) -> None:
-        for disk, source in self.sources.items():
-            self._digests[disk] = _read(
-                disk, source, self.summary, check, self.destination.write
-            )
+        for disk in self.sources:
+            self.send(disk, check, self.destination.write)
+
+    def send(
+        self,
+        disk: str,
+        check: Callable[[], None],
+        write: Callable[[str, int, memoryview], None],
+    ) -> None:
+        source = self.sources[disk]
+        self._digests[disk] = _read(disk, source, self.summary, check, write)
 
     def verify(self, check: Callable[[], None]) -> None:
         for disk, source in self.sources.items():
@@ -148,15 +167,27 @@ class Blank(contextlib.ExitStack):
         self._writer = ThreadPoolExecutor(1)
         self._writes: list[Future[object]] = []
         self._unverified: set[str] = set()
-        self._kept = False
+        self._kept = self._hangs = False
 
     def __enter__(self) -> 'Blank':
         with contextlib.ExitStack() as stack:
             self._open(stack)
             # The last write must end before its device is closed or erased.
             stack.enter_context(self._writer)
-            self.push(stack.pop_all())
+            self.push(functools.partial(self._close, stack.pop_all()))
         return self
+
+    def _close(self, stack: contextlib.ExitStack, *failure: Any) -> None:
+        if self._hangs:
+            # The volumes are retired when their drive answers.
+            threading.Thread(
+                target=stack.__exit__, args=failure, daemon=True
+            ).start()
+        else:
+            stack.__exit__(*failure)
+
+    def interrupt(self) -> None:
+        self._hangs = True
 
     def _open(self, stack: contextlib.ExitStack) -> None:
         # Open devices also tell "volume orphans" that a move is under way.
@@ -178,6 +209,14 @@ class Blank(contextlib.ExitStack):
                 target.write(chunk, offset)
 
         self._writes.append(self._writer.submit(write))
+
+    def zero(self, disk: str, offset: int, size: int) -> None:
+        self.write(disk, offset, memoryview(_ZEROS)[:size])
+
+    def flush(self, disk: str) -> None:
+        target = self._ready(disk, 0, 0)
+        with as_copy_failure(f'write {disk}'), target.opened():
+            self._unverified.discard(disk)
 
     def verify(self, disk: str, size: int, digest: str) -> None:
         copied = dataclasses.replace(self._ready(disk, 0, size), size=size)

@@ -38,7 +38,7 @@ class Client:
 
     def read(self, buffer: memoryview, offset: int) -> None:
         self._ask(_READ, offset, len(buffer))
-        self._fill(buffer)
+        fill(self._connection, buffer)
 
     def write(self, data: memoryview, offset: int) -> None:
         self._ask(_WRITE, offset, len(data), data)
@@ -59,14 +59,15 @@ class Client:
 
     def _receive(self, layout: struct.Struct) -> tuple[Any, ...]:
         buffer = bytearray(layout.size)
-        self._fill(memoryview(buffer))
+        fill(self._connection, memoryview(buffer))
         return layout.unpack(buffer)
 
-    def _fill(self, buffer: memoryview) -> None:
-        while buffer:
-            if not (count := self._connection.recv_into(buffer)):
-                raise ConnectionResetError('qemu-nbd has ended')
-            buffer = buffer[count:]
+
+def fill(connection: socket.socket, buffer: memoryview) -> None:
+    while buffer:
+        if not (count := connection.recv_into(buffer)):
+            raise ConnectionResetError('qemu-nbd has ended')
+        buffer = buffer[count:]
 
 
 @contextlib.contextmanager

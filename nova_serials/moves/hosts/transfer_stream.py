@@ -2,13 +2,17 @@
 
 The sender writes lines of JSON. The first is the disk list, whose version is
 the stream's too. Only if some disks are to become files, it is version 2: the
-disk list under ``volumes``, and those disks under ``files``. In either
+disk list under ``volumes``, and those disks under ``files``. In any
 version, ``ceph`` may say whether the source's default storage is Ceph.
 
 The other lines are ``["write", disk, offset, length]`` followed by the data,
 ``["verify", disk, size, digest]``, ``["keep"]`` and ``["abort"]``. The
 receiver answers the first line, verify and keep with ``ok``.
 It fails by retiring its volumes, saying why on standard error, and exiting.
+
+Version 4 is for the disks of a running guest. It is version 2, in which
+``files`` may be null, with two more lines that are answered with ``ok``:
+``["zero", disk, offset, length]``, and ``["flush", disk]`` in place of verify.
 """
 
 from collections.abc import Callable
@@ -28,23 +32,36 @@ from nova_serials.servers.access import disk_files
 OK = b'ok\n'
 MAX_LINE = 1 << 16
 _EXIT_SECONDS = 30
+_RUNNING = 4
+
+
+class OlderReceiver(transfer.CopyFailed):
+    """It takes only the disks of a guest that is off."""
 
 
 def request(
-    disk_list: disk_lists.DiskList, files: disk_files.Incoming | None
+    disk_list: disk_lists.DiskList,
+    files: disk_files.Incoming | None,
+    running: bool = False,
 ) -> dict[str, Any]:
     """Return the first line of a stream."""
     listed = disk_lists.to_document(disk_list.values())
-    if not files:
+    if not (files or running):
         return listed
-    return {'version': 2, 'volumes': listed, 'files': vars(files)}
+    return {
+        'version': _RUNNING if running else 2,
+        'volumes': listed,
+        'files': files and vars(files),
+    }
 
 
 def parse_request(
     document: Any,
 ) -> tuple[disk_lists.DiskList, disk_files.Incoming | None]:
     match document:
-        case {'version': 2, 'volumes': listed, 'files': files}:
+        case {'version': 4, 'volumes': listed, 'files': None}:
+            return disk_lists.from_document(listed), None
+        case {'version': 2 | 4, 'volumes': listed, 'files': files}:
             incoming = disk_files.Incoming.from_document(files)
             return disk_lists.from_document(listed), incoming
         case dict():
@@ -95,6 +112,14 @@ def _obey(
             intake.write(disk, offset, memoryview(data))
         case ['verify', str(disk), int(size), str(digest)]:
             intake.verify(disk, size, digest)
+            _acknowledge(sink)
+        case ['zero', str(disk), int(offset), int(length)] if (
+            0 < length <= transfer.CHUNK
+        ):
+            intake.zero(disk, offset, length)
+            _acknowledge(sink)
+        case ['flush', str(disk)]:
+            intake.flush(disk)
             _acknowledge(sink)
         case ['abort']:
             raise _cancelled()
@@ -152,10 +177,11 @@ class Sender:
         disk_list: disk_lists.DiskList,
         files: disk_files.Incoming | None = None,
         ceph: bool | None = None,
+        running: bool = False,
     ) -> None:
         self._argv = argv
         self._host = host
-        self._request = request(disk_list, files)
+        self._request = request(disk_list, files, running)
         if ceph is not None:
             self._request['ceph'] = ceph
 
@@ -192,8 +218,18 @@ class Sender:
     def verify(self, disk: str, size: int, digest: str) -> None:
         self._ask(['verify', disk, size, digest])
 
+    def zero(self, disk: str, offset: int, size: int) -> None:
+        # With no answer, the pipe could hide gigabytes of work.
+        self._ask(['zero', disk, offset, size])
+
+    def flush(self, disk: str) -> None:
+        self._ask(['flush', disk])
+
     def keep(self) -> None:
         self._ask(['keep'])
+
+    def interrupt(self) -> None:
+        self._process.kill()
 
     def _ask(self, message: object) -> None:
         self._send(message)
@@ -235,6 +271,6 @@ class Sender:
             reason = f'the receiver ended with status {status}'
         else:
             reason = 'its nova-compute hung up; see the log there'
-        return transfer.CopyFailed(
-            f'Cannot copy disks to {self._host}: {reason}'
-        )
+        is_older = f'has format {_RUNNING},' in reason
+        error = OlderReceiver if is_older else transfer.CopyFailed
+        return error(f'Cannot copy disks to {self._host}: {reason}')
