@@ -12,6 +12,8 @@ from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
+from nova_serials.host import nova_options
+from nova_serials.moves import extending
 from nova_serials.moves.drives import recovery
 from nova_serials.servers import display_names
 from nova_serials.servers import lost_disks
@@ -106,8 +108,9 @@ class Extend(_Sizing):
     """Grow a volume to a new size, even while it is in use.
 
     A volume cannot shrink, and a RAW volume grows only into the free space
-    right after it, unless you pass --move. To grow a server's disk, resize the
-    server. Needs root.
+    right after it, unless you pass --move. If it is a server's disk, the guest
+    sees the new size at once, and keeps it when the server moves. The file
+    system does not grow. If this is interrupted, run it again. Needs root.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -122,12 +125,17 @@ class Extend(_Sizing):
 
     def take_action(self, args: argparse.Namespace) -> tables.Item:
         name, size = args.name, sizes.parse(args.size)
-        if args.move:
+
+        def grow() -> overview.VolumeInfo:
+            if not args.move:
+                return volumes.extend(name, size)
             with moving.open_mover(args) as mover:
                 recovery.recover_interrupted(mover.volumes)
-                volume = mover.extend(name, size)
-        else:
-            volume = group.open_volumes(args).extend(name, size)
+                return mover.extend(name, size)
+
+        volumes = group.open_volumes(args)
+        instances = nova_options.instances_path(base.load_config(args))
+        volume = extending.extend(instances, name, grow)
         return _COLUMNS, _row(args, volume)
 
 

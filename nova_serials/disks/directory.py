@@ -17,6 +17,7 @@ from nova_serials.disks import forecast
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial as serials
+from nova_serials.identity import size_record
 from nova_serials.identity import tags
 
 LOG = logging.getLogger(__name__)
@@ -116,7 +117,7 @@ class Directory:
 def load(
     connection: sa.Connection, uuids: Collection[str]
 ) -> dict[str, instances.Instance]:
-    prefixes = (*records.KEY_PREFIXES, tags.KEY_PREFIX)
+    prefixes = (*records.KEY_PREFIXES, tags.KEY_PREFIX, size_record.KEY_PREFIX)
     return instances.load(connection, uuids, *prefixes)
 
 

@@ -17,6 +17,7 @@ from nova_serials.identity import names
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial as serials
+from nova_serials.identity import size_record
 from nova_serials.identity import tags
 from nova_serials.identity import usb
 
@@ -106,6 +107,8 @@ def make(
         instance.system_metadata,
     )
 
+    grown = size_record.load(instance.system_metadata)
+
     def describe(name: str) -> Disk:
         entry, row = record[name], rows.get(name)
         if name not in buses:
@@ -121,7 +124,8 @@ def make(
             _is_hard_disk(row),
             buses[name] == 'usb'
             and (entry.short_on_usb or name == names.RESCUE),
-            _local_size(instance, name, row),
+            max(_local_size(instance, name, row) or 0, grown.get(name, 0))
+            or None,
         )
 
     return Forecast(record, {name: describe(name) for name in sorted(record)})

@@ -12,6 +12,7 @@ wait. Otherwise it is empty.
 
 from collections.abc import Iterable
 from collections.abc import Mapping
+import dataclasses
 import functools
 from typing import Any
 
@@ -110,15 +111,25 @@ class Need:
         return taken if strategy == 'binpack' else 1 - taken
 
 
-def needs(spec: Any, instances: int = 1) -> dict[str, Need]:
+def needs(
+    spec: Any, instances: int = 1, grown: Mapping[str, int] | None = None
+) -> dict[str, Need]:
     """Return what a request spec needs of each group, by its key in stats.
 
     The scheduler is not told how the ephemeral space is split, and takes it
     for one disk.
+
+    :param grown: for each role, the bytes of its disks that have grown.
     """
     asked = disks_of(spec.flavor)
     if asked is None:
         return {}
+    if grown:
+        sizes = {
+            role: mib and max(mib, grown.get(role, 0) // allocator.MIB)
+            for role, mib in asked.sizes.items()
+        }
+        asked = dataclasses.replace(asked, sizes=sizes)
     from_volume = 'is_bfv' in spec and spec.is_bfv
     requests: dict[str, list[allocator.Request]] = {}
     for role, group in asked.groups.items():

@@ -52,6 +52,8 @@ class Order:
     mirror: str = ''
     #: The ids of drives that must not be used.
     avoid: tuple[str, ...] = ()
+    #: Choose a place where it could grow to this size. That is not reserved.
+    grows_to: int = 0
 
 
 def check_size(size: int) -> None:
@@ -59,4 +61,12 @@ def check_size(size: int) -> None:
         raise errors.InvalidRequest(
             f'Invalid volume size of {size} bytes; use a whole number of MiB, '
             'from 1 MiB to 1 EiB'
+        )
+
+
+def refuse_shrinking(name: str, has: int, size: int) -> None:
+    if size < has:
+        raise errors.InvalidRequest(
+            f'Volume {name} has {model.format_size(has)} and cannot shrink; '
+            'give the new size, not the increase'
         )

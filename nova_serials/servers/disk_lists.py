@@ -145,6 +145,17 @@ def load(directory: str) -> DiskList:
         raise InvalidDiskList(f'Cannot read {path}: {cause}') from None
 
 
+def require_present(instances_path: str, owner: naming.Owner) -> None:
+    """Refuse a volume that is kept for a revert, is arriving, or is stray."""
+    listed = load(os.path.join(instances_path, owner.instance))
+    if owner.volume not in volumes(listed):
+        raise errors.Busy(
+            f'{owner.volume} is not a present disk of a server in '
+            f'{instances_path}; confirm the resize that keeps it, or see '
+            '"nova-serials volume orphans"'
+        )
+
+
 def exists(directory: str) -> bool:
     return os.path.exists(os.path.join(directory, FILE_NAME))
 

@@ -1,6 +1,7 @@
 """Which volumes an instance is to have. No I/O."""
 
 from collections.abc import Callable
+from collections.abc import Container
 from collections.abc import Iterable
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -54,6 +55,12 @@ def sizes(
     }
 
 
+def at_least(
+    disk_sizes: Mapping[str, int], floors: Mapping[str, int]
+) -> dict[str, int]:
+    return {n: max(size, floors.get(n, 0)) for n, size in disk_sizes.items()}
+
+
 def lay_out(
     instance_uuid: str,
     asked: flavor_specs.FlavorDisks,
@@ -93,11 +100,13 @@ def after_cold_move(
     files: Mapping[str, Callable[[], endpoints.Endpoint]],
     asked: flavor_specs.FlavorDisks | None,
     mappings: Mappings,
+    floors: Mapping[str, int] | None = None,
 ) -> disk_lists.DiskList:
     """Lay out the destination's volumes.
 
     ``held`` has the sizes of the volumes at the source. ``files`` can measure
-    each disk on Nova's own backend. Swap gets the flavor's size.
+    each disk on Nova's own backend. Swap gets the flavor's size. No disk gets
+    less than ``floors`` has for it.
     """
     if asked is None:
         return {}
@@ -110,17 +119,27 @@ def after_cold_move(
                 'the flavor has; choose a larger flavor'
             )
         wanted[name] = _grown(name, size, wanted[name])
-    return lay_out(instance_uuid, asked, wanted)
+    return lay_out(instance_uuid, asked, at_least(wanted, floors or {}))
 
 
 def files_after_cold_move(
-    leaving: Mapping[str, int], flavor: Mapping[str, int]
+    leaving: Mapping[str, int],
+    flavor: Mapping[str, int],
+    extended: Container[str] = (),
 ) -> dict[str, int]:
     """Size up the files of the volumes that leave their groups.
 
     ``flavor`` has the new flavor's bytes for each role. Swap goes along only
-    if it keeps its size.
+    if it keeps its size. A file must not keep room that nobody pays for, and
+    Nova could not unshelve such a root.
     """
+    for name, size in leaving.items():
+        too_large = size > flavor[disk_lists.role_of(name)]
+        if too_large and name in extended and name != names.SWAP:
+            raise CannotMove(
+                f'{name} has grown to {size // _MIB} MiB, and cannot leave '
+                'its group for a flavor with less; choose a larger flavor'
+            )
     return {
         name: _grown(name, size, flavor[disk_lists.role_of(name)])
         for name, size in leaving.items()
@@ -129,7 +148,7 @@ def files_after_cold_move(
 
 
 def _grown(name: str, size: int, in_flavor: int) -> int:
-    # Mappings come in no fixed order, and an ephemeral never grows.
+    # Mappings come in no fixed order, so an ephemeral goes by its own size.
     return size if names.is_ephemeral(name) else max(size, in_flavor)
 
 

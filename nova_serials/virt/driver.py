@@ -80,7 +80,12 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def get_available_resource(self, nodename: str) -> Any:
         self._copy.prove_all()
         resources = super().get_available_resource(nodename)
-        if stats := self._reporter.periodic_stats(self._leftovers.examine):
+
+        def tidy(overview: Any, rescanned: bool) -> None:
+            self._leftovers.examine(overview, rescanned)
+            self._growing.examine(overview)
+
+        if stats := self._reporter.periodic_stats(tidy):
             resources['stats'] = (resources.get('stats') or {}) | stats
         self._grouped.keys.examine()
         return resources
@@ -125,6 +130,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             evacuate=kwargs.get('evacuate', False),
             preserve_ephemeral=kwargs.get('preserve_ephemeral', False),
         ):
+            if not kwargs.get('evacuate'):
+                self._growing.keep(instance)
             self._grouped.check_rebuild(instance, image_meta)
             super().rebuild(context, instance, image_meta, *args, **kwargs)
 
@@ -201,6 +208,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             if instance.task_state in _TASKS_THAT_LOSE_THE_DOMAIN:
                 guest_disks.secure(instance, serials.domain_of(self, instance))
             self._grouped.stopping(instance)
+            self._growing.stopping(instance)
             super().power_off(instance, *args, **kwargs)
             # The one point after Nova's own refusals, and before it unplugs
             # the guest and sets its directory aside.
@@ -284,6 +292,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             with errors.as_rollback():
                 usb_disks.check_saved_memory(domain, self._host.get_version)
             super().resume(context, instance, *args, **kwargs)
+            self._growing.resumed(instance)
             if domain is None:
                 serials.refresh_metadata(self, context, instance)
 
@@ -344,10 +353,12 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
                 guest_disks.secure(instance, serials.domain_of(self, instance))
             # This is the last moment at which the instance has its old flavor.
             flavor_tags.store(instance)
+            self._growing.leaving(instance, block_device_info)
             with self._cold_moves.leaving(*move, block_device_info) as arrival:
                 disk_info = super().migrate_disk_and_power_off(
                     *move, network_info, block_device_info, *args, **kwargs
                 )
+            self._growing.left(instance, flavor, arrival.disk_list)
             return arrival.announce(disk_info)
 
     def finish_migration(
@@ -401,6 +412,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             info = serials.prepare(self, instance, block_device_info)
             self._cold_moves.reverting(instance)
             super().finish_revert_migration(*given, info, *args, **kwargs)
+            self._growing.keep(instance)
             serials.refresh_metadata(self, context, instance)
 
     # Live migration.

@@ -41,6 +41,7 @@ import functools
 import logging
 
 from nova_serials import exceptions
+from nova_serials.flavors import encryption
 from nova_serials.groups import api as groups_api
 from nova_serials.groups import errors
 from nova_serials.groups import model
@@ -287,9 +288,14 @@ class Encrypted(Layer):
         return access
 
     def extend(self, size: int) -> overview.VolumeInfo:
-        raise errors.InvalidRequest(
-            f'Volume {self.name} is encrypted; to grow it, resize its server'
-        )
+        """Grow the volume below. The image follows in QEMU, or at a start."""
+        if size > encryption.MAX_SIZE:
+            raise errors.InvalidRequest(
+                f'An encrypted disk has {encryption.MAX_SIZE >> 40} TiB at '
+                'most; give a smaller size'
+            )
+        specs.refuse_shrinking(self.name, self.activate().size, size)
+        return self._below.extend(encryption.stored_size(size))
 
     def in_use(self) -> str | None:
         return self._below.in_use()

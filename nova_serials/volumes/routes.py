@@ -5,6 +5,7 @@ import dataclasses
 import os
 
 from nova_serials import exceptions
+from nova_serials.flavors import encryption
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import naming
@@ -87,6 +88,7 @@ class Router:
     def to_grow(self, name: str, size: int) -> Route | None:
         """Return the move of a part that cannot grow where it is, if any."""
         group, parts = self._parts(name)
+        size = encryption.stored_size(size, naming.is_encrypted(name))
         for part in parts:
             wanted = size if part.name == name else sets.replica_size(size)
             try:
@@ -195,10 +197,13 @@ class Router:
             # A file system may not mount under another sector size.
             present = sectors[part.drives[0]]
             avoid |= {d for d in sectors if sectors[d] != present}
-        spec = specs.VolumeSpec(
-            copy, group.name, size or part.size, part.exclusive
+        # After a copy to a larger volume, QEMU cannot resize a raw disk.
+        grows_later = naming.owner_of(name) and not mirror
+        made = part.size if grows_later or not size else size
+        spec = specs.VolumeSpec(copy, group.name, made, part.exclusive)
+        order = specs.Order(
+            spec, name if mirror else '', tuple(avoid), size or 0
         )
-        order = specs.Order(spec, name if mirror else '', tuple(avoid))
         return Route(name, part, order)
 
 

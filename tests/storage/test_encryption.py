@@ -62,10 +62,6 @@ def test_from_a_dirty_drive_to_a_delete(host, raw, no_zeroing):
         assert encrypted.read(door, first) == expected
         assert not holds(drive, MARKER) and holds(drive, HEADER)
         assert host.rows('volume', 'list', columns='size') == [(first.size,)]
-        assert (
-            'resize its server'
-            in host.cli('volume', 'extend', first.name, '--size=9M')[2]
-        )
 
         # As in a rebuild, which keeps its room.
         second = encrypted.new_spec(8)

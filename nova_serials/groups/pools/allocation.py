@@ -234,11 +234,7 @@ def extend(view: survey.Survey, name: str, size: int) -> model.Volume:
 
     def attempt() -> list[pools.Claim]:
         group, volume = lookup.usable(view, name)
-        if size < volume.size:
-            raise errors.InvalidRequest(
-                f'Volume {name} has {model.format_size(volume.size)} and '
-                'cannot shrink; give the new size, not the increase'
-            )
+        specs.refuse_shrinking(name, volume.size, size)
         if size == volume.size:
             return []
         pool = kinds.pool(view, group)

@@ -126,6 +126,15 @@ def free_leaks(image: Image) -> Usage:
     return Usage(total * CLUSTER, found['image-end-offset'], total - placed)
 
 
+def grow(image: Image, size: int) -> None:
+    """Let an image's guest see more. The tool refuses to make it smaller."""
+    argv = [
+        *('qemu-img', 'resize', *image.arguments, '-f', image.format),
+        *(image.name, str(size)),
+    ]
+    process.run(argv, descriptors=image.descriptors)
+
+
 def zero_clusters(image: Image) -> Iterator[int]:
     """Return where the guest has a cluster that holds no data."""
     spans = _report(image, 'map')

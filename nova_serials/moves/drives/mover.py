@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import contextlib
 import dataclasses
 import logging
-import os
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
@@ -93,14 +92,8 @@ class Mover:
 
     @contextlib.contextmanager
     def _domain(self, owner: naming.Owner) -> Iterator[guest_domain.Domain]:
-        name, uuid = owner.volume, owner.instance
-        listed = disk_lists.load(os.path.join(self.instances_path, uuid))
-        if name not in disk_lists.volumes(listed):
-            raise errors.Busy(
-                f'{name} is not a present disk of a server in '
-                f'{self.instances_path}; confirm the resize that keeps it, or '
-                'see "nova-serials volume orphans"'
-            )
+        disk_lists.require_present(self.instances_path, owner)
+        uuid = owner.instance
         with guest_domain.connected(self.libvirt_uri, owner) as domain:
             # A live migration would write to it, and knows of no lock.
             if not (domain and domain.is_defined):

@@ -220,12 +220,7 @@ def extend(
 
 def _check_extend(work: reconciler.Reconciler, size: int) -> None:
     record, kernel = work.record, work.stored.kernel
-    if size < record.size:
-        has = groups_model.format_size(record.size)
-        raise errors.InvalidRequest(
-            f'Volume {record.name} has {has} and cannot shrink; give the new '
-            'size, not the increase'
-        )
+    specs.refuse_shrinking(record.name, record.size, size)
     if kernel is None or kernel.syncing or record.newcomers:
         raise errors.Busy(
             f'Volume {record.name} is rebuilding or resyncing; extend it '

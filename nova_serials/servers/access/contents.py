@@ -41,7 +41,7 @@ def idle(volumes: api.Volumes, name: str, size: int) -> endpoints.Endpoint:
             opened(volumes, name, size, os.O_RDONLY) as disk,
             disk.opened() as read,
         ):
-            yield read
+            yield endpoints.padded(read, disk.size)
 
     return endpoints.Endpoint(size, reading)
 
@@ -65,7 +65,8 @@ def opened(
                 name,
                 lambda image: stack.enter_context(nbd.opened(image, *options)),
             )
-        yield endpoints.served(client, descriptor, size)
+        # An image is smaller until it has followed a volume that has grown.
+        yield endpoints.served(client, descriptor, min(size, client.size))
 
 
 def with_qemu(

@@ -19,8 +19,20 @@ LOG = logging.getLogger(__name__)
 
 
 def close(volumes: api.Volumes, name: str) -> None:
-    """No guest may have the disk open. What it holds stays the same."""
-    usage = contents.with_qemu(volumes, name, qemu_images.free_leaks)
+    """No guest may have the disk open. What it holds stays the same.
+
+    If the volume has grown, the image grows to fill it.
+    """
+    (access,) = volumes.activate([name])
+
+    def fit(image: qemu_images.Image) -> qemu_images.Usage:
+        usage = qemu_images.free_leaks(image)
+        if usage.size >= access.size:
+            return usage
+        qemu_images.grow(image, access.size)
+        return qemu_images.free_leaks(image)
+
+    usage = contents.with_qemu(volumes, name, fit)
     if not _too_many(usage):
         return
     LOG.warning('Filling %d gaps in volume %s', _too_many(usage), name)

@@ -37,6 +37,7 @@ from nova_serials.virt.grouped import guest_keys
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import server_locks
+from nova_serials.virt.grouped import sizes
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 from nova_serials.volumes import keys as volume_keys
@@ -277,8 +278,10 @@ class GroupedDisks:
     ) -> disk_lists.DiskList:
         if asked is None:
             return {}
-        sizes = layouts.sizes(asked, mappings_of(self._driver, info))
-        return layouts.lay_out(instance.uuid, asked, sizes)
+        mappings = mappings_of(self._driver, info)
+        floors = sizes.floors_to_build(instance, asked, mappings)
+        wanted = layouts.at_least(layouts.sizes(asked, mappings), floors)
+        return layouts.lay_out(instance.uuid, asked, wanted)
 
     @errors.as_fault()
     def check_rebuild(self, instance: Any, image_meta: Any) -> None:
@@ -289,7 +292,8 @@ class GroupedDisks:
             overview = self.volumes.overview()
             admission.check_usable(names, overview, to_create=True)
             self.keys.require(asked.encrypted)
-            admission.check_room_to_rebuild(overview, _listed(instance))
+            disk_list = sizes.as_grown(instance, _listed(instance))
+            admission.check_room_to_rebuild(overview, disk_list)
 
     def keep_for_rebuild(self, instance: Any) -> None:
         """Leave the old volumes until the new ones take over their room."""
@@ -311,6 +315,9 @@ class GroupedDisks:
                 stack.enter_context(self.arriving(instance, disk_list))
             stack.enter_context(self.expecting(instance, disk_list, disk_list))
             yield
+        if asked or sizes.recorded(instance):
+            mappings = mappings_of(self._driver, info)
+            sizes.note(instance, sizes.of_list(disk_list), asked, mappings)
 
     @contextlib.contextmanager
     def arriving(

@@ -14,6 +14,7 @@ from nova_serials.virt.grouped import cleanup as group_cleanup
 from nova_serials.virt.grouped import current_copy
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import file_disks
+from nova_serials.virt.grouped import growing
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import inventory as group_inventory
 from nova_serials.virt.grouped import leftovers
@@ -43,6 +44,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._reception = reception.Reception(self._grouped)
         self._recoverer = recovering.NovaRecoverer(self._reception.handlers)
         self._journal = self._recoverer.journal
+        self._growing = growing.Growing(self, self._grouped)
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
         self._leftovers = leftovers.Leftovers(self._grouped)
         self._cold_moves = group_moves.ColdMoves(self, self._grouped)
@@ -231,6 +233,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         given = (context, migration, instance)
         with self._cold_moves.confirming(instance):
             super().confirm_migration(*given, *args, **kwargs)
+            self._growing.confirmed(instance)
 
     # Live migration.
 

@@ -165,6 +165,8 @@ class VolumeImage(imagebackend.Image):
                 kwargs.get('specified_fs'),
             )
             return
+        # A root that has grown is shelved with more than its flavor has.
+        size = max(size, self._access.size)
         check_size = functools.partial(self.verify_base_size, base, size)
         fill = functools.partial(contents.fill, volumes, volume)
         image = (kwargs['context'], self._instance, kwargs['image_id'])

@@ -1,5 +1,6 @@
 """Telling placement, the scheduler and operators of this host's groups."""
 
+import collections
 from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ import nova.conf
 from oslo_log import log as logging
 
 from nova_serials import exceptions
+from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import reports
 from nova_serials.flavors import room
@@ -54,6 +56,11 @@ class Supply:
     #: room it is: a file system's or a volume group's.
     filled: int = 0
     store: str | None = None
+    #: The bytes in the offer that are taken, by server. The key is empty for
+    #: those that have two copies here.
+    held: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    #: The bytes that were rounded off the offer.
+    spare: int = 0
 
 
 def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
@@ -70,20 +77,51 @@ def supply(group: model.Group, copies: Mapping[str, int | None]) -> Supply:
     group = space.later(group)
     charged = 0
     counted: dict[str, int] = {}
+    held: dict[tuple[str, str], int] = collections.Counter()
     for volume in group.volumes:
         mirror = naming.mirror_of(volume.name)
+        owner = naming.owner_of(mirror or volume.name)
         if volume.state in (model.LOST, model.STALE) or volume.unerasable:
             continue
-        if mirror and naming.owner_of(mirror):
+        if mirror:
             counted[mirror] = counted.get(mirror, 0) + 1
-            if counted[mirror] <= (
+            if counted[mirror] > (
                 copies.get(mirror) or flavor_specs.MAX_REPLICAS
             ):
-                charged += volume.size
-        elif naming.owner_of(volume.name):
+                continue
+        if owner:
             charged += volume.size
-    offered = min(total, (group.capacity.free + charged) // _GIB)
-    return dataclasses.replace(closed, offered=offered)
+            header = allocator.REPLICA_HEADER if mirror else 0
+            held[owner.instance, owner.generation] += volume.size - header
+    generations = collections.Counter(server for server, _ in held)
+    by_server: dict[str, int] = collections.Counter()
+    for (server, _), size in held.items():
+        by_server[server if generations[server] == 1 else ''] += size
+    available = group.capacity.free + charged
+    offered = min(total, available // _GIB)
+    return dataclasses.replace(
+        closed,
+        offered=offered,
+        held=by_server,
+        spare=available - offered * _GIB,
+    )
+
+
+def without_unpaid(offer: Supply, paid: Mapping[str, int]) -> Supply:
+    """Take out of the offer what disks have beyond their allocations.
+
+    ``paid`` has each consumer's gigabytes. A migration pays under its own
+    name, so all that is not one server's for certain is added up.
+    """
+    alone = offer.held.keys() & paid.keys()
+    balances = [offer.held[name] - paid[name] * _GIB for name in alone]
+    balances.append(
+        sum(offer.held[name] for name in offer.held.keys() - alone)
+        - sum(paid[name] * _GIB for name in paid.keys() - alone)
+    )
+    unpaid = sum(max(balance, 0) for balance in balances)
+    lost = max(-((offer.spare - unpaid) // _GIB), 0)
+    return dataclasses.replace(offer, offered=max(offer.offered - lost, 0))
 
 
 def shared_out(
@@ -194,23 +232,29 @@ class Reporter:
         if not supplies:
             return
         provider = provider_tree.data(nodename)
-        used = self._used(provider.uuid)
+        paid = self._paid(provider.uuid)
+        used = {name: sum(each.values()) for name, each in paid.items()}
+        supplies = {
+            name: without_unpaid(offer, paid.get(name, {}))
+            for name, offer in supplies.items()
+        }
         disk = provider.inventory.get(_DISK_GB)
         shares = any(each.store for each in supplies.values())
         novas = _novas_store() if shares else None
         ours = shared_out(supplies, used, disk, novas)
         provider_tree.update_inventory(nodename, provider.inventory | ours)
 
-    def _used(self, provider_uuid: str) -> dict[str, int]:
+    def _paid(self, provider_uuid: str) -> dict[str, dict[str, int]]:
+        """Return the allocations, by resource class and then by consumer."""
         client = self._driver.virtapi.reportclient
         found = client.get_allocations_for_resource_provider(
             nova_context.get_admin_context(), provider_uuid
         )
-        used: dict[str, int] = {}
-        for allocation in found.allocations.values():
+        paid: dict[str, dict[str, int]] = {}
+        for consumer, allocation in found.allocations.items():
             for name, amount in allocation['resources'].items():
-                used[name] = used.get(name, 0) + amount
-        return used
+                paid.setdefault(name, {})[consumer] = amount
+        return paid
 
     def _rescan_if_due(self) -> bool:
         file = self._volumes.groups.file

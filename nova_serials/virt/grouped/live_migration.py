@@ -10,7 +10,6 @@ from typing import Any
 from nova import exception
 from nova.compute import utils as compute_utils
 import nova.conf
-from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
 from nova_serials import exceptions
@@ -27,6 +26,7 @@ from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import current_copy
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import sizes
 from nova_serials.virt.grouped import uncopied
 from nova_serials.virt.grouped.arrival import Arrival
 from nova_serials.virt.grouped.arrival import wanted_by
@@ -113,11 +113,8 @@ class LiveMoves:
         """
         # With no keys, so that a host which lost its secret can be emptied.
         volumes = self._disks.attach(instance, disk_list, keys=False)
-        guest = self._copy.guest(instance) if volumes else None
-        for disk in guest.get_all_disks() if guest else ():
-            name = names.from_source(instance.uuid, disk.source_path)
-            if name in volumes and not disk.readonly:
-                _grow(guest, disk.target_dev, name, volumes[name].size)
+        held = {name: volume.size for name, volume in volumes.items()}
+        self._driver._growing.show(instance, held)
         return {
             name: dataclasses.replace(disk, size=volumes[name].size)
             for name, disk in disk_list.items()
@@ -129,7 +126,7 @@ class LiveMoves:
 
     def gigabytes(self, instance: Any) -> float:
         """Count as Nova does for its files: 2 GiB each at least."""
-        disk_list = self._disks.disk_list(instance)
+        disk_list = sizes.as_grown(instance, self._disks.disk_list(instance))
         return sum(max(disk.size / 2**30, 2) for disk in disk_list.values())
 
     @contextlib.contextmanager
@@ -271,18 +268,6 @@ def _refuse_iso_root(instance: Any, disk_list: disk_lists.DiskList) -> None:
             'The source would not copy an ISO root; upgrade nova-serials '
             'there, or migrate it cold'
         )
-
-
-def _grow(guest: Any, target: str, name: str, size: int) -> None:
-    try:
-        # QEMU would cut a disk down to a smaller size without a word.
-        if guest._domain.blockInfo(target)[0] < size:
-            guest.get_block_device(target).resize(size)
-    except libvirt_guest.libvirt.libvirtError as error:
-        raise layouts.CannotMove(
-            f'The guest has not seen that {name} has grown ({error}); hard '
-            'reboot it first'
-        ) from error
 
 
 @contextlib.contextmanager

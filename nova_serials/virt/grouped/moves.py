@@ -36,6 +36,7 @@ from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import file_disks
 from nova_serials.virt.grouped import reception
 from nova_serials.virt.grouped import recovering
+from nova_serials.virt.grouped import sizes
 from nova_serials.virt.grouped.arrival import Arrival
 from nova_serials.virt.grouped.arrival import wanted_by
 
@@ -184,12 +185,12 @@ class ColdMoves:
         volumes = self._disks.attach(instance, disk_list)
         held = {name: volume.size for name, volume in volumes.items()}
         files = self._files(instance, disk_list)
+        mappings = group_disks.mappings_of(self._driver, info)
+        floors = sizes.floors_to_resize(
+            instance, instance.flavor, asked, mappings
+        )
         arriving = layouts.after_cold_move(
-            instance.uuid,
-            held,
-            files,
-            asked,
-            group_disks.mappings_of(self._driver, info),
+            instance.uuid, held, files, asked, mappings, floors
         )
         leaving = layouts.files_after_cold_move(
             {name: held[name] for name in held.keys() - arriving.keys()},
@@ -198,6 +199,7 @@ class ColdMoves:
                 flavor_specs.EPHEMERAL: flavor.ephemeral_gb << 30,
                 flavor_specs.SWAP: (flavor.swap or 0) << 20,
             },
+            sizes.recorded(instance),
         )
         sources: dict[str, endpoints.Endpoint] = {
             name: contents.idle(self._disks.volumes, v.name, v.size)

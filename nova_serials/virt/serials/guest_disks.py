@@ -74,13 +74,7 @@ def prepare(
     :param qemu_version: given if the guest is to start on this host.
     """
     record = restore(instance, domain)
-    local = {_bdm(device): device for device in devices.local_devices(info)}
-    bound = rules.bind(local, record, domain)
-    info['ephemerals'] = [
-        local[bound[names.ephemeral(index)]]
-        for index in range(len(info.get('ephemerals') or ()))
-    ]
-
+    bound = _put_in_order(info, record, domain)
     disks = dict.fromkeys(_names_without_bdms(instance, info)) | bound
     completed = rules.complete(
         instance.uuid,
@@ -252,12 +246,17 @@ def load_block_device_info(instance: Any) -> devices.BlockDeviceInfo:
     return info
 
 
+def load_in_order(instance: Any) -> devices.BlockDeviceInfo:
+    """The same, with the ephemerals in their recorded order."""
+    info = load_block_device_info(instance)
+    _put_in_order(info, records.load(instance.system_metadata), None)
+    return info
+
+
 def guest_format(instance: Any, disk: str) -> str | None:
     """Return the file system that was asked for on an ephemeral, if any."""
-    info = load_block_device_info(instance)
-    local = {_bdm(device): device for device in devices.local_devices(info)}
-    bound = rules.bind(local, records.load(instance.system_metadata), None)
-    return local[bound[disk]].get('guest_format') if disk in bound else None
+    device = dict(_named(load_in_order(instance))).get(disk)
+    return device.get('guest_format') if device else None
 
 
 def own_tags(
@@ -270,6 +269,21 @@ def own_tags(
     return dict.fromkeys(_names_without_bdms(instance, info)) | {
         name: bdm.tag for name, bdm in bound.items()
     }
+
+
+def _put_in_order(
+    info: devices.BlockDeviceInfo,
+    record: records.Record,
+    domain: domains.Domain | None,
+) -> dict[str, rules.Bdm]:
+    """Sort the ephemerals by their disks, and return each disk's mapping."""
+    local = {_bdm(device): device for device in devices.local_devices(info)}
+    bound = rules.bind(local, record, domain)
+    info['ephemerals'] = [
+        local[bound[names.ephemeral(index)]]
+        for index in range(len(info.get('ephemerals') or ()))
+    ]
+    return bound
 
 
 def _volumes(info: devices.BlockDeviceInfo) -> list[devices.Device]:

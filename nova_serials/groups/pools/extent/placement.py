@@ -75,8 +75,9 @@ def _place(
     taken: dict[str, list[str]] = collections.defaultdict(list)
     for order in orders:
         spec, siblings = order.spec, taken[order.mirror]
+        size = max(spec.size, order.grows_to)
         request = allocator.Request(
-            spec.size, spec.exclusive, single_drive=bool(order.mirror)
+            size, spec.exclusive, single_drive=bool(order.mirror)
         )
         try:
             parts = _first_fit(
@@ -91,9 +92,17 @@ def _place(
                 f'for {len(siblings)} of {count} new ones: {error}'
             ) from None
         siblings += [parts[0].drive] if order.mirror else []
-        blueprints.append(_blueprint(order, parts))
+        blueprints.append(_blueprint(order, _first(parts, spec.size)))
         views = [space.taking(view, blueprints[-1]) for view in views]
     return blueprints
+
+
+def _first(parts: Sequence[extents.Extent], size: int) -> list[extents.Extent]:
+    return [
+        dataclasses.replace(part, size=min(part.size, size - offset))
+        for offset, part in extents.offsets_outside(parts, ())
+        if offset < size
+    ]
 
 
 def _first_fit(
