@@ -8,7 +8,15 @@ from tests.groupguests import rig
 from tests.groupguests import writing
 
 #: From ``pivot`` on, the copy is the volume.
-BEFORE = ('planned', 'reserved', 'start_copy', 'verified', 'renaming', 'pause')
+BEFORE = (
+    'planned',
+    'reserved',
+    'start_copy',
+    'verified',
+    'renaming',
+    'hold',
+    'pause',
+)
 AFTER = ('pivot', 'switched', 'resume', 'ended')
 
 

@@ -133,7 +133,7 @@ def test_a_snapshot_stops_above_the_floor(host):
 )
 def test_a_copy_that_breaks_off_makes_no_image(host, fault):
     server = host.boot(host.upload(bytes(MIB)))
-    is_copying = block_jobs.BlockJob.is_copying
+    sample = block_jobs.BlockJob.sample
     looks = itertools.count()
 
     def break_off(job):
@@ -141,10 +141,10 @@ def test_a_copy_that_breaks_off_makes_no_image(host, fault):
             if fault == 'server killed':
                 servers_of_copies()[0].send_signal(signal.SIGKILL)
             else:
-                job.end()
-        return is_copying(job)
+                job.cancel()
+        return sample(job)
 
-    with mock.patch.object(block_jobs.BlockJob, 'is_copying', break_off):
+    with mock.patch.object(block_jobs.BlockJob, 'sample', break_off):
         image_id = server.snapshot()
 
     assert_failed_cleanly(host, server, image_id, 'the snapshot')
@@ -155,20 +155,19 @@ def test_a_failure_of_the_last_writes_makes_no_image(host):
     server = host.boot(host.upload(bytes(MIB)))
     device = '/machine/peripheral/virtio-disk0/virtio-backend'
 
-    def flush_the_guest(*args):
+    def end_and_then_fail(job):
         (nbd,) = servers_of_copies()
         nbd.suspend()
         nbd.rlimit(resource.RLIMIT_FSIZE, (MIB, resource.RLIM_INFINITY))
+        job.limit.restore(has_job=True)
         write = f'qemu-io -d {device} "write -P 7 {DATA_AT} 8M"'
         host.daemon.virsh('qemu-monitor-command', server.id, '--hmp', write)
-
-    def end_and_then_fail(job):
-        job.cancel()
-        servers_of_copies()[0].resume()
+        host.daemon.virsh('blockjob', server.id, job.disk, '--async')
+        nbd.resume()
         rig.wait_for('the job to end', lambda: not job.exists())
 
     with (
-        mock.patch.object(driver.LibvirtDriver, 'quiesce', flush_the_guest),
+        mock.patch.object(driver.LibvirtDriver, 'quiesce'),
         mock.patch.object(driver.LibvirtDriver, 'unquiesce') as thaw,
         mock.patch.object(block_jobs.BlockJob, 'end', end_and_then_fail),
     ):

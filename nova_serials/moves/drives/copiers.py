@@ -4,6 +4,7 @@ Each is a ``move.Copier``, whose ``switch`` makes the copy the volume for good.
 """
 
 from collections.abc import Callable
+from collections.abc import Iterator
 import contextlib
 import dataclasses
 import os
@@ -12,11 +13,15 @@ import time
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.host import process
+from nova_serials.host import retry
 from nova_serials.host import sysfs
 from nova_serials.host.devices import usage
+from nova_serials.host.locking import liveness
+from nova_serials.host.qemu import block_jobs
 from nova_serials.moves import transfer
 from nova_serials.moves.drives import guest_domain
 from nova_serials.moves.drives import server_lock
+from nova_serials.moves.move import Cancelled
 from nova_serials.servers import links
 from nova_serials.servers.access import device_access
 from nova_serials.servers.access import endpoints
@@ -28,6 +33,16 @@ Check = Callable[[], None]
 Show = Callable[[str, int, int], None]
 
 _POLL_SECONDS = 0.05
+_SWITCH_ATTEMPTS = 5
+# After these, QEMU has not pivoted and never will.
+_ON_THE_SOURCE = (
+    block_jobs.Late,
+    block_jobs.Failed,
+    transfer.CopyFailed,
+    Cancelled,
+)
+# A drive without a write cache is sent no flush, so it must also read.
+_PROBE = 'sync "$0" && dd if="$0" iflag=direct bs=4096 count=1'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,31 +143,44 @@ class BlockCopy:
         (copy,) = job.held.enter_context(
             job.volumes.held_open([job.copy.name])
         )
-        self._descriptor = os.open(copy.place, os.O_RDONLY)
-        job.held.callback(os.close, self._descriptor)
+        self._place = copy.place
         links.point(link, copy.place)
         size = self._domain.capacity(self._disk)
         self._domain.give_secret(job.volumes, job.name)
         target = job.volumes.prepare_copy(job.name, copy, size)
         xml = guest_domain.target_xml(target, link, size)
-        mirror = self._domain.job(self._disk)
+        disk = self._disk.target
 
         def watch() -> None:
-            job.show('Copying', mirror.copied(size), size)
+            job.show('Copying', self._copy.copied(disk, size), size)
             check()
 
-        # Or a guest that writes fast would keep the copy from ending.
-        mirror.start(xml, job.rate, in_path=True)
-        mirror.wait(watch)
-        self._require_in_step()
+        # QEMU stops the guest while it opens the target.
+        self._require_answer(check)
+        self._copy = job.held.enter_context(self._domain.copy(watch))
+        with self._explained():
+            self._copy.start(disk, xml, job.rate)
+            self._copy.wait()
         job.show('Copying', size, size)
 
     def verify(self, check: Check) -> None:
         """QEMU has had no error, is in step, and the target still answers."""
-        self._require_in_step()
-        self._flush()
+        self._require_answer(check)
+        with self._explained():
+            self._copy.wait()
 
     def switch(self, check: Check) -> None:
+        def attempt() -> None:
+            try:
+                with self._explained():
+                    self._switch(check)
+            except block_jobs.Late:
+                self.verify(check)
+                raise
+
+        retry.call(attempt, block_jobs.Late, attempts=_SWITCH_ATTEMPTS)
+
+    def _switch(self, check: Check) -> None:
         """The guest is paused from before the pivot until it is recorded.
 
         So the copies are equal for as long as a kill could hide which of
@@ -163,14 +191,17 @@ class BlockCopy:
             pause = domain.is_running
             with self._plain.switching(paused=pause) as switch:
                 if pause:
-                    domain.pause()
-                self._flush()
-                domain.job(self._disk).pivot()
-                disk = domain.disk()
-                if not disk or disk.source != self._plain.move.link:
-                    raise self._failure(disk)
+                    self._copy.pause(self._answers)
                 try:
-                    self._flush()
+                    self._copy.pivot(answers=self._answers)
+                except _ON_THE_SOURCE:
+                    # Recovery would first wait for a drive that hangs.
+                    if pause:
+                        domain.resume()
+                    raise
+                try:
+                    # If it only hangs, the guest has no other disk by now.
+                    self._answers()
                 except transfer.CopyFailed:
                     self._plain.abandon()
                     raise
@@ -179,25 +210,41 @@ class BlockCopy:
                 if pause:
                     domain.resume()
 
-    def _flush(self) -> None:
-        with transfer.as_copy_failure(f'write the copy of {self._job.name}'):
-            os.fsync(self._descriptor)
+    def _answers(
+        self, seconds: float = 1.0, check: Check = lambda: None
+    ) -> bool:
+        """Ask in a child: a process that waits for a drive cannot end."""
+        child = process.start(['sh', '-c', _PROBE, self._place])
 
-    def _require_in_step(self) -> None:
-        disk = self._domain.disk()
-        if not (disk and disk.ready and disk.copy == self._plain.move.link):
-            raise self._failure(disk)
+        def has_ended() -> bool:
+            check()
+            return child.poll() is not None
 
-    def _failure(self, disk: guest_domain.Disk | None) -> transfer.CopyFailed:
-        if not (disk and disk.active):
-            return transfer.CopyFailed(
+        if retry.until(has_ended, seconds, 0.01) and child.returncode:
+            raise self._failure('fails')
+        return child.returncode == 0
+
+    def _require_answer(self, check: Check) -> None:
+        if not self._answers(liveness.ANSWER_SECONDS, check):
+            raise self._failure('does not answer')
+
+    def _failure(self, what: str) -> transfer.CopyFailed:
+        return transfer.CopyFailed(
+            f'Cannot write the copy of {self._job.name}: the new drive '
+            f'{what}; see the kernel log'
+        )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (block_jobs.Failed, guest_domain.LibvirtFailed) as error:
+            if self._domain.attached():
+                raise
+            raise transfer.CopyFailed(
                 f'Server {self._domain.uuid} stopped during the copy; move '
                 'the volume again'
-            )
-        return transfer.CopyFailed(
-            f'QEMU could not copy {self._job.name}: it cannot read the '
-            'volume, or cannot write the new drive; see the kernel log'
-        )
+            ) from error
 
 
 @dataclasses.dataclass

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
-import importlib
 import json
 import os
 from typing import Any
@@ -15,6 +14,7 @@ from nova_serials.groups import naming
 from nova_serials.host import threads
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import libvirt_login
+from nova_serials.host.qemu import monitor
 from nova_serials.host.qemu.access import Access
 from nova_serials.identity import names
 from nova_serials.servers.access import libvirt_secrets
@@ -105,9 +105,6 @@ class Domain:
         """The size that the guest sees, which an extend does not change."""
         return int(self._call(self._handle.blockInfo, disk.target)[0])
 
-    def pause(self) -> None:
-        self._call(self._handle.suspend)
-
     def resume(self) -> None:
         state, _ = self._call(self._handle.state)
         if state == self._libvirt.VIR_DOMAIN_PAUSED:
@@ -121,6 +118,9 @@ class Domain:
         return block_jobs.BlockJob(
             self._libvirt, self._handle, disk.target, self._call
         )
+
+    def copy(self, check: Callable[[], None]) -> block_jobs.Copy:
+        return block_jobs.Copy(self._libvirt, self._handle, self._call, check)
 
     def writes_to(self, path: str) -> bool:
         """Ask QEMU itself, since libvirt may have missed a pivot."""
@@ -172,13 +172,10 @@ class Domain:
         return None
 
     def _ask(self, command: str, arguments: dict[str, Any]) -> Any:
-        """Talk to QEMU itself. libvirt then marks the domain as tainted."""
-        ask = importlib.import_module('libvirt_qemu').qemuMonitorCommand
-        request = json.dumps({'execute': command, 'arguments': arguments})
-        answer = json.loads(self._call(ask, self._handle, request, 0))
-        if 'return' not in answer:
-            raise LibvirtFailed(f'QEMU refuses {command}: {answer}')
-        return answer['return']
+        try:
+            return self._call(monitor.ask, self._handle, command, arguments)
+        except monitor.Refused as error:
+            raise LibvirtFailed(str(error)) from error
 
 
 def _attribute(parent: ElementTree.Element, tag: str, key: str) -> str | None:

@@ -6,7 +6,6 @@ steps. Each can be repeated.
 
 from collections.abc import Collection
 from collections.abc import Sequence
-import contextlib
 import logging
 
 from nova_serials import exceptions
@@ -14,7 +13,6 @@ from nova_serials.groups import errors
 from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
 from nova_serials.host import process
-from nova_serials.host import retry
 from nova_serials.moves.drives import guest_domain
 from nova_serials.moves.move import State
 from nova_serials.servers import links
@@ -23,8 +21,6 @@ from nova_serials.volumes import gate
 from nova_serials.volumes import relocation
 
 LOG = logging.getLogger(__name__)
-
-_ABORT_SECONDS = 60
 
 
 class NeedsReboot(exceptions.Error):
@@ -45,8 +41,14 @@ def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
         if work.move.link:
             uri = work.move.libvirt_uri
             with guest_domain.connected(uri, owner) as domain:
+                is_gone = _cancel(domain, work.move)
                 _decide(work, domain)
                 trouble = _resume_guest(work, domain)
+            if not is_gone:
+                raise errors.Unavailable(
+                    f'The guest runs on, but QEMU still waits for the copy of '
+                    f'{work.move.name}; look for a hung drive'
+                )
         # First, or a link could come to lead to another tenant's volume.
         links.restore(volumes, work.move.name)
     if owner and trouble:
@@ -107,20 +109,15 @@ def _resume_guest(
     return trouble
 
 
-def _has_pivoted(domain: guest_domain.Domain, move: journal.Move) -> bool:
-    def has_no_copy() -> bool:
-        disk = domain.disk()
-        if disk and disk.copy == move.link:
-            # It may be ending already.
-            with contextlib.suppress(guest_domain.LibvirtFailed):
-                domain.job(disk).cancel()
-            return False
+def _cancel(domain: guest_domain.Domain | None, move: journal.Move) -> bool:
+    """Tell whether the job is gone. Either way, it cannot pivot any more."""
+    disk = domain.attached() if domain else None
+    if not (domain and disk) or disk.copy not in (None, move.link):
         return True
+    return domain.job(disk).cancel()
 
-    if not retry.until(has_no_copy, _ABORT_SECONDS):
-        raise errors.Unavailable(
-            f'QEMU does not stop copying {move.name}; look for a hung drive'
-        )
+
+def _has_pivoted(domain: guest_domain.Domain, move: journal.Move) -> bool:
     # Once QEMU is gone, this is the saved XML, which a pivot changes too.
     disk = domain.disk()
     if disk is None or disk.source == move.link:

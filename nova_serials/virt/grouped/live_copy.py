@@ -28,6 +28,7 @@ from nova_serials.host.qemu import scratch as scratches
 # The longest path that fits in a socket's address.
 _MAX_SOCKET_PATH = 107
 _EVENT_SECONDS = 60
+_ATTEMPTS = 5
 
 
 class CopyFailed(exceptions.Error):
@@ -52,9 +53,9 @@ def copy(
         for disk in guest.get_all_disks()
         if disk.source_path == source
     )
-    job = block_jobs.BlockJob(libvirt_guest.libvirt, guest._domain, target)
+    libvirt = libvirt_guest.libvirt
     # A copy may be left from a nova-compute that was killed.
-    _abort(job)
+    block_jobs.BlockJob(libvirt, guest._domain, target).cancel()
     size, _, _ = guest._domain.blockInfo(target)
     processutils.execute('qemu-img', 'create', '-f', 'qcow2', path, size)
     confined = is_confined(guest.get_xml_desc())
@@ -64,17 +65,24 @@ def copy(
             destination,
         ),
         _outcome(guest._domain, target) as succeeded,
+        block_jobs.Copy(
+            libvirt, guest._domain, check=lambda: scratch.check(server)
+        ) as job,
     ):
-        try:
-            job.start(destination)
-            job.wait(lambda: scratch.check(server))
+
+        def finish() -> None:
+            job.wait()
             with frozen():
-                if in_step := job.exists():
-                    job.end()
-        finally:
-            _abort(job)
+                job.end()
+
+        try:
+            job.start(target, destination)
+            retry.call(finish, block_jobs.Late, attempts=_ATTEMPTS)
+        except (block_jobs.Failed, block_jobs.Late) as error:
+            scratch.check(server)
+            raise CopyFailed() from error
         scratch.check(server)
-        if not (in_step and succeeded()):
+        if not succeeded():
             raise CopyFailed()
         # It ends when QEMU has let go, and only then is the file whole.
         scratch.wait(server)
@@ -118,12 +126,6 @@ def _outcome(domain: Any, target: str) -> Iterator[Callable[[], bool]]:
 def is_confined(domain_xml: str) -> bool:
     labels = 'seclabel[@model="apparmor" or @model="selinux"]/label'
     return bool(etree.fromstring(domain_xml).xpath(labels))
-
-
-def _abort(job: block_jobs.BlockJob) -> None:
-    with contextlib.suppress(libvirt_guest.libvirt.libvirtError):
-        if job.exists():
-            job.end()
 
 
 @contextlib.contextmanager

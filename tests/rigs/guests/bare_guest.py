@@ -29,7 +29,8 @@ _DOMAIN = """<domain type='qemu'>
   <os><type arch='x86_64' machine='pc'>hvm</type></os>
   <devices>
     <disk type='block' device='disk'>
-      <driver name='qemu' type='raw' cache='none' io='native'/>
+      <driver name='qemu' type='raw' cache='none' io='native'
+        detect_zeroes='on'/>
       <source dev='{link}'/><target dev='vda' bus='virtio'/>
       <serial>{serial}</serial>
     </disk>
@@ -53,7 +54,9 @@ def daemon_for(host, **options):
 class Server:
     """``data`` follows the boot sector, and the guest leaves it alone."""
 
-    def __init__(self, host, daemon, group, mib, data=b'', pauses=1):
+    def __init__(
+        self, host, daemon, group, mib, data=b'', pauses=1, program=None
+    ):
         self.id = str(uuid.uuid4())
         owner = naming.Owner(self.id, naming.new_generation(), 'disk')
         self.volume = owner.volume
@@ -61,7 +64,8 @@ class Server:
         self._door = host.door
         self._home = host.directory / 'instances' / self.id
         self.console = self._home / 'console.log'
-        self._image = boot_sector.image(pauses).ljust(4096, b'\0') + data
+        program = program or boot_sector.image(pauses)
+        self._image = program.ljust(4096, b'\0') + data
         self.link = links.path(f'{host.directory}/links', self.id, 'disk')
         wanted = spec.VolumeSpec(self.volume, group, mib << 20)
         (volume,) = self._door.create([wanted])

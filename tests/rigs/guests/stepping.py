@@ -102,7 +102,8 @@ def run(argv):
     stop_after(links, 'point')
     stop_after(block_jobs.BlockJob, 'start', lambda *_: 'start_copy')
     stop_after(block_jobs.BlockJob, 'pivot')
-    for name in ('pause', 'resume'):
-        stop_after(guest_domain.Domain, name)
+    stop_after(block_jobs.Copy, '_hold', lambda *_: 'hold')
+    stop_after(block_jobs.Copy, 'pause')
+    stop_after(guest_domain.Domain, 'resume')
     with open(os.devnull, 'w') as sys.stdout:
         sys.exit(main.main(argv))

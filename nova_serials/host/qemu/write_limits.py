@@ -1,0 +1,83 @@
+"""Slowing a running guest's writes to one disk, below the limits that it has.
+
+Only the running domain changes. So after a kill, its saved definition still
+has the limits to put back, and no record of ours is needed. Whoever else sets
+a disk's limits should set them in both.
+"""
+
+from collections.abc import Callable
+from collections.abc import Mapping
+import dataclasses
+from typing import Any
+
+Limits = Mapping[str, Any]
+
+#: One request passes, and the next waits for as long as this limit stays.
+HELD = 0
+#: It slows nothing. To remove a disk's last limit, QEMU stops the whole guest
+#: until the disk's block job is idle, which a hung target prevents.
+LIFTED = 1 << 48
+# Each of our limits is 1 more than a multiple of this, which tells it apart.
+_MARK = 1 << 10
+
+
+def _key(limits: Limits) -> str:
+    # QEMU takes a limit for reads and writes together, or one for each.
+    together = limits.get('total_bytes_sec')
+    return 'total_bytes_sec' if together else 'write_bytes_sec'
+
+
+def is_lowered(limits: Limits) -> bool:
+    return bool(limits.get(_key(limits), 0) % _MARK == 1)
+
+
+def lowered(limits: Limits, rate: int) -> Limits:
+    """Return limits that allow no more than these, nor than ``rate``."""
+    key, rate = _key(limits), rate - rate % _MARK + 1
+    if 0 < limits.get(key, 0) <= rate:
+        return limits
+    return {**limits, key: rate, f'{key}_max': 0, f'{key}_max_length': 0}
+
+
+@dataclasses.dataclass
+class WriteLimit:
+    libvirt: Any
+    domain: Any
+    disk: str
+    call: Callable[..., Any]
+    _own: Limits | None = None
+
+    def lower(self, rate: int) -> None:
+        live, own = self._read()
+        self._set(live, lowered(own, rate))
+
+    def restore(self, has_job: bool) -> None:
+        """Put the disk's own limits back. It can be repeated."""
+        live, own = self._read()
+        if is_lowered(live):
+            self._set(live, lowered(own, LIFTED) if has_job else own)
+
+    def _read(self) -> tuple[Limits, Limits]:
+        """Return the limits that are in force, and the disk's own."""
+        live = self._get(self.libvirt.VIR_DOMAIN_AFFECT_LIVE)
+        if not is_lowered(live):
+            self._own = live
+        elif self._own is None:
+            self._own = self._get(self.libvirt.VIR_DOMAIN_AFFECT_CONFIG)
+        return live, self._own
+
+    def _get(self, flags: int) -> Limits:
+        limits = dict(self.call(self.domain.blockIoTune, self.disk, flags))
+        # QEMU reports a name and lengths that nobody has set.
+        limits.pop('group_name', None)
+        for key in limits:
+            if not limits.get(key.removesuffix('_length')):
+                limits[key] = 0
+        return limits
+
+    def _set(self, live: Limits, limits: Limits) -> None:
+        if limits != live:
+            flags = self.libvirt.VIR_DOMAIN_AFFECT_LIVE
+            self.call(
+                self.domain.setBlockIoTune, self.disk, dict(limits), flags
+            )
