@@ -1,0 +1,96 @@
+"""Sending a disk's data, and not its zeros.
+
+This concerns only a bare device, of which QEMU cannot know the unused parts.
+It already skips those of a file and of an encrypted image. Looking for more
+would make holes in the file, and would note in the image's tables, which are
+not encrypted, where the guest has written zeros.
+"""
+
+from collections.abc import Iterator
+from collections.abc import Mapping
+import copy
+from typing import Any
+
+from lxml import etree
+from nova.virt.libvirt import guest as libvirt_guest
+from oslo_log import log as logging
+
+from nova_serials.host.qemu.access import Access
+
+LOG = logging.getLogger(__name__)
+
+# Bindings that were built before libvirt 10.9 have no constant for it.
+_PARAMETER = 'migrate_disks_detect_zeroes'
+_LIBVIRT_WITH_PARAMETER = (10, 9, 0)
+# This one release fails a virtio guest's write of zeros that it detects.
+_BROKEN_QEMU, _MENDED_QEMU = (7, 2, 0), (7, 2, 1)
+
+
+def detecting(xml: str, host: Any, grouped: Mapping[str, Access]) -> str:
+    """Return a domain's XML in which block copies look for zeros.
+
+    libvirt takes that from the running disk, and cannot add it later.
+    ``grouped`` has the disks by their links.
+    """
+    has_qemu = host.has_min_version
+    if has_qemu(hv_ver=_BROKEN_QEMU) and not has_qemu(hv_ver=_MENDED_QEMU):
+        return xml
+    domain = etree.fromstring(xml)
+    for disk in _bare(domain, grouped):
+        # "unmap" would turn a guest's writes into discards.
+        disk.find('driver').set('detect_zeroes', 'on')
+    return str(etree.tostring(domain, encoding='unicode'))
+
+
+def _bare(domain: Any, grouped: Mapping[str, Access]) -> Iterator[Any]:
+    for disk in domain.xpath('devices/disk[@device="disk"][not(readonly)]'):
+        access = grouped.get(disk.xpath('string(source/@dev)'))
+        if access and access.is_bare:
+            yield disk
+
+
+def migrating(driver: Any, instance: Any, guest: Any) -> Any:
+    """Return a guest whose live migration leaves out the zeros, if it can."""
+    disks = driver._grouped
+    disk_list = disks.disk_list(instance)
+    if not (
+        disk_list and driver._host.has_min_version(_LIBVIRT_WITH_PARAMETER)
+    ):
+        return guest
+    accesses = disks.accesses(disk_list)
+    paths = disks.paths(instance, accesses)
+    bare = _bare(
+        etree.fromstring(guest.get_xml_desc()),
+        {paths[name]: accesses[name] for name in accesses},
+    )
+    ours = copy.copy(guest)
+    targets = [disk.find('target').get('dev') for disk in bare]
+    ours._domain = _Domain(guest._domain, targets)
+    return ours
+
+
+class _Domain:
+    """Nova's ``Guest.migrate`` has no way to pass the parameter."""
+
+    def __init__(self, domain: Any, targets: list[str]) -> None:
+        self._domain = domain
+        self._targets = targets
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._domain, name)
+
+    def migrateToURI3(self, uri: str, params: Any, flags: int) -> None:
+        migrate = self._domain.migrateToURI3
+        copied = params.get('migrate_disks', ())
+        if targets := [each for each in self._targets if each in copied]:
+            try:
+                migrate(
+                    uri, params=params | {_PARAMETER: targets}, flags=flags
+                )
+                return
+            except libvirt_guest.libvirt.libvirtError as error:
+                # An older libvirt refuses it before it has done anything.
+                if f"'{_PARAMETER}' not supported" not in str(error):
+                    raise
+            LOG.info('The destination has no zero detection; sending zeros.')
+        migrate(uri, params=params, flags=flags)
