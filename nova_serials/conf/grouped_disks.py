@@ -16,6 +16,17 @@ it, since the kernel may then give a device's name to another volume. Only root
 may be able to write to it.
 """,
     ),
+    cfg.BoolOpt(
+        'migration_network_is_encrypted',
+        default=False,
+        help="""
+Whether the network of live migrations is encrypted, as by IPsec or WireGuard.
+
+QEMU sends an encrypted disk's data in plain text, unless [libvirt]
+live_migration_with_native_tls is set. With neither option, this host refuses
+to migrate a server with such a disk live.
+""",
+    ),
     cfg.StrOpt(
         'receive_command',
         default='nova-serials volume receive',

@@ -64,7 +64,11 @@ class GroupedCloud(fake_cloud.FakeCloud):
         # Casts are calls here, and a move copies gigabytes inside one.
         self.flags(rpc_response_timeout=600)
         self.flags(default_ephemeral_format='ext4')
-        self.flags(receive_command='receive', group='grouped_disks')
+        self.flags(
+            receive_command='receive',
+            migration_network_is_encrypted=True,
+            group='grouped_disks',
+        )
         nova_helper.start()
         self._fake_ssh()
         self._fake_uploads()
