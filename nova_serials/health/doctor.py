@@ -11,6 +11,7 @@ from importlib import metadata
 from oslo_config import cfg
 
 from nova_serials import exceptions
+from nova_serials.health import move_checks
 from nova_serials.health.results import Result
 from nova_serials.host import nova_options
 from nova_serials.moves.hosts import migration_notes
@@ -28,6 +29,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield _libvirt_bindings()
     yield _configuration(config)
     yield from _migrations(config)
+    yield from move_checks.examine(config)
     if config.disk_groups.groups_file:
         from nova_serials.health import group_checks
 

@@ -139,6 +139,10 @@ def compute_driver(config: cfg.ConfigOpts) -> str | None:
     return _get(config, cfg.StrOpt('compute_driver')) or None
 
 
+def host(config: cfg.ConfigOpts) -> str:
+    return str(_get(config, cfg.StrOpt('host', default=socket.gethostname())))
+
+
 def instances_path(config: cfg.ConfigOpts) -> str:
     option = cfg.StrOpt('instances_path', default='$state_path/instances')
     path = str(_get(config, option))

@@ -13,12 +13,15 @@ from nova_serials.groups import naming
 from nova_serials.host.devices import usage
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
+from nova_serials.servers import open_moves
 from nova_serials.volumes import api
 from nova_serials.volumes import overview as overviews
 
 ORPHAN = 'orphan'
 KEPT = 'kept'
 UNSURE = 'unsure'
+
+_MOVING = 'a move has not ended; see "nova-serials disk recover {}"'
 
 # Of a live migration, a cold move, and an evacuation.
 _FINISHED = ('completed', 'confirmed', 'done')
@@ -75,12 +78,18 @@ def _strays(
             )
         )
     }
+    moving = open_moves.servers(instances_path)
     for owner, volume in disk_lists.with_copies(overview):
         directory = os.path.join(instances_path, owner.instance)
         try:
             verdict = _judge(in_use, volume.name, owner, directory)
         except exceptions.Error as error:
             verdict = UNSURE, str(error)
+        if verdict and verdict[0] != KEPT:
+            # Again, since a move that began just now may hide its lists.
+            moving |= open_moves.servers(instances_path)
+            if owner.instance in moving:
+                verdict = UNSURE, _MOVING.format(owner.instance)
         generation = (owner.instance, owner.generation)
         if verdict and verdict[0] == ORPHAN and generation in changing:
             verdict = UNSURE, "the server's disks are being made or erased"

@@ -17,6 +17,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import naming
 from nova_serials.groups import spec
 from nova_serials.moves import transfer
+from nova_serials.moves.hosts import journal
 from nova_serials.moves.hosts import relay
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import admission
@@ -251,6 +252,7 @@ def test_only_orphans_are_erased_and_only_by_name(host, volumes):
         ('kept', '{}_resize', True),
         ('arriving', '{}', False),
         ('open', 'other', False),
+        ('moving', 'other', False),
         ('orphan', 'other', False),
     ):
         disk_list = disks(MIB)
@@ -261,6 +263,12 @@ def test_only_orphans_are_erased_and_only_by_name(host, volumes):
         path.mkdir(exist_ok=True)
         disk_lists.save(path, disk_list if listed else {})
     host.door.ensure(spec.VolumeSpec('by-hand', 'fast', MIB))
+    moving = naming.owner_of(names_by_state['moving']).instance
+    journal.Journal(str(host.directory), 'here').open(
+        journal.Entry(
+            moving, 'm', journal.Kind.COLD, journal.Role.DESTINATION, 'a', 'a'
+        )
+    )
 
     with open(library.volume(host.door, names_by_state['open']).device):
         _, out, _ = host.cli('volume', 'orphans', '-f', 'json')
@@ -274,17 +282,18 @@ def test_only_orphans_are_erased_and_only_by_name(host, volumes):
         names_by_state['kept']: 'kept',
         names_by_state['arriving']: 'unsure',
         names_by_state['open']: 'unsure',
+        names_by_state['moving']: 'unsure',
         names_by_state['orphan']: 'orphan',
     }
     with pytest.raises(SystemExit, match='2'):
         host.cli('volume', 'orphans', '--erase')
-    assert len(owned(volumes)) == 5
+    assert len(owned(volumes)) == 6
     assert (
         host.cli('volume', 'orphans', '--erase', names_by_state['orphan'])[0]
         == 0
     )
     assert names_by_state['orphan'] not in owned(volumes)
-    assert len(library.volumes(host.door)) == 5
+    assert len(library.volumes(host.door)) == 6
 
 
 def test_no_link_leads_to_the_place_of_an_erased_orphan(host, volumes):

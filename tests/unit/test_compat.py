@@ -5,6 +5,7 @@ import json
 from unittest import mock
 
 from nova import exception
+from nova.compute import manager
 from nova.virt import driver as virt_driver
 from nova.virt.libvirt import driver as libvirt_driver
 import pytest
@@ -103,3 +104,21 @@ def test_no_nova(monkeypatch, doctor):
     code, problems = doctor()
     assert code == 1
     assert 'not installed' in problems['nova']
+
+
+def test_a_request_is_under_way_until_the_manager_has_returned():
+    def save():
+        tests.append(compat.request_under_way())
+        raise exception.InstanceNotFound(instance_id='gone')
+
+    def handle_the_error(*args, **kwargs):
+        seen.append(tests[0]())
+
+    tests, seen = [], []
+    instance = mock.Mock(uuid='a', save=save)
+    with mock.patch.object(manager.LOG, 'debug', handle_the_error):
+        manager.ComputeManager._set_instance_obj_error_state(None, instance)
+
+    assert seen == [True]
+    assert not tests[0]()
+    assert not compat.request_under_way()()

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 import contextlib
 import dataclasses
 import enum
-import os
 import pathlib
 import re
 import threading
@@ -22,21 +21,18 @@ from typing import Any
 
 from nova_serials import exceptions
 from nova_serials.host import documents
+from nova_serials.host import small_files
 from nova_serials.host import threads
 from nova_serials.moves.hosts import relay
-from nova_serials.moves.hosts import spare_files
 from nova_serials.moves.move import State
+from nova_serials.servers import open_moves
 
 VERSION = 1
-_FOLDER = 'moves-'
 _OVERRULED = '.overruled'
-_NAME = re.compile(
-    r'([\w-]+)\.([\w-]+)\.(cold|live)\.(source|destination|both)'
-)
 
 
 class CannotRecord(exceptions.Error):
-    """The journal cannot be read or written."""
+    """The journal cannot be written, or an entry cannot be read."""
 
 
 class Kind(str, enum.Enum):
@@ -116,9 +112,7 @@ class Journal:
         opened: Callable[[str], None] = lambda server: None,
     ) -> None:
         self.host = host
-        self._folder = pathlib.Path(
-            instances_path, relay.DIRECTORY, _FOLDER + relay.name_of(host)
-        )
+        self._folder = _folder(instances_path, host)
         self._opened = opened
         self._lock = threading.RLock()
 
@@ -126,7 +120,7 @@ class Journal:
         """Set room aside, so that servers can leave a full file system."""
         with self._writing():
             self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-            threads.offload(spare_files.provide, self._folder)
+            threads.offload(small_files.prepare, self._folder)
 
     def entries(self, server: str | None = None) -> list[Entry]:
         """Return the open entries, the oldest first."""
@@ -153,13 +147,15 @@ class Journal:
     ) -> Entry | None:
         """No other thread gets between the reading and the writing.
 
-        An entry that has been removed stays removed, and gives None.
+        An entry that has been removed stays removed, and gives None. One that
+        cannot be read stays as it is.
         """
         with self._lock:
             entry = self.get(migration)
-            if entry is None or (changed := change(entry)) == entry:
+            if entry is None or entry.damage:
                 return entry
-            return self._save(changed)
+            changed = change(entry)
+            return entry if changed == entry else self._save(changed)
 
     def set(self, migration: str, **fields: Any) -> Entry | None:
         return self.update(
@@ -181,34 +177,31 @@ class Journal:
     def remove(self, migration: str) -> None:
         with self._writing():
             if entry := self.get(migration):
-                # The other host may come back after all, and ask.
-                kept = migration + _OVERRULED if entry.other_lost else None
-                threads.offload(spare_files.remove, self._path(entry), kept)
+                if entry.other_lost:
+                    # The other host may come back after all, and ask.
+                    self._write(migration + _OVERRULED, b'')
+                threads.offload(small_files.remove, self._folder, _name(entry))
 
     def has_overruled(self, migration: str) -> bool:
         """Tell whether the operator gave up the other host of this move."""
         with self._lock:
             if entry := self.get(migration):
                 return entry.other_lost
-            return migration + _OVERRULED in _names(self._folder)
+            return migration + _OVERRULED in open_moves.names(self._folder)
 
     def _save(self, entry: Entry) -> Entry:
-        entry = dataclasses.replace(entry, written=time.time(), damage='')
+        entry = dataclasses.replace(entry, written=time.time())
         fields = {
             field.name: getattr(entry, field.name)
             for field in dataclasses.fields(_Stored)
         }
         data = documents.encode(VERSION, fields | {'state': entry.state.value})
-        with self._writing():
-            threads.offload(spare_files.replace, self._path(entry), data)
+        self._write(_name(entry), data)
         return entry
 
-    def _path(self, entry: Entry) -> pathlib.Path:
-        parts = entry.server, entry.migration, entry.kind, entry.role
-        name = '.'.join(parts)
-        if not _NAME.fullmatch(name):
-            raise CannotRecord(f'{name!r} cannot name a move')
-        return self._folder / name
+    def _write(self, name: str, data: bytes) -> None:
+        with self._writing():
+            threads.offload(small_files.write, self._folder, name, data)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -223,30 +216,35 @@ class Journal:
 
 def of_all_hosts(instances_path: str) -> list[Entry]:
     """Return the entries of each host that uses this instances directory."""
-    parent = pathlib.Path(instances_path, relay.DIRECTORY)
-    return [
-        entry
-        for name in _names(parent)
-        if name.startswith(_FOLDER)
-        for entry in _entries(parent / name)
-    ]
+    folders = open_moves.folders(instances_path)
+    return [entry for folder in folders for entry in _entries(folder)]
 
 
-def _names(folder: pathlib.Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
+def read(instances_path: str, host: str) -> list[Entry]:
+    """Return a host's entries. A command may have its name wrong."""
+    folder = _folder(instances_path, host)
+    if folder in open_moves.folders(instances_path):
+        return _entries(folder)
+    return of_all_hosts(instances_path)
+
+
+def _folder(instances_path: str, host: str) -> pathlib.Path:
+    name = open_moves.FOLDER + relay.name_of(host)
+    return pathlib.Path(instances_path, open_moves.DIRECTORY, name)
+
+
+def _name(entry: Entry) -> str:
+    name = '.'.join([entry.server, entry.migration, entry.kind, entry.role])
+    if not open_moves.NAME.fullmatch(name):
         raise CannotRecord(
-            f'Cannot read the moves in {folder}: {error.strerror}; run this '
-            "as root, or as nova-compute's user"
-        ) from error
+            f'{name!r} cannot name a move; report this as a bug'
+        )
+    return name
 
 
 def _entries(folder: pathlib.Path, server: str | None = None) -> list[Entry]:
     found = []
-    for match in filter(None, map(_NAME.fullmatch, _names(folder))):
+    for match in open_moves.entries(folder):
         if server in (None, match[1]):
             # A move may end while a command reads.
             with contextlib.suppress(FileNotFoundError):
@@ -258,7 +256,7 @@ def _load(folder: pathlib.Path, name: re.Match[str]) -> Entry:
     """An entry that cannot be read counts all the same."""
     known = name[1], name[2], Kind(name[3]), Role(name[4])
     try:
-        data = (folder / name[0]).read_bytes()
+        data = small_files.read(folder, name[0])
         stored = documents.decode(data, _Stored, [VERSION])
         fields: dict[str, Any] = vars(stored) | {'state': State(stored.state)}
         return Entry(*known, **fields)

@@ -31,9 +31,7 @@ class Current(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Operators read its texts. Keep times and counters out of them: a plan
-    that was agreed to runs only if it comes out the same again.
-    """
+    """Operators read its texts. Keep times and counters out of them."""
 
     current: Current
     #: A sentence that says why.
@@ -52,6 +50,12 @@ class Plan:
     @property
     def waits(self) -> bool:
         return not (self.steps or self.ends)
+
+    @property
+    def digest(self) -> str:
+        """What an operator agrees to. A reason may be worded otherwise."""
+        steps = [step.name for step in self.steps]
+        return repr((self.current.name, steps, self.ends, self.loss))
 
 
 class Recovery(Protocol[Facts]):

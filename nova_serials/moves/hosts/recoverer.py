@@ -171,11 +171,11 @@ class Recoverer:
         lost = dataclasses.replace(entry, other_lost=True)
         return decide(entry, facts), decide(lost, facts)
 
-    def recover(self, entry: Entry, agreed: Plan | None = None) -> Plan | None:
+    def recover(self, entry: Entry, agreed: str = '') -> Plan | None:
         """Make a plan and run it. Return None if the move has ended already.
 
-        :param agreed: the only plan that may run. If it is not the plan that
-            would run anyway, the operator has given up the other host.
+        :param agreed: the digest of the only plan that may run. If that one
+            would not run anyway, the operator has given up the other host.
         """
         with self._acting(entry.server) as locks:
             fresh = self.journal.get(entry.migration)
@@ -184,11 +184,14 @@ class Recoverer:
             entry, recovery = fresh, self._recovery(fresh)
             facts = self._facts(entry)
             plan = recovery.decide(entry, facts)
-            if agreed and plan != agreed:
+            if agreed and plan.digest != agreed:
                 lost = dataclasses.replace(entry, other_lost=True)
-                if not plan.waits or recovery.decide(lost, facts) != agreed:
-                    raise Busy('The move has changed; run the command again')
-                plan = agreed
+                waited, plan = plan.waits, recovery.decide(lost, facts)
+                if not waited or plan.digest != agreed:
+                    raise Busy(
+                        'Nothing was done, since the plan has changed; run '
+                        'the command again'
+                    )
                 LOG.warning(
                     'The operator has given up the other host of the %s. %s',
                     entry.title,
@@ -285,13 +288,13 @@ class Recoverer:
         """Return the entries that are left, if that is known."""
         try:
             for entry in self.journal.entries(server):
-                self._attend(entry)
+                self.attend(entry)
             return self.journal.entries(server)
         except exceptions.Error as error:
             LOG.warning('%s', error)
             return None
 
-    def _attend(self, entry: Entry) -> None:
+    def attend(self, entry: Entry) -> None:
         """Run plans until one waits or ends, or comes round again."""
         done: list[Plan | None] = []
         try:
@@ -336,6 +339,8 @@ class Recoverer:
     def ask(self, entry: Entry) -> questions.Answer | questions.Silence:
         if entry.role is journal.Role.BOTH:
             return questions.Silence('the move has no other host')
+        if entry.other_lost:
+            return questions.Silence('the operator has given it up')
         question = questions.Question(
             *(entry.server, entry.migration, entry.kind.value),
             *(self.journal.host, entry.other_host),

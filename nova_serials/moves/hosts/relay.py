@@ -27,10 +27,11 @@ from nova_serials import exceptions
 from nova_serials.host import process
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import transfer_stream
+from nova_serials.servers import open_moves
 
 LOG = logging.getLogger(__name__)
 
-DIRECTORY = 'nova-serials'
+DIRECTORY = open_moves.DIRECTORY
 #: The operator's request, which no other host may make.
 RECOVER = 'recover'
 _PIECE = 1 << 20
@@ -67,10 +68,10 @@ def _parse(line: bytes) -> dict[str, Any]:
     match document:
         case {'request': str(), 'version': version} if version == _VERSION:
             return dict(document)
-    raise _unknown_request()
+    raise unknown_request()
 
 
-def _unknown_request() -> transfer.CopyFailed:
+def unknown_request() -> transfer.CopyFailed:
     return transfer.CopyFailed(
         'This release does not know the request; upgrade nova-serials on this '
         'host, and restart nova-compute'
@@ -155,16 +156,16 @@ class Listener:
             except Unexpected as error:
                 sink.write(_refusal('unexpected', str(error)))
             except exceptions.Error as error:
-                LOG.error('A move to this host has failed: %s', error)
+                LOG.error('A move or a request has failed: %s', error)
                 sink.write(_refusal('failed', str(error)))
             except Exception:
-                LOG.exception('A move to this host has failed.')
+                LOG.exception('A move or a request has failed.')
                 sink.write(_refusal('failed', "See nova-compute's log there"))
 
     def _dispatch(self, source: IO[bytes], sink: IO[bytes]) -> None:
         document = _parse(source.readline(transfer_stream.MAX_LINE))
         if document['request'] not in self.handlers:
-            raise _unknown_request()
+            raise unknown_request()
         self.handlers[document['request']](document, source, sink)
 
 
@@ -199,14 +200,20 @@ def relay(instances_path: str, source: IO[bytes], sink: IO[bytes]) -> None:
 
 @contextlib.contextmanager
 def connected(
-    instances_path: str, line: bytes, seconds: float | None = None
+    instances_path: str,
+    line: bytes,
+    seconds: float | None = None,
+    host: str = '',
 ) -> Iterator[tuple[socket.socket, io.BufferedReader]]:
-    """Offer a first line to each service in turn, until one says ``ok``."""
+    """Offer a first line to each service in turn, until one says ``ok``.
+
+    :param host: only its service is asked, if it has a socket here.
+    """
     refusal: transfer.CopyFailed = NoService(
         f'No nova-compute listens in {instances_path} for this user. It must '
         'run, with serials.LibvirtDriver; restart it after an upgrade'
     )
-    for connection in _services(instances_path):
+    for connection in _services(instances_path, name_of(host)):
         connection.settimeout(seconds)
         with connection, connection.makefile('rb') as answers:
             connection.sendall(line)
@@ -220,12 +227,13 @@ def connected(
     raise refusal
 
 
-def _services(instances_path: str) -> Iterator[socket.socket]:
+def _services(instances_path: str, own: str) -> Iterator[socket.socket]:
     with (
         contextlib.suppress(FileNotFoundError, PermissionError),
         _short_path(instances_path) as short,
     ):
-        for name in sorted(os.listdir(short)):
+        names = sorted(os.listdir(short))
+        for name in [own] if own in names else names:
             connection = socket.socket(socket.AF_UNIX)
             # That of another host, or of a stopped service, refuses.
             if connection.connect_ex(f'{short}/{name}'):

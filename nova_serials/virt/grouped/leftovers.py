@@ -14,6 +14,7 @@ import nova.conf
 from oslo_log import log as logging
 
 from nova_serials import exceptions
+from nova_serials.moves.hosts import journal
 from nova_serials.servers import disk_lists
 from nova_serials.servers import orphans
 from nova_serials.virt import errors
@@ -28,6 +29,7 @@ class Leftovers:
     def __init__(self, disks: group_disks.GroupedDisks) -> None:
         self._disks = disks
         self._host = CONF.host
+        self._moves = journal.Journal(CONF.instances_path, self._host)
 
     def examine(self, overview: overviews.Overview, warn: bool) -> None:
         """Retire what is proved to be unwanted, and name the other orphans.
@@ -71,6 +73,8 @@ class Leftovers:
 
     def _judge(self, context: Any, uuid: str, names: set[str]) -> set[str]:
         """Return those of a server's volumes that wait for the operator."""
+        if self._moves.entries(uuid):
+            return set()
         try:
             instance = objects.Instance.get_by_uuid(
                 context.elevated(read_deleted='yes'), uuid, []

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from collections.abc import Sequence
 import shlex
 
+from nova import context as nova_context
+from nova import exception
+from nova import objects
 import nova.conf
 from oslo_concurrency import lockutils
 
+from nova_serials.moves.hosts import offers
 from nova_serials.moves.hosts import questions
 from nova_serials.moves.hosts import recoverer
 from nova_serials.moves.hosts import relay
@@ -30,6 +34,7 @@ class NovaRecoverer(recoverer.Recoverer):
     def __init__(self, handlers: dict[str, relay.Handler]) -> None:
         super().__init__(CONF.instances_path, CONF.host)
         handlers[questions.REQUEST] = self.answer
+        handlers[relay.RECOVER] = offers.Service(self, _name_of).serve
 
     def start(self, starting: Callable[[], bool] | None = None) -> None:
         super().start(starting or compat.service_starting())
@@ -44,3 +49,12 @@ class NovaRecoverer(recoverer.Recoverer):
 
     def request_under_way(self) -> Callable[[], bool]:
         return compat.request_under_way()
+
+
+def _name_of(server: str) -> str | None:
+    context = nova_context.get_admin_context(read_deleted='yes')
+    try:
+        instance = objects.Instance.get_by_uuid(context, server, [])
+    except exception.InstanceNotFound:
+        return None
+    return str(instance.display_name)
