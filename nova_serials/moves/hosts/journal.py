@@ -73,6 +73,8 @@ class Entry:
     written: float = 0
     #: Why the file cannot be read. Then only its name is known.
     damage: str = ''
+    #: An operator is looking, so the other host must be asked. Never stored.
+    examined: bool = False
 
     def with_data(self, **data: Any) -> 'Entry':
         return dataclasses.replace(self, data=self.data | data)

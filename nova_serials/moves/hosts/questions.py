@@ -17,6 +17,7 @@ from nova_serials.moves.hosts import transfer_stream
 REQUEST = 'question'
 VERSION = 1
 SECONDS = 30
+_OLDER = 'its release of nova-serials answers no questions'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,10 @@ class Silence:
     """The other host cannot be asked."""
 
     reason: str
+
+    @property
+    def is_older(self) -> bool:
+        return self.reason == _OLDER
 
 
 def ask(
@@ -93,5 +98,5 @@ def _reason(said: bytes, status: int) -> str:
         return f'SSH ended with status {status}'
     # Such a release takes every request for a list of disks.
     if 'list of grouped disks' in lines[-1]:
-        return 'its release of nova-serials answers no questions'
+        return _OLDER
     return lines[-1].removeprefix('nova-serials: ').rstrip('.')

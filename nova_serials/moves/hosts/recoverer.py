@@ -166,7 +166,7 @@ class Recoverer:
 
     def plan(self, entry: Entry) -> tuple[Plan, Plan]:
         """Return the plan, and the one if the other host is beyond repair."""
-        facts = self._facts(entry)
+        facts = self._facts(dataclasses.replace(entry, examined=True))
         decide = self._recovery(entry).decide
         lost = dataclasses.replace(entry, other_lost=True)
         return decide(entry, facts), decide(lost, facts)
@@ -182,7 +182,9 @@ class Recoverer:
             if fresh is None:
                 return None
             entry, recovery = fresh, self._recovery(fresh)
-            facts = self._facts(entry)
+            facts = self._facts(
+                dataclasses.replace(entry, examined=bool(agreed))
+            )
             plan = recovery.decide(entry, facts)
             if agreed and plan.digest != agreed:
                 lost = dataclasses.replace(entry, other_lost=True)

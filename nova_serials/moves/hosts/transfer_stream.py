@@ -13,6 +13,9 @@ It fails by retiring its volumes, saying why on standard error, and exiting.
 Version 4 is for the disks of a running guest. It is version 2, in which
 ``files`` may be null, with two more lines that are answered with ``ok``:
 ``["zero", disk, offset, length]``, and ``["flush", disk]`` in place of verify.
+
+In a cold move of any version, ``["hand over", disk_info, shared]`` may follow
+keep, once Nova has sent its own files. An older receiver hangs up at it.
 """
 
 from collections.abc import Callable
@@ -76,6 +79,7 @@ def receive(
         [disk_lists.DiskList, disk_files.Incoming | None], transfer.Blank
     ],
     ceph: bool = False,
+    handed_over: Callable[[str, bool], None] = lambda *said: None,
 ) -> None:
     """``admit`` returns the place for the disks, or refuses them."""
     document: Any = _read_message(source)
@@ -92,8 +96,13 @@ def receive(
         intake.keep()
         _acknowledge(sink)
         # A connection that breaks from here on must not cost the volumes.
-        if source.readline(MAX_LINE) == _encode(['abort']):
-            raise _cancelled()
+        while (line := source.readline(MAX_LINE)).endswith(b'\n'):
+            match decode(line):
+                case ['hand over', str(disk_info), bool(shared)]:
+                    handed_over(disk_info, shared)
+                    _acknowledge(sink)
+                case ['abort']:
+                    raise _cancelled()
 
 
 def _obey(
@@ -227,6 +236,10 @@ class Sender:
 
     def keep(self) -> None:
         self._ask(['keep'])
+
+    def hand_over(self, disk_info: str, shared: bool) -> None:
+        """:param shared: the hosts share the server's directory."""
+        self._ask(['hand over', disk_info, shared])
 
     def interrupt(self) -> None:
         self._process.kill()

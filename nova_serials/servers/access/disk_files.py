@@ -100,7 +100,7 @@ class Storage(Protocol):
     def discard(self, incoming: Incoming) -> None: ...
 
     def take_up(self, incoming: Incoming) -> None:
-        """Put them where Nova expects the server's disks."""
+        """Put them where Nova expects them. It can be repeated."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +165,8 @@ class Files:
             for place in self._places(incoming)
             if os.path.exists(path := f'{place}/{disk}.{self.image_format}')
         }
-        if len(waiting) != len(incoming.sizes):
+        paths = {os.path.join(home, disk) for disk in incoming.sizes}
+        if not all(map(os.path.exists, paths - waiting.keys())):
             raise NoFiles(
                 f'The copied disks are not in {home}; was images_type '
                 'changed during the resize?'

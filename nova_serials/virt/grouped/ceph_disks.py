@@ -16,6 +16,7 @@ from nova.compute import utils as compute_utils
 import nova.conf
 from nova.storage import rbd_utils
 from nova.virt.libvirt import imagebackend
+from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
 from nova_serials.flavors import allocator
@@ -133,10 +134,18 @@ class Pool:
     @process.as_host_error()
     @_as_os_error()
     def take_up(self, incoming: disk_files.Incoming) -> None:
+        uuid, disks = incoming.instance, _disks(incoming.instance)
+        images = {_name(uuid, disk) for disk in disks}
+        # An earlier try may have taken some up.
+        left = [
+            disk
+            for disk in incoming.sizes
+            if self._waiting(incoming, disk) in images or disk not in disks
+        ]
         # These disks were on groups, so an earlier move has left any images.
-        _make_stale(incoming.instance, incoming.sizes.__contains__)
+        _make_stale(uuid, left.__contains__)
         with rbd_utils.RADOSClient(rbd_utils.RBDDriver()) as client:
-            for disk in incoming.sizes:
+            for disk in left:
                 rbd_utils.RbdProxy().rename(
                     client.ioctx,
                     self._waiting(incoming, disk),
@@ -162,8 +171,34 @@ class Disk(imagebackend.Rbd):
         super().create_snap(name)
 
     def rollback_to_snap(self, name: str) -> None:
-        if _destination_had_the_root(self._instance):
+        if not _destination_had_the_root(self._instance):
+            return
+        try:
             super().rollback_to_snap(name)
+        except exception.SnapshotNotFound:
+            # Recovery repeats a revert, and undoes moves that never arrived.
+            if not has_groups(self._instance):
+                raise
+
+
+def has_groups(instance: Any) -> bool:
+    """Tell whether the server's move has groups beside Ceph."""
+    return is_default_storage() and any(
+        flavor_specs.names_groups(flavor.extra_specs)
+        for name in ('old_flavor', 'flavor', 'new_flavor')
+        if (flavor := getattr(instance, name))
+    )
+
+
+@process.as_host_error()
+@_as_os_error()
+def drop_resize_snapshot(uuid: str) -> None:
+    """A move that is undone must find none but its own."""
+    driver, root = rbd_utils.RBDDriver(), _name(uuid, names.ROOT)
+    if driver.exists(root):
+        driver.remove_snap(
+            root, libvirt_utils.RESIZE_SNAPSHOT_NAME, ignore_errors=True
+        )
 
 
 def _destination_had_the_root(instance: Any) -> bool:
