@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
+import dataclasses
 import functools
 import os
 import shlex
@@ -15,6 +16,7 @@ from nova.compute import task_states
 import nova.conf
 from nova.virt import configdrive
 from oslo_concurrency import processutils
+from oslo_log import log as logging
 
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
@@ -23,6 +25,7 @@ from nova_serials.groups import naming
 from nova_serials.identity import names
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import transfer_stream
+from nova_serials.moves.hosts.precopy import Unusable
 from nova_serials.moves.move import Move
 from nova_serials.moves.move import State
 from nova_serials.servers import disk_lists
@@ -34,6 +37,7 @@ from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import file_disks
+from nova_serials.virt.grouped import precopy
 from nova_serials.virt.grouped import reception
 from nova_serials.virt.grouped import recovering
 from nova_serials.virt.grouped import sizes
@@ -41,6 +45,10 @@ from nova_serials.virt.grouped.arrival import Arrival
 from nova_serials.virt.grouped.arrival import wanted_by
 
 CONF = nova.conf.CONF
+LOG = logging.getLogger(__name__)
+
+_UNFINISHED = (State.RESERVED, State.COPYING)
+_STREAMING = 'The guest stays off while its disks are copied.'
 
 
 class _Plan(NamedTuple):
@@ -48,6 +56,9 @@ class _Plan(NamedTuple):
     arrival: Arrival
     #: Whether the default storage is Ceph, if a disk is or will be there.
     ceph: bool | None = None
+    #: The plan for a host that cannot take the disks of a running guest. Only
+    #: a plan that has one copies while the guest runs.
+    stopped: '_Plan | None' = None
 
 
 class _Departure(NamedTuple):
@@ -56,6 +67,7 @@ class _Departure(NamedTuple):
     context: Any
     dest: str
     was_running: bool
+    precopies: bool
 
 
 class ColdMoves:
@@ -74,13 +86,15 @@ class ColdMoves:
         with Move(instance.uuid) as move:
             with errors.as_rollback(), errors.as_fault():
                 plan, destination = self._reserve(move, dest, plan)
-            sources, arrival, _ = plan
+            sources, arrival, *_ = plan
             if destination is None:
                 yield arrival
                 return
             stream = transfer.Stream(sources, destination)
             running = self._driver._host.get_guest(instance).is_active()
-            departure = _Departure(move, stream, context, dest, running)
+            departure = _Departure(
+                move, stream, context, dest, running, bool(plan.stopped)
+            )
             self._departures[instance.uuid] = departure
             move.callback(self._departures.pop, instance.uuid)
             yield arrival
@@ -101,14 +115,42 @@ class ColdMoves:
             not in copied
         ]
 
+    def powering_off(self, instance: Any, timeout: int, interval: int) -> None:
+        """Copy under the running guest and shut it down, where that works."""
+        departure = self._departures.get(instance.uuid)
+        if not (departure and departure.precopies):
+            return
+        move, stream = departure.move, departure.stream
+        if move.state is not State.RESERVED:
+            return
+        with self._going_back(instance, departure):
+            try:
+                move.copy(
+                    precopy.copier(
+                        self._driver, instance, stream, timeout, interval
+                    )
+                )
+            except Unusable as error:
+                LOG.warning('%s. %s', error, _STREAMING, instance=instance)
+                precopy.restore(self._driver, instance)
+                move.change_copier()
+
     def powered_off(self, instance: Any) -> None:
         departure = self._departures.get(instance.uuid)
-        if not departure or departure.move.state is not State.RESERVED:
+        if not departure or departure.move.state not in _UNFINISHED:
             return
-        try:
-            departure.move.copy(departure.stream)
+        with self._going_back(instance, departure):
+            if departure.move.state is State.RESERVED:
+                departure.move.copy(departure.stream)
             self._disks.unlink(instance)
             departure.move.verify()
+
+    @contextlib.contextmanager
+    def _going_back(
+        self, instance: Any, departure: _Departure
+    ) -> Iterator[None]:
+        try:
+            yield
         except (exceptions.Error, errors.Refused) as error:
             self._go_back(instance, departure)
             raise exception.InstanceFaultRollback(
@@ -217,9 +259,21 @@ class ColdMoves:
         incoming = disk_files.Incoming(instance.uuid, generation, leaving)
         blank = sorted(arriving.keys() - sources.keys())
         arrival = Arrival(arriving, blank, incoming if leaving else None)
+        plan = _Plan(sources, arrival)
         if files or leaving or configdrive.required_by(instance):
-            return _Plan(sources, arrival, ceph_disks.is_default_storage())
-        return _Plan(sources, arrival)
+            plan = plan._replace(ceph=ceph_disks.is_default_storage())
+        if not (sources and precopy.is_possible(self._driver, instance)):
+            return plan
+        # Nova would copy its own files after the power-off.
+        for name in precopy.large_files(self._driver, instance, sources):
+            with contextlib.suppress(layouts.CannotMove):
+                source = files[name]()
+                root = flavor.root_gb << 30 if name == names.ROOT else 0
+                leaving = leaving | {name: max(source.size, root)}
+                sources = sources | {name: source}
+        incoming = dataclasses.replace(incoming, sizes=leaving)
+        arrival = arrival._replace(files=incoming if leaving else None)
+        return _Plan(sources, arrival, plan.ceph, stopped=plan)
 
     def _files(
         self, instance: Any, disk_list: disk_lists.DiskList
@@ -242,18 +296,23 @@ class ColdMoves:
         self, move: Move, dest: str, plan: _Plan
     ) -> tuple[_Plan, transfer.Destination | None]:
         """Return the plan that the destination has accepted."""
-        sources, (disk_list, _, files, *_), ceph = plan
+        sources, (disk_list, _, files, *_), *_ = plan
         if not (disk_list or files):
             return plan, None
         try:
             destination = self._destination(move, dest, plan)
             move.reserve(destination)
+        except transfer_stream.OlderReceiver:
+            assert plan.stopped
+            LOG.info('%s has an older nova-serials. %s', dest, _STREAMING)
+            return self._reserve(move, dest, plan.stopped)
         except exceptions.Error:
             if not files or set(files.sizes) != {names.SWAP}:
                 raise
             # A host on LVM takes no files, and Nova can recreate swap.
             others = {n: s for n, s in sources.items() if n != names.SWAP}
-            plan = _Plan(others, plan.arrival._replace(files=None), ceph)
+            arrival = plan.arrival._replace(files=None)
+            plan = plan._replace(sources=others, arrival=arrival)
             return self._reserve(move, dest, plan)
         return plan, destination
 
@@ -268,14 +327,18 @@ class ColdMoves:
                 volumes, disk_list, files, reception.storage
             )
         argv = recovering.receiver(dest)
-        return transfer_stream.Sender(argv, dest, disk_list, files, plan.ceph)
+        return transfer_stream.Sender(
+            argv, dest, disk_list, files, plan.ceph, bool(plan.stopped)
+        )
 
     def _go_back(self, instance: Any, departure: _Departure) -> None:
         """Nova has only stopped the guest and made a directory so far."""
+        precopy.restore(self._driver, instance)
         if departure.was_running and not departure.move.cancelled:
             guest = self._driver._host.get_guest(instance)
             xml = guest.get_xml_desc(dump_inactive=True, dump_sensitive=True)
-            self._driver._create_guest(departure.context, xml, instance)
+            if not guest.is_active():
+                self._driver._create_guest(departure.context, xml, instance)
         if departure.dest != self._driver.get_host_ip_addr():
             # Left there, it would make Nova refuse a later live migration.
             # rmdir leaves it alone if it is shared, and so has files.
