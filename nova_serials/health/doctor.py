@@ -4,7 +4,6 @@ Nova is imported only inside the checks, since it may be absent or broken.
 """
 
 from collections.abc import Iterator
-import contextlib
 import importlib
 from importlib import metadata
 
@@ -14,7 +13,6 @@ from nova_serials import exceptions
 from nova_serials.health import move_checks
 from nova_serials.health.results import Result
 from nova_serials.host import nova_options
-from nova_serials.moves.hosts import migration_notes
 
 DRIVER = 'serials.LibvirtDriver'
 
@@ -28,7 +26,6 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield _loading()
         yield _libvirt_bindings()
     yield _configuration(config)
-    yield from _migrations(config)
     yield from move_checks.examine(config)
     if config.disk_groups.groups_file:
         from nova_serials.health import group_checks
@@ -104,15 +101,6 @@ def _libvirt_bindings() -> Result:
             f'libvirt-python cannot be imported ({error}). Install it.',
         )
     return 'libvirt', 'ok', 'libvirt-python is installed.'
-
-
-def _migrations(config: cfg.ConfigOpts) -> Iterator[Result]:
-    # The check of the configuration has reported its errors.
-    with contextlib.suppress(cfg.Error, exceptions.Error):
-        notes = migration_notes.find(nova_options.instances_path(config))
-        for uuid, note in notes.items():
-            detail = migration_notes.describe(uuid, note)
-            yield 'live migration', 'warning', detail
 
 
 def _configuration(config: cfg.ConfigOpts) -> Result:

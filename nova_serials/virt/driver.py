@@ -78,7 +78,6 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         super().__init__(*args, **kwargs)
 
     def get_available_resource(self, nodename: str) -> Any:
-        self._copy.prove_all()
         resources = super().get_available_resource(nodename)
 
         def tidy(overview: Any, rescanned: bool) -> None:
@@ -105,7 +104,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._copy.discard_doubtful(instance)
+        self._live_moves.replace(instance, erase=True)
         info = serials.prepare(self, instance, block_device_info)
         given = (injected_files, admin_password, allocations, network_info)
         with self._grouped.building(instance, image_meta, info):
@@ -204,7 +203,6 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
         # A rescue and a rebuild begin here, and any failure ends in ERROR.
         with self._locks.cancelling(instance, Need.NOTHING):
-            self._copy.prove(instance)
             if instance.task_state in _TASKS_THAT_LOSE_THE_DOMAIN:
                 guest_disks.secure(instance, serials.domain_of(self, instance))
             self._grouped.stopping(instance)
@@ -247,6 +245,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def resume_state_on_host_boot(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
+        if self._copy.live_entries(instance):
+            return  # The recoverer starts the guest where its disks are.
         try:
             super().resume_state_on_host_boot(
                 context, instance, *args, **kwargs
@@ -263,7 +263,6 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
 
     def pause(self, instance: Any) -> None:
         with self._locks.waiting(instance):
-            # Otherwise a guest that libvirt has paused would pass for a proof.
             self._copy.require(instance)
             super().pause(instance)
 
@@ -375,7 +374,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._copy.declare(instance)
+        self._live_moves.replace(instance, erase=False)
         info = serials.prepare(self, instance, block_device_info)
         flavor_tags.store(instance, migration.uuid)
         given = (network_info, image_meta, resize_instance, allocations, info)
@@ -442,7 +441,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             # Its check has refused any move that began earlier.
             self._locks.cancelling(instance, Need.ENDED),
             self._live_moves.leaving(
-                instance, dest, migrate_data, post_method, recover_method
+                context, instance, migrate_data, post_method, recover_method
             ) as ends,
         ):
             super().live_migration(
@@ -452,10 +451,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def post_live_migration_at_destination(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        # Stock Nova also calls this if the guest has stopped during the copy.
-        if self._copy.guest(instance):
-            self._copy.declare(instance)
-        super().post_live_migration_at_destination(
-            context, instance, *args, **kwargs
-        )
+        with self._live_moves.arrived(instance):
+            super().post_live_migration_at_destination(
+                context, instance, *args, **kwargs
+            )
         self._grouped.reallocate(instance)

@@ -20,15 +20,15 @@ class OldSourceTest(grouped_cloud.GroupedCloud):
         self.entry = json.loads(self.moves.announce(self.instance, '[]'))[0]
         self.old_entry = {key: self.entry[key] for key in OLD_KEYS}
 
-    def offer(self, entry, disk_format):
-        """Go as far as Nova's own part, which fails here."""
+    def refusal(self, entry, disk_format):
+        """Nova has no such migration, so each offer is refused in the end."""
         self.instance.system_metadata['image_disk_format'] = disk_format
-        word = json.dumps([entry])
-        with self.moves.receiving(mock.Mock(), self.instance, word):
-            raise InterruptedError
+        receiving = self.moves.receiving(
+            mock.Mock(), self.instance, json.dumps([entry]), None, None
+        )
+        return str(self.assertRaises(errors.Refused, receiving.__enter__))
 
     def test_only_an_iso_root_that_would_arrive_blank_is_refused(self):
-        with self.assertRaisesRegex(errors.Refused, 'migrate it cold'):
-            self.offer(self.old_entry, 'iso')
-        self.assertRaises(InterruptedError, self.offer, self.entry, 'iso')
-        self.assertRaises(InterruptedError, self.offer, self.old_entry, 'raw')
+        self.assertIn('migrate it cold', self.refusal(self.old_entry, 'iso'))
+        self.assertIn('has given up', self.refusal(self.entry, 'iso'))
+        self.assertIn('has given up', self.refusal(self.old_entry, 'raw'))

@@ -46,6 +46,8 @@ class Plan:
     ends: bool = False
     #: A sentence that says what is lost, or may be, if this plan runs.
     loss: str = ''
+    #: The wait is for a move that is healthy, and deserves no warning.
+    expected: bool = False
 
     @property
     def waits(self) -> bool:

@@ -305,6 +305,8 @@ class Recoverer:
             ):
                 entry = fresh
                 plan = self._recovery(entry).decide(entry, self._facts(entry))
+                if plan.expected:
+                    self.obstacles[entry.migration] = plan.reason
                 if plan.waits or plan in done:
                     self._report(entry, plan.reason)
                     return

@@ -41,7 +41,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             self, volumes, self._reporter.changed
         )
         self._locks = self._grouped.locks
-        self._reception = reception.Reception(self._grouped)
+        self._reception = reception.Reception(self, self._grouped)
         self._recoverer = recovering.NovaRecoverer(self._reception.handlers)
         self._journal = self._recoverer.journal
         self._growing = growing.Growing(self, self._grouped)
@@ -181,10 +181,8 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         **kwargs: Any,
     ) -> Any:
         # First, so that a failure leaves the domain for Nova to find again.
-        # Only the source of a live migration that has succeeded gets its data.
-        self._group_cleanup.domain_destroyed(
-            instance, destroy_disks or migrate_data is not None
-        )
+        if not self._live_moves.keeps_disks(instance):
+            self._group_cleanup.domain_destroyed(instance, destroy_disks)
         return super().cleanup(
             *(context, instance, network_info, block_device_info),
             *(destroy_disks, migrate_data),
@@ -193,6 +191,8 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         )
 
     def delete_instance_files(self, instance: Any) -> Any:
+        if self._live_moves.keeps_disks(instance):
+            return True
         if not self._group_cleanup.files_deleted(instance):
             return False
         with self._group_cleanup.keeping_list(instance):
@@ -259,9 +259,10 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         ) and super()._is_shared_block_storage(instance, *args, **kwargs)
 
     def get_instance_disk_info(
-        self, instance: Any, *args: Any, **kwargs: Any
+        self, instance: Any, block_device_info: Any = None
     ) -> Any:
-        disk_info = super().get_instance_disk_info(instance, *args, **kwargs)
+        self._live_moves.begin(instance, block_device_info)
+        disk_info = super().get_instance_disk_info(instance, block_device_info)
         return self._live_moves.announce(instance, disk_info)
 
     def pre_live_migration(
@@ -271,12 +272,31 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         block_device_info: Any,
         network_info: Any,
         disk_info: Any,
-        *args: Any,
-        **kwargs: Any,
+        migrate_data: Any,
     ) -> Any:
         given = (context, instance, block_device_info, network_info)
-        with self._live_moves.receiving(context, instance, disk_info) as files:
-            return super().pre_live_migration(*given, files, *args, **kwargs)
+        with self._live_moves.receiving(
+            context, instance, disk_info, block_device_info, migrate_data
+        ) as files:
+            return super().pre_live_migration(*given, files, migrate_data)
+
+    def rollback_live_migration_at_destination(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._live_moves.turned_back(instance):
+            super().rollback_live_migration_at_destination(
+                context, instance, *args, **kwargs
+            )
+
+    def _live_migration_monitor(
+        self, context: Any, instance: Any, guest: Any, *args: Any
+    ) -> None:
+        monitor = super()._live_migration_monitor
+        self._live_moves.watch(
+            instance,
+            guest,
+            lambda watched: monitor(context, instance, watched, *args),
+        )
 
     def _live_migration_operation(
         self,
@@ -295,7 +315,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             *(migrate_data, guest, device_names),
         )
         self._live_moves.run(
-            context, instance, guest, device_names, start_qemu
+            context, instance, migrate_data, guest, device_names, start_qemu
         )
 
     def _live_migration_data_gb(self, instance: Any, disk_paths: Any) -> Any:

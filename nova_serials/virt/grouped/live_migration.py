@@ -7,8 +7,11 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from nova import context as nova_context
 from nova import exception
+from nova import objects
 from nova.compute import utils as compute_utils
+from nova.compute import vm_states
 import nova.conf
 from oslo_log import log as logging
 
@@ -16,8 +19,10 @@ from nova_serials import exceptions
 from nova_serials.host.qemu.access import Kind
 from nova_serials.identity import names
 from nova_serials.moves.drives.server_lock import Need
+from nova_serials.moves.hosts import journal
+from nova_serials.moves.hosts.journal import Role
+from nova_serials.moves.hosts.live_plans import Guest
 from nova_serials.moves.move import Move
-from nova_serials.moves.move import Qemu
 from nova_serials.moves.move import State
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
@@ -26,15 +31,19 @@ from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import current_copy
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import following
+from nova_serials.virt.grouped import live_departure
+from nova_serials.virt.grouped import live_guest
+from nova_serials.virt.grouped import live_recovery
 from nova_serials.virt.grouped import sizes
 from nova_serials.virt.grouped import uncopied
 from nova_serials.virt.grouped.arrival import Arrival
 from nova_serials.virt.grouped.arrival import wanted_by
+from nova_serials.virt.grouped.live_departure import Departure
+from nova_serials.virt.grouped.live_departure import End
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
-
-_End = Callable[..., None]
 
 
 class LiveMoves:
@@ -47,9 +56,16 @@ class LiveMoves:
         self._driver = driver
         self._disks = disks
         self._copy = copy
+        self._journal = driver._journal
+        self._recoverer = driver._recoverer
+        self._recovery = live_recovery.LiveRecovery(driver, disks)
+        self._recoverer.register(journal.Kind.LIVE, self._recovery)
+        # By server: the live migrations that this process is watching.
+        self._departures: dict[str, Departure] = {}
 
     def check_destination(self, instance: Any) -> None:
         with _as_precheck():
+            self._copy.require_ended(instance)
             asked = self._disks.admit(
                 instance, instance.flavor, instance.image_meta, live=True
             )
@@ -62,6 +78,8 @@ class LiveMoves:
     @contextlib.contextmanager
     def checking_source(self, instance: Any, data: Any) -> Iterator[None]:
         """Nova's own check, in the block, is to choose a block migration."""
+        with _as_precheck():
+            self._copy.require_ended(instance)
         with _as_precheck(), self._disks.locks.waiting(instance, Need.ENDED):
             self._copy.require(instance)
             disk_list = self._disks.disk_list(instance)
@@ -70,6 +88,8 @@ class LiveMoves:
                 # Refuse now a disk that is missing, or that cannot grow.
                 self._as_they_are(instance, disk_list)
         yield
+        # The destination reads our address here, and replaces it with its own.
+        data.target_connect_addr = CONF.libvirt.live_migration_inbound_addr
         if disk_list and data.image_type == 'rbd':
             # Otherwise Nova deletes the Ceph images: on the source after a
             # success, and on the destination after a failure. Both hosts go by
@@ -95,6 +115,34 @@ class LiveMoves:
                 'Nova copies no disk with live_migration_tunnelled; turn '
                 'that off, or migrate it cold'
             )
+
+    def begin(self, instance: Any, block_device_info: Any) -> None:
+        """Nova is about to have the destination prepare a block migration."""
+        if migration := _preparing(instance):
+            with self._recoverer.driving(instance.uuid), errors.as_fault():
+                self._open(instance, migration, Role.SOURCE, block_device_info)
+
+    def _open(
+        self,
+        instance: Any,
+        migration: Any,
+        role: Role,
+        block_device_info: Any,
+        address: str | None = None,
+        volumes: Collection[str] = (),
+    ) -> journal.Entry:
+        leaving = role is Role.SOURCE
+        other = migration.dest_compute if leaving else migration.source_compute
+        entry = journal.Entry(
+            *(instance.uuid, migration.uuid, journal.Kind.LIVE, role),
+            other_host=other,
+            address=address or _address_of(other),
+            ran=instance.vm_state != vm_states.PAUSED,
+            volumes=tuple(volumes),
+            data=live_recovery.journaled(instance, block_device_info),
+        )
+        opened: journal.Entry = self._journal.open(entry)
+        return opened
 
     def announce(self, instance: Any, disk_info: str) -> str:
         disk_list = self._disks.disk_list(instance)
@@ -131,134 +179,231 @@ class LiveMoves:
 
     @contextlib.contextmanager
     def receiving(
-        self, context: Any, instance: Any, disk_info: str | None
+        self,
+        context: Any,
+        instance: Any,
+        disk_info: str | None,
+        block_device_info: Any,
+        data: Any,
     ) -> Iterator[str | None]:
         """Make the volumes that QEMU will fill; yield the other disks."""
-        with errors.as_fault():
-            arrival = Arrival.announced(disk_info or '[]')
+        if not disk_info:
+            yield disk_info
+            return
+        with self._recoverer.driving(instance.uuid), errors.as_fault():
+            arrival = Arrival.announced(disk_info)
             disk_list = layouts.renewed(instance.uuid, arrival.disk_list)
-            if not (disk_info and disk_list):
-                yield disk_info
-                if disk_info:
-                    self._copy.arriving(instance)
-                return
             if not arrival.sends_read_only:
                 _refuse_iso_root(instance, disk_list)
-            with Move(instance.uuid) as move:
-                move.reserve(self._disks.arriving(instance, disk_list))
-                # QEMU opens a file and a device in different ways.
-                if self._kinds(disk_list) != arrival.kinds:
-                    raise layouts.CannotMove(
-                        'A disk cannot migrate live between a group on a '
-                        'directory and one on drives; migrate it cold'
-                    )
+            migration = _still_wanted(instance)
+            # A domain that an earlier stay has left would pass for a proof.
+            self._copy.require_closed(instance)
+            self._driver._undefine_domain(instance)
+            self._open(
+                *(instance, migration, Role.DESTINATION, block_device_info),
+                _inbound(data),
+                disk_lists.volumes(disk_list),
+            )
+            states = self._journal.states(migration.uuid)
+            with Move(instance.uuid, journal=states) as move:
+                if disk_list:
+                    self._reserve(move, instance, disk_list, arrival)
                 yield arrival.without(disk_info)
-                self._copy.arriving(instance)
-                # Nova skips this in a block migration beside Ceph.
-                self._driver._fetch_instance_kernel_ramdisk(
-                    context, instance, fallback_from_host=instance.host
-                )
-                disk_lists.save(group_disks.directory_of(instance), disk_list)
+                if disk_list:
+                    # Nova skips this in a block migration beside Ceph.
+                    self._driver._fetch_instance_kernel_ramdisk(
+                        context, instance, fallback_from_host=instance.host
+                    )
+                    directory = group_disks.directory_of(instance)
+                    disk_lists.save(directory, disk_list)
+                # Connecting has added the devices' paths.
+                connected = following.attachments_of(block_device_info)
+                self._journal.note(migration.uuid, attachments=connected)
+                # Nova would now save its mappings over those of a rollback.
+                _still_wanted(instance)
+
+    def _reserve(
+        self,
+        move: Move,
+        instance: Any,
+        disk_list: disk_lists.DiskList,
+        arrival: Arrival,
+    ) -> None:
+        move.reserve(self._disks.arriving(instance, disk_list))
+        # QEMU opens a file and a device in different ways.
+        if self._kinds(disk_list) != arrival.kinds:
+            raise layouts.CannotMove(
+                'A disk cannot migrate live between a group on a directory '
+                'and one on drives; migrate it cold'
+            )
+
+    @contextlib.contextmanager
+    def arrived(self, instance: Any) -> Iterator[None]:
+        """Nova says that the guest is here."""
+        with self._recoverer.driving(instance.uuid):
+            # An old source says so of a guest that stopped during the copy.
+            guest = live_guest.look(self._driver, instance.uuid, True).guest
+            if guest in (Guest.RUNNING, Guest.PAUSED, Guest.STOPPED):
+                self._decide(instance, State.SWITCHED)
+            yield
+
+    @contextlib.contextmanager
+    def turned_back(self, instance: Any) -> Iterator[None]:
+        """Nova says that the guest stays on the source."""
+        with self._recoverer.driving(instance.uuid):
+            self._decide(instance, State.ABANDONED)
+            yield
+
+    def _decide(self, instance: Any, state: State) -> None:
+        for entry in self._copy.doubts(instance):
+            undecided = entry.state is not State.ABANDONED and not entry.damage
+            if entry.role is Role.DESTINATION and undecided:
+                try:
+                    self._journal.set(entry.migration, state=state)
+                except exceptions.Error as error:
+                    LOG.warning('%s', error, instance=instance)
+
+    def replace(self, instance: Any, erase: bool) -> None:
+        """The server comes here with other disks than a migration left."""
+        for entry in self._copy.doubts(instance):
+            if erase and self._copy.guest(instance):
+                self._copy.require(instance)
+            with errors.as_fault():
+                if erase:
+                    # Nova would build a guest on those files.
+                    self._recovery.erase_disks(entry)
+                self._journal.note(entry.migration, replaced=True)
 
     @contextlib.contextmanager
     def leaving(
-        self, instance: Any, dest: str, data: Any, post: _End, recover: _End
-    ) -> Iterator[tuple[_End, _End]]:
+        self, context: Any, instance: Any, data: Any, post: End, recover: End
+    ) -> Iterator[tuple[End, End]]:
         """Yield what Nova is to call after a success, and after a failure."""
-        directory = group_disks.directory_of(instance)
-        if not (data.block_migration or disk_lists.exists(directory)):
+        if not data.block_migration:
             yield post, recover
             return
+        entry = self._open(instance, data.migration, Role.SOURCE, None)
+        departure = Departure(self._driver, self._recovery, entry, data)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._recoverer.driving(instance.uuid))
+            self._departures[instance.uuid] = departure
+            stack.callback(self._departures.pop, instance.uuid)
+            with _left_to_recovery(instance):
+                if address := _inbound(data):
+                    self._journal.set(entry.migration, address=address)
+                yield _ignore, _ignore
+            with _left_to_recovery(instance):
+                departure.end(context, instance, post, recover)
 
-        def finish(context: Any) -> None:
-            move.verify()
-            with move.switch():
-                pass  # QEMU has resumed the guest on the copies.
-            with move.release():
-                post(context, instance, dest, data.block_migration, data)
-
-        def moved(context: Any, *args: Any) -> None:
-            # Nova also calls this if the guest has crashed or shut down.
-            if self._has_left(instance, departure):
-                finish(context)
-            else:
-                recover(context, instance, dest, data)
-                self._copy.declare(instance)
-
-        def failed(context: Any, *args: Any, **kwargs: Any) -> None:
-            # And this if libvirt does not answer. A rollback erases the copy.
-            if self._has_left(instance, departure):
-                finish(context)
-            else:
-                recover(context, *args, **kwargs)
-
-        with Move(instance.uuid, State.RESERVED) as move:
-            departure = current_copy.Departure(dest, data, move)
-            move.enter_context(self._copy.leaving(instance, departure))
-            move.copy(Qemu())
-            yield moved, failed
+    def watch(
+        self, instance: Any, guest: Any, monitor: Callable[[Any], None]
+    ) -> None:
+        departure = self._departures.get(instance.uuid)
+        try:
+            monitor(departure.watched(guest) if departure else guest)
+        except live_departure.Failed:
+            self._driver._clear_empty_migration(instance)
 
     def run(
         self,
         context: Any,
         instance: Any,
+        data: Any,
         guest: Any,
         listed: Collection[str],
         start_qemu: Callable[[], None],
     ) -> None:
-        """Send what is not in Nova's list of disks, and then let QEMU work.
-
-        Nova rolls the migration back if this ends with the guest still here.
-        """
-        departure = self._copy.departures.get(instance.uuid)
-        if departure is None:
-            start_qemu()
-            return
-        try:
-            with departure.sending, errors.as_fault():
-                uncopied.send(
-                    *(self._disks, instance, guest),
-                    # In a tunnel, Nova drops the list and copies nothing.
-                    () if CONF.libvirt.live_migration_tunnelled else listed,
-                    *(departure.address, departure.move.check),
-                )
-        except errors.Refused as error:
-            # Raised, it would put a guest that still runs in ERROR.
-            LOG.error('Cannot migrate live: %s', error, instance=instance)
-            compute_utils.add_instance_fault_from_exc(context, instance, error)
-        else:
-            # If Nova has stopped watching, the note may be gone by now.
-            if self._copy.departures.get(instance.uuid) is departure:
-                departure.started = True
+        """Send what is not in Nova's list of disks, and then let QEMU work."""
+        if not data.block_migration:
+            try:
                 start_qemu()
-                departure.succeeded = True
-        finally:
-            departure.ended.set()
+            except Exception as error:
+                # Nova rolls back, and would then put the server in ERROR.
+                if not live_departure.is_abort(error):
+                    raise
+            return
+        departure = self._departures.get(instance.uuid)
+        if departure is None:
+            return  # Nova has stopped watching already.
+
+        # In a tunnel, Nova drops the list and copies nothing.
+        copied = () if CONF.libvirt.live_migration_tunnelled else listed
+
+        def send() -> None:
+            try:
+                with errors.as_fault():
+                    uncopied.send(
+                        *(self._disks, instance, guest, copied),
+                        _inbound(data) or departure.entry.other_host,
+                        departure.check,
+                    )
+            except errors.Refused as error:
+                compute_utils.add_instance_fault_from_exc(
+                    context, instance, error
+                )
+                raise
+
+        departure.work(send, start_qemu)
+
+    def keeps_disks(self, instance: Any) -> bool:
+        """Nova cleans the source up before the destination has answered."""
+        departure = self._departures.get(instance.uuid)
+        return bool(departure and departure.keeps_disks)
 
     def cancel(self, instance: Any) -> None:
         """Stop our own copy, which keeps volumes open, and wait for it."""
-        if departure := self._copy.departures.get(instance.uuid):
+        if departure := self._departures.get(instance.uuid):
             departure.move.cancelled = True
             with departure.sending:
                 pass
 
-    def _has_left(
-        self, instance: Any, departure: current_copy.Departure
-    ) -> bool:
-        """Raise if either host may have the current disks."""
-        departure.ended.wait()
-        # libvirt undefines the domain after a success, and only then.
-        if departure.succeeded or (
-            departure.started and self._copy.guest(instance) is None
-        ):
-            return True
-        # Nova knows only that it has asked for post-copy.
-        if departure.in_post_copy and not departure.move.cancelled:
-            raise errors.Refused(
-                reason='The migration failed, and the guest may have begun '
-                'to run on the destination; both copies were kept'
-            )
-        return False
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    """The departure chooses the end itself."""
+
+
+@contextlib.contextmanager
+def _left_to_recovery(instance: Any) -> Iterator[None]:
+    """Nova would put the server in ERROR, and do no more."""
+    try:
+        yield
+    except Exception as error:
+        LOG.warning(
+            'The live migration broke off, and will be recovered: %s',
+            error,
+            instance=instance,
+        )
+
+
+def _preparing(instance: Any) -> Any:
+    found = objects.MigrationList.get_by_filters(
+        instance._context, {'instance_uuid': instance.uuid}
+    )
+    # One whose source has crashed may keep that status.
+    last = max(found, key=lambda each: each.id, default=None)
+    return last if last and last.status == 'preparing' else None
+
+
+def _still_wanted(instance: Any) -> Any:
+    migration = _preparing(instance)
+    if migration is None:
+        raise layouts.CannotMove('The source has given up this migration')
+    return migration
+
+
+def _inbound(data: Any) -> str | None:
+    """Return where libvirt reaches the host that has filled in the data."""
+    known = 'target_connect_addr' in data
+    return data.target_connect_addr if known else None
+
+
+def _address_of(host: str) -> str:
+    with contextlib.suppress(exception.NotFound):
+        node = objects.ComputeNode.get_first_node_by_host_for_old_compat(
+            nova_context.get_admin_context(), host
+        )
+        return str(node.host_ip or host)
+    return host
 
 
 def _refuse_iso_root(instance: Any, disk_list: disk_lists.DiskList) -> None:

@@ -13,12 +13,13 @@ from oslo_log import log as logging
 
 from nova_serials.groups import naming
 from nova_serials.moves import transfer
-from nova_serials.moves.hosts import migration_notes
 from nova_serials.moves.hosts import relay
 from nova_serials.moves.hosts import transfer_stream
+from nova_serials.moves.move import State
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
+from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
 
@@ -53,7 +54,8 @@ def storage() -> disk_files.Storage:
 
 
 class Reception:
-    def __init__(self, disks: group_disks.GroupedDisks) -> None:
+    def __init__(self, driver: Any, disks: group_disks.GroupedDisks) -> None:
+        self._driver = driver
         self._disks = disks
         self._host = CONF.host
         self._volumes = disks.volumes
@@ -96,7 +98,11 @@ class Reception:
                 instance = migration.instance
                 directory = group_disks.directory_of(instance)
                 if migration.is_live_migration:
-                    return self._waiting(directory, disk_list)
+                    return self._waiting(uuid, directory, disk_list)
+                try:
+                    self._driver._copy.require_ended(instance)
+                except errors.Refused as error:
+                    raise transfer.CopyFailed(str(error)) from error
                 if CONF.ephemeral_storage_encryption.enabled:
                     raise admission.EncryptionWanted()
                 flavor = instance.new_flavor or instance.flavor
@@ -112,11 +118,12 @@ class Reception:
             )
 
     def _waiting(
-        self, directory: str, disks: Collection[str]
+        self, migration: str, directory: str, disks: Collection[str]
     ) -> transfer.Blank:
         """Return volumes that a live migration has made here already."""
-        note = migration_notes.load(directory)
-        made = disk_lists.load(directory) if note and note.arriving else {}
+        entry = self._driver._journal.get(migration)
+        waits = entry and entry.state is State.RESERVED
+        made = disk_lists.load(directory) if waits else {}
         return transfer.Blank(
             self._volumes, {n: made[n] for n in made if n in disks}
         )

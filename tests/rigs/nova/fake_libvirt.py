@@ -24,6 +24,17 @@ class Domain(fakelibvirt.Domain):
         self._metadata = root.find('metadata')
         self._disks = {_target(d): d for d in root.iterfind('devices/disk')}
         self._copying_to = None
+        #: By state: the reason that libvirt gives for it.
+        self.reasons = {}
+        self.persistent = True
+        # Nova 31's fake has a job from the start.
+        self._job_type = fakelibvirt.VIR_DOMAIN_JOB_NONE
+
+    def state(self, flags=0):
+        return [self._state, self.reasons.get(self._state, 0)]
+
+    def isPersistent(self):
+        return self.persistent
 
     def createWithFlags(self, flags):
         # As QEMU does; tests/newqemu shows it on the real one.

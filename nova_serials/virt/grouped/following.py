@@ -1,0 +1,174 @@
+"""Making a server's ports and Cinder attachments follow it to this host.
+
+Each function can be repeated, from whatever state a move has left.
+"""
+
+from collections.abc import Iterator
+from collections.abc import Mapping
+import contextlib
+import json
+import re
+from typing import Any
+
+from nova import exception
+from nova import objects
+from nova.virt import driver as virt_driver
+from nova.volume import cinder
+from oslo_log import log as logging
+from oslo_utils import strutils
+
+LOG = logging.getLogger(__name__)
+
+#: By volume: one host's ``attachment`` and ``connection``, as JSON.
+Attachments = Mapping[str, Mapping[str, Any]]
+
+_SECRET = re.compile('passw|secret|key|token|credential', re.IGNORECASE)
+
+
+def activate_ports(compute: Any, context: Any, instance: Any) -> None:
+    """Nova activates the destination's bindings when the guest is paused."""
+    compute.network_api.migrate_instance_start(
+        context, instance, _towards(compute)
+    )
+
+
+def ports_here(compute: Any, context: Any, instance: Any, other: str) -> None:
+    """Bind the ports to this host, and delete the other host's bindings."""
+    here = instance.obj_clone()
+    here.host = compute.host
+    network = compute.network_api
+    activate_ports(compute, context, here)
+    network.migrate_instance_finish(context, here, _towards(compute), None)
+    network.setup_networks_on_host(context, here, other, teardown=True)
+    network.get_instance_nw_info(context, here)
+
+
+def _towards(compute: Any) -> Any:
+    return objects.Migration(
+        dest_compute=compute.host, migration_type='live-migration'
+    )
+
+
+def attachments_of(block_device_info: Any) -> dict[str, dict[str, Any]]:
+    """Return what to journal: enough to disconnect, and no credentials."""
+    return {
+        device.volume_id: {
+            'attachment': device['attachment_id'],
+            'connection': _public(device['connection_info']),
+        }
+        for device in virt_driver.block_device_info_get_mapping(
+            block_device_info
+        )
+    }
+
+
+def _public(connection: Mapping[str, Any]) -> dict[str, Any]:
+    data = {
+        key: value
+        for key, value in (connection.get('data') or {}).items()
+        if not _SECRET.search(key)
+        and not _SECRET.search(str(value) if _is_nested(value) else '')
+        and strutils.mask_password(str(value)) == str(value)
+    }
+    return dict(json.loads(json.dumps({**connection, 'data': data})))
+
+
+def _is_nested(value: Any) -> bool:
+    parts = value if isinstance(value, list) else [value]
+    return any(isinstance(part, dict) for part in parts)
+
+
+def volumes_here(
+    compute: Any, context: Any, instance: Any, own: Attachments
+) -> None:
+    """Point the mappings at this host's attachments, and delete the others."""
+    mappings = _mappings(context, instance.uuid, own)
+    for bdm in mappings:
+        known = own[bdm.volume_id]
+        connection = _public(json.loads(bdm.connection_info or '{}'))
+        if known != {
+            'attachment': bdm.attachment_id,
+            'connection': connection,
+        }:
+            _attach(compute, context, instance, bdm, known)
+    used = {b.volume_id: b.attachment_id for b in mappings if b.attachment_id}
+    with _if_allowed(instance.uuid):
+        for found in _listed(context, instance.uuid) if used else ():
+            if used.get(found.volume_id, found.id) != found.id:
+                compute.volume_api.attachment_delete(context, found.id)
+
+
+def _attach(
+    compute: Any,
+    context: Any,
+    instance: Any,
+    bdm: Any,
+    known: Mapping[str, Any],
+) -> None:
+    api, connection = compute.volume_api, dict(known['connection'])
+    attachment = known['attachment']
+    if attachment is None:
+        connector = compute.driver.get_volume_connector(instance)
+        fresh = api.initialize_connection(context, bdm.volume_id, connector)
+    else:
+        try:
+            fresh = api.attachment_get(context, attachment)['connection_info']
+        except exception.VolumeAttachmentNotFound:
+            created = api.attachment_create(
+                *(context, bdm.volume_id, instance.uuid),
+                connector=compute.driver.get_volume_connector(instance),
+                mountpoint=bdm.device_name,
+            )
+            attachment, fresh = created['id'], created['connection_info']
+            api.attachment_complete(context, attachment)
+            connection['data'] = {}
+    # Cinder has the credentials, and the journal what this host has added.
+    connection['data'] = fresh['data'] | connection['data']
+    bdm.attachment_id, bdm.connection_info = attachment, json.dumps(connection)
+    bdm.save()
+
+
+def _listed(context: Any, server: str) -> list[Any]:
+    """No record names an attachment whose maker was killed at once."""
+    # Nova's own listing shows only the project of nova-compute's user.
+    found = cinder.cinderclient(context, '3.44').attachments.list(
+        search_opts={'all_tenants': 1, 'instance_id': server}
+    )
+    return [each for each in found if each.instance == server]
+
+
+def volumes_away(
+    compute: Any, context: Any, instance: Any, own: Attachments
+) -> None:
+    """Disconnect this host, and delete its attachments that are not in use."""
+    devices = [{'connection_info': v['connection']} for v in own.values()]
+    compute.driver.post_live_migration(
+        context, instance, {'block_device_mapping': devices}, None
+    )
+    used = {b.attachment_id for b in _mappings(context, instance.uuid, own)}
+    for attachment in {v['attachment'] for v in own.values()} - used - {None}:
+        with (
+            _if_allowed(instance.uuid),
+            contextlib.suppress(exception.VolumeAttachmentNotFound),
+        ):
+            compute.volume_api.attachment_delete(context, attachment)
+
+
+def _mappings(context: Any, server: str, own: Attachments) -> list[Any]:
+    found = objects.BlockDeviceMappingList.get_by_instance_uuid(
+        context, server
+    )
+    return [bdm for bdm in found if bdm.is_volume and bdm.volume_id in own]
+
+
+@contextlib.contextmanager
+def _if_allowed(server: str) -> Iterator[None]:
+    """A spare attachment is no reason to keep a guest from starting."""
+    try:
+        yield
+    except cinder.cinder_exception.Unauthorized:
+        LOG.warning(
+            'Cannot delete the attachments that a move has left; give '
+            'nova-compute credentials in [cinder].',
+            instance_uuid=server,
+        )
