@@ -74,6 +74,8 @@ class Relocation(abc.ABC):
 
     #: The new volume, as ``reserve`` has made it.
     copy: model.Volume
+    #: Its drive has stopped answering, though this process has trusted it.
+    hangs = False
 
     def __init__(self, view: inventory.Inventory, move: journal.Move) -> None:
         self.view = view

@@ -34,6 +34,7 @@ Show = Callable[[str, int, int], None]
 
 _POLL_SECONDS = 0.05
 _SWITCH_ATTEMPTS = 5
+_HUNG_SECONDS = 5.0
 # After these, QEMU has not pivoted and never will.
 _ON_THE_SOURCE = (
     block_jobs.Late,
@@ -144,6 +145,7 @@ class BlockCopy:
             job.volumes.held_open([job.copy.name])
         )
         self._place = copy.place
+        job.held.push(self._note_hang)
         links.point(link, copy.place)
         size = self._domain.capacity(self._disk)
         self._domain.give_secret(job.volumes, job.name)
@@ -165,8 +167,8 @@ class BlockCopy:
 
     def verify(self, check: Check) -> None:
         """QEMU has had no error, is in step, and the target still answers."""
-        self._require_answer(check)
         with self._explained():
+            self._require_answer(self._copy.follow)
             self._copy.wait()
 
     def switch(self, check: Check) -> None:
@@ -211,7 +213,7 @@ class BlockCopy:
                     domain.resume()
 
     def _answers(
-        self, seconds: float = 1.0, check: Check = lambda: None
+        self, seconds: float = 1.0, check: Callable[[], object] = lambda: None
     ) -> bool:
         """Ask in a child: a process that waits for a drive cannot end."""
         child = process.start(['sh', '-c', _PROBE, self._place])
@@ -224,7 +226,13 @@ class BlockCopy:
             raise self._failure('fails')
         return child.returncode == 0
 
-    def _require_answer(self, check: Check) -> None:
+    def _note_hang(self, failure: object, *_: object) -> None:
+        with contextlib.suppress(transfer.CopyFailed):
+            self._plain.hangs = bool(failure) and not self._answers(
+                _HUNG_SECONDS
+            )
+
+    def _require_answer(self, check: Callable[[], object]) -> None:
         if not self._answers(liveness.ANSWER_SECONDS, check):
             raise self._failure('does not answer')
 

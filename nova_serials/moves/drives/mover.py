@@ -177,6 +177,9 @@ class Mover:
         check: Callable[[], None],
     ) -> Iterator[None]:
         def recover() -> None:
+            if work.hangs:
+                # This process would hang too, and could not even exit.
+                raise errors.Unavailable('The new drive does not answer')
             # The journal may be ahead of what this process knows.
             if found := relocation.found(work.view, route.name):
                 recovery.recover(self.volumes, found)
