@@ -213,10 +213,17 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             self._cold_moves.powered_off(instance)
 
     def reboot(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        reboot_type: str,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        with self._locks.rebooting(instance):
-            return super().reboot(context, instance, *args, **kwargs)
+        given = (context, instance, network_info, reboot_type)
+        with self._locks.rebooting(instance, hard=reboot_type == 'HARD'):
+            return super().reboot(*given, *args, **kwargs)
 
     def _soft_reboot(self, instance: Any) -> Any:
         self._copy.require(instance)

@@ -23,7 +23,6 @@ def test_these_are_refused_and_the_move_continues(host, server):
     ):
         command.run_to('start_copy')
         for action, body in (
-            ('reboot', {'type': 'HARD'}),
             ('reboot', {'type': 'SOFT'}),
             ('createImage', {'name': 'snapshot'}),
             ('pause', None),
@@ -54,6 +53,8 @@ def test_these_cancel_the_move(host, server):
             operation()
             code, said = command.finish()
         assert code == 1 and 'was cancelled' in said
+
+    during_a_move(server.starts_with_everything)
 
     during_a_move(lambda: server.act('os-stop'))
     assert server.settle() == 'SHUTOFF'

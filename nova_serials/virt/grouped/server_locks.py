@@ -38,11 +38,11 @@ class ServerLocks:
             yield
 
     @contextlib.contextmanager
-    def rebooting(self, instance: Any) -> Iterator[None]:
+    def rebooting(self, instance: Any, hard: bool) -> Iterator[None]:
         """A refused reboot ends in ERROR, unless the guest is running."""
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self.waiting(instance, Need.NOTHING))
+                stack.enter_context(self._taking(instance, hard, Need.NOTHING))
             except errors.Refused as error:
                 state = self._driver.get_info(instance, use_cache=False).state
                 moving = isinstance(error.__cause__, relocation.Moving)
