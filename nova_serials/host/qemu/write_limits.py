@@ -9,6 +9,7 @@ from collections.abc import Callable
 from collections.abc import Mapping
 import dataclasses
 from typing import Any
+from xml.etree import ElementTree
 
 Limits = Mapping[str, Any]
 
@@ -29,6 +30,22 @@ def _key(limits: Limits) -> str:
 
 def is_lowered(limits: Limits) -> bool:
     return bool(limits.get(_key(limits), 0) % _MARK == 1)
+
+
+def lowered_disks(domain_xml: str) -> list[str]:
+    """Return the targets of a running domain's disks that are slowed."""
+    return [
+        target.attrib['dev']
+        for disk in ElementTree.fromstring(domain_xml).iterfind('*/disk')
+        if is_lowered(
+            {
+                each.tag: int(each.text or 0)
+                for each in disk.iterfind('iotune/*')
+                if each.tag.endswith('_bytes_sec')
+            }
+        )
+        for target in disk.iterfind('target')
+    ]
 
 
 def lowered(limits: Limits, rate: int) -> Limits:

@@ -213,7 +213,7 @@ class BlockCopy:
                     domain.resume()
 
     def _answers(
-        self, seconds: float = 1.0, check: Callable[[], object] = lambda: None
+        self, seconds: float = 2.0, check: Callable[[], object] = lambda: None
     ) -> bool:
         """Ask in a child: a process that waits for a drive cannot end."""
         child = process.start(['sh', '-c', _PROBE, self._place])

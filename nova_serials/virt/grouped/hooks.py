@@ -18,12 +18,14 @@ from nova_serials.virt.grouped import growing
 from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import inventory as group_inventory
 from nova_serials.virt.grouped import leftovers
+from nova_serials.virt.grouped import live_copy
 from nova_serials.virt.grouped import live_migration
 from nova_serials.virt.grouped import moves as group_moves
 from nova_serials.virt.grouped import reception
 from nova_serials.virt.grouped import recovering
 from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import snapshots as group_snapshots
+from nova_serials.virt.grouped import zeros
 from nova_serials.volumes import api
 
 CONF = nova.conf.CONF
@@ -59,6 +61,8 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
 
     def init_host(self, host: str) -> None:
         super().init_host(host)
+        if self._grouped.volumes.groups.enabled:
+            live_copy.put_limits_back(self._host)
         self._recoverer.start()
         self._reception.start()
 
@@ -308,6 +312,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         guest: Any,
         device_names: Any,
     ) -> None:
+        guest = zeros.migrating(self._host, self._grouped.links_path, guest)
         guest = room_guard.migrating(self, instance, guest)
         start_qemu = functools.partial(
             super()._live_migration_operation,

@@ -24,6 +24,7 @@ from nova_serials.host import threads
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import scratch as scratches
+from nova_serials.host.qemu import write_limits
 
 # The longest path that fits in a socket's address.
 _MAX_SOCKET_PATH = 107
@@ -86,6 +87,16 @@ def copy(
             raise CopyFailed()
         # It ends when QEMU has let go, and only then is the file whole.
         scratch.wait(server)
+
+
+def put_limits_back(host: Any) -> None:
+    """Free the guests that a killed nova-compute had slowed for a copy."""
+    libvirt = libvirt_guest.libvirt
+    for guest in host.list_guests():
+        with contextlib.suppress(libvirt.libvirtError):
+            for disk in write_limits.lowered_disks(guest.get_xml_desc()):
+                job = block_jobs.BlockJob(libvirt, guest._domain, disk)
+                job.limit.restore(has_job=job.exists())
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ would make holes in the file, and would note in the image's tables, which are
 not encrypted, where the guest has written zeros.
 """
 
-from collections.abc import Iterator
 from collections.abc import Mapping
 import copy
 from typing import Any
@@ -16,6 +15,7 @@ from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
 from nova_serials.host.qemu.access import Access
+from nova_serials.servers import links
 
 LOG = logging.getLogger(__name__)
 
@@ -35,54 +35,49 @@ def detecting(xml: str, host: Any, grouped: Mapping[str, Access]) -> str:
     has_qemu = host.has_min_version
     if has_qemu(hv_ver=_BROKEN_QEMU) and not has_qemu(hv_ver=_MENDED_QEMU):
         return xml
-    domain = etree.fromstring(xml)
-    for disk in _bare(domain, grouped):
-        # "unmap" would turn a guest's writes into discards.
-        disk.find('driver').set('detect_zeroes', 'on')
-    return str(etree.tostring(domain, encoding='unicode'))
-
-
-def _bare(domain: Any, grouped: Mapping[str, Access]) -> Iterator[Any]:
+    domain: Any = etree.fromstring(xml)
     for disk in domain.xpath('devices/disk[@device="disk"][not(readonly)]'):
         access = grouped.get(disk.xpath('string(source/@dev)'))
         if access and access.is_bare:
-            yield disk
+            # "unmap" would turn a guest's writes into discards.
+            disk.find('driver').set('detect_zeroes', 'on')
+    return str(etree.tostring(domain, encoding='unicode'))
 
 
-def migrating(driver: Any, instance: Any, guest: Any) -> Any:
+def migrating(host: Any, links_path: str, guest: Any) -> Any:
     """Return a guest whose live migration leaves out the zeros, if it can."""
-    disks = driver._grouped
-    disk_list = disks.disk_list(instance)
-    if not (
-        disk_list and driver._host.has_min_version(_LIBVIRT_WITH_PARAMETER)
-    ):
-        return guest
-    accesses = disks.accesses(disk_list)
-    paths = disks.paths(instance, accesses)
-    bare = _bare(
-        etree.fromstring(guest.get_xml_desc()),
-        {paths[name]: accesses[name] for name in accesses},
-    )
     ours = copy.copy(guest)
-    targets = [disk.find('target').get('dev') for disk in bare]
-    ours._domain = _Domain(guest._domain, targets)
+    ours._domain = _Domain(guest._domain, host, links_path)
     return ours
 
 
 class _Domain:
     """Nova's ``Guest.migrate`` has no way to pass the parameter."""
 
-    def __init__(self, domain: Any, targets: list[str]) -> None:
+    def __init__(self, domain: Any, host: Any, links_path: str) -> None:
         self._domain = domain
-        self._targets = targets
+        self._host = host
+        self._links_path = links_path
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._domain, name)
 
+    def _bare_targets(self) -> list[str]:
+        if not self._host.has_min_version(_LIBVIRT_WITH_PARAMETER):
+            return []
+        disks: Any = etree.fromstring(self._domain.XMLDesc(0)).xpath(
+            'devices/disk[driver/@type="raw"][source/@dev]'
+        )
+        return [
+            disk.find('target').get('dev')
+            for disk in disks
+            if links.is_link(self._links_path, disk.find('source').get('dev'))
+        ]
+
     def migrateToURI3(self, uri: str, params: Any, flags: int) -> None:
         migrate = self._domain.migrateToURI3
         copied = params.get('migrate_disks', ())
-        if targets := [each for each in self._targets if each in copied]:
+        if targets := [t for t in self._bare_targets() if t in copied]:
             try:
                 migrate(
                     uri, params=params | {_PARAMETER: targets}, flags=flags
