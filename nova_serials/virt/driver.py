@@ -200,14 +200,17 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             if not self._copy.is_running(instance):
                 super().power_on(context, instance, *args, **kwargs)
 
-    def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
+    def power_off(
+        self, instance: Any, timeout: int = 0, retry_interval: int = 0
+    ) -> None:
         # A rescue and a rebuild begin here, and any failure ends in ERROR.
         with self._locks.cancelling(instance, Need.NOTHING):
             if instance.task_state in _TASKS_THAT_LOSE_THE_DOMAIN:
                 guest_disks.secure(instance, serials.domain_of(self, instance))
             self._grouped.stopping(instance)
             self._growing.stopping(instance)
-            super().power_off(instance, *args, **kwargs)
+            self._cold_moves.powering_off(instance, timeout, retry_interval)
+            super().power_off(instance, timeout, retry_interval)
             # The one point after Nova's own refusals, and before it unplugs
             # the guest and sets its directory aside.
             self._cold_moves.powered_off(instance)

@@ -25,8 +25,15 @@ def guest(request, fleet, image):
 
 
 def migrate(guest, to):
+    source = guest.cloud.hosts[hosts.other(to)].log('nova-compute')
+    earlier = len(source.read_text())
     guest.act('migrate', status='VERIFY_RESIZE')
     guest.check(to)
+    if guest.grouped and to == hosts.RELEASED:
+        # The stream was chosen before the guest was touched.
+        logged = source.read_text()[earlier:]
+        assert 'has an older nova-serials' in logged
+        assert 'block jobs' not in logged
     guest.wait_for_volumes(guest.home, guest.away)
 
 
