@@ -10,6 +10,7 @@ import os
 import pathlib
 import shlex
 import sys
+import types
 from unittest import mock
 
 import fixtures
@@ -72,6 +73,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         nova_helper.start()
         self._fake_ssh()
         self._fake_uploads()
+        self._fake_attachment_list()
 
     def _setup_scheduler_service(self):
         manual_settings.apply(self, 'install', 'filter_scheduler')
@@ -104,6 +106,27 @@ class GroupedCloud(fake_cloud.FakeCloud):
             return update(context, image_id, metadata, **kwargs)
 
         self.glance.update = upload
+
+    def _fake_attachment_list(self):
+        def listed(search_opts):
+            return [
+                types.SimpleNamespace(
+                    id=each['id'],
+                    volume_id=volume,
+                    instance=each['instance_uuid'],
+                )
+                for volume, some in self.cinder.volume_to_attachment.items()
+                for each in some.values()
+                if search_opts['all_tenants']
+            ]
+
+        client = mock.Mock()
+        client.attachments.list = listed
+        self.useFixture(
+            fixtures.MockPatch(
+                'nova.volume.cinder.cinderclient', return_value=client
+            )
+        )
 
     def _fake_ssh(self):
         config = self.directory / 'instances.conf'

@@ -7,7 +7,6 @@ migration, step by step, on the two fake domains.
 import json
 import os
 import sys
-import types
 from unittest import mock
 
 import fixtures
@@ -158,18 +157,6 @@ class LiveCloud(grouped_cloud.GroupedCloud):
         )
 
     def _fake_cinder(self):
-        def listed(search_opts):
-            return [
-                types.SimpleNamespace(
-                    id=each['id'],
-                    volume_id=volume,
-                    instance=each['instance_uuid'],
-                )
-                for volume, some in self.cinder.volume_to_attachment.items()
-                for each in some.values()
-                if search_opts['all_tenants']
-            ]
-
         def connection(*args):
             found = stock(*args)
             found['data']['auth_password'] = PASSWORD
@@ -177,13 +164,6 @@ class LiveCloud(grouped_cloud.GroupedCloud):
 
         stock = self.cinder._find_connection_info
         self._replace(self.cinder, _find_connection_info=connection)
-        client = mock.Mock()
-        client.attachments.list = listed
-        self.useFixture(
-            fixtures.MockPatch(
-                'nova.volume.cinder.cinderclient', return_value=client
-            )
-        )
 
     # What the hosts have.
 
