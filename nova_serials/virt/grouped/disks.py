@@ -213,7 +213,9 @@ class GroupedDisks:
         }
         self.attach(instance, used)
         with self._held_open(used):
-            self.keys.before_start(disk_lists.volumes(used))
+            # A new image has no gaps, and the check grows with its data.
+            if instance.uuid not in self._arrivals:
+                self.keys.before_start(disk_lists.volumes(used))
             yield
 
     @contextlib.contextmanager
