@@ -12,6 +12,7 @@ import tempfile
 import pytest
 
 from tests.cloud import hosts as states
+from tests.cloud.matrix import kinds
 from tests.rigs.cloud import deployment
 
 
@@ -62,3 +63,8 @@ def drives(state):
 @pytest.fixture
 def no_servers(state):
     state.delete_servers()
+
+
+@pytest.fixture(scope='session')
+def catalog(cloud, tmp_path_factory):
+    return kinds.Catalog(cloud.client, tmp_path_factory.mktemp('stamper'))

@@ -13,12 +13,30 @@ SCHEDULER = {
 
 
 @contextlib.contextmanager
-def with_groups(host, files=False):
-    """:param files: add the group "files", in the directory ``files``."""
+def with_groups(host):
+    """The same as ``configured``, with the restarts of nova-compute."""
+    try:
+        with configured(host) as drives:
+            host.restart('nova-compute')
+            yield drives
+    finally:
+        host.restart('nova-compute')
+
+
+@contextlib.contextmanager
+def configured(host, files=False, extra=None):
+    """Give a host the groups "fast", "roomy" and "wide", for many servers.
+
+    They are for the next nova-compute, which is stopped when the block ends.
+
+    :param files: add the group "files", in the directory ``files``.
+    :param extra: more settings for nova-compute.
+    """
     with loop_devices.Host(host.directory / 'drives') as drives:
         on_drives = {
             'fast': ('RAW', [drives.add_disk(1100) for _ in range(3)]),
             'roomy': ('RAW', [drives.add_disk(2100, slow=True)]),
+            'wide': ('RAW', [drives.add_disk(32 << 10)]),
         }
         drives.spare = drives.add_disk(2100)
         drives.files = drives.directory / 'files'
@@ -28,7 +46,7 @@ def with_groups(host, files=False):
         # The locks and the records are where the manual has them.
         del options['lock_path']
         options['devices'] = ','.join(options['devices'])
-        host.configure({'disk_groups': options})
+        host.configure({'disk_groups': options, **(extra or {})})
         try:
             if files:
                 # nova-compute claims drives, but marks no directory.
@@ -36,11 +54,10 @@ def with_groups(host, files=False):
                 drives.write_groups(**in_files)
                 host.run('nova-serials', 'group', 'apply')
             drives.write_groups(**on_drives, **in_files)
-            host.restart('nova-compute')
             yield drives
         finally:
             host.write(nova_node.NOVA_CONF, conf)
-            host.restart('nova-compute')
+            host.stop('nova-compute')
 
 
 def wait_for_volumes(cloud, expected):

@@ -3,6 +3,7 @@
 import importlib.machinery
 import importlib.util
 import os
+import shutil
 import uuid
 
 from tests.rigs.cloud import kolla
@@ -15,12 +16,12 @@ from tests.rigs.kernel import kernel_package
 from tests.rigs.nova import concurrency
 
 
-def _nova_finds_the_driver():
-    """True of a wheel; false of an editable install."""
+def _compute_program():
+    """Nova finds the driver of a wheel, but not of an editable install."""
     [nova] = importlib.util.find_spec('nova').submodule_search_locations
-    return importlib.machinery.PathFinder.find_spec(
-        'serials', [f'{nova}/virt']
-    )
+    if importlib.machinery.PathFinder.find_spec('serials', [f'{nova}/virt']):
+        return 'nova-compute'
+    return 'nova-serials-compute'
 
 
 class Host(nova_node.NovaNode):
@@ -30,6 +31,8 @@ class Host(nova_node.NovaNode):
         super().__init__(cloud_directory, name)
         self._control = control
         self._libvirtd = None
+        #: The instances directory, by a name that holds while the host is off.
+        self.instances = self.directory / 'var/lib/nova/instances'
 
     def boot(self, detached):
         super().boot(detached)
@@ -63,10 +66,9 @@ class Host(nova_node.NovaNode):
             nova_node.NOVA_CONF, settings.render(settings.nova(password, self))
         )
         self.configure(settings.nova_compute(self, self.libvirtd.uri))
-        instances = self.path('/var/lib/nova/instances')
-        instances.mkdir()
+        self.instances.mkdir()
         if self.is_like_kolla:
-            os.chown(instances, kolla.UID, kolla.UID)
+            os.chown(self.instances, kolla.UID, kolla.UID)
         else:
             helper = {'helper_command': 'privsep-helper'}
             self.configure({'nova_sys_admin': helper})
@@ -122,6 +124,8 @@ class Host(nova_node.NovaNode):
 
     def power_on(self):
         """Come back from ``power_off``, with the same files."""
+        # libvirtd would take the ids there for those of its guests.
+        shutil.rmtree(self.libvirtd.directory / 'run')
         self.boot(self._control.is_detached)
         self.start_daemons()
         self.restart('nova-compute')
@@ -131,6 +135,12 @@ class Host(nova_node.NovaNode):
         if self._libvirtd:
             self._libvirtd.stop()
 
+    @property
+    def launcher(self):
+        """If this file exists, it is started in place of nova-compute."""
+        return f'/etc/nova/bin/{_compute_program()}'
+
     def program(self, service):
-        name = service if _nova_finds_the_driver() else 'nova-serials-compute'
+        has_launcher = self.path(self.launcher).exists()
+        name = self.launcher if has_launcher else _compute_program()
         return [*(kolla.AS_NOVA if self.is_like_kolla else ()), name]

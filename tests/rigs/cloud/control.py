@@ -6,6 +6,8 @@ import functools
 import pathlib
 import socket
 
+import pymysql
+
 from tests.rigs.cloud import mariadb
 from tests.rigs.cloud import node
 from tests.rigs.cloud import nova_node
@@ -114,6 +116,16 @@ class Control(nova_node.NovaNode):
             input=statement,
         )
         return [row.split('\t') for row in result.stdout.splitlines()]
+
+    def rows(self, database, statement, **values):
+        """Return the rows as dictionaries, cheaply enough to poll."""
+        path = self.path(self.path(mariadb.SOCKET).readlink())
+        connection = pymysql.connect(
+            unix_socket=str(path), user='root', database=database
+        )
+        with connection, connection.cursor(pymysql.cursors.DictCursor) as rows:
+            rows.execute(statement, values or None)
+            return list(rows)
 
     def start_keystone(self, password, public_url):
         self.run('keystone-manage', 'db_sync')

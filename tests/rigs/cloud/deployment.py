@@ -1,5 +1,6 @@
 """The whole cloud: what starts, and in which order."""
 
+import contextlib
 import functools
 import importlib.util
 import json
@@ -112,6 +113,25 @@ class Cloud:
         """End every process. The directory stays, with the logs."""
         for machine in reversed(self.nodes.values()):
             machine.power_off()
+
+    @contextlib.contextmanager
+    def hosts_apart(self):
+        """Drop all packets between the hosts. Both reach the control node."""
+
+        def isolate(switch, retries):
+            for host in self.hosts.values():
+                host.run('sysctl', f'net.ipv4.tcp_retries2={retries}')
+                self.control.run(
+                    *('bridge', 'link', 'set', 'dev', host.name),
+                    *('isolated', switch),
+                )
+
+        # A connection then breaks in 13 seconds, and not in 15 minutes.
+        isolate('on', 5)
+        try:
+            yield
+        finally:
+            isolate('off', 15)
 
     def _prepare(self, extra, detached):
         password = secrets.token_hex(16)

@@ -145,7 +145,8 @@ def nova_compute(host, libvirt_uri):
             'mkisofs_cmd': 'genisoimage',
             'resume_guests_state_on_host_boot': True,
             'shutdown_timeout': 1,
-            'cpu_allocation_ratio': 16,
+            'cpu_allocation_ratio': 32,
+            'max_concurrent_live_migrations': 8,
             # The disks are sparse, and all but empty.
             'disk_allocation_ratio': 100,
             'heal_instance_info_cache_interval': -1,

@@ -69,6 +69,8 @@ busy:
 packet:
     .word 16, 1, 0x8000, 0
     .quad {FIRST}
+"""
+_END = """
     # Nova refuses an image whose partition table is empty.
     .org 446
     .long 0x80, 0x83, 1, 2047
@@ -79,10 +81,14 @@ packet:
 
 def image(pauses=4):
     """:param pauses: ticks of the timer, 18 to a second, after each write."""
+    return assemble(f'.set PAUSES, {pauses}\n{_SOURCE}')
+
+
+def assemble(source):
+    """Return the boot sector that has this code."""
     with tempfile.TemporaryDirectory() as scratch:
         run = kernel_package.run
-        options = ('--32', f'--defsym=PAUSES={pauses}', '-o', 'guest.o')
-        run('as', *options, input=_SOURCE, cwd=scratch)
+        run('as', '--32', '-o', 'guest.o', input=source + _END, cwd=scratch)
         link = ('-melf_i386', '-Ttext=0x7c00', '-e0x7c00', '--oformat=binary')
         run('ld', *link, '-o', 'guest', 'guest.o', cwd=scratch)
         return pathlib.Path(scratch, 'guest').read_bytes()

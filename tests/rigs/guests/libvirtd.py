@@ -5,6 +5,7 @@ directories are ours. For anybody else they are session daemons with a home
 of their own.
 """
 
+import contextlib
 import json
 import os
 import pathlib
@@ -174,11 +175,17 @@ class Libvirtd:
         """End a block copy as if libvirtd had died after asking for it."""
         name = self.virsh('domname', uuid).strip()
         monitors = self.directory.glob(f'var/lib/libvirt/qemu/*-{name}')
+        with self.absent():
+            _complete_the_job(max(monitors, key=os.path.getmtime))
+
+    @contextlib.contextmanager
+    def absent(self):
+        """Kill libvirtd, and keep it away until the block ends."""
         hold = self.directory / 'hold'
         hold.touch()
         try:
             self._kill('run/libvirtd.pid')
-            _complete_the_job(max(monitors, key=os.path.getmtime))
+            yield
         finally:
             hold.unlink()
         self._wait_until_back()
