@@ -12,6 +12,7 @@ from tests.cloud.matrix import cases
 from tests.cloud.matrix import faults
 from tests.cloud.matrix import kinds
 from tests.cloud.matrix import rounds
+from tests.cloud.matrix import subject
 
 #: The others are periodic.
 IN_CI = {}
@@ -31,39 +32,36 @@ def matrix():
                 )
 
 
+def play(stage, fault, wanted):
+    stage.hold_all(wanted)
+    if stage.sound:
+        with fault.inject(stage.cloud.hosts[fault.host], stage.sound):
+            stage.release()
+        stage.note(fault.name)
+    stage.each(subject.Subject.recovers)
+    stage.finish()
+
+
 @pytest.fixture(scope='module')
-def failures(request, cloud, shared_state, catalog):
-    """A function that returns a fault's failures, by case."""
-    selected = [
-        item.callspec.params
-        for item in request.session.items
-        if item.originalname == test_recovery.__name__
-        and item.module is request.module
-    ]
+def outcome_of(request, cloud, shared_state, catalog):
+    selected = rounds.selected(request, test_recovery)
 
     @functools.cache
-    def play(fault):
-        wanted = [
-            (p['case'], p['kind']) for p in selected if p['fault'] is fault
-        ]
-        try:
-            with rounds.staged(shared_state, catalog) as stage:
-                return rounds.play(stage, fault, wanted)
-        except Exception as error:
-            return {case: (error, 'The round failed') for case, _ in wanted}
+    def outcome_of(fault):
+        ours = [each for each in selected if each['fault'] is fault]
+        wanted = [(each['case'], each['kind']) for each in ours]
+        return rounds.run(shared_state, catalog, play, fault, wanted)
 
-    is_local = any(p['case'].target == cases.SOURCE for p in selected)
+    is_local = any(each['case'].target == cases.SOURCE for each in selected)
     if is_local:
         same_host = {'DEFAULT': {'allow_resize_to_same_host': True}}
         cloud.control.restart('nova-api', same_host)
-    yield play
+    yield outcome_of
     if is_local:
         cloud.control.restart('nova-api')
 
 
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize(('fault', 'case', 'kind'), list(matrix()))
-def test_recovery(failures, fault, case, kind):
-    if case in failures(fault):
-        error, state = failures(fault)[case]
-        raise AssertionError(f'{error}\n{state}') from error
+def test_recovery(outcome_of, fault, case, kind):
+    outcome_of(fault).report(case)

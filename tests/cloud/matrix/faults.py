@@ -11,7 +11,7 @@ import time
 from tests.cloud.matrix import cases
 
 #: Seconds for which the other host has to do without its peer.
-_OUTAGE = 15
+OUTAGE = 15
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def _kill_compute(host, servers):
 def _kill_libvirtd(host, servers):
     with host.libvirtd.absent():
         yield
-        time.sleep(_OUTAGE / 5)
+        time.sleep(OUTAGE / 5)
 
 
 @contextlib.contextmanager
@@ -41,14 +41,14 @@ def _cut_network(host, servers):
     with servers[0].cloud.hosts_apart():
         yield
         # libvirt gives up on its peer after 30 seconds.
-        time.sleep(_OUTAGE + 20)
+        time.sleep(OUTAGE + 20)
 
 
 @contextlib.contextmanager
 def _cut_power(host, servers):
     host.power_off()
     yield
-    time.sleep(_OUTAGE)
+    time.sleep(OUTAGE)
     host.power_on()
 
 

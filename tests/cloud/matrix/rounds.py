@@ -1,6 +1,5 @@
 """One fault for many servers, each held at a state of its own."""
 
-import contextlib
 import functools
 import json
 import threading
@@ -9,6 +8,9 @@ import time
 from tests.cloud.matrix import subject
 from tests.rigs.cloud import consoles
 from tests.rigs.cloud import control
+
+#: Checks of what the rig's hosts share with the machine, and cannot change.
+_NOT_SET_UP = ('lvm filter',)
 
 
 class Stage:
@@ -22,11 +24,15 @@ class Stage:
         self._began = time.monotonic()
         self._locks = {name: threading.Lock() for name in cloud.hosts}
         self._listings = dict.fromkeys(cloud.hosts, (0, []))
-        self._usual = self.findings()
 
-    def add(self, case, kind):
-        self.servers.append(subject.Subject(self, case, kind))
-        return self.servers[-1]
+    def hold_all(self, wanted):
+        """Bring a new server to its state, for each case and kind."""
+        for case, kind in wanted:
+            self.servers.append(subject.Subject(self, case, kind))
+        self.each(subject.Subject.boot)
+        self.each(subject.Subject.approach)
+        flying = [server for server in self.sound if server.case.in_flight]
+        self.each(subject.Subject.take_off, flying)
 
     @property
     def sound(self):
@@ -71,7 +77,7 @@ class Stage:
             found.update(
                 (host.name, row['check'], row['detail'])
                 for row in rows
-                if row['status'] != 'ok'
+                if row['status'] != 'ok' and row['check'] not in _NOT_SET_UP
             )
 
         hosts = self.cloud.hosts.values()
@@ -79,14 +85,12 @@ class Stage:
         return found
 
     def check_doctor(self):
-        """A new finding fails the server that it names, or else all."""
-        usual = {finding[:2] for finding in self._usual}
+        """A finding fails the server that it names, or else all."""
         for finding in self.findings():
             named = [s for s in self.servers if s.id in finding[2]]
-            if named or finding[:2] not in usual:
-                for server in named or self.servers:
-                    with server.recording():
-                        raise AssertionError(f'doctor says {finding}')
+            for server in named or self.sound:
+                with server.recording():
+                    raise AssertionError(f'doctor says {finding}')
 
     def wait_for_services(self):
         """Nova disables a host while its libvirtd is away."""
@@ -108,47 +112,54 @@ class Stage:
             if server.hold:
                 server.hold.release()
 
+    def finish(self):
+        self.check_doctor()
+        self.wait_for_services()
+        self.each(subject.Subject.moves_again)
 
-@contextlib.contextmanager
-def staged(state, catalog):
-    """Yield a stage on empty hosts, and leave them so."""
+
+class Outcome:
+    def __init__(self):
+        #: By case: its failure, and what Nova then said of its server.
+        self.failures = {}
+        #: A failure that belongs to no single server.
+        self.error = None
+
+    def report(self, case):
+        error, state = self.failures.get(
+            case, (self.error, 'The round failed')
+        )
+        if error:
+            raise AssertionError(f'{error}\n{state}') from error
+
+
+def run(state, catalog, play, *arguments):
+    """Call ``play(stage, *arguments)`` on empty hosts, and leave them so."""
+    outcome = Outcome()
     state.add_groups()
     state.delete_servers()
-    is_sound = False
     with consoles.Consoles(list(state.cloud.hosts.values())) as logs:
         stage = Stage(state.cloud, catalog, logs)
         try:
-            yield stage
-            is_sound = stage.sound == stage.servers
+            play(stage, *arguments)
+        except Exception as error:
+            outcome.error = error
         finally:
             stage.release()
-            if is_sound:
-                state.delete_servers()
-            else:
-                state.reset()
-
-
-def play(stage, fault, wanted):
-    """Return each case's failure and its server's last state, if it failed.
-
-    :param wanted: pairs of a case and a kind.
-    """
-    for case, kind in wanted:
-        stage.add(case, kind)
-    stage.each(subject.Subject.boot)
-    stage.each(subject.Subject.approach)
-    flying = [server for server in stage.sound if server.case.in_flight]
-    stage.each(subject.Subject.take_off, flying)
-    if stage.sound:
-        with fault.inject(stage.cloud.hosts[fault.host], stage.sound):
-            stage.release()
-        stage.note(fault.name)
-    stage.each(subject.Subject.recovers)
-    stage.check_doctor()
-    stage.wait_for_services()
-    stage.each(subject.Subject.moves_again)
-    return {
+    outcome.failures = {
         server.case: (server.error, server.describe())
         for server in stage.servers
         if server.error
     }
+    if outcome.error or outcome.failures:
+        state.reset()
+    else:
+        state.delete_servers()
+    stage.note('cleanup')
+    return outcome
+
+
+def selected(request, test):
+    """Return the parameters of a test's cases that this session runs."""
+    items = request.session.items
+    return [item.callspec.params for item in items if item.function is test]

@@ -83,6 +83,9 @@ class Subject(server.Server):
     def ledger(self):
         return stamper.Ledger(self._stage.consoles.of(self.id))
 
+    def forget_writes_on(self, host):
+        self._stage.consoles.forget(self.id, host)
+
     def describe(self):
         faults = self._rows(
             'SELECT host, message FROM instance_faults '
@@ -236,6 +239,8 @@ class Subject(server.Server):
     def check(self, host, running=True):
         """It is on this host alone, and nothing of a move is left."""
 
+        hosts = [each for each in self.cloud.hosts.values() if each.is_up]
+
         def is_tidy():
             record = self._is('active' if running else 'stopped')
             assert (record['host'], record['node']) == (host, host)
@@ -243,9 +248,9 @@ class Subject(server.Server):
             assert record['power_state'] == (1 if running else 4)
             self._check_migrations()
             self._check_allocations(host)
-            for each in self.cloud.hosts.values():
+            for each in hosts:
                 self._check_files(each, each.name == host)
-            for each in self.cloud.hosts.values():
+            for each in hosts:
                 self._check_host(each, each.name == host)
 
         eventually(is_tidy, interval=1)
@@ -285,6 +290,8 @@ class Subject(server.Server):
             for name in folders + files
             if any(each in name for each in names)
             and not parent.endswith('locks')
+            # The answer for a host that the operator gave up is kept.
+            and not name.endswith('.overruled')
         ]
         expected = [str(host.instances / self.id)] * is_home
         assert found == expected, f'{host.name} has {found}'

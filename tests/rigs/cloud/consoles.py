@@ -16,6 +16,7 @@ class Consoles:
     def __init__(self, hosts):
         self._hosts = hosts
         self._logs = collections.defaultdict(dict)
+        self._forgotten = set()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -35,7 +36,13 @@ class Consoles:
         return [
             (host, os.pread(descriptor, os.fstat(descriptor).st_size, 0))
             for host, descriptor in list(self._logs[server_id].values())
+            if descriptor not in self._forgotten
         ]
+
+    def forget(self, server_id, host):
+        """Leave out the logs that a server has had on a host so far."""
+        logs = list(self._logs[server_id].values())
+        self._forgotten.update(log[1] for log in logs if log[0] == host)
 
     def _watch(self):
         while not self._stop.wait(0.1):
