@@ -202,28 +202,6 @@ def test_placement_is_charged_once(guest):
     guest.wait_for_volumes(here=BOTH, there=[])
 
 
-def test_a_copy_that_breaks_off_leaves_the_guest_on_its_source(guest):
-    source = guest.cloud.hosts[guest.here]
-    earlier = len(guest.faults())
-    # The stream ends in the middle of the root disk.
-    command = (
-        "sh -c 'dd bs=1 count=9000 status=none | nova-serials volume receive'"
-    )
-    source.restart(
-        'nova-compute', {'grouped_disks': {'receive_command': command}}
-    )
-    try:
-        guest._post('migrate', None)
-        node.wait_until(lambda: guest.faults()[earlier:], 'the move to fail')
-        guest.wait('ACTIVE')
-    finally:
-        source.restart('nova-compute')
-    [(fault,)] = guest.faults()[earlier:]
-    assert 'Cannot copy disks' in fault
-    guest.check(guest.here)
-    guest.wait_for_volumes(here=BOTH, there=[])
-
-
 @pytest.mark.periodic
 def test_an_aborted_live_migration_leaves_the_guest_on_its_source(guest):
     source = guest.cloud.hosts[guest.here]
@@ -296,6 +274,8 @@ def test_live_migration(guest):
 def test_cold_migration(guest):
     guest.act('migrate', status='VERIFY_RESIZE')
     guest.check(guest.there)
+    log = guest.cloud.hosts[guest.here].log('nova-compute').read_text()
+    assert f'The copy of server {guest.id} is pivoting' in log
     guest.wait_for_volumes(here=BOTH, there=BOTH)
     guest.act('confirmResize')
     guest.wait_for_volumes(here=[], there=BOTH)

@@ -33,7 +33,7 @@ _OLD, _NEW = (SOURCE,), (DESTINATION,)
 CASES = (
     Case('cold_reserved', SOURCE, 'reserved', _OLD),
     Case('cold_copying', SOURCE, 'after-blockCopy', _OLD),
-    Case('cold_paused', SOURCE, 'after-suspend', _OLD),
+    Case('cold_paused', SOURCE, 'pivoting', _OLD),
     Case('cold_pivoted', SOURCE, 'before-destroy', _OLD),
     Case('cold_verified', SOURCE, 'verified'),
     Case('cold_committed', DESTINATION, 'before-finish_resize', (), _NEW),

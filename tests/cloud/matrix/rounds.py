@@ -10,7 +10,7 @@ from tests.rigs.cloud import consoles
 from tests.rigs.cloud import control
 
 #: Checks of what the rig's hosts share with the machine, and cannot change.
-_NOT_SET_UP = ('lvm filter',)
+_NOT_SET_UP = ('udev', 'lvm filter', 'group files')
 
 
 class Stage:

@@ -54,6 +54,17 @@ def prepare(host):
     for path in (host.directory.parent, host.path('/var/lib/nova')):
         os.chown(path, UID, UID)
     _open_the_way(host, pathlib.Path(sys.prefix))
+    _hide_kvm(host)
+
+
+def _hide_kvm(host):
+    """The guests are emulated, and "nova" may not open the machine's KVM.
+
+    If libvirtd found it as root, it would probe QEMU again for every call.
+    """
+    if os.path.exists('/dev/kvm'):
+        host.write('/run/no-kvm', '', 0)
+        host.run('mount', '--bind', '/run/no-kvm', '/dev/kvm')
 
 
 def _open_the_way(host, path):

@@ -159,5 +159,6 @@ def nova_compute(host, libvirt_uri):
             'live_migration_scheme': 'tcp',
             'live_migration_inbound_addr': host.address,
         },
+        'grouped_disks': {'migration_network_is_encrypted': True},
         'vnc': {'enabled': False},
     }

@@ -16,7 +16,7 @@ import sys
 import time
 
 HOLDS = '/var/lib/nova/holds'
-_STATE = re.compile(r'The move of server (\S+) is (\w+)')
+_STATE = re.compile(r'The (?:move|copy) of server (\S+) is (\w+)')
 
 
 def hold(server, point):
@@ -76,7 +76,7 @@ def install():
         return self.UUIDString()
 
     hold_at_states()
-    for name in ('blockCopy', 'suspend', 'destroy', 'migrateToURI3'):
+    for name in ('blockCopy', 'destroy', 'migrateToURI3'):
         hold_around(libvirt.virDomain, name, domain)
     for name in ('finish_resize', '_do_pre_live_migration_from_source'):
         hold_around(manager.ComputeManager, name, instance)
