@@ -368,3 +368,55 @@ def test_the_stream_takes_over_if_qemu_cannot_reach_its_socket(host):
         )
 
     assert modes == [0o600] and target.off and not target.running
+
+
+@pytest.mark.periodic
+def test_a_qemu_of_another_user_gets_the_socket(host):
+    driver, owners = host.compute.driver, []
+    get_xml = driver._get_guest_xml
+    label = (
+        '<seclabel type="static" model="dac" relabel="yes">'
+        '<label>+65534:+65534</label></seclabel></domain>'
+    )
+
+    def as_nobody(*args, **kwargs):
+        return get_xml(*args, **kwargs).replace('</domain>', label)
+
+    def look():
+        (path,) = home_of(host, server).glob('*.sock')
+        owners.append((path.stat().st_uid, path.stat().st_mode & 0o777))
+
+    with mock.patch.object(driver, '_get_guest_xml', as_nobody):
+        server = writing.Server(host, flavor(host, 'pair'))
+    with before(block_jobs.Copy, 'start', look), watched(host, server) as seen:
+        server.starts_with_everything(
+            'resize', {'flavorRef': flavor(host, 'vault')}
+        )
+
+    assert owners == [(65534, 0o600)] and seen.running
+
+
+@pytest.mark.periodic
+def test_a_read_only_root_goes_ahead_too(host, tmp_path):
+    loop_devices.run('genisoimage', '-o', tmp_path / 'iso', __file__)
+    iso = (tmp_path / 'iso').read_bytes()
+    old, new = (flavor(host, g, ephemeral=1) for g in ('pair', 'vault'))
+    server = host.boot(host.upload(iso, 'iso'), old)
+
+    with watched(host, server) as target:
+        server.act('resize', {'flavorRef': new})
+
+    assert server.settle() == 'VERIFY_RESIZE' and not target.off
+    assert loop_devices.read(server.root, 0, len(iso)) == iso
+
+
+@pytest.mark.periodic
+def test_a_guest_that_cannot_be_caught_is_stopped_all_the_same(host):
+    server = writing.Server(host, flavor(host, 'pair'))
+
+    with mock.patch.object(precopy, '_MOST_PASSES', 0):
+        server.starts_with_everything(
+            'resize', {'flavorRef': flavor(host, 'vault')}
+        )
+
+    assert server.settle() == 'VERIFY_RESIZE'

@@ -77,7 +77,6 @@ def test_zeros_go_only_where_data_has_been():
     [
         (60, 0, False, False),
         (121, 0, False, True),
-        (0.1, 60, False, False),
         (1, 5, False, True),
         (9, 9, True, False),
         (11, 0, True, True),

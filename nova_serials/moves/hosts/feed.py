@@ -3,11 +3,12 @@
 Zeros are left out, and no caller waits for a destination beyond reason.
 """
 
+import collections
 from collections.abc import Callable
 from concurrent import futures
 import contextlib
 import itertools
-import time
+import threading
 
 from nova_serials.moves import transfer
 
@@ -20,22 +21,19 @@ _POLL_SECONDS = 0.1
 #: How long the destination may leave one request unanswered.
 RUNNING_SECONDS = 120.0
 STOPPED_SECONDS = 10.0
-#: A QEMU that answers no poll for so long has frozen its guest.
+#: QEMU may freeze its guest until its open requests are answered.
 FROZEN_SECONDS = 4.0
-# QEMU has 16 requests open, and may freeze until all are answered.
-_SLOW_SECONDS = FROZEN_SECONDS / 16
 
 
 def gives_up(waited: float, unpolled: float, stopped: bool) -> bool:
     """Tell whether a request has waited too long for the destination.
 
-    :param unpolled: for how long QEMU has answered no poll.
+    :param unpolled: how long requests have waited since QEMU last answered.
     :param stopped: the guest is off, and waits for the move.
     """
     if stopped:
         return waited > STOPPED_SECONDS
-    frozen = unpolled > FROZEN_SECONDS and waited > _SLOW_SECONDS
-    return frozen or waited > RUNNING_SECONDS
+    return unpolled > FROZEN_SECONDS or waited > RUNNING_SECONDS
 
 
 class Feed(contextlib.AbstractContextManager['Feed']):
@@ -51,7 +49,8 @@ class Feed(contextlib.AbstractContextManager['Feed']):
         self._check = check
         self._worker = futures.ThreadPoolExecutor(1)
         self._last: futures.Future[None] | None = None
-        self._polled: float | None = None
+        # By thread: how often it has waited since QEMU last answered.
+        self._unpolled: collections.Counter[int] = collections.Counter()
         self.stopped = False
         self.failure: Exception | None = None
 
@@ -64,7 +63,7 @@ class Feed(contextlib.AbstractContextManager['Feed']):
 
     def polled(self) -> None:
         """Note that QEMU has answered, and raise what has gone wrong."""
-        self._polled = time.monotonic()
+        self._unpolled = collections.Counter()
         self.check()
 
     def check(self) -> None:
@@ -86,13 +85,15 @@ class Feed(contextlib.AbstractContextManager['Feed']):
             function(*args)
 
         self.check()
-        start = time.monotonic()
+        # Not by the clock, or a stall of this process would end the move.
+        waits, thread = 0, threading.get_ident()
         self._last = future = self._worker.submit(work)
         while futures.wait([future], _POLL_SECONDS).not_done:
             meanwhile()
-            now = time.monotonic()
-            unpolled = now - (self._polled or now)
-            if gives_up(now - start, unpolled, self.stopped):
+            waits += 1
+            self._unpolled[thread] += 1
+            unpolled = self._unpolled[thread] * _POLL_SECONDS
+            if gives_up(waits * _POLL_SECONDS, unpolled, self.stopped):
                 self.fail(
                     transfer.CopyFailed(
                         'The destination does not take the disks in time; '
@@ -146,6 +147,8 @@ class Disk:
                 end if blank < 0 else blank * region, offset + transfer.CHUNK
             )
             feed.call(feed.destination.zero, self._name, offset, stop - offset)
+            first, last = -(-offset // region), stop // region
+            self._marked[first:last] = bytes(max(last - first, 0))
             offset = stop
 
     def _send(self, offset: int, data: memoryview) -> None:

@@ -17,6 +17,7 @@ import glob
 import logging
 import os
 import secrets
+import time
 from typing import Any
 from xml.etree import ElementTree
 
@@ -31,6 +32,9 @@ from nova_serials.moves.hosts import precopy_note
 LOG = logging.getLogger(__name__)
 
 _SOCKET = 'copy-{}.sock'
+_POLL_SECONDS = 0.1
+# No limit slows a guest's discards, which the copy must follow like writes.
+_MOST_PASSES = 4
 _SHUTDOWNS = 3
 # A second shutdown has to wait for the boot before it.
 _BOOT_SECONDS = 300
@@ -94,11 +98,13 @@ class PreCopy:
             self._start(feed, jobs, sinks)
             try:
                 self._send_read_only(feed, jobs)
-                jobs.wait()
+                self._catch_up(jobs)
                 # What the destination has cached would count as downtime.
                 self._flush(feed, jobs.follow)
-                jobs.wait()
+                in_step = self._catch_up(jobs)
                 self._stop(feed, jobs)
+                if not in_step:
+                    jobs.wait()
                 self._record('pivoting', pivoting=True)
                 jobs.pivot(_PIVOT_SECONDS)
             except block_jobs.Failed:
@@ -168,8 +174,7 @@ class PreCopy:
             return
 
         def poll() -> None:
-            for target in self.targets.values():
-                block_jobs.BlockJob(libvirt, domain, target).progress()
+            self._copied()
             feed.polled()
 
         self._record('shutting the guest down', resume=True)
@@ -178,7 +183,7 @@ class PreCopy:
             jobs.lift()
             if not button.ask(self.timeout, self.interval, poll):
                 LOG.info('Server %s has not shut down.', domain.UUIDString())
-                _pause_in_step(jobs)
+                self._pause(jobs)
             for _ in range(_SHUTDOWNS):
                 if not button.has_booted_again():
                     feed.stopped = True
@@ -193,19 +198,34 @@ class PreCopy:
             'the host is less busy, or stop the server first'
         )
 
+    def _catch_up(self, jobs: block_jobs.Copy) -> bool:
+        """Tell whether little is left. If not, the guest cannot be caught."""
+        size = sum(self.stream.sources[name].size for name in self.targets)
+        while not jobs.follow():
+            if self._copied() > _MOST_PASSES * size:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def _copied(self) -> int:
+        libvirt, domain = self.guest.libvirt, self.guest.domain
+        return sum(
+            block_jobs.BlockJob(libvirt, domain, target).progress()[0]
+            for target in self.targets.values()
+        )
+
+    def _pause(self, jobs: block_jobs.Copy) -> None:
+        while self._catch_up(jobs):
+            with contextlib.suppress(block_jobs.Late):
+                jobs.pause()
+                return
+        self.guest.domain.suspend()
+
     def _record(self, step: str, **changes: Any) -> None:
         self._note = dataclasses.replace(self._note, **changes)
         precopy_note.save(self.guest.directory, self._note)
         uuid = self.guest.domain.UUIDString()
         LOG.info('The copy of server %s is %s.', uuid, step)
-
-
-def _pause_in_step(jobs: block_jobs.Copy) -> None:
-    while True:
-        jobs.wait()
-        with contextlib.suppress(block_jobs.Late):
-            jobs.pause()
-            return
 
 
 def restore(guest: Guest) -> None:
