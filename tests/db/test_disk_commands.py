@@ -122,6 +122,10 @@ def test_one_row_answers_a_ticket(db, disk):
     assert "'=db" in disk(db, 'find', serial, output='csv').out
     assert '\x1b' not in disk(db, 'find', serial, output='table').out
 
+    server.store({'nova_serials_size:disk.eph0': 'v=1;mib=4000'})
+    grown = disk(db, 'list', server.uuid)
+    assert column(grown, 'size', 'tag')[1] == (4000 << 20, 'data')
+
 
 @one_kind
 def test_list_promises_no_path_that_the_guest_will_not_have(db, disk):

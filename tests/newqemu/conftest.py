@@ -10,6 +10,7 @@ import tempfile
 import libvirt
 import pytest
 
+from tests.rigs.drives import loop_devices
 from tests.rigs.guests import libvirtd
 from tests.rigs.guests import new_qemu
 
@@ -19,6 +20,8 @@ class Host:
     cloud: real_guests.Cloud
     daemon: libvirtd.Libvirtd
     emulator: new_qemu.Emulator
+    #: It has the disk group "fast", which holds a few swap disks.
+    drives: loop_devices.Host
 
     @property
     def qemu(self):
@@ -38,9 +41,16 @@ def _host():
                 path=[emulator.directory],
                 unpacked=new_qemu.libvirt_11(),
             ) as daemon,
-            real_guests.running(directory, daemon.uri) as cloud,
+            loop_devices.Host(pathlib.Path(directory, 'drives')) as drives,
         ):
-            yield Host(cloud, daemon, emulator)
+            drives.write_groups(fast=('RAW', [drives.add_disk(1100)]))
+            settings = {
+                'disk_groups': drives.options,
+                'grouped_disks': {'links_path': f'{directory}/links'},
+                'replicas': {'state_path': f'{drives.directory}/state'},
+            }
+            with real_guests.running(directory, daemon.uri, settings) as cloud:
+                yield Host(cloud, daemon, emulator, drives)
 
 
 @pytest.fixture

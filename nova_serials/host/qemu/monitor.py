@@ -22,3 +22,8 @@ def ask(domain: Any, command: str, arguments: dict[str, Any]) -> Any:
     if 'return' not in answer:
         raise Refused(f'QEMU refuses {command}: {answer}')
     return answer['return']
+
+
+def filter_node(target: str) -> str:
+    """Return libvirt's name for the copy-on-read filter of a disk."""
+    return f'libvirt-CoR-{target}'

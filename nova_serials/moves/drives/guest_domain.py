@@ -137,7 +137,7 @@ class Domain:
             return
         device, top = (
             self._device_on(disk.source),
-            f'libvirt-CoR-{disk.target}',
+            monitor.filter_node(disk.target),
         )
         if not device or device['inserted']['node-name'] == top:
             return

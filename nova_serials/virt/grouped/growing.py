@@ -7,7 +7,6 @@ without a word, and two processes could not agree on the size.
 """
 
 from collections.abc import Iterator
-from collections.abc import Mapping
 import contextlib
 from typing import IO
 from typing import Any
@@ -26,6 +25,7 @@ from oslo_log import log as logging
 from nova_serials import exceptions
 from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
+from nova_serials.host.qemu import monitor
 from nova_serials.identity import names
 from nova_serials.identity import serial
 from nova_serials.identity.size_record import Sizes
@@ -124,8 +124,6 @@ class Growing:
         """Do the same for each idle server that needs it."""
         found = {v.name: v.size for v in disk_lists.owned(overview).values()}
         before, self._in_order = self._in_order, {}
-        if not found:
-            return
         with _logged(None):
             for instance in objects.InstanceList.get_by_host(
                 nova_context.get_admin_context(), self._host, _ATTRIBUTES
@@ -166,13 +164,13 @@ class Growing:
         # After a resize that has failed, it may yet get its old flavor back.
         if instance.vm_state != vm_states.ERROR:
             sizes.update_mapping(instance, info, mappings)
-        self.show(instance, _extended_here(instance, held))
+        self.show(instance, _extended_here(instance, held), again=True)
 
     # For Nova's operations.
 
     def keep(self, instance: Any) -> None:
         """Make sure of the record, before the volumes go or after a revert."""
-        if disk_lists.exists(group_disks.directory_of(instance)):
+        if _concerns(instance):
             with _logged(instance):
                 self._keep(instance, self._held(instance))
 
@@ -182,7 +180,8 @@ class Growing:
 
     def leaving(self, instance: Any, info: Any) -> None:
         """Let a cold move, and Nova's check of it, start from true sizes."""
-        if held := self._held(instance):
+        if _concerns(instance):
+            held = self._held(instance)
             self._keep(instance, held)
             mappings = group_disks.mappings_of(self._driver, info)
             sizes.update_mapping(instance, info, mappings)
@@ -222,22 +221,27 @@ class Growing:
         if not (guest and guest.is_active()):
             return
         listed = _listed(instance)
-        for name, disk in _writable(instance, guest).items():
-            if name not in held.keys() & listed.keys():
+        for disk in guest.get_all_disks():
+            name = names.from_source(instance.uuid, disk.source_path) or ''
+            if disk.readonly or name not in held.keys() & listed.keys():
                 continue
+            target, size = disk.target_dev, held[name]
             try:
-                if again or _capacity(guest, disk) < held[name]:
+                if again or _capacity(guest, target) < size:
                     self._resize(
-                        instance, guest, disk, listed[name], held[name]
+                        instance, guest, target, listed[name].name, size
                     )
-            except libvirt_guest.libvirt.libvirtError as error:
+            except (
+                libvirt_guest.libvirt.libvirtError,
+                monitor.Refused,
+            ) as error:
                 raise NotShown(
                     f'The guest has not seen that {name} has grown ({error}); '
                     'hard reboot it first'
                 ) from error
 
     def _resize(
-        self, instance: Any, guest: Any, disk: Any, spec: Any, size: int
+        self, instance: Any, guest: Any, target: str, volume: str, size: int
     ) -> None:
         with (
             self._disks.locks.waiting(instance, Need.ENDED),
@@ -245,17 +249,17 @@ class Growing:
         ):
             # This gives the device its whole size, which a kill may have kept
             # from it. QEMU accepts an image that its device cannot hold.
-            (access,) = self._disks.volumes.activate([spec.name])
-            if not _capacity(guest, disk) <= size <= access.size:
+            (access,) = self._disks.volumes.activate([volume])
+            if not _capacity(guest, target) <= size <= access.size:
                 return
-            target = _target(disk)
-            guest.get_block_device(target).resize(size)
-        LOG.info(
-            'The guest has %d MiB on %s.',
-            size >> 20,
-            target,
-            instance=instance,
-        )
+            if _is_filtered(guest, target):
+                # libvirt resizes below the filter, and the guest is not told.
+                node = monitor.filter_node(target)
+                arguments = {'node-name': node, 'size': size}
+                monitor.ask(guest._domain, 'block_resize', arguments)
+            else:
+                guest.get_block_device(target).resize(size)
+        LOG.info('The guest sees %d bytes of volume %s.', size, volume)
 
     def _keep(self, instance: Any, held: Sizes) -> None:
         _, mappings = self._mappings(instance)
@@ -277,6 +281,10 @@ class Growing:
         return info, group_disks.mappings_of(self._driver, info)
 
 
+def _concerns(instance: Any) -> bool:
+    return bool(_listed(instance) or sizes.recorded(instance))
+
+
 def _listed(instance: Any) -> disk_lists.DiskList:
     with contextlib.suppress(disk_lists.InvalidDiskList):
         return disk_lists.load(group_disks.directory_of(instance))
@@ -288,25 +296,14 @@ def _extended_here(instance: Any, held: Sizes) -> Sizes:
     return {n: size for n, size in held.items() if size > made.get(n, size)}
 
 
-def _writable(instance: Any, guest: Any) -> Mapping[str, Any]:
+def _is_filtered(guest: Any, target: str) -> bool:
     domain: Any = etree.fromstring(guest.get_xml_desc())
-    return {
-        name: disk
-        for disk in domain.xpath('devices/disk[not(readonly)]')
-        if (
-            name := names.from_source(
-                instance.uuid, disk.xpath('string(source/@file | source/@dev)')
-            )
-        )
-    }
+    path = 'devices/disk[target/@dev = $target]/driver[@copy_on_read = "on"]'
+    return bool(domain.xpath(path, target=target))
 
 
-def _target(disk: Any) -> str:
-    return str(disk.find('target').get('dev'))
-
-
-def _capacity(guest: Any, disk: Any) -> int:
-    return int(guest._domain.blockInfo(_target(disk))[0])
+def _capacity(guest: Any, target: str) -> int:
+    return int(guest._domain.blockInfo(target)[0])
 
 
 @contextlib.contextmanager
