@@ -5,6 +5,7 @@ an override does not read pass through untouched, because they differ between
 releases. ``compat.check_hooks`` checks the rest.
 """
 
+import functools
 import os
 from typing import Any
 
@@ -20,8 +21,11 @@ from nova_serials.identity import domain_xml
 from nova_serials.identity import record as records
 from nova_serials.identity import usb
 from nova_serials.moves.drives.server_lock import Need
+from nova_serials.moves.hosts.cold_plans import Mark
 from nova_serials.virt import compat
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import cold_journal
+from nova_serials.virt.grouped import cold_recovery
 from nova_serials.virt.grouped import hooks as group_hooks
 from nova_serials.virt.serials import flavor_tags
 from nova_serials.virt.serials import guest_disks
@@ -76,8 +80,13 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         )
         compat.patch_ceph_live_migration()
         super().__init__(*args, **kwargs)
+        self._cold_journal = cold_journal.ColdJournal(self)
+        self._cold_recovery = cold_recovery.ColdRecovery(
+            self, self._cold_journal
+        )
 
     def get_available_resource(self, nodename: str) -> Any:
+        self._cold_recovery.examine()
         resources = super().get_available_resource(nodename)
 
         def tidy(overview: Any, rescanned: bool) -> None:
@@ -105,6 +114,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         **kwargs: Any,
     ) -> None:
         self._live_moves.replace(instance, erase=True)
+        self._cold_recovery.discard_for_evacuation(instance)
         info = serials.prepare(self, instance, block_device_info)
         given = (injected_files, admin_password, allocations, network_info)
         with self._grouped.building(instance, image_meta, info):
@@ -123,6 +133,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         # A guest on the other host would have the same ports and volumes.
         if not kwargs.get('evacuate'):
             self._copy.require(instance)
+            self._cold_journal.require(instance, Mark.STARTED)
         with guest_disks.rebuilding(
             instance,
             serials.domain_of(self, instance),
@@ -137,7 +148,10 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def destroy(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        with self._locks.cancelling(instance, Need.NOTHING):
+        with (
+            self._cold_journal.destroying(instance),
+            self._locks.cancelling(instance, Need.NOTHING),
+        ):
             self._cold_moves.cancel(instance)
             self._live_moves.cancel(instance)
             super().destroy(context, instance, *args, **kwargs)
@@ -187,10 +201,12 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
                 records.stored_values(instance.system_metadata),
                 records.short_on_usb(instance.system_metadata),
             )
+            create = functools.partial(
+                super()._create_guest, context, xml, instance, *args
+            )
+            self._cold_journal.defining(instance)
             with self._grouped.starting(instance, xml):
-                return super()._create_guest(
-                    context, xml, instance, *args, **kwargs
-                )
+                return self._cold_journal.create(instance, create, **kwargs)
 
     def power_on(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
@@ -210,10 +226,12 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             self._grouped.stopping(instance)
             self._growing.stopping(instance)
             self._cold_moves.powering_off(instance, timeout, retry_interval)
-            super().power_off(instance, timeout, retry_interval)
+            with self._cold_journal.stopping(instance):
+                super().power_off(instance, timeout, retry_interval)
             # The one point after Nova's own refusals, and before it unplugs
             # the guest and sets its directory aside.
             self._cold_moves.powered_off(instance)
+            self._cold_journal.stopped(instance)
 
     def reboot(
         self,
@@ -246,6 +264,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         given = (context, instance, network_info, share_info)
         with self._locks.cancelling(instance):
             self._copy.require(instance)
+            self._cold_journal.require(instance)
             info = serials.prepare(self, instance, block_device_info)
             # A missing disk is to be found out while the guest still runs.
             self._grouped.attach(instance, self._grouped.disk_list(instance))
@@ -255,7 +274,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def resume_state_on_host_boot(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if self._copy.live_entries(instance):
+        usable = self._cold_journal.is_usable(instance)
+        if self._copy.live_entries(instance) or not usable:
             return  # The recoverer starts the guest where its disks are.
         try:
             super().resume_state_on_host_boot(
@@ -310,6 +330,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     ) -> None:
         with self._locks.waiting(instance, Need.ENDED):
             self._copy.require(instance)
+            self._cold_journal.require(instance)
             self._grouped.attach(instance, self._grouped.disk_list(instance))
             with self._snapshots.taking(instance):
                 super().snapshot(context, instance, *args, **kwargs)
@@ -356,9 +377,11 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         **kwargs: Any,
     ) -> Any:
         move = (context, instance, dest, flavor)
-        with self._locks.waiting_or_rolling_back(instance):
+        with (
+            self._cold_journal.leaving(instance, flavor),
+            self._locks.waiting_or_rolling_back(instance),
+        ):
             with errors.as_rollback():
-                self._copy.require(instance)
                 guest_disks.secure(instance, serials.domain_of(self, instance))
             # This is the last moment at which the instance has its old flavor.
             flavor_tags.store(instance)
@@ -367,8 +390,10 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
                 disk_info = super().migrate_disk_and_power_off(
                     *move, network_info, block_device_info, *args, **kwargs
                 )
+                disk_info = arrival.announce(disk_info)
+                self._cold_moves.hand_over(instance, disk_info)
             self._growing.left(instance, flavor, arrival.disk_list)
-            return arrival.announce(disk_info)
+            return disk_info
 
     def finish_migration(
         self,
@@ -385,13 +410,16 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         **kwargs: Any,
     ) -> None:
         self._live_moves.replace(instance, erase=False)
-        info = serials.prepare(self, instance, block_device_info)
-        flavor_tags.store(instance, migration.uuid)
-        given = (network_info, image_meta, resize_instance, allocations, info)
-        with self._cold_moves.finishing(instance, disk_info) as files:
-            super().finish_migration(
-                context, migration, instance, files, *given, *args, **kwargs
-            )
+        with self._cold_journal.finishing(instance, migration, disk_info):
+            info = serials.prepare(self, instance, block_device_info)
+            flavor_tags.store(instance, migration.uuid)
+            given = (network_info, image_meta, resize_instance, allocations)
+            with self._cold_moves.finishing(instance, disk_info) as files:
+                super().finish_migration(
+                    *(context, migration, instance, files, *given, info),
+                    *args,
+                    **kwargs,
+                )
 
     def finish_revert_migration(
         self,
@@ -403,6 +431,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        if self._cold_journal.is_left_to_recovery(instance, migration):
+            return
         interrupted = instance.task_state == task_states.RESIZE_MIGRATING
         if interrupted and self._copy.is_open(instance):
             LOG.info(
@@ -415,7 +445,10 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         given = (context, instance, network_info, migration)
         # Nova's revert fails without it, and only the destination sets it.
         old_flavor = instance.old_flavor or instance.flavor
-        with utils.temporary_mutation(instance, old_flavor=old_flavor):
+        with (
+            self._cold_journal.restoring(instance, migration),
+            utils.temporary_mutation(instance, old_flavor=old_flavor),
+        ):
             guest_disks.revert(instance, serials.domain_of(self, instance))
             flavor_tags.revert(instance, migration.uuid)
             info = serials.prepare(self, instance, block_device_info)

@@ -46,7 +46,8 @@ class LeftoversTest(grouped_cloud.GroupedCloud):
 
     def test_the_source_of_a_move_goes_once_that_is_confirmed(self):
         self.add_host('host2', fast=[1100])
-        self.server.migrate()
+        with self.without_journal():
+            self.server.migrate()
         self.assertEqual(self.before, self.after_a_period())
         with self.missing_the_clean_up():
             self.server.confirm()
@@ -57,7 +58,10 @@ class LeftoversTest(grouped_cloud.GroupedCloud):
 
     def test_the_source_of_a_failed_move_waits_for_the_operator(self):
         self.add_host('host2', fast=[1100])
-        with mock.patch.object(STOCK, '_create_guest', side_effect=OSError):
+        with (
+            self.without_journal(),
+            mock.patch.object(STOCK, '_create_guest', side_effect=OSError),
+        ):
             self.server.attempt(self.server.migrate)
         self.assertEqual('host2', self.server.host)
 

@@ -1,21 +1,15 @@
 """Moves of grouped disks, between hosts that share their instances_path."""
 
-import contextlib
 import errno
 import hashlib
-import io
 import os
 import re
-import shutil
 import threading
 from unittest import mock
 import uuid
 
 import fixtures
 from nova import exception
-from nova import objects
-from nova.cmd import manage
-from nova.compute import manager
 import nova.conf
 from nova.policies import servers as server_policies
 from nova.tests.fixtures import libvirt as fakelibvirt
@@ -225,90 +219,6 @@ class DeleteTest(_Moves):
         self.delete_during(server, MIGRATE, transfer_stream.Sender, 'verify')
 
 
-class RecoveryTest(_Moves):
-    """The procedures of docs/moves.rst, for a failure after the copy."""
-
-    def fail_a_move(self, owner, method):
-        server = self.start(fast=[2200])
-        volumes = self.volumes()
-        with mock.patch.object(owner, method, side_effect=OSError):
-            server.attempt(server.migrate)
-        self.assertEqual('ERROR', server.show()['status'])
-        self.assertEqual(volumes, self.volumes('host1'))
-        self.assertIn('disk.groups', os.listdir(self.aside(server)))
-        return server, volumes
-
-    def aside(self, server):
-        return os.path.join(CONF.instances_path, f'{server.id}_resize')
-
-    def put_the_directory_back(self, server):
-        directory = os.path.join(CONF.instances_path, server.id)
-        shutil.rmtree(directory, ignore_errors=True)
-        os.rename(self.aside(server), directory)
-
-    def test_on_the_destination(self):
-        server, _ = self.fail_a_move(STOCK, '_create_guest')
-
-        server.hard_reboot()
-        shutil.rmtree(self.aside(server))
-        self.erase_orphans('host1')
-
-        self.assertEqual(('host2', b'before'), (server.host, server.read()))
-        self.assertEqual([], self.volumes('host1'))
-
-    def test_a_delete_erases_both_copies(self):
-        server, _ = self.fail_a_move(STOCK, '_create_guest')
-
-        server.delete()
-        self.computes['host1'].manager._cleanup_running_deleted_instances(
-            self.context
-        )
-
-        self.wait(lambda: not self.volumes('host1'), 'the erase')
-        self.assertEqual([], self.volumes('host2'))
-
-    def test_on_the_source(self):
-        server, volumes = self.fail_a_move(
-            manager.ComputeManager, '_terminate_volume_connections'
-        )
-        self.assertEqual('host1', server.host)
-
-        self.put_the_directory_back(server)
-        server.hard_reboot()
-        self.erase_orphans('host2')
-
-        self.assert_untouched(server, volumes)
-
-    def test_from_a_destination_that_is_beyond_repair(self):
-        server, volumes = self.fail_a_move(STOCK, '_create_guest')
-        self.assertEqual('host2', server.host)
-
-        self.put_the_directory_back(server)
-        instance = server.instance
-        source = objects.ComputeNode.get_by_uuid(
-            instance.obj_context, self.compute_rp_uuids['host1']
-        )
-        instance.host = source.host
-        instance.node = source.hypervisor_hostname
-        instance.compute_id = source.id
-        instance.save()
-        server.hard_reboot()
-        self.placement.delete(f'/allocations/{server.id}')
-        with contextlib.redirect_stdout(io.StringIO()):
-            healed = manage.PlacementCommands().heal_allocations(
-                instance_uuid=server.id, force=True
-            )
-
-        self.assertEqual(0, healed)
-        allocations = self._get_allocations_by_server_uuid(server.id)
-        self.assertEqual([source.uuid], list(allocations))
-        self.assertEqual(
-            2, allocations[source.uuid]['resources']['CUSTOM_DISK_GROUP_FAST']
-        )
-        self.erase_orphans('host2')
-        self.assert_untouched(server, volumes)
-
-
 class CrossCellTest(_Moves):
     NUMBER_OF_CELLS = 2
 
@@ -357,6 +267,7 @@ class RefusalsTest(_Moves):
             ),
             'the allocation',
         )
+        self.wait(lambda: not self.moves(), 'the move to end')
         return server.fault
 
     def test_what_cannot_be_done_is_refused_while_the_guest_runs(self):

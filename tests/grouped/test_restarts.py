@@ -122,6 +122,8 @@ def _last(state):
 
 
 class ColdMoveTest(_Restarts):
+    """Moves that have no entry in the journal."""
+
     def test_a_paused_guest_is_left_alone_too(self):
         self.server.act('pause', status='PAUSED')
         domain = self.server.domain
@@ -157,7 +159,10 @@ class ColdMoveTest(_Restarts):
     def test_that_of_an_earlier_move_does_not(self):
         """A resize fails, the guest runs from its copy, another begins."""
         flavor = self.grouped_flavor(root_in='fast')
-        with mock.patch.object(STOCK, '_create_guest', side_effect=OSError):
+        with (
+            self.without_journal(),
+            mock.patch.object(STOCK, '_create_guest', side_effect=OSError),
+        ):
             self.server.attempt(lambda: self.server.resize_to(flavor))
         self.server.hard_reboot()
         self.server.write(b'newer')
@@ -174,7 +179,10 @@ class ColdMoveTest(_Restarts):
     ):
         self.add_host('host2', fast=[1100])
         earlier = disk_lists.load(self.directory_of)
-        with mock.patch.object(STOCK, '_create_guest', side_effect=OSError):
+        with (
+            self.without_journal(),
+            mock.patch.object(STOCK, '_create_guest', side_effect=OSError),
+        ):
             self.server.attempt(self.server.migrate)
         self.server.hard_reboot()
         self.server.write(b'newer')

@@ -91,6 +91,12 @@ def volumes_here(
             'connection': connection,
         }:
             _attach(compute, context, instance, bdm, known)
+    delete_spare_attachments(compute, context, instance, mappings)
+
+
+def delete_spare_attachments(
+    compute: Any, context: Any, instance: Any, mappings: list[Any]
+) -> None:
     used = {b.volume_id: b.attachment_id for b in mappings if b.attachment_id}
     with _if_allowed(instance.uuid):
         for found in _listed(context, instance.uuid) if used else ():

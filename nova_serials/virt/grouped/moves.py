@@ -83,8 +83,10 @@ class ColdMoves:
         """Reserve the destination's volumes; ``powered_off`` fills them."""
         with errors.as_rollback(), errors.as_fault():
             plan = self._plan(instance, dest, flavor, info)
-        with Move(instance.uuid) as move:
+        journal = self._driver._cold_journal
+        with Move(instance.uuid, journal=journal.states(instance)) as move:
             with errors.as_rollback(), errors.as_fault():
+                journal.reserving(instance, plan.arrival)
                 plan, destination = self._reserve(move, dest, plan)
             sources, arrival, *_ = plan
             if destination is None:
@@ -103,6 +105,14 @@ class ColdMoves:
             # No server will take up the volumes of one that was deleted.
             with errors.as_rollback(), errors.as_fault():
                 move.check()
+
+    @errors.as_fault()
+    def hand_over(self, instance: Any, disk_info: str) -> None:
+        departure = self._departures.get(instance.uuid)
+        destination = departure and departure.stream.destination
+        self._driver._cold_journal.hand_over(
+            instance, disk_info, getattr(destination, 'hand_over', None)
+        )
 
     def without_copied(self, uuid: str, devices: list[Any]) -> list[Any]:
         """Leave out the files that have gone onto a group."""
@@ -187,16 +197,18 @@ class ColdMoves:
     @contextlib.contextmanager
     def confirming(self, instance: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            journal = self._driver._cold_journal
+            stack.enter_context(journal.confirming(instance))
             if disk_lists.exists(_set_aside(instance)):
                 stack.enter_context(
                     Move(instance.uuid, State.SWITCHED).release()
                 )
             yield
-            if _has_groups_beside_ceph(instance):
+            if ceph_disks.has_groups(instance):
                 ceph_disks.confirmed(instance)
 
     def reverting(self, instance: Any) -> None:
-        if not _has_groups_beside_ceph(instance):
+        if not ceph_disks.has_groups(instance):
             return
         with errors.as_fault():
             # Nova also reverts after a restart. No image was taken up then,
@@ -345,14 +357,6 @@ class ColdMoves:
             directory = shlex.quote(group_disks.directory_of(instance))
             with contextlib.suppress(processutils.ProcessExecutionError):
                 utils.ssh_execute(departure.dest, 'rmdir', directory)
-
-
-def _has_groups_beside_ceph(instance: Any) -> bool:
-    return ceph_disks.is_default_storage() and any(
-        flavor_specs.names_groups(flavor.extra_specs)
-        for name in ('old_flavor', 'flavor', 'new_flavor')
-        if (flavor := getattr(instance, name))
-    )
 
 
 def _set_aside(instance: Any) -> str:

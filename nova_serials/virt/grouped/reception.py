@@ -22,6 +22,7 @@ from nova_serials.servers.access import disk_files
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped.arrival import Arrival
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -82,6 +83,8 @@ class Reception:
         self._listener.stop()
 
     def _serve(self, source: IO[bytes], sink: IO[bytes]) -> None:
+        journal = self._driver._cold_journal
+        cold: list[Any] = []
         with contextlib.ExitStack() as stack:
 
             def admit(
@@ -107,15 +110,23 @@ class Reception:
                     raise admission.EncryptionWanted()
                 flavor = instance.new_flavor or instance.flavor
                 self._disks.admit(instance, flavor, instance.image_meta)
+                arrival = Arrival(disk_list, files=files)
+                stack.enter_context(journal.arriving(migration, arrival))
+                cold.append(migration)
                 self._forget_earlier_stay(directory)
                 stack.callback(self._disks.changed)
                 return transfer.Intake(
                     self._volumes, disk_list, files, storage
                 )
 
-            transfer_stream.receive(
-                source, sink, admit, ceph_disks.is_default_storage()
-            )
+            def handed_over(disk_info: str, shared: bool) -> None:
+                for each in cold:
+                    journal.handed_over(
+                        each.instance, each.uuid, disk_info, shared
+                    )
+
+            ceph = ceph_disks.is_default_storage()
+            transfer_stream.receive(source, sink, admit, ceph, handed_over)
 
     def _waiting(
         self, migration: str, directory: str, disks: Collection[str]

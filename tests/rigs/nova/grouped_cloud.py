@@ -5,6 +5,7 @@ that fill them, Nova's privileged helper and ``volume receive`` are real; the
 guests and SSH are not.
 """
 
+import contextlib
 import json
 import os
 import pathlib
@@ -21,6 +22,8 @@ from nova.virt.libvirt import driver as libvirt_driver
 from oslo_concurrency import processutils
 
 from nova_serials.flavors import flavor_specs
+from nova_serials.moves.hosts import journal
+from nova_serials.virt.grouped import cold_records
 from nova_serials.virt.grouped import recovering
 from nova_serials.volumes import eraser
 from tests.rigs import manual_settings
@@ -242,16 +245,18 @@ class GroupedCloud(fake_cloud.FakeCloud):
         self.wait_for_eraser(name)
         return sorted(volume.name for volume in library.volumes(door))
 
-    def erase_orphans(self, name):
-        """Do as an operator would, with ``volume orphans``."""
-        drives = self.drives[name]
-        config = self.directory / 'instances.conf'
-        # In this process, the last host's overrides would apply.
-        command = [_NOVA_SERIALS, 'volume', 'orphans', '-f', 'value']
-        command += ['--config-file', drives.config_file]
-        command += ['--config-file', config]
-        names, _ = processutils.execute(*command, '-c', 'name')
-        processutils.execute(*command, '--erase', *names.split())
+    def moves(self):
+        """Return the journal's entries, of every host."""
+        return journal.of_all_hosts(CONF.instances_path)
+
+    @contextlib.contextmanager
+    def without_journal(self):
+        """Leave the block's cold moves as the last release would."""
+        with (
+            mock.patch.object(journal.Journal, 'open', lambda _, e: e),
+            mock.patch.object(cold_records, 'claimed_by', return_value=None),
+        ):
+            yield
 
     def inventory(self, group='fast', name='host1'):
         """Return the total and reserved gigabytes in placement."""

@@ -1,0 +1,253 @@
+"""Reading how a cold move stands, in Nova's database and in libvirt."""
+
+import dataclasses
+import os
+import threading
+import time
+from typing import Any
+
+from nova import context as nova_context
+from nova import exception
+from nova import objects
+from nova.compute import instance_actions
+from nova.compute import task_states
+from nova.compute import vm_states
+import nova.conf
+from oslo_utils import timeutils
+
+from nova_serials.moves.hosts import cold_plans
+from nova_serials.moves.hosts import plans
+from nova_serials.moves.hosts import questions
+from nova_serials.moves.hosts.cold_plans import Facts
+from nova_serials.moves.hosts.cold_plans import Other
+from nova_serials.moves.hosts.cold_plans import Place
+from nova_serials.moves.hosts.cold_plans import Request
+from nova_serials.moves.hosts.journal import Entry
+from nova_serials.moves.hosts.journal import Role
+from nova_serials.servers import disk_lists
+from nova_serials.virt.grouped import cold_journal
+from nova_serials.virt.grouped import cold_records
+from nova_serials.virt.grouped import disks as group_disks
+
+CONF = nova.conf.CONF
+
+#: A cast that has not come after so long is taken for lost.
+CAST_SECONDS = 30.0
+# Neutron and Cinder can keep a call from the driver for minutes.
+_CALL_SECONDS = 600
+# An older failure may have been repaired by hand.
+_FAILURE_SECONDS = 3600
+_NEWEST = 50
+
+_FIELDS = ['flavor', 'system_metadata', 'info_cache', 'migration_context']
+_SUCCEEDED = ('confirmed', 'completed', 'done')
+_FAILED = ('error', 'failed', 'cancelled', 'reverted')
+_REQUESTS = {
+    instance_actions.RESIZE: None,
+    instance_actions.MIGRATE: None,
+    instance_actions.CONFIRM_RESIZE: Request.CONFIRM,
+    instance_actions.REVERT_RESIZE: Request.REVERT,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """The database's rows. A deleted server has no migrations."""
+
+    instance: Any
+    migration: Any = None
+    later: tuple[Any, ...] = ()
+
+
+def read(entry: Entry) -> Found:
+    context = nova_context.get_admin_context()
+    try:
+        instance = objects.Instance.get_by_uuid(context, entry.server, _FIELDS)
+    except exception.InstanceNotFound:
+        return Found(_deleted(context, entry.server))
+    migrations = _migrations(context, entry.server)
+    return Found(
+        instance,
+        next((m for m in migrations if m.uuid == entry.migration), None),
+        tuple(m for m in migrations if m.id > entry.data['id']),
+    )
+
+
+def _deleted(context: Any, uuid: str) -> Any:
+    context = context.elevated(read_deleted='yes')
+    try:
+        return objects.Instance.get_by_uuid(context, uuid, _FIELDS)
+    except exception.InstanceNotFound:
+        # It has been archived.
+        return objects.Instance(context, uuid=uuid, deleted=True, host=None)
+
+
+def _migrations(context: Any, server: str) -> Any:
+    return objects.MigrationList.get_by_filters(
+        context, {'instance_uuid': server}
+    )
+
+
+class Observer:
+    def __init__(self, driver: Any, journal: cold_journal.ColdJournal) -> None:
+        self._driver = driver
+        self._journal = journal
+        self._host = CONF.host
+        # By migration: how it stood at the last look, and since when.
+        self._seen: dict[str, tuple[object, float]] = {}
+        # The calls that an earlier process of this host has left unfinished.
+        self._dead_calls: set[int] | None = None
+        self._examined: set[object] = set()
+
+    def facts(self, entry: Entry, ask: plans.Ask) -> Facts:
+        if cold_plans.is_over(entry):
+            return Facts(Place.ELSEWHERE)
+        # Time without the database is time without the queue too.
+        seen = self._seen.pop(entry.migration, None)
+        found = read(entry)
+        instance, migration = found.instance, found.migration
+        if instance.deleted:
+            return Facts(Place.DELETED)
+        if migration is None:
+            return Facts(Place.ELSEWHERE)
+        state = migration.status, instance.task_state, instance.host
+        since = seen[1] if seen and seen[0] == state else time.monotonic()
+        self._seen[entry.migration] = state, since
+        claim = instance.migration_context
+        later = [m for m in found.later if m.status not in _FAILED]
+        failures = self._journal.failures.get(entry.server, 0)
+        request = None
+        if migration.status == 'error':
+            request = _REQUESTS.get(getattr(_action(instance), 'action', None))
+        reverting = request is Request.REVERT or (
+            instance.task_state == task_states.RESIZE_REVERTING
+        )
+        asks = entry.examined or failures >= cold_plans.ATTEMPTS
+        return Facts(
+            _place(instance, migration, later),
+            *(migration.status, instance.vm_state, instance.task_state),
+            request=request,
+            claimed=bool(claim and claim.migration_id == migration.id),
+            overtaken=bool(later),
+            awaited=any(m.dest_compute == self._host for m in later)
+            and threading.get_ident() not in self._journal.clearing,
+            running=self._driver._copy.is_running(instance),
+            patient=self._is_patient(
+                entry, instance, time.monotonic() - since
+            ),
+            source_up=not (reverting and entry.role is Role.DESTINATION)
+            or cold_records.source_is_up(migration),
+            other=_other(ask()) if asks else Other.SILENT,
+            failures=failures,
+        )
+
+    def forget(self, entry: Entry) -> None:
+        self._seen.pop(entry.migration, None)
+
+    def _is_patient(self, entry: Entry, instance: Any, seconds: float) -> bool:
+        if seconds < CAST_SECONDS:
+            return True
+        return (
+            seconds < _CALL_SECONDS
+            and not entry.resting
+            and bool(self._calls(instance) - (self._dead_calls or set()))
+        )
+
+    def _calls(self, instance: Any) -> set[int]:
+        """Return the steps of the move that Nova has begun on this host."""
+        action = _action(instance)
+        events = action and objects.InstanceActionEventList.get_by_action(
+            instance.obj_context, action.id
+        )
+        return {
+            event.id
+            for event in events or ()
+            if event.host == self._host
+            and event.event.startswith('compute_')
+            and not event.finish_time
+        }
+
+    def examine(self, adopts: bool) -> None:
+        """Nova calls this before it serves requests, and then each minute."""
+        context = nova_context.get_admin_context()
+        if adopts:
+            self._adopt(context)
+        if self._dead_calls is None:
+            self._dead_calls = set()
+            for entry in self._driver._journal.entries():
+                stub = objects.Instance(context, uuid=entry.server)
+                self._dead_calls |= self._calls(stub)
+
+    def _adopt(self, context: Any) -> None:
+        """Journal each claimed move that never reached the driver."""
+        migrations = objects.MigrationList.get_by_filters(
+            context,
+            {
+                'source_compute': self._host,
+                'status': ['pre-migrating', 'migrating', 'error'],
+            },
+            sort_keys=['id'],
+            sort_dirs=['desc'],
+            limit=_NEWEST,
+        )
+        now = {(m.id, m.status, m.updated_at): m for m in migrations}
+        for key in now.keys() - self._examined:
+            migration = now[key]
+            if (
+                migration.migration_type in ('migration', 'resize')
+                and migration.dest_compute
+                and not migration.cross_cell_move
+                and not self._driver._journal.entries(migration.instance_uuid)
+            ):
+                self._consider(context, migration)
+        self._examined = set(now)
+
+    def _consider(self, context: Any, migration: Any) -> None:
+        uuid = migration.instance_uuid
+        try:
+            instance = objects.Instance.get_by_uuid(context, uuid, _FIELDS)
+        except exception.InstanceNotFound:
+            return
+        claim = instance.migration_context
+        failed = instance.vm_state == vm_states.ERROR
+        recent = migration.updated_at and not timeutils.is_older_than(
+            migration.updated_at, _FAILURE_SECONDS
+        )
+        set_aside = group_disks.directory_of(instance) + disk_lists.SET_ASIDE
+        if (
+            instance.host == self._host
+            and cold_journal.names_groups(instance.flavor, instance.new_flavor)
+            and (
+                (claim and claim.migration_id == migration.id)
+                or instance.task_state == task_states.RESIZE_MIGRATING
+            )
+            and (recent if failed else migration.status != 'error')
+            and not os.path.exists(set_aside)
+            and max(m.id for m in _migrations(context, uuid)) == migration.id
+            and not self._driver._recoverer.is_driven(uuid)
+        ):
+            # The guest is untouched, and the destination has made nothing.
+            self._journal.open(instance, migration, Role.SOURCE)
+
+
+def _place(instance: Any, migration: Any, later: list[Any]) -> Place:
+    if any(each.status in _SUCCEEDED for each in later):
+        return Place.ELSEWHERE
+    return {
+        migration.dest_compute: Place.DESTINATION,
+        migration.source_compute: Place.SOURCE,
+    }.get(instance.host, Place.ELSEWHERE)
+
+
+def _action(instance: Any) -> Any:
+    """Return the last request to move the server, confirm or revert."""
+    actions = objects.InstanceActionList.get_by_instance_uuid(
+        instance.obj_context, instance.uuid, limit=_NEWEST
+    )
+    return next((each for each in actions if each.action in _REQUESTS), None)
+
+
+def _other(answer: questions.Answer | questions.Silence) -> Other:
+    if isinstance(answer, questions.Silence):
+        return Other.SILENT
+    return Other.ABLE if answer.data.get('able') else Other.UNABLE
