@@ -80,6 +80,8 @@ class GroupedDisks:
         self.locks = server_locks.ServerLocks(driver, volumes)
         self.keys = guest_keys.GuestKeys(driver, volumes)
         self.links_path = volumes.links_path
+        #: A move has them open, and retires them itself. Their drive may hang.
+        self.being_filled: set[str] = set()
         self._arrivals: dict[str, _Arrival] = {}
         # By volume, so that making a domain's XML reads no drive again.
         self._accesses: dict[str, Access] = {}
@@ -399,7 +401,8 @@ class GroupedDisks:
         directory, listed = directory_of(instance), _listed(instance)
         overview = self.volumes.overview()
         owned = disk_lists.with_copies(overview, instance.uuid)
-        if names := {v.name for _, v in owned if chosen(v.name)}:
+        names = {v.name for _, v in owned if chosen(v.name)}
+        if names := names - self.being_filled:
             for name in names:
                 self._accesses.pop(name, None)
             try:

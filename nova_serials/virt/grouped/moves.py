@@ -180,7 +180,6 @@ class ColdMoves:
                 with Move(instance.uuid, State.VERIFIED).switch():
                     disk_lists.save(directory, disk_list)
                 self._disks.attach(instance, disk_list)
-                self._disks.changed()
             elif wanted_by(
                 self._disks, instance, room.disks_of(instance.flavor)
             ):
@@ -193,6 +192,9 @@ class ColdMoves:
         whole = files.sizes if files else ()
         with self._disks.expecting(instance, disk_list, blank, whole):
             yield arrival.without(disk_info)
+        if disk_list:
+            # Only now, since it reads every drive.
+            self._disks.changed()
 
     @contextlib.contextmanager
     def confirming(self, instance: Any) -> Iterator[None]:
@@ -333,11 +335,7 @@ class ColdMoves:
     ) -> transfer.Intake | transfer_stream.Sender:
         disk_list, _, files, *_ = plan.arrival
         if dest == self._driver.get_host_ip_addr():
-            move.callback(self._disks.changed)
-            volumes = self._disks.volumes
-            return transfer.Intake(
-                volumes, disk_list, files, reception.storage
-            )
+            return reception.Intake(self._disks, disk_list, files)
         argv = recovering.receiver(dest)
         return transfer_stream.Sender(
             argv, dest, disk_list, files, plan.ceph, bool(plan.stopped)

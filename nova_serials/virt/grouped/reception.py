@@ -54,6 +54,27 @@ def storage() -> disk_files.Storage:
     )
 
 
+class Intake(transfer.Intake):
+    """It reports the room that it takes at once, while the guest runs."""
+
+    def __init__(
+        self,
+        disks: group_disks.GroupedDisks,
+        disk_list: disk_lists.DiskList,
+        files: disk_files.Incoming | None,
+    ) -> None:
+        super().__init__(disks.volumes, disk_list, files, storage)
+        self._grouped = disks
+
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        disks, names = self._grouped, disk_lists.volumes(self._disk_list)
+        disks.being_filled.update(names)
+        stack.callback(disks.being_filled.difference_update, names)
+        self._unless_kept(stack, disks.changed)
+        super()._open(stack)
+        disks.changed()
+
+
 class Reception:
     def __init__(self, driver: Any, disks: group_disks.GroupedDisks) -> None:
         self._driver = driver
@@ -114,10 +135,7 @@ class Reception:
                 stack.enter_context(journal.arriving(migration, arrival))
                 cold.append(migration)
                 self._forget_earlier_stay(directory)
-                stack.callback(self._disks.changed)
-                return transfer.Intake(
-                    self._volumes, disk_list, files, storage
-                )
+                return Intake(self._disks, disk_list, files)
 
             def handed_over(disk_info: str, shared: bool) -> None:
                 for each in cold:
