@@ -105,6 +105,12 @@ def publish_stats(driver: Any, stats: Callable[[], Mapping[str, str]]) -> None:
     publish()
 
 
+def forget_live_arrival(compute: Any, server: str) -> None:
+    """Otherwise Nova 34 waits for that migration whenever it shuts down."""
+    if end := getattr(compute, '_end_pending_dest_live_migration_task', None):
+        end(server)
+
+
 def request_under_way() -> Callable[[], bool]:
     """Return a test of whether this thread is still in the compute manager.
 

@@ -6,6 +6,9 @@ features:
     wait for ``nova-serials volume orphans``.
 upgrade:
   - |
+    To recover a move of a server with Cinder volumes, nova-compute needs
+    credentials in the ``[cinder]`` section of ``nova.conf``.
+  - |
     A live block migration of a server with an ISO config drive or an ISO root
     now needs Nova's SSH between the two hosts, as a cold migration does. This
     is also true with no disk groups. Without it, the migration is rolled back.
@@ -19,13 +22,17 @@ upgrade:
 fixes:
   - |
     After a live migration that broke off, the source could start the server
-    from old disks while the guest ran on the destination. Such a start now
-    fails, and ``doctor`` names the server. Do not use the recovery steps of an
-    older manual: they could erase the current disks.
+    from old disks while the guest ran on the destination. Now the two hosts
+    agree on the current copy, and finish or undo the migration by themselves,
+    with its ports, Cinder volumes and allocation. Do not use the recovery
+    steps of an older manual: they could erase the current disks.
+  - |
+    A live block migration that fails, and any that is aborted, leaves the
+    server ``ACTIVE`` on Nova 34 too, and not in ``ERROR``.
   - |
     A live migration no longer loses disks. An ISO root and an ISO config drive
     arrive whole. The source keeps its disks if the guest stops during the
-    copy, and both hosts keep theirs after a failure in post-copy.
+    copy. After a failure in post-copy, the guest restarts on the destination.
     ``live_migration_tunnelled``, with which Nova copies no disk, is refused.
   - |
     A live migration works after ``volume extend``.

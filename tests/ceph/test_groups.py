@@ -26,11 +26,8 @@ def images(guest):
     return ceph.images(guest.cloud, guest.id)
 
 
-def reset(guest):
-    guest._post('os-resetState', {'state': 'active'})
-
-
 def stays_on_host1(guest):
+    guest.wait('ACTIVE')
     guest.wait_for_volumes(host1=['fast'], host2=[])
     assert images(guest) == BESIDE
     virsh = guest.cloud.hosts['host1'].libvirtd.virsh
@@ -44,33 +41,19 @@ def test_the_root_survives_an_abort_and_a_failed_destination(guest):
     )
     try:
         guest.abort(guest.begin_live_migration())
-        guest.wait('ERROR')
         stays_on_host1(guest)
 
-        reset(guest)
         guest.begin_live_migration()
         destination.libvirtd.virsh('destroy', guest.id)
-        guest.wait('ERROR')
         stays_on_host1(guest)
 
-        reset(guest)
         guest.begin_live_migration()
     finally:
         source.restart('nova-compute')
     destination.restart('nova-compute')
-    node.wait_until(
-        lambda: not guest.show()['OS-EXT-STS:task_state'], 'the task to end'
-    )
+    stays_on_host1(guest)
     guest.act('reboot', {'type': 'HARD'})
     guest.check('host1')
-
-    # Nova rolls nothing back after a restart. These are the manual's steps.
-    destination.run('rm', '-r', f'/var/lib/nova/instances/{guest.id}')
-    orphans = ('nova-serials', 'volume', 'orphans')
-    names = destination.run(*orphans, '-f', 'value', '-c', 'name').stdout
-    destination.run(*orphans, '--erase', *names.split())
-    guest.cloud.client.placement.delete(f'/allocations/{guest.last_migration}')
-    stays_on_host1(guest)
 
 
 def the_root_survives_a_live_migration(guest):

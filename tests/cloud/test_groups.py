@@ -213,8 +213,7 @@ def test_an_aborted_live_migration_leaves_the_guest_on_its_source(guest):
         migration = guest.begin_live_migration()
         guest.wait_for_volumes(here=BOTH, there=BOTH)
         guest.abort(migration)
-        # Stock Nova 34 rolls an abort back, and then reports it as an error.
-        guest.wait('ERROR')
+        guest.wait('ACTIVE')
         guest.wait_for_volumes(here=BOTH, there=[])
         assert 'running' in source.libvirtd.virsh('domstate', guest.id)
     finally:

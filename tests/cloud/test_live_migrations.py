@@ -16,7 +16,6 @@ from tests.rigs.cloud import server
 from tests.rigs.kernel import kernel_package
 
 LIVE = {'host': None, 'block_migration': 'auto'}
-INSTANCES = '/var/lib/nova/instances'
 
 
 class Guest(server.Server):
@@ -91,13 +90,6 @@ def boot(cloud, state, hosts, images):
 
     yield boot
     state.delete_servers()
-
-
-def doubts(host):
-    # Its other checks may fail on a test's host.
-    found = host.run('sh', '-c', 'nova-serials doctor -f json || true').stdout
-    rows = json.loads(found)
-    return [row['detail'] for row in rows if row['check'] == 'live migration']
 
 
 def test_an_iso_root_and_the_config_drive_arrive(boot):
@@ -180,15 +172,13 @@ def test_a_guest_that_stops_during_the_copy_keeps_its_disks(boot):
     source.libvirtd.virsh('destroy', guest.id)
 
     groups.wait_for_volumes(guest.cloud, {'host1': ['fast'], 'host2': []})
-    node.wait_until(
-        lambda: not guest.show()['OS-EXT-STS:task_state'], 'the rollback'
-    )
-    guest.act('reboot', {'type': 'HARD'})
+    guest.wait('ACTIVE')
+    assert guest.is_running_on('host1')
     assert (guest.host, guest.sums('host1')) == ('host1', before)
 
 
 @pytest.mark.periodic
-def test_a_migration_that_libvirt_finishes_alone(boot, hosts):
+def test_a_migration_that_libvirt_finishes_alone(boot):
     guest = boot('raw', '--root-group', 'fast')
     before = guest.sums('host1')
     source = guest.begin()
@@ -199,25 +189,7 @@ def test_a_migration_that_libvirt_finishes_alone(boot, hosts):
     finally:
         source.restart('nova-compute')
 
-    guest.wait('ERROR')
-    assert 'live migration' in guest.show()['fault']['message']
+    groups.wait_for_volumes(guest.cloud, {'host1': [], 'host2': ['fast']})
+    guest.wait('ACTIVE')
+    assert (guest.host, guest.sums('host2')) == ('host2', before)
     assert not guest.is_running_on('host1')
-    for host in hosts.values():
-        (doubt,) = doubts(host)
-        assert guest.id in doubt
-
-    # The manual's steps for a guest that is on the destination.
-    guest.cloud.control.query(
-        'nova_cell1',
-        'UPDATE instances i, compute_nodes n SET i.host = n.host, '
-        'i.node = n.hypervisor_hostname, i.compute_id = n.id '
-        f"WHERE i.uuid = '{guest.id}' AND n.host = 'host2' AND n.deleted = 0",
-    )
-    guest.act('reboot', {'type': 'HARD'})
-    source.run('rm', '-r', f'{INSTANCES}/{guest.id}')
-    orphans = ('nova-serials', 'volume', 'orphans', '-f', 'value')
-    names = source.run(*orphans, '-c', 'name').stdout.split()
-    source.run(*orphans, '--erase', *names)
-
-    assert guest.sums('host2') == before
-    assert [doubts(host) for host in hosts.values()] == [[], []]

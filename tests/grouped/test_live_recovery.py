@@ -317,6 +317,9 @@ class DoubtTest(live_cloud.LiveCloud):
 
     def test_a_server_that_is_evacuated_meanwhile(self):
         self.add_host('host3', fast=[live_cloud.grouped_cloud.ONE_GIB])
+        # Unlike Cinder, the fake allows a server only one connected host.
+        for each in self.cinder.volume_to_attachment[self.volume].values():
+            each['connector'] = None
         self.server.act('evacuate', {}, 'SHUTOFF')
 
         for host in live_cloud.HOSTS:

@@ -101,6 +101,8 @@ class Facts:
     #: The database shows the server on the destination.
     on_destination: bool = False
     since: Since = Since.NOTHING
+    #: QEMU lives here.
+    active: bool = False
     #: The guest here is not running, or not paused, though it is meant to be.
     needs_start: bool = False
     #: ``Step.HOLD`` has nothing left to do.
@@ -146,7 +148,7 @@ def decide(facts: Facts) -> Plan:
     if facts.since is Since.EVACUATING:
         # If the evacuation fails, the disks are still needed.
         reason = 'The server is being evacuated.'
-        if facts.own.guest in (*_HAS_RUN, Guest.POST_COPY):
+        if facts.active:
             return _plan(facts, Current.UNKNOWN, reason, Step.STOP)
         return _wait(facts, reason)
     return _on_destination(facts) if facts.arriving else _on_source(facts)
@@ -164,7 +166,11 @@ def _on_source(facts: Facts) -> Plan:
     if is_current(False, own.state) or facts.status is Status.ROLLED_BACK:
         return _stay(facts, 'The migration ended before the guest had moved.')
     if other and other.state is State.SWITCHED:
-        return _give_way(facts, 'The destination has taken the guest over.')
+        # The disks stay until it has finished, in case it never does.
+        reason = 'The destination is taking the server over.'
+        if facts.active:
+            return _plan(facts, Current.THERE, reason, Step.STOP)
+        return _wait(facts, reason, Current.THERE)
     if own.guest is Guest.RUNNING:
         return _stay(facts, 'The guest has never stopped running here.')
     if other is None:

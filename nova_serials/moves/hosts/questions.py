@@ -4,8 +4,11 @@ A question only names the move. The answer comes from the journal there, and
 from what that host reads itself.
 """
 
+from collections.abc import Iterator
 from collections.abc import Sequence
+import contextlib
 import dataclasses
+import os
 import subprocess
 from typing import Any
 
@@ -62,9 +65,10 @@ def ask(
     """:param argv: runs ``volume receive`` on the other host."""
     request = relay.first_line(REQUEST, question=vars(question))
     try:
-        done = subprocess.run(
-            argv, input=request, capture_output=True, timeout=seconds
-        )
+        with _pipe_with(request) as stdin:
+            done = subprocess.run(
+                argv, stdin=stdin, capture_output=True, timeout=seconds
+            )
     except OSError as error:
         return Silence(f'cannot run {argv[0]}: {error.strerror}')
     # eventlet's subprocess raises another class than the one that it shows.
@@ -79,6 +83,20 @@ def ask(
         return documents.decode(data, Answer, [VERSION])
     except (documents.Damaged, documents.UnknownVersion):
         return Silence('its answer cannot be read')
+
+
+@contextlib.contextmanager
+def _pipe_with(data: bytes) -> Iterator[int]:
+    """eventlet would write for ever to an SSH that has failed at once."""
+    reading, writing = os.pipe()
+    try:
+        try:
+            os.write(writing, data)
+        finally:
+            os.close(writing)
+        yield reading
+    finally:
+        os.close(reading)
 
 
 def parse(document: dict[str, Any]) -> Question:

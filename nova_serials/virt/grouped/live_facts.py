@@ -108,6 +108,9 @@ class Gatherer:
         destination = host if arriving else entry.other_host
         wanted = wanted_state(entry, instance, seen)
         silence = answer if isinstance(answer, questions.Silence) else None
+        # Its nova-compute lives, and would fail if it were overtaken.
+        older = silence and silence.is_older
+        watched = older and records.status is Status.RUNNING
         facts = live_plans.Facts(
             arriving=arriving,
             own=Side(entry.state, standing(entry, seen)),
@@ -115,9 +118,10 @@ class Gatherer:
             status=records.status,
             on_destination=bool(instance and instance.host == destination),
             since=_since(entry, records, host),
+            active=seen.guest not in (Guest.ABSENT, Guest.STOPPED),
             needs_start=needs_start(wanted, seen),
             held=_is_held(entry, records, host, seen),
-            overdue=quiet >= OVERDUE_SECONDS,
+            overdue=quiet >= OVERDUE_SECONDS and not watched,
             can_call=bool(silence and self._can_call(entry, records.context)),
             silence=silence.reason if silence else '',
         )
@@ -191,7 +195,7 @@ def _needs_answer(
     if entry.role is Role.SOURCE:
         return records.status is not Status.COMPLETED
     if records.status is Status.RUNNING:
-        return quiet >= QUIET_SECONDS
+        return entry.examined or quiet >= QUIET_SECONDS
     return records.status is Status.BROKE_OFF
 
 

@@ -314,7 +314,10 @@ class LiveMoves:
         start_qemu: Callable[[], None],
     ) -> None:
         """Send what is not in Nova's list of disks, and then let QEMU work."""
-        if not data.block_migration:
+        departure = self._departures.get(instance.uuid)
+        if departure is None:
+            if 'migration' in data and data.block_migration:
+                return  # Nova has stopped watching already.
             try:
                 start_qemu()
             except Exception as error:
@@ -322,10 +325,6 @@ class LiveMoves:
                 if not live_departure.is_abort(error):
                     raise
             return
-        departure = self._departures.get(instance.uuid)
-        if departure is None:
-            return  # Nova has stopped watching already.
-
         # In a tunnel, Nova drops the list and copies nothing.
         copied = () if CONF.libvirt.live_migration_tunnelled else listed
 

@@ -27,6 +27,7 @@ from nova_serials.moves.hosts.live_plans import Status
 from nova_serials.moves.hosts.live_plans import Step
 from nova_serials.moves.move import State
 from nova_serials.servers import disk_lists
+from nova_serials.virt import compat
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import following
@@ -259,6 +260,7 @@ class LiveRecovery:
             self._compute, context, instance, entry.data['attachments']
         )
         driver.instance_claimed_mdevs.pop(entry.server, None)
+        compat.forget_live_arrival(self._compute, entry.server)
         tracker = self._compute.rt
         tracker.free_pci_device_claims_for_instance(context, instance)
         tracker.free_pci_device_allocations_for_instance(context, instance)

@@ -286,7 +286,7 @@ class LiveCloud(grouped_cloud.GroupedCloud):
         (entry,) = self.entries(host)
         plan, forced = own.plan(entry)
         self.assertTrue(plan.waits, plan)
-        return own.recover(entry, forced)
+        return own.recover(entry, forced.digest)
 
     # How it ends.
 
