@@ -39,7 +39,7 @@ def _judge(client: offers.Client, entry: journal.Entry) -> Result:
         status = offers.Status(obstacle=str(error))
     if status.ended:
         return _CHECK, 'ok', f'{move} has just ended.'
-    if status.driven:
+    if status.healthy:
         return _CHECK, 'ok', f'{move} is under way.'
     why = status.obstacle.rstrip('.') or 'nova-compute is recovering it'
     return (

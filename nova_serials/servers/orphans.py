@@ -161,6 +161,7 @@ def _judge(
     if not current and os.path.isdir(directory):
         return UNSURE, (
             f'{directory} has no {disk_lists.FILE_NAME}, so the server may be '
-            'arriving, or may have lost that file'
+            'arriving, or may have lost that file; if it is not on this host, '
+            f'run "nova-serials disk recover {owner.instance}"'
         )
     return ORPHAN, 'no server on this host has it'

@@ -55,7 +55,9 @@ class Host(recoverer.Recoverer):
         self.listener = relay.Listener(str(self.directory), name, None)
         self.listener.handlers |= {
             questions.REQUEST: super().answer,
-            relay.RECOVER: offers.Service(self, lambda server: 'db').serve,
+            relay.RECOVER: offers.Service(
+                self, lambda server: 'db', None
+            ).serve,
         }
         self.register(journal.Kind.LIVE, self)
         self.listener.start()

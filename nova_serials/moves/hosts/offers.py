@@ -8,6 +8,8 @@ again, and runs it only if it is still the same.
 from collections.abc import Callable
 import dataclasses
 import enum
+import logging
+import re
 from typing import IO
 from typing import Any
 from typing import TypeVar
@@ -16,13 +18,17 @@ from nova_serials import exceptions
 from nova_serials.host import documents
 from nova_serials.moves.hosts import recoverer as recoverers
 from nova_serials.moves.hosts import relay
+from nova_serials.moves.hosts import remains
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.moves.hosts.journal import Entry
 from nova_serials.moves.hosts.plans import Current
 from nova_serials.moves.hosts.plans import Plan
 
+LOG = logging.getLogger(__name__)
+
 _T = TypeVar('_T')
 _VERSION = 1
+_UUID = re.compile(r'[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}')
 _STATUS_SECONDS = 5
 _PLAN_SECONDS = 180
 
@@ -30,6 +36,7 @@ _PLAN_SECONDS = 180
 @dataclasses.dataclass(frozen=True)
 class Offer:
     server: str
+    #: These three are empty if the server has no entry.
     migration: str
     move: str
     state: str
@@ -48,7 +55,7 @@ class Offer:
 @dataclasses.dataclass(frozen=True)
 class Status:
     ended: bool = False
-    driven: bool = False
+    healthy: bool = False
     #: Why it has not ended, if that is known.
     obstacle: str = ''
 
@@ -109,7 +116,9 @@ class Service:
         self,
         recoverer: recoverers.Recoverer,
         name_of: Callable[[str], str | None],
+        left: remains.Remains,
     ) -> None:
+        self._left = left
         self._recoverer = recoverer
         self._journal = recoverer.journal
         self._name_of = name_of
@@ -127,6 +136,9 @@ class Service:
                 answer = self._status(server, migration)
             case ['offer', str(server)]:
                 answer = self._best_offer(server)
+            case ['accept', str(server), '', str(digest)]:
+                self._remove_remains(server, digest)
+                answer = Status(ended=True)
             case ['accept', str(server), str(migration), str(digest)]:
                 self._accept(migration, digest)
                 answer = self._status(server, migration)
@@ -136,26 +148,49 @@ class Service:
         sink.write(transfer_stream.OK + data + b'\n')
 
     def _status(self, server: str, migration: str) -> Status:
+        obstacle = self._recoverer.obstacles.get(migration)
+        reason, expected = obstacle or recoverers.Obstacle()
         return Status(
             self._journal.get(migration) is None,
-            self._recoverer.is_driven(server),
-            self._recoverer.obstacles.get(migration, ''),
+            expected or self._recoverer.is_driven(server),
+            reason,
         )
 
     def _best_offer(self, text: str) -> Offer:
         offers = [self._offer(entry) for entry in self._entries(text)]
-        return next((offer for offer in offers if offer.digest), offers[-1])
+        if offers:
+            return next((each for each in offers if each.digest), offers[-1])
+        server = text.strip().lower()
+        if plan := self._remains(server):
+            return _offer(server, None, plan, needs_word=True)
+        raise relay.Unexpected(
+            f'No move of server {text} is open on this host; "nova-serials '
+            'doctor" names those that are'
+        )
+
+    def _remains(self, server: str) -> Plan | None:
+        if (
+            not _UUID.fullmatch(server)
+            or self._recoverer.is_driven(server)
+            or self._journal.entries(server)
+        ):
+            return None
+        return remains.decide(self._left.facts(server))
+
+    def _remove_remains(self, server: str, digest: str) -> None:
+        with self._recoverer.acting(server):
+            plan = self._remains(server)
+            if plan is None or plan.digest != digest:
+                raise recoverers.PlanChanged()
+            LOG.warning("On the operator's word for %s: %s", server, plan.loss)
+            for step in plan.steps:
+                self._left.act(remains.Step(step), server)
 
     def _entries(self, text: str) -> list[Entry]:
         entries = self._journal.entries()
         found = [e for e in entries if e.server == text.strip().lower()] or [
             e for e in entries if self._name_of(e.server) == text
         ]
-        if not found:
-            raise relay.Unexpected(
-                f'No move of server {text} is open on this host; '
-                '"nova-serials doctor" names those that are'
-            )
         if len(servers := sorted({entry.server for entry in found})) > 1:
             raise relay.Unexpected(
                 'Several servers have that name; give one of these uuids: '
@@ -166,15 +201,19 @@ class Service:
     def _offer(self, entry: Entry) -> Offer:
         if self._recoverer.is_driven(entry.server):
             reason = 'The move is under way, and needs no recovery.'
-            return offer_of(entry, Plan(Current.UNKNOWN, reason, '', ''))
+            return _offer(
+                entry.server, entry, Plan(Current.UNKNOWN, reason, '', '')
+            )
         if entry.damage:
-            return offer_of(entry, _forgetting(entry), needs_word=True)
+            return _offer(
+                entry.server, entry, _forgetting(entry), needs_word=True
+            )
         plan, if_lost = self._recoverer.plan(entry)
         if plan.waits and not if_lost.waits:
             reasons = dict.fromkeys([plan.reason, if_lost.reason])
             if_lost = dataclasses.replace(if_lost, reason=' '.join(reasons))
-            return offer_of(entry, if_lost, needs_word=True)
-        return offer_of(entry, plan)
+            return _offer(entry.server, entry, if_lost, needs_word=True)
+        return _offer(entry.server, entry, plan)
 
     def _accept(self, migration: str, digest: str) -> None:
         entry = self._journal.get(migration)
@@ -190,10 +229,16 @@ class Service:
             self._recoverer.wake(entry.server)
 
 
-def offer_of(entry: Entry, plan: Plan, needs_word: bool = False) -> Offer:
+def _offer(
+    server: str, entry: Entry | None, plan: Plan, needs_word: bool = False
+) -> Offer:
     steps = [step.value for step in plan.steps]
+    move = ('', '', '')
+    if entry:
+        move = entry.migration, entry.title, entry.state.value
     return Offer(
-        *(entry.server, entry.migration, entry.title, entry.state.value),
+        server,
+        *move,
         *(plan.here, plan.there, plan.current.value, plan.reason),
         tuple(steps or ['record that the move has ended'] * plan.ends),
         *(plan.loss, needs_word, '' if plan.waits else plan.digest),

@@ -20,6 +20,7 @@ import threading
 import time
 from typing import IO
 from typing import Any
+from typing import NamedTuple
 from typing import Protocol
 
 from nova_serials import exceptions
@@ -41,6 +42,22 @@ _LOCK_SECONDS = 30
 
 class Busy(exceptions.Error):
     """Another thread is working on the server."""
+
+
+class PlanChanged(exceptions.Error):
+    def __init__(self) -> None:
+        super().__init__(
+            'Nothing was done, since the plan has changed; run the command '
+            'again'
+        )
+
+
+class Obstacle(NamedTuple):
+    """Why a move has not ended."""
+
+    reason: str = ''
+    #: The move is healthy.
+    expected: bool = False
 
 
 class Lock(Protocol):
@@ -67,8 +84,8 @@ class Recoverer:
 
     def __init__(self, instances_path: str, host: str) -> None:
         self.journal = journal.Journal(instances_path, host, self.wake)
-        #: By migration: why it has not ended, as it was last logged.
-        self.obstacles: dict[str, str] = {}
+        #: By migration, as it was last logged.
+        self.obstacles: dict[str, Obstacle] = {}
         self._kinds: dict[journal.Kind, plans.Recovery[Any]] = {}
         self._servers: dict[str, _Server] = {}
         self._changed = threading.Condition()
@@ -96,11 +113,11 @@ class Recoverer:
         self._starting = starting
         self._started, self._stopped = True, False
         try:
+            for entry in self.journal.entries():
+                self.wake(entry.server)
             self.journal.prepare()
         except exceptions.Error as error:
             LOG.warning('%s', error)
-        for entry in self.journal.entries():
-            self.wake(entry.server)
 
     def stop(self) -> None:
         """A step that has begun continues."""
@@ -177,7 +194,7 @@ class Recoverer:
         :param agreed: the digest of the only plan that may run. If that one
             would not run anyway, the operator has given up the other host.
         """
-        with self._acting(entry.server) as locks:
+        with self.acting(entry.server) as locks:
             fresh = self.journal.get(entry.migration)
             if fresh is None:
                 return None
@@ -190,10 +207,7 @@ class Recoverer:
                 lost = dataclasses.replace(entry, other_lost=True)
                 waited, plan = plan.waits, recovery.decide(lost, facts)
                 if not waited or plan.digest != agreed:
-                    raise Busy(
-                        'Nothing was done, since the plan has changed; run '
-                        'the command again'
-                    )
+                    raise PlanChanged()
                 LOG.warning(
                     'The operator has given up the other host of the %s. %s',
                     entry.title,
@@ -212,7 +226,6 @@ class Recoverer:
                     locks.enter_context(self._locked(entry.server))
             if plan.ends:
                 self.journal.remove(entry.migration)
-                self.obstacles.pop(entry.migration, None)
                 LOG.info('The %s has ended.', entry.title)
             return plan
 
@@ -228,7 +241,8 @@ class Recoverer:
         return self._recovery(entry).facts(entry, ask)
 
     @contextlib.contextmanager
-    def _acting(self, server: str) -> Iterator[contextlib.ExitStack]:
+    def acting(self, server: str) -> Iterator[contextlib.ExitStack]:
+        """Shut all others out. Closing the result lets Nova in again."""
         with self._changed:
             if not self._changed.wait_for(
                 lambda: self._server(server).actor is None, _LOCK_SECONDS
@@ -265,7 +279,7 @@ class Recoverer:
 
     def _watch(self, server: str, alarm: threading.Event) -> None:
         pause = FIRST_PAUSE
-        entries = None
+        entries: list[Entry] | None = None
         while True:
             retry.until(
                 lambda: (
@@ -277,8 +291,11 @@ class Recoverer:
             alarm.clear()
             before = entries
             entries = [] if self._stopped else self._pass(server)
-            if entries == [] and self._retire(server, alarm):
-                return
+            if entries == []:
+                for entry in before or ():
+                    self.obstacles.pop(entry.migration, None)
+                if self._retire(server, alarm):
+                    return
             same = entries == before
             pause = min(2 * pause, LONGEST_PAUSE) if same else FIRST_PAUSE
             resting = entries and all(entry.resting for entry in entries)
@@ -305,26 +322,27 @@ class Recoverer:
             ):
                 entry = fresh
                 plan = self._recovery(entry).decide(entry, self._facts(entry))
-                if plan.expected:
-                    self.obstacles[entry.migration] = plan.reason
                 if plan.waits or plan in done:
-                    self._report(entry, plan.reason)
+                    expected = plan.expected or entry.resting
+                    self._report(entry, Obstacle(plan.reason, expected))
                     return
                 done += plan, self.recover(entry)
         except Busy:
             return
         except Exception as error:
-            expected = isinstance(error, exceptions.Error)
-            self._report(entry, str(error) or repr(error), not expected)
+            trace = not isinstance(error, exceptions.Error)
+            self._report(entry, Obstacle(str(error) or repr(error)), trace)
 
-    def _report(self, entry: Entry, why: str, trace: bool = False) -> None:
-        if self.obstacles.get(entry.migration) != why:
-            self.obstacles[entry.migration] = why
+    def _report(
+        self, entry: Entry, obstacle: Obstacle, trace: bool = False
+    ) -> None:
+        if self.obstacles.get(entry.migration) != obstacle:
+            self.obstacles[entry.migration] = obstacle
             LOG.log(
-                logging.DEBUG if entry.resting else logging.WARNING,
+                logging.DEBUG if obstacle.expected else logging.WARNING,
                 'The %s has not ended. %s',
                 entry.title,
-                why,
+                obstacle.reason,
                 exc_info=trace,
             )
 

@@ -44,7 +44,9 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         )
         self._locks = self._grouped.locks
         self._reception = reception.Reception(self, self._grouped)
-        self._recoverer = recovering.NovaRecoverer(self._reception.handlers)
+        self._recoverer = recovering.NovaRecoverer(
+            self, self._reception.handlers
+        )
         self._journal = self._recoverer.journal
         self._growing = growing.Growing(self, self._grouped)
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)

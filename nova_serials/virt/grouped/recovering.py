@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from collections.abc import Sequence
 import shlex
+from typing import Any
 
-from nova import context as nova_context
-from nova import exception
-from nova import objects
 import nova.conf
 from oslo_concurrency import lockutils
 
@@ -15,6 +13,7 @@ from nova_serials.moves.hosts import questions
 from nova_serials.moves.hosts import recoverer
 from nova_serials.moves.hosts import relay
 from nova_serials.virt import compat
+from nova_serials.virt.grouped import remains
 
 CONF = nova.conf.CONF
 
@@ -31,10 +30,13 @@ def receiver(address: str) -> list[str]:
 
 
 class NovaRecoverer(recoverer.Recoverer):
-    def __init__(self, handlers: dict[str, relay.Handler]) -> None:
+    def __init__(
+        self, driver: Any, handlers: dict[str, relay.Handler]
+    ) -> None:
         super().__init__(CONF.instances_path, CONF.host)
         handlers[questions.REQUEST] = self.answer
-        handlers[relay.RECOVER] = offers.Service(self, _name_of).serve
+        left = remains.Remains(driver, driver._grouped)
+        handlers[relay.RECOVER] = offers.Service(self, _name_of, left).serve
 
     def start(self, starting: Callable[[], bool] | None = None) -> None:
         super().start(starting or compat.service_starting())
@@ -52,9 +54,5 @@ class NovaRecoverer(recoverer.Recoverer):
 
 
 def _name_of(server: str) -> str | None:
-    context = nova_context.get_admin_context(read_deleted='yes')
-    try:
-        instance = objects.Instance.get_by_uuid(context, server, [])
-    except exception.InstanceNotFound:
-        return None
-    return str(instance.display_name)
+    instance = remains.find(server)
+    return str(instance.display_name) if instance else None
