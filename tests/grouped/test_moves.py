@@ -22,6 +22,7 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers.access import contents
 from nova_serials.servers.access import disk_files
+from nova_serials.virt.grouped import live_migration
 from nova_serials.virt.grouped import reception
 from nova_serials.virt.grouped.arrival import Arrival
 from tests.rigs.drives import library
@@ -337,6 +338,27 @@ class RefusalsTest(_Moves):
 
         self.assertIn("127.0.0.2: Nova's own ephemeral encryption", fault)
         self.assert_untouched(server, volumes)
+
+    def test_an_encrypted_disk_does_not_migrate_live_in_plain_text(self):
+        self.add_host(fast=[2200])
+        self.add_host('host2', fast=[2200])
+        flavor = self.grouped_flavor(root_in='fast', encrypted='1')
+        server = self.boot(flavor, host='host1')
+        self.flags(migration_network_is_encrypted=False, group='grouped_disks')
+
+        with mock.patch.object(
+            STOCK, '_check_shared_storage_test_file', return_value=False
+        ):
+            live = {'host': 'host2', 'block_migration': 'auto'}
+            self.fault_of(server, 'os-migrateLive', live)
+
+        self.assertIn('in plain text; migrate', self.stdlog.logger.output)
+        self.assertEqual('ACTIVE', self.api.get_server(server.id)['status'])
+        self.flags(live_migration_with_native_tls=True, group='libvirt')
+        driver = self.computes['host1'].driver
+        live_migration._refuse_plain_text(
+            driver._grouped.disk_list(server.instance)
+        )
 
     def test_live_migration_is_refused_in_a_tunnel(self):
         server = self.start(fast=[2200])

@@ -85,6 +85,7 @@ class LiveMoves:
             disk_list = self._disks.disk_list(instance)
             if disk_list:
                 self._refuse_shared(instance, data)
+                _refuse_plain_text(disk_list)
                 # Refuse now a disk that is missing, or that cannot grow.
                 self._as_they_are(instance, disk_list)
         yield
@@ -403,6 +404,19 @@ def _address_of(host: str) -> str:
         )
         return str(node.host_ip or host)
     return host
+
+
+def _refuse_plain_text(disk_list: disk_lists.DiskList) -> None:
+    """QEMU sends each disk as the guest sees it, and the guest's memory."""
+    if any(disk.encrypted for disk in disk_list.values()) and not (
+        CONF.libvirt.live_migration_with_native_tls
+        or CONF.grouped_disks.migration_network_is_encrypted
+    ):
+        raise layouts.CannotMove(
+            'A live migration would send an encrypted disk in plain text; '
+            'migrate it cold, or set [libvirt] live_migration_with_native_tls,'
+            ' or [grouped_disks] migration_network_is_encrypted if it is'
+        )
 
 
 def _refuse_iso_root(instance: Any, disk_list: disk_lists.DiskList) -> None:
