@@ -9,9 +9,9 @@ A guest that writes faster than the target takes it is slowed in steps::
         copy.pause()
         copy.pivot()
 
-QEMU cannot pause a guest while a request to the target is open, and freezes
-until it ends. So ``pause`` first holds the guest's writes, which can be undone
-at any time, and pauses when the jobs have nothing left to do.
+A pause and a pivot both freeze QEMU until no request to the target is open.
+So ``pause`` first holds the guest's writes, which can be undone at any time,
+and each acts only when the jobs have nothing left to do.
 """
 
 from collections.abc import Callable
@@ -127,11 +127,11 @@ class BlockJob:
         if not self._ends_in(HOLD_SECONDS / 2):
             raise Failed(f'The target of disk {self.disk} does not answer')
 
-    def cancel(self) -> bool:
+    def cancel(self, seconds: float = _CANCEL_SECONDS) -> bool:
         """End any job, and put the disk's limits back. It can be repeated.
 
-        Tell whether the job is gone. If not, it waits for a hung target, and
-        will never pivot; the guest runs on. Call this again later.
+        Tell whether the job is gone within this time. If not, it waits for its
+        target, and will never pivot; the guest runs on. Call this again later.
         """
         if not self._call(self._domain.isActive):
             return True
@@ -143,7 +143,7 @@ class BlockJob:
             # A job that has caught up once ends only when it does so again.
             if not self._ends_in(_CANCEL_SECONDS):
                 self._force()
-        is_gone = self._ends_in(_CANCEL_SECONDS)
+        is_gone = self._ends_in(seconds)
         self.limit.restore(has_job=not is_gone)
         return is_gone
 
@@ -164,7 +164,7 @@ class BlockJob:
 
     def _ends_in(self, seconds: float | None) -> bool:
         return retry.until(
-            lambda: not self.exists(), seconds, _QUICK_POLL_SECONDS
+            lambda: not self.exists(), seconds, _POLL_SECONDS / 4
         )
 
     def _info(self) -> Any:

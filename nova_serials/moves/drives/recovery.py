@@ -22,6 +22,9 @@ from nova_serials.volumes import relocation
 
 LOG = logging.getLogger(__name__)
 
+# A slow target must still take the requests that are open.
+_ABORT_SECONDS = 30
+
 
 class NeedsReboot(exceptions.Error):
     """The move can end only once QEMU has stopped."""
@@ -41,9 +44,10 @@ def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
         if work.move.link:
             uri = work.move.libvirt_uri
             with guest_domain.connected(uri, owner) as domain:
-                is_gone = _cancel(domain, work.move)
+                is_gone = _cancel(domain, work.move, seconds=0)
                 _decide(work, domain)
                 trouble = _resume_guest(work, domain)
+                is_gone = is_gone or _cancel(domain, work.move, _ABORT_SECONDS)
             if not is_gone:
                 raise errors.Unavailable(
                     f'The guest runs on, but QEMU still waits for the copy of '
@@ -109,12 +113,14 @@ def _resume_guest(
     return trouble
 
 
-def _cancel(domain: guest_domain.Domain | None, move: journal.Move) -> bool:
+def _cancel(
+    domain: guest_domain.Domain | None, move: journal.Move, seconds: float
+) -> bool:
     """Tell whether the job is gone. Either way, it cannot pivot any more."""
     disk = domain.attached() if domain else None
     if not (domain and disk) or disk.copy not in (None, move.link):
         return True
-    return domain.job(disk).cancel()
+    return domain.job(disk).cancel(seconds)
 
 
 def _has_pivoted(domain: guest_domain.Domain, move: journal.Move) -> bool:

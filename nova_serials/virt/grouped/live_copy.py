@@ -1,8 +1,8 @@
 """Copying a running guest's disk into a qcow2 file, without its zeros.
 
-QEMU cannot tell which parts of a block device are unused, and libvirt has no
-way to make a block copy look for zeros. So the copy goes through qemu-nbd,
-which does. The guest's own writes never wait for it, nor fail with it.
+QEMU cannot tell which parts of a block device are unused, and only some disks
+have it look for zeros. So the copy goes through qemu-nbd, which always does.
+The guest's own writes never wait for it, nor fail with it.
 """
 
 from collections.abc import Callable
