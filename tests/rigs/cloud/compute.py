@@ -124,9 +124,9 @@ class Host(nova_node.NovaNode):
 
     def power_on(self):
         """Come back from ``power_off``, with the same files."""
+        self.boot(self._control.is_detached)
         # libvirtd would take the ids there for those of its guests.
         shutil.rmtree(self.libvirtd.directory / 'run')
-        self.boot(self._control.is_detached)
         self.start_daemons()
         self.restart('nova-compute')
 

@@ -34,6 +34,7 @@ AS_NOVA_SSH = (
     """,
     'sh',
 )
+_KVM = pathlib.Path('/dev/kvm')
 _ROOTWRAP = '/etc/nova/rootwrap.conf'
 _SUDOERS = f"""\
 Defaults secure_path="{node.PATH}"
@@ -45,6 +46,10 @@ def prepare(host):
     """Run this after each boot of the node."""
     with host.path('/etc/group').open('a') as file:
         file.write(f'nova:x:{UID}:\n')
+        # libvirtd probes QEMU again for every call, if it has found a KVM that
+        # QEMU's user may not open. The guests are emulated all the same.
+        if _KVM.exists() and (group := _KVM.stat().st_gid):
+            file.write(f'nova-kvm:x:{group}:nova\n')
     host.write('/etc/sudoers', _SUDOERS, 0o440)
     host.write(
         _ROOTWRAP,
@@ -54,17 +59,6 @@ def prepare(host):
     for path in (host.directory.parent, host.path('/var/lib/nova')):
         os.chown(path, UID, UID)
     _open_the_way(host, pathlib.Path(sys.prefix))
-    _hide_kvm(host)
-
-
-def _hide_kvm(host):
-    """The guests are emulated, and "nova" may not open the machine's KVM.
-
-    If libvirtd found it as root, it would probe QEMU again for every call.
-    """
-    if os.path.exists('/dev/kvm'):
-        host.write('/run/no-kvm', '', 0)
-        host.run('mount', '--bind', '/run/no-kvm', '/dev/kvm')
 
 
 def _open_the_way(host, path):
