@@ -115,10 +115,13 @@ def restart_during_a_cold_copy(guest):
     )
     guest._post('resize', {'flavorRef': guest.flavor('fast', 1)})
     node.wait_until(
-        lambda: 'shut off' in source.libvirtd.virsh('domstate', guest.id),
+        lambda: '<mirror' in source.libvirtd.virsh('dumpxml', guest.id),
         'the copy to begin',
     )
     source.restart('nova-compute')
+    guest.wait()
+    # The guest has run on, and reports only when it boots.
+    guest.act('reboot', {'type': 'HARD'})
 
 
 def a_restart_during_a_cold_copy_leaves_the_images_whole(guest):

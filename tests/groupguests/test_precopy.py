@@ -12,20 +12,27 @@ import threading
 import time
 from unittest import mock
 
+import libvirt
+from nova import objects
+from nova.virt.libvirt import guest as libvirt_guest
 from nova.virt.libvirt import utils as libvirt_utils
 import pytest
 
+from nova_serials.groups import spec
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import shutdown
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import feed
 from nova_serials.moves.hosts import precopy
 from nova_serials.moves.hosts import precopy_note
+from nova_serials.moves.move import Move
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
+from nova_serials.virt.grouped import precopy as nova_precopy
 from tests.groupguests import rig
 from tests.groupguests import writing
 from tests.rigs.drives import loop_devices
+from tests.rigs.guests import bare_guest
 from tests.rigs.guests import diarist
 from tests.rigs.guests import tiny_guest
 
@@ -267,7 +274,7 @@ def test_a_large_file_of_a_mixed_server_goes_ahead_too(host):
     root = home_of(host, server) / 'disk'
 
     with (
-        mock.patch('nova_serials.virt.grouped.precopy._LARGE_FILE', 0),
+        mock.patch.object(nova_precopy, '_LARGE_FILE', 0),
         mock.patch.object(
             libvirt_utils, 'copy_image', wraps=libvirt_utils.copy_image
         ) as copy_image,
@@ -360,7 +367,7 @@ def test_the_stream_takes_over_if_qemu_cannot_reach_its_socket(host):
         pathlib.Path(path).touch()
 
     with (
-        mock.patch('nova_serials.virt.grouped.precopy._give', hide),
+        mock.patch.object(nova_precopy, '_give', hide),
         watched(host, server) as target,
     ):
         server.starts_with_everything(
@@ -372,28 +379,39 @@ def test_the_stream_takes_over_if_qemu_cannot_reach_its_socket(host):
 
 @pytest.mark.periodic
 def test_a_qemu_of_another_user_gets_the_socket(host):
-    driver, owners = host.compute.driver, []
-    get_xml = driver._get_guest_xml
-    label = (
-        '<seclabel type="static" model="dac" relabel="yes">'
-        '<label>+65534:+65534</label></seclabel></domain>'
-    )
+    size, owners = 128 * MIB, []
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        drives = enter(loop_devices.Host(host.directory / 'other'))
+        drives.make_group('g', 'RAW', 300)
+        confined = {'qemu_settings': bare_guest.CONFINED}
+        daemon = enter(bare_guest.daemon_for(drives, **confined))
+        server = bare_guest.Server(drives, daemon, 'g', size // MIB)
+        server.start()
+        connection = enter(contextlib.closing(libvirt.open(daemon.uri)))
+        driver = mock.Mock()
+        domain = connection.lookupByUUIDString(server.id)
+        driver._host.get_guest.return_value = libvirt_guest.Guest(domain)
+        enter(host.setting(None, instances_path=server.console.parents[1]))
+        copy = spec.VolumeSpec('copy', 'g', size)
+        intake = transfer.Intake(drives.door, {'disk': copy})
+        source = contents.idle(drives.door, server.volume, size)
+        stream = transfer.Stream({'disk': source}, intake)
+        instance = objects.Instance(uuid=server.id)
 
-    def as_nobody(*args, **kwargs):
-        return get_xml(*args, **kwargs).replace('</domain>', label)
+        def look():
+            (path,) = server.console.parent.glob('*.sock')
+            owners.append((path.stat().st_uid, path.stat().st_mode & 0o777))
 
-    def look():
-        (path,) = home_of(host, server).glob('*.sock')
-        owners.append((path.stat().st_uid, path.stat().st_mode & 0o777))
+        with before(block_jobs.Copy, 'start', look), Move('other') as move:
+            move.reserve(intake)
+            move.copy(nova_precopy.copier(driver, instance, stream, 0, 0))
+            move.verify()
 
-    with mock.patch.object(driver, '_get_guest_xml', as_nobody):
-        server = writing.Server(host, flavor(host, 'pair'))
-    with before(block_jobs.Copy, 'start', look), watched(host, server) as seen:
-        server.starts_with_everything(
-            'resize', {'flavorRef': flavor(host, 'vault')}
-        )
+        loop_devices.run('cmp', server.device, drives.door.device_of('copy'))
 
-    assert owners == [(65534, 0o600)] and seen.running
+    ((owner, mode),) = owners
+    assert owner != os.geteuid() and mode == 0o600
 
 
 @pytest.mark.periodic
