@@ -6,6 +6,8 @@ Each server has a grouped root, a port and a Cinder volume.
 import pathlib
 from unittest import mock
 
+from nova import exception
+from nova.compute import manager as compute_manager
 import nova.conf
 from nova.tests.fixtures import libvirt as fakelibvirt
 from nova.virt.libvirt import driver as libvirt_driver
@@ -153,6 +155,16 @@ class FailuresTest(live_cloud.LiveCloud):
 
         self.ends_on(SOURCE, b'stayed')
 
+    def test_the_source_restarts_with_the_migration_in_its_queue(self):
+        manager = compute_manager.ComputeManager
+        with mock.patch.object(manager, '_do_live_migration'):
+            self.migrate(None)
+        self.assertEqual('queued', self.migration.status)
+
+        self.restart_host(SOURCE)
+
+        self.ends_on(SOURCE, b'stayed')
+
     def test_the_destination_fails_to_prepare(self):
         stock = libvirt_driver.LibvirtDriver
         with mock.patch.object(
@@ -178,8 +190,9 @@ class FailuresTest(live_cloud.LiveCloud):
 
         self.ends_on(DESTINATION, b'moved')
 
-    def test_the_source_finishes_for_a_destination_that_cannot_be_asked(self):
+    def test_the_source_finishes_for_a_destination_of_the_last_release(self):
         self.kill(DESTINATION)
+        self.answer_as_the_last_release()
         self.migrate(Libvirt.succeed, killed=True)
 
         self.restart_host(SOURCE)
@@ -316,11 +329,8 @@ class DoubtTest(live_cloud.LiveCloud):
         self.assertEqual({}, self.cinder.volume_to_attachment[self.volume])
 
     def test_a_server_that_is_evacuated_meanwhile(self):
-        self.add_host('host3', fast=[live_cloud.grouped_cloud.ONE_GIB])
-        # Unlike Cinder, the fake allows a server only one connected host.
-        for each in self.cinder.volume_to_attachment[self.volume].values():
-            each['connector'] = None
-        self.server.act('evacuate', {}, 'SHUTOFF')
+        self.add_host('host3', fast=[live_cloud.MIB])
+        self.evacuate()
 
         for host in live_cloud.HOSTS:
             self.bring_back(host)
@@ -336,11 +346,12 @@ class DoubtTest(live_cloud.LiveCloud):
 @pytest.mark.periodic
 class BeyondRepairTest(live_cloud.LiveCloud):
     def test_a_destination_that_dies_after_nova_has_turned_to_it(self):
-        def die(*args, **kwargs):
+        def die(context, **request):
+            queued.append((context, request))
             self.cut_power(DESTINATION)
             raise OSError
 
-        manager = self.computes[DESTINATION].manager
+        manager, queued = self.computes[DESTINATION].manager, []
         with mock.patch.object(
             manager, 'post_live_migration_at_destination', die
         ):
@@ -352,7 +363,31 @@ class BeyondRepairTest(live_cloud.LiveCloud):
 
         self.lives_on(SOURCE, b'stayed')
         self.bring_back(DESTINATION)
+        ((context, request),) = queued
+        late = self.computes[DESTINATION].manager
+        with pytest.raises(exception.UnexpectedTaskStateError):
+            late.post_live_migration_at_destination(context, **request)
         self.ends_on(SOURCE, b'stayed')
+
+    def test_a_server_that_is_evacuated_to_the_destination(self):
+        def charges():
+            held = self._get_allocations_by_server_uuid(self.server.id)
+            return [each['resources'] for each in held.values()]
+
+        self.migrate(Libvirt.fail, killed=True)
+        self.cut_power(SOURCE)
+        before = charges()
+
+        self.evacuate()
+
+        self.wait_for_the_end(DESTINATION)
+        self.bring_back(SOURCE)
+        self.wait_for_the_end()
+        self.is_empty(SOURCE)
+        self.is_charged_to(DESTINATION)
+        self.assertEqual(before, charges())
+        self.server.start()
+        self.assertEqual(1, len(self.volumes(DESTINATION)))
 
     def test_a_source_that_dies_during_the_copy(self):
         self.migrate(Libvirt.fail, killed=True)

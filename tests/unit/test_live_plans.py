@@ -196,7 +196,7 @@ class World:
             needs_start=host.guest not in RUNS,
             held=host.arriving or self.status is not Status.RUNNING,
             overdue=self.random.random() < 0.5,
-            can_call=other.up and self.random.random() < 0.5,
+            is_older=other.up and self.random.random() < 0.3,
         )
         plan = live_plans.decide(facts)
         for step in plan.steps:

@@ -109,8 +109,8 @@ class Facts:
     held: bool = True
     #: Neither the guest nor the migration has changed for a long time.
     overdue: bool = False
-    #: It is worth sending the destination's nova-compute a request.
-    can_call: bool = False
+    #: The other host's nova-compute lives, but its release recovers nothing.
+    is_older: bool = False
     #: The operator has given up the other host, which does not answer.
     other_lost: bool = False
     #: Why the other host did not answer.
@@ -131,6 +131,11 @@ def is_current(arriving: bool, state: State | None) -> bool:
     if arriving:
         return state is State.SWITCHED
     return state is State.ABANDONED or state in _NOT_BEGUN
+
+
+def state_of(arriving: bool, current: bool) -> State:
+    """Return how a host records that its copy is current, or is not."""
+    return State.SWITCHED if arriving == current else State.ABANDONED
 
 
 def decide(facts: Facts) -> Plan:
@@ -194,7 +199,7 @@ def _on_source_alone(facts: Facts) -> Plan:
         reason = 'The destination is beyond repair.'
         return _stay(facts, reason, _lost_there(facts))
     left = facts.own.state in _HANDED_OVER or facts.own.guest is Guest.ABSENT
-    if left and facts.can_call and facts.since is Since.NOTHING:
+    if left and facts.is_older and facts.since is Since.NOTHING:
         reason = 'libvirt has handed the guest over.'
         return _plan(facts, Current.THERE, reason, Step.HAND_OVER)
     return _doubt(
@@ -243,7 +248,7 @@ def _is_watched(facts: Facts) -> bool:
     if facts.other:
         return facts.other.driven or facts.other.guest is Guest.MIGRATING
     # Nova records the progress every few seconds.
-    alive = not (facts.overdue or facts.other_lost)
+    alive = (facts.is_older or not facts.overdue) and not facts.other_lost
     return alive and facts.status is Status.RUNNING
 
 

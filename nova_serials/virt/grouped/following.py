@@ -28,24 +28,26 @@ _SECRET = re.compile('passw|secret|key|token|credential', re.IGNORECASE)
 def activate_ports(compute: Any, context: Any, instance: Any) -> None:
     """Nova activates the destination's bindings when the guest is paused."""
     compute.network_api.migrate_instance_start(
-        context, instance, _towards(compute)
+        context, instance, _towards(instance.host)
     )
 
 
-def ports_here(compute: Any, context: Any, instance: Any, other: str) -> None:
-    """Bind the ports to this host, and delete the other host's bindings."""
-    here = instance.obj_clone()
-    here.host = compute.host
+def ports_to(
+    compute: Any, context: Any, instance: Any, host: str, other: str
+) -> None:
+    """Bind the ports to a host, and delete the other host's bindings."""
+    moved = instance.obj_clone()
+    moved.host = host
     network = compute.network_api
-    activate_ports(compute, context, here)
-    network.migrate_instance_finish(context, here, _towards(compute), None)
-    network.setup_networks_on_host(context, here, other, teardown=True)
-    network.get_instance_nw_info(context, here)
+    activate_ports(compute, context, moved)
+    network.migrate_instance_finish(context, moved, _towards(host), None)
+    network.setup_networks_on_host(context, moved, other, teardown=True)
+    network.get_instance_nw_info(context, moved)
 
 
-def _towards(compute: Any) -> Any:
+def _towards(host: str) -> Any:
     return objects.Migration(
-        dest_compute=compute.host, migration_type='live-migration'
+        dest_compute=host, migration_type='live-migration'
     )
 
 

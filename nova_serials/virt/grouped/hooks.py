@@ -65,6 +65,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         super().init_host(host)
         if self._grouped.volumes.groups.enabled:
             live_copy.put_limits_back(self._host)
+            self._live_moves.adopt_queued(host)
         self._recoverer.start()
         self._reception.start()
 

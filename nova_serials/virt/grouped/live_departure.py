@@ -150,9 +150,6 @@ class Departure:
             self.keeps_disks = True
             try:
                 post(context, instance, entry.other_host, True, self._data)
-            except Exception:
-                self._recovery.gatherer.called_in_vain(entry, context)
-                raise
             finally:
                 self.keeps_disks = False
             self._recovery.erase_disks(entry)

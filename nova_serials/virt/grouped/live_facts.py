@@ -1,6 +1,5 @@
 """Gathering the facts of a live migration that no thread is driving."""
 
-import contextlib
 import dataclasses
 import time
 from typing import Any
@@ -88,8 +87,6 @@ class Gatherer:
         self._driver = driver
         # By migration: what was last seen of it, and since when.
         self._seen: dict[str, tuple[object, float]] = {}
-        # By migration: the destination's heartbeat when a call to it failed.
-        self._called: dict[str, object] = {}
 
     def gather(self, entry: Entry, ask: plans.Ask) -> Gathered:
         host = self._driver.virtapi._compute.host
@@ -108,9 +105,6 @@ class Gatherer:
         destination = host if arriving else entry.other_host
         wanted = wanted_state(entry, instance, seen)
         silence = answer if isinstance(answer, questions.Silence) else None
-        # Its nova-compute lives, and would fail if it were overtaken.
-        older = silence and silence.is_older
-        watched = older and records.status is Status.RUNNING
         facts = live_plans.Facts(
             arriving=arriving,
             own=Side(entry.state, standing(entry, seen)),
@@ -121,30 +115,11 @@ class Gatherer:
             active=seen.guest not in (Guest.ABSENT, Guest.STOPPED),
             needs_start=needs_start(wanted, seen),
             held=_is_held(entry, records, host, seen),
-            overdue=quiet >= OVERDUE_SECONDS and not watched,
-            can_call=bool(silence and self._can_call(entry, records.context)),
+            overdue=quiet >= OVERDUE_SECONDS,
+            is_older=bool(silence and silence.is_older),
             silence=silence.reason if silence else '',
         )
         return Gathered(facts, records, wanted)
-
-    def called_in_vain(self, entry: Entry, context: Any) -> None:
-        """Such a call lasts minutes, so the next waits for a sign of life."""
-        self._called[entry.migration] = self._heartbeat(entry, context)
-
-    def _can_call(self, entry: Entry, context: Any) -> bool:
-        beat = self._heartbeat(entry, context)
-        return beat is not None and beat != self._called.get(entry.migration)
-
-    def _heartbeat(self, entry: Entry, context: Any) -> object:
-        """Return None if the other host's service is down."""
-        with contextlib.suppress(exception.NotFound):
-            service = objects.Service.get_by_compute_host(
-                context, entry.other_host
-            )
-            compute = self._driver.virtapi._compute
-            if compute.compute_api.servicegroup_api.service_is_up(service):
-                return service.last_seen_up or service.created_at
-        return None
 
     def _quiet(
         self, entry: Entry, seen: live_guest.Seen, records: Records
@@ -160,9 +135,8 @@ class Gatherer:
 
     def _forget_ended(self) -> None:
         left = {entry.migration for entry in self._driver._journal.entries()}
-        for table in (self._seen, self._called):
-            for migration in table.keys() - left:
-                table.pop(migration, None)
+        for migration in self._seen.keys() - left:
+            self._seen.pop(migration, None)
 
 
 def standing(entry: Entry | None, seen: live_guest.Seen) -> Guest:
@@ -218,17 +192,15 @@ def _since(entry: Entry, records: Records, host: str) -> Since:
             m.source_compute == host and m.migration_type != 'evacuation'
             for m in records.later
         )
-        here = left or instance.host == host or entry.data.get('replaced')
+        here = left or instance.host == host
         return Since.MOVED_AGAIN if here else Since.GONE
-    if entry.data.get('replaced'):
-        return Since.MOVED_AGAIN
-    for move in records.later:
+    # A move that has been refused or killed may never get another status.
+    for move in records.later if instance.task_state else ():
         if move.dest_compute == host and not move.is_live_migration:
             return Since.RETURNING
         if move.migration_type == 'evacuation':
             return Since.EVACUATING
     own_task = instance.task_state in (None, task_states.MIGRATING)
-    # A move that has been refused or killed may never get another status.
     idle = own_task and not (records.later and instance.task_state)
     return Since.NOTHING if idle else Since.BUSY
 

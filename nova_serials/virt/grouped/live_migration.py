@@ -10,6 +10,7 @@ from typing import Any
 from nova import context as nova_context
 from nova import exception
 from nova import objects
+from nova.compute import task_states
 from nova.compute import utils as compute_utils
 from nova.compute import vm_states
 import nova.conf
@@ -20,6 +21,7 @@ from nova_serials.host.qemu.access import Kind
 from nova_serials.identity import names
 from nova_serials.moves.drives.server_lock import Need
 from nova_serials.moves.hosts import journal
+from nova_serials.moves.hosts import live_plans
 from nova_serials.moves.hosts.journal import Role
 from nova_serials.moves.hosts.live_plans import Guest
 from nova_serials.moves.move import Move
@@ -116,6 +118,27 @@ class LiveMoves:
                 'Nova copies no disk with live_migration_tunnelled; turn '
                 'that off, or migrate it cold'
             )
+
+    def adopt_queued(self, host: str) -> None:
+        """Nova's queue ends with the process, and nothing undoes it."""
+        compute = self._driver.virtapi._compute
+        context = nova_context.get_admin_context()
+        queued = {'source_compute': host, 'status': 'queued'}
+        for migration in objects.MigrationList.get_by_filters(context, queued):
+            with (
+                _left_to_recovery(migration.instance_uuid),
+                contextlib.suppress(exception.InstanceNotFound),
+            ):
+                instance = migration.instance
+                if (
+                    instance.task_state == task_states.MIGRATING
+                    and _last_migration(instance).id == migration.id
+                    and disk_lists.exists(group_disks.directory_of(instance))
+                ):
+                    info = compute._get_instance_block_device_info(
+                        context, instance
+                    )
+                    self._open(instance, migration, Role.SOURCE, info)
 
     def begin(self, instance: Any, block_device_info: Any) -> None:
         """Nova is about to have the destination prepare a block migration."""
@@ -242,11 +265,25 @@ class LiveMoves:
     def arrived(self, instance: Any) -> Iterator[None]:
         """Nova says that the guest is here."""
         with self._recoverer.driving(instance.uuid):
+            self._refuse_late_word(instance)
             # An old source says so of a guest that stopped during the copy.
             guest = live_guest.look(self._driver, instance.uuid, True).guest
             if guest in (Guest.RUNNING, Guest.PAUSED, Guest.STOPPED):
                 self._decide(instance, State.SWITCHED)
             yield
+
+    def _refuse_late_word(self, instance: Any) -> None:
+        """It can wait in the queue of a host that is then given up."""
+        compute, context = self._driver.virtapi._compute, instance._context
+        last = _last_migration(instance, dest_compute=compute.host)
+        if last and last.status in ('failed', 'cancelled'):
+            # Nova has taken the ports already. It fails to save the rest.
+            now = objects.Instance.get_by_uuid(context, instance.uuid)
+            if now.host and now.host != compute.host:
+                following.ports_to(
+                    compute, context, now, now.host, compute.host
+                )
+            raise errors.Refused(reason='The migration has been rolled back')
 
     @contextlib.contextmanager
     def turned_back(self, instance: Any) -> Iterator[None]:
@@ -269,7 +306,10 @@ class LiveMoves:
         for entry in self._copy.doubts(instance):
             if erase and self._copy.guest(instance):
                 self._copy.require(instance)
+            arriving = entry.role is Role.DESTINATION
             with errors.as_fault():
+                state = live_plans.state_of(arriving, current=False)
+                self._journal.set(entry.migration, state=state)
                 if erase:
                     # Nova would build a guest on those files.
                     self._recovery.erase_disks(entry)
@@ -289,11 +329,11 @@ class LiveMoves:
             stack.enter_context(self._recoverer.driving(instance.uuid))
             self._departures[instance.uuid] = departure
             stack.callback(self._departures.pop, instance.uuid)
-            with _left_to_recovery(instance):
+            with _left_to_recovery(instance.uuid):
                 if address := _inbound(data):
                     self._journal.set(entry.migration, address=address)
                 yield _ignore, _ignore
-            with _left_to_recovery(instance):
+            with _left_to_recovery(instance.uuid):
                 departure.end(context, instance, post, recover)
 
     def watch(
@@ -363,24 +403,32 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 
 @contextlib.contextmanager
-def _left_to_recovery(instance: Any) -> Iterator[None]:
+def _left_to_recovery(server: str) -> Iterator[None]:
     """Nova would put the server in ERROR, and do no more."""
     try:
         yield
     except Exception as error:
         LOG.warning(
-            'The live migration broke off, and will be recovered: %s',
-            error,
-            instance=instance,
+            'The live migration broke off: %s',
+            str(error) or repr(error),
+            instance_uuid=server,
         )
 
 
-def _preparing(instance: Any) -> Any:
+def _last_migration(instance: Any, dest_compute: str | None = None) -> Any:
     found = objects.MigrationList.get_by_filters(
         instance._context, {'instance_uuid': instance.uuid}
     )
-    # One whose source has crashed may keep that status.
-    last = max(found, key=lambda each: each.id, default=None)
+    return max(
+        (each for each in found if dest_compute in (None, each.dest_compute)),
+        key=lambda each: each.id,
+        default=None,
+    )
+
+
+def _preparing(instance: Any) -> Any:
+    # An earlier one whose source has crashed may keep that status.
+    last = _last_migration(instance)
     return last if last and last.status == 'preparing' else None
 
 

@@ -25,7 +25,6 @@ from nova_serials.moves.hosts.journal import Role
 from nova_serials.moves.hosts.live_plans import Guest
 from nova_serials.moves.hosts.live_plans import Status
 from nova_serials.moves.hosts.live_plans import Step
-from nova_serials.moves.move import State
 from nova_serials.servers import disk_lists
 from nova_serials.virt import compat
 from nova_serials.virt.grouped import ceph_disks
@@ -57,14 +56,14 @@ class LiveRecovery:
         self._driver = driver
         self._disks = disks
         self._journal = driver._journal
-        self.gatherer = live_facts.Gatherer(driver)
+        self._gatherer = live_facts.Gatherer(driver)
 
     @property
     def _compute(self) -> Any:
         return self._driver.virtapi._compute
 
     def facts(self, entry: Entry, ask: plans.Ask) -> Gathered:
-        return self.gatherer.gather(entry, ask)
+        return self._gatherer.gather(entry, ask)
 
     def decide(self, entry: Entry, facts: Gathered) -> plans.Plan:
         return live_plans.decide(
@@ -135,7 +134,6 @@ class LiveRecovery:
                 context, instance, True, entry.other_host
             )
         except Exception as error:
-            self.gatherer.called_in_vain(entry, context)
             raise StepFailed(
                 f'{entry.other_host} did not take the server: {error}'
             ) from error
@@ -144,17 +142,14 @@ class LiveRecovery:
     # On the host whose copy is current.
 
     def _keep(self, entry: Entry, found: Gathered) -> None:
-        arriving = entry.role is Role.DESTINATION
-        state = State.SWITCHED if arriving else State.ABANDONED
+        state = live_plans.state_of(found.facts.arriving, current=True)
         self._journal.set(entry.migration, state=state)
 
     def _roll_back(self, entry: Entry, found: Gathered) -> None:
         context, instance = found.records.context, found.records.instance
         migration = found.records.migration
         if found.records.status is not Status.ROLLED_BACK:
-            if found.facts.can_call and not (
-                found.facts.arriving or entry.other_lost
-            ):
+            if found.facts.is_older and not found.facts.arriving:
                 self.recall(context, instance, entry)
             # From now on the destination gives way, whatever it has.
             self._compute._set_migration_status(migration, 'failed')
@@ -165,7 +160,7 @@ class LiveRecovery:
             raise StepFailed('Placement did not move the allocation')
 
     def recall(self, context: Any, instance: Any, entry: Entry) -> None:
-        """Send Nova's own word, for a destination that cannot ask."""
+        """Send Nova's own word, which a host of any release obeys."""
         following.activate_ports(self._compute, context, instance)
         ceph = ceph_disks.is_default_storage()
         data = objects.LibvirtLiveMigrateData(
@@ -179,7 +174,7 @@ class LiveRecovery:
 
     def _follow(self, entry: Entry, found: Gathered) -> None:
         given = self._compute, found.records.context, found.records.instance
-        following.ports_here(*given, entry.other_host)
+        following.ports_to(*given, self._compute.host, entry.other_host)
         following.volumes_here(*given, entry.data['attachments'])
 
     def _start(self, entry: Entry, found: Gathered) -> None:
@@ -245,8 +240,7 @@ class LiveRecovery:
     # On the other host.
 
     def _yield(self, entry: Entry, found: Gathered) -> None:
-        arriving = entry.role is Role.DESTINATION
-        state = State.ABANDONED if arriving else State.SWITCHED
+        state = live_plans.state_of(found.facts.arriving, current=False)
         self._journal.set(entry.migration, state=state)
 
     def _erase(self, entry: Entry, found: Gathered) -> None:
@@ -294,9 +288,10 @@ class LiveRecovery:
     def _leave_destination(self, records: Records) -> None:
         """An evacuation adds to the allocation, which is the destination's."""
         context, migration = records.context, records.migration
-        if records.instance.host == migration.dest_compute:
-            return
         client = self._compute.reportclient
+        if records.instance.host == migration.dest_compute:
+            _undouble(client, context, records.instance)
+            return
         with contextlib.suppress(exception.NotFound):
             node = objects.ComputeNode.get_by_host_and_nodename(
                 context, migration.dest_compute, migration.dest_node
@@ -323,6 +318,18 @@ def _set_task(instance: Any, task: str | None) -> None:
 def _allocations(client: Any, context: Any, consumer: str) -> Any:
     """Nova's other ways of asking take an outage for an empty answer."""
     return client.get_allocs_for_consumer(context, consumer)['allocations']
+
+
+def _undouble(client: Any, context: Any, instance: Any) -> None:
+    """Nova takes an evacuation to that very host for a resize on it."""
+    held = client.get_allocs_for_consumer(context, instance.uuid)
+    parts = [each['resources'] for each in held['allocations'].values()]
+    memory = sum(part.get('MEMORY_MB', 0) for part in parts)
+    if memory == 2 * instance.flavor.memory_mb:
+        for part in parts:
+            part.update({name: max(n // 2, 1) for name, n in part.items()})
+        if not client.put_allocations(context, instance.uuid, held):
+            raise StepFailed('Placement did not change the allocation')
 
 
 def _free(client: Any, context: Any, migration: str) -> None:

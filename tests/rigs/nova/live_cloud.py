@@ -30,6 +30,8 @@ CONF = nova.conf.CONF
 
 HOSTS = SOURCE, DESTINATION = 'host1', 'host2'
 RUNNING, PAUSED = fakelibvirt.VIR_DOMAIN_RUNNING, fakelibvirt.VIR_DOMAIN_PAUSED
+#: Room for two roots, as an evacuation to the destination claims.
+MIB = 2200
 PASSWORD = 'open sesame'
 _SPOT = (4 << 20) - 8
 _STOCK = libvirt_driver.LibvirtDriver
@@ -118,7 +120,7 @@ class LiveCloud(grouped_cloud.GroupedCloud):
         self.ssh = recovering._SSH
         self.flags(live_migration_wait_for_vif_plug=False, group='compute')
         for host in HOSTS:
-            self.add_host(host, fast=[grouped_cloud.ONE_GIB])
+            self.add_host(host, fast=[MIB])
             self.addCleanup(self.kill, host)
         self.port = self.neutron.port_1['id']
         self.server = self.boot(
@@ -273,6 +275,16 @@ class LiveCloud(grouped_cloud.GroupedCloud):
     def cut_network(self, cut=True):
         self._replace(recovering, _SSH=('false',) if cut else self.ssh)
 
+    def answer_as_the_last_release(self):
+        said = 'echo This is not a list of grouped disks >&2'
+        self._replace(recovering, _SSH=('sh', '-c', said))
+
+    def evacuate(self):
+        # Unlike Cinder, the fake allows a server only one connected host.
+        for each in self.cinder.volume_to_attachment[self.volume].values():
+            each['connector'] = None
+        self.server.act('evacuate', {}, 'SHUTOFF')
+
     def lose_patience(self):
         self._replace(live_facts, QUIET_SECONDS=0, OVERDUE_SECONDS=0)
 
@@ -333,13 +345,9 @@ class LiveCloud(grouped_cloud.GroupedCloud):
             ({self.compute_rp_uuids[host] for host in hosts}, {}),
             (
                 set(self._get_allocations_by_server_uuid(self.server.id)),
-                self._get_allocations_by_server_uuid(self.migration_uuid),
+                self._get_allocations_by_server_uuid(self.migration.uuid),
             ),
         )
-
-    @property
-    def migration_uuid(self):
-        return self.migration.uuid
 
     def _has_the_port_and_the_volume(self, host):
         bindings = self.neutron._port_bindings[self.port]
