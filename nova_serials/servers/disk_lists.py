@@ -160,6 +160,12 @@ def exists(directory: str) -> bool:
     return os.path.exists(os.path.join(directory, FILE_NAME))
 
 
+def is_used(directory: str) -> bool:
+    """Tell whether a guest has been started from a server's directory."""
+    console = os.path.join(directory, 'console.log')
+    return exists(directory) or os.path.exists(console)
+
+
 def save(directory: str, disk_list: DiskList) -> None:
     """Replace the disk list at once, or remove it for an empty one."""
     path = os.path.join(directory, FILE_NAME)

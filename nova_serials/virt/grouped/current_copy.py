@@ -102,14 +102,13 @@ class CurrentCopy:
         """
         directory = group_disks.directory_of(instance)
         set_aside = directory + disk_lists.SET_ASIDE
-        used = disk_lists.exists(directory) or os.path.exists(
-            os.path.join(directory, 'console.log')
-        )
+        used = disk_lists.is_used(directory)
         interrupted = instance.task_state == task_states.RESIZE_MIGRATING
         if interrupted and used and os.path.exists(set_aside):
             raise errors.Refused(
                 reason=f'An earlier move has left {set_aside}, which was not '
-                'put back; remove it, and hard reboot the server'
+                'put back; run "nova-serials disk recover", and hard reboot '
+                'the server'
             )
 
     def _state(self, instance: Any) -> Any:

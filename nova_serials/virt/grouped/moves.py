@@ -236,7 +236,8 @@ class ColdMoves:
             # After a restart during the copy, Nova would put it back in use.
             raise layouts.CannotMove(
                 f'An earlier move has left {os.path.basename(set_aside)} in '
-                'the instances directory; an operator must remove it first'
+                'the instances directory; an operator must run '
+                '"nova-serials disk recover" first'
             )
         volumes = self._disks.attach(instance, disk_list)
         held = {name: volume.size for name, volume in volumes.items()}

@@ -62,8 +62,7 @@ class Remains:
             running=bool(guest and guest.is_active()),
             volumes=volumes.groups.enabled
             and bool(disk_lists.with_copies(volumes.overview(), server)),
-            directory_used=disk_lists.exists(directory)
-            or os.path.exists(os.path.join(directory, 'console.log')),
+            directory_used=disk_lists.is_used(directory),
             directory=present[0],
             set_aside=present[1],
         )
