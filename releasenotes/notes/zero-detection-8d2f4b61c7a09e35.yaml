@@ -2,9 +2,7 @@
 features:
   - |
     A live migration no longer sends the zeros of a disk on drives, if both
-    hosts have libvirt 10.9 or later. ``volume move`` has the new drive zero
-    such ranges itself, once the guest has been hard rebooted or started by
-    this release.
+    hosts have libvirt 10.9 or later.
 security:
   - |
     A live migration sent an encrypted disk's data in plain text, unless

@@ -38,7 +38,6 @@ from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import server_locks
 from nova_serials.virt.grouped import sizes
-from nova_serials.virt.grouped import zeros
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 from nova_serials.volumes import keys as volume_keys
@@ -239,12 +238,10 @@ class GroupedDisks:
             return xml
         accesses = self.accesses(self.disk_list(instance))
         paths = self.paths(instance, accesses)
-        grouped = {paths[name]: accesses[name] for name in accesses}
-        host = self._driver._host
         return room_guard.guarded(
-            zeros.detecting(xml, host, grouped),
-            host.has_min_version(hv_ver=room_guard.FIRM_QEMU),
-            grouped,
+            xml,
+            self._driver._host.has_min_version(hv_ver=room_guard.FIRM_QEMU),
+            {paths[name]: accesses[name] for name in accesses},
         )
 
     def reallocate(self, instance: Any) -> None:

@@ -1,12 +1,14 @@
-"""Sending a disk's data, and not its zeros.
+"""Sending a disk's data in a live migration, and not its zeros.
 
 This concerns only a bare device, of which QEMU cannot know the unused parts.
 It already skips those of a file and of an encrypted image. Looking for more
 would make holes in the file, and would note in the image's tables, which are
 not encrypted, where the guest has written zeros.
+
+The running disk gets no ``detect_zeroes``. QEMU would turn each write of zeros
+into a request that Linux serves one at a time, and databases make many.
 """
 
-from collections.abc import Mapping
 import copy
 from typing import Any
 
@@ -14,7 +16,6 @@ from lxml import etree
 from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
-from nova_serials.host.qemu.access import Access
 from nova_serials.servers import links
 
 LOG = logging.getLogger(__name__)
@@ -22,26 +23,6 @@ LOG = logging.getLogger(__name__)
 # Bindings that were built before libvirt 10.9 have no constant for it.
 _PARAMETER = 'migrate_disks_detect_zeroes'
 _LIBVIRT_WITH_PARAMETER = (10, 9, 0)
-# This one release fails a virtio guest's write of zeros that it detects.
-_BROKEN_QEMU, _MENDED_QEMU = (7, 2, 0), (7, 2, 1)
-
-
-def detecting(xml: str, host: Any, grouped: Mapping[str, Access]) -> str:
-    """Return a domain's XML in which block copies look for zeros.
-
-    libvirt takes that from the running disk, and cannot add it later.
-    ``grouped`` has the disks by their links.
-    """
-    has_qemu = host.has_min_version
-    if has_qemu(hv_ver=_BROKEN_QEMU) and not has_qemu(hv_ver=_MENDED_QEMU):
-        return xml
-    domain: Any = etree.fromstring(xml)
-    for disk in domain.xpath('devices/disk[@device="disk"][not(readonly)]'):
-        access = grouped.get(disk.xpath('string(source/@dev)'))
-        if access and access.is_bare:
-            # "unmap" would turn a guest's writes into discards.
-            disk.find('driver').set('detect_zeroes', 'on')
-    return str(etree.tostring(domain, encoding='unicode'))
 
 
 def migrating(host: Any, links_path: str, guest: Any) -> Any:

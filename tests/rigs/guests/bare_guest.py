@@ -29,8 +29,7 @@ _DOMAIN = """<domain type='qemu'>
   <os><type arch='x86_64' machine='pc'>hvm</type></os>
   <devices>
     <disk type='block' device='disk'>
-      <driver name='qemu' type='raw' cache='none' io='native'
-        detect_zeroes='on'/>
+      <driver name='qemu' type='raw' cache='none' io='native'/>
       <source dev='{link}'/><target dev='vda' bus='virtio'/>
       <serial>{serial}</serial>
     </disk>
