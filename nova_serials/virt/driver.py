@@ -24,8 +24,6 @@ from nova_serials.moves.drives.server_lock import Need
 from nova_serials.moves.hosts.cold_plans import Mark
 from nova_serials.virt import compat
 from nova_serials.virt import errors
-from nova_serials.virt.grouped import cold_journal
-from nova_serials.virt.grouped import cold_recovery
 from nova_serials.virt.grouped import hooks as group_hooks
 from nova_serials.virt.serials import flavor_tags
 from nova_serials.virt.serials import guest_disks
@@ -80,10 +78,6 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         )
         compat.patch_ceph_live_migration()
         super().__init__(*args, **kwargs)
-        self._cold_journal = cold_journal.ColdJournal(self)
-        self._cold_recovery = cold_recovery.ColdRecovery(
-            self, self._cold_journal
-        )
 
     def get_available_resource(self, nodename: str) -> Any:
         self._cold_recovery.examine()
@@ -274,8 +268,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def resume_state_on_host_boot(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        usable = self._cold_journal.is_usable(instance)
-        if self._copy.live_entries(instance) or not usable:
+        moving = self._cold_journal.is_moving(instance)
+        if moving or self._copy.live_entries(instance):
             return  # The recoverer starts the guest where its disks are.
         try:
             super().resume_state_on_host_boot(

@@ -1,5 +1,6 @@
 """A host whose default storage is Ceph: reverts, restarts and images."""
 
+import functools
 import io
 import os
 from unittest import mock
@@ -109,6 +110,55 @@ class RevertTest(_Ceph):
 
         self.assertEqual(b'just now', server.read())
         self.assertNotIn(name, self.ceph.pool.list())
+
+    def failing_once(self, name):
+        """Fail the driver after a step, so that recovery repeats it."""
+        step, failures = getattr(STOCK, name), [OSError()]
+
+        @functools.wraps(step)
+        def failing(*args, **kwargs):
+            result = step(*args, **kwargs)
+            if failures:
+                raise failures.pop()
+            return result
+
+        return mock.patch.object(STOCK, name, failing)
+
+    @pytest.mark.periodic
+    def test_a_move_that_is_undone_finds_no_snapshot_of_an_earlier_one(self):
+        server = self.boot_with_leftover(self.beside())
+
+        with self.failing_once('migrate_disk_and_power_off'):
+            server.attempt(lambda: server.resize_to(self.beside()))
+        self.wait(lambda: not self.moves(), 'the move to end')
+
+        self.assert_as_before(server)
+
+    @pytest.mark.periodic
+    def test_a_finish_and_a_revert_that_are_repeated(self):
+        server = self.boot_with_leftover(self.beside())
+
+        with self.failing_once('finish_migration'):
+            server.attempt(lambda: server.resize_to(self.beside()))
+            self.root.write(b'afterwards', 0)
+            self._wait_for_state_change(server.show(), 'VERIFY_RESIZE')
+        with self.failing_once('_finish_revert_migration_vtpm'):
+            server.attempt(server.revert)
+        self.wait(lambda: not self.moves(), 'the move to end')
+
+        self.assert_as_before(server)
+
+    @pytest.mark.periodic
+    def test_a_root_that_is_taken_up_twice(self):
+        flavor = self.grouped_flavor(root_in='fast')
+        server = self.boot(flavor, imageRef=self.upload())
+
+        with self.failing_once('_ensure_console_log_for_instance'):
+            server.attempt(lambda: server.resize_to(self.flavor(1, 0, 0)))
+        self._wait_for_state_change(server.show(), 'VERIFY_RESIZE')
+
+        root = self.ceph.image(f'{server.id}_disk')
+        self.assertEqual(IMAGE, root.read(0, len(IMAGE)))
 
     def restart_in_a_move(self, server):
         """Leave what Nova has saved when it asks the source for the disks."""

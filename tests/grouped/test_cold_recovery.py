@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import threading
 from unittest import mock
@@ -23,6 +24,8 @@ from nova_serials.moves.hosts import offers
 from nova_serials.moves.hosts import recoverer
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.virt.grouped import cold_facts
+from nova_serials.virt.grouped import cold_journal
+from nova_serials.virt.grouped import reception
 from tests.rigs.nova import fake_libvirt
 from tests.rigs.nova import grouped_cloud
 
@@ -48,12 +51,13 @@ class _Moves(grouped_cloud.GroupedCloud):
             (recoverer, 'FIRST_PAUSE', 0.1),
             (recoverer, 'LONGEST_PAUSE', 0.4),
             (recoverer, 'RESTING_PAUSE', 0.4),
+            (reception, 'WATCH_SECONDS', 1),
             (cold_plans, 'ATTEMPTS', 2),
         ):
             self.useFixture(fixtures.MockPatchObject(owner, name, value))
-        self.add_host(fast=[2200])
+        self.add_host(fast=[4300])
         if self.DEST != 'host1':
-            self.add_host(self.DEST, fast=[2200])
+            self.add_host(self.DEST, fast=[4300])
             self.flags(allow_resize_to_same_host=False)
         self.flavors = [
             self.grouped_flavor(1, 0, swap, swap_in='fast', root_in='fast')
@@ -329,6 +333,18 @@ class _EachWindow:
         self.assert_ended('reverted')
 
     @pytest.mark.periodic
+    def test_qemu_dies_before_the_confirm(self):
+        self.resized()
+
+        self.server.domain.destroy()
+
+        self.wait(lambda: 'start the guest again' in self.log.output, 'it')
+        domains = self.connection(self.DEST).listAllDomains
+        self.wait(lambda: any(d.isActive() for d in domains(3)), 'the guest')
+        self.confirm()
+        self.assert_ended('confirmed', b'after')
+
+    @pytest.mark.periodic
     def test_the_cast_of_a_confirm_is_lost(self):
         self.resized()
         with self.losing('confirm_resize'):
@@ -390,7 +406,7 @@ class _EachWindow:
         create = fake_libvirt.Domain.createWithFlags
 
         def start(domain, flags):
-            if self.server.sizes['disk.swap'] == 16:
+            if 'swap>16<' in domain.defined_xml:
                 raise OSError('QEMU is broken')
             return create(domain, flags)
 
@@ -427,7 +443,7 @@ class _EachWindow:
     def test_a_delete_leaves_nothing(self):
         self.stuck()
 
-        self.server.delete()
+        self.api.delete_server(self.server.id)
 
         self.wait(lambda: not self.moves(), 'the move to end')
         self.assert_left(None)
@@ -518,6 +534,22 @@ class TwoHostsTest(_EachWindow, _Moves):
         self.assert_ended('error')
 
     @pytest.mark.periodic
+    def test_the_destination_hangs_up_on_a_source_that_is_cut_off(self):
+        sender, left_open = transfer_stream.Sender, []
+
+        def stay(*args):
+            left_open.append(args)
+
+        with (
+            mock.patch.object(sender, '__exit__', stay),
+            self.killed('host1', transfer.Stream, 'verify'),
+        ):
+            self.resize()
+        self.addCleanup(sender.__exit__, *left_open[0])
+
+        self.assert_ended('error')
+
+    @pytest.mark.periodic
     def test_an_evacuated_server_is_not_revived_on_its_source(self):
         with self.dying('host1', neutron.API, 'migrate_instance_start'):
             self.resize()
@@ -551,3 +583,21 @@ class OneHostTest(_EachWindow, _Moves):
         self.server.settle('ACTIVE')
         self.assertEqual(b'before', self.server.read())
         self.assert_left('host1')
+
+
+def test_a_second_try_converts_no_file_twice(tmp_path):
+    names = ['disk', 'disk.local']
+    for name in names:
+        (tmp_path / name).touch()
+    disks = [{'path': f'/on/the/source/{n}', 'type': 'raw'} for n in names]
+    data = {
+        'disk_info': json.dumps(disks),
+        'inodes': cold_journal._inodes(tmp_path, json.dumps(disks)),
+    }
+    # As Nova replaces a raw file.
+    (tmp_path / 'disk_qcow').touch()
+    (tmp_path / 'disk_qcow').rename(tmp_path / 'disk')
+
+    left = cold_journal.unconverted(mock.Mock(data=data), tmp_path)
+
+    assert json.loads(left) == disks[1:]

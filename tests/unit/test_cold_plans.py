@@ -53,7 +53,7 @@ STATUSES = (
     *('confirming', 'confirmed', 'reverting', 'reverted'),
 )
 TASKS = (None, 'resize_prep', *cold_plans.MOVING, 'deleting', 'rebooting_hard')
-GONE = (Place.DELETED, Place.ELSEWHERE)
+GONE = (Place.DELETED, Place.ELSEWHERE, Place.UNKNOWN)
 
 
 def entry(role, marks, **fields):
@@ -77,6 +77,7 @@ def every_case():
         for marks in MARKS[role]:
             known = entry(role, marks, other_lost=lost, ran=pick([0, 1]))
             overtaken = pick([False, False, False, True])
+            running = pick([False, True])
             facts = Facts(
                 *(place, status),
                 pick([*cold_plans.PLAIN_STATES, 'soft-delete']),
@@ -85,7 +86,8 @@ def every_case():
                 claimed=pick([True, True, False]),
                 overtaken=overtaken,
                 awaited=overtaken and pick([False, True]),
-                running=pick([False, True]),
+                running=running,
+                crashed=not running and pick([False, True]),
                 patient=pick([False, True]),
                 source_up=pick([False, True]),
                 other=pick(list(Other)),
@@ -160,20 +162,23 @@ def test_only_a_user_gives_up_what_the_guest_wrote_on_the_new_copy():
 
 def test_a_users_task_and_a_later_move_are_left_alone():
     steps = Step.HOLD_NEW, Step.HOLD_OLD, Step.START, Step.GIVE_UP
-    for _, _, facts, plan in taking(*steps):
+    for _, _, facts, plan in taking(*steps, Step.RESTART):
         assert facts.task not in ('deleting', 'rebooting_hard'), plan
         assert not facts.overtaken, plan
 
 
 def test_no_host_that_can_do_its_part_is_given_up():
     for known, _, facts, plan in every_case():
-        if plan.loss:
+        if facts.place is Place.UNKNOWN:
+            assert plan.loss or Step.REMOVE not in plan.steps, plan
+            assert known.other_lost or not plan.loss, plan
+        elif plan.loss:
             assert known.other_lost and facts.other is not Other.ABLE, plan
             assert known.role is not Role.BOTH
 
 
 def test_a_start_that_keeps_failing_is_not_tried_again():
-    for _, _, facts, plan in taking(Step.START):
+    for _, _, facts, plan in taking(Step.START, Step.RESTART):
         assert facts.failures < cold_plans.ATTEMPTS or facts.running, plan
 
 

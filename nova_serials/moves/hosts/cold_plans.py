@@ -61,6 +61,8 @@ class Place(enum.Enum):
     #: It has been evacuated, or has left in another way.
     ELSEWHERE = enum.auto()
     DELETED = enum.auto()
+    #: It has been archived, or this is not the database that had it.
+    UNKNOWN = enum.auto()
 
 
 class Request(enum.Enum):
@@ -90,6 +92,7 @@ class Step(enum.Enum):
     FINISH = 'make the new copy ready'
     RESTORE = "put the source's copy back"
     START = 'start the guest, if it ran'
+    RESTART = 'start the guest again'
     VERIFY = 'offer the server for a confirm or a revert'
     TELL = 'tell the source'
     REVERT = "repeat Nova's revert"
@@ -121,6 +124,8 @@ class Facts:
     #: That move leads to this host, and may use the server's directory.
     awaited: bool = False
     running: bool = False
+    #: The guest is off, and neither it nor a user has turned it off.
+    crashed: bool = False
     #: Nova's next call may be in the queue, or not yet in the driver.
     patient: bool = False
     #: The source's nova-compute reports to the database.
@@ -197,16 +202,20 @@ class _Move:
                 Mark.NEW_UNWANTED in self.marks,
             )
             return self._end(Current.NEITHER, 'The move is over.', step)
+        if self._has_lost_its_guest():
+            why = 'The guest has died on the new copy.'
+            return self._plan(Current.HERE, why, Step.RESTART)
         if role is Role.DESTINATION and facts.status == 'confirmed':
             return self._confirmed_here()
+        if facts.place is Place.UNKNOWN:
+            why = "Nova's database does not know the move."
+            if not self.entry.other_lost:
+                return self._plan(Current.UNKNOWN, why)
+            loss = "The server's disks on this host are erased."
+            return dataclasses.replace(self._clean_up(why), loss=loss)
         if facts.place in (Place.DELETED, Place.ELSEWHERE):
             gone = 'deleted' if facts.place is Place.DELETED else 'elsewhere'
-            return self._end(
-                Current.NEITHER,
-                f'The server is {gone}.',
-                *(Step.REMOVE, Step.WRITE_OFF),
-                _retire(role is not Role.DESTINATION, role is not Role.SOURCE),
-            )
+            return self._clean_up(f'The server is {gone}.')
         if role is Role.DESTINATION:
             there = facts.place is Place.SOURCE
             return self._not_arrived() if there else self._arrived()
@@ -218,6 +227,26 @@ class _Move:
             return self._arrived()
         return (
             self._left() if facts.place is Place.DESTINATION else self._undo()
+        )
+
+    def _clean_up(self, why: str) -> Plan:
+        role = self.entry.role
+        retire = _retire(role is not Role.DESTINATION, role is not Role.SOURCE)
+        steps = Step.REMOVE, Step.WRITE_OFF, retire
+        return self._end(Current.NEITHER, why, *steps)
+
+    def _has_lost_its_guest(self) -> bool:
+        """Nova takes a finished move for one whose guest runs."""
+        facts = self.facts
+        here = Place.SOURCE if self.one_host else Place.DESTINATION
+        return (
+            facts.crashed
+            and facts.place is here
+            and facts.status in ('finished', 'confirming', 'confirmed')
+            and facts.vm_state in ('resized', 'active')
+            and Mark.STARTED in self.marks
+            and Mark.RETURNING not in self.marks
+            and not (facts.task or facts.overtaken or self.stuck)
         )
 
     def _has_arrived(self) -> bool:
@@ -284,7 +313,8 @@ class _Move:
             or facts.task
             or facts.vm_state in ('error', 'resized')
         )
-        if in_place and (closed or facts.overtaken):
+        died = facts.crashed and facts.vm_state == 'active'
+        if in_place and (facts.overtaken or (closed and not died)):
             return self._end(Current.HERE, why, Step.REPAIR, *self._closing())
         if self.busy:
             return self._plan(Current.HERE, _BUSY)
@@ -369,7 +399,7 @@ class _Move:
             and not self.one_host
             and 'disk_info' in self.entry.data
         ):
-            return self._stuck() if self.stuck else self._without_source()
+            return self._without_source()
         if self.confirmed:
             return self._plan(
                 Current.HERE, "The confirm is the source's step."
@@ -422,6 +452,8 @@ class _Move:
         finished = facts.place is Place.DESTINATION and (
             self.confirmed or self._at_rest()
         )
+        if self.stuck and not finished:
+            return self._stuck()
         loss = 'The move can no longer be reverted.'
         if facts.place is Place.SOURCE:
             loss = (

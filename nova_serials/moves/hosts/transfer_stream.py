@@ -15,7 +15,8 @@ Version 4 is for the disks of a running guest. It is version 2, in which
 ``["zero", disk, offset, length]``, and ``["flush", disk]`` in place of verify.
 
 In a cold move of any version, ``["hand over", disk_info, shared]`` may follow
-keep, once Nova has sent its own files. An older receiver hangs up at it.
+keep, once Nova has sent its own files. It ends the stream. An older receiver
+hangs up with no ``ok``.
 """
 
 from collections.abc import Callable
@@ -96,7 +97,7 @@ def receive(
         intake.keep()
         _acknowledge(sink)
         # A connection that breaks from here on must not cost the volumes.
-        while (line := source.readline(MAX_LINE)).endswith(b'\n'):
+        if (line := source.readline(MAX_LINE)).endswith(b'\n'):
             match decode(line):
                 case ['hand over', str(disk_info), bool(shared)]:
                     handed_over(disk_info, shared)

@@ -39,6 +39,9 @@ _CALL_SECONDS = 600
 _FAILURE_SECONDS = 3600
 _NEWEST = 50
 
+# libvirt's state, and its reasons: shut down, destroyed and saved.
+_SHUT_OFF, _MEANT = 5, (1, 2, 5)
+
 _FIELDS = ['flavor', 'system_metadata', 'info_cache', 'migration_context']
 _SUCCEEDED = ('confirmed', 'completed', 'done')
 _FAILED = ('error', 'failed', 'cancelled', 'reverted')
@@ -59,27 +62,28 @@ class Found:
     later: tuple[Any, ...] = ()
 
 
-def read(entry: Entry) -> Found:
+def read(entry: Entry) -> Found | None:
+    """Return None unless the database has the move, or proves a delete."""
     context = nova_context.get_admin_context()
     try:
         instance = objects.Instance.get_by_uuid(context, entry.server, _FIELDS)
     except exception.InstanceNotFound:
-        return Found(_deleted(context, entry.server))
+        return _deleted(context.elevated(read_deleted='yes'), entry.server)
+    if instance.migration_context:
+        # Only the trip from the conductor gives it one.
+        instance.migration_context._context = context
     migrations = _migrations(context, entry.server)
-    return Found(
-        instance,
-        next((m for m in migrations if m.uuid == entry.migration), None),
-        tuple(m for m in migrations if m.id > entry.data['id']),
-    )
+    later = tuple(m for m in migrations if m.id > entry.data['id'])
+    ours = (m for m in migrations if m.uuid == entry.migration)
+    return next((Found(instance, each, later) for each in ours), None)
 
 
-def _deleted(context: Any, uuid: str) -> Any:
-    context = context.elevated(read_deleted='yes')
+def _deleted(context: Any, uuid: str) -> Found | None:
     try:
-        return objects.Instance.get_by_uuid(context, uuid, _FIELDS)
+        instance = objects.Instance.get_by_uuid(context, uuid, _FIELDS)
     except exception.InstanceNotFound:
-        # It has been archived.
-        return objects.Instance(context, uuid=uuid, deleted=True, host=None)
+        return None
+    return Found(instance) if instance.deleted else None
 
 
 def _migrations(context: Any, server: str) -> Any:
@@ -105,15 +109,15 @@ class Observer:
         # Time without the database is time without the queue too.
         seen = self._seen.pop(entry.migration, None)
         found = read(entry)
+        if found is None:
+            return Facts(Place.UNKNOWN)
         instance, migration = found.instance, found.migration
         if instance.deleted:
             return Facts(Place.DELETED)
-        if migration is None:
-            return Facts(Place.ELSEWHERE)
         state = migration.status, instance.task_state, instance.host
         since = seen[1] if seen and seen[0] == state else time.monotonic()
         self._seen[entry.migration] = state, since
-        claim = instance.migration_context
+        claim, copy = instance.migration_context, self._driver._copy
         later = [m for m in found.later if m.status not in _FAILED]
         failures = self._journal.failures.get(entry.server, 0)
         request = None
@@ -131,7 +135,8 @@ class Observer:
             overtaken=bool(later),
             awaited=any(m.dest_compute == self._host for m in later)
             and threading.get_ident() not in self._journal.clearing,
-            running=self._driver._copy.is_running(instance),
+            running=copy.is_running(instance),
+            crashed=entry.ran and _has_crashed(copy.guest(instance)),
             patient=self._is_patient(
                 entry, instance, time.monotonic() - since
             ),
@@ -140,9 +145,6 @@ class Observer:
             other=_other(ask()) if asks else Other.SILENT,
             failures=failures,
         )
-
-    def forget(self, entry: Entry) -> None:
-        self._seen.pop(entry.migration, None)
 
     def _is_patient(self, entry: Entry, instance: Any, seconds: float) -> bool:
         if seconds < CAST_SECONDS:
@@ -172,9 +174,12 @@ class Observer:
         context = nova_context.get_admin_context()
         if adopts:
             self._adopt(context)
+        entries = self._driver._journal.entries()
+        for migration in set(self._seen) - {e.migration for e in entries}:
+            self._seen.pop(migration, None)
         if self._dead_calls is None:
             self._dead_calls = set()
-            for entry in self._driver._journal.entries():
+            for entry in entries:
                 stub = objects.Instance(context, uuid=entry.server)
                 self._dead_calls |= self._calls(stub)
 
@@ -237,6 +242,13 @@ def _place(instance: Any, migration: Any, later: list[Any]) -> Place:
         migration.dest_compute: Place.DESTINATION,
         migration.source_compute: Place.SOURCE,
     }.get(instance.host, Place.ELSEWHERE)
+
+
+def _has_crashed(guest: Any) -> bool:
+    if guest is None:
+        return True
+    state, reason = guest._domain.state()
+    return state == _SHUT_OFF and reason not in _MEANT
 
 
 def _action(instance: Any) -> Any:

@@ -96,6 +96,7 @@ class ColdJournal:
         self, instance: Any, migration: Any, role: Role, **data: Any
     ) -> Entry:
         """Record what Nova forgets when a step fails."""
+        self.failures.pop(instance.uuid, None)
         here = role is Role.DESTINATION
         address = migration.dest_host or ''
         if here:
@@ -279,7 +280,11 @@ class ColdJournal:
         self, instance: Any, migration: Any, disk_info: str
     ) -> Iterator[None]:
         entry = self._journal.get(migration.uuid)
-        if not (entry or names_groups(instance.old_flavor, instance.flavor)):
+        # With no entry, no volume was sent, or an older release received it.
+        if not entry and (
+            migration.source_compute == self._host
+            or not names_groups(instance.old_flavor, instance.flavor)
+        ):
             yield
             return
         with self._making_domain(instance, migration, Mark.READY):
@@ -290,6 +295,7 @@ class ColdJournal:
                 if 'disk_info' not in entry.data:
                     directory = group_disks.directory_of(instance)
                     inodes = _inodes(directory, disk_info)
+                    self._expect(migration.uuid, Arrival.announced(disk_info))
                     self._journal.note(
                         migration.uuid, disk_info=disk_info, inodes=inodes
                     )
@@ -371,7 +377,12 @@ class ColdJournal:
             guest.resume()
         return guest
 
-    def is_usable(self, instance: Any, needs: Mark = Mark.READY) -> bool:
+    def is_moving(self, instance: Any) -> bool:
+        if instance.task_state in cold_plans.MOVING:
+            return bool(self.entries(instance.uuid))
+        return not self._is_usable(instance, Mark.READY)
+
+    def _is_usable(self, instance: Any, needs: Mark) -> bool:
         """Tell whether the server's directory has its current disks.
 
         :param needs: how far a new copy must have come.
@@ -382,7 +393,7 @@ class ColdJournal:
         )
 
     def require(self, instance: Any, needs: Mark = Mark.READY) -> None:
-        if not self.is_usable(instance, needs):
+        if not self._is_usable(instance, needs):
             # Whoever asks may have fixed the cause.
             self.failures.pop(instance.uuid, None)
             self._recoverer.wake(instance.uuid)

@@ -294,12 +294,15 @@ class Records:
         if migration.status != 'reverted':
             self._set_status('reverted' if reverted else 'error')
         instance.refresh()
+        vm_state = instance.vm_state
+        failed = vm_state in (vm_states.ERROR, vm_states.RESIZED)
         if overtaken or not ours or instance.task_state != task:
+            return
+        if not (task or failed or self._claimed):
             return
         self._drop_claim(migration.dest_node, new=True)
         self._forget_flavors()
-        vm_state = instance.vm_state
-        if vm_state in (vm_states.ERROR, vm_states.RESIZED):
+        if failed:
             vm_state = (
                 vm_states.ACTIVE if self._entry.ran else vm_states.STOPPED
             )

@@ -10,18 +10,22 @@ import shutil
 import threading
 from typing import Any
 
+from nova import context as nova_context
+from nova import objects
 from nova import utils
 from nova.compute import task_states
 from nova.compute import utils as compute_utils
 from nova.compute import vm_states
 from oslo_log import log as logging
 
+from nova_serials import exceptions
 from nova_serials.host import process
 from nova_serials.host import threads
 from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts import questions
 from nova_serials.moves.hosts.cold_plans import Facts
 from nova_serials.moves.hosts.cold_plans import Mark
+from nova_serials.moves.hosts.cold_plans import Place
 from nova_serials.moves.hosts.cold_plans import Request
 from nova_serials.moves.hosts.cold_plans import Step
 from nova_serials.moves.hosts.journal import Entry
@@ -78,6 +82,9 @@ class ColdRecovery:
         work = _Work(self._driver, self._journal, entry, facts)
         counted = _ATTEMPTS_AT_SOURCE if work.goes_back else _ATTEMPTS
         failures = self._journal.failures
+        if step is Step.RESTART:
+            # Even if it works, or a guest could keep crashing for ever.
+            failures[entry.server] = failures.get(entry.server, 0) + 1
         try:
             with self._acting():
                 getattr(work, step.name.lower())()
@@ -105,7 +112,7 @@ class ColdRecovery:
         for entry in self._journal.entries(instance.uuid):
             if entry.role is Role.DESTINATION and not entry.damage:
                 with self._driver._recoverer.driving(instance.uuid):
-                    facts = Facts(cold_plans.Place.ELSEWHERE)
+                    facts = Facts(Place.ELSEWHERE)
                     self.act(Step.REMOVE, entry, facts)
                     self._journal.mark(entry.migration, Mark.NEW_UNWANTED)
 
@@ -127,7 +134,7 @@ class _Work:
         self._entry = entry
         self._facts = facts
         self._marks = cold_plans.marks_of(entry)
-        found = cold_facts.read(entry)
+        found = cold_facts.read(entry) or _unknown(entry, facts)
         self._instance, self._migration = found.instance, found.migration
         self._context = self._instance.obj_context
         self._directory = group_disks.directory_of(self._instance)
@@ -260,6 +267,13 @@ class _Work:
             self._compute._power_on(self._context, instance)
             instance.save()
 
+    def restart(self) -> None:
+        instance = self._instance
+        self.start()
+        # A confirm goes by this.
+        instance.power_state = self._compute._get_power_state(instance)
+        instance.save()
+
     def _devices(self) -> tuple[Any, Any]:
         return (
             self._instance.get_network_info(),
@@ -342,6 +356,17 @@ class _Work:
             names -= _listed(self._directory)
         if names:
             self._disks.retire(instance, names.__contains__, unlink=False)
+            self._disks.keys.take_back(names)
+
+
+def _unknown(entry: Entry, facts: Facts) -> cold_facts.Found:
+    """Only what was decided without the database may go on without it."""
+    if not (facts.place is Place.UNKNOWN or cold_plans.is_over(entry)):
+        raise exceptions.Error("Nova's database no longer knows the move")
+    context = nova_context.get_admin_context()
+    return cold_facts.Found(
+        objects.Instance(context, uuid=entry.server, deleted=True, host=None)
+    )
 
 
 def _listed(directory: str) -> set[str]:

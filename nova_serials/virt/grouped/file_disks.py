@@ -1,5 +1,6 @@
 """Nova's disk files, on their way onto a group or off it."""
 
+from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import functools
@@ -65,6 +66,22 @@ def needing_no_image(
             raise
         if size and size > info.virtual_size:
             image.resize_image(size)
+
+
+def or_from_the_source(fetch: Callable[..., None]) -> Callable[..., None]:
+    """Glance refuses recovery, which has no user's token.
+
+    Nova copies an image that it cannot find from the source's cache.
+    """
+
+    def fetch_or_not_found(*args: Any, **kwargs: Any) -> None:
+        try:
+            fetch(*args, **kwargs)
+        except Exception as error:
+            image_id = kwargs.get('image_id')
+            raise exception.ImageNotFound(image_id=image_id) from error
+
+    return fetch_or_not_found
 
 
 def _checked(path: str, image_format: str) -> tuple[dict[str, Any], int]:

@@ -11,6 +11,8 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.servers import links
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cleanup as group_cleanup
+from nova_serials.virt.grouped import cold_journal
+from nova_serials.virt.grouped import cold_recovery
 from nova_serials.virt.grouped import current_copy
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import file_disks
@@ -51,6 +53,10 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._growing = growing.Growing(self, self._grouped)
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
         self._leftovers = leftovers.Leftovers(self._grouped)
+        self._cold_journal = cold_journal.ColdJournal(self)
+        self._cold_recovery = cold_recovery.ColdRecovery(
+            self, self._cold_journal
+        )
         self._cold_moves = group_moves.ColdMoves(self, self._grouped)
         self._copy = current_copy.CurrentCopy(self)
         self._live_moves = live_migration.LiveMoves(
@@ -225,6 +231,8 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        if self._cold_journal.is_recovering():
+            fetch_func = file_disks.or_from_the_source(fetch_func)
         given = (image, fetch_func, context, filename, image_id, instance)
         with file_disks.needing_no_image(image, instance, size):
             super()._try_fetch_image_cache(*given, size, *args, **kwargs)

@@ -1,11 +1,16 @@
 """The destination's end of a stream of disks, inside nova-compute."""
 
 from collections.abc import Collection
+from collections.abc import Iterator
 import contextlib
+import os
+import socket
+import threading
 from typing import IO
 from typing import Any
 
 from nova import context as nova_context
+from nova import exception
 from nova import objects
 from nova.compute import task_states
 import nova.conf
@@ -26,6 +31,8 @@ from nova_serials.virt.grouped.arrival import Arrival
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
+
+WATCH_SECONDS = 10.0
 
 _UNDER_WAY = (
     ('migrating', task_states.RESIZE_MIGRATING),
@@ -119,6 +126,7 @@ class Reception:
                         'This move is being copied already'
                     )
                 stack.callback(self._serving.pop, uuid)
+                stack.enter_context(self._watching(source, disk_list, files))
                 instance = migration.instance
                 directory = group_disks.directory_of(instance)
                 if migration.is_live_migration:
@@ -145,6 +153,38 @@ class Reception:
 
             ceph = ceph_disks.is_default_storage()
             transfer_stream.receive(source, sink, admit, ceph, handed_over)
+
+    @contextlib.contextmanager
+    def _watching(
+        self,
+        source: IO[bytes],
+        disk_list: disk_lists.DiskList,
+        files: disk_files.Incoming | None,
+    ) -> Iterator[None]:
+        """Hang up once Nova's move is over.
+
+        SSH here may never learn that the source has lost power or its network.
+        """
+        ended = threading.Event()
+
+        def watch(connection: socket.socket) -> None:
+            with connection:
+                while not ended.wait(WATCH_SECONDS):
+                    try:
+                        self._migration(disk_list, files)
+                    except (relay.Unexpected, exception.InstanceNotFound):
+                        with contextlib.suppress(OSError):
+                            connection.shutdown(socket.SHUT_RD)
+                        return
+                    except Exception as error:
+                        LOG.debug('Cannot look a move up: %s', error)
+
+        connection = socket.socket(fileno=os.dup(source.fileno()))
+        threading.Thread(target=watch, args=[connection], daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     def _waiting(
         self, migration: str, directory: str, disks: Collection[str]

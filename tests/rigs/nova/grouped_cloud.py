@@ -17,6 +17,7 @@ from unittest import mock
 import fixtures
 from lxml import etree
 import nova.conf
+from nova.db.main import api as db_api
 from nova.tests import fixtures as nova_fixtures
 from nova.virt.libvirt import driver as libvirt_driver
 from oslo_concurrency import processutils
@@ -77,6 +78,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
         self._fake_ssh()
         self._fake_uploads()
         self._fake_attachment_list()
+        self._keep_threads_in_their_cell()
 
     def _setup_scheduler_service(self):
         manual_settings.apply(self, 'install', 'filter_scheduler')
@@ -109,6 +111,20 @@ class GroupedCloud(fake_cloud.FakeCloud):
             return update(context, image_id, metadata, **kwargs)
 
         self.glance.update = upload
+
+    def _keep_threads_in_their_cell(self):
+        """Nova's fixture gives a thread whichever cell another has in use."""
+        if self.NUMBER_OF_CELLS == 1:
+            cell = db_api.get_context_manager.__self__._default_ctxt_mgr
+            self.useFixture(
+                fixtures.MockPatchObject(
+                    db_api,
+                    'get_context_manager',
+                    lambda context: (
+                        getattr(context, 'db_connection', None) or cell
+                    ),
+                )
+            )
 
     def _fake_attachment_list(self):
         def listed(search_opts):
