@@ -73,12 +73,11 @@ class Catalog:
         self._lock = threading.Lock()
         path = directory / 'stamper'
         path.write_bytes(stamper.image())
-        scsi = {'hw_disk_bus': 'scsi', 'hw_scsi_model': 'virtio-scsi'}
         self._images = {
             disks: client.create_image(
                 'stamper', path, os_shutdown_timeout='120', **bus
             )
-            for disks, bus in ((1, {}), (2, scsi))
+            for disks, bus in ((1, {}), (2, {'hw_disk_bus': 'ide'}))
         }
 
     def image(self, kind):

@@ -6,6 +6,7 @@ import time
 
 from lxml import etree
 
+from nova_serials.moves.hosts import journal
 from tests.cloud.matrix import cases
 from tests.cloud.matrix import kinds
 from tests.rigs.cloud import holds
@@ -189,10 +190,13 @@ class Subject(server.Server):
         at_rest = 'active' if self.case.running else 'stopped'
 
         def has_ended():
+            # First, for Nova's start-up can reset a move that has not ended.
+            entries = self._journal_entries()
             record = self._is(at_rest, *may_wait)
             if record['vm_state'] == 'resized':
                 assert self.migrations[-1]['status'] == 'finished'
             else:
+                assert not entries, f'The journals have {entries}'
                 self._check_migrations()
             return record
 
@@ -210,6 +214,18 @@ class Subject(server.Server):
             assert self.ledger.boots == 1, 'A stopped guest was started'
             self._post('os-start', None)
             self.check(host)
+
+    @property
+    def _hosts(self):
+        return [host for host in self.cloud.hosts.values() if host.is_up]
+
+    def _journal_entries(self):
+        return [
+            entry.title
+            for host in self._hosts
+            for entry in journal.of_all_hosts(host.instances)
+            if entry.server == self.id
+        ]
 
     def _confirm(self, host, running=True):
         if running:
@@ -239,8 +255,6 @@ class Subject(server.Server):
     def check(self, host, running=True):
         """It is on this host alone, and nothing of a move is left."""
 
-        hosts = [each for each in self.cloud.hosts.values() if each.is_up]
-
         def is_tidy():
             record = self._is('active' if running else 'stopped')
             assert (record['host'], record['node']) == (host, host)
@@ -248,9 +262,9 @@ class Subject(server.Server):
             assert record['power_state'] == (1 if running else 4)
             self._check_migrations()
             self._check_allocations(host)
-            for each in hosts:
+            for each in self._hosts:
                 self._check_files(each, each.name == host)
-            for each in hosts:
+            for each in self._hosts:
                 self._check_host(each, each.name == host)
 
         eventually(is_tidy, interval=1)

@@ -6,7 +6,7 @@ lacks. So a lost write, a stale copy and a second running copy all show in the
 same way: a number is acknowledged twice.
 
 A key makes it read every block back and print it. It obeys the power button.
-The BIOS shows a second disk only on the SCSI adapter of the first.
+The BIOS shows a disk that is not for booting only if it is on IDE.
 """
 
 import collections

@@ -69,6 +69,11 @@ def install():
     from nova.compute import manager
     from nova.virt.libvirt import driver
 
+    from nova_serials.moves.hosts import recoverer
+
+    # Or each confirm would leave a test to wait a minute for the destination.
+    recoverer.RESTING_PAUSE = 5.0
+
     def instance(*args):
         return next(a.uuid for a in args if isinstance(a, objects.Instance))
 
