@@ -270,25 +270,21 @@ def test_another_host_cannot_give_the_operators_word(host):
     assert b'only on its own hosts' in done.stderr
 
 
-def test_a_dead_host_is_given_up_only_on_the_operators_word(hosts, cli):
-    one, two = hosts
-    one.begin(address='dead')
-    assert retry.until(lambda: one.obstacles, 60)
+def test_a_dead_host_is_given_up_only_on_the_operators_word(host, cli):
+    host.begin(address='dead')
+    assert retry.until(lambda: host.obstacles, 60)
 
     code, plan, _ = cli('disk', 'recover', 'db', '--dry-run')
     assert (code, plan['server'], plan['loss']) == (0, 's1', LOSS)
     assert plan['reason'] == 'No answer: ssh: No route to host. Lost.'
     assert plan['steps'] == ['start the guest']
     code, same, err = cli('disk', 'recover', 's1')
-    assert (code, same, one.done) == (1, plan, [])
+    assert (code, same, host.done) == (1, plan, [])
     assert 'add --yes' in err
 
     assert cli('disk', 'recover', 's1', '--yes')[:2] == (0, plan)
-    assert one.done == [('s1', Step.START)]
-    assert one.journal.entries() == []
-
-    with two.driving('s1'):
-        assert two.ask(two.begin(other='one', address='one')).overruled
+    assert host.done == [('s1', Step.START)]
+    assert host.journal.entries() == []
 
 
 @pytest.mark.parametrize(('typed', 'code'), [(b'y\n', 1), (b'yes\n', 0)])
@@ -314,7 +310,7 @@ def test_only_the_plan_that_was_shown_is_run(host):
     with pytest.raises(transfer.CopyFailed, match='plan has changed'):
         client.accept(offer)
 
-    assert not host.journal.has_overruled('m-s1')
+    assert not host.journal.get('m-s1').other_lost
 
 
 def test_an_entry_that_cannot_be_read_waits_for_the_operator(host, cli):

@@ -28,7 +28,6 @@ from nova_serials.moves.move import State
 from nova_serials.servers import open_moves
 
 VERSION = 1
-_OVERRULED = '.overruled'
 
 
 class CannotRecord(exceptions.Error):
@@ -121,7 +120,7 @@ class Journal:
     def prepare(self) -> None:
         """Set room aside, so that servers can leave a full file system."""
         with self._writing():
-            self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._folder.parent.mkdir(0o700, exist_ok=True)
             threads.offload(small_files.prepare, self._folder)
 
     def entries(self, server: str | None = None) -> list[Entry]:
@@ -179,17 +178,7 @@ class Journal:
     def remove(self, migration: str) -> None:
         with self._writing():
             if entry := self.get(migration):
-                if entry.other_lost:
-                    # The other host may come back after all, and ask.
-                    self._write(migration + _OVERRULED, b'')
                 threads.offload(small_files.remove, self._folder, _name(entry))
-
-    def has_overruled(self, migration: str) -> bool:
-        """Tell whether the operator gave up the other host of this move."""
-        with self._lock:
-            if entry := self.get(migration):
-                return entry.other_lost
-            return migration + _OVERRULED in open_moves.names(self._folder)
 
     def _save(self, entry: Entry) -> Entry:
         entry = dataclasses.replace(entry, written=time.time())
@@ -198,12 +187,11 @@ class Journal:
             for field in dataclasses.fields(_Stored)
         }
         data = documents.encode(VERSION, fields | {'state': entry.state.value})
-        self._write(_name(entry), data)
-        return entry
-
-    def _write(self, name: str, data: bytes) -> None:
         with self._writing():
-            threads.offload(small_files.write, self._folder, name, data)
+            threads.offload(
+                small_files.write, self._folder, _name(entry), data
+            )
+        return entry
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

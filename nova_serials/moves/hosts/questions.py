@@ -41,9 +41,6 @@ class Answer:
     state: str | None = None
     #: A thread there is driving the move.
     driven: bool = False
-    #: The operator has given the asking host up, and the other has gone on
-    #: without it.
-    overruled: bool = False
     #: What its ``Recovery.answer`` returned.
     data: dict = dataclasses.field(default_factory=dict)  # type: ignore[type-arg]
 

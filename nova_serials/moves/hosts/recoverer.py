@@ -394,12 +394,8 @@ class Recoverer:
             raise relay.Unexpected('It knows no such move')
         data = kinds[question.kind].answer(question, entry, driven)
         entry = self.journal.get(question.migration)
-        answer = questions.Answer(
-            entry.state.value if entry else None,
-            driven,
-            self.journal.has_overruled(question.migration),
-            data,
-        )
+        state = entry.state.value if entry else None
+        answer = questions.Answer(state, driven, data)
         sink.write(questions.encode(answer))
         # The other host is back. But two that wait must not chase each other.
         idle_since = self._servers.get(question.server, _Server()).idle_since
