@@ -72,9 +72,12 @@ class Shutdown(contextlib.AbstractContextManager['Shutdown']):
     def __enter__(self) -> 'Shutdown':
         self._connection = self._domain.connect()
         self._armed = True
+        # With no pattern, libvirt's client serves only one domain at a time.
+        pattern = f'^({"|".join(_CYCLE)})$'
         self._callback = threads.offload(
             self._qemu.qemuMonitorEventRegister,
-            *(self._connection, self._domain, None, self._note, None),
+            *(self._connection, self._domain, pattern, self._note, None),
+            self._qemu.VIR_CONNECT_DOMAIN_QEMU_MONITOR_EVENT_REGISTER_REGEX,
         )
         return self
 
