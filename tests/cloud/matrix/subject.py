@@ -111,7 +111,7 @@ class Subject(server.Server):
         def has_written():
             assert count() >= goal, f'The guest does not write on {host}'
 
-        goal = count() + 2
+        goal = count() + 1
         eventually(has_written)
 
     def boot(self):
@@ -304,8 +304,6 @@ class Subject(server.Server):
             for name in folders + files
             if any(each in name for each in names)
             and not parent.endswith('locks')
-            # The answer for a host that the operator gave up is kept.
-            and not name.endswith('.overruled')
         ]
         expected = [str(host.instances / self.id)] * is_home
         assert found == expected, f'{host.name} has {found}'

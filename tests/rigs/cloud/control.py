@@ -121,7 +121,10 @@ class Control(nova_node.NovaNode):
         """Return the rows as dictionaries, cheaply enough to poll."""
         path = self.path(self.path(mariadb.SOCKET).readlink())
         connection = pymysql.connect(
-            unix_socket=str(path), user='root', database=database
+            unix_socket=str(path),
+            user='root',
+            database=database,
+            ssl_disabled=True,
         )
         with connection, connection.cursor(pymysql.cursors.DictCursor) as rows:
             rows.execute(statement, values or None)

@@ -1,6 +1,6 @@
 """A guest of 512 bytes that stamps numbered blocks on all of its disks.
 
-Twice a second it writes the next number, with a random stamp, to each disk,
+Once a second it writes the next number, with a random stamp, to each disk,
 and then prints both. A later boot continues at the first number that any disk
 lacks. So a lost write, a stale copy and a second running copy all show in the
 same way: a number is acknowledged twice.
@@ -53,7 +53,7 @@ write:
     mov $'w', %al
     call line
     inc %bp
-    mov $9, %cx                 # The timer ticks 18 times a second.
+    mov $18, %cx                # The timer ticks 18 times a second.
 rest:
     sti
     hlt
