@@ -72,7 +72,7 @@ def mapping_lags(
 ) -> bool:
     """Tell whether the only ephemeral's mapping is to get the flavor's size.
 
-    It never gets more, or Nova would take a migration for a resize down.
+    It never gets more, since Nova expects mappings to fit their flavor.
     """
     return (
         len(mappings.ephemeral_gb) == 1

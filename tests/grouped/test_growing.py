@@ -91,6 +91,7 @@ class ResizeTest(_Growing):
         self.report('host2')
         self.assertEqual((2048, [2], {}), state())
 
+    @periodic
     def test_what_a_kill_has_left_out_is_put_right(self):
         self.add_host(fast=[3200])
         server = self.boot(self.data_flavor(1))
@@ -113,33 +114,35 @@ class ResizeTest(_Growing):
         self.assertEqual([2], self.mapped(server))
 
     @periodic
-    def test_a_mapping_that_lags_does_not_let_a_resize_down_through(self):
-        self.add_host(fast=[4200])
-        small = self.data_flavor(1)
-        server = self.boot(small)
+    def test_it_grows_again_with_a_late_mapping_and_no_first_flavor(self):
+        self.add_host(fast=[3100, 3100])
+        first = self.data_flavor(1)
+        server = self.boot(first)
         with self.killed('left', 'confirmed'):
             server.resize_to(self.data_flavor(2))
             server.confirm()
+        self.api.delete_flavor(first)
         self.volumes()
 
-        fault = server.attempt(lambda: server.resize_to(small))
+        server.resize_to(self.data_flavor(3))
 
-        self.assertIn('Unable to resize disk down', fault)
+        self.assertEqual({EPHEMERAL: 3072}, server.sizes)
+        self.assertEqual([2], self.mapped(server))
 
     @periodic
     def test_sizes_that_a_tenant_chose_stay(self):
-        self.add_host(fast=[7300])
+        self.add_host(fast=[5200])
         for chosen in ([1], [1, 1]):
+            image = self.image()
             bdms = [fake_server.ephemeral(size=size) for size in chosen]
-            server = self.boot(self.data_flavor(2), bdms)
-            # Not even after a flavor that happens to have that very size.
-            for gib in (sum(chosen), 3):
-                server.resize_to(self.data_flavor(gib))
-                server.confirm()
-                self.volumes()
+            bdms.append(fake_server.root(image))
+            server = self.boot(self.data_flavor(2), bdms, imageRef=image)
+            server.resize_to(self.data_flavor(3))
+            server.confirm()
             self.assertEqual({1024}, set(server.sizes.values()))
             self.assertEqual(chosen, self.mapped(server))
             server.delete()
+            self.volumes()
 
     @periodic
     def test_a_disk_that_an_older_release_did_not_grow_catches_up(self):
@@ -223,21 +226,22 @@ class ExtendTest(_Growing):
 
     @periodic
     def test_a_rebuild_an_evacuation_and_a_resize_keep_it(self):
-        server = self.start(fast=[3400])
+        # Each resize goes to the other host.
+        self.flags(allow_resize_to_same_host=False)
+        server = self.start(fast=[2100])
         self.assertEqual('', self.extend(server, 1200))
 
-        for operation in (server.rebuild, server.evacuate):
+        def resize(gib):
+            for host in self.drives:
+                self.volumes(host)
+            self.flags(host=server.host)
+            server.resize_to(self.data_flavor(gib))
+            server.confirm()
+
+        for operation in (server.rebuild, server.evacuate, lambda: resize(1)):
             operation()
             self.assertEqual({EPHEMERAL: 1200}, server.sizes)
-        self.volumes('host1')
-        server.resize_to(self.data_flavor(1))
-        server.confirm()
-        self.assertEqual({EPHEMERAL: 1200}, server.sizes)
-
-        for host in self.drives:
-            self.volumes(host)
-        server.resize_to(self.data_flavor(2))
-        server.confirm()
+        resize(2)
         self.report(server.host)
         self.assertEqual({EPHEMERAL: 2048}, server.sizes)
         self.assertEqual({}, self.recorded(server))

@@ -179,7 +179,7 @@ class Growing:
             self.keep(instance)
 
     def leaving(self, instance: Any, info: Any) -> None:
-        """Let a cold move, and Nova's check of it, start from true sizes."""
+        """Let a cold move's plan start from the true sizes."""
         if _concerns(instance):
             held = self._held(instance)
             self._keep(instance, held)
