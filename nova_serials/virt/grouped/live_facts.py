@@ -186,20 +186,26 @@ def _since(entry: Entry, records: Records, host: str) -> Since:
     if instance is None or instance.vm_state == vm_states.DELETED:
         return Since.GONE
     moved = [m for m in records.later if m.status in _ARRIVED]
+    replaced = entry.data.get('replaced')
     if moved or instance.host not in (host, entry.other_host):
         # A cold move keeps its source's disks, and removes them itself.
         left = any(
             m.source_compute == host and m.migration_type != 'evacuation'
             for m in records.later
         )
-        here = left or instance.host == host
+        came = moved and moved[-1].dest_compute == host
+        here = left or came or instance.host == host
         return Since.MOVED_AGAIN if here else Since.GONE
-    # A move that has been refused or killed may never get another status.
-    for move in records.later if instance.task_state else ():
-        if move.dest_compute == host and not move.is_live_migration:
-            return Since.RETURNING
+    if replaced and instance.host == host:
+        return Since.MOVED_AGAIN
+    for move in records.later:
+        coming = move.dest_compute == host and not move.is_live_migration
+        # An evacuation ends its task before it records the new host.
         if move.migration_type == 'evacuation':
-            return Since.EVACUATING
+            return Since.RETURNING if coming else Since.EVACUATING
+        # Any other that was killed may never get another status.
+        if coming and (instance.task_state or replaced):
+            return Since.RETURNING
     own_task = instance.task_state in (None, task_states.MIGRATING)
     idle = own_task and not (records.later and instance.task_state)
     return Since.NOTHING if idle else Since.BUSY
