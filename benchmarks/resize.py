@@ -9,6 +9,8 @@ next start, and each figure is a median.
 All contenders use the same SSH, the same drive, and a link that is shaped to
 1 Gbit/s. That is about what one hard disk does, and two cores can still fill
 it. A faster link shortens stock Nova's downtime, and leaves ours as it is.
+sshd refuses the compression that stock Nova asks for, which would keep it far
+below the link's rate on such data.
 
 Stock Nova goes first, since the hosts must restart to change their driver.
 "stopped" is the resize of a stopped server, whose disks go as a stream.
@@ -118,8 +120,7 @@ def qemu_events(cloud):
 def peaks(cloud, case):
     """Sample the larger peak of the two nova-computes during the block."""
     pids = [
-        f'{host.pid}/root/proc/'
-        + (host.directory / 'nova-compute.pid').read_text().strip()
+        f'{host.pid}/root/proc/{pid_of(host, "nova-compute")}'
         for host in cloud.hosts.values()
     ]
     for pid in pids:
@@ -138,6 +139,21 @@ def add_group(stack, host, gib):
     options['devices'] = ','.join(options['devices'])
     host.configure({'disk_groups': options})
     host.restart('nova-compute')
+
+
+def shape_link(host, mbit):
+    host.run(
+        *('tc', 'qdisc', 'add', 'dev', 'eth0', 'root', 'tbf'),
+        *('rate', f'{mbit}mbit', 'burst', '1mb', 'latency', '20ms'),
+    )
+    with host.path('/etc/ssh/sshd_config').open('a') as file:
+        file.write('Compression no\n')
+    host.run('kill', '-HUP', pid_of(host, 'sshd'))
+
+
+def pid_of(host, service):
+    """Return its id inside the host."""
+    return (host.directory / f'{service}.pid').read_text().strip()
 
 
 def run(cloud, case, server, rounds):
@@ -163,11 +179,7 @@ def measure(bench):
         cloud.up(dict.fromkeys(cloud.hosts, STOCK))
         stack.callback(cloud.down)
         for host in cloud.hosts.values():
-            host.run(
-                *('tc', 'qdisc', 'add', 'dev', 'eth0', 'root', 'tbf'),
-                *('rate', f'{bench.options.mbit}mbit'),
-                *('burst', '1mb', 'latency', '20ms'),
-            )
+            shape_link(host, bench.options.mbit)
         image = cloud.client.create_image(
             'patient', tiny_guest.image(), os_shutdown_timeout='60'
         )

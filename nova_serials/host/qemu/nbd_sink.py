@@ -95,10 +95,11 @@ class Sink:
                 selector.register(listener, selectors.EVENT_READ)
                 selector.select()
                 listener.setblocking(False)
-                connection, _ = listener.accept()
+                accepted, _ = listener.accept()
         except OSError:
             return
-        with connection:
+        # What eventlet has returned there would block every green thread.
+        with socket.socket(fileno=accepted.detach()) as connection:
             self._connection = connection
             try:
                 connection.setblocking(True)
