@@ -25,6 +25,7 @@ from nova_serials.moves.hosts import recoverer
 from nova_serials.moves.hosts import transfer_stream
 from nova_serials.virt.grouped import cold_facts
 from nova_serials.virt.grouped import cold_journal
+from nova_serials.virt.grouped import moves as group_moves
 from nova_serials.virt.grouped import reception
 from tests.rigs.nova import fake_libvirt
 from tests.rigs.nova import grouped_cloud
@@ -548,6 +549,19 @@ class TwoHostsTest(_EachWindow, _Moves):
         self.addCleanup(sender.__exit__, *left_open[0])
 
         self.assert_ended('error')
+
+    @pytest.mark.periodic
+    def test_an_older_source_is_lost_just_after_the_commit(self):
+        with (
+            mock.patch.object(group_moves.ColdMoves, 'hand_over'),
+            self.dying('host1', CASTS, 'finish_resize'),
+        ):
+            self.resize()
+
+        self.give_up_the_other('host2')
+
+        self.server.settle('ACTIVE')
+        self.assert_on('host2', True, b'before')
 
     @pytest.mark.periodic
     def test_an_evacuated_server_is_not_revived_on_its_source(self):

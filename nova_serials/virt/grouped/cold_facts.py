@@ -43,7 +43,7 @@ _NEWEST = 50
 _SHUT_OFF, _MEANT = 5, (1, 2, 5)
 
 _FIELDS = ['flavor', 'system_metadata', 'info_cache', 'migration_context']
-_SUCCEEDED = ('confirmed', 'completed', 'done')
+_SUCCEEDED = ('completed', 'done')
 _FAILED = ('error', 'failed', 'cancelled', 'reverted')
 _REQUESTS = {
     instance_actions.RESIZE: None,
@@ -236,7 +236,12 @@ class Observer:
 
 
 def _place(instance: Any, migration: Any, later: list[Any]) -> Place:
-    if any(each.status in _SUCCEEDED for each in later):
+    # Nova completes an evacuation when its source returns, even a queued one.
+    if any(
+        each.status == 'confirmed'
+        or (each.status in _SUCCEEDED and each.source_compute != instance.host)
+        for each in later
+    ):
         return Place.ELSEWHERE
     return {
         migration.dest_compute: Place.DESTINATION,

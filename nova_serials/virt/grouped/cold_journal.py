@@ -25,6 +25,7 @@ from nova_serials.host import files
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host import threads
+from nova_serials.identity import names
 from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts import recoverer
 from nova_serials.moves.hosts.cold_plans import Mark
@@ -245,6 +246,10 @@ class ColdJournal:
             shared = os.path.isdir(directory) and bool(os.listdir(directory))
             self.open(instance, migration, Role.DESTINATION, shared=shared)
             self._expect(migration.uuid, arrival)
+            # For the operator's word, if an older source never says more.
+            swap = list(arrival.disk_list.keys() & {names.SWAP})
+            guess = arrival._replace(blank=swap).announce('[]')
+            self._journal.note(migration.uuid, disk_info=guess, inodes={})
             try:
                 yield
             except BaseException:
@@ -292,14 +297,15 @@ class ColdJournal:
                 entry = entry or self.open(
                     instance, migration, Role.DESTINATION, shared=True
                 )
-                if 'disk_info' not in entry.data:
+                marks = cold_plans.marks_of(entry)
+                if not marks & {Mark.HANDED_OVER, Mark.TAKEN}:
                     directory = group_disks.directory_of(instance)
                     inodes = _inodes(directory, disk_info)
                     self._expect(migration.uuid, Arrival.announced(disk_info))
                     self._journal.note(
                         migration.uuid, disk_info=disk_info, inodes=inodes
                     )
-            if cold_plans.marks_of(entry) & {Mark.STARTED, Mark.RETURNING}:
+            if marks & {Mark.STARTED, Mark.RETURNING}:
                 raise errors.Refused(reason='The move is past this step')
             self.mark(migration.uuid, Mark.TAKEN, state=State.SWITCHED)
             yield
@@ -491,8 +497,8 @@ def _unfinished(entry: Entry) -> exceptions.Error:
 @process.as_host_error()
 def _sync(directory: str) -> None:
     def sync() -> None:
-        for parent, _, names in os.walk(directory):
-            for path in (os.path.join(parent, name) for name in names):
+        for parent, _, found in os.walk(directory):
+            for path in (os.path.join(parent, name) for name in found):
                 # libvirt keeps some, such as the console's log, to itself.
                 with contextlib.suppress(PermissionError, FileNotFoundError):
                     if os.path.isfile(path):

@@ -100,19 +100,20 @@ class ColdMoves:
             self._departures[instance.uuid] = departure
             move.callback(self._departures.pop, instance.uuid)
             yield arrival
-            if move.state is not State.VERIFIED:
-                raise errors.Refused(reason='Nova skipped the grouped disks')
-            # No server will take up the volumes of one that was deleted.
-            with errors.as_rollback(), errors.as_fault():
-                move.check()
 
     @errors.as_fault()
     def hand_over(self, instance: Any, disk_info: str) -> None:
+        """The source's last step in ``leaving``, after Nova's own copies."""
         departure = self._departures.get(instance.uuid)
-        destination = departure and departure.stream.destination
-        self._driver._cold_journal.hand_over(
-            instance, disk_info, getattr(destination, 'hand_over', None)
-        )
+        send = None
+        if departure:
+            if departure.move.state is not State.VERIFIED:
+                raise errors.Refused(reason='Nova skipped the grouped disks')
+            # No server will take up the volumes of one that was deleted.
+            with errors.as_rollback(), errors.as_fault():
+                departure.move.check()
+            send = getattr(departure.stream.destination, 'hand_over', None)
+        self._driver._cold_journal.hand_over(instance, disk_info, send)
 
     def without_copied(self, uuid: str, devices: list[Any]) -> list[Any]:
         """Leave out the files that have gone onto a group."""
