@@ -321,17 +321,21 @@ class ColdJournal:
             yield
             return
         with self._recoverer.driving(instance.uuid):
-            migration = cold_records.claimed_by(instance)
+            # The request may be so late that recovery has done its work.
+            migration = cold_records.claimed_by(
+                objects.Instance.get_by_uuid(
+                    instance.obj_context, instance.uuid, ['migration_context']
+                )
+            )
             directory = group_disks.directory_of(instance)
-            if (
-                migration
-                and migration.source_compute == self._host
+            if not migration or (
+                migration.source_compute == self._host
                 and not os.path.isdir(directory + disk_lists.SET_ASIDE)
             ):
                 raise exception.InstanceFaultRollback(
                     errors.Refused(reason='The move has been undone already')
                 )
-            if migration and self._journal.get(migration.uuid):
+            if self._journal.get(migration.uuid):
                 if not cold_records.source_is_up(migration):
                     raise errors.Refused(
                         reason="The source's nova-compute is down. The revert "

@@ -264,13 +264,13 @@ class Records:
         failed = self._migration.status == 'error'
         self._free()
         if not overtaken and instance.task_state is None:
-            self._drop_claim(self._migration.source_node, new=False)
             self._forget_flavors()
             if instance.vm_state == vm_states.RESIZED or (
                 failed and instance.vm_state == vm_states.ERROR
             ):
                 instance.vm_state = self._resting_state()
             instance.save(expected_task_state=[None])
+            self._drop_claim(new=False)
         self._set_status('confirmed')
 
     def undone(self, overtaken: bool, reverted: bool) -> None:
@@ -300,7 +300,7 @@ class Records:
             return
         if not (task or failed or self._claimed):
             return
-        self._drop_claim(migration.dest_node, new=True)
+        self._drop_claim(new=True)
         self._forget_flavors()
         if failed:
             vm_state = (
@@ -341,18 +341,22 @@ class Records:
         instance.power_state = self._compute._get_power_state(instance)
         instance.save(expected_task_state=[task])
 
-    def _drop_claim(self, node: str, new: bool) -> None:
+    def _drop_claim(self, new: bool) -> None:
+        """Free the pinned CPUs and devices of the flavor that has lost."""
         if not self._claimed:
             return
         tracker, instance = self._compute.rt, self._instance
-        if (
-            node in tracker.compute_nodes
-            and instance.uuid in tracker.tracked_migrations
-        ):
-            tracker.drop_move_claim(
-                *(self._context, instance, node, flavors(self._entry)[new]),
-                prefix='new_' if new else 'old_',
-            )
+        migration, flavor = self._migration, flavors(self._entry)[new]
+        node = migration.dest_node if new else migration.source_node
+        tracked = instance.uuid in tracker.tracked_migrations
+        if tracked and node in tracker.compute_nodes:
+            if new:
+                tracker.drop_move_claim(self._context, instance, node, flavor)
+            else:
+                with utils.temporary_mutation(instance, old_flavor=flavor):
+                    tracker.drop_move_claim_at_source(
+                        self._context, instance, migration
+                    )
         instance.drop_migration_context()
 
     def _forget_flavors(self) -> None:
