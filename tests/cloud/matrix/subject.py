@@ -159,19 +159,20 @@ class Subject(server.Server):
         def is_held():
             assert self.hold.is_reached, f'It is not at {case.point}'
 
-        self._wait_in_the_move(is_held)
+        self._wait_in_the_move(is_held, *([] if case.then else ['finished']))
+        if case.then == 'revertResize':
+            # A revert returns to the disks as they were on the source.
+            self.forget_writes_on(case.target)
 
-    def _wait_in_the_move(self, check):
-        """Do not wait on for a move that has ended."""
+    def _wait_in_the_move(self, check, *too_far):
+        """Do not wait on for a move that has failed, or has gone past."""
 
-        def check_unless_ended():
-            status = [each['status'] for each in self.migrations[-1:]]
-            has_ended = status and status[0] in _ENDED
-            if not (has_ended or (status == ['finished'] and is_direct)):
+        def check_unless_over():
+            statuses = {each['status'] for each in self.migrations}
+            if not statuses & {'error', 'failed', 'completed', *too_far}:
                 check()
 
-        is_direct = self.hold and not self.case.then
-        eventually(check_unless_ended)
+        eventually(check_unless_over)
         check()
 
     def take_off(self):
