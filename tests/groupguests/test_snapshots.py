@@ -6,17 +6,21 @@ import resource
 import signal
 from unittest import mock
 
+import libvirt
 from nova import exception
 from nova.virt.libvirt import driver
 import psutil
 import pytest
 
 from nova_serials.host.qemu import block_jobs
+from nova_serials.host.qemu import write_limits
 from nova_serials.virt.grouped import live_copy
 from tests.groupguests import rig
+from tests.groupguests import writing
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives import small_disk
 from tests.rigs.drives.loop_devices import MIB
+from tests.rigs.guests import flood
 from tests.rigs.guests import tiny_guest
 
 DATA_AT = 200 * MIB
@@ -149,6 +153,29 @@ def test_a_copy_that_breaks_off_makes_no_image(host, fault):
 
     assert_failed_cleanly(host, server, image_id, 'the snapshot')
     assert host.glance.show(None, server.snapshot())['status'] == 'active'
+
+
+@pytest.mark.periodic
+def test_a_guest_that_writes_flat_out_gets_its_speed_back(host):
+    server = host.boot(host.upload(flood.image()))
+
+    assert host.glance.show(None, server.snapshot())['status'] == 'active'
+
+    assert '<iotune>' not in host.daemon.virsh('dumpxml', server.id)
+    assert '!' not in server.console()
+
+
+def test_a_start_frees_a_guest_that_a_killed_snapshot_has_held(host):
+    server = writing.Server(host, host.grouped)
+    connection = host.compute.driver._host
+    domain = connection.get_connection().lookupByUUIDString(server.id)
+    block_jobs.BlockJob(libvirt, domain, 'vda').limit.lower(write_limits.HELD)
+    assert '<iotune>' in host.daemon.virsh('dumpxml', server.id)
+
+    live_copy.put_limits_back(connection)
+
+    assert '<iotune>' not in host.daemon.virsh('dumpxml', server.id)
+    server.has_lost_nothing()
 
 
 def test_a_failure_of_the_last_writes_makes_no_image(host):

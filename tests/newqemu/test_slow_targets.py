@@ -2,12 +2,14 @@
 
 import contextlib
 import signal
+from unittest import mock
 
 import libvirt
 import pytest
 
 from nova_serials.host import retry
 from nova_serials.host.qemu import block_jobs
+from nova_serials.host.qemu import monitor
 from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import bare_guest
@@ -185,12 +187,21 @@ def test_a_target_that_hangs_at_the_switch_does_not_keep_the_guest(
 @periodic
 @on_both()
 def test_a_pivot_that_does_not_end_is_taken_back(scene):
+    def complete(flags):
+        # libvirt would first wait for the requests that are open.
+        (found,) = monitor.ask(scene.domain, 'query-jobs', {})
+        monitor.ask(scene.domain, 'job-complete', {'id': found['id']})
+
+    job = block_jobs.BlockJob(libvirt, scene.domain, 'vda')
     with scene.move() as move:
         move.run_to('verified')
-        scene.slow_down(SLOW // 2)
-        scene.writes_a_round()
-        job = block_jobs.BlockJob(libvirt, scene.domain, 'vda')
-        with pytest.raises(block_jobs.Failed, match='does not answer'):
-            job.pivot(seconds=0.5)
+        with scene.drives.hung(scene.target):
+            scene.writes_a_round()
+            with (
+                mock.patch.object(job, '_abort', complete),
+                pytest.raises(block_jobs.Failed, match='does not answer'),
+            ):
+                job.pivot(seconds=0.5)
+            scene.server.keeps_writing()
     scene.recover()
     scene.is_left_on(scene.source)

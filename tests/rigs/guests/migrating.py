@@ -8,6 +8,7 @@ from tests.rigs.guests import real_guests  # isort: skip
 
 import contextlib
 import dataclasses
+import os
 import pathlib
 import tempfile
 import uuid
@@ -115,8 +116,10 @@ class Hosts:
     def target(self, mib):
         with loop_devices.Host(self.home / 'there/drives') as drives:
             drive = drives.add_disk(mib)
-            for offset in range(0, mib * MIB, MIB):
-                loop_devices.write(drive, b'old bytes', offset + 5000)
+            with open(drive, 'r+b') as file:
+                for offset in range(5000, mib * MIB, MIB):
+                    os.pwrite(file.fileno(), b'old bytes', offset)
+                os.fsync(file.fileno())
             yield drive
 
     def migrate(self, server_id, destination, target):
