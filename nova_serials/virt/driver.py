@@ -211,7 +211,12 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
                 super().power_on(context, instance, *args, **kwargs)
 
     def power_off(
-        self, instance: Any, timeout: int = 0, retry_interval: int = 0
+        self,
+        instance: Any,
+        timeout: int = 0,
+        retry_interval: int = 0,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         # A rescue and a rebuild begin here, and any failure ends in ERROR.
         with self._locks.cancelling(instance, Need.NOTHING):
@@ -221,7 +226,9 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             self._growing.stopping(instance)
             self._cold_moves.powering_off(instance, timeout, retry_interval)
             with self._cold_journal.stopping(instance):
-                super().power_off(instance, timeout, retry_interval)
+                super().power_off(
+                    instance, timeout, retry_interval, *args, **kwargs
+                )
             # The one point after Nova's own refusals, and before it unplugs
             # the guest and sets its directory aside.
             self._cold_moves.powered_off(instance)

@@ -68,11 +68,15 @@ def test_changed_hooks_stop_the_service(monkeypatch, doctor, change, cause):
 def test_an_added_argument_passes_through(monkeypatch):
     received = []
     monkeypatch.setattr(
-        STOCK, 'power_off', lambda self, instance, new: received.append(new)
+        STOCK,
+        'power_off',
+        lambda self, instance, timeout, retry_interval, new: received.append(
+            new
+        ),
     )
     ours = virt_driver.load_compute_driver(None, 'serials.LibvirtDriver')
 
-    ours.power_off(mock.Mock(uuid='server'), 'by place')
+    ours.power_off(mock.Mock(uuid='server'), 0, 0, 'by place')
     ours.power_off(mock.Mock(uuid='server'), new='by name')
 
     assert received == ['by place', 'by name']
