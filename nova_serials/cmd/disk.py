@@ -27,7 +27,6 @@ from nova_serials.host import nova_options
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
 from nova_serials.identity import record as records
-from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.servers import lost_disks
 from nova_serials.volumes import api
@@ -361,7 +360,7 @@ def _group(instance: instances.Instance, disk: forecast.Disk) -> str | None:
     is_own = names.takes_serial(disk.name) and disk.name != names.RESCUE
     if not is_own or disk.state == 'absent':
         return None
-    key = flavor_specs.PREFIX + disk_lists.role_of(disk.name)
+    key = flavor_specs.PREFIX + flavor_specs.role_of(disk.name)
     return instance.extra_specs.get(key) or None
 
 

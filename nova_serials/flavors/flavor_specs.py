@@ -11,6 +11,7 @@ from oslo_utils import strutils
 from nova_serials import exceptions
 from nova_serials.flavors import allocator
 from nova_serials.flavors import encryption
+from nova_serials.identity import names as disk_names
 
 PREFIX = 'disk_group:'
 ROOT = 'root'
@@ -116,6 +117,11 @@ class FlavorDisks:
             raise InvalidFlavor(
                 f"The flavor's disk accounting is wrong; {' and '.join(fixes)}"
             )
+
+
+def role_of(disk: str) -> str:
+    roles = {disk_names.ROOT: ROOT, disk_names.SWAP: SWAP}
+    return roles.get(disk, EPHEMERAL)
 
 
 def names_groups(extra_specs: Mapping[str, str]) -> bool:

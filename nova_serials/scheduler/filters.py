@@ -16,7 +16,6 @@ from oslo_log import log as logging
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.identity import size_record
-from nova_serials.servers import disk_lists
 
 LOG = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ def _grown(spec: Any) -> Mapping[str, int]:
         return {}
     grown: dict[str, int] = collections.Counter()
     for name, size in size_record.load(instance.system_metadata).items():
-        grown[disk_lists.role_of(name)] += size
+        grown[flavor_specs.role_of(name)] += size
     return grown
 
 

@@ -20,7 +20,6 @@ from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.host import documents
 from nova_serials.host import files
-from nova_serials.identity import names
 from nova_serials.volumes import overview as overviews
 
 VERSION = 1
@@ -58,11 +57,6 @@ class _Document:
 
 #: By Nova's name for the disk.
 DiskList = dict[str, specs.VolumeSpec]
-
-
-def role_of(disk: str) -> str:
-    roles = {names.ROOT: flavor_specs.ROOT, names.SWAP: flavor_specs.SWAP}
-    return roles.get(disk, flavor_specs.EPHEMERAL)
 
 
 def volumes(*lists: DiskList) -> set[str]:

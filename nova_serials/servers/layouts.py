@@ -51,7 +51,7 @@ def sizes(
     return {
         name: size * _MIB
         for name, size in mib.items()
-        if size and disk_lists.role_of(name) in asked.groups
+        if size and flavor_specs.role_of(name) in asked.groups
     }
 
 
@@ -71,7 +71,7 @@ def lay_out(
     return {
         name: specs.VolumeSpec(
             naming.Owner(instance_uuid, generation, name).volume,
-            asked.groups[disk_lists.role_of(name)],
+            asked.groups[flavor_specs.role_of(name)],
             size,
             asked.exclusive,
             asked.replicas,
@@ -134,14 +134,14 @@ def files_after_cold_move(
     Nova could not unshelve such a root.
     """
     for name, size in leaving.items():
-        too_large = size > flavor[disk_lists.role_of(name)]
+        too_large = size > flavor[flavor_specs.role_of(name)]
         if too_large and name in extended and name != names.SWAP:
             raise CannotMove(
                 f'{name} has grown to {size // _MIB} MiB, and cannot leave '
                 'its group for a flavor with less; choose a larger flavor'
             )
     return {
-        name: _grown(name, size, flavor[disk_lists.role_of(name)])
+        name: _grown(name, size, flavor[flavor_specs.role_of(name)])
         for name, size in leaving.items()
         if name != names.SWAP or size == flavor[flavor_specs.SWAP]
     }

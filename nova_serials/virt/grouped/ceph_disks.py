@@ -25,7 +25,6 @@ from nova_serials.flavors import room
 from nova_serials.groups import naming
 from nova_serials.host import process
 from nova_serials.identity import names
-from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
 from nova_serials.servers.access import endpoints
 
@@ -262,7 +261,7 @@ def confirmed(instance: Any) -> None:
             asked
             and names.takes_serial(disk)
             and disk != names.RESCUE
-            and disk_lists.role_of(disk) in asked.groups
+            and flavor_specs.role_of(disk) in asked.groups
         )
 
     with _logged():
