@@ -13,6 +13,9 @@ import os
 from nova_serials.host.qemu import nbd
 from nova_serials.host.threads import offload
 
+# The page cache would take gigabytes, and the last flush minutes.
+_MOST_UNFLUSHED = 64 << 20
+
 #: Fills a buffer with a disk's bytes from an offset on, or raises ``OSError``.
 Read = Callable[[memoryview, int], None]
 
@@ -58,7 +61,17 @@ def served(client: nbd.Client, descriptor: int, size: int) -> Endpoint:
         offload(os.posix_fadvise, descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         yield client.read
 
-    return Endpoint(size, opened, client.write)
+    unflushed = 0
+
+    def write(data: memoryview, offset: int) -> None:
+        nonlocal unflushed
+        client.write(data, offset)
+        unflushed += len(data)
+        if unflushed >= _MOST_UNFLUSHED:
+            client.flush()
+            unflushed = 0
+
+    return Endpoint(size, opened, write)
 
 
 def padded(read: Read, end: int) -> Read:
