@@ -1,5 +1,8 @@
 """What the source of a move says when its receiver goes without a word."""
 
+import subprocess
+import sys
+
 import pytest
 
 from nova_serials.moves import transfer
@@ -15,3 +18,21 @@ def test_an_unresponsive_receiver(program, reason):
 
     with pytest.raises(transfer.CopyFailed, match=reason), sender:
         pass
+
+
+_GREEN = """
+import eventlet
+eventlet.monkey_patch()
+from nova_serials.moves.hosts import transfer_stream
+argv = ['sh', '-c', 'read _; echo ok']
+with transfer_stream.Sender(argv, 'host2', {}) as sender:
+    sender.write('disk', 0, memoryview(bytes(4 << 20)))
+"""
+
+
+def test_a_receiver_that_goes_in_the_middle_of_a_green_threads_write():
+    done = subprocess.run(
+        [sys.executable, '-c', _GREEN], capture_output=True, timeout=120
+    )
+
+    assert b'its nova-compute hung up' in done.stderr

@@ -24,6 +24,8 @@ from collections.abc import Sequence
 import contextlib
 import fcntl
 import json
+import os
+import select
 import subprocess
 import tempfile
 from typing import IO
@@ -156,6 +158,19 @@ def widen(pipe: IO[bytes]) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
+def _write(pipe: IO[bytes], data: memoryview | bytes) -> None:
+    """eventlet's ``write`` retries for ever when the reader has gone."""
+    if pipe.closed:
+        raise BrokenPipeError
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.writev(pipe.fileno(), [rest]) :]
+        except BlockingIOError:
+            # Only eventlet makes the pipe so, and its select lets others run.
+            select.select([], [pipe], [])
+
+
 def _acknowledge(sink: IO[bytes]) -> None:
     sink.write(OK)
     sink.flush()
@@ -255,11 +270,7 @@ class Sender:
         assert self._process.stdin
         try:
             for part in (_encode(message), data):
-                # Under eventlet the pipe may take only a part.
-                rest = memoryview(part)
-                while rest:
-                    rest = rest[self._process.stdin.write(rest) :]
-            self._process.stdin.flush()
+                _write(self._process.stdin, part)
         except (OSError, ValueError):
             raise self._failure() from None
 
