@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from collections.abc import Iterator
+from concurrent import futures
 import contextlib
 import os
 import socket
@@ -34,6 +35,7 @@ LOG = logging.getLogger(__name__)
 
 WATCH_SECONDS = 10.0
 
+_HUNG_SECONDS = 5
 _UNDER_WAY = (
     ('migrating', task_states.RESIZE_MIGRATING),
     ('running', task_states.MIGRATING),
@@ -80,6 +82,12 @@ class Intake(transfer.Intake):
         self._unless_kept(stack, disks.changed)
         super()._open(stack)
         disks.changed()
+
+    def _close(self, stack: contextlib.ExitStack, *failure: Any) -> None:
+        # No caller may be waiting for the last write.
+        if futures.wait(self._writes, _HUNG_SECONDS).not_done:
+            self.interrupt()
+        super()._close(stack, *failure)
 
 
 class Reception:
