@@ -163,6 +163,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        # Before Nova connects volumes, whose keys only a user's token gets.
+        self._cold_journal.describing(instance)
         mapping = disk_info['mapping']
         volumes = serials.mark(self, instance, block_device_info, mapping)
         self._grouped.route(instance, mapping)
@@ -198,7 +200,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             create = functools.partial(
                 super()._create_guest, context, xml, instance, *args
             )
-            self._cold_journal.defining(instance)
+            self._cold_journal.require_unless_making(instance)
             with self._grouped.starting(instance, xml):
                 return self._cold_journal.create(instance, create, **kwargs)
 

@@ -564,6 +564,52 @@ class TwoHostsTest(_EachWindow, _Moves):
         self.assert_on('host2', True, b'before')
 
     @pytest.mark.periodic
+    def test_a_hard_reboot_withdraws_such_a_revert(self):
+        self.resized()
+        (service,) = self.api.get_services(binary='nova-compute', host='host1')
+        self.api.put_service(service['id'], {'forced_down': True})
+        self.revert()
+        self.wait_for('ERROR')
+
+        self.ask('reboot', {'type': 'HARD'})
+
+        self.assert_waiting(b'after')
+
+    def deliver_late(self, cast, kept):
+        getattr(CASTS(), cast)(*kept.call_args.args, **kept.call_args.kwargs)
+        self.wait(lambda: self.server.show()['status'] == 'ERROR', 'ERROR')
+        self.wait(
+            lambda: self.report() or self.server.show()['status'] != 'ERROR',
+            'the repair',
+        )
+
+    @pytest.mark.periodic
+    def test_a_confirm_comes_after_recovery_has_done_it(self):
+        self.resized()
+        self.expect_no_cast()
+        with mock.patch.object(CASTS, 'confirm_resize') as cast:
+            self.confirm()
+        self.assert_ended('confirmed', b'after')
+
+        self.deliver_late('confirm_resize', cast)
+
+        self.assert_ended('confirmed', b'after')
+
+    @pytest.mark.periodic
+    def test_a_lost_destination_returns_and_finds_the_cast(self):
+        with mock.patch.object(CASTS, 'finish_resize') as cast:
+            self.resize()
+            self.wait(lambda: cast.called, 'the cast')
+        self.stop_host('host2')
+        self.give_up_the_other('host1')
+        self.restart_host('host2')
+        self.assert_ended('error')
+
+        self.deliver_late('finish_resize', cast)
+
+        self.assert_ended('error')
+
+    @pytest.mark.periodic
     def test_an_evacuated_server_is_not_revived_on_its_source(self):
         with self.dying('host1', neutron.API, 'migrate_instance_start'):
             self.resize()
@@ -583,6 +629,30 @@ class TwoHostsTest(_EachWindow, _Moves):
 @pytest.mark.periodic
 class OneHostTest(_EachWindow, _Moves):
     DEST = 'host1'
+
+    def test_a_start_is_tried_again_after_a_long_outage(self):
+        self.stuck()
+
+        with mock.patch.object(cold_facts, '_RETRY_SECONDS', 0):
+            self.assert_waiting(b'after')
+
+    def test_a_volume_that_only_its_owner_can_open_needs_a_hard_reboot(self):
+        connect = STOCK._connect_volume
+
+        def needing_a_key(driver, context, *args, **kwargs):
+            if not context.user_id:
+                raise OSError('The key manager wants a token')
+            return connect(driver, context, *args, **kwargs)
+
+        with mock.patch.object(STOCK, '_connect_volume', needing_a_key):
+            with self.failing(neutron.API, 'migrate_instance_start'):
+                self.resize()
+            self.wait(lambda: 'server to ERROR' in self.log.output, 'its end')
+            self.wait_for('ERROR')
+
+            self.ask('reboot', {'type': 'HARD'})
+
+            self.assert_ended('error')
 
     def test_a_revert_that_comes_twice_erases_nothing_more(self):
         self.resized()

@@ -110,6 +110,7 @@ def test_the_source_keeps_its_copy_until_a_confirm():
             facts.status in ('confirming', 'confirmed')
             or facts.request is Request.CONFIRM
             or Mark.CONFIRMING in marks
+            or (facts.other is Other.OLDER and facts.vm_state != 'error')
         )
         named = facts.place is Place.SOURCE and known.role is Role.SOURCE
         assert facts.place in GONE or (confirmed and not named), plan
@@ -229,6 +230,15 @@ def test_each_cast_is_awaited_and_then_made_up_for(
 
     assert cold_plans.decide(entry(role, marks), patient).waits
     assert Step[step] in cold_plans.decide(entry(role, marks), facts).steps
+
+
+def test_a_healthy_destination_of_the_last_release_is_not_given_up():
+    known = entry(Role.SOURCE, LEFT, other_lost=True, resting=True)
+    facts = Facts(Place.DESTINATION, 'finished', 'resized', other=Other.OLDER)
+    mended = dataclasses.replace(facts, status='error', vm_state='active')
+
+    assert cold_plans.decide(known, facts).waits
+    assert Step.START not in cold_plans.decide(known, mended).steps
 
 
 def test_a_guest_that_has_had_the_button_is_started_again():

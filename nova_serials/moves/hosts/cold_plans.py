@@ -74,6 +74,8 @@ class Other(enum.Enum):
     """What the other host has answered."""
 
     SILENT = enum.auto()
+    #: It is reached, and its release answers no questions.
+    OLDER = enum.auto()
     #: A source has its copy, and a destination can continue.
     ABLE = enum.auto()
     UNABLE = enum.auto()
@@ -169,6 +171,7 @@ _STUCK = (
 )
 _OTHER = {
     Other.SILENT: 'unknown; it gives no answer',
+    Other.OLDER: 'unknown; its release answers no questions',
     Other.ABLE: 'its copy',
     Other.UNABLE: 'no copy that it can start',
 }
@@ -185,7 +188,14 @@ class _Move:
             or facts.request is Request.CONFIRM
             or Mark.CONFIRMING in self.marks
         )
-        self.given_up = entry.other_lost and facts.other is not Other.ABLE
+        # Only the server's state tells how a host of an older release fares.
+        self.well = facts.other is Other.OLDER and not (
+            facts.task or facts.vm_state == 'error'
+        )
+        able = facts.other is Other.ABLE or (
+            self.well and facts.status == 'finished'
+        )
+        self.given_up = entry.other_lost and not able
         self.stuck = facts.failures >= ATTEMPTS and not facts.running
         preparing = facts.task == 'resize_prep' and facts.status in (
             *('pre-migrating', 'migrating'),
@@ -289,6 +299,11 @@ class _Move:
             return self._go_back(
                 'The destination has done its part of a revert.'
             )
+        if self.well and facts.status == 'error' and not self.busy:
+            # It was asked, so an operator is looking.
+            why = 'The move failed, and the server works on the destination.'
+            steps = Step.REMOVE, Step.CLOSE_CONFIRMED, Step.RETIRE_OLD
+            return self._end(Current.THERE, why, *steps)
         if self.given_up and not self.busy:
             return dataclasses.replace(
                 self._go_back('The destination is beyond repair.'),

@@ -10,6 +10,7 @@ from nova import context as nova_context
 from nova import exception
 from nova import objects
 from nova.compute import instance_actions
+from nova.compute import power_state
 from nova.compute import task_states
 from nova.compute import vm_states
 import nova.conf
@@ -19,6 +20,7 @@ from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts import plans
 from nova_serials.moves.hosts import questions
 from nova_serials.moves.hosts.cold_plans import Facts
+from nova_serials.moves.hosts.cold_plans import Mark
 from nova_serials.moves.hosts.cold_plans import Other
 from nova_serials.moves.hosts.cold_plans import Place
 from nova_serials.moves.hosts.cold_plans import Request
@@ -37,6 +39,7 @@ CAST_SECONDS = 30.0
 _CALL_SECONDS = 600
 # An older failure may have been repaired by hand.
 _FAILURE_SECONDS = 3600
+_RETRY_SECONDS = 120
 _NEWEST = 50
 
 # libvirt's state, and its reasons: shut down, destroyed and saved.
@@ -119,10 +122,8 @@ class Observer:
         self._seen[entry.migration] = state, since
         claim, copy = instance.migration_context, self._driver._copy
         later = [m for m in found.later if m.status not in _FAILED]
-        failures = self._journal.failures.get(entry.server, 0)
-        request = None
-        if migration.status == 'error':
-            request = _REQUESTS.get(getattr(_action(instance), 'action', None))
+        failures = _failures(self._journal.failures.get(entry.server, []))
+        request = _request(instance, migration)
         reverting = request is Request.REVERT or (
             instance.task_state == task_states.RESIZE_REVERTING
         )
@@ -184,7 +185,7 @@ class Observer:
                 self._dead_calls |= self._calls(stub)
 
     def _adopt(self, context: Any) -> None:
-        """Journal each claimed move that never reached the driver."""
+        """Journal each move that has broken off outside the driver."""
         migrations = objects.MigrationList.get_by_filters(
             context,
             {
@@ -195,16 +196,16 @@ class Observer:
             sort_dirs=['desc'],
             limit=_NEWEST,
         )
-        now = {(m.id, m.status, m.updated_at): m for m in migrations}
+        now = {
+            (each.id, each.status, each.updated_at): each
+            for each in migrations
+            if each.migration_type in ('migration', 'resize')
+            and each.dest_compute
+            and not each.cross_cell_move
+            and not self._driver._journal.entries(each.instance_uuid)
+        }
         for key in now.keys() - self._examined:
-            migration = now[key]
-            if (
-                migration.migration_type in ('migration', 'resize')
-                and migration.dest_compute
-                and not migration.cross_cell_move
-                and not self._driver._journal.entries(migration.instance_uuid)
-            ):
-                self._consider(context, migration)
+            self._consider(context, now[key])
         self._examined = set(now)
 
     def _consider(self, context: Any, migration: Any) -> None:
@@ -213,26 +214,43 @@ class Observer:
             instance = objects.Instance.get_by_uuid(context, uuid, _FIELDS)
         except exception.InstanceNotFound:
             return
-        claim = instance.migration_context
         failed = instance.vm_state == vm_states.ERROR
         recent = migration.updated_at and not timeutils.is_older_than(
             migration.updated_at, _FAILURE_SECONDS
         )
+        flavors = instance.old_flavor, instance.flavor, instance.new_flavor
         set_aside = group_disks.directory_of(instance) + disk_lists.SET_ASIDE
         if (
-            instance.host == self._host
-            and cold_journal.names_groups(instance.flavor, instance.new_flavor)
-            and (
-                (claim and claim.migration_id == migration.id)
-                or instance.task_state == task_states.RESIZE_MIGRATING
-            )
+            cold_journal.names_groups(*flavors)
             and (recent if failed else migration.status != 'error')
             and not os.path.exists(set_aside)
             and max(m.id for m in _migrations(context, uuid)) == migration.id
+            and (marks := self._marks(instance, migration)) is not None
             and not self._driver._recoverer.is_driven(uuid)
         ):
-            # The guest is untouched, and the destination has made nothing.
-            self._journal.open(instance, migration, Role.SOURCE)
+            # The entry names no volumes, so none is erased for it.
+            ran = instance.power_state != power_state.SHUTDOWN
+            with self._driver._recoverer.driving(uuid):
+                self._journal.open(instance, migration, Role.SOURCE)
+                self._journal.mark(migration.uuid, *marks, ran=ran)
+
+    def _marks(self, instance: Any, migration: Any) -> list[Mark] | None:
+        """Return None if Nova has left nothing that an entry would repair."""
+        claim, task = instance.migration_context, instance.task_state
+        at_home = instance.host == self._host
+        if claim:
+            return (
+                [] if at_home and claim.migration_id == migration.id else None
+            )
+        # A cast has come after recovery made up for it, and has failed.
+        if at_home and task == task_states.RESIZE_FINISH:
+            return [Mark.STOPPED, Mark.HANDED_OVER, Mark.RESTORED]
+        request = None if task else _request(instance, migration)
+        if at_home:
+            return (
+                [] if request or task == task_states.RESIZE_MIGRATING else None
+            )
+        return [] if request is Request.CONFIRM else None
 
 
 def _place(instance: Any, migration: Any, later: list[Any]) -> Place:
@@ -264,7 +282,30 @@ def _action(instance: Any) -> Any:
     return next((each for each in actions if each.action in _REQUESTS), None)
 
 
+def _request(instance: Any, migration: Any) -> Request | None:
+    if migration.status != 'error':
+        return None
+    request = _REQUESTS.get(getattr(_action(instance), 'action', None))
+    # A user who has rebooted the server since then works on with it.
+    standing = instance.vm_state == vm_states.ERROR or (
+        instance.task_state == task_states.RESIZE_REVERTING
+    )
+    return request if standing or request is Request.CONFIRM else None
+
+
+def _failures(times: list[float]) -> int:
+    """After a power cut, Neutron or a volume's storage may come up late.
+
+    So the attempts are repeated once more, with pauses that double.
+    """
+    more = len(times) - cold_plans.ATTEMPTS
+    if 0 <= more < cold_plans.ATTEMPTS:
+        due = time.monotonic() > times[-1] + _RETRY_SECONDS * 2**more
+        return cold_plans.ATTEMPTS - int(due)
+    return len(times)
+
+
 def _other(answer: questions.Answer | questions.Silence) -> Other:
     if isinstance(answer, questions.Silence):
-        return Other.SILENT
+        return Other.OLDER if answer.is_older else Other.SILENT
     return Other.ABLE if answer.data.get('able') else Other.UNABLE

@@ -56,8 +56,8 @@ class ColdJournal:
         self.acting: set[int] = set()
         #: The threads that are ending an earlier move, for a new one.
         self.clearing: set[int] = set()
-        #: By server: the attempts to start its guest that have failed.
-        self.failures: dict[str, int] = {}
+        #: By server: when each attempt to start its guest has failed.
+        self.failures: dict[str, list[float]] = {}
         # By server: the migration that is in migrate_disk_and_power_off.
         self._leaving: dict[str, str] = {}
         # By server: the migration, and the mark that its next domain earns.
@@ -322,19 +322,25 @@ class ColdJournal:
             return
         with self._recoverer.driving(instance.uuid):
             # The request may be so late that recovery has done its work.
-            migration = cold_records.claimed_by(
-                objects.Instance.get_by_uuid(
-                    instance.obj_context, instance.uuid, ['migration_context']
-                )
+            now = objects.Instance.get_by_uuid(
+                instance.obj_context, instance.uuid, ['migration_context']
             )
+            migration = cold_records.claimed_by(now)
             directory = group_disks.directory_of(instance)
-            if not migration or (
-                migration.source_compute == self._host
-                and not os.path.isdir(directory + disk_lists.SET_ASIDE)
-            ):
-                raise exception.InstanceFaultRollback(
-                    errors.Refused(reason='The move has been undone already')
+            if (
+                not migration
+                or now.host != self._host
+                or (
+                    migration.source_compute == self._host
+                    and not os.path.isdir(directory + disk_lists.SET_ASIDE)
                 )
+            ):
+                done = errors.Refused(
+                    reason='The move has been undone already'
+                )
+                if now.task_state:
+                    raise done
+                raise exception.InstanceFaultRollback(done)
             if self._journal.get(migration.uuid):
                 if not cold_records.source_is_up(migration):
                     raise errors.Refused(
@@ -357,14 +363,16 @@ class ColdJournal:
             finally:
                 del self._making[instance.uuid]
 
-    def defining(self, instance: Any) -> None:
-        """The disks are in their place, or no domain may be made."""
+    def describing(self, instance: Any) -> None:
+        """Nova makes a domain's XML once the disks are in their place."""
+        if making := self._making.get(instance.uuid):
+            with errors.as_fault():
+                _sync(group_disks.directory_of(instance))
+            self.mark(*making)
+
+    def require_unless_making(self, instance: Any) -> None:
         if instance.uuid not in self._making:
             self.require(instance)
-            return
-        with errors.as_fault():
-            _sync(group_disks.directory_of(instance))
-        self.mark(*self._making[instance.uuid])
 
     def create(
         self, instance: Any, create: Callable[..., Any], **options: Any

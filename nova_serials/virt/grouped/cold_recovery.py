@@ -8,6 +8,7 @@ import contextlib
 import os
 import shutil
 import threading
+import time
 from typing import Any
 
 from nova import context as nova_context
@@ -42,8 +43,8 @@ from nova_serials.virt.grouped import reception
 
 LOG = logging.getLogger(__name__)
 
-# What keeps a guest from starting. The source waits for other services for
-# ever, since the server has nowhere else to go.
+# What keeps a guest from starting. The source counts less, since the server
+# has nowhere else to go.
 _ATTEMPTS_AT_SOURCE = (Step.RESTORE, Step.START)
 _ATTEMPTS = (Step.HOLD_NEW, Step.FOLLOW, Step.FINISH, Step.START)
 
@@ -72,8 +73,8 @@ class ColdRecovery:
     ) -> dict[str, Any]:
         if entry is None or cold_plans.is_over(entry):
             return {'able': False}
-        failures = self._journal.failures.get(entry.server, 0)
-        return {'able': failures < cold_plans.ATTEMPTS}
+        failures = self._journal.failures.get(entry.server, ())
+        return {'able': len(failures) < cold_plans.ATTEMPTS}
 
     def act(self, step: Step, entry: Entry, facts: Facts) -> None:
         if step in (Step.REST, Step.WATCH):
@@ -84,14 +85,14 @@ class ColdRecovery:
         failures = self._journal.failures
         if step is Step.RESTART:
             # Even if it works, or a guest could keep crashing for ever.
-            failures[entry.server] = failures.get(entry.server, 0) + 1
+            failures.setdefault(entry.server, []).append(time.monotonic())
         try:
             with self._acting():
                 getattr(work, step.name.lower())()
         except Exception as error:
             if step in counted:
-                failures[entry.server] = failures.get(entry.server, 0) + 1
-                if failures[entry.server] == cold_plans.ATTEMPTS:
+                failures.setdefault(entry.server, []).append(time.monotonic())
+                if len(failures[entry.server]) == cold_plans.ATTEMPTS:
                     work.record_fault(error)
             raise
         if step in (Step.START, Step.RESIGN, Step.REMOVE):
@@ -173,8 +174,7 @@ class _Work:
     def follow(self) -> None:
         new = not self.goes_back
         done = (Mark.READY if new else Mark.RESTORED) in self._marks
-        if not done:
-            self._records.swap_here(new)
+        self._records.swap_here(new)
         self._records.ports_here(new)
         self._records.volumes_here(connected=done)
 
