@@ -30,6 +30,10 @@ _SOURCE = """
     mov $PM1_STATUS + 2, %dx
     mov $BUTTON, %ax
     out %ax, %dx
+    mov $0xa0, %al
+    call write_through
+    mov $0xb0, %al
+    call write_through
     xor %bp, %bp                # The next number.
 scan:
     mov $check, %di
@@ -83,6 +87,20 @@ power_off:
     out %ax, %dx
 1:  hlt
     jmp 1b
+
+write_through:                  # The BIOS never flushes. This is for IDE's
+    mov $0x1f6, %dx             # drive %al; on virtio, QEMU does it unasked.
+    out %al, %dx
+    mov $0xf1, %dl
+    mov $0x82, %al
+    out %al, %dx
+    mov $0xf7, %dl
+    mov $0xef, %al
+    out %al, %dx
+1:  in %dx, %al
+    test $0x80, %al
+    jnz 1b
+    ret
 
 check:
     cmp %bp, NUMBER
