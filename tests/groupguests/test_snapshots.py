@@ -178,6 +178,23 @@ def test_a_start_frees_a_guest_that_a_killed_snapshot_has_held(host):
     server.has_lost_nothing()
 
 
+@pytest.mark.periodic
+def test_a_guest_is_freed_if_libvirtd_dies_while_it_is_held(host):
+    server = writing.Server(host, host.grouped)
+    crashes = []
+
+    def crash(job):
+        assert '<iotune>' in host.daemon.virsh('dumpxml', server.id)
+        crashes.append(host.daemon.crash())
+        job.exists()
+
+    with mock.patch.object(block_jobs.BlockJob, 'end', crash):
+        server.snapshot()
+
+    assert crashes
+    server.has_lost_nothing()
+
+
 def test_a_failure_of_the_last_writes_makes_no_image(host):
     server = host.boot(host.upload(bytes(MIB)))
     device = '/machine/peripheral/virtio-disk0/virtio-backend'

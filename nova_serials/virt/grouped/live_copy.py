@@ -15,6 +15,7 @@ import socket
 from typing import Any
 
 from lxml import etree
+from nova import exception
 from nova.virt.libvirt import guest as libvirt_guest
 from oslo_concurrency import processutils
 
@@ -91,12 +92,26 @@ def copy(
 
 def put_limits_back(host: Any) -> None:
     """Free the guests that a killed nova-compute had slowed for a copy."""
-    libvirt = libvirt_guest.libvirt
     for guest in host.list_guests():
-        with contextlib.suppress(libvirt.libvirtError):
-            for disk in write_limits.lowered_disks(guest.get_xml_desc()):
-                job = block_jobs.BlockJob(libvirt, guest._domain, disk)
-                job.limit.restore(has_job=job.exists())
+        with contextlib.suppress(libvirt_guest.libvirt.libvirtError):
+            _put_back(guest)
+
+
+def free(host: Any, instance: Any) -> bool:
+    """Put a guest's limits back, and tell whether libvirt has answered."""
+    try:
+        _put_back(host.get_guest(instance))
+    except exception.InstanceNotFound:
+        pass
+    except (libvirt_guest.libvirt.libvirtError, exception.NovaException):
+        return False
+    return True
+
+
+def _put_back(guest: Any) -> None:
+    for disk in write_limits.lowered_disks(guest.get_xml_desc()):
+        job = block_jobs.BlockJob(libvirt_guest.libvirt, guest._domain, disk)
+        job.limit.restore(has_job=job.exists())
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ The files hold a tenant's data, decrypted, so they have no names.
 from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
+import functools
 import os
 from typing import Any
 
@@ -17,6 +18,8 @@ from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
 from nova_serials.groups import spec as specs
+from nova_serials.host import retry
+from nova_serials.host import threads
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu import scratch
 from nova_serials.servers import disk_lists
@@ -39,6 +42,7 @@ class Snapshots:
         self._scratch = scratch.Scratch(
             CONF.grouped_disks.snapshot_floor_mb << 20
         )
+        self._freeing = threads.Jobs()
         # What Nova will tell Glance, by instance. It has one snapshot at most.
         self._metadata: dict[str, dict[str, Any]] = {}
         # Its files, which must last until the upload has ended.
@@ -97,8 +101,21 @@ class Snapshots:
 
         copy = self._new_file(instance)
         meeting = os.path.join(os.path.dirname(image), 'nbd')
-        live_copy.copy(guest, device, copy, meeting, self._scratch, frozen)
+        try:
+            live_copy.copy(guest, device, copy, meeting, self._scratch, frozen)
+        finally:
+            self._free(instance)
         self._finish(instance, device, copy, image)
+
+    def _free(self, instance: Any) -> None:
+        """QEMU keeps the copy's limit if libvirtd has died meanwhile."""
+        free = functools.partial(live_copy.free, self._driver._host, instance)
+
+        def keep_trying() -> None:
+            retry.until(free, None, longest_pause=2)
+
+        if not free():
+            self._freeing.request(f'free server {instance.uuid}', keep_trying)
 
     def _new_file(self, instance: Any) -> str:
         return self._files[instance.uuid].enter_context(
