@@ -3,6 +3,7 @@
 Each server has a grouped root, a port and a Cinder volume.
 """
 
+import json
 import pathlib
 from unittest import mock
 
@@ -11,8 +12,11 @@ from nova.compute import manager as compute_manager
 import nova.conf
 from nova.tests.fixtures import libvirt as fakelibvirt
 from nova.virt.libvirt import driver as libvirt_driver
+from oslo_utils import uuidutils
 import pytest
 
+from nova_serials.virt.grouped import following
+from nova_serials.virt.grouped import live_guest
 from nova_serials.virt.grouped import uncopied
 from tests.rigs.nova import live_cloud
 from tests.rigs.nova.live_cloud import DESTINATION
@@ -117,6 +121,69 @@ class FailuresTest(live_cloud.LiveCloud):
         self.restart_host(DESTINATION)
         self.ends_on(DESTINATION, b'moved')
 
+    def test_a_healthy_post_copy_outlives_the_sources_nova_compute(self):
+        def begin(libvirt):
+            libvirt.run_there()
+            libvirt.destination.reasons = {live_cloud.RUNNING: 10}
+
+        self.migrate(then_unanswered(begin), killed=True)
+        self.set_down(SOURCE, True)
+        self.lose_patience()
+
+        own = self.computes[DESTINATION].driver._recoverer
+        plan, forced = own.plan(*self.entries(DESTINATION))
+        self.assertEqual((True, False), (plan.waits, forced.waits))
+
+    def test_a_guest_is_resumed_while_neutron_is_away(self):
+        def die(libvirt):
+            libvirt.end_copy()
+            libvirt.fail(UNANSWERED)
+
+        with self.without_neutron():
+            self.migrate(die)
+            self.wait_for_obstacle(SOURCE, 'Neutron is away')
+            self.assertEqual(
+                live_cloud.RUNNING, self.domain(SOURCE).state()[0]
+            )
+        self.ends_on(SOURCE, b'stayed')
+
+    def test_nova_does_not_stop_a_server_whose_recovery_waits(self):
+        self.migrate(Libvirt.fail, killed=True)
+        self.cut_power(SOURCE)
+
+        with self.without_neutron():
+            self.bring_back(SOURCE)
+            self.wait_for_obstacle(SOURCE, 'Neutron is away')
+            self.computes[SOURCE].manager._query_driver_power_state_and_sync(
+                self.context, self.server.instance
+            )
+        self.ends_on(SOURCE, b'stayed')
+
+    def without_neutron(self):
+        away = OSError('Neutron is away')
+        return mock.patch.object(following, 'ports_to', side_effect=away)
+
+    def test_a_lun_that_another_server_has_by_now_is_left_alone(self):
+        def connection(lun):
+            return {'data': {'target_iqn': 'iqn.shared', 'target_lun': lun}}
+
+        (bdm,) = (bdm for bdm in self.server.bdms if bdm.is_volume)
+        bdm.connection_info = json.dumps(connection(1))
+        bdm.save()
+        stale = {
+            volume: {'attachment': None, 'connection': connection(lun)}
+            for lun, volume in enumerate(
+                ['free', 'reused', self.volume, 'off']
+            )
+        }
+        compute = self.computes[SOURCE].manager
+        gone = live_guest.placeholder(uuidutils.generate_uuid())
+
+        with mock.patch.object(compute.driver, '_disconnect_volume') as cut:
+            following.volumes_away(compute, self.context, gone, stale, ['off'])
+
+        cut.assert_called_once_with(self.context, connection(0), gone)
+
     def test_post_copy_fails(self):
         self.migrate(then_unanswered(Libvirt.break_post_copy))
         self.wait_for_obstacle(DESTINATION, 'Post-copy may still finish')
@@ -185,6 +252,8 @@ class FailuresTest(live_cloud.LiveCloud):
             self.migrate(Libvirt.succeed)
             self.wait_for_obstacle(SOURCE, 'cannot be asked')
         self.assertEqual(b'stayed', self.read(SOURCE))
+        (entry,) = self.entries(SOURCE)
+        self.assertEqual([self.volume], entry.data['disconnected'])
 
         self.restart_host(DESTINATION)
 

@@ -93,6 +93,16 @@ def test_a_server_that_has_gone_on_is_not_revived(arriving, guest, state):
     assert Step.KEEP not in steps(Since.BUSY)
 
 
+def test_a_source_that_reports_to_nova_is_not_overtaken():
+    own = Side(State.RESERVED, Guest.RUNNING)
+    facts = Facts(True, own, None, Status.RUNNING, overdue=True)
+
+    assert Step.KEEP in live_plans.decide(facts).steps
+    assert live_plans.decide(
+        dataclasses.replace(facts, other_is_up=True)
+    ).waits
+
+
 class Host:
     def __init__(self, arriving, state, guest):
         self.arriving, self.state, self.guest = arriving, state, guest

@@ -70,9 +70,11 @@ class Step(enum.Enum):
     STOP = 'stop the guest here'
     KEEP = 'record that the copy here is current'
     YIELD = 'record that the copy here is not current'
+    RESUME = 'resume the guest here'
     ROLL_BACK = "return the server's allocation to the source"
     FOLLOW = 'bring the ports and the Cinder volumes here'
     START = 'start or resume the guest here'
+    SWEEP = "delete the other host's Cinder attachments"
     SHOW = 'show the server on this host'
     HAND_OVER = 'have Nova finish the migration on the destination'
     ERASE = 'remove the domain here, and erase the copy here'
@@ -105,10 +107,14 @@ class Facts:
     active: bool = False
     #: The guest here is not running, or not paused, though it is meant to be.
     needs_start: bool = False
+    #: Nova shows the server here with no task, and would soon stop it.
+    exposed: bool = False
     #: ``Step.HOLD`` has nothing left to do.
     held: bool = True
     #: Neither the guest nor the migration has changed for a long time.
     overdue: bool = False
+    #: The other host does not answer, but its nova-compute reports to Nova.
+    other_is_up: bool = False
     #: The other host's nova-compute lives, but its release recovers nothing.
     is_older: bool = False
     #: The operator has given up the other host, which does not answer.
@@ -156,6 +162,9 @@ def decide(facts: Facts) -> Plan:
         if facts.active:
             return _plan(facts, Current.UNKNOWN, reason, Step.STOP)
         return _wait(facts, reason)
+    if facts.exposed and facts.since is Since.NOTHING:
+        reason = 'The guest is meant to run, and does not.'
+        return _plan(facts, Current.UNKNOWN, reason, Step.HOLD)
     return _on_destination(facts) if facts.arriving else _on_source(facts)
 
 
@@ -247,9 +256,9 @@ def _is_watched(facts: Facts) -> bool:
     """Tell whether the source's nova-compute or libvirt is still at work."""
     if facts.other:
         return facts.other.driven or facts.other.guest is Guest.MIGRATING
-    # Nova records the progress every few seconds.
-    alive = (facts.is_older or not facts.overdue) and not facts.other_lost
-    return alive and facts.status is Status.RUNNING
+    # A source that restarts, or stops watching, changes the status.
+    alive = facts.other_is_up or not facts.overdue
+    return alive and facts.status is Status.RUNNING and not facts.other_lost
 
 
 def _weigh(facts: Facts, source: Side) -> Plan:
@@ -304,26 +313,35 @@ def _stay(facts: Facts, reason: str, loss: str = '') -> Plan:
     if facts.other and facts.other.driven:
         # It may be changing the server's attachments.
         return _wait(facts, 'The destination is still at work.', Current.HERE)
-    steps = Step.KEEP, Step.ROLL_BACK, *_settling(facts)
+    steps = *_keeping(facts), Step.ROLL_BACK, *_settling(facts)
     return _keep(facts, reason, loss, steps)
 
 
 def _take_over(facts: Facts, reason: str, loss: str = '') -> Plan:
     if facts.status is not Status.COMPLETED:
-        steps = Step.KEEP, *_settling(facts), Step.COMPLETE
+        steps = *_keeping(facts), *_settling(facts), Step.COMPLETE
     elif facts.needs_start:
-        steps = Step.KEEP, *_settling(facts)
+        steps = *_keeping(facts), *_settling(facts)
     else:
         return _plan(facts, Current.HERE, reason, ends=True)
     return _keep(facts, reason, loss, steps)
 
 
+def _keeping(facts: Facts) -> tuple[Step, ...]:
+    """A QEMU that lives need not wait for placement, Neutron or Cinder."""
+    whole = facts.active and facts.own.guest is not Guest.POST_COPY
+    # A host that was given up gives way only once the database says so.
+    if whole and facts.needs_start and not facts.other_lost:
+        return Step.KEEP, Step.RESUME
+    return (Step.KEEP,)
+
+
 def _settling(facts: Facts) -> tuple[Step, ...]:
     if facts.own.guest is Guest.POST_COPY:
-        return Step.STOP, Step.FOLLOW, Step.START, Step.SHOW
+        return Step.STOP, Step.FOLLOW, Step.START, Step.SWEEP, Step.SHOW
     if facts.needs_start:
-        return Step.FOLLOW, Step.START, Step.SHOW
-    return Step.FOLLOW, Step.SHOW
+        return Step.FOLLOW, Step.START, Step.SWEEP, Step.SHOW
+    return Step.FOLLOW, Step.SWEEP, Step.SHOW
 
 
 def _keep(

@@ -3,9 +3,11 @@
 Each function can be repeated, from whatever state a move has left.
 """
 
+from collections.abc import Container
 from collections.abc import Iterator
 from collections.abc import Mapping
 import contextlib
+import itertools
 import json
 import re
 from typing import Any
@@ -83,7 +85,7 @@ def _is_nested(value: Any) -> bool:
 def volumes_here(
     compute: Any, context: Any, instance: Any, own: Attachments
 ) -> None:
-    """Point the mappings at this host's attachments, and delete the others."""
+    """Point the mappings at this host's attachments."""
     mappings = _mappings(context, instance.uuid, own)
     for bdm in mappings:
         known = own[bdm.volume_id]
@@ -93,6 +95,10 @@ def volumes_here(
             'connection': connection,
         }:
             _attach(compute, context, instance, bdm, known)
+
+
+def sweep(compute: Any, context: Any, instance: Any, own: Attachments) -> None:
+    mappings = _mappings(context, instance.uuid, own)
     delete_spare_attachments(compute, context, instance, mappings)
 
 
@@ -146,10 +152,20 @@ def _listed(context: Any, server: str) -> list[Any]:
 
 
 def volumes_away(
-    compute: Any, context: Any, instance: Any, own: Attachments
+    compute: Any,
+    context: Any,
+    instance: Any,
+    own: Attachments,
+    disconnected: Container[str],
 ) -> None:
     """Disconnect this host, and delete its attachments that are not in use."""
-    devices = [{'connection_info': v['connection']} for v in own.values()]
+    left = {v: own[v]['connection'] for v in own if v not in disconnected}
+    taken = _neighbours(compute, context, instance.uuid) if left else set()
+    devices = [
+        {'connection_info': connection}
+        for volume, connection in left.items()
+        if taken.isdisjoint(_places(volume, connection))
+    ]
     compute.driver.post_live_migration(
         context, instance, {'block_device_mapping': devices}, None
     )
@@ -160,6 +176,34 @@ def volumes_away(
             contextlib.suppress(exception.VolumeAttachmentNotFound),
         ):
             compute.volume_api.attachment_delete(context, attachment)
+
+
+def _neighbours(compute: Any, context: Any, server: str) -> set[object]:
+    """Another server may have the volume, or by now its LUN, on this host."""
+    here = objects.InstanceList.get_uuids_by_host(context, compute.host)
+    mappings = objects.BlockDeviceMappingList.get_by_instance_uuids(
+        context, [uuid for uuid in here if uuid != server]
+    )
+    return {
+        place
+        for bdm in mappings
+        if bdm.is_volume
+        for place in _places(
+            bdm.volume_id, json.loads(bdm.connection_info or '{}') or {}
+        )
+    }
+
+
+def _places(volume: str, connection: Mapping[str, Any]) -> set[object]:
+    def values(*names: str) -> list[str]:
+        data = connection.get('data') or {}
+        found = (data[name] for name in names if data.get(name) is not None)
+        lists = (v if isinstance(v, list) else [v] for v in found)
+        return [str(value) for each in lists for value in each]
+
+    targets = values('target_iqn', 'target_iqns', 'target_wwn', 'target_wwns')
+    luns = values('target_lun', 'target_luns')
+    return {volume, *itertools.product(targets, luns)}
 
 
 def _mappings(context: Any, server: str, own: Attachments) -> list[Any]:

@@ -303,6 +303,18 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
                 context, instance, *args, **kwargs
             )
 
+    def _disconnect_volume(
+        self,
+        context: Any,
+        connection_info: Any,
+        instance: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        given = (context, connection_info, instance)
+        super()._disconnect_volume(*given, *args, **kwargs)
+        self._live_moves.disconnected(instance, connection_info)
+
     def _live_migration_monitor(
         self, context: Any, instance: Any, guest: Any, *args: Any
     ) -> None:

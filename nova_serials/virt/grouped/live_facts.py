@@ -95,7 +95,9 @@ class Gatherer:
         records = Records.load(entry)
         quiet = self._quiet(entry, seen, records)
         answer = None
-        if _needs_answer(entry, records, host, quiet):
+        # First things first: an answer may take long.
+        exposed = _is_exposed(entry, records, host, seen)
+        if not exposed and _needs_answer(entry, records, host, quiet):
             answer = ask()
             if arriving:
                 seen = live_guest.look(self._driver, entry.server, arriving)
@@ -113,13 +115,26 @@ class Gatherer:
             on_destination=bool(instance and instance.host == destination),
             since=_since(entry, records, host),
             active=seen.guest not in (Guest.ABSENT, Guest.STOPPED),
-            needs_start=needs_start(wanted, seen),
+            needs_start=needs_start(wanted, seen) or 'held' in entry.data,
+            exposed=_is_exposed(entry, records, host, seen),
             held=_is_held(entry, records, host, seen),
-            overdue=quiet >= OVERDUE_SECONDS,
+            overdue=quiet >= OVERDUE_SECONDS
+            and not (silence and seen.receives),
+            other_is_up=bool(silence and self._is_up(entry, records.context)),
             is_older=bool(silence and silence.is_older),
             silence=silence.reason if silence else '',
         )
         return Gathered(facts, records, wanted)
+
+    def _is_up(self, entry: Entry, context: Any) -> bool:
+        try:
+            service = objects.Service.get_by_compute_host(
+                context, entry.other_host
+            )
+        except exception.NotFound:
+            return False
+        api = self._driver.virtapi._compute.compute_api.servicegroup_api
+        return bool(api.service_is_up(service))
 
     def _quiet(
         self, entry: Entry, seen: live_guest.Seen, records: Records
@@ -209,6 +224,18 @@ def _since(entry: Entry, records: Records, host: str) -> Since:
     own_task = instance.task_state in (None, task_states.MIGRATING)
     idle = own_task and not (records.later and instance.task_state)
     return Since.NOTHING if idle else Since.BUSY
+
+
+def _is_exposed(
+    entry: Entry, records: Records, host: str, seen: live_guest.Seen
+) -> bool:
+    instance = records.instance
+    return bool(
+        instance
+        and (instance.host, instance.task_state) == (host, None)
+        and seen.guest is Guest.STOPPED
+        and needs_start(wanted_state(entry, instance, seen), seen)
+    )
 
 
 def _is_held(

@@ -16,7 +16,8 @@ _POWERED_OFF = _SHUT_OFF, 1
 _FAILED_TO_START = _SHUT_OFF, 6
 _INCOMING = {(_PAUSED, 2), (_PAUSED, 11), (_PAUSED, 12)}
 _POST_COPY_FAILED = {(_PAUSED, 13), (_RUNNING, 11)}
-_POST_COPY = {(_PAUSED, 12), (_RUNNING, 10), *_POST_COPY_FAILED}
+_RECEIVES = _RUNNING, 10
+_POST_COPY = {(_PAUSED, 12), _RECEIVES, *_POST_COPY_FAILED}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Seen:
     guest: Guest
     #: The guest has shut itself down.
     powered_off: bool = False
+    #: Post-copy is under way, and libvirt has seen no failure.
+    receives: bool = False
 
     @property
     def is_running(self) -> bool:
@@ -59,7 +62,8 @@ def look(driver: Any, server: str, arriving: bool) -> Seen:
         return Seen(Guest.ABSENT)
     except (exception.NovaException, libvirt.libvirtError):
         return Seen(Guest.UNKNOWN)
-    return Seen(_judge(state, persistent, arriving), state == _POWERED_OFF)
+    judged = _judge(state, persistent, arriving)
+    return Seen(judged, state == _POWERED_OFF, state == _RECEIVES)
 
 
 def _judge(state: tuple[int, ...], persistent: bool, arriving: bool) -> Guest:

@@ -14,6 +14,7 @@ from nova.compute import task_states
 from nova.compute import utils as compute_utils
 from nova.compute import vm_states
 import nova.conf
+from nova.virt import block_device
 from oslo_log import log as logging
 
 from nova_serials import exceptions
@@ -384,6 +385,15 @@ class LiveMoves:
                 raise
 
         departure.work(send, start_qemu)
+
+    def disconnected(self, instance: Any, connection: Any) -> None:
+        """A second time, the same LUN may be another server's."""
+        volume = block_device.get_volume_id(connection)
+        with contextlib.suppress(exceptions.Error, errors.Refused):
+            for entry in self._copy.live_entries(instance):
+                done = [*entry.data.get('disconnected', ()), volume]
+                if not entry.damage:
+                    self._journal.note(entry.migration, disconnected=done)
 
     def keeps_disks(self, instance: Any) -> bool:
         """Nova cleans the source up before the destination has answered."""

@@ -84,9 +84,11 @@ class LiveRecovery:
             Step.STOP: self._stop,
             Step.KEEP: self._keep,
             Step.YIELD: self._yield,
+            Step.RESUME: self._resume,
             Step.ROLL_BACK: self._roll_back,
             Step.FOLLOW: self._follow,
             Step.START: self._start,
+            Step.SWEEP: self._sweep,
             Step.SHOW: self._show,
             Step.HAND_OVER: self._hand_over,
             Step.ERASE: self._erase,
@@ -107,11 +109,17 @@ class LiveRecovery:
             self._compute._set_migration_status(records.migration, 'error')
         instance = records.instance
         if instance.host == self._compute.host and not instance.task_state:
-            _set_task(instance, task_states.MIGRATING)
+            self._take_task(entry, instance)
             now = Records.load(entry).instance
             if now and now.host != instance.host:
                 # The other host has finished meanwhile.
                 _set_task(instance, None)
+
+    def _take_task(self, entry: Entry, instance: Any) -> None:
+        """The note has a later plan end the task, whatever else is right."""
+        if not instance.task_state:
+            self._journal.note(entry.migration, held=True)
+            _set_task(instance, task_states.MIGRATING)
 
     def _abort(self, entry: Entry, found: Gathered) -> None:
         # libvirt refuses in post-copy, and at the very end.
@@ -177,17 +185,23 @@ class LiveRecovery:
         following.ports_to(*given, self._compute.host, entry.other_host)
         following.volumes_here(*given, entry.data['attachments'])
 
-    def _start(self, entry: Entry, found: Gathered) -> None:
-        if found.wanted not in (vm_states.ACTIVE, vm_states.PAUSED):
-            return
-        # Otherwise Nova would answer a stopped guest by stopping the server.
-        _set_task(found.records.instance, task_states.MIGRATING)
-        instance = found.records.instance.obj_clone()
+    def _sweep(self, entry: Entry, found: Gathered) -> None:
+        given = self._compute, found.records.context, found.records.instance
+        following.sweep(*given, entry.data['attachments'])
+
+    def _resume(self, entry: Entry, found: Gathered) -> None:
         seen = live_guest.look(self._driver, entry.server, False)
         if seen.guest is Guest.PAUSED and found.wanted == vm_states.ACTIVE:
             with contextlib.suppress(libvirt_guest.libvirt.libvirtError):
-                self._driver._host.get_guest(instance).resume()
-            seen = live_guest.look(self._driver, entry.server, False)
+                self._driver._host.get_guest(found.records.instance).resume()
+
+    def _start(self, entry: Entry, found: Gathered) -> None:
+        if found.wanted not in (vm_states.ACTIVE, vm_states.PAUSED):
+            return
+        self._take_task(entry, found.records.instance)
+        instance = found.records.instance.obj_clone()
+        self._resume(entry, found)
+        seen = live_guest.look(self._driver, entry.server, False)
         if not live_facts.needs_start(found.wanted, seen):
             return
         if entry.role is Role.DESTINATION:
@@ -251,7 +265,8 @@ class LiveRecovery:
         ports = network_model.NetworkInfo.hydrate(entry.data['ports'])
         driver._unplug_vifs(instance, ports, True)
         following.volumes_away(
-            self._compute, context, instance, entry.data['attachments']
+            *(self._compute, context, instance, entry.data['attachments']),
+            entry.data.get('disconnected', ()),
         )
         driver.instance_claimed_mdevs.pop(entry.server, None)
         compat.forget_live_arrival(self._compute, entry.server)
