@@ -9,9 +9,11 @@ from collections.abc import Callable
 import logging
 
 from nova_serials import exceptions
+from nova_serials.groups import errors
 from nova_serials.groups import naming
 from nova_serials.moves.hosts import relay
 from nova_serials.servers import disk_lists
+from nova_serials.servers import open_moves
 from nova_serials.volumes import overview
 
 LOG = logging.getLogger(__name__)
@@ -52,6 +54,12 @@ def _ask(instances_path: str, server: str, grown: bool) -> bool:
         with relay.connected(instances_path, line, _SECONDS):
             return True
     except relay.NoService:
+        # The other host's copy may turn out to be the current one.
+        if server in open_moves.servers(instances_path):
+            raise errors.Busy(
+                f'Server {server} has a move that has not ended; start '
+                'nova-compute, and run this again'
+            ) from None
         return False
     except OSError as error:
         raise exceptions.Error(

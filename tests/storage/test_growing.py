@@ -7,6 +7,7 @@ import itertools
 import pytest
 
 from nova_serials.groups import naming
+from nova_serials.moves.hosts import journal
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
 from nova_serials.servers.access import gaps
@@ -45,6 +46,12 @@ def test_only_a_present_disk_grows_and_only_to_a_size_that_fits(host, disk):
     assert 'is not a present disk' in extend('8M')[2]
     home = instances / naming.owner_of(disk.name).instance
     disk_lists.save(str(home), {'disk.eph0': disk})
+
+    moves = journal.Journal(str(instances), 'host1')
+    live = (journal.Kind.LIVE, journal.Role.SOURCE, 'host2', 'host2')
+    moves.open(journal.Entry(home.name, 'migration', *live))
+    assert 'has a move that has not ended' in extend('8M')[2]
+    moves.remove('migration')
 
     assert 'has 4 MiB and cannot shrink' in extend('3M')[2]
     assert '128 TiB at most' in extend('129T')[2]
