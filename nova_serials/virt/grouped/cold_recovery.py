@@ -328,7 +328,9 @@ class _Work:
                 guest.poweroff()
             self._driver._undefine_domain(instance)
         self._disks.unlink(instance)
-        _remove(self._directory)
+        # Nova's delete stops at the second name if it finds both copies.
+        for directory in self._directory, f'{self._directory}_del':
+            _remove(directory)
 
     def retire_old(self) -> None:
         self._retire(Mark.OLD_UNWANTED)
