@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import logging
 import os
+import select
 import shlex
 import shutil
 import subprocess
@@ -83,6 +84,28 @@ def start(
     )
 
 
+def write(pipe: IO[bytes], data: memoryview | bytes) -> None:
+    """eventlet's ``write`` retries for ever when the reader has gone."""
+    if pipe.closed:
+        raise BrokenPipeError
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.writev(pipe.fileno(), [rest]) :]
+        except BlockingIOError:
+            # Only eventlet makes the pipe so, and its select lets others run.
+            select.select([], [pipe], [])
+
+
+@contextlib.contextmanager
+def as_input(data: bytes) -> Iterator[IO[bytes]]:
+    """Yield a tool's standard input. A pipe would have the fault above."""
+    with open(os.memfd_create('input'), 'w+b') as file:
+        file.write(data)
+        file.seek(0)
+        yield file
+
+
 def run(
     argv: Sequence[str],
     stdin: str | None = None,
@@ -95,16 +118,20 @@ def run(
     # empty file, also stands in for /dev/null.
     no_input = inherited[-1] if inherited else subprocess.DEVNULL
     try:
-        result = subprocess.run(
-            argv,
-            input=stdin,
-            stdin=no_input if stdin is None else None,
-            capture_output=True,
-            encoding='utf-8',
-            errors='replace',
-            env=_environment(),
-            pass_fds=(*inherited, *descriptors),
-        )
+        with (
+            contextlib.nullcontext(no_input)
+            if stdin is None
+            else as_input(stdin.encode())
+        ) as source:
+            result = subprocess.run(
+                argv,
+                stdin=source,
+                capture_output=True,
+                encoding='utf-8',
+                errors='replace',
+                env=_environment(),
+                pass_fds=(*inherited, *descriptors),
+            )
     except FileNotFoundError:
         raise HostError(f'{argv[0]} is not installed; install it') from None
     if result.returncode:

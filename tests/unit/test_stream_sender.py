@@ -36,3 +36,17 @@ def test_a_receiver_that_goes_in_the_middle_of_a_green_threads_write():
     )
 
     assert b'its nova-compute hung up' in done.stderr
+
+
+def test_a_tool_that_ends_before_a_green_thread_has_given_it_all():
+    program = (
+        'import eventlet; eventlet.monkey_patch();'
+        'from nova_serials.host import process;'
+        'process.run(["false"], stdin="x" * (1 << 20))'
+    )
+
+    done = subprocess.run(
+        [sys.executable, '-c', program], capture_output=True, timeout=120
+    )
+
+    assert b'false failed with status 1' in done.stderr

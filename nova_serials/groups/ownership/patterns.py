@@ -51,8 +51,7 @@ class _Matcher:
             assert self._child.stdin and self._child.stdout
             # If its time has just run out, it has left that answer behind.
             with contextlib.suppress(BrokenPipeError):
-                self._child.stdin.write(f'{question}\n'.encode())
-                self._child.stdin.flush()
+                process.write(self._child.stdin, f'{question}\n'.encode())
             return dict(json.loads(self._child.stdout.readline()))
         except (OSError, ValueError) as error:
             cause = error if isinstance(error, OSError) else 'it has stopped'

@@ -4,15 +4,13 @@ A question only names the move. The answer comes from the journal there, and
 from what that host reads itself.
 """
 
-from collections.abc import Iterator
 from collections.abc import Sequence
-import contextlib
 import dataclasses
-import os
 import subprocess
 from typing import Any
 
 from nova_serials.host import documents
+from nova_serials.host import process
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import relay
 from nova_serials.moves.hosts import transfer_stream
@@ -62,7 +60,7 @@ def ask(
     """:param argv: runs ``volume receive`` on the other host."""
     request = relay.first_line(REQUEST, question=vars(question))
     try:
-        with _pipe_with(request) as stdin:
+        with process.as_input(request) as stdin:
             done = subprocess.run(
                 argv, stdin=stdin, capture_output=True, timeout=seconds
             )
@@ -80,20 +78,6 @@ def ask(
         return documents.decode(data, Answer, [VERSION])
     except (documents.Damaged, documents.UnknownVersion):
         return Silence('its answer cannot be read')
-
-
-@contextlib.contextmanager
-def _pipe_with(data: bytes) -> Iterator[int]:
-    """eventlet would write for ever to an SSH that has failed at once."""
-    reading, writing = os.pipe()
-    try:
-        try:
-            os.write(writing, data)
-        finally:
-            os.close(writing)
-        yield reading
-    finally:
-        os.close(reading)
 
 
 def parse(document: dict[str, Any]) -> Question:

@@ -24,13 +24,12 @@ from collections.abc import Sequence
 import contextlib
 import fcntl
 import json
-import os
-import select
 import subprocess
 import tempfile
 from typing import IO
 from typing import Any
 
+from nova_serials.host import process
 from nova_serials.moves import transfer
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
@@ -158,19 +157,6 @@ def widen(pipe: IO[bytes]) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
-def _write(pipe: IO[bytes], data: memoryview | bytes) -> None:
-    """eventlet's ``write`` retries for ever when the reader has gone."""
-    if pipe.closed:
-        raise BrokenPipeError
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.writev(pipe.fileno(), [rest]) :]
-        except BlockingIOError:
-            # Only eventlet makes the pipe so, and its select lets others run.
-            select.select([], [pipe], [])
-
-
 def _acknowledge(sink: IO[bytes]) -> None:
     sink.write(OK)
     sink.flush()
@@ -270,7 +256,7 @@ class Sender:
         assert self._process.stdin
         try:
             for part in (_encode(message), data):
-                _write(self._process.stdin, part)
+                process.write(self._process.stdin, part)
         except (OSError, ValueError):
             raise self._failure() from None
 
