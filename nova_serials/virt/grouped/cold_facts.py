@@ -238,13 +238,13 @@ class Observer:
         """Return None if Nova has left nothing that an entry would repair."""
         claim, task = instance.migration_context, instance.task_state
         at_home = instance.host == self._host
-        if claim:
-            return (
-                [] if at_home and claim.migration_id == migration.id else None
-            )
-        # A cast has come after recovery made up for it, and has failed.
-        if at_home and task == task_states.RESIZE_FINISH:
+        # A cast can come after recovery has made up for it, and then fails.
+        went_back = at_home and migration.dest_compute != self._host
+        if went_back and task == task_states.RESIZE_FINISH:
             return [Mark.STOPPED, Mark.HANDED_OVER, Mark.RESTORED]
+        if claim:
+            ours = at_home and claim.migration_id == migration.id
+            return [] if ours else None
         request = None if task else _request(instance, migration)
         if at_home:
             return (
