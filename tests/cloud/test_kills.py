@@ -15,7 +15,10 @@ from tests.cloud.matrix import rounds
 from tests.cloud.matrix import subject
 
 #: The others are periodic.
-IN_CI = {}
+IN_CI = {
+    'compute_source': ('cold_copying', 'cold_pivoted', 'live_verified'),
+    'compute_destination': ('cold_verified', 'cold_switched', 'live_copying'),
+}
 
 
 def matrix():

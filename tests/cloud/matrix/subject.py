@@ -243,8 +243,9 @@ class Subject(server.Server):
 
         def has_ended():
             (migration,) = self.migrations[earlier:] or [{'status': None}]
-            assert migration['status'] in (*_ENDED, 'finished')
-            return migration['status']
+            status = migration['status']
+            assert status in (*_ENDED, 'finished'), 'The next move takes long'
+            return status
 
         status = eventually(has_ended)
         assert status in ('finished', 'completed'), 'The next move has failed'
