@@ -9,6 +9,7 @@ import sys
 
 import psutil
 
+from tests.rigs.cloud import control
 from tests.rigs.cloud import node
 
 CHECKOUT = pathlib.Path(__file__).parents[2]
@@ -58,6 +59,26 @@ def test_a_node_ends_with_its_killed_owner(tmp_path):
             owner.send_signal(signal.SIGKILL)
 
     node.wait_until(lambda: not processes_in(namespace), 'the end', 60)
+
+
+def test_the_network_keeps_its_address_when_a_host_leaves(tmp_path):
+    machine = control.Control(tmp_path, 'control')
+
+    def address():
+        shown = machine.run('ip', '-json', 'link', 'show', 'lan').stdout
+        return json.loads(shown)[0]['address']
+
+    try:
+        machine.boot(detached=False)
+        machine.start_network()
+        machine.run('ip', 'link', 'add', 'host', 'master', 'lan', 'type', 'veth')
+        before = address()
+
+        machine.run('ip', 'link', 'delete', 'host')
+
+        assert address() == before
+    finally:
+        machine.power_off()
 
 
 def test_the_machine_sees_only_loopback_ports(cloud):

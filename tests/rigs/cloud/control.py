@@ -53,7 +53,12 @@ class Control(nova_node.NovaNode):
     )
 
     def start_network(self):
-        self.run('ip', 'link', 'add', 'name', 'lan', 'up', 'type', 'bridge')
+        # With no hardware address of its own, a bridge borrows a port's. That
+        # host's power cut would then cut the other host off too.
+        self.run(
+            *('ip', 'link', 'add', 'name', 'lan', 'up'),
+            *('address', '02:00:00:00:00:10', 'type', 'bridge'),
+        )
         self.run('ip', 'address', 'add', f'{self.address}/24', 'dev', 'lan')
 
     def start_gateway(self):
