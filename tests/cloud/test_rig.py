@@ -71,7 +71,9 @@ def test_the_network_keeps_its_address_when_a_host_leaves(tmp_path):
     try:
         machine.boot(detached=False)
         machine.start_network()
-        machine.run('ip', 'link', 'add', 'host', 'master', 'lan', 'type', 'veth')
+        machine.run(
+            'ip', 'link', 'add', 'host', 'master', 'lan', 'type', 'veth'
+        )
         before = address()
 
         machine.run('ip', 'link', 'delete', 'host')
