@@ -218,6 +218,10 @@ class _Moves(grouped_cloud.GroupedCloud):
         self.assertEqual(status, self.migration.status)
         self.assert_on(host, new, text, running)
         self.assertIsNone(server.instance.migration_context)
+        spec = objects.RequestSpec.get_by_instance_uuid(
+            self.cell_context(server.id), server.id
+        )
+        self.assertEqual(self.flavors[new], spec.flavor.flavorid)
         self.assertEqual({(host, server.id)}, self.consumers())
         self.assert_left(host)
 

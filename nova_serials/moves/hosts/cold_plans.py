@@ -306,7 +306,7 @@ class _Move:
             return self._end(Current.THERE, why, *steps)
         if self.given_up and not self.busy:
             return dataclasses.replace(
-                self._go_back('The destination is beyond repair.'),
+                self._go_back('This gives the destination up.'),
                 loss='Whatever the guest has written on the destination is '
                 'lost. Make sure that no guest runs there.',
             )
@@ -477,7 +477,7 @@ class _Move:
             )
         plan = self._end(
             Current.HERE,
-            'The source is beyond repair.',
+            'This gives the source up.',
             *(() if finished else self._forward()),
             *(Step.CONFIRM, Step.CLOSE_CONFIRMED),
         )

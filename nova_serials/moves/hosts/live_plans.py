@@ -205,7 +205,7 @@ def _on_source(facts: Facts) -> Plan:
 
 def _on_source_alone(facts: Facts) -> Plan:
     if facts.other_lost:
-        reason = 'The destination is beyond repair.'
+        reason = 'This gives the destination up.'
         return _stay(facts, reason, _lost_there(facts))
     left = facts.own.state in _HANDED_OVER or facts.own.guest is Guest.ABSENT
     if left and facts.is_older and facts.since is Since.NOTHING:
@@ -288,7 +288,7 @@ def _on_destination_alone(facts: Facts) -> Plan:
             'The guest may have continued on the source, which cannot be '
             'asked.',
         )
-    reason = 'The source is beyond repair.'
+    reason = 'This gives the source up.'
     if facts.own.guest is Guest.STOPPED:
         loss = 'If the guest continued on the source, those writes are lost.'
         return _take_over(facts, reason, loss)

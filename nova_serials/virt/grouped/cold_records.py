@@ -6,6 +6,7 @@ Each change says what is to be, so it can be repeated from any state.
 import contextlib
 from typing import Any
 
+from nova import availability_zones
 from nova import exception
 from nova import objects
 from nova import servicegroup
@@ -15,7 +16,9 @@ from nova.compute import task_states
 from nova.compute import vm_states
 from nova.network import constants
 from nova.network import model as network_model
+from nova.virt import hardware
 from oslo_log import log as logging
+import oslo_messaging
 from oslo_utils import timeutils
 
 from nova_serials import exceptions
@@ -298,6 +301,7 @@ class Records:
         failed = vm_state in (vm_states.ERROR, vm_states.RESIZED)
         if overtaken or not ours or instance.task_state != task:
             return
+        self._take_back_request()
         if not (task or failed or self._claimed):
             return
         self._drop_claim(new=True)
@@ -327,6 +331,42 @@ class Records:
             self._client.remove_provider_tree_from_instance_allocation(
                 self._context, self._entry.server, node.uuid
             )
+
+    def _take_back_request(self) -> None:
+        """Do what Nova's API does in a revert.
+
+        The next live migration or evacuation is charged by the request spec.
+        """
+        instance, context = self._instance, self._context.elevated()
+        flavor = instance.flavor
+        try:
+            spec = objects.RequestSpec.get_by_instance_uuid(
+                context, instance.uuid
+            )
+            if spec.flavor.id != flavor.id:
+                spec.flavor = flavor
+                spec.numa_topology = hardware.numa_get_constraints(
+                    flavor, instance.image_meta
+                )
+                spec.save()
+            zone = availability_zones.get_host_availability_zone(
+                context, instance.host
+            )
+        except (
+            # The cell's conductor may have no access to the API's database.
+            oslo_messaging.RemoteError,
+            exception.RequestSpecNotFound,
+        ) as error:
+            LOG.warning(
+                'Cannot put the old flavor back into the request spec. Resize '
+                'the server, or migrate it cold, before any other move: %s',
+                error,
+                instance=instance,
+            )
+            return
+        if instance.availability_zone != zone:
+            instance.availability_zone = zone
+            instance.save()
 
     def _resting_state(self) -> Any:
         """As in Nova's confirm, which may run on the other host."""
