@@ -6,13 +6,17 @@ import os
 import random
 import socket
 import subprocess
+from unittest import mock
+import uuid
 
 import pytest
 
+from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import nbd_sink
 from nova_serials.host.qemu import shutdown
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import feed as feeds
+from nova_serials.servers.access import disk_files
 
 MIB = 1 << 20
 
@@ -122,3 +126,19 @@ def test_a_sink_takes_qemus_writes_and_admits_nobody_else(tmp_path):
 
     assert destination.data == (b'\7' * MIB + bytes(MIB)) * 2
     assert 'read failed' in said and not failures
+
+
+@pytest.mark.parametrize(('size', 'writes'), [(4 * MIB, 16), (4096, 256)])
+def test_a_file_is_flushed_while_it_is_filled(tmp_path, size, writes):
+    disks = {'disk': 64 * MIB}
+    incoming = disk_files.Incoming(str(uuid.uuid4()), '0' * 8, disks)
+    flushing = mock.patch.object(
+        nbd.Client, 'flush', autospec=True, side_effect=nbd.Client.flush
+    )
+
+    storage = disk_files.Files(str(tmp_path), 'raw')
+    with storage.made(incoming) as made, flushing as flush:
+        for number in range(writes):
+            made['disk'].write(memoryview(b'x' * size), number * size)
+
+    assert flush.call_count == 1

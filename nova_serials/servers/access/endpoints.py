@@ -15,6 +15,8 @@ from nova_serials.host.threads import offload
 
 # The page cache would take gigabytes, and the last flush minutes.
 _MOST_UNFLUSHED = 64 << 20
+# A small write may cost the drive a seek, so it counts as so many bytes.
+_LEAST_WRITE = 256 << 10
 
 #: Fills a buffer with a disk's bytes from an offset on, or raises ``OSError``.
 Read = Callable[[memoryview, int], None]
@@ -66,7 +68,7 @@ def served(client: nbd.Client, descriptor: int, size: int) -> Endpoint:
     def write(data: memoryview, offset: int) -> None:
         nonlocal unflushed
         client.write(data, offset)
-        unflushed += len(data)
+        unflushed += max(len(data), _LEAST_WRITE)
         if unflushed >= _MOST_UNFLUSHED:
             client.flush()
             unflushed = 0
