@@ -51,10 +51,21 @@ def daemon_for(host, **options):
 
 
 class Server:
-    """``data`` follows the boot sector, and the guest leaves it alone."""
+    """``data`` follows the boot sector, and the guest leaves it alone.
+
+    :param options: more of its ``VolumeSpec``.
+    """
 
     def __init__(
-        self, host, daemon, group, mib, data=b'', pauses=1, program=None
+        self,
+        host,
+        daemon,
+        group,
+        mib,
+        data=b'',
+        pauses=1,
+        program=None,
+        **options,
     ):
         self.id = str(uuid.uuid4())
         owner = naming.Owner(self.id, naming.new_generation(), 'disk')
@@ -66,7 +77,7 @@ class Server:
         program = program or boot_sector.image(pauses)
         self._image = program.ljust(4096, b'\0') + data
         self.link = links.path(f'{host.directory}/links', self.id, 'disk')
-        wanted = spec.VolumeSpec(self.volume, group, mib << 20)
+        wanted = spec.VolumeSpec(self.volume, group, mib << 20, **options)
         (volume,) = self._door.create([wanted])
         loop_devices.write(volume.device, self._image)
         disk_lists.save(str(self._home), {'disk': wanted})

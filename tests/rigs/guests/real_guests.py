@@ -9,7 +9,6 @@ import nova.tests.functional  # isort: skip
 
 import contextlib
 import dataclasses
-import functools
 import io
 import logging
 import os
@@ -17,13 +16,11 @@ import pathlib
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import uuid
 import warnings
 
 import fixtures
-import libvirt
 from nova import context
 from nova import objects
 import nova.conf
@@ -32,6 +29,7 @@ from nova.tests.functional import integrated_helpers
 from sqlalchemy import exc as sqlalchemy_exc
 
 from nova_serials import conf
+from tests.rigs.guests import libvirt_events
 from tests.rigs.guests import sightings
 from tests.rigs.guests import tiny_guest
 from tests.rigs.kernel import kernel_package
@@ -57,20 +55,6 @@ class Server:
     boot_ids: set[str] = dataclasses.field(default_factory=set)
     # That of the last boot that was observed.
     report: tiny_guest.Report | None = None
-
-
-@functools.cache
-def _start_event_loop():
-    """Run libvirt's loop as Nova would, but dispatch none of Nova's events."""
-
-    def loop():
-        while True:
-            libvirt.virEventRunDefaultImpl()
-
-    libvirt.virEventRegisterDefaultImpl()
-    patcher = sys.modules.get('eventlet.patcher')
-    native = patcher.original('threading') if patcher else threading
-    native.Thread(target=loop, daemon=True).start()
 
 
 def _check_threads():
@@ -102,7 +86,7 @@ class _Services(integrated_helpers._IntegratedTestBase):
         # Its threads never end, and tearing down waits for them.
         self.stub_out(
             'nova.virt.libvirt.host.Host._init_events',
-            lambda _: _start_event_loop(),
+            lambda _: libvirt_events.start_loop(),
         )
         # On native threads, libvirt's loop itself would dispatch the events.
         self.stub_out(
