@@ -13,6 +13,7 @@ import time
 from unittest import mock
 
 import libvirt
+import libvirt_qemu
 from nova import objects
 from nova.virt.libvirt import guest as libvirt_guest
 from nova.virt.libvirt import utils as libvirt_utils
@@ -33,6 +34,7 @@ from tests.groupguests import rig
 from tests.groupguests import writing
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import bare_guest
+from tests.rigs.guests import boot_sector
 from tests.rigs.guests import diarist
 from tests.rigs.guests import tiny_guest
 
@@ -52,11 +54,12 @@ def home_of(host, server):
 class Linux(rig.Server):
     """It obeys the power button, within a minute that its image asks for."""
 
-    def __init__(self, host, flavor, more=''):
+    def __init__(self, host, flavor, more='', **properties):
+        properties.setdefault('os_shutdown_timeout', '60')
         image = host.upload(
             tiny_guest.image().read_bytes(),
-            os_shutdown_timeout='60',
             img_config_drive='mandatory',
+            **properties,
         )
         booted = host.boot(image, flavor, diarist.script(more))
         super().__init__(host, booted.id)
@@ -170,6 +173,7 @@ def is_as_it_was(host, server):
     for options in ((), ('--inactive',)):
         xml = host.daemon.virsh('dumpxml', server.id, *options)
         assert not any(w in xml for w in ('<mirror', '<iotune', "'nbd'"))
+        assert '<on_poweroff>destroy<' in xml
     home = home_of(host, server)
     assert not [*home.glob('*.sock'), *home.glob(precopy_note.FILE_NAME)]
     server.has_lost_nothing()
@@ -438,3 +442,160 @@ def test_a_guest_that_cannot_be_caught_is_stopped_all_the_same(host):
         )
 
     assert server.settle() == 'VERIFY_RESIZE'
+
+
+@pytest.mark.periodic
+def test_a_guest_that_cannot_be_caught_is_shut_down_cleanly(host):
+    server = Linux(host, flavor(host, 'pair'))
+    catch_up, caught = precopy.PreCopy._catch_up, []
+
+    def catching(*args):
+        caught.append(catch_up(*args))
+        return caught[-1]
+
+    with (
+        mock.patch.object(precopy, '_MOST_PASSES', 0),
+        mock.patch.object(precopy.PreCopy, '_catch_up', catching),
+        watched(host, server) as target,
+    ):
+        target.rate = 2 * MIB
+        server.act('resize', {'flavorRef': flavor(host, 'vault')})
+
+    assert server.settle() == 'VERIFY_RESIZE', server.last_fault()
+    assert caught == [False, False]
+    assert server.pages(0) == ['ended']
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize('joins', [True, False], ids=['joins', 'leaves'])
+def test_a_disk_changes_its_storage_under_the_guest(host, joins):
+    grouped = flavor(host, 'vault')
+    old, new = (host.plain, grouped) if joins else (grouped, host.plain)
+    server = writing.Server(host, old)
+    serial = server.disks()['vda'].findtext('serial')
+    counts = []
+
+    def write_on():
+        server.keeps_writing()
+        counts.append(server.count())
+
+    # These writes come after the copy has passed their place.
+    with before(precopy.PreCopy, '_stop', write_on):
+        server.act('resize', {'flavorRef': new})
+
+    assert server.settle() == 'VERIFY_RESIZE' and counts
+    disk = server.disks()['vda']
+    assert disk.get('type') == ('block' if joins else 'file')
+    assert disk.findtext('serial') == serial
+    assert disk.find('backingStore/source') is None
+    kept = host.directory / 'instances' / f'{server.id}_resize/console.log'
+    count = boot_sector.written(kept.read_text())
+    assert count >= counts[0]
+    server.has_booted_with(count)
+    server.revert(count)
+
+
+@pytest.mark.periodic
+def test_a_guests_agent_comes_before_the_button(host):
+    agent = diarist.agent('put 0 agent; poweroff -f')
+    server = with_agent(host, agent)
+
+    with mock.patch.object(shutdown, '_AGENT_SECONDS', 300):
+        server.act('resize', {'flavorRef': flavor(host, 'vault')})
+
+    assert server.settle() == 'VERIFY_RESIZE'
+    assert server.pages(0) == ['agent']
+
+
+def with_agent(host, agent):
+    server = Linux(
+        host, flavor(host, 'pair'), agent, hw_qemu_guest_agent='yes'
+    )
+    state = f"guest_agent.0' state='{'' if agent else 'dis'}connected'"
+    rig.wait_for(
+        'the agent', lambda: state in host.daemon.virsh('dumpxml', server.id)
+    )
+    return server
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize(
+    'agent',
+    [
+        pytest.param('', id='absent'),
+        pytest.param(diarist.agent(':', sync=':'), id='mute'),
+        pytest.param(
+            diarist.agent(r"""printf '{"return": "\377"}\n' >&3"""),
+            id='garbled',
+        ),
+    ],
+)
+def test_a_useless_agent_does_not_hold_up_the_button(host, agent):
+    server = with_agent(host, agent)
+    command, calls = libvirt_qemu.qemuAgentCommand, []
+
+    def lasting(*args):
+        calls.append(args)
+        try:
+            return command(*args)
+        finally:
+            resized.wait()
+
+    resized = threading.Event()
+    with mock.patch.object(libvirt_qemu, 'qemuAgentCommand', lasting):
+        try:
+            server.act('resize', {'flavorRef': flavor(host, 'vault')})
+        finally:
+            resized.set()
+
+    assert server.settle() == 'VERIFY_RESIZE'
+    assert len(calls) == bool(agent)
+    assert server.pages(0) == ['ended']
+
+
+@pytest.mark.periodic
+def test_a_guest_that_ignored_the_button_can_power_off_later(host):
+    deaf = (
+        'until dd if=/dev/vda bs=512 skip=300000 count=1 iflag=direct '
+        '2>/dev/null | grep -q off; do sleep 0.2; done; poweroff -f'
+    )
+    server = Linux(host, flavor(host, 'pair'), deaf, os_shutdown_timeout='2')
+    error = transfer.CopyFailed('The drive has died')
+
+    with mock.patch.object(
+        shutdown.Shutdown, 'has_booted_again', side_effect=error
+    ):
+        server.act('resize', {'flavorRef': flavor(host, 'vault')})
+
+    assert 'The drive has died' in server.next_fault()
+    server.writes_in(0)
+    with open(server.root, 'r+b', buffering=0) as root:
+        os.pwrite(root.fileno(), b'off', 300_000 * 512)
+        os.fsync(root.fileno())
+
+    def is_off():
+        assert b'wrote 1 ' not in (server.home / 'console.log').read_bytes()
+        return 'shut off' in host.daemon.virsh('domstate', server.id)
+
+    rig.wait_for('the power-off', is_off)
+
+
+@pytest.mark.periodic
+def test_a_guest_that_is_shutting_down_at_a_failure_comes_up_again(host):
+    slow = 'dd if="$button" bs=24 count=1; sleep 3; put 0 ended; poweroff -f'
+    server = Linux(host, flavor(host, 'pair'), slow, os_shutdown_timeout='20')
+    press = shutdown.Shutdown._press
+
+    def failing(button):
+        press(button)
+        raise transfer.CopyFailed('The drive has died')
+
+    with mock.patch.object(shutdown.Shutdown, '_press', failing):
+        server.act('resize', {'flavorRef': flavor(host, 'vault')})
+
+    assert 'The drive has died' in server.next_fault()
+    server.writes_in(1)
+    assert not any(
+        '<on_poweroff>restart' in host.daemon.virsh('dumpxml', server.id, *how)
+        for how in ((), ('--inactive',))
+    )

@@ -83,6 +83,9 @@ class Server(rig.Server):
 
     def _boots_with(self, count, action, body):
         self.act(action, body)
+        self.has_booted_with(count)
+
+    def has_booted_with(self, count):
         rig.wait_for('the boot', lambda: '.' in self._last_boot())
         assert boot_sector.found(self._last_boot()) >= count
 

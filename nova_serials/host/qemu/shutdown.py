@@ -1,8 +1,12 @@
 """Shutting a guest down while its QEMU, and so its block jobs, live on.
 
-libvirt ends QEMU when a guest powers off, unless it was asked for a reboot.
-Then it presses the same button, and resets the machine after the power-off.
-The guest is paused at that reset, while it is still in its firmware.
+libvirt ends QEMU when a guest powers off, unless the domain's ``on_poweroff``
+is ``restart``. Then it resets the machine. The guest is paused at that reset,
+while it is still in its firmware.
+
+The button and the agent are reached directly. libvirt's own calls would ask
+the agent for a reboot, or set a flag that turns the next power-off into one,
+and that nothing clears.
 """
 
 from collections.abc import Callable
@@ -11,6 +15,7 @@ import contextlib
 import importlib
 import json
 import math
+import threading
 import time
 from typing import Any
 from typing import NamedTuple
@@ -18,11 +23,15 @@ from xml.etree import ElementTree
 
 from nova_serials.host import retry
 from nova_serials.host import threads
+from nova_serials.host.qemu import monitor
 
 #: No machine gets from its reset to a mounted file system in this time.
 FIRMWARE_SECONDS = 0.3
 _POLL_SECONDS = 0.02
 _EVENT_SECONDS = 10
+# As long as libvirt waits for a sign of life from an agent.
+_AGENT_SECONDS = 5
+_FROZEN_SECONDS = 1
 _CYCLE = ('SHUTDOWN', 'RESET', 'RESUME', 'STOP')
 _AGENT = (
     'devices/channel/target[@name="org.qemu.guest_agent.0"]'
@@ -57,8 +66,26 @@ def second_boot(events: Sequence[Event]) -> float:
     return math.inf
 
 
+def restarts(domain: Any) -> bool:
+    """Tell whether a ``Shutdown`` still keeps this guest from going off."""
+    xml = ElementTree.fromstring(domain.XMLDesc(0))
+    return xml.findtext('on_poweroff') == 'restart'
+
+
+def set_restart(libvirt: Any, domain: Any, restart: bool) -> None:
+    domain.setLifecycleAction(
+        libvirt.VIR_DOMAIN_LIFECYCLE_POWEROFF,
+        libvirt.VIR_DOMAIN_LIFECYCLE_ACTION_RESTART
+        if restart
+        else libvirt.VIR_DOMAIN_LIFECYCLE_ACTION_DESTROY,
+        libvirt.VIR_DOMAIN_AFFECT_LIVE,
+    )
+
+
 class Shutdown(contextlib.AbstractContextManager['Shutdown']):
     """In its ``with`` block, a guest that powers off is paused.
+
+    Afterwards it boots again, until ``set_restart`` ends that.
 
     :param domain: a handle of Nova's, whose process runs libvirt's events.
     """
@@ -67,9 +94,10 @@ class Shutdown(contextlib.AbstractContextManager['Shutdown']):
         self._libvirt, self._domain = libvirt, domain
         self._qemu = importlib.import_module('libvirt_qemu')
         self._events: list[Event] = []
-        self._armed = self._pausing = False
+        self._armed = self._pausing = self._calling = False
 
     def __enter__(self) -> 'Shutdown':
+        set_restart(self._libvirt, self._domain, True)
         self._connection = self._domain.connect()
         self._armed = True
         # With no pattern, libvirt's client serves only one domain at a time.
@@ -91,20 +119,40 @@ class Shutdown(contextlib.AbstractContextManager['Shutdown']):
             )
 
     def ask(
-        self, timeout: float, interval: float, check: Callable[[], object]
+        self, timeout: int, interval: int, check: Callable[[], object]
     ) -> bool:
-        """Press the button now and then. Tell whether the guest went off."""
-        deadline, due = time.monotonic() + timeout, 0.0
-        while not self._events[1:]:
-            now = time.monotonic()
-            if now >= deadline:
-                return False
-            if now >= due:
-                # A guest that is still starting may miss it.
+        """Ask the guest now and then. Tell whether it went off.
+
+        As in Nova, an agent comes first, since the button may mean sleep.
+
+        :param check: asks QEMU something, and raises to cancel.
+        """
+
+        def wait(seconds: float, done: Callable[[], bool] = bool) -> None:
+            end = time.monotonic() + seconds
+            while not (self._events[1:] or done()):
+                if (began := time.monotonic()) >= end:
+                    return
+                check()
+                # A guest that a slow target has frozen gets that time back.
+                if (took := time.monotonic() - began) > _FROZEN_SECONDS:
+                    end += took
+                time.sleep(_POLL_SECONDS)
+
+        interval = max(interval, 1)
+        for past in range(0, timeout, interval):
+            # Again and again, since a guest that is starting may miss both.
+            if not self._events:
+                self._call_agent()
+            if not past:
+                wait(_AGENT_SECONDS, lambda: not self._calling)
+            if not self._events:
                 self._press()
-                due = now + max(interval, 1)
-            check()
-            time.sleep(_POLL_SECONDS)
+            wait(min(interval, timeout - past))
+            if self._events[1:]:
+                break
+        if not self._events[1:]:
+            return False
         self._domain.suspend()
         return True
 
@@ -122,17 +170,25 @@ class Shutdown(contextlib.AbstractContextManager['Shutdown']):
         self._domain.resume()
 
     def _press(self) -> None:
-        libvirt = self._libvirt
-        # As in Nova: a machine may have no button, and an agent may fail.
-        with contextlib.suppress(libvirt.libvirtError):
-            self._domain.reboot(libvirt.VIR_DOMAIN_REBOOT_ACPI_POWER_BTN)
-            xml = ElementTree.fromstring(self._domain.XMLDesc(0))
-            # Through libvirt's own calls, the agent's power-off ends QEMU.
-            if xml.find(_AGENT) is not None:
-                command = json.dumps({'execute': 'guest-shutdown'})
+        monitor.ask(self._domain, 'system_powerdown', {})
+
+    def _call_agent(self) -> None:
+        """Nobody waits for the call, since the tenant controls the agent."""
+
+        def call() -> None:
+            command = json.dumps({'execute': 'guest-shutdown'})
+            # An agent that obeys does not answer, and any answer is a refusal.
+            with contextlib.suppress(self._libvirt.libvirtError, UnicodeError):
                 threads.offload(
-                    self._qemu.qemuAgentCommand, self._domain, command, 1, 0
+                    self._qemu.qemuAgentCommand,
+                    *(self._domain, command, _AGENT_SECONDS, 0),
                 )
+            self._calling = False
+
+        xml = ElementTree.fromstring(self._domain.XMLDesc(0))
+        if xml.find(_AGENT) is not None and not self._calling:
+            self._calling = True
+            threading.Thread(target=call, daemon=True).start()
 
     def _note(
         self,

@@ -29,7 +29,7 @@ def gives_up(waited: float, unpolled: float, stopped: bool) -> bool:
     """Tell whether a request has waited too long for the destination.
 
     :param unpolled: how long requests have waited since QEMU last answered.
-    :param stopped: the guest is off, and waits for the move.
+    :param stopped: the guest is off, or on its way down.
     """
     if stopped:
         return waited > STOPPED_SECONDS

@@ -22,6 +22,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from nova_serials import exceptions
+from nova_serials.host import retry
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import nbd_sink
 from nova_serials.host.qemu import shutdown
@@ -102,6 +103,7 @@ class PreCopy:
                 # What the destination has cached would count as downtime.
                 self._flush(feed, jobs.follow)
                 in_step = self._catch_up(jobs)
+                # A guest that cannot be caught gets its clean shutdown too.
                 self._stop(feed, jobs)
                 if not in_step:
                     jobs.wait()
@@ -169,15 +171,19 @@ class PreCopy:
     def _stop(self, feed: feeds.Feed, jobs: block_jobs.Copy) -> None:
         """Leave the guest paused, after a clean shutdown if it obeys."""
         libvirt, domain = self.guest.libvirt, self.guest.domain
+        # A power-off freezes QEMU until its open requests are answered, which
+        # a slow target must be given the time for.
+        feed.stopped = True
         if _is_paused(self.guest):
-            feed.stopped = True
             return
 
         def poll() -> None:
             self._copied()
             feed.polled()
 
-        self._record('shutting the guest down', resume=True)
+        self._record(
+            'shutting the guest down', resume=True, timeout=self.timeout
+        )
         with shutdown.Shutdown(libvirt, domain) as button:
             # A guest that is slowed might not finish in time.
             jobs.lift()
@@ -186,7 +192,6 @@ class PreCopy:
                 self._pause(jobs)
             for _ in range(_SHUTDOWNS):
                 if not button.has_booted_again():
-                    feed.stopped = True
                     return
                 self._record('shutting the guest down again')
                 button.resume()
@@ -228,10 +233,12 @@ class PreCopy:
         LOG.info('The copy of server %s is %s.', uuid, step)
 
 
-def restore(guest: Guest) -> None:
+def restore(guest: Guest, cancelled: Callable[[], bool] = bool) -> None:
     """Undo what a copy has done to a domain. It can be repeated.
 
     The guest then runs on as before the move, or it is off and can be started.
+
+    :param cancelled: tells whether the server is being deleted.
     """
     libvirt, domain = guest.libvirt, guest.domain
     note = precopy_note.load(guest.directory)
@@ -254,6 +261,11 @@ def restore(guest: Guest) -> None:
                 raise transfer.CopyFailed(
                     f'The block job of {job.disk} has not ended yet'
                 )
+        if shutdown.restarts(domain):
+            if not _is_paused(guest):
+                # A guest that is on its way down must come up again.
+                retry.until(cancelled, note.timeout, _POLL_SECONDS)
+            shutdown.set_restart(libvirt, domain, False)
         if note.resume and _is_paused(guest):
             domain.resume()
     sockets = os.path.join(glob.escape(guest.directory), _SOCKET.format('*'))

@@ -22,6 +22,8 @@ class Note:
     xml: str
     #: The guest ran when it was asked to stop, so any pause is the move's.
     resume: bool = False
+    #: The seconds that the guest may take to shut down.
+    timeout: int = 0
     #: A disk may have left its source. The guest must never run on.
     pivoting: bool = False
 

@@ -345,8 +345,9 @@ class ColdMoves:
 
     def _go_back(self, instance: Any, departure: _Departure) -> None:
         """Nova has only stopped the guest and made a directory so far."""
-        precopy.restore(self._driver, instance)
-        if departure.was_running and not departure.move.cancelled:
+        move = departure.move
+        precopy.restore(self._driver, instance, lambda: move.cancelled)
+        if departure.was_running and not move.cancelled:
             guest = self._driver._host.get_guest(instance)
             xml = guest.get_xml_desc(dump_inactive=True, dump_sensitive=True)
             if not guest.is_active():

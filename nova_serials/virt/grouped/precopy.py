@@ -1,5 +1,6 @@
 """Nova's side of a cold move that copies while the guest runs."""
 
+from collections.abc import Callable
 from collections.abc import Container
 import contextlib
 import functools
@@ -69,13 +70,15 @@ def copier(
     return precopy.PreCopy(guest, stream, targets, give, timeout, interval)
 
 
-def restore(driver: Any, instance: Any) -> None:
+def restore(
+    driver: Any, instance: Any, cancelled: Callable[[], bool] = bool
+) -> None:
     """Put the source's domain right after a copy that has broken off.
 
     It then runs as before the move, or is off and can be started.
     """
     with contextlib.suppress(exception.InstanceNotFound):
-        precopy.restore(_guest(driver, instance))
+        precopy.restore(_guest(driver, instance), cancelled)
 
 
 def _guest(driver: Any, instance: Any) -> precopy.Guest:

@@ -32,6 +32,23 @@ dd if="$button" bs=24 count=1 >/dev/null 2>&1
 put 0 ended
 poweroff -f
 """
+_AGENT = """
+name=$(grep -l guest_agent /sys/class/virtio-ports/*/name)
+exec 3<>"/dev/$(basename "${name%/name}")"
+while :; do
+    read -r line <&3 || sleep 0.1
+    id=${line##*:}
+    case $line in
+    *guest-sync*) @SYNC@ ;;
+    *guest-shutdown*) @SHUTDOWN@ ;;
+    esac
+done &
+"""
+
+
+def agent(shutdown, sync='echo "{\\"return\\": ${id%?}" >&3'):
+    """Return ``more`` for a guest agent that meets requests with commands."""
+    return _AGENT.replace('@SYNC@', sync).replace('@SHUTDOWN@', shutdown)
 
 
 def script(more=''):

@@ -23,7 +23,7 @@ _MODULES = (
     *('virtio_pci', 'virtio_blk', 'virtio_scsi', 'ata_piix', 'ahci'),
     *('uhci_hcd', 'xhci_pci', 'usb_storage', 'sd_mod', 'sr_mod'),
     *('isofs', 'vfat', 'nls_cp437', 'nls_ascii', 'nls_iso8859-1'),
-    *('button', 'evdev'),
+    *('button', 'evdev', 'virtio_console'),
 )
 _PROGRAMS = (
     'udevadm',
