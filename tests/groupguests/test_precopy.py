@@ -539,7 +539,8 @@ def test_a_useless_agent_does_not_hold_up_the_button(host, agent):
         try:
             return command(*args)
         finally:
-            resized.wait()
+            # Under eventlet, nothing would wake this native thread.
+            rig.wait_for('the resize', resized.is_set)
 
     resized = threading.Event()
     with mock.patch.object(libvirt_qemu, 'qemuAgentCommand', lasting):
