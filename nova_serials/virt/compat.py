@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import functools
 from importlib import metadata
 import inspect
+import threading
 import traceback
 import types
 from typing import Any
@@ -148,6 +149,16 @@ def _still_in(module: str, function: str | None) -> Callable[[], bool]:
         return False
 
     return is_running
+
+
+def survive_lost_connection(host: Any) -> None:
+    """Keep Nova 34 from waiting for itself when libvirtd dies.
+
+    It tests its connection under a lock. libvirt reports the loss in that very
+    thread, and on native threads Nova's handler then takes the lock again.
+    Every later call to libvirt would hang, until nova-compute is restarted.
+    """
+    host._wrapped_conn_lock = threading.RLock()
 
 
 def patch_ceph_live_migration() -> None:

@@ -78,6 +78,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         )
         compat.patch_ceph_live_migration()
         super().__init__(*args, **kwargs)
+        compat.survive_lost_connection(self._host)
 
     def get_available_resource(self, nodename: str) -> Any:
         self._cold_recovery.examine()

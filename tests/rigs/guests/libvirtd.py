@@ -167,6 +167,11 @@ class Libvirtd:
         self._kill('run/libvirtd.pid')
         self._wait_until_back()
 
+    def freeze(self):
+        """Leave each call unanswered, until ``crash``."""
+        script, pid = 'kill -STOP "$0"', self._pid('run/libvirtd.pid')
+        kernel_package.run(*self._prefix, 'sh', '-c', script, pid)
+
     def crash_guest(self, uuid):
         name = self.virsh('domname', uuid).strip()
         self._kill(f'run/libvirt/qemu/{name}.pid')
