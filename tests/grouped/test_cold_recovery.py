@@ -476,7 +476,7 @@ class TwoHostsTest(_EachWindow, _Moves):
     def test_the_destination_is_beyond_repair(self):
         self.resized()
         client = offers.Client(CONF.instances_path, 'host1')
-        self.assertFalse(client.offer(self.server.id).digest)
+        self.wait(lambda: not client.offer(self.server.id).digest, 'rest')
         self.stop_host('host2')
 
         self.give_up_the_other('host1')

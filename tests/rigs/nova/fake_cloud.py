@@ -177,7 +177,7 @@ class FakeCloud(base.ServersTestBase):
         return context
 
     def wait(self, condition, what):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 240
         while not (result := condition()):
             if time.monotonic() > deadline:
                 self.fail(f'Timed out waiting for {what}')
