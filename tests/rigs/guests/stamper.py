@@ -30,10 +30,6 @@ _SOURCE = """
     mov $PM1_STATUS + 2, %dx
     mov $BUTTON, %ax
     out %ax, %dx
-    mov $0xa0, %al
-    call write_through
-    mov $0xb0, %al
-    call write_through
     xor %bp, %bp                # The next number.
 scan:
     mov $check, %di
@@ -54,6 +50,10 @@ write:
     mov $nothing, %di
     mov $0x43, %ch
     call on_all
+    mov $0xa0, %al
+    call flush
+    mov $0xb0, %al
+    call flush
     mov $'w', %al
     call line
     inc %bp
@@ -88,14 +88,11 @@ power_off:
 1:  hlt
     jmp 1b
 
-write_through:                  # The BIOS never flushes. This is for IDE's
+flush:                          # The BIOS never flushes. This is for IDE's
     mov $0x1f6, %dx             # drive %al; on virtio, QEMU does it unasked.
     out %al, %dx
-    mov $0xf1, %dl
-    mov $0x82, %al
-    out %al, %dx
     mov $0xf7, %dl
-    mov $0xef, %al
+    mov $0xe7, %al
     out %al, %dx
 1:  in %dx, %al
     test $0x80, %al
