@@ -57,5 +57,5 @@ def test_both_hosts_are_listed(fleet):
     assert {(row['host'], row['name'], row['state']) for row in rows} == {
         (host, name, 'ok')
         for host in (hosts.RELEASED, hosts.CURRENT)
-        for name in ('fast', 'roomy')
+        for name in ('fast', 'roomy', 'wide')
     }
