@@ -63,6 +63,9 @@ def host(scratch_disks, tmp_path):
     ):
         host = driver.LibvirtDriver(virtapi)
         host.drives = drives
+        guest = host._host.get_guest()
+        guest.get_xml_desc.return_value = '<domain/>'
+        guest._domain.XMLDesc.return_value = '<domain/>'
         assert not host._grouped.volumes.rescan().failures
         try:
             yield host
@@ -178,7 +181,6 @@ def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
 
     # A resize on this host, in the order of Nova's migrate_disk_and_power_off.
     new = flavor(1, 0, 8, root_in='fast', swap_in='pool', replicas='2')
-    host._host.get_guest().get_xml_desc.return_value = '<domain/>'
     moves = host._cold_moves
     with moves.leaving(None, instance, '127.0.0.1', new, INFO) as departure:
         moves.powered_off(instance)
@@ -259,7 +261,12 @@ def test_a_guest_sees_what_it_would_on_the_default_storage(
 
 @pytest.mark.timeout(1800)
 @pytest.mark.periodic
-def test_an_added_replica_is_reserved_and_does_not_migrate(host):
+def test_an_added_replica_is_reserved_and_does_not_migrate(host, tmp_path):
+    from nova_serials.moves.move import Move
+    from nova_serials.servers import disk_lists
+    from nova_serials.servers import layouts
+    from nova_serials.virt.grouped.arrival import Arrival
+
     instance = make_instance(
         flavor(1, 1, 0, root_in='pool', ephemeral_in='fast', replicas='2')
     )
@@ -278,10 +285,12 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host):
     assert host._grouped.disk_list(instance) == disk_list
 
     # What a live migration's destination makes of the source's word.
-    word = host._live_moves.announce(instance, '[]')
+    word = Arrival.announced(host._live_moves.announce(instance, '[]'))
     delete(host, instance)
-    with host._live_moves.receiving(None, instance, word) as files:
-        assert files == '[]'
+    arriving = layouts.renewed(instance.uuid, word.disk_list)
+    with Move(instance.uuid) as move:
+        host._live_moves._reserve(move, instance, arriving, word)
+        disk_lists.save(tmp_path / instance.uuid, arriving)
     assert [len(m.disks) for m in volumes.overview().mirrors] == [2, 2]
     assert [describe(path) for path in paths.values()] == [(1024, '')] * 2
     delete(host, instance)
@@ -296,7 +305,6 @@ def test_nothing_waits_for_the_erase_of_a_mirror(host, tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, '_read', lambda *args: '')
     # A disk takes four minutes to erase.
     instance = make_instance(flavor(0, 0, 256, swap_in='fast', replicas='2'))
-    host._host.get_guest().get_xml_desc.return_value = '<domain/>'
     cleanup, moves = host._group_cleanup, host._cold_moves
     directory = tmp_path / instance.uuid
     set_aside = tmp_path / f'{instance.uuid}_resize'
