@@ -88,6 +88,8 @@ class ResizeTest(_Growing):
         server.resize_to(larger)
         server.confirm()
         self.assertEqual([2], self.mapped(server))
+        # The periodic task leaves a server alone while its move is open.
+        self.wait(lambda: all(m.resting for m in self.moves()), 'the move')
         self.report('host2')
         self.assertEqual((2048, [2], {}), state())
 
