@@ -30,6 +30,7 @@ from nova_serials.servers import disk_lists
 from nova_serials.virt.grouped import cold_journal
 from nova_serials.virt.grouped import cold_records
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import nova_records
 
 CONF = nova.conf.CONF
 
@@ -75,7 +76,7 @@ def read(entry: Entry) -> Found | None:
     if instance.migration_context:
         # Only the trip from the conductor gives it one.
         instance.migration_context._context = context
-    migrations = _migrations(context, entry.server)
+    migrations = nova_records.migrations_of(context, entry.server)
     later = tuple(m for m in migrations if m.id > entry.data['id'])
     ours = (m for m in migrations if m.uuid == entry.migration)
     return next((Found(instance, each, later) for each in ours), None)
@@ -87,12 +88,6 @@ def _deleted(context: Any, uuid: str) -> Found | None:
     except exception.InstanceNotFound:
         return None
     return Found(instance) if instance.deleted else None
-
-
-def _migrations(context: Any, server: str) -> Any:
-    return objects.MigrationList.get_by_filters(
-        context, {'instance_uuid': server}
-    )
 
 
 class Observer:
@@ -224,7 +219,8 @@ class Observer:
             cold_journal.names_groups(*flavors)
             and (recent if failed else migration.status != 'error')
             and not os.path.exists(set_aside)
-            and max(m.id for m in _migrations(context, uuid)) == migration.id
+            and max(m.id for m in nova_records.migrations_of(context, uuid))
+            == migration.id
             and (marks := self._marks(instance, migration)) is not None
             and not self._driver._recoverer.is_driven(uuid)
         ):

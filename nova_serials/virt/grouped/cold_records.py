@@ -9,7 +9,6 @@ from typing import Any
 from nova import availability_zones
 from nova import exception
 from nova import objects
-from nova import servicegroup
 from nova import utils
 from nova.compute import power_state
 from nova.compute import task_states
@@ -25,6 +24,7 @@ from nova_serials import exceptions
 from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts.journal import Entry
 from nova_serials.virt.grouped import following
+from nova_serials.virt.grouped import nova_records
 
 LOG = logging.getLogger(__name__)
 
@@ -56,13 +56,8 @@ def source_address(migration: Any) -> str:
 
 
 def source_is_up(migration: Any) -> bool:
-    try:
-        service = objects.Service.get_by_compute_host(
-            migration.obj_context.elevated(), migration.source_compute
-        )
-    except exception.ComputeHostNotFound:
-        return False
-    return bool(servicegroup.API().service_is_up(service))
+    context = migration.obj_context.elevated()
+    return nova_records.is_up(context, migration.source_compute)
 
 
 def remembered(driver: Any, instance: Any, migration: Any) -> dict[str, Any]:

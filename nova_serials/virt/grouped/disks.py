@@ -183,7 +183,7 @@ class GroupedDisks:
     @errors.as_fault()
     def unlock(self, instance: Any) -> None:
         """Give libvirt the keys, or refuse while the guest still has them."""
-        for name in disk_lists.volumes(_listed(instance)):
+        for name in disk_lists.volumes(listed_for(instance)):
             try:
                 self.keys.give([name])
             except volume_keys.NoKey:
@@ -296,7 +296,7 @@ class GroupedDisks:
             overview = self.volumes.overview()
             admission.check_usable(names, overview, to_create=True)
             self.keys.require(asked.encrypted)
-            disk_list = sizes.as_grown(instance, _listed(instance))
+            disk_list = sizes.as_grown(instance, listed_for(instance))
             admission.check_room_to_rebuild(overview, disk_list)
 
     def keep_for_rebuild(self, instance: Any) -> None:
@@ -395,7 +395,7 @@ class GroupedDisks:
         if unlink:
             # First, or a link could come to lead to another tenant's volume.
             self.unlink(instance)
-        directory, listed = directory_of(instance), _listed(instance)
+        directory, listed = directory_of(instance), listed_for(instance)
         overview = self.volumes.overview()
         owned = disk_lists.with_copies(overview, instance.uuid)
         names = {v.name for _, v in owned if chosen(v.name)}
@@ -421,7 +421,7 @@ def directory_of(instance: Any) -> str:
     return str(libvirt_utils.get_instance_path(instance))
 
 
-def _listed(instance: Any) -> disk_lists.DiskList:
+def listed_for(instance: Any) -> disk_lists.DiskList:
     with contextlib.suppress(disk_lists.InvalidDiskList):
         return disk_lists.load(directory_of(instance))
     return {}

@@ -134,7 +134,7 @@ class Growing:
     def _examine(self, instance: Any, found: Sizes, before: object) -> None:
         held = {
             name: found[disk.name]
-            for name, disk in _listed(instance).items()
+            for name, disk in group_disks.listed_for(instance).items()
             if disk.name in found
         }
         recorded, flavor = sizes.recorded(instance), instance.flavor
@@ -220,7 +220,7 @@ class Growing:
             return
         if not (guest and guest.is_active()):
             return
-        listed = _listed(instance)
+        listed = group_disks.listed_for(instance)
         for disk in guest.get_all_disks():
             name = names.from_source(instance.uuid, disk.source_path) or ''
             if disk.readonly or name not in held.keys() & listed.keys():
@@ -271,7 +271,7 @@ class Growing:
     def _held(self, instance: Any) -> Sizes:
         """Return the sizes of the server's volumes that are not lost."""
         held = {}
-        for name, disk in _listed(instance).items():
+        for name, disk in group_disks.listed_for(instance).items():
             with contextlib.suppress(exceptions.Error):
                 held[name] = self._disks.volumes.activate([disk.name])[0].size
         return held
@@ -282,17 +282,11 @@ class Growing:
 
 
 def _concerns(instance: Any) -> bool:
-    return bool(_listed(instance) or sizes.recorded(instance))
-
-
-def _listed(instance: Any) -> disk_lists.DiskList:
-    with contextlib.suppress(disk_lists.InvalidDiskList):
-        return disk_lists.load(group_disks.directory_of(instance))
-    return {}
+    return bool(group_disks.listed_for(instance) or sizes.recorded(instance))
 
 
 def _extended_here(instance: Any, held: Sizes) -> Sizes:
-    made = sizes.of_list(_listed(instance))
+    made = sizes.of_list(group_disks.listed_for(instance))
     return {n: size for n, size in held.items() if size > made.get(n, size)}
 
 

@@ -1,7 +1,7 @@
 """Copying a running guest's disk into a qcow2 file, without its zeros.
 
-QEMU cannot tell which parts of a block device are unused, and only some disks
-have it look for zeros. So the copy goes through qemu-nbd, which always does.
+QEMU cannot tell which parts of a block device are unused, and does not look
+for zeros in a guest's disk. So the copy goes through qemu-nbd, which does.
 The guest's own writes never wait for it, nor fail with it.
 """
 

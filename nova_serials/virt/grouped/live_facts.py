@@ -21,6 +21,7 @@ from nova_serials.moves.hosts.live_plans import Since
 from nova_serials.moves.hosts.live_plans import Status
 from nova_serials.moves.move import State
 from nova_serials.virt.grouped import live_guest
+from nova_serials.virt.grouped import nova_records
 
 #: A healthy migration shows progress every five seconds, so nobody is asked.
 QUIET_SECONDS = 12.0
@@ -56,9 +57,7 @@ class Records:
             )
         except exception.InstanceNotFound:
             return cls(context)
-        found = objects.MigrationList.get_by_filters(
-            context, {'instance_uuid': entry.server}
-        )
+        found = nova_records.migrations_of(context, entry.server)
         own = next((m for m in found if m.uuid == entry.migration), None)
         if own is None:
             return cls(context)
@@ -120,21 +119,14 @@ class Gatherer:
             held=_is_held(entry, records, host, seen),
             overdue=quiet >= OVERDUE_SECONDS
             and not (silence and seen.receives),
-            other_is_up=bool(silence and self._is_up(entry, records.context)),
+            other_is_up=bool(
+                silence
+                and nova_records.is_up(records.context, entry.other_host)
+            ),
             is_older=bool(silence and silence.is_older),
             silence=silence.reason if silence else '',
         )
         return Gathered(facts, records, wanted)
-
-    def _is_up(self, entry: Entry, context: Any) -> bool:
-        try:
-            service = objects.Service.get_by_compute_host(
-                context, entry.other_host
-            )
-        except exception.NotFound:
-            return False
-        api = self._driver.virtapi._compute.compute_api.servicegroup_api
-        return bool(api.service_is_up(service))
 
     def _quiet(
         self, entry: Entry, seen: live_guest.Seen, records: Records

@@ -38,6 +38,7 @@ from nova_serials.virt.grouped import following
 from nova_serials.virt.grouped import live_departure
 from nova_serials.virt.grouped import live_guest
 from nova_serials.virt.grouped import live_recovery
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped import sizes
 from nova_serials.virt.grouped import uncopied
 from nova_serials.virt.grouped.arrival import Arrival
@@ -426,9 +427,7 @@ def _left_to_recovery(server: str) -> Iterator[None]:
 
 
 def _last_migration(instance: Any, dest_compute: str | None = None) -> Any:
-    found = objects.MigrationList.get_by_filters(
-        instance._context, {'instance_uuid': instance.uuid}
-    )
+    found = nova_records.migrations_of(instance._context, instance.uuid)
     return max(
         (each for each in found if dest_compute in (None, each.dest_compute)),
         key=lambda each: each.id,

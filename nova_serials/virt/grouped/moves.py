@@ -295,17 +295,13 @@ class ColdMoves:
         self, instance: Any, disk_list: disk_lists.DiskList
     ) -> dict[str, Callable[[], endpoints.Endpoint]]:
         """Return Nova's own disks. Each is checked only if it is needed."""
+        disks = precopy.named_disks(self._driver, instance)
         return {
             name: functools.cache(
                 functools.partial(file_disks.source, instance.uuid, name, disk)
             )
-            for disk in self._driver._host.get_guest(instance).get_all_disks()
-            if (
-                name := names.from_source(
-                    instance.uuid, disk.source_path or disk.source_name
-                )
-            )
-            and name not in disk_list
+            for name, disk in disks.items()
+            if name not in disk_list
         }
 
     def _reserve(

@@ -43,7 +43,7 @@ def large_files(
         return set()
     return {
         name
-        for name, disk in _disks(driver, instance).items()
+        for name, disk in named_disks(driver, instance).items()
         if (name == names.ROOT or names.is_ephemeral(name))
         and name not in grouped
         and disk.source_type == 'file'
@@ -63,7 +63,7 @@ def copier(
     guest = _guest(driver, instance)
     targets = {
         name: disk.target_dev
-        for name, disk in _disks(driver, instance).items()
+        for name, disk in named_disks(driver, instance).items()
         if name in stream.sources and not disk.readonly
     }
     give = functools.partial(_give, _qemu_user(guest.domain))
@@ -89,7 +89,8 @@ def _guest(driver: Any, instance: Any) -> precopy.Guest:
     )
 
 
-def _disks(driver: Any, instance: Any) -> dict[str, Any]:
+def named_disks(driver: Any, instance: Any) -> dict[str, Any]:
+    """Return the domain's local disks, by Nova's name for each."""
     return {
         name: disk
         for disk in driver._host.get_guest(instance).get_all_disks()

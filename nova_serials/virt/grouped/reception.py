@@ -12,7 +12,6 @@ from typing import Any
 
 from nova import context as nova_context
 from nova import exception
-from nova import objects
 from nova.compute import task_states
 import nova.conf
 from oslo_log import log as logging
@@ -28,6 +27,7 @@ from nova_serials.servers.access import disk_files
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped.arrival import Arrival
 
 CONF = nova.conf.CONF
@@ -222,9 +222,8 @@ class Reception:
         servers = {owner.instance for owner in owners if owner}
         servers |= {files.instance} if files else set()
         if len(servers) == 1:
-            migrations = objects.MigrationList.get_by_filters(
-                nova_context.get_admin_context(),
-                {'instance_uuid': min(servers)},
+            migrations = nova_records.migrations_of(
+                nova_context.get_admin_context(), min(servers)
             )
             # One whose source has crashed is "migrating" for ever.
             last = max(migrations, key=lambda each: each.id, default=None)
