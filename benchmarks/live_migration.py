@@ -13,7 +13,7 @@ import os
 from unittest import mock
 
 from benchmarks.harness import figures
-from nova_serials.virt.grouped import zeros
+from nova_serials.virt.grouped.live import zeros
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 

@@ -23,10 +23,10 @@ from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts import offers
 from nova_serials.moves.hosts import recoverer
 from nova_serials.moves.hosts import transfer_stream
-from nova_serials.virt.grouped import cold_facts
-from nova_serials.virt.grouped import cold_journal
-from nova_serials.virt.grouped import moves as group_moves
-from nova_serials.virt.grouped import reception
+from nova_serials.virt.grouped.cold import cold_facts
+from nova_serials.virt.grouped.cold import cold_journal
+from nova_serials.virt.grouped.cold import moves as group_moves
+from nova_serials.virt.grouped.cold import reception
 from tests.rigs.nova import fake_libvirt
 from tests.rigs.nova import grouped_cloud
 

@@ -17,7 +17,7 @@ import os, sys, types
 import nova.conf
 from nova_serials import conf
 from nova_serials.host import privsep
-from nova_serials.virt.grouped import formatting
+from nova_serials.virt.grouped.images import formatting
 from nova_serials.volumes import api, channel
 
 conf.register_opts(nova.conf.CONF)

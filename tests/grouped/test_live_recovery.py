@@ -15,9 +15,9 @@ from nova.virt.libvirt import driver as libvirt_driver
 from oslo_utils import uuidutils
 import pytest
 
-from nova_serials.virt.grouped import following
-from nova_serials.virt.grouped import live_guest
-from nova_serials.virt.grouped import uncopied
+from nova_serials.virt.grouped.live import live_guest
+from nova_serials.virt.grouped.live import uncopied
+from nova_serials.virt.grouped.moving import following
 from tests.rigs.nova import live_cloud
 from tests.rigs.nova.live_cloud import DESTINATION
 from tests.rigs.nova.live_cloud import SOURCE

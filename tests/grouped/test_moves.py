@@ -22,9 +22,9 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers.access import contents
 from nova_serials.servers.access import disk_files
-from nova_serials.virt.grouped import live_migration
-from nova_serials.virt.grouped import reception
-from nova_serials.virt.grouped.arrival import Arrival
+from nova_serials.virt.grouped.cold import reception
+from nova_serials.virt.grouped.live import live_migration
+from nova_serials.virt.grouped.moving.arrival import Arrival
 from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.nova import grouped_cloud

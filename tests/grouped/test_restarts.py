@@ -15,7 +15,7 @@ import pytest
 
 from nova_serials.moves import transfer
 from nova_serials.servers import disk_lists
-from nova_serials.virt.grouped import guest_keys
+from nova_serials.virt.grouped.images import guest_keys
 from tests.rigs.nova import grouped_cloud
 
 CONF = nova.conf.CONF

@@ -29,7 +29,7 @@ from nova_serials.moves.hosts import precopy_note
 from nova_serials.moves.move import Move
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
-from nova_serials.virt.grouped import precopy as nova_precopy
+from nova_serials.virt.grouped.cold import precopy as nova_precopy
 from tests.groupguests import rig
 from tests.groupguests import writing
 from tests.rigs.drives import loop_devices

@@ -14,7 +14,7 @@ import pytest
 
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import write_limits
-from nova_serials.virt.grouped import live_copy
+from nova_serials.virt.grouped.images import live_copy
 from tests.groupguests import rig
 from tests.groupguests import writing
 from tests.rigs.drives import loop_devices

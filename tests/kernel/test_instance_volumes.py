@@ -265,7 +265,7 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host, tmp_path):
     from nova_serials.moves.move import Move
     from nova_serials.servers import disk_lists
     from nova_serials.servers import layouts
-    from nova_serials.virt.grouped.arrival import Arrival
+    from nova_serials.virt.grouped.moving.arrival import Arrival
 
     instance = make_instance(
         flavor(1, 1, 0, root_in='pool', ephemeral_in='fast', replicas='2')

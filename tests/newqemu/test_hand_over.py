@@ -22,7 +22,7 @@ import pytest
 
 from nova_serials.host import retry
 from nova_serials.moves.hosts.live_plans import Guest
-from nova_serials.virt.grouped import live_guest
+from nova_serials.virt.grouped.live import live_guest
 from tests.rigs.guests import libvirtd
 from tests.rigs.guests import new_qemu
 

@@ -13,7 +13,7 @@ from nova_serials.moves.hosts import precopy_note
 from nova_serials.moves.move import Move
 from nova_serials.servers.access import disk_files
 from nova_serials.servers.access import endpoints
-from nova_serials.virt.grouped import precopy
+from nova_serials.virt.grouped.cold import precopy
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import sightings
 

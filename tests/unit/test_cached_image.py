@@ -11,8 +11,8 @@ import pytest
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu.access import Access
 from nova_serials.host.qemu.access import Kind
-from nova_serials.virt.grouped import cached_image
-from nova_serials.virt.grouped import live_copy
+from nova_serials.virt.grouped.images import cached_image
+from nova_serials.virt.grouped.images import live_copy
 
 MIB = 1 << 20
 SECRET = b'a file of the host'.ljust(512)

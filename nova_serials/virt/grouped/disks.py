@@ -32,12 +32,12 @@ from nova_serials.servers import links
 from nova_serials.servers import lost_disks
 from nova_serials.servers import unfilled
 from nova_serials.virt import errors
-from nova_serials.virt.grouped import formatting
-from nova_serials.virt.grouped import guest_keys
-from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import server_locks
 from nova_serials.virt.grouped import sizes
+from nova_serials.virt.grouped.images import formatting
+from nova_serials.virt.grouped.images import guest_keys
+from nova_serials.virt.grouped.images import image as group_image
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 from nova_serials.volumes import keys as volume_keys

@@ -11,23 +11,23 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.servers import links
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cleanup as group_cleanup
-from nova_serials.virt.grouped import cold_journal
-from nova_serials.virt.grouped import cold_recovery
-from nova_serials.virt.grouped import current_copy
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped import file_disks
 from nova_serials.virt.grouped import growing
-from nova_serials.virt.grouped import image as group_image
 from nova_serials.virt.grouped import inventory as group_inventory
 from nova_serials.virt.grouped import leftovers
-from nova_serials.virt.grouped import live_copy
-from nova_serials.virt.grouped import live_migration
-from nova_serials.virt.grouped import moves as group_moves
-from nova_serials.virt.grouped import reception
-from nova_serials.virt.grouped import recovering
 from nova_serials.virt.grouped import room_guard
-from nova_serials.virt.grouped import snapshots as group_snapshots
-from nova_serials.virt.grouped import zeros
+from nova_serials.virt.grouped.cold import cold_journal
+from nova_serials.virt.grouped.cold import cold_recovery
+from nova_serials.virt.grouped.cold import moves as group_moves
+from nova_serials.virt.grouped.cold import reception
+from nova_serials.virt.grouped.images import file_disks
+from nova_serials.virt.grouped.images import image as group_image
+from nova_serials.virt.grouped.images import live_copy
+from nova_serials.virt.grouped.images import snapshots as group_snapshots
+from nova_serials.virt.grouped.live import live_migration
+from nova_serials.virt.grouped.live import zeros
+from nova_serials.virt.grouped.moving import current_copy
+from nova_serials.virt.grouped.moving import recovering
 from nova_serials.volumes import api
 
 CONF = nova.conf.CONF

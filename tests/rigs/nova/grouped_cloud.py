@@ -24,8 +24,8 @@ from oslo_concurrency import processutils
 
 from nova_serials.flavors import flavor_specs
 from nova_serials.moves.hosts import journal
-from nova_serials.virt.grouped import cold_records
-from nova_serials.virt.grouped import recovering
+from nova_serials.virt.grouped.cold import cold_records
+from nova_serials.virt.grouped.moving import recovering
 from nova_serials.volumes import eraser
 from tests.rigs import manual_settings
 from tests.rigs.drives import library

@@ -19,9 +19,9 @@ from nova.virt.libvirt import utils as libvirt_utils
 
 from nova_serials.moves.hosts import journal
 from nova_serials.moves.hosts import recoverer
-from nova_serials.virt.grouped import live_departure
-from nova_serials.virt.grouped import live_facts
-from nova_serials.virt.grouped import recovering
+from nova_serials.virt.grouped.live import live_departure
+from nova_serials.virt.grouped.live import live_facts
+from nova_serials.virt.grouped.moving import recovering
 from tests.rigs.drives import loop_devices
 from tests.rigs.nova import fake_libvirt
 from tests.rigs.nova import grouped_cloud

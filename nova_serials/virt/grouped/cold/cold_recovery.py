@@ -34,12 +34,12 @@ from nova_serials.moves.hosts.journal import Kind
 from nova_serials.moves.hosts.journal import Role
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
-from nova_serials.virt.grouped import cold_facts
-from nova_serials.virt.grouped import cold_journal
-from nova_serials.virt.grouped import cold_records
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped import precopy
-from nova_serials.virt.grouped import reception
+from nova_serials.virt.grouped.cold import cold_facts
+from nova_serials.virt.grouped.cold import cold_journal
+from nova_serials.virt.grouped.cold import cold_records
+from nova_serials.virt.grouped.cold import precopy
+from nova_serials.virt.grouped.cold import reception
 
 LOG = logging.getLogger(__name__)
 

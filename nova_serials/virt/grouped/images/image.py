@@ -18,12 +18,12 @@ from nova_serials.host.qemu.access import Access
 from nova_serials.identity import names
 from nova_serials.servers import links
 from nova_serials.servers.access import contents
-from nova_serials.virt.grouped import cached_image
-from nova_serials.virt.grouped import ceph_disks
-from nova_serials.virt.grouped import formatting
-from nova_serials.virt.grouped import guest_keys
-from nova_serials.virt.grouped import private_image
-from nova_serials.virt.grouped import snapshots as group_snapshots
+from nova_serials.virt.grouped.images import cached_image
+from nova_serials.virt.grouped.images import ceph_disks
+from nova_serials.virt.grouped.images import formatting
+from nova_serials.virt.grouped.images import guest_keys
+from nova_serials.virt.grouped.images import private_image
+from nova_serials.virt.grouped.images import snapshots as group_snapshots
 from nova_serials.volumes import api
 
 _KEY = 'disk_group'

@@ -27,13 +27,13 @@ from nova_serials.moves.hosts.live_plans import Status
 from nova_serials.moves.hosts.live_plans import Step
 from nova_serials.servers import disk_lists
 from nova_serials.virt import compat
-from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped import following
-from nova_serials.virt.grouped import live_facts
-from nova_serials.virt.grouped import live_guest
-from nova_serials.virt.grouped.live_facts import Gathered
-from nova_serials.virt.grouped.live_facts import Records
+from nova_serials.virt.grouped.images import ceph_disks
+from nova_serials.virt.grouped.live import live_facts
+from nova_serials.virt.grouped.live import live_guest
+from nova_serials.virt.grouped.live.live_facts import Gathered
+from nova_serials.virt.grouped.live.live_facts import Records
+from nova_serials.virt.grouped.moving import following
 
 
 class StepFailed(exceptions.Error):

@@ -31,20 +31,20 @@ from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.virt import errors
-from nova_serials.virt.grouped import ceph_disks
-from nova_serials.virt.grouped import current_copy
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped import following
-from nova_serials.virt.grouped import live_departure
-from nova_serials.virt.grouped import live_guest
-from nova_serials.virt.grouped import live_recovery
-from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped import sizes
-from nova_serials.virt.grouped import uncopied
-from nova_serials.virt.grouped.arrival import Arrival
-from nova_serials.virt.grouped.arrival import wanted_by
-from nova_serials.virt.grouped.live_departure import Departure
-from nova_serials.virt.grouped.live_departure import End
+from nova_serials.virt.grouped.images import ceph_disks
+from nova_serials.virt.grouped.live import live_departure
+from nova_serials.virt.grouped.live import live_guest
+from nova_serials.virt.grouped.live import live_recovery
+from nova_serials.virt.grouped.live import uncopied
+from nova_serials.virt.grouped.live.live_departure import Departure
+from nova_serials.virt.grouped.live.live_departure import End
+from nova_serials.virt.grouped.moving import current_copy
+from nova_serials.virt.grouped.moving import following
+from nova_serials.virt.grouped.moving import nova_records
+from nova_serials.virt.grouped.moving.arrival import Arrival
+from nova_serials.virt.grouped.moving.arrival import wanted_by
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)

@@ -34,15 +34,15 @@ from nova_serials.servers.access import contents
 from nova_serials.servers.access import disk_files
 from nova_serials.servers.access import endpoints
 from nova_serials.virt import errors
-from nova_serials.virt.grouped import ceph_disks
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped import file_disks
-from nova_serials.virt.grouped import precopy
-from nova_serials.virt.grouped import reception
-from nova_serials.virt.grouped import recovering
 from nova_serials.virt.grouped import sizes
-from nova_serials.virt.grouped.arrival import Arrival
-from nova_serials.virt.grouped.arrival import wanted_by
+from nova_serials.virt.grouped.cold import precopy
+from nova_serials.virt.grouped.cold import reception
+from nova_serials.virt.grouped.images import ceph_disks
+from nova_serials.virt.grouped.images import file_disks
+from nova_serials.virt.grouped.moving import recovering
+from nova_serials.virt.grouped.moving.arrival import Arrival
+from nova_serials.virt.grouped.moving.arrival import wanted_by
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)

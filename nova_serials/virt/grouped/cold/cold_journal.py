@@ -35,10 +35,10 @@ from nova_serials.moves.hosts.journal import Role
 from nova_serials.moves.move import State
 from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
-from nova_serials.virt.grouped import ceph_disks
-from nova_serials.virt.grouped import cold_records
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped.arrival import Arrival
+from nova_serials.virt.grouped.cold import cold_records
+from nova_serials.virt.grouped.images import ceph_disks
+from nova_serials.virt.grouped.moving.arrival import Arrival
 
 CONF = nova.conf.CONF
 

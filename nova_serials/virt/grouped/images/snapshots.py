@@ -25,10 +25,10 @@ from nova_serials.host.qemu import scratch
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
 from nova_serials.virt import errors
-from nova_serials.virt.grouped import cached_image
-from nova_serials.virt.grouped import ceph_disks
-from nova_serials.virt.grouped import guest_keys
-from nova_serials.virt.grouped import live_copy
+from nova_serials.virt.grouped.images import cached_image
+from nova_serials.virt.grouped.images import ceph_disks
+from nova_serials.virt.grouped.images import guest_keys
+from nova_serials.virt.grouped.images import live_copy
 from nova_serials.volumes import api
 
 CONF = nova.conf.CONF

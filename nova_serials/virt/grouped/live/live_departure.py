@@ -20,10 +20,10 @@ from nova_serials.moves.move import Cancelled
 from nova_serials.moves.move import Move
 from nova_serials.moves.move import Qemu
 from nova_serials.moves.move import State
-from nova_serials.virt.grouped import following
-from nova_serials.virt.grouped import live_facts
-from nova_serials.virt.grouped import live_guest
-from nova_serials.virt.grouped import live_recovery
+from nova_serials.virt.grouped.live import live_facts
+from nova_serials.virt.grouped.live import live_guest
+from nova_serials.virt.grouped.live import live_recovery
+from nova_serials.virt.grouped.moving import following
 
 LOG = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from nova_serials.moves.hosts import questions
 from nova_serials.moves.hosts import recoverer
 from nova_serials.moves.hosts import relay
 from nova_serials.virt import compat
-from nova_serials.virt.grouped import remains
+from nova_serials.virt.grouped.moving import remains
 
 CONF = nova.conf.CONF
 

@@ -18,7 +18,7 @@ from nova_serials.moves.hosts import transfer_stream
 from nova_serials.servers import layouts
 from nova_serials.servers.access import contents
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped import recovering
+from nova_serials.virt.grouped.moving import recovering
 
 
 def send(

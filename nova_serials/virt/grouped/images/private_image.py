@@ -19,9 +19,9 @@ import nova.conf
 from nova.virt import images
 
 from nova_serials.host.qemu import scratch
-from nova_serials.virt.grouped import cached_image
-from nova_serials.virt.grouped import ceph_disks
-from nova_serials.virt.grouped import guest_keys
+from nova_serials.virt.grouped.images import cached_image
+from nova_serials.virt.grouped.images import ceph_disks
+from nova_serials.virt.grouped.images import guest_keys
 
 CONF = nova.conf.CONF
 

@@ -18,8 +18,8 @@ from nova_serials.flavors import allocator
 from nova_serials.servers import layouts
 from nova_serials.servers.access import disk_files
 from nova_serials.servers.access import endpoints
-from nova_serials.virt.grouped import cached_image
-from nova_serials.virt.grouped import ceph_disks
+from nova_serials.virt.grouped.images import cached_image
+from nova_serials.virt.grouped.images import ceph_disks
 
 CONF = nova.conf.CONF
 

@@ -1,0 +1,1 @@
+"""Cold migrations and resizes, and their recovery."""

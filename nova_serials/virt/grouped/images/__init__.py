@@ -1,0 +1,1 @@
+"""Filling, formatting and copying the disks of a server."""

@@ -1,0 +1,1 @@
+"""Live migrations, and their recovery."""

@@ -1,0 +1,1 @@
+"""What cold and live moves between hosts share."""
