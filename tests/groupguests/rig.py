@@ -58,7 +58,9 @@ def running(drives=None):
                 )
             )
             drives.vault = [drives.add_disk(3300) for _ in range(3)]
+            drives.uneven = [drives.add_disk(1100, slow=s) for s in (0, 1)]
             drives.write_groups(
+                uneven=('RAW', drives.uneven),
                 files=('HOST', [str(files)]),
                 cow=('HOST', [str(cow)]),
                 vault=('RAW', drives.vault),

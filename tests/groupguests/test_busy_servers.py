@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from nova_serials.moves.drives import server_lock
+from tests.groupguests import rig
 from tests.groupguests import writing
 
 SPECS = {'disk_group:root': 'pair'}
@@ -72,6 +73,38 @@ def test_these_cancel_the_move(host, server):
 
     during_a_move(host.delete_servers)
     host.wait_for_volumes(0)
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize('deletes', [False, True], ids=['reboot', 'delete'])
+def test_they_cancel_a_move_whose_target_hangs(host, deletes):
+    source, target = host.drives.uneven
+    with host.cordoned(target):
+        server = writing.Server(
+            host, host.flavor({'disk_group:root': 'uneven'})
+        )
+
+    with server.move('--rate=1M') as command:
+        command.run_to('start_copy')
+        with host.drives.hung(target):
+            command.release()
+            server.keeps_writing()
+            count = server.count()
+            if deletes:
+                host.api.delete_server(server.id)
+            else:
+                reboot = {'reboot': {'type': 'HARD'}}
+                host.api.post_server_action(server.id, reboot)
+            code, said = command.finish()
+    assert code == 1 and 'was cancelled' in said
+
+    if deletes:
+        rig.wait_for('the delete', lambda: not host.api.get_servers())
+    else:
+        assert server.settle() == 'ACTIVE'
+        server.has_booted_with(count)
+        assert server.drive == source
+    host.wait_for_volumes(0 if deletes else 1)
 
 
 def test_a_move_is_refused_while_a_resize_can_be_reverted(host, server):

@@ -170,6 +170,22 @@ def delete(host, instance):
     assert host._grouped.volumes.overview().volumes == []
 
 
+def resize(host, instance, new, instances_path):
+    """Resize on this host and confirm, in the order that Nova takes."""
+    moves = host._cold_moves
+    with moves.leaving(None, instance, '127.0.0.1', new, INFO) as departure:
+        moves.powered_off(instance)
+        directory = instances_path / instance.uuid
+        directory.rename(f'{directory}_resize')
+    instance.flavor = new
+    instance.ephemeral_gb = new.ephemeral_gb
+    with moves.finishing(instance, departure.announce('[]')):
+        paths = fill(host, instance)
+    host._group_cleanup.move_confirmed(instance)
+    wait_for_eraser(host)
+    return paths
+
+
 def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
     instance = make_instance(flavor(1, 0, 8, root_in='pool', swap_in='pool'))
     paths = build(host, instance)
@@ -179,18 +195,8 @@ def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
     reboot(host, instance)
     assert read(paths['disk'], 0, len(IMAGE)) == IMAGE
 
-    # A resize on this host, in the order of Nova's migrate_disk_and_power_off.
     new = flavor(1, 0, 8, root_in='fast', swap_in='pool', replicas='2')
-    moves = host._cold_moves
-    with moves.leaving(None, instance, '127.0.0.1', new, INFO) as departure:
-        moves.powered_off(instance)
-        directory = tmp_path / instance.uuid
-        directory.rename(f'{directory}_resize')
-    instance.flavor = new
-    with moves.finishing(instance, departure.announce('[]')):
-        assert fill(host, instance) == paths
-    host._group_cleanup.move_confirmed(instance)
-    wait_for_eraser(host)
+    assert resize(host, instance, new, tmp_path) == paths
 
     volumes = host._grouped.volumes.overview().volumes
     assert sorted((v.group, len(set(v.disks))) for v in volumes) == [
@@ -202,6 +208,23 @@ def test_lvm_disks_are_filled_and_move_onto_mirrors(host, tmp_path):
     assert describe(paths['disk.swap']) == (8, 'swap')
     assert read(paths['disk'], 0, len(IMAGE)) == IMAGE
     assert read(paths['disk'], GIB - 4) == b'mine'
+    delete(host, instance)
+
+
+@pytest.mark.periodic
+@pytest.mark.timeout(1800)
+def test_a_resize_grows_a_mirrored_ephemeral(host, tmp_path):
+    instance = make_instance(flavor(0, 1, 0, ephemeral_in='pool'))
+    path = build(host, instance)['disk.local']
+    write(path, b'mine', GIB - 4)
+
+    new = flavor(0, 2, 0, ephemeral_in='fast', replicas='2')
+    resize(host, instance, new, tmp_path)
+
+    (mirror,) = host._grouped.volumes.overview().mirrors
+    assert len(mirror.disks) == 2
+    assert describe(path) == (2048, 'ext4')
+    assert read(path, GIB - 4, 8) == b'mine' + bytes(4)
     delete(host, instance)
 
 

@@ -166,6 +166,21 @@ def test_extending_online(scratch_disks, tmp_path, policy):
     assert host.door.overview().mirrors == ()
 
 
+@pytest.mark.periodic
+def test_detected_zeros_reach_each_replica(scratch_disks, host):
+    """A live migration's destination gets them as this request."""
+    scratch_disks(16 * MiB, 16 * MiB)
+    found = host.create(2)
+    loop_devices.run(
+        *('qemu-io', '-fraw', '-tnone', '-dunmap', found.device),
+        *('-cwrite -P 1 0 4M', '-cwrite -z -u 512 3M'),
+    )
+
+    expected = (b'\1' * 512 + bytes(3 * MiB)).ljust(4 * MiB, b'\1')
+    held = [data_of(host, replica) for replica in found.status.replicas]
+    assert [data.startswith(expected) for data in held] == [True, True]
+
+
 def test_a_create_that_cannot_be_done_leaves_nothing(scratch_disks, host):
     scratch_disks(32 * MiB, 8 * MiB)
     with pytest.raises(groups_errors.NoSpace, match='room for 2 of 3'):
