@@ -12,6 +12,22 @@ class Kind(enum.Enum):
 
     BLOCK = 'block'
     FILE = 'file'
+    #: An image on Ceph. Its place is ``POOL/IMAGE``.
+    RBD = 'network'
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    """What a client needs to reach Ceph, without its key."""
+
+    #: The path of ceph.conf, by which a tool finds the monitors and the key.
+    conf: str = ''
+    #: Without ``client.``. Empty if the cluster has no cephx.
+    user: str = ''
+    #: The secret in which libvirt has that user's key, for a guest.
+    secret_uuid: str = ''
+    #: For a guest: each one's address, without brackets, and its port.
+    monitors: tuple[tuple[str, int], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +45,13 @@ class Access:
     secret: str | None = None
     #: It replaces a lost volume, and nothing has formatted it yet.
     unformatted: bool = False
+    #: Where the place is, if it is not on this host.
+    cluster: Cluster | None = None
+
+    @property
+    def shared(self) -> bool:
+        """Tell a disk that every host reaches, with no device and no link."""
+        return self.kind is Kind.RBD
 
     @property
     def is_bare(self) -> bool:
