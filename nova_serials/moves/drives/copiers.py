@@ -24,6 +24,7 @@ from nova_serials.moves.drives import server_lock
 from nova_serials.moves.move import Cancelled
 from nova_serials.servers import links
 from nova_serials.servers.access import device_access
+from nova_serials.servers.access import disk_xml
 from nova_serials.servers.access import endpoints
 from nova_serials.volumes import api
 from nova_serials.volumes import relocation
@@ -150,7 +151,7 @@ class BlockCopy:
         size = self._domain.capacity(self._disk)
         self._domain.give_secret(job.volumes, job.name)
         target = job.volumes.prepare_copy(job.name, copy, size)
-        xml = guest_domain.target_xml(target, link, size)
+        xml = disk_xml.target(target, link, size)
         disk = self._disk.target
 
         def watch() -> None:

@@ -15,7 +15,6 @@ from nova_serials.host import threads
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import libvirt_login
 from nova_serials.host.qemu import monitor
-from nova_serials.host.qemu.access import Access
 from nova_serials.identity import names
 from nova_serials.servers.access import libvirt_secrets
 from nova_serials.volumes import api
@@ -38,20 +37,6 @@ class Disk:
     ready: bool
     #: Its guest is to reach it through QEMU's copy-on-read filter.
     filtered: bool
-
-
-def target_xml(access: Access, link: str, size: int) -> str:
-    """Describe where a block copy of ``size`` bytes writes."""
-    add = ElementTree.SubElement
-    disk = ElementTree.Element('disk', type=access.kind.value)
-    add(disk, 'driver', type=access.format)
-    source = add(disk, 'source', dev=link)
-    # QEMU drops a copy between two sizes, and says nothing.
-    if size < access.size:
-        span = {'type': 'storage', 'offset': '0', 'size': str(size)}
-        add(add(source, 'slices'), 'slice', span)
-    libvirt_secrets.describe(source, access)
-    return ElementTree.tostring(disk, encoding='unicode')
 
 
 @dataclasses.dataclass(frozen=True)

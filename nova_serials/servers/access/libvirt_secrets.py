@@ -9,7 +9,6 @@ import uuid
 from xml.etree import ElementTree
 
 from nova_serials.groups import naming
-from nova_serials.host.qemu.access import Access
 from nova_serials.servers.access import contents
 from nova_serials.volumes import api
 
@@ -35,14 +34,6 @@ def define(connection: Any, volumes: api.Volumes, volume: str) -> None:
     ElementTree.SubElement(usage, 'volume').text = name
     xml = ElementTree.tostring(secret, encoding='unicode')
     connection.secretDefineXML(xml).setValue(passphrase.encode())
-
-
-def describe(source: ElementTree.Element, access: Access) -> None:
-    """Have a disk's ``<source>`` name its secret, if it has one."""
-    if access.secret:
-        luks = ElementTree.SubElement(source, 'encryption', format='luks')
-        key = uuid_of(access.secret)
-        ElementTree.SubElement(luks, 'secret', type='passphrase', uuid=key)
 
 
 def undefine(connection: Any, volume: str) -> None:

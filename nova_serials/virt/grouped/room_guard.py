@@ -2,7 +2,8 @@
 
 A discard, or a request to write zeros, can free part of a file or of an
 encrypted image. Other data may then take the hole in a file, and an image
-grows past its gaps. On btrfs, even zeros that free nothing take new room.
+grows past its gaps: on Ceph without end, since QEMU enlarges what holds it.
+On btrfs, even zeros that free nothing take new room.
 """
 
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from nova_serials.groups import errors
 from nova_serials.host import mounts
 from nova_serials.host.qemu.access import RAW
 from nova_serials.host.qemu.access import Access
+from nova_serials.servers.access import disk_xml
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import api
 
@@ -43,12 +45,15 @@ class Unguarded(errors.Unavailable):
 def guarded(xml: str, firm_qemu: bool, grouped: Mapping[str, Access]) -> str:
     """Return a domain's XML. ``grouped`` has its disks by their links."""
     domain: Any = etree.fromstring(xml)
+    shared = {a.place: a for a in grouped.values() if a.shared}
     devices = []
     for disk in domain.xpath('devices/disk[@device="disk"][not(readonly)]'):
         path = disk.xpath('string(source/@file | source/@dev)')
         driver = disk.find('driver')
-        access = grouped.get(path)
-        if not access or access.is_bare:
+        place = disk_xml.shared_place(disk.find('source'))
+        access = shared.get(place) if place else grouped.get(path)
+        # A plain image on Ceph is thin, and its room is counted in full.
+        if not access or access.is_bare or (place and not access.secret):
             continue
         driver.set('discard', 'ignore')
         if not firm_qemu:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from nova.virt.libvirt import config as libvirt_config
 from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
@@ -11,7 +10,6 @@ from nova_serials import exceptions
 from nova_serials.flavors import encryption
 from nova_serials.groups import errors
 from nova_serials.groups import naming
-from nova_serials.host.qemu.access import Access
 from nova_serials.servers.access import gaps
 from nova_serials.servers.access import libvirt_secrets
 from nova_serials.volumes import api
@@ -79,18 +77,6 @@ class GuestKeys:
 
     def _connection(self) -> Any:
         return self._driver._host.get_connection()
-
-
-def describe(disk: Any, access: Access) -> None:
-    """Have the domain's disk name its secret, if it has one."""
-    if not access.secret:
-        return
-    secret = libvirt_config.LibvirtConfigGuestDiskEncryptionSecret()
-    secret.type = 'passphrase'
-    secret.uuid = libvirt_secrets.uuid_of(access.secret)
-    luks = libvirt_config.LibvirtConfigGuestDiskEncryption()
-    luks.format, luks.secret = 'luks', secret
-    disk.ephemeral_encryption = luks
 
 
 def mark_image(metadata: dict[str, Any], volume: str) -> None:

@@ -20,8 +20,8 @@ from nova_serials.servers import links
 from nova_serials.servers.access import contents
 from nova_serials.virt.grouped.images import cached_image
 from nova_serials.virt.grouped.images import ceph_disks
+from nova_serials.virt.grouped.images import disk_config
 from nova_serials.virt.grouped.images import formatting
-from nova_serials.virt.grouped.images import guest_keys
 from nova_serials.virt.grouped.images import private_image
 from nova_serials.virt.grouped.images import snapshots as group_snapshots
 from nova_serials.volumes import api
@@ -143,10 +143,7 @@ class VolumeImage(imagebackend.Image):
     def libvirt_info(self, *args: Any, **kwargs: Any) -> Any:
         disk = super().libvirt_info(*args, **kwargs)
         assert self._access
-        disk.source_type = self._access.kind.value
-        disk.driver_format = self._access.format
-        guest_keys.describe(disk, self._access)
-        return disk
+        return disk_config.Disk(disk, self._access)
 
     def create_image(
         self,
