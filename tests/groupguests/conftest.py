@@ -5,6 +5,8 @@ import tests.rigs.guests.real_guests  # noqa: F401
 import pytest
 
 from tests.groupguests import rig
+from tests.rigs.ceph.fixtures import ceph  # noqa: F401
+from tests.rigs.ceph.fixtures import running_ceph  # noqa: F401
 
 
 @pytest.fixture(scope='session')
@@ -17,3 +19,10 @@ def host():
 def _nothing_stays(host):
     yield
     host.reset()
+
+
+@pytest.fixture
+def ceph_host(host, ceph):  # noqa: F811
+    """The host, which for this test also has the group "ceph"."""
+    with host.with_ceph(ceph):
+        yield host

@@ -17,6 +17,7 @@ from nova import objects
 import nova.conf
 
 from nova_serials.flavors import flavor_specs
+from tests.rigs.ceph import cluster
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives import small_disk
 from tests.rigs.guests import libvirtd
@@ -249,6 +250,21 @@ class Host:
         finally:
             for name, value in before.items():
                 CONF.set_override(name, value, group)
+
+    @contextlib.contextmanager
+    def with_ceph(self, ceph):
+        """Have the group "ceph" until the block ends, and then no server."""
+        ceph.define_secret(self.daemon)
+        with self.setting('libvirt', **ceph.options):
+            self.drives.use_ceph(ceph, cluster.group(), name=self.compute.host)
+            try:
+                self.report()
+                yield
+            finally:
+                ceph.heal()
+                self.reset()
+                self.drives.use_ceph(ceph, name=self.compute.host)
+                self.report()
 
     @contextlib.contextmanager
     def qemu_img_calls(self):

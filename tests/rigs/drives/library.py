@@ -11,8 +11,20 @@ from nova_serials.groups.reading import survey
 from nova_serials.volumes import api
 
 
-def open_volumes(unlisted=True, replicas=(), **disk_groups):
-    """Return a ``Volumes``, whose state lies beside its ``lock_path``."""
+class _Options(types.SimpleNamespace):
+    def __getitem__(self, name):
+        return getattr(self, name)
+
+    def register_opt(self, option, section=None):
+        options = self[section] if section else self
+        vars(options).setdefault(option.dest, option.default)
+
+
+def open_volumes(unlisted=True, replicas=(), nova=None, **disk_groups):
+    """Return a ``Volumes``, whose state lies beside its ``lock_path``.
+
+    :param nova: Nova's own options, in ``DEFAULT`` and ``libvirt``.
+    """
     state = os.path.join(os.path.dirname(disk_groups['lock_path']), 'state')
     given = {
         'disk_groups': {'erase_ahead': False, **disk_groups},
@@ -20,13 +32,16 @@ def open_volumes(unlisted=True, replicas=(), **disk_groups):
     }
     # oslo.config would share overrides with the whole process.
     sections = {
-        section.name: types.SimpleNamespace(
+        section.name: _Options(
             **{o.dest: o.default for o in options}
             | given.get(section.name, {})
         )
         for section, options in conf.list_opts()
     }
-    return api.Volumes(types.SimpleNamespace(**sections), unlisted=unlisted)
+    nova = nova or {}
+    sections['libvirt'] = _Options(**nova.get('libvirt', {}))
+    options = _Options(**nova.get('DEFAULT', {}), **sections)
+    return api.Volumes(options, unlisted=unlisted)
 
 
 def volumes(door):

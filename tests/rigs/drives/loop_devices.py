@@ -24,6 +24,7 @@ from nova_serials.host import retry
 from nova_serials.host import sysfs
 from nova_serials.host.devices import gpt
 from nova_serials.host.devices import lvm
+from tests.rigs.ceph import settings
 from tests.rigs.drives import dead_drives
 from tests.rigs.drives import library
 from tests.rigs.drives import slow_drives
@@ -74,6 +75,8 @@ class Host:
         self._sector_sizes = {}
         self._numbers = itertools.count()
         self._more_config = ''
+        self._nova = {}
+        self._shared_groups = []
         self.write_groups()
         self._write_config()
 
@@ -104,7 +107,7 @@ class Host:
     @property
     def door(self):
         """A new ``Volumes``, for the disks that are attached now."""
-        return library.open_volumes(**self.options)
+        return library.open_volumes(nova=self._nova, **self.options)
 
     @property
     def groups(self):
@@ -119,6 +122,7 @@ class Host:
             '[libvirt]\nconnection_uri = '
             f'qemu+unix:///system?socket={self.directory}/none\n'
             f'[replicas]\nstate_path = {self.directory}/state\n'
+            f'{settings.render(self._nova)}'
             f'[disk_groups]\n{"".join(lines)}{self._more_config}'
         )
 
@@ -133,7 +137,24 @@ class Host:
             {'name': name, 'policy': policy, 're': list(patterns)}
             for name, (policy, patterns) in groups.items()
         ]
-        self.groups_file.write_text(json.dumps({'diskSelector': selector}))
+        self.write_selector(selector)
+
+    def write_selector(self, selector, **more):
+        """The groups of ``use_ceph`` stay."""
+        selector = [*selector, *self._shared_groups]
+        self.groups_file.write_text(
+            json.dumps({'diskSelector': selector, **more})
+        )
+
+    def use_ceph(self, cluster, *groups, name='host1'):
+        """Have these shared groups beside the others, as the host ``name``."""
+        self._nova = {'DEFAULT': {'host': name}, 'libvirt': cluster.options}
+        self._write_config()
+        self._shared_groups = groups
+        content = json.loads(self.groups_file.read_text())
+        selector = content.pop('diskSelector')
+        local = [each for each in selector if each['policy'] != 'RBD']
+        self.write_selector(local, **content)
 
     def make_group(self, name, policy, *sizes, **options):
         """Make the host's only group of new disks, and return those."""

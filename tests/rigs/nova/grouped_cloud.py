@@ -6,7 +6,6 @@ guests and SSH are not.
 """
 
 import contextlib
-import json
 import os
 import pathlib
 import shlex
@@ -187,12 +186,16 @@ class GroupedCloud(fake_cloud.FakeCloud):
             for group, sizes in groups.items()
         }
         self.write_groups(name, drives.members, strategy)
+        self._add_shared_groups(name)
         self._configure(name)
         self.start_host(name, cell_name=cell)
         # Nova 34's tests do not wait for a service to stop.
         self.addCleanup(lambda: self._eraser(name).stop())
         self._give_address(name)
         self.wait_for_eraser(name)
+
+    def _add_shared_groups(self, name):
+        pass
 
     def _eraser(self, name):
         """The stock driver has none, and gets one that is idle."""
@@ -207,11 +210,7 @@ class GroupedCloud(fake_cloud.FakeCloud):
             {'name': group, 'policy': 'RAW', 're': disks}
             for group, disks in members.items()
         ]
-        self.drives[name].groups_file.write_text(
-            json.dumps(
-                {'diskSelector': selector, 'schedulerStrategy': strategy}
-            )
-        )
+        self.drives[name].write_selector(selector, schedulerStrategy=strategy)
 
     def _configure(self, name):
         drives = self.drives[name]

@@ -1,0 +1,1 @@
+"""A real Ceph, for any suite."""

@@ -1,0 +1,22 @@
+"""``GroupedCloud``, whose hosts all have the group "ceph" on a real Ceph."""
+
+import pytest
+
+from tests.rigs.ceph import cluster
+from tests.rigs.nova import grouped_cloud
+
+
+class CephCloud(grouped_cloud.GroupedCloud):
+    #: What each later ``add_host`` puts in its groups file.
+    shared_groups = (cluster.group(),)
+
+    @pytest.fixture(autouse=True)
+    def _with_ceph(self, ceph):
+        self.ceph = ceph
+
+    def setUp(self):
+        super().setUp()
+        self.flags(**self.ceph.options, group='libvirt')
+
+    def _add_shared_groups(self, name):
+        self.drives[name].use_ceph(self.ceph, *self.shared_groups, name=name)
