@@ -1,6 +1,7 @@
 """Running the host's tools."""
 
 from collections.abc import Iterator
+from collections.abc import Mapping
 from collections.abc import Sequence
 import contextlib
 import contextvars
@@ -110,6 +111,7 @@ def run(
     argv: Sequence[str],
     stdin: str | None = None,
     descriptors: Sequence[int] = (),
+    environment: Mapping[str, str] | None = None,
 ) -> str:
     """Run a tool, which can never wait at a prompt, and return its output."""
     LOG.debug('Running %s', shlex.join(argv))
@@ -129,7 +131,7 @@ def run(
                 capture_output=True,
                 encoding='utf-8',
                 errors='replace',
-                env=_environment(),
+                env={**_environment(), **(environment or {})},
                 pass_fds=(*inherited, *descriptors),
             )
     except FileNotFoundError:

@@ -1,5 +1,6 @@
-"""Reading and writing an image file as a guest sees it, through qemu-nbd."""
+"""Reading and writing an image as a guest sees it, through qemu-nbd."""
 
+from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import os
@@ -25,6 +26,8 @@ _REQUEST = struct.Struct('>IHHQQI')
 _REQUEST_MAGIC = 0x25609513
 _REPLY = struct.Struct('>IIQ')
 _READ, _WRITE, _FLUSH = 0, 1, 3
+# With Ceph's objects of 4 MiB, so many OSDs work at once.
+_READS_AHEAD = 8
 
 
 class Client:
@@ -40,6 +43,49 @@ class Client:
         self._ask(_READ, offset, len(buffer))
         fill(self._connection, buffer)
 
+    @contextlib.contextmanager
+    def reading_ahead(self) -> Iterator[Callable[[memoryview, int], None]]:
+        """Yield a ``read`` that asks early for what follows in sequence.
+
+        No other request may be made in the block.
+        """
+        # By offset: the size of each open request, and each early answer.
+        asked: dict[int, int] = {}
+        come: dict[int, tuple[int, bytearray]] = {}
+
+        def receive() -> None:
+            _, code, offset = self._receive(_REPLY)
+            data = bytearray(asked.pop(offset))
+            if not code:
+                fill(self._connection, memoryview(data))
+            come[offset] = code, data
+
+        def forget() -> None:
+            while asked:
+                receive()
+            come.clear()
+
+        def read(buffer: memoryview, offset: int) -> None:
+            size = len(buffer)
+            if size != (
+                len(come[offset][1]) if offset in come else asked.get(offset)
+            ):
+                forget()
+            ahead = range(offset + size, self.size - size + 1, size)
+            for start in (offset, *ahead[:_READS_AHEAD]):
+                if start not in asked and start not in come:
+                    self._send(_READ, start, size)
+                    asked[start] = size
+            while offset not in come:
+                receive()
+            code, buffer[:] = come.pop(offset)
+            _check(code)
+
+        try:
+            yield read
+        finally:
+            forget()
+
     def write(self, data: memoryview, offset: int) -> None:
         self._ask(_WRITE, offset, len(data), data)
 
@@ -49,18 +95,25 @@ class Client:
     def _ask(
         self, kind: int, offset: int, size: int, data: memoryview | None = None
     ) -> None:
-        request = _REQUEST.pack(_REQUEST_MAGIC, 0, kind, 0, offset, size)
-        self._connection.sendall(request)
+        self._send(kind, offset, size)
         if data:
             self._connection.sendall(data)
-        _, code, _ = self._receive(_REPLY)
-        if code:
-            raise OSError(code, os.strerror(code))
+        _check(self._receive(_REPLY)[1])
+
+    def _send(self, kind: int, offset: int, size: int) -> None:
+        """The reply names the request by its offset."""
+        request = _REQUEST.pack(_REQUEST_MAGIC, 0, kind, offset, offset, size)
+        self._connection.sendall(request)
 
     def _receive(self, layout: struct.Struct) -> tuple[Any, ...]:
         buffer = bytearray(layout.size)
         fill(self._connection, memoryview(buffer))
         return layout.unpack(buffer)
+
+
+def _check(code: int) -> None:
+    if code:
+        raise OSError(code, os.strerror(code))
 
 
 def fill(connection: socket.socket, buffer: memoryview) -> None:
@@ -83,6 +136,7 @@ def opened(image: qemu_images.Image, *options: str) -> Iterator[Client]:
             server = subprocess.Popen(
                 [*ON_STDIN, *options, *image.arguments, image.name],
                 pass_fds=image.descriptors,
+                env={**os.environ, **image.environment},
                 stdin=listener.fileno(),
                 stdout=said,
                 stderr=said,

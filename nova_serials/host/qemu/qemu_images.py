@@ -1,6 +1,7 @@
 """Naming a disk to QEMU's tools, and making one that LUKS encrypts.
 
-A passphrase reaches a tool in a file that is only in memory.
+A passphrase reaches a tool in a file that is only in memory. Ceph's key
+does not reach it from us: it reads the keyring that ceph.conf names.
 """
 
 from collections.abc import Callable
@@ -17,11 +18,16 @@ from typing import NamedTuple
 
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host.devices import blockio
+from nova_serials.host.qemu.access import RAW
 from nova_serials.host.qemu.access import Access
 from nova_serials.host.qemu.access import Kind
 
 #: The unit in which an encrypted image gives out its room.
 CLUSTER = 64 << 10
+#: How long a tool waits for one answer of Ceph. A silent OSD is found and
+#: replaced in less.
+CEPH_SECONDS = 90
 
 _DRIVERS = {Kind.BLOCK: 'host_device', Kind.FILE: 'file'}
 _SECRET = 'key'
@@ -46,6 +52,7 @@ class Image:
     #: What the tool must be given beside the name, and must inherit.
     arguments: Sequence[str] = ()
     descriptors: Sequence[int] = ()
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -54,6 +61,17 @@ class Image:
     @property
     def format(self) -> str:
         return str(self.options['driver'])
+
+    @property
+    def is_remote(self) -> bool:
+        """Tell one that is fast only with many requests at once."""
+        return bool(self.options['file']['driver'] == 'rbd')
+
+    def run(self, argv: Sequence[str], stdin: str | None = None) -> str:
+        return process.run(argv, stdin, self.descriptors, self.environment)
+
+
+NO_IMAGE = Image({})
 
 
 class Usage(NamedTuple):
@@ -72,19 +90,43 @@ def opened(
     access: Access, passphrase: Callable[[str], str]
 ) -> Iterator[Image]:
     """:param passphrase: gets the name of the secret, if there is one."""
-    file = {
-        'driver': _DRIVERS[access.kind],
-        'filename': access.place,
-        'cache': {'direct': True},
-    }
-    options: dict[str, Any] = {'driver': access.format, 'file': file}
+    options: dict[str, Any] = {'driver': access.format, 'file': _file(access)}
+    environment = _for_ceph() if access.shared else {}
     if not access.secret:
-        yield Image(options)
+        yield Image(options, environment=environment)
         return
     options['backing'] = None
     options['encrypt'] = {'format': 'luks', 'key-secret': _SECRET}
     with _in_memory(passphrase(access.secret).encode()) as key:
-        yield Image(options, _secret_arguments(key), (key,))
+        yield Image(options, _secret_arguments(key), (key,), environment)
+
+
+def _file(access: Access) -> dict[str, Any]:
+    if not (cluster := access.cluster):
+        return {
+            'driver': _DRIVERS[access.kind],
+            'filename': access.place,
+            'cache': {'direct': True},
+        }
+    pool, _, image = access.place.partition('/')
+    given = {'conf': cluster.conf, 'user': cluster.user}
+    return {'driver': 'rbd', 'pool': pool, 'image': image} | {
+        key: value for key, value in given.items() if value
+    }
+
+
+def _for_ceph() -> dict[str, str]:
+    """These override ceph.conf, where a time limit would fail a guest."""
+    options = {
+        'client_mount_timeout': CEPH_SECONDS,
+        'rados_mon_op_timeout': CEPH_SECONDS,
+        'rados_osd_op_timeout': CEPH_SECONDS,
+        # A tool that asks for a cache gets one that only keeps many writes on
+        # their way. A flush reports their errors, and no read comes from it.
+        'rbd_cache_policy': 'writearound',
+        'rbd_cache_writethrough_until_flush': 'false',
+    }
+    return {'CEPH_ARGS': ' '.join(f'--{k}={v}' for k, v in options.items())}
 
 
 def new_encrypted(size: int, passphrase: str) -> bytes:
@@ -105,6 +147,18 @@ def new_encrypted(size: int, passphrase: str) -> bytes:
             attempts=10,
         )
         return os.pread(head, os.fstat(head).st_size, 0)
+
+
+def write_head(access: Access, head: bytes) -> None:
+    """Overwrite the first bytes of what holds a disk, and store them."""
+    if not access.shared:
+        with blockio.opened(access.place, os.O_RDWR) as descriptor:
+            blockio.write(descriptor, 0, head)
+        return
+    stored = dataclasses.replace(access, format=RAW, secret=None)
+    with opened(stored, str) as image, _in_memory(head) as source:
+        image = dataclasses.replace(image, descriptors=(source,))
+        _convert(image, f'/dev/fd/{source}', RAW)
 
 
 def unlocks(access: Access, passphrase: Callable[[str], str]) -> bool:
@@ -132,7 +186,7 @@ def grow(image: Image, size: int) -> None:
         *('qemu-img', 'resize', *image.arguments, '-f', image.format),
         *(image.name, str(size)),
     ]
-    process.run(argv, descriptors=image.descriptors)
+    image.run(argv)
 
 
 def zero_clusters(image: Image) -> Iterator[int]:
@@ -158,17 +212,26 @@ def _report(image: Image, *command: str) -> Any:
         *('qemu-img', *command, *image.arguments, '--output=json'),
         *('-f', image.format, image.name),
     ]
-    return json.loads(process.run(argv, descriptors=image.descriptors))
+    return json.loads(image.run(argv))
 
 
 def fill(image: Image, source: str, source_format: str) -> None:
     """Copy a file into a disk of zeros, which keeps its size and its room."""
+    _convert(image, source, source_format, '--target-is-zero')
+
+
+def _convert(
+    image: Image, source: str, source_format: str, *options: str
+) -> None:
+    # qemu-img ignores a failure of its last flush, and on Ceph a time limit
+    # can cause one. So each write is stored before it counts as done.
+    writes = ('directsync', '-W', '-m', '16') if image.is_remote else ('none',)
     argv = [
-        *('qemu-img', 'convert', *image.arguments, '-n', '--target-is-zero'),
-        *('-t', 'none', '-f', source_format, '-O', image.format),
+        *('qemu-img', 'convert', *image.arguments, '-n', *options),
+        *('-t', *writes, '-f', source_format, '-O', image.format),
         *(source, image.name),
     ]
-    process.run(argv, descriptors=image.descriptors)
+    image.run(argv)
 
 
 def _secret_arguments(key: int) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from typing import IO
 from nova_serials import exceptions
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host.qemu import qemu_images
 
 POLL_SECONDS = 0.1
 _START_SECONDS = 60
@@ -72,12 +73,10 @@ class Scratch:
         argv: Sequence[str],
         path: str,
         sparse_bytes: int | None = None,
-        descriptors: Sequence[int] = (),
+        source: qemu_images.Image = qemu_images.NO_IMAGE,
     ) -> None:
         """Run a tool that writes ``path``, as for ``writing``."""
-        with self.writing(
-            argv, path, sparse_bytes, descriptors=descriptors
-        ) as writer:
+        with self.writing(argv, path, sparse_bytes, source=source) as writer:
             self.wait(writer)
 
     @contextlib.contextmanager
@@ -87,12 +86,13 @@ class Scratch:
         path: str,
         sparse_bytes: int | None = None,
         stdin: int = subprocess.DEVNULL,
-        descriptors: Sequence[int] = (),
+        source: qemu_images.Image = qemu_images.NO_IMAGE,
     ) -> Iterator[Writer]:
         """Start a tool, which ends with the block or with this process.
 
         :param sparse_bytes: the most that a sparse file will take. Without
             it, the tool must fill the file from its start.
+        :param source: the volume that the tool reads, if it reads one.
         """
         with tempfile.TemporaryFile() as errors:
             with self._lock:
@@ -106,10 +106,10 @@ class Scratch:
                         *(f'--fsize={limit or "unlimited"}:', *argv),
                     ],
                     stdin=stdin,
-                    pass_fds=descriptors,
+                    pass_fds=source.descriptors,
                     stdout=subprocess.DEVNULL,
                     stderr=errors,
-                    env=os.environ | {'LC_ALL': 'C'},
+                    env={**os.environ, **source.environment, 'LC_ALL': 'C'},
                     # With SIGXFSZ ignored, the limit is an error and no crash.
                     restore_signals=False,
                 )

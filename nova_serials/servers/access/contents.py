@@ -52,13 +52,16 @@ def opened(
 ) -> Iterator[endpoints.Endpoint]:
     """Open a volume that no guest has."""
     with contextlib.ExitStack() as stack:
-        access, descriptor = stack.enter_context(
-            device_access.opened(volumes, name, flags)
-        )
-        if access.format == RAW:
-            yield endpoints.direct(descriptor, size)
-            return
-        options = ['--cache=none', *['--read-only'] * (flags == os.O_RDONLY)]
+        (access,) = volumes.activate([name])
+        descriptor = None
+        if not access.shared:
+            access, descriptor = stack.enter_context(
+                device_access.opened(volumes, name, flags)
+            )
+            if access.format == RAW:
+                yield endpoints.direct(descriptor, size)
+                return
+        options = _nbd_options(access, flags)
         with process.as_host_error():
             client = with_qemu(
                 volumes,
@@ -67,6 +70,16 @@ def opened(
             )
         # An image is smaller until it has followed a volume that has grown.
         yield endpoints.served(client, descriptor, min(size, client.size))
+
+
+def _nbd_options(access: Access, flags: int) -> list[str]:
+    if flags == os.O_RDONLY:
+        return ['--cache=none', '--read-only']
+    if not access.shared:
+        return ['--cache=none']
+    # Freeing a part of an encrypted image would leave a gap in it.
+    sparse = ['--discard=unmap', '--detect-zeroes=unmap'] * (not access.secret)
+    return ['--cache=writeback', *sparse]
 
 
 def with_qemu(
@@ -101,8 +114,9 @@ def format_with(
 ) -> None:
     """Give ``mkfs`` a path that this user can write, for a blank volume.
 
-    mkfs cannot encrypt, and would punch holes in a volume that is a file. For
-    those it gets a sparse file in ``directory``, as in stock Nova.
+    mkfs cannot encrypt or reach Ceph, and would punch holes in a volume that
+    is a file. For those it gets a sparse file in ``directory``, as in stock
+    Nova.
     """
     (access,) = volumes.activate([name])
     if access.is_bare:

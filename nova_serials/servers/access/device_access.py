@@ -30,7 +30,7 @@ def as_owner(
     def attempt() -> _T:
         with contextlib.ExitStack() as stack:
             (access,) = stack.enter_context(volumes.held_open([name]))
-            if uid := os.geteuid():
+            if (uid := os.geteuid()) and not access.shared:
                 before = _set_owner(volumes, name, uid)
                 stack.callback(_set_owner, volumes, name, before)
             return run(access)

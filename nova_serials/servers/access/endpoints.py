@@ -54,12 +54,19 @@ def direct(descriptor: int, size: int) -> Endpoint:
     return Endpoint(size, opened, write)
 
 
-def served(client: nbd.Client, descriptor: int, size: int) -> Endpoint:
-    """Return the disk that qemu-nbd finds in an open device or file."""
+def served(client: nbd.Client, descriptor: int | None, size: int) -> Endpoint:
+    """Return the disk that qemu-nbd serves.
+
+    :param descriptor: of its device or file, unless it is on Ceph.
+    """
 
     @contextlib.contextmanager
     def opened() -> Iterator[Read]:
         client.flush()
+        if descriptor is None:
+            with client.reading_ahead() as read:
+                yield read
+            return
         offload(os.posix_fadvise, descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         yield client.read
 

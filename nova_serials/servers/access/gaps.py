@@ -10,12 +10,17 @@ import logging
 import os
 
 from nova_serials.flavors import encryption
+from nova_serials.groups import errors
+from nova_serials.host import retry
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu.qemu_images import CLUSTER
 from nova_serials.servers.access import contents
 from nova_serials.volumes import api
 
 LOG = logging.getLogger(__name__)
+
+# Ceph forgets a client that was killed after 30 seconds.
+_WATCH_SECONDS = 40
 
 
 def close(volumes: api.Volumes, name: str) -> None:
@@ -24,6 +29,12 @@ def close(volumes: api.Volumes, name: str) -> None:
     If the volume has grown, the image grows to fill it.
     """
     (access,) = volumes.activate([name])
+    # QEMU's lock on a device keeps the tools from a guest's disk. Ceph has
+    # none, and would let both write the tables.
+    if access.shared and not retry.until(
+        lambda: not volumes.in_use(name), _WATCH_SECONDS, longest_pause=2
+    ):
+        raise errors.Busy(f'Volume {name} is open in another program')
 
     def fit(image: qemu_images.Image) -> qemu_images.Usage:
         usage = qemu_images.free_leaks(image)

@@ -5,7 +5,6 @@ The files hold a tenant's data, decrypted, so they have no names.
 """
 
 from collections.abc import Iterator
-from collections.abc import Sequence
 import contextlib
 import functools
 import os
@@ -68,7 +67,7 @@ class Snapshots:
         def convert(disk: qemu_images.Image) -> None:
             argv = ['qemu-img', 'convert', *disk.arguments, '-f', disk.format]
             argv += ['-O', 'qcow2', disk.name]
-            self._convert(argv, copy, descriptors=disk.descriptors)
+            self._convert(argv, copy, source=disk)
 
         contents.with_qemu(
             self._volumes, _disk_at(instance, device).name, convert
@@ -156,10 +155,10 @@ class Snapshots:
         argv: list[str],
         path: str,
         sparse_bytes: int | None = None,
-        descriptors: Sequence[int] = (),
+        source: qemu_images.Image = qemu_images.NO_IMAGE,
     ) -> None:
         with compute_utils.disk_ops_semaphore:
-            self._scratch.run([*argv, path], path, sparse_bytes, descriptors)
+            self._scratch.run([*argv, path], path, sparse_bytes, source)
 
 
 def _disk_at(instance: Any, device: str) -> specs.VolumeSpec:
