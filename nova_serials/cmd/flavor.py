@@ -50,8 +50,16 @@ class Specs(base.Command):
         parser.add_argument(
             '--replicas',
             metavar='N',
-            help='mirror each grouped disk on so many drives, 1 to '
+            help='keep so many copies of each grouped disk, 1 to '
             f'{flavor_specs.MAX_REPLICAS}',
+        )
+        parser.add_argument(
+            '--shared',
+            action='append',
+            default=[],
+            type=_shared,
+            metavar='GROUP=N',
+            help='this group is on Ceph, and offers N copies at most',
         )
         parser.add_argument(
             '--encrypted',
@@ -67,7 +75,13 @@ class Specs(base.Command):
         )
 
     def take_action(self, args: argparse.Namespace) -> None:
-        specs = _flavor_disks(args).specs()
+        asked = _flavor_disks(args)
+        most = dict(args.shared)
+        for name in most.keys() - asked.groups.values():
+            raise flavor_specs.InvalidFlavor(
+                f'No disk is on the group {name!r}; correct --shared'
+            )
+        specs = asked.on(most).specs()
         if args.format == 'json':
             text = json.dumps(specs, indent=2)
         elif args.format == 'yaml':
@@ -75,6 +89,16 @@ class Specs(base.Command):
         else:
             text = ' '.join(f'--property {k}={v}' for k, v in specs.items())
         print(text, file=self.app.stdout)
+
+
+def _shared(text: str) -> tuple[str, int]:
+    name, _, copies = text.partition('=')
+    if copies not in map(str, range(1, flavor_specs.MAX_REPLICAS + 1)):
+        raise argparse.ArgumentTypeError(
+            f'write a group and 1 to {flavor_specs.MAX_REPLICAS} copies, as '
+            'in ceph=3'
+        )
+    return name.lower(), int(copies)
 
 
 def _flavor_disks(args: argparse.Namespace) -> flavor_specs.FlavorDisks:

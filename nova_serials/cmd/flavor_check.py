@@ -27,9 +27,9 @@ class Check(base.Lister):
     """Name each flavor whose disk specs are wrong, and print its fix.
 
     It finds disk_group: and disk_tag: specs that are not valid or do not add
-    up, and groups that no host has. It reads Nova's API and cell databases,
-    and changes nothing. Read a fix before you run it: it unsets what it cannot
-    correct.
+    up, and groups or copies that no host has. It reads Nova's API and cell
+    databases, and changes nothing. Read a fix before you run it: it unsets
+    what it cannot correct.
 
     Exits with 1 if it names a flavor, or else with 2 if it could not check
     everything.
@@ -60,19 +60,19 @@ class Check(base.Lister):
 
 def _groups(
     config: cfg.ConfigOpts, every: Iterable[flavors.Flavor]
-) -> set[str] | None:
+) -> dict[str, set[int]] | None:
     """Return those of the hosts, or None if a named one may be hidden."""
     named = {g for f in every for g in corrections.groups_named(f.extra_specs)}
     if not named:
-        return set()
+        return {}
     hosts = fleet.read(cells.from_config(config))
     for gap in hosts.gaps:
         LOG.warning('%s', gap)
-    groups = hosts.group_names()
-    if hosts.gaps and named - groups:
+    groups = hosts.copies()
+    if hosts.gaps and named - groups.keys():
         LOG.warning(
             'Cannot tell whether any host has these groups: %s',
-            ', '.join(sorted(named - groups)),
+            ', '.join(sorted(named - groups.keys())),
         )
         return None
     return groups

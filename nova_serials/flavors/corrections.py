@@ -19,7 +19,6 @@ _KEYS = [
     *(tags.SPEC_PREFIX + role for role in tags.ROLES),
 ]
 _DISK_GB = 'resources:DISK_GB'
-_GROUP_GB = f'resources:{flavor_specs.CLASS_PREFIX}'
 # Near enough for two swapped letters in a name of four.
 _LIKENESS = 0.75
 # Keys are alike in their prefixes, so this allows about one letter.
@@ -27,6 +26,8 @@ _KEY_LIKENESS = 0.92
 
 #: The flavor's root and ephemeral gigabytes, and its swap megabytes.
 Sizes = tuple[int, int, int]
+#: The copies that each group offers, and ``LOCAL`` if it is local somewhere.
+Groups = Mapping[str, Collection[int]]
 _Specs = dict[str, str]
 
 
@@ -46,7 +47,7 @@ def groups_named(extra_specs: Mapping[str, str]) -> set[str]:
 def correct(
     extra_specs: Mapping[str, str],
     sizes: Sizes,
-    groups: Collection[str] | None,
+    groups: Groups | None,
 ) -> Correction:
     """:param groups: those that hosts have, or None if that is not known."""
     specs = dict(sorted(extra_specs.items()))
@@ -57,6 +58,8 @@ def correct(
         *([] if groups is None else _replace_missing(specs, groups)),
         *_drop_invalid(specs, sizes),
         *_drop_invalid_tags(specs),
+        *_fit_to_groups(specs, sizes, groups or {}),
+        *_pay_by_kind(specs, sizes, groups or {}),
     ]
     if _recharge(specs, sizes) and not _adds_up(respelt, sizes):
         problems.append('The disk accounting is wrong')
@@ -69,6 +72,18 @@ def correct(
         },
         sorted(extra_specs.keys() - specs.keys()),
     )
+
+
+def most_copies(groups: Groups) -> dict[str, int]:
+    """Return what ``FlavorDisks.on`` takes.
+
+    If a name is local on some hosts and shared on others, the flavor decides.
+    """
+    return {
+        name: max(copies)
+        for name, copies in groups.items()
+        if copies and bool(min(copies)) == bool(max(copies))
+    }
 
 
 def _respell(specs: _Specs) -> list[str]:
@@ -124,6 +139,55 @@ def _drop_invalid_tags(specs: _Specs) -> list[str]:
     return problems
 
 
+def _fit_to_groups(specs: _Specs, sizes: Sizes, groups: Groups) -> list[str]:
+    """Ask of shared groups only what they have."""
+    if not (asked := flavor_specs.parse(specs, *sizes)):
+        return []
+    problems = []
+    right = asked.on(most_copies(groups))
+    try:
+        # All else that it refuses has been dropped.
+        right.accounting()
+    except flavor_specs.InvalidFlavor as error:
+        problems.append(str(error))
+        del specs[flavor_specs.EXCLUSIVE]
+    return problems + _replace_copies(specs, right, groups)
+
+
+def _replace_copies(
+    specs: _Specs, asked: flavor_specs.FlavorDisks, groups: Groups
+) -> list[str]:
+    known = [set(groups.get(name, ())) for name in asked.shared]
+    pools = [each - {flavor_specs.LOCAL} for each in known if any(each)]
+    if not (wanted := asked.replicas) or all(wanted in each for each in pools):
+        return []
+    del specs[flavor_specs.REPLICAS]
+    if offered := set.intersection(*pools):
+        more = [copies for copies in offered if copies > wanted]
+        specs[flavor_specs.REPLICAS] = str(min(more, default=max(offered)))
+    return [
+        f'No host offers {wanted} copies in {" and ".join(asked.shared)}; add '
+        'or repair such a pool, or let the fix change the copies'
+    ]
+
+
+def _pay_by_kind(specs: _Specs, sizes: Sizes, groups: Groups) -> list[str]:
+    if not (asked := _disks(specs, sizes)):
+        return []
+    problems = []
+    right = asked.on(most_copies(groups))
+    for name in sorted(asked.shared.keys() | right.shared.keys()):
+        if asked.shared.get(name) != right.shared.get(name):
+            copies = right.shared.get(name)
+            kind = f'shared, with {copies} copies' if copies else 'local'
+            problems.append(f'The group {name} is {kind}')
+            key = flavor_specs.charge(name, shared=True)
+            specs.pop(key, None)
+            if copies:
+                specs[key] = right.accounting()[key]
+    return problems
+
+
 def _recharge(specs: _Specs, sizes: Sizes) -> bool:
     """Make valid specs add up, and tell whether that changed them."""
     if _adds_up(specs, sizes):
@@ -155,7 +219,7 @@ def _passes(
 ) -> bool:
     if disks is None:
         # The driver ignores such a flavor, but placement would charge it.
-        return not any(key.startswith(_GROUP_GB) for key in specs)
+        return not any(map(flavor_specs.CHARGE.match, specs))
     try:
         disks.check(specs)
     except flavor_specs.InvalidFlavor:

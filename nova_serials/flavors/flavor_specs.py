@@ -24,11 +24,15 @@ ENCRYPTED = f'{PREFIX}encrypted'
 MAX_REPLICAS = 5
 GROUP_NAME = r'(?:[A-Za-z0-9][-A-Za-z0-9_.]{0,61})?[A-Za-z0-9]'
 CLASS_PREFIX = 'CUSTOM_DISK_GROUP_'
+#: Matches the keys that charge for a group.
+CHARGE = re.compile(f'resources(_[A-Z0-9_]+)?:{CLASS_PREFIX}')
+#: In place of a number of copies: the group is not shared.
+LOCAL = 0
 
 _ROLE_KEYS = {PREFIX + role: role for role in ROLES}
-_RESOURCES = 'resources:'
-_DISK_GB = f'{_RESOURCES}DISK_GB'
+_DISK_GB = 'resources:DISK_GB'
 _TRAIT = f'trait:{encryption.TRAIT}'
+_GROUP_POLICY = 'group_policy'
 _MIB_PER_GIB = 1024
 _GIB = 1 << 30
 
@@ -49,6 +53,33 @@ class FlavorDisks:
     #: None for plain volumes. A mirror of one can gain replicas later.
     replicas: int | None = None
     encrypted: bool = False
+    #: The groups that the flavor pays for as shared ones, with their copies.
+    shared: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+    def copies(self, group: str) -> int | None:
+        """Return the ``replicas`` of the volumes on a group."""
+        return self.shared.get(group, self.replicas)
+
+    def on(self, most: Mapping[str, int]) -> 'FlavorDisks':
+        """Return the same wish, paid for as these groups need it.
+
+        :param most: for each group that is known, the most copies that it
+            offers, or ``LOCAL``.
+        """
+        shared = {
+            group: self.replicas or copies
+            for group, copies in {**self.shared, **most}.items()
+            if copies and self.gigabytes(group)
+        }
+        return dataclasses.replace(self, shared=shared)
+
+    def gigabytes(self, group: str | None) -> int:
+        """Return what one copy takes. None is the default storage."""
+        return sum(
+            -(-self.stored_size(role) // _GIB)
+            for role in self.sizes
+            if self.groups.get(role) == group
+        )
 
     def stored_size(self, role: str) -> int:
         """Return the bytes that one copy of a role's disk takes."""
@@ -77,19 +108,23 @@ class FlavorDisks:
             )
         for names in collisions(self.groups.values()):
             raise InvalidFlavor(describe_collision(names))
-        amounts: dict[str, int] = collections.Counter()
-        remainder = 0
-        for role in self.sizes:
-            gib = -(-self.stored_size(role) // _GIB)
-            if role not in self.groups:
-                remainder += gib
-            elif gib:
-                key = _RESOURCES + resource_class(self.groups[role])
-                amounts[key] += gib * (self.replicas or 1)
+        if self.exclusive and self.shared:
+            raise InvalidFlavor(
+                f'The shared group {min(self.shared)} has no drive to give to '
+                f'one disk; unset {EXCLUSIVE}'
+            )
+        amounts = {
+            charge(group, group in self.shared): gib
+            * (self.copies(group) or 1)
+            for group in self.groups.values()
+            if (gib := self.gigabytes(group))
+        }
         if not amounts:
             return {}
-        amounts[_DISK_GB] = remainder
+        amounts[_DISK_GB] = self.gigabytes(None)
         specs = {key: str(amount) for key, amount in amounts.items()}
+        if len(self.shared) > 1:
+            specs[_GROUP_POLICY] = 'none'
         if self.encrypted:
             largest = max(self.sizes[role] for role in self.groups)
             if largest * allocator.MIB > encryption.MAX_SIZE:
@@ -103,11 +138,10 @@ class FlavorDisks:
     def check(self, extra_specs: Mapping[str, str]) -> None:
         """Refuse a flavor that placement would charge wrongly."""
         right = self.accounting()
-        stale = [
-            key
-            for key in extra_specs
-            if key.startswith(_RESOURCES + CLASS_PREFIX) and key not in right
-        ]
+        if _GROUP_POLICY in extra_specs:
+            # Either value will do, since each group has its own provider.
+            right.pop(_GROUP_POLICY, None)
+        stale = [k for k in extra_specs if CHARGE.match(k) and k not in right]
         wrong = any(extra_specs.get(key) != right[key] for key in right)
         if wrong or stale:
             # Nova cuts a fault's message short, so the specs come early.
@@ -165,7 +199,25 @@ def parse(
         EPHEMERAL: (ephemeral_gb or 0) * _MIB_PER_GIB,
         SWAP: swap_mb or 0,
     }
-    return FlavorDisks(groups, sizes, exclusive, replicas, encrypted)
+    asked = FlavorDisks(groups, sizes, exclusive, replicas, encrypted)
+    return asked.on(
+        {
+            group: _copies_paid(paid, asked.gigabytes(group))
+            for group in groups.values()
+            if (paid := extra_specs.get(charge(group, shared=True)))
+        }
+    )
+
+
+def charge(group: str, shared: bool) -> str:
+    """Return the key that pays for a group.
+
+    A shared one needs a request group of its own. Nova binds the plain one to
+    the host or the zone that a request names, and the provider is in neither.
+    """
+    name = resource_class(group)
+    suffix = f'_{name.removeprefix(CLASS_PREFIX)}' if shared else ''
+    return f'resources{suffix}:{name}'
 
 
 def resource_class(group: str) -> str:
@@ -194,6 +246,14 @@ def _boolean(key: str, text: str) -> bool:
         raise InvalidFlavor(
             f'Invalid {key} {text!r}; write true or false'
         ) from None
+
+
+def _copies_paid(text: str, gigabytes: int) -> int:
+    """An amount that is no whole number of copies fails ``check`` later."""
+    try:
+        return min(max(int(text) // gigabytes, 1), MAX_REPLICAS)
+    except (ValueError, ZeroDivisionError):
+        return 1
 
 
 def _count(text: str) -> int:

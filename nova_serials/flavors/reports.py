@@ -14,6 +14,7 @@ import json
 import typing
 
 from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import offers
 from nova_serials.flavors import room
 
 #: Schedulers take each key that starts with "disk_group:" for room.
@@ -58,9 +59,16 @@ class Report(typing.NamedTuple):
     room_item: str | None
     #: Some of it is damaged, or from a newer release.
     unreadable: bool
+    #: None unless the group is shared.
+    offer: offers.Offer | None = None
 
     def fits(self, need: room.Need) -> bool:
-        """Answer as the scheduler's filter does."""
+        """Answer as the scheduler does."""
+        if self.offer:
+            size = sum(request.size for request in need.requests)
+            return bool(self.offer.copies) and size <= (
+                self.health.largest or 0
+            )
         try:
             return self.room_item is not None and need.fits(self.room_item)
         except ValueError:
@@ -107,7 +115,10 @@ def _report(name: str, stats: Mapping[str, object]) -> Report:
             health = _health(str(stats[HEALTH_PREFIX + name]))
         except (TypeError, ValueError):
             unreadable = True
-    return Report(health, text, unreadable)
+    try:
+        return Report(health, text, unreadable, offers.find(stats, name))
+    except ValueError:
+        return Report(health, text, True, offers.Offer())
 
 
 def _health(text: str) -> Health:

@@ -114,7 +114,7 @@ class Need:
 def needs(
     spec: Any, instances: int = 1, grown: Mapping[str, int] | None = None
 ) -> dict[str, Need]:
-    """Return what a request spec needs of each group, by its key in stats.
+    """Return what a request spec needs of each local group, by its key.
 
     The scheduler is not told how the ephemeral space is split, and takes it
     for one disk.
@@ -133,7 +133,7 @@ def needs(
     from_volume = 'is_bfv' in spec and spec.is_bfv
     requests: dict[str, list[allocator.Request]] = {}
     for role, group in asked.groups.items():
-        size = asked.stored_size(role)
+        size = 0 if group in asked.shared else asked.stored_size(role)
         if size and not (from_volume and role == flavor_specs.ROOT):
             requests.setdefault(key(group), []).extend(
                 [request(size, asked.exclusive, asked.replicas)] * instances

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nova_serials.db import cells
 from nova_serials.db import errors
 from nova_serials.db import nodes
+from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import reports
 
 _HOSTS_NAMED = 5
@@ -25,18 +26,26 @@ class Fleet:
     #: One line for each reason why this may not be all.
     gaps: list[str]
 
-    def group_names(self) -> set[str]:
-        """Name, in lower case, the groups that some host has for flavors.
+    def copies(self) -> dict[str, set[int]]:
+        """Return the groups that some host has for flavors, in lower case.
+
+        Each has the copies that it offers as a shared group, and ``LOCAL`` if
+        it is a local one on some host.
 
         A group that is full or broken counts: that is not a flavor's fault.
         One that is only a line in a groups file, with no drive, does not.
         """
-        return {
-            health.name.lower()
-            for health in (group.report.health for group in self.groups)
-            if health.offered is not False
-            and (health.state != 'empty' if health.state else health.total)
-        }
+        found: dict[str, set[int]] = {}
+        for report in (group.report for group in self.groups):
+            health = report.health
+            exists = health.state != 'empty' if health.state else health.total
+            if report.offer or (exists and health.offered is not False):
+                found.setdefault(health.name.lower(), set()).update(
+                    report.offer.copies
+                    if report.offer
+                    else [flavor_specs.LOCAL]
+                )
+        return found
 
 
 def read(all_cells: Iterable[cells.Cell]) -> Fleet:

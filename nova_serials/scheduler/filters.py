@@ -14,6 +14,7 @@ from nova.scheduler import utils
 from oslo_log import log as logging
 
 from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import offers
 from nova_serials.flavors import room
 from nova_serials.identity import size_record
 
@@ -21,7 +22,10 @@ LOG = logging.getLogger(__name__)
 
 
 class DiskGroupFilter(filters.BaseHostFilter):
-    """Passes the hosts on whose drives the flavor's grouped disks fit."""
+    """Passes the hosts that can have the flavor's grouped disks.
+
+    They must fit on its drives. Placement counts the room of a shared group.
+    """
 
     def filter_all(
         self, filter_obj_list: Iterable[Any], spec_obj: Any
@@ -29,8 +33,11 @@ class DiskGroupFilter(filters.BaseHostFilter):
         if utils.request_is_rebuild(spec_obj):
             return filter_obj_list
         try:
-            if not room.needs(spec_obj):
+            asked = room.disks_of(spec_obj.flavor)
+            if not (asked and (asked.shared or room.needs(spec_obj))):
                 return filter_obj_list
+            if asked.shared:
+                asked.accounting()
         except flavor_specs.InvalidFlavor as error:
             # A filter cannot tell the user why. The driver will.
             LOG.warning('%s', error, instance_uuid=spec_obj.instance_uuid)
@@ -38,25 +45,36 @@ class DiskGroupFilter(filters.BaseHostFilter):
         needs = functools.cache(
             functools.partial(room.needs, spec_obj, grown=_grown(spec_obj))
         )
-        return [
+        hosts, cell = list(filter_obj_list), _cell(spec_obj)
+        fitting = [
             host
-            for host in filter_obj_list
+            for host in hosts
             if _fits(host, needs(1 + room.chosen_already(host)))
+            and _shares(host, asked, cell)
         ]
+        exact = [host for host in fitting if _has_the_copies(host, asked)]
+        if exact or cell:
+            # A server that moves keeps its copies, whatever is offered now.
+            return exact or fitting
+        return [host for host in hosts if _is_paid_wrongly(host, asked)]
 
     def host_passes(self, host_state: Any, spec_obj: Any) -> bool:
         return bool(self.filter_all([host_state], spec_obj))
 
 
+def _cell(spec: Any) -> Any:
+    """Only the request of a server that exists names a cell."""
+    there = 'requested_destination' in spec and spec.requested_destination
+    return there.cell if there and 'cell' in there else None
+
+
 def _grown(spec: Any) -> Mapping[str, int]:
     """Return the bytes of a moving server's grown disks, for each role."""
-    # Only the request of a server that exists names a cell.
-    there = 'requested_destination' in spec and spec.requested_destination
-    if not (there and 'cell' in there and there.cell):
+    if not (cell := _cell(spec)):
         return {}
     context = nova_context.get_admin_context()
     try:
-        with nova_context.target_cell(context, there.cell) as in_cell:
+        with nova_context.target_cell(context, cell) as in_cell:
             instance = objects.Instance.get_by_uuid(
                 in_cell, spec.instance_uuid, ['system_metadata']
             )
@@ -69,8 +87,51 @@ def _grown(spec: Any) -> Mapping[str, int]:
 
 
 def _has_groups(host: Any) -> bool:
-    return any(
-        key.startswith(flavor_specs.PREFIX) for key in room.stats_of(host)
+    prefixes = (flavor_specs.PREFIX, offers.PREFIX)
+    return any(key.startswith(prefixes) for key in room.stats_of(host))
+
+
+def _offer(host: Any, group: str) -> offers.Offer:
+    try:
+        return offers.find(room.stats_of(host), group) or offers.Offer()
+    except ValueError as error:
+        _warn(host, offers.key(group), error)
+        return offers.Offer()
+
+
+def _shares(host: Any, asked: flavor_specs.FlavorDisks, cell: Any) -> bool:
+    """Tell whether the host can open the disks on shared groups."""
+    if asked.shared and cell and cell.uuid != host.cell_uuid:
+        return False
+    found = (_offer(host, group) for group in asked.shared)
+    return all(o.copies and o.encrypts >= asked.encrypted for o in found)
+
+
+def _has_the_copies(host: Any, asked: flavor_specs.FlavorDisks) -> bool:
+    for group, copies in asked.shared.items():
+        offered = _offer(host, group).copies
+        if copies not in (offered if asked.replicas else [max(offered)]):
+            return False
+    return True
+
+
+def _is_paid_wrongly(host: Any, asked: flavor_specs.FlavorDisks) -> bool:
+    """Such a host refuses the build, and tells the user the right specs."""
+    most = {
+        group: max(copies)
+        for group in asked.groups.values()
+        if (copies := _offer(host, group).copies)
+    }
+    return asked.on(most) != asked
+
+
+def _warn(host: Any, key: str, error: ValueError) -> None:
+    LOG.warning(
+        'Cannot read %s of host %s (%s); upgrade nova-serials on the '
+        'scheduler.',
+        key,
+        host.host,
+        error,
     )
 
 
@@ -81,12 +142,6 @@ def _fits(host: Any, needs: Mapping[str, room.Need]) -> bool:
             if key not in stats or not need.fits(stats[key]):
                 return False
         except ValueError as error:
-            LOG.warning(
-                'Cannot read %s of host %s (%s); upgrade nova-serials on the '
-                'scheduler.',
-                key,
-                host.host,
-                error,
-            )
+            _warn(host, key, error)
             return False
     return True

@@ -33,7 +33,8 @@ def register() -> list[Any]:
         ),
         base.ExtraSpecValidator(
             name=flavor_specs.REPLICAS,
-            description='Mirror each grouped disk on distinct drives.',
+            description='Keep each grouped disk on so many drives of a local '
+            'group, or hosts of a shared one.',
             value={
                 'type': int,
                 'description': 'The number of copies',

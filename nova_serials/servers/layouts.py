@@ -74,7 +74,7 @@ def lay_out(
             asked.groups[flavor_specs.role_of(name)],
             size,
             asked.exclusive,
-            asked.replicas,
+            asked.copies(asked.groups[flavor_specs.role_of(name)]),
         )
         for name, size in disk_sizes.items()
     }

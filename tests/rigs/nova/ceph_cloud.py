@@ -20,3 +20,10 @@ class CephCloud(grouped_cloud.GroupedCloud):
 
     def _add_shared_groups(self, name):
         self.drives[name].use_ceph(self.ceph, *self.shared_groups, name=name)
+
+    def most_copies(self):
+        copies = {pool: count for count, pool in cluster.POOLS.items()}
+        return {
+            group['name'].lower(): max(copies.get(p, 1) for p in group['re'])
+            for group in self.shared_groups
+        }

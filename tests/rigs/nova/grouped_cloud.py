@@ -235,13 +235,20 @@ class GroupedCloud(fake_cloud.FakeCloud):
     def report(self, name='host1'):
         self.computes[name].manager.update_available_resource(self.context)
 
-    def grouped_flavor(self, root=1, ephemeral=0, swap=0, specs=None, **roles):
+    def most_copies(self):
+        """Return what each shared group offers at most."""
+        return {}
+
+    def grouped_flavor(
+        self, root=1, ephemeral=0, swap=0, specs=None, shared=None, **roles
+    ):
         """Make a flavor with the right accounting: ``root_in='fast'``."""
         asked = {
             flavor_specs.PREFIX + role.removesuffix('_in'): value
             for role, value in roles.items()
         }
-        right = flavor_specs.parse(asked, root, ephemeral, swap).specs()
+        disks = flavor_specs.parse(asked, root, ephemeral, swap)
+        right = disks.on(self.most_copies() | (shared or {})).specs()
         return self.flavor(
             root, ephemeral, swap, extra_spec=right | (specs or {})
         )
