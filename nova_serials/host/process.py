@@ -1,5 +1,6 @@
 """Running the host's tools."""
 
+from collections.abc import Container
 from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -112,8 +113,12 @@ def run(
     stdin: str | None = None,
     descriptors: Sequence[int] = (),
     environment: Mapping[str, str] | None = None,
+    harmless: Container[int] = (),
 ) -> str:
-    """Run a tool, which can never wait at a prompt, and return its output."""
+    """Run a tool, which can never wait at a prompt, and return its output.
+
+    :param harmless: the exit codes, beside 0, that are no failure.
+    """
     LOG.debug('Running %s', shlex.join(argv))
     inherited = _inherited.get()
     # LVM closes all but the standard descriptors, so the innermost lock, an
@@ -136,7 +141,7 @@ def run(
             )
     except FileNotFoundError:
         raise HostError(f'{argv[0]} is not installed; install it') from None
-    if result.returncode:
+    if result.returncode and result.returncode not in harmless:
         tool = ' '.join(argv[:2]) if argv[0] == 'lvm' else argv[0]
         said = ' '.join(result.stderr.split())[-600:]
         raise HostError(

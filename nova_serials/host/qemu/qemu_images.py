@@ -5,6 +5,7 @@ does not reach it from us: it reads the keyring that ceph.conf names.
 """
 
 from collections.abc import Callable
+from collections.abc import Container
 from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ _CREATE_OPTIONS = (
 )
 # qemu-nbd gets its socket as descriptor 3.
 _LOWEST_DESCRIPTOR = 10
+# An exit code of "qemu-img check".
+_HAS_LEAKS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +70,10 @@ class Image:
         """Tell one that is fast only with many requests at once."""
         return bool(self.options['file']['driver'] == 'rbd')
 
-    def run(self, argv: Sequence[str], stdin: str | None = None) -> str:
-        return process.run(argv, stdin, self.descriptors, self.environment)
+    def run(self, argv: Sequence[str], harmless: Container[int] = ()) -> str:
+        return process.run(
+            argv, None, self.descriptors, self.environment, harmless
+        )
 
 
 NO_IMAGE = Image({})
@@ -175,7 +180,15 @@ def unlocks(access: Access, passphrase: Callable[[str], str]) -> bool:
 
 def free_leaks(image: Image) -> Usage:
     """Take back the clusters that writes had got when their QEMU died."""
-    found = _report(image, 'check', '--repair=leaks')
+    return _usage(_report(image, 'check', '--repair=leaks'))
+
+
+def usage(image: Image) -> Usage:
+    """It writes nothing, and counts leaked clusters as taken."""
+    return _usage(_report(image, 'check', harmless=[_HAS_LEAKS]))
+
+
+def _usage(found: Any) -> Usage:
     total, placed = found['total-clusters'], found.get('allocated-clusters', 0)
     return Usage(total * CLUSTER, found['image-end-offset'], total - placed)
 
@@ -207,12 +220,12 @@ def holds_data(image: Image) -> bool:
     return any(span['data'] for span in _report(image, 'map', '--force-share'))
 
 
-def _report(image: Image, *command: str) -> Any:
+def _report(image: Image, *command: str, harmless: Container[int] = ()) -> Any:
     argv = [
         *('qemu-img', *command, *image.arguments, '--output=json'),
         *('-f', image.format, image.name),
     ]
-    return json.loads(image.run(argv))
+    return json.loads(image.run(argv, harmless))
 
 
 def fill(image: Image, source: str, source_format: str) -> None:

@@ -29,12 +29,13 @@ def close(volumes: api.Volumes, name: str) -> None:
     If the volume has grown, the image grows to fill it.
     """
     (access,) = volumes.activate([name])
-    # QEMU's lock on a device keeps the tools from a guest's disk. Ceph has
-    # none, and would let both write the tables.
-    if access.shared and not retry.until(
-        lambda: not volumes.in_use(name), _WATCH_SECONDS, longest_pause=2
-    ):
-        raise errors.Busy(f'Volume {name} is open in another program')
+    if access.shared:
+        # A host that freezes in a repair may thaw after an evacuation, and
+        # free the new guest's clusters. So it repairs only when it must.
+        usage = contents.with_qemu(volumes, name, qemu_images.usage)
+        if usage.size >= access.size and not _too_many(usage):
+            return
+        _wait_until_closed(volumes, name)
 
     def fit(image: qemu_images.Image) -> qemu_images.Usage:
         usage = qemu_images.free_leaks(image)
@@ -57,6 +58,12 @@ def close(volumes: api.Volumes, name: str) -> None:
             for offset in batch:
                 disk.write(memoryview(bytes(CLUSTER)), offset)
         usage = contents.with_qemu(volumes, name, qemu_images.free_leaks)
+
+
+def _wait_until_closed(volumes: api.Volumes, name: str) -> None:
+    """On Ceph, no lock of QEMU's keeps a tool from a guest's disk."""
+    if not retry.until(lambda: not volumes.in_use(name), _WATCH_SECONDS, 2):
+        raise errors.Busy(f'Volume {name} is open in another program')
 
 
 def _too_many(usage: qemu_images.Usage) -> int:
