@@ -18,6 +18,7 @@ from nova_serials.groups.membership import releasing
 from nova_serials.groups.ownership import patterns
 from nova_serials.groups.pools import drive_eraser
 from nova_serials.groups.reading import survey
+from nova_serials.host import nova_options
 from nova_serials.host import process
 from nova_serials.host import state
 
@@ -53,6 +54,8 @@ class DiskGroups:
             state_path=self.state_path,
             also_local=tuple(section.extra_local_transports),
         )
+        self._host = nova_options.host(conf)
+        self._conf = conf
         self._loaded: tuple[object, model.GroupsFile] | None = None
 
     @property
@@ -96,7 +99,13 @@ class DiskGroups:
             LOG.warning('Using the last valid groups file: %s', error)
             file = self._loaded[1]
         groups = tuple(filter(self.applies, file.groups))
-        return dataclasses.replace(self._settings, groups=groups)
+        settings = dataclasses.replace(self._settings, groups=groups)
+        if not settings.shared:
+            return settings
+        cluster, novas_pool = nova_options.ceph(self._conf)
+        return dataclasses.replace(
+            settings, host=self._host, cluster=cluster, novas_pool=novas_pool
+        )
 
     def _view(self, strict: bool = False, **changes: Any) -> survey.Survey:
         settings = dataclasses.replace(self.settings(strict), **changes)

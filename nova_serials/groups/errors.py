@@ -39,6 +39,14 @@ class Conflict(exceptions.Error):
     """The name belongs to something other than what was asked for."""
 
 
+class Exists(Conflict):
+    """A volume that was to be new is there already."""
+
+
+class HeldElsewhere(Conflict):
+    """Another host has taken a shared volume."""
+
+
 class Unavailable(exceptions.Error):
     """The group or the volume needs an operator before it can be used."""
 
@@ -54,6 +62,19 @@ def quote(text: str) -> str:
 
 def in_use(volume: str, user: str) -> Busy:
     return Busy(f'Volume {volume} is {user}; stop using it first')
+
+
+def exists(volume: str) -> Exists:
+    return Exists(
+        f'Volume {volume} exists already, and was left alone; start the '
+        'operation again'
+    )
+
+
+def not_whole_drives(group: str, policy: str) -> InvalidRequest:
+    return InvalidRequest(
+        f'Only a RAW group gives a whole drive, and {group} is {policy}'
+    )
 
 
 def changed_by_another(path: str) -> Unavailable:

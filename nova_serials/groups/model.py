@@ -2,11 +2,14 @@
 
 import collections
 from collections.abc import Collection
+from collections.abc import Sequence
 import dataclasses
 
 from nova_serials.flavors import allocator
+from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.host import hardware as devices
+from nova_serials.host.qemu.access import Cluster
 
 MIB = allocator.MIB
 #: For those who store a volume's parts, and do no arithmetic on them.
@@ -25,6 +28,7 @@ COPY = 'copy'
 #: What a volume's ``device`` is.
 BLOCK = 'block'
 FILE = 'file'
+NETWORK = 'network'
 
 #: The problem of a drive that is not there.
 MISSING = 'is missing'
@@ -53,11 +57,19 @@ class GroupSpec:
     rotational: bool | None = None
     #: What ``re`` names in place of drives, such as a directory.
     places: tuple[str, ...] = ()
+    #: Or the pools that every host reaches, and their room in bytes times
+    #: copies.
+    pools: tuple[str, ...] = ()
+    capacity: int = 0
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.pools)
 
     @property
     def re(self) -> tuple[str, ...]:
         """As the groups file has it."""
-        return self.patterns + self.places
+        return self.patterns + self.places + self.pools
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +96,18 @@ class Settings:
     state_path: str
     #: The transports that the operator has added to the local ones.
     also_local: tuple[str, ...]
+    #: These three are Nova's options, and are read only for a shared group.
+    host: str = ''
+    cluster: Cluster = Cluster()  # noqa: RUF009
+    novas_pool: str = ''
+
+    @property
+    def shared(self) -> tuple[GroupSpec, ...]:
+        return tuple(spec for spec in self.groups if spec.shared)
+
+    def shared_group(self, name: str) -> GroupSpec | None:
+        same = (s for s in self.shared if s.name.lower() == name.lower())
+        return next(same, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -232,6 +256,36 @@ class Volume:
 
 
 @dataclasses.dataclass(frozen=True)
+class Place:
+    """One of the pools that a shared group names."""
+
+    name: str
+    #: Or 0, if that is not known.
+    copies: int = 0
+    #: The same on every host, and unlike that of any other cluster's pool.
+    id: str = ''
+    #: Why it takes no new volume, and what to do.
+    problem: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stock:
+    """A shared group's room in the whole cloud, in bytes times copies."""
+
+    total: int = 0
+    used: int = 0
+    #: The part of ``used`` that placement must reserve, since no flavor pays
+    #: for it: operators' own volumes, old images and added copies.
+    unpaid: int = 0
+    #: Of retired images. It is not in ``used``.
+    to_remove: int = 0
+
+    @property
+    def free(self) -> int:
+        return max(self.total - self.used, 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Group:
     name: str
     policy: str
@@ -254,22 +308,26 @@ class Group:
     words: Words = Words()
     #: Equal for all groups that take their room from one store, or empty.
     store: str = ''
+    #: A shared group has these in place of drives. Its volumes are in
+    #: ``Overview.shared``.
+    places: tuple[Place, ...] = ()
+    stock: Stock = Stock()
 
     @property
     def state(self) -> str:
         if self.broken:
-            return 'broken'
-        if not self.drives:
+            return 'unavailable' if self.shared else 'broken'
+        if not (self.drives or self.places):
             return 'empty'
         return 'degraded' if self.problem else 'ok'
 
     @property
     def problem(self) -> str | None:
-        problems = (
+        problems = [
             f'{self.words.member} {drive.where or drive.id} {drive.problem}'
             for drive in self.drives
             if drive.problem
-        )
+        ] + [f'pool {p.name} {p.problem}' for p in self.places if p.problem]
         return self.broken or '; '.join(problems) or None
 
     @property
@@ -326,7 +384,17 @@ class Group:
         return {*drives, *(key for key in shared if shared[key] in hit)}
 
     @property
+    def offered(self) -> tuple[Place, ...]:
+        """The places that can take a new volume."""
+        usable = (place for place in self.places if not place.problem)
+        return () if self.broken else tuple(usable)
+
+    @property
     def capacity(self) -> allocator.Capacity:
+        if self.shared:
+            room = allocator.DriveSpace(self.name, (self.stock.free,), False)
+            rooms = (room,) if self.offered else ()
+            return allocator.Capacity(self.stock.total, True, rooms, False)
         shared = self._shared_devices
         spaces = tuple(
             allocator.DriveSpace(
@@ -364,6 +432,29 @@ class Plan:
     warnings: tuple[str, ...] = ()
     #: What went wrong while it was applied.
     failures: tuple[str, ...] = ()
+
+
+def place_for(
+    group: str, places: Sequence[Place], copies: int | None
+) -> Place:
+    """Return the pool with so many copies, or else the one with the most.
+
+    One that cannot be used never gives way to one with fewer.
+    """
+    ranked = sorted(places, key=lambda p: (p.copies > 0, -p.copies))
+    place = next((p for p in ranked if copies in (None, p.copies)), None)
+    if place is None:
+        known = sorted({p.copies for p in places if p.copies})
+        raise errors.NoSpace(
+            f'Group {group} has no pool with {copies} copies; ask for '
+            f'{" or ".join(map(str, known)) or "none"}, or see "nova-serials '
+            'group plan"'
+        )
+    if place.problem:
+        raise errors.NoSpace(
+            f'Pool {place.name} of group {group} {place.problem}'
+        )
+    return place
 
 
 def not_configured(group: Group) -> str:

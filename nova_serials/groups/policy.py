@@ -134,6 +134,11 @@ def installed() -> Mapping[str, type[Policy]]:
     return dict(sorted(found.items(), key=lambda item: item[1].pooled))
 
 
+def shared() -> Mapping[str, Any]:
+    """Return each ``SharedPool`` by the name of its policy."""
+    return plugins('nova_serials.shared_pools')
+
+
 @functools.cache
 def plugins(namespace: str) -> Mapping[str, Any]:
     """Return the classes of an entry point group, by policy."""

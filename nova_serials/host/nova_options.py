@@ -13,6 +13,7 @@ from oslo_config import cfg
 
 from nova_serials import exceptions
 from nova_serials.host.qemu import libvirt_login
+from nova_serials.host.qemu.access import Cluster
 
 LOG = logging.getLogger(__name__)
 
@@ -166,6 +167,20 @@ def encrypts(config: cfg.ConfigOpts) -> bool:
 def images_type(config: cfg.ConfigOpts) -> str:
     option = cfg.StrOpt('images_type', default='default')
     return str(_get(config, option, 'libvirt'))
+
+
+def ceph(config: cfg.ConfigOpts) -> tuple[Cluster, str]:
+    """Return Nova's cluster, and the pool that Nova keeps for itself."""
+    conf, user, secret_uuid, pool = (
+        _get(config, option, 'libvirt') or ''
+        for option in (
+            cfg.StrOpt('images_rbd_ceph_conf', default=''),
+            cfg.StrOpt('rbd_user'),
+            cfg.StrOpt('rbd_secret_uuid'),
+            cfg.StrOpt('images_rbd_pool', default='rbd'),
+        )
+    )
+    return Cluster(conf, user, secret_uuid), pool
 
 
 def libvirt_uri(config: cfg.ConfigOpts) -> str:

@@ -47,6 +47,7 @@ from nova_serials.volumes import layers
 from nova_serials.volumes import lost
 from nova_serials.volumes import overview as overviews
 from nova_serials.volumes import relocation
+from nova_serials.volumes import shared
 
 LOG = logging.getLogger(__name__)
 
@@ -74,6 +75,8 @@ class Volumes:
         self.groups = groups_api.DiskGroups(config, groups_file, unlisted)
         #: The changes that only a mirror has, such as one more replica.
         self.mirrors = replicas_api.ReplicaSets(config, self.groups)
+        #: What only a volume in a shared group can do.
+        self.shared = shared.SharedVolumes(config, self.groups)
         self.links_path: str = config.grouped_disks.links_path
         # Where the volumes were last seen, so that one can be found again
         # without reading every drive.
@@ -100,7 +103,8 @@ class Volumes:
         if not self.groups.enabled:
             return overviews.Overview()
         with self._view() as view:
-            self._latest = overviews.take(view)
+            local = overviews.take(view)
+            self._latest = overviews.with_shared(local, view.settings.groups)
             return self._latest
 
     @gate.privileged
@@ -132,7 +136,7 @@ class Volumes:
 
     def ensure(self, spec: specs.VolumeSpec) -> overviews.VolumeInfo:
         """Return a new volume, or the same one if it exists already."""
-        with contextlib.suppress(layers.Exists):
+        with contextlib.suppress(errors.Exists):
             return self.create([spec])[0]
         with contextlib.suppress(errors.VolumeNotFound), self._view() as view:
             return layers.of(view, spec.name).reuse(spec)
@@ -338,7 +342,8 @@ class Volumes:
     ) -> tuple[int, Sequence[Access]]:
         def attempt() -> tuple[int, Sequence[Access]]:
             with contextlib.ExitStack() as stack:
-                for access in (active := self.activate(names)):
+                active = self.activate(names)
+                for access in (each for each in active if not each.shared):
                     descriptor = os.open(access.place, os.O_RDONLY)
                     stack.callback(os.close, descriptor)
                 return self.hold(stack.pop_all()), active
@@ -427,7 +432,9 @@ def _retire_all(view: inventory.Inventory, names: Collection[str]) -> None:
     for name in names:
         try:
             retry.call(
-                functools.partial(_retire, layers.of(view, name), every=True),
+                functools.partial(
+                    _retire, layers.here(view, name), every=True
+                ),
                 errors.Busy,
                 attempts=_BUSY_ATTEMPTS if not failures else 1,
                 longest_pause=0.5,

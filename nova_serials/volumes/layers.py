@@ -1,9 +1,10 @@
 """The layers of a volume, and its life from its creation to its erase.
 
 A volume is a stack of layers with the same verbs. ``Plain`` is one volume of
-a group. ``Mirror`` is an md array over several of those. ``Encrypted`` is a
-qcow2 image with LUKS in either. ``Volumes`` finds the stack for a name and
-calls its top, so no caller knows which layers there are.
+a group. ``Mirror`` is an md array over several of those. ``Shared`` is an
+image that every host reaches. ``Encrypted`` is a qcow2 image with LUKS in any
+of them. ``Volumes`` finds the stack for a name and calls its top, so no caller
+knows which layers there are.
 
 create
     Each layer says what it needs from a group, and the room for all of it is
@@ -35,6 +36,7 @@ import abc
 from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Mapping
+from collections.abc import Sequence
 import contextlib
 import dataclasses
 import functools
@@ -49,6 +51,10 @@ from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import lookup
+from nova_serials.groups.pools.shared import finding
+from nova_serials.groups.pools.shared import lifecycle as shared_life
+from nova_serials.groups.pools.shared import pool as shared_pool
+from nova_serials.groups.pools.shared import record as records
 from nova_serials.host.devices import blockio
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu.access import Access
@@ -63,10 +69,6 @@ LOG = logging.getLogger(__name__)
 
 #: Any file system has its header within so many bytes.
 HEAD = 1 << 20
-
-
-class Exists(errors.Conflict):
-    """A volume that was to be new is there already."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,10 +130,7 @@ class Layer(abc.ABC):
         if self.view.is_mirror(self.name) or lookup.find(
             self.view.survey, self.name
         ):
-            raise Exists(
-                f'Volume {self.name} exists already, and was left alone; '
-                'start the operation again'
-            )
+            raise errors.exists(self.name)
 
 
 class Plain(Layer):
@@ -144,12 +143,7 @@ class Plain(Layer):
             # From here on, a volume of this name is ours to take back.
             undo.callback(_quietly, lambda: lookup.retire(drives, self.name))
 
-        if naming.mirror_of(self.name):
-            raise _mirrored(self.name)
-        if naming.original_of(self.name):
-            raise errors.InvalidRequest(
-                f'{self.name} is the name of a copy in a move; choose another'
-            )
+        _refuse_parts(self.name)
         drives = self.view.survey
         with drives.names.holding([self.name]), contextlib.ExitStack() as undo:
             yield Creation([specs.Order(spec)], begin, complete)
@@ -233,6 +227,91 @@ class Mirror(Layer):
 
     def resume_writes(self) -> None:
         lifecycle.resume(self.view, self.name)
+
+
+class Shared(Layer):
+    """It asks no local group for room, and never takes the host's lock."""
+
+    def __init__(
+        self, view: inventory.Inventory, name: str, group: model.GroupSpec
+    ) -> None:
+        super().__init__(view, name)
+        self._settings = view.settings.groups
+        self.group = group
+
+    def _pool(
+        self,
+    ) -> contextlib.AbstractContextManager[shared_pool.SharedPool]:
+        return finding.opened(self._settings, self.group)
+
+    @contextlib.contextmanager
+    def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
+        def complete(_: object) -> overview.VolumeInfo:
+            finding.note(self._settings, self.name, self.group)
+            undo.callback(_quietly, lambda: self._drop(is_new))
+            shared_life.add(pool, new)
+            made = shared_life.make(pool, new)
+            return overview.VolumeInfo.of_shared(made, pool.cluster())
+
+        def is_new(entry: records.Entry) -> bool:
+            return entry.image == new.image
+
+        _refuse_parts(self.name)
+        with (
+            self.view.survey.names.holding([self.name]),
+            self._pool() as pool,
+            contextlib.ExitStack() as undo,
+        ):
+            new = shared_life.planned(pool, spec)
+            yield Creation([], lambda: None, complete)
+            undo.pop_all()
+
+    def reuse(self, spec: specs.VolumeSpec) -> overview.VolumeInfo:
+        with self._pool() as pool:
+            entry = shared_life.get(pool, self.name)
+            if (
+                (entry.group.lower(), entry.size)
+                != (spec.group.lower(), spec.size)
+                or spec.replicas not in (None, entry.image.copies)
+                or spec.exclusive
+            ):
+                raise errors.Conflict(
+                    f'{self.name} already exists, with '
+                    f'{model.format_size(entry.size)} in pool '
+                    f'{entry.image.pool} of group {entry.group}; choose '
+                    'another name'
+                )
+            if entry.state == records.FILLING:
+                shared_life.make(pool, entry)
+        return self.activate()
+
+    def activate(self) -> overview.VolumeInfo:
+        with self._pool() as pool:
+            entry = shared_life.activate(pool, self.name)
+            return overview.VolumeInfo.of_shared(entry, pool.cluster())
+
+    def extend(self, size: int) -> overview.VolumeInfo:
+        with self._pool() as pool:
+            entry = shared_life.extend(pool, self.name, size)
+            return overview.VolumeInfo.of_shared(entry, pool.cluster())
+
+    def in_use(self) -> str | None:
+        with self._pool() as pool:
+            image = shared_life.get(pool, self.name).image
+            return shared_life.user_of(pool, image)
+
+    def starts_blank(self, access: Access) -> bool:
+        """It is never lost, and so never recreated."""
+        return False
+
+    def retire(self, drive: str | None = None) -> None:
+        """Leaving a host removes nothing."""
+        self._drop(lambda entry: entry.is_held_by(self._settings.host))
+
+    def _drop(self, test: Callable[[records.Entry], bool]) -> None:
+        with self._pool() as pool:
+            shared_life.retire_if(pool, self.name, test)
+        finding.forget(self._settings, self.name)
 
 
 class Encrypted(Layer):
@@ -331,12 +410,44 @@ def _secret_for_new(view: inventory.Inventory) -> keys.Secret:
 
 
 def for_new(view: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
+    if group := view.settings.groups.shared_group(spec.group):
+        return _topmost(Shared(view, spec.name, group))
+    if finding.noted(view.settings.groups, spec.name):
+        raise errors.exists(spec.name)
     return _topmost((Mirror if spec.replicas else Plain)(view, spec.name))
 
 
 def of(view: inventory.Inventory, name: str) -> Layer:
     """Return the layer that has a volume, or ``Plain`` if none has."""
+    settings = view.settings.groups
+    elsewhere = settings.shared and not (
+        finding.noted(settings, name) or _is_local(view, name)
+    )
+    if elsewhere and (group := finding.search(settings, name)):
+        return _topmost(Shared(view, name, group))
+    return here(view, name)
+
+
+def _is_local(view: inventory.Inventory, name: str) -> bool:
+    def has(groups: Sequence[model.Group]) -> bool:
+        volumes = (volume for group in groups for volume in group.volumes)
+        return any(
+            v.name == name and v.state != model.ERASING for v in volumes
+        )
+
+    # Each of these tests may cost more than the one before it.
+    return (
+        has(view.survey.found)
+        or view.is_mirror(name)
+        or has(view.survey.groups)
+    )
+
+
+def here(view: inventory.Inventory, name: str) -> Layer:
+    """Do the same, but ask no shared group for what this host never took."""
     naming.check(name)
+    if group := finding.noted(view.settings.groups, name):
+        return _topmost(Shared(view, name, group))
     known = (v for group in view.survey.found for v in group.volumes)
     if not view.has_record(name) and any(
         volume.name == name and volume.state != model.ERASING
@@ -378,6 +489,15 @@ def _quietly(undo: Callable[[], None]) -> None:
         pass
     except (exceptions.Error, OSError) as error:
         LOG.error('A volume stays behind: %s', error)
+
+
+def _refuse_parts(name: str) -> None:
+    if naming.mirror_of(name):
+        raise _mirrored(name)
+    if naming.original_of(name):
+        raise errors.InvalidRequest(
+            f'{name} is the name of a copy in a move; choose another'
+        )
 
 
 def _mirrored(name: str) -> errors.Conflict:

@@ -13,9 +13,12 @@ from nova_serials.groups import spec as specs
 from nova_serials.groups.ownership import rivals
 from nova_serials.groups.pools import journal
 from nova_serials.groups.pools import space
+from nova_serials.groups.pools.shared import finding
+from nova_serials.groups.pools.shared import record as records
 from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
 from nova_serials.host.qemu.access import Access
+from nova_serials.host.qemu.access import Cluster
 from nova_serials.host.qemu.access import Kind
 from nova_serials.replicas.record import inventory
 from nova_serials.replicas.rules import model as sets
@@ -42,16 +45,43 @@ class VolumeInfo:
     unerasable: bool = False
     #: What ``device`` is.
     medium: str = model.BLOCK
+    #: What the record says of a shared volume, and where its image is.
+    entry: records.Entry | None = None
+    cluster: Cluster | None = None
+
+    @property
+    def shared(self) -> bool:
+        return self.entry is not None
 
     @property
     def stored(self) -> Access:
         """Return the access to an active volume, below any encryption."""
         assert self.device
-        return Access(self.name, self.size, Kind(self.medium), self.device)
+        kind = Kind(self.medium)
+        return Access(
+            self.name, self.size, kind, self.device, cluster=self.cluster
+        )
 
     @property
     def shown_state(self) -> str:
         return UNERASED if self.unerasable else self.state
+
+    @classmethod
+    def of_shared(cls, entry: records.Entry, cluster: Cluster) -> 'VolumeInfo':
+        """Its ``device`` is the place of its image, and is no path."""
+        return cls(
+            entry.name,
+            entry.group,
+            entry.guest_size,
+            entry.image.place,
+            (entry.image.pool,),
+            exclusive=False,
+            state=model.READY,
+            replicas=entry.image.copies,
+            medium=model.NETWORK,
+            entry=entry,
+            cluster=cluster,
+        )
 
     @classmethod
     def of(cls, found: model.Volume | sets.ReplicaSet) -> 'VolumeInfo':
@@ -115,6 +145,9 @@ class Overview:
     doubts: tuple[tuple[str, str], ...] = ()
     #: The paths among ``untrusted`` that this host has released.
     kept_out: tuple[str, ...] = ()
+    #: The shared volumes that this host was the last to take. A group that is
+    #: unavailable lists none.
+    shared: tuple[VolumeInfo, ...] = ()
 
     def is_copy(self, name: str) -> bool:
         return any(move.copy == name for move in self.moves)
@@ -135,6 +168,7 @@ class Overview:
             if volume.name not in inside
         ]
         found = [*map(VolumeInfo.of, plain), *map(VolumeInfo.of, self.mirrors)]
+        found += self.shared
         gone = (model.ERASING, model.STALE)
         made = {volume.name for volume in found if volume.state not in gone}
         # "volume recreate" was interrupted: the old volume is dropped, and the
@@ -163,7 +197,26 @@ class Overview:
         return next(found, Backlog(drive, 0))
 
 
+def with_shared(local: Overview, settings: model.Settings) -> Overview:
+    """Add the shared groups. The caller does not hold the host's lock."""
+    found = [finding.look(settings, spec) for spec in settings.shared]
+    names = [spec.name for spec in settings.groups]
+    groups = sorted(
+        [*(group for group, _ in found), *local.groups],
+        key=lambda g: names.index(g.name) if g.name in names else len(names),
+    )
+    volumes = (
+        VolumeInfo.of_shared(entry, settings.cluster)
+        for _, entries in found
+        for entry in entries
+    )
+    return dataclasses.replace(
+        local, groups=tuple(groups), shared=tuple(volumes)
+    )
+
+
 def take(view: inventory.Inventory) -> Overview:
+    """Return the local groups alone."""
     settings = view.settings.groups
     last_retired = progress.last_retired(settings.lock_path)
     groups = tuple(map(space.now, view.survey.groups))

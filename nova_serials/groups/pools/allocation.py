@@ -82,10 +82,7 @@ def reserve(
             view.driver_of(group)
             there = [o for o in wanted if o.spec.group.lower() == name]
             if group.pooled and any(order.spec.exclusive for order in there):
-                raise errors.InvalidRequest(
-                    f'Only a RAW group gives a whole drive, and {group.name} '
-                    f'is {group.policy}'
-                )
+                raise errors.not_whole_drives(group.name, group.policy)
             claims += kinds.pool(view, group).reserve(there, replaced)
         for group, volume in keys.destroyed(view, replaced):
             pools.require_unlocked(view, [volume])

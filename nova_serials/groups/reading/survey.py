@@ -59,7 +59,9 @@ class Survey:
     def __init__(
         self, settings: model.Settings, known: Known | None = None
     ) -> None:
-        self.settings = settings
+        # A shared group has no drive, and must not be read under the lock.
+        local = tuple(spec for spec in settings.groups if not spec.shared)
+        self.settings = dataclasses.replace(settings, groups=local)
         self.names = names.Names(settings.lock_path)
         #: All that is on the drives, whether in the groups file or not.
         self.found = list(known.groups if known else ())

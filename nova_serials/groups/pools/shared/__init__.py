@@ -1,0 +1,1 @@
+"""Pools that every host reaches, and the record that they keep."""

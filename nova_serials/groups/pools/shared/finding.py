@@ -1,0 +1,102 @@
+"""Finding the shared groups, and the one that has a volume.
+
+This host notes the group of each shared volume that it has taken. So while a
+pool does not answer, it still knows which names must wait for that pool.
+"""
+
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import os
+import pathlib
+
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import naming
+from nova_serials.groups import policy as policies
+from nova_serials.groups.pools.shared import pool as pools
+from nova_serials.groups.pools.shared import record as records
+from nova_serials.host import files
+
+_FOLDER = 'shared'
+
+
+@contextlib.contextmanager
+def opened(
+    settings: model.Settings, spec: model.GroupSpec, hurried: bool = False
+) -> Iterator[pools.SharedPool]:
+    pool = policies.shared()[spec.policy](settings, spec, hurried)
+    with contextlib.closing(pool):
+        yield pool
+
+
+def _note_of(settings: model.Settings, name: str) -> str:
+    naming.check(name)
+    return os.path.join(settings.state_path, _FOLDER, name)
+
+
+def note(settings: model.Settings, name: str, spec: model.GroupSpec) -> None:
+    if noted(settings, name) != spec:
+        path = _note_of(settings, name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        files.replace(path, f'1:{spec.name}\n'.encode())
+
+
+def forget(settings: model.Settings, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        files.remove(_note_of(settings, name))
+
+
+def noted(settings: model.Settings, name: str) -> model.GroupSpec | None:
+    if not settings.shared:
+        return None
+    try:
+        text = pathlib.Path(_note_of(settings, name)).read_text('latin-1')
+    except FileNotFoundError:
+        return None
+    return settings.shared_group(text.strip().removeprefix('1:'))
+
+
+def search(settings: model.Settings, name: str) -> model.GroupSpec | None:
+    """Ask each group. One that does not answer may be the one."""
+    failures = []
+    for spec in settings.shared:
+        try:
+            with opened(settings, spec) as pool:
+                if pool.read(records.owner_of(name)).entry(name):
+                    return spec
+        except errors.Unavailable as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    return None
+
+
+def group_of(settings: model.Settings, name: str) -> model.GroupSpec:
+    if spec := noted(settings, name) or search(settings, name):
+        return spec
+    raise errors.VolumeNotFound(
+        f'No shared group of this host has a volume {name}; check the groups '
+        'file'
+    )
+
+
+def look(
+    settings: model.Settings, spec: model.GroupSpec
+) -> tuple[model.Group, list[records.Entry]]:
+    """Return a group and this host's volumes in it, in a few round trips."""
+    group = model.Group(spec.name, spec.policy, pooled=True, shared=True)
+    group = dataclasses.replace(
+        group, medium=model.NETWORK, stock=model.Stock(spec.capacity)
+    )
+    try:
+        with opened(settings, spec, hurried=True) as pool:
+            group = dataclasses.replace(group, places=pool.places())
+            totals, here = pool.totals(), pool.of_host(settings.host)
+            retired = [r for each in pool.with_retired() for r in each.retired]
+    except errors.Unavailable as error:
+        return dataclasses.replace(group, broken=str(error)), []
+    to_remove = sum(each.size * each.image.copies for each in retired)
+    stock = model.Stock(spec.capacity, totals.used, totals.unpaid, to_remove)
+    entries = [e for r in here for e in r.entries if e.host == settings.host]
+    return dataclasses.replace(group, stock=stock), entries

@@ -1,0 +1,306 @@
+"""The life of a volume in a shared pool.
+
+An image is in the record before it is made, and stays there until after it is
+removed. So a kill at any step leaves nothing that no record names, and only
+an image that a record names is ever removed.
+"""
+
+from collections.abc import Callable
+from collections.abc import Mapping
+import dataclasses
+import logging
+import secrets
+import time
+
+from nova_serials.flavors import encryption
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.groups import naming
+from nova_serials.groups import spec as specs
+from nova_serials.groups.pools.shared import pool as pools
+from nova_serials.groups.pools.shared import record as records
+from nova_serials.groups.reading import progress
+from nova_serials.host import retry
+
+LOG = logging.getLogger(__name__)
+
+#: After so long, any host removes what another has retired.
+PATIENCE_SECONDS = 600
+_SWAP_SECONDS = 60
+
+
+def change(
+    pool: pools.SharedPool, owner: str, edit: pools.Edit
+) -> records.Record:
+    """Change a record by compare-and-swap. This always writes.
+
+    Each image that the edit drops from a volume is retired in the same step.
+    """
+    old = new = records.Record(owner)
+
+    def attempt() -> bool:
+        nonlocal old, new
+        old = pool.read(owner)
+        new = edit(old).retiring(old, pool.settings.host, time.time())
+        new = dataclasses.replace(new, stamp=secrets.token_hex(8))
+        return pool.swap(old, new)
+
+    if not retry.until(attempt, _SWAP_SECONDS):
+        raise errors.Busy(
+            f'Other hosts keep changing group {pool.spec.name}; try again'
+        )
+    images = {each.image for each in old.retired}
+    if retired := [r for r in new.retired if r.image not in images]:
+        progress.note_retired(pool.settings.lock_path)
+    for each in retired:
+        try:
+            _destroy_key(pool, each)
+        except (errors.Busy, errors.Unavailable) as error:
+            LOG.warning(
+                'The key of %s is NOT destroyed, and stays until its image '
+                'is removed: %s',
+                *(each.volume, error),
+            )
+    return new
+
+
+def get(pool: pools.SharedPool, name: str) -> records.Entry:
+    return _entry_in(pool.read(records.owner_of(name)), name)
+
+
+def update(
+    pool: pools.SharedPool,
+    name: str,
+    edit: Callable[[records.Entry], records.Entry],
+) -> records.Entry:
+    """Do as ``change`` does, for one volume."""
+    owner = records.owner_of(name)
+    record = change(pool, owner, lambda r: r.having(edit(_entry_in(r, name))))
+    return _entry_in(record, name)
+
+
+def _entry_in(record: records.Record, name: str) -> records.Entry:
+    if entry := record.entry(name):
+        return entry
+    raise errors.VolumeNotFound(
+        f'There is no volume {name}; "nova-serials volume list" shows those '
+        'that there are'
+    )
+
+
+def planned(pool: pools.SharedPool, spec: specs.VolumeSpec) -> records.Entry:
+    """Return the entry of a new volume, or say why there can be none."""
+    if spec.exclusive:
+        raise errors.not_whole_drives(pool.spec.name, pool.spec.policy)
+    place = model.place_for(pool.spec.name, pool.places(), spec.replicas)
+    return records.Entry(
+        spec.name,
+        pool.spec.name,
+        spec.size,
+        records.Image.new(spec.name, place.name, place.copies),
+        place.copies if naming.owner_of(spec.name) else 0,
+        pool.settings.host,
+    )
+
+
+def add(pool: pools.SharedPool, entry: records.Entry) -> None:
+    """Reserve a new volume's room."""
+
+    def adding(record: records.Record) -> records.Record:
+        if record.entry(entry.name):
+            raise errors.exists(entry.name)
+        return record.having(entry)
+
+    change(pool, records.owner_of(entry.name), adding)
+
+
+def make(pool: pools.SharedPool, entry: records.Entry) -> records.Entry:
+    """Give a new volume its image. Nobody fills an operator's own."""
+    pool.make(entry.image, entry.size)
+    state = records.FILLING if entry.paid else records.CURRENT
+
+    def made(record: records.Record) -> records.Record:
+        now = record.entry(entry.name)
+        if now and now.image == entry.image:
+            return record.having(dataclasses.replace(now, state=state))
+        # It may have been retired and reclaimed before it was made.
+        before = records.Record(record.owner, (entry,))
+        return record.retiring(before, entry.host, time.time())
+
+    record = change(pool, records.owner_of(entry.name), made)
+    LOG.info('Volume %s has %d bytes', entry.name, entry.size)
+    return _entry_in(record, entry.name)
+
+
+def activate(pool: pools.SharedPool, name: str) -> records.Entry:
+    """Check a volume's image, and finish a growth that a kill broke off."""
+    entry = get(pool, name)
+    size = pool.size_of(entry.image)
+    if size is None:
+        raise errors.Unavailable(
+            f'Volume {name} has no image {entry.image.place}: its creation '
+            'broke off, or the image was removed; restore it, or delete the '
+            'volume'
+        )
+    if size < entry.size:
+        pool.grow(entry.image, entry.size)
+    return entry
+
+
+def extend(pool: pools.SharedPool, name: str, size: int) -> records.Entry:
+    def grown(entry: records.Entry) -> records.Entry:
+        entry.require_not_elsewhere(pool.settings.host)
+        specs.refuse_shrinking(name, entry.size, size)
+        _refuse_change(entry)
+        return dataclasses.replace(entry, size=size)
+
+    update(pool, name, grown)
+    return activate(pool, name)
+
+
+def _refuse_change(entry: records.Entry) -> None:
+    if entry.change:
+        raise errors.Busy(
+            f'{entry.change.host} is changing the copies of {entry.name}; '
+            'wait until that has ended'
+        )
+
+
+def take_over(
+    pool: pools.SharedPool, seen: records.Entry, fence: bool = True
+) -> records.Entry:
+    name = seen.name
+    host = pool.settings.host
+
+    def taken(entry: records.Entry) -> records.Entry:
+        if entry.is_held_by(host):
+            return entry
+        if entry.term != seen.term:
+            raise entry.elsewhere()
+        # If that host notes another QEMU meanwhile, this is done again.
+        if fence and entry.held:
+            pool.fence(entry.images, entry.addresses)
+            LOG.warning('Fenced %s off volume %s', entry.host, name)
+        return entry.taken_by(host)
+
+    entry = get(pool, name)
+    return entry if entry.is_held_by(host) else update(pool, name, taken)
+
+
+def let_go(pool: pools.SharedPool, name: str) -> None:
+    def left(entry: records.Entry) -> records.Entry:
+        if entry.host != pool.settings.host:
+            return entry
+        return dataclasses.replace(entry, held=False, addresses=())
+
+    update(pool, name, left)
+
+
+def note_clients(pool: pools.SharedPool, name: str) -> None:
+    def noted(entry: records.Entry) -> records.Entry:
+        if not entry.is_held_by(pool.settings.host):
+            raise entry.elsewhere()
+        return entry.opened_by(sorted(pool.clients(entry.image)))
+
+    update(pool, name, noted)
+
+
+def keep_snapshot(pool: pools.SharedPool, name: str, tag: str) -> None:
+    def tagged(entry: records.Entry) -> records.Entry:
+        if tag:
+            _refuse_change(entry)
+        return dataclasses.replace(entry, snapshot=tag)
+
+    # The record names a snapshot for as long as there may be one.
+    entry = update(pool, name, tagged) if tag else get(pool, name)
+    pool.keep_snapshot(entry.image, tag)
+    if not tag:
+        update(pool, name, tagged)
+
+
+def roll_back(pool: pools.SharedPool, name: str, tag: str) -> bool:
+    entry = get(pool, name)
+    if entry.snapshot != tag:
+        return False
+    _require_closed(pool, name, entry.image)
+    if not pool.roll_back(entry.image, tag):
+        return False
+    size = pool.size_of(entry.image) or entry.size
+    update(pool, name, lambda now: dataclasses.replace(now, size=size))
+    return True
+
+
+def user_of(pool: pools.SharedPool, image: records.Image) -> str | None:
+    users = ', '.join(sorted(pool.users(image)))
+    return f'open at {users}' if users else None
+
+
+def _require_closed(
+    pool: pools.SharedPool, name: str, image: records.Image
+) -> None:
+    if user := user_of(pool, image):
+        raise errors.in_use(name, user)
+
+
+def _destroy_key(pool: pools.SharedPool, retired: records.Retired) -> None:
+    if naming.is_encrypted(retired.volume) and pool.size_of(retired.image):
+        _require_closed(pool, retired.volume, retired.image)
+        pool.zero(retired.image, encryption.KEY_AREA)
+
+
+def is_due(retired: records.Retired, host: str, now: float) -> bool:
+    # A clock that was wrong must not keep an image for ever.
+    return retired.host == host or abs(now - retired.since) > PATIENCE_SECONDS
+
+
+def reclaim(pool: pools.SharedPool, retired: records.Retired) -> None:
+    """Remove a retired image. That may be slow, and ``Busy`` is likely."""
+    owner, host = records.owner_of(retired.volume), pool.settings.host
+
+    def putting(*new: records.Retired) -> pools.Edit:
+        def edit(record: records.Record) -> records.Record:
+            left = [r for r in record.retired if r.image != retired.image]
+            if new and retired not in record.retired:
+                raise errors.in_use(retired.volume, 'being removed elsewhere')
+            return dataclasses.replace(record, retired=(*left, *new))
+
+        return edit
+
+    _require_closed(pool, retired.volume, retired.image)
+    if retired.host != host:
+        mine = dataclasses.replace(retired, host=host, since=time.time())
+        change(pool, owner, putting(mine))
+    # A frozen client could wake, and write objects that nothing would remove.
+    pool.fence([], pool.clients(retired.image) - pool.users(retired.image))
+    _destroy_key(pool, retired)
+    pool.remove(retired.image)
+    change(pool, owner, putting())
+    LOG.info('Removed image %s', retired.image.place)
+
+
+def marked(
+    record: records.Record, states: Mapping[str, str | None], host: str
+) -> records.Record:
+    """Give volumes their new states. One that gets None is retired."""
+    gains = records.CURRENT in states.values()
+    for entry in record.entries:
+        if entry.name in states or (gains and entry.state == records.CURRENT):
+            entry.require_not_elsewhere(host)
+    changed = (
+        dataclasses.replace(_entry_in(record, name), state=state)
+        for name, state in states.items()
+        if state
+    )
+    return record.having(*changed).without(
+        [name for name, state in states.items() if not state]
+    )
+
+
+def retire_if(
+    pool: pools.SharedPool, name: str, test: Callable[[records.Entry], bool]
+) -> None:
+    def edit(record: records.Record) -> records.Record:
+        entry = record.entry(name)
+        return record.without([name]) if entry and test(entry) else record
+
+    change(pool, records.owner_of(name), edit)
