@@ -93,14 +93,16 @@ def planned(pool: pools.SharedPool, spec: specs.VolumeSpec) -> records.Entry:
     if spec.exclusive:
         raise errors.not_whole_drives(pool.spec.name, pool.spec.policy)
     place = model.place_for(pool.spec.name, pool.places(), spec.replicas)
-    return records.Entry(
+    entry = records.Entry(
         spec.name,
         pool.spec.name,
         spec.size,
         records.Image.new(spec.name, place.name, place.copies),
-        place.copies if naming.owner_of(spec.name) else 0,
-        pool.settings.host,
+        paid=0,
+        host=pool.settings.host,
     )
+    paid = entry.used if naming.owner_of(spec.name) else 0
+    return dataclasses.replace(entry, paid=paid)
 
 
 def add(pool: pools.SharedPool, entry: records.Entry) -> None:
@@ -117,7 +119,7 @@ def add(pool: pools.SharedPool, entry: records.Entry) -> None:
 def make(pool: pools.SharedPool, entry: records.Entry) -> records.Entry:
     """Give a new volume its image. Nobody fills an operator's own."""
     pool.make(entry.image, entry.size)
-    state = records.FILLING if entry.paid else records.CURRENT
+    state = records.FILLING if naming.owner_of(entry.name) else records.CURRENT
 
     def made(record: records.Record) -> records.Record:
         now = record.entry(entry.name)

@@ -73,7 +73,7 @@ class Entry:
     #: The bytes of each image, with what encryption adds.
     size: int
     image: Image
-    #: The copies that its flavor pays for. An operator's own volume has 0.
+    #: The part of ``used`` that a flavor pays for, if there is one.
     paid: int
     #: The last host that took it.
     host: str
@@ -109,14 +109,14 @@ class Entry:
 
     @property
     def unpaid(self) -> int:
-        return max(self.used - self.guest_size * self.paid, 0)
+        return max(self.used - self.paid, 0)
 
     def is_held_by(self, host: str) -> bool:
         return self.held and self.host == host
 
     def require_not_elsewhere(self, host: str) -> None:
         """No guest has an operator's own volume, so any host may change it."""
-        if self.paid and self.held and self.host != host:
+        if naming.owner_of(self.name) and self.held and self.host != host:
             raise self.elsewhere()
 
     def elsewhere(self) -> errors.HeldElsewhere:
