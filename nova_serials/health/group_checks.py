@@ -61,6 +61,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield from _mirrors(overview.mirrors)
         yield from _shared_drives(overview)
         yield from key_checks.examine(volumes.groups.state_path, overview)
+        yield from key_checks.of_groups(volumes.groups.settings())
         instances_path = nova_options.instances_path(config)
         yield _orphans(orphans.find(volumes, overview, instances_path))
         for notice in volumes.groups.waiting():

@@ -42,6 +42,7 @@ from nova_serials.host.qemu.access import Access
 from nova_serials.replicas import api as replicas_api
 from nova_serials.replicas.record import inventory
 from nova_serials.volumes import gate
+from nova_serials.volumes import group_keys
 from nova_serials.volumes import keys
 from nova_serials.volumes import layers
 from nova_serials.volumes import lost
@@ -202,10 +203,23 @@ class Volumes:
             return str(error)
         return None
 
+    @gate.privileged
+    def obstacle_to_group_secret(self, group: str) -> str | None:
+        """Say why this host could not use a shared group's encrypted disks."""
+        settings = self.groups.settings()
+        try:
+            if spec := settings.shared_group(group):
+                with process.as_host_error():
+                    group_keys.checked(settings, spec)
+        except (errors.Unavailable, process.HostError) as error:
+            return str(error)
+        return None
+
     @process.as_host_error()
     def passphrase(self, name: str) -> str:
         """Return what opens an encrypted volume, once that is proved."""
-        secret, now = keys.load(self.groups.state_path), time.monotonic()
+        with self._view() as view:
+            secret, now = layers.secret_of(view, name), time.monotonic()
         passphrase = secret.passphrase(name)
         proved = {k: end for k, end in self._proved.items() if end > now}
         if passphrase not in proved:

@@ -2,7 +2,8 @@
 
 A volume's key is random, and lies in its LUKS header. The passphrase of that
 header is derived from the secret and the volume's name, so a QEMU that is
-given one learns nothing of the others.
+given one learns nothing of the others. A shared group has a secret of its own:
+see ``group_keys``.
 """
 
 from collections.abc import Iterator
@@ -23,7 +24,6 @@ from nova_serials.groups import naming
 from nova_serials.host import files
 from nova_serials.host import mounts
 from nova_serials.host import process
-from nova_serials.host.devices import blockio
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu.access import QCOW2
 from nova_serials.host.qemu.access import Access
@@ -40,24 +40,33 @@ _LONGEST_FILE = 4096
 # One volume may have come on a drive of another host.
 _TRIES = 3
 _RESTORE = 'restore it from its backup'
+_HOSTS = "This host's secret"
 
 
 class NoKey(errors.Unavailable):
-    """The host's secret is missing, or is not that of its volumes."""
+    """A secret is missing, or is not that of its volumes."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Secret:
     path: str
     value: bytes = dataclasses.field(repr=False)
+    #: For messages: whose it is, and what to do if it is wrong.
+    title: str = _HOSTS
+    fix: str = _RESTORE
 
     def passphrase(self, name: str) -> str:
         return hmac.new(self.value, name.encode(), 'sha256').hexdigest()
 
     @property
-    def _check(self) -> bytes:
+    def check(self) -> str:
+        """It tells two secrets apart, and opens nothing."""
         # No volume has such a name.
-        return f'{_VERSION}:{self.passphrase("+check")}\n'.encode()
+        return f'{_VERSION}:{self.passphrase("+check")}'
+
+    @property
+    def _check(self) -> bytes:
+        return f'{self.check}\n'.encode()
 
     def note_in_use(self) -> None:
         """Leave a way to know it while none of its volumes can be tried."""
@@ -82,8 +91,8 @@ class Secret:
 
     def refused_by(self, name: str) -> NoKey:
         return NoKey(
-            f"This host's secret does not open the encrypted volume {name}, "
-            f'and nothing was changed; {self.path} is wrong, so {_RESTORE}'
+            f'{self.title} does not open the encrypted volume {name}, and '
+            f'nothing was changed; {self.path} is wrong, so {self.fix}'
         )
 
     def format(self, access: Access) -> None:
@@ -91,9 +100,7 @@ class Secret:
         assert access.secret
         passphrase = self.passphrase(access.secret)
         head = qemu_images.new_encrypted(access.size, passphrase)
-        with blockio.opened(access.place, os.O_RDWR) as descriptor:
-            area = head.ljust(encryption.KEY_AREA, b'\0')
-            blockio.write(descriptor, 0, area)
+        qemu_images.write_head(access, head.ljust(encryption.KEY_AREA, b'\0'))
 
 
 def inside(stored: Access, name: str) -> Access:
@@ -108,21 +115,25 @@ def path_of(state_path: str) -> str:
 def load(state_path: str) -> Secret:
     path = path_of(state_path)
     try:
-        with open(path, encoding='utf-8-sig', errors='replace') as file:
-            match = _FORM.fullmatch(file.read(_LONGEST_FILE).strip())
+        return read(path, _HOSTS, _RESTORE)
     except FileNotFoundError:
         raise NoKey(
             "This host's secret is missing, and its encrypted volumes need "
             f'it. Nothing was changed; {path} is not made again, so {_RESTORE}'
         ) from None
+
+
+def read(path: str, title: str, fix: str) -> Secret:
+    with open(path, encoding='utf-8-sig', errors='replace') as file:
+        match = _FORM.fullmatch(file.read(_LONGEST_FILE).strip())
     if match and match[1] != _VERSION:
         raise NoKey(f'{path} is in format {match[1]}; upgrade nova-serials')
     if not (match and _VALUE.fullmatch(match[2])):
         raise NoKey(
-            f"This host's secret is damaged: {path} must be one line of UTF-8 "
-            f'text, "nova-serials-secret-1:" and 64 hex digits; {_RESTORE}'
+            f'{title} is damaged: {path} must be one line of UTF-8 text, '
+            f'"nova-serials-secret-1:" and 64 hex digits; {fix}'
         )
-    return Secret(path, bytes.fromhex(match[2]))
+    return Secret(path, bytes.fromhex(match[2]), title, fix)
 
 
 def encrypted(overview: overviews.Overview) -> list[overviews.VolumeInfo]:
@@ -132,6 +143,7 @@ def encrypted(overview: overviews.Overview) -> list[overviews.VolumeInfo]:
         for volume in overview.volumes
         if naming.parse(volume.name).encrypted
         and volume.state != model.ERASING
+        and not volume.shared
     ]
 
 
@@ -205,7 +217,7 @@ def _require_fresh_start(
 
 
 def _require_all_read(overview: overviews.Overview, trouble: str) -> None:
-    unread = [group.name for group in overview.groups if group.broken]
+    unread = [g.name for g in overview.groups if g.broken and not g.shared]
     unread += (p for p, _ in overview.untrusted if p not in overview.kept_out)
     if unread:
         raise NoKey(

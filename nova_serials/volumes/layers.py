@@ -62,6 +62,7 @@ from nova_serials.host.qemu.access import Kind
 from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import placing
 from nova_serials.replicas.record import inventory
+from nova_serials.volumes import group_keys
 from nova_serials.volumes import keys
 from nova_serials.volumes import overview
 
@@ -122,6 +123,10 @@ class Layer(abc.ABC):
     def prepare_copy(self, copy: Access, size: int) -> Access:
         """Let a new volume take what a guest sees of this one."""
         return copy
+
+    def secret_for_new(self) -> keys.Secret:
+        """Return what is to protect a new key in this volume."""
+        return _secret_for_new(self.view)
 
     def resume_writes(self) -> None:  # noqa: B027
         """Let writes end that the layer is holding back."""
@@ -304,6 +309,9 @@ class Shared(Layer):
         """It is never lost, and so never recreated."""
         return False
 
+    def secret_for_new(self) -> keys.Secret:
+        return group_keys.checked(self._settings, self.group, choose=True)
+
     def retire(self, drive: str | None = None) -> None:
         """Leaving a host removes nothing."""
         self._drop(lambda entry: entry.is_held_by(self._settings.host))
@@ -315,7 +323,7 @@ class Shared(Layer):
 
 
 class Encrypted(Layer):
-    """A qcow2 container with LUKS, in a plain or a mirrored volume.
+    """A qcow2 container with LUKS, in a volume of any other layer.
 
     QEMU opens it, so its device is that of the volume below.
     """
@@ -331,7 +339,7 @@ class Encrypted(Layer):
             self._give_key(secret, volume.stored, spec.size)
             return volume
 
-        secret = _secret_for_new(self.view)
+        secret = self._below.secret_for_new()
         with self._below.creating(spec.stored) as creation:
             yield dataclasses.replace(creation, complete=complete)
 
@@ -349,15 +357,15 @@ class Encrypted(Layer):
             return False
         # A record from a backup does not know that a guest has had it.
         with contextlib.suppress(exceptions.Error):
-            secret = keys.load(self.view.settings.groups.state_path)
+            secret = secret_of(self.view, self.name)
             with qemu_images.opened(access, secret.passphrase) as image:
                 return not qemu_images.holds_data(image)
         # A kill has left it half made.
-        _secret_for_new(self.view).format(access)
+        self._below.secret_for_new().format(access)
         return True
 
     def prepare_copy(self, copy: Access, size: int) -> Access:
-        return self._give_key(_secret_for_new(self.view), copy, size)
+        return self._give_key(self._below.secret_for_new(), copy, size)
 
     def _give_key(
         self, secret: keys.Secret, stored: Access, size: int
@@ -419,13 +427,28 @@ def for_new(view: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
 
 def of(view: inventory.Inventory, name: str) -> Layer:
     """Return the layer that has a volume, or ``Plain`` if none has."""
-    settings = view.settings.groups
-    elsewhere = settings.shared and not (
-        finding.noted(settings, name) or _is_local(view, name)
-    )
-    if elsewhere and (group := finding.search(settings, name)):
+    if group := _shared_group_of(view, name):
         return _topmost(Shared(view, name, group))
     return here(view, name)
+
+
+def secret_of(view: inventory.Inventory, name: str) -> keys.Secret:
+    """Return the secret that is to open an encrypted volume."""
+    settings = view.settings.groups
+    if group := _shared_group_of(view, name):
+        return group_keys.load(settings, group)
+    return keys.load(settings.state_path)
+
+
+def _shared_group_of(
+    view: inventory.Inventory, name: str
+) -> model.GroupSpec | None:
+    settings = view.settings.groups
+    if not settings.shared:
+        return None
+    if group := finding.noted(settings, name):
+        return group
+    return None if _is_local(view, name) else finding.search(settings, name)
 
 
 def _is_local(view: inventory.Inventory, name: str) -> bool:

@@ -67,6 +67,10 @@ class SharedPool(abc.ABC):
         """
 
     @abc.abstractmethod
+    def note(self, key: str, value: str | None = None) -> str | None:
+        """Return the first value that any host has given for a key."""
+
+    @abc.abstractmethod
     def totals(self) -> records.Totals: ...
 
     @abc.abstractmethod

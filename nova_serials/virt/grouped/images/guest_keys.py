@@ -8,6 +8,7 @@ from oslo_log import log as logging
 
 from nova_serials import exceptions
 from nova_serials.flavors import encryption
+from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
 from nova_serials.groups import naming
 from nova_serials.servers.access import gaps
@@ -28,6 +29,8 @@ class GuestKeys:
         self._volumes = volumes
         # It is kept, so that Nova's claims never wait for the drives.
         self._obstacle: str | None = ''
+        #: The shared groups whose secret this host has, in lower case.
+        self.keyed_groups: frozenset[str] = frozenset()
 
     def give(self, names: Iterable[str]) -> None:
         for name in filter(naming.is_encrypted, names):
@@ -54,10 +57,19 @@ class GuestKeys:
         if needed and (obstacle := self._volumes.obstacle_to_encryption()):
             raise errors.Unavailable(obstacle)
 
+    def require_groups(self, asked: flavor_specs.FlavorDisks) -> None:
+        """Refuse a server whose shared disks this host could not open."""
+        used = {asked.groups[r] for r in asked.groups if asked.sizes[r]}
+        shared = self._volumes.shared.is_shared
+        for group in filter(shared, sorted(used) if asked.encrypted else ()):
+            if obstacle := self._volumes.obstacle_to_group_secret(group):
+                raise errors.Unavailable(obstacle)
+
     def examine(self) -> None:
         """Find out whether this host could take a new encrypted disk."""
         if not self._volumes.groups.enabled:
             return
+        self.keyed_groups = self._with_secret()
         try:
             self._connection().listAllSecrets(0)
             obstacle = self._volumes.obstacle_to_encryption()
@@ -68,6 +80,16 @@ class GuestKeys:
         if obstacle and obstacle != self._obstacle:
             LOG.warning('This host takes no encrypted disks: %s', obstacle)
         self._obstacle = obstacle
+
+    def _with_secret(self) -> frozenset[str]:
+        try:
+            return frozenset(
+                group.name.lower()
+                for group in self._volumes.shared.groups
+                if not self._volumes.obstacle_to_group_secret(group.name)
+            )
+        except exceptions.Error:
+            return frozenset()
 
     def report(self, provider_tree: Any, nodename: str) -> None:
         if self._obstacle is None:
