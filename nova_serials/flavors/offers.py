@@ -3,7 +3,7 @@
 Placement counts such a group's room, so the item has none. It is a JSON list
 of the format's number and the fields of ``Offer``::
 
-    disk_group_shared:ceph = [1,[2,3],true]
+    disk_group_shared:ceph = [1,[2,3],true,[2,3]]
 """
 
 from collections.abc import Mapping
@@ -19,6 +19,9 @@ class Offer(NamedTuple):
     copies: tuple[int, ...] = ()
     #: The host has the group's secret.
     encrypts: bool = False
+    #: The copies of all its pools, offered or not. A pool that needs repair
+    #: must not make another one the default.
+    pools: tuple[int, ...] = ()
 
     def dumps(self) -> str:
         return json.dumps([_FORMAT, *self], separators=(',', ':'))
@@ -36,9 +39,12 @@ def find(stats: Mapping[str, object], group: str) -> Offer | None:
     if key(group) not in stats:
         return None
     try:
-        version, copies, encrypts, *_ = json.loads(str(stats[key(group)]))
+        item = json.loads(str(stats[key(group)]))
+        version, copies, encrypts, pools, *_ = item
         if version != _FORMAT:
             raise ValueError(f'format {version!r} is unknown')
-        return Offer(tuple(map(int, copies)), bool(encrypts))
+        return Offer(
+            tuple(map(int, copies)), bool(encrypts), tuple(map(int, pools))
+        )
     except TypeError as error:
         raise ValueError(error) from None

@@ -29,7 +29,7 @@ class Fleet:
     def copies(self) -> dict[str, set[int]]:
         """Return the groups that some host has for flavors, in lower case.
 
-        Each has the copies that it offers as a shared group, and ``LOCAL`` if
+        Each has the copies of its pools as a shared group, and ``LOCAL`` if
         it is a local one on some host.
 
         A group that is full or broken counts: that is not a flavor's fault.
@@ -41,7 +41,7 @@ class Fleet:
             exists = health.state != 'empty' if health.state else health.total
             if report.offer or (exists and health.offered is not False):
                 found.setdefault(health.name.lower(), set()).update(
-                    report.offer.copies
+                    report.offer.pools
                     if report.offer
                     else [flavor_specs.LOCAL]
                 )

@@ -109,8 +109,9 @@ def _shares(host: Any, asked: flavor_specs.FlavorDisks, cell: Any) -> bool:
 
 def _has_the_copies(host: Any, asked: flavor_specs.FlavorDisks) -> bool:
     for group, copies in asked.shared.items():
-        offered = _offer(host, group).copies
-        if copies not in (offered if asked.replicas else [max(offered)]):
+        offer = _offer(host, group)
+        wanted = asked.replicas or max(offer.pools, default=0)
+        if copies != wanted or wanted not in offer.copies:
             return False
     return True
 
@@ -118,9 +119,9 @@ def _has_the_copies(host: Any, asked: flavor_specs.FlavorDisks) -> bool:
 def _is_paid_wrongly(host: Any, asked: flavor_specs.FlavorDisks) -> bool:
     """Such a host refuses the build, and tells the user the right specs."""
     most = {
-        group: max(copies)
+        group: max(offer.pools, default=0)
         for group in asked.groups.values()
-        if (copies := _offer(host, group).copies)
+        if (offer := _offer(host, group)).copies
     }
     return asked.on(most) != asked
 

@@ -87,10 +87,10 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         def tidy(overview: Any, rescanned: bool) -> None:
             self._leftovers.examine(overview, rescanned)
             self._growing.examine(overview)
+            self._grouped.keys.examine()
 
         if stats := self._reporter.periodic_stats(tidy):
             resources['stats'] = (resources.get('stats') or {}) | stats
-        self._grouped.keys.examine()
         return resources
 
     # Building and destroying.

@@ -19,6 +19,7 @@ def of(
 
     def health(group: model.Group) -> reports.Health:
         capacity = group.capacity
+        copies = max([1, *(place.copies for place in group.offered)])
         return reports.Health(
             time=time,
             name=group.name,
@@ -27,9 +28,10 @@ def of(
             offered=group in offered,
             total=capacity.total,
             free=capacity.free,
-            largest=capacity.largest,
+            largest=capacity.largest // copies,
             empty_disks=capacity.empty_disks,
-            to_erase=sum(overview.backlog(d.id).size for d in group.drives),
+            to_erase=group.stock.to_remove
+            + sum(overview.backlog(d.id).size for d in group.drives),
             lost_volumes=lost[group.name.lower()],
             degraded_mirrors=degraded[group.name.lower()],
         )

@@ -30,6 +30,7 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import links
 from nova_serials.servers import lost_disks
+from nova_serials.servers import payment
 from nova_serials.servers import unfilled
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import room_guard
@@ -274,6 +275,11 @@ class GroupedDisks:
     ) -> flavor_specs.FlavorDisks | None:
         """Return a flavor's wish, unless such disks must not come here."""
         if asked := checked_disks(instance, flavor, image_meta):
+            is_new = bool(asked.shared) and (
+                not instance.launched_at
+                or flavor.flavorid != instance.flavor.flavorid
+            )
+            payment.check(self.volumes, asked, flavor.extra_specs, is_new)
             room_guard.check(self._driver, instance, asked, image_meta, live)
         return asked
 

@@ -1,5 +1,8 @@
 """``GroupedCloud``, whose hosts all have the group "ceph" on a real Ceph."""
 
+from unittest import mock
+
+import fixtures
 import pytest
 
 from tests.rigs.ceph import cluster
@@ -17,6 +20,13 @@ class CephCloud(grouped_cloud.GroupedCloud):
     def setUp(self):
         super().setUp()
         self.flags(**self.ceph.options, group='libvirt')
+        self.libvirts_secret = self.useFixture(
+            fixtures.MonkeyPatch(
+                'nova.tests.fixtures.libvirt.Connection'
+                '.secretLookupByUUIDString',
+                mock.Mock(),
+            )
+        ).new_value
 
     def _add_shared_groups(self, name):
         self.drives[name].use_ceph(self.ceph, *self.shared_groups, name=name)

@@ -1,0 +1,193 @@
+"""Telling placement and the scheduler of this host's shared groups."""
+
+import collections
+from collections.abc import Collection
+from collections.abc import Iterable
+from collections.abc import Sequence
+import dataclasses
+from typing import Any
+
+from nova import context as nova_context
+from nova import exception
+from nova import objects
+import nova.conf
+from nova.virt.libvirt import guest as libvirt_guest
+from oslo_log import log as logging
+
+from nova_serials import exceptions
+from nova_serials.flavors import offers
+from nova_serials.flavors import room
+from nova_serials.groups import model
+from nova_serials.groups import naming
+from nova_serials.groups.pools.shared import record as records
+from nova_serials.host import retry
+from nova_serials.host.qemu import ceph_secret
+from nova_serials.servers import payment
+from nova_serials.virt.grouped import providers
+from nova_serials.volumes import api
+from nova_serials.volumes import overview as overviews
+
+CONF = nova.conf.CONF
+LOG = logging.getLogger(__name__)
+
+_GIB = 1 << 30
+
+
+class SharedRoom:
+    """Only ``offer`` talks to placement, so that no claim waits for that."""
+
+    def __init__(self, driver: Any, volumes: api.Volumes) -> None:
+        self._driver = driver
+        self._volumes = volumes
+        self._host = CONF.host
+        # By name: the groups whose providers this host may use.
+        self._joined: set[str] = set()
+        #: By name: why this host does not offer a group that answers.
+        self.obstacles: dict[str, str] = {}
+        self._logged: set[str] = set()
+
+    def offer(self, groups: Sequence[model.Group]) -> None:
+        """Join the providers of the groups that answer, and count the room."""
+        obstacles, warnings = {}, set()
+        for group in (group for group in groups if group.offered):
+            share = _share(group)
+            client = self._driver.virtapi.reportclient
+            provider = providers.Provider(client, share)
+            try:
+                self._require_key()
+                retry.call(provider.join, providers.Outrun)
+                self._joined.add(group.name)
+                capacity = retry.call(provider.count, providers.Outrun)
+            except (providers.OtherGroup, _NoKey) as error:
+                obstacles[group.name] = str(error)
+            except Exception as error:
+                # What placement had stays true enough until the next try.
+                LOG.error('Cannot report disk group %s: %s', group.name, error)
+            else:
+                if capacity != share.capacity:
+                    warnings.add(
+                        f'Disk group {group.name} has a capacity of '
+                        f'{capacity} GiB, since another host gives that; '
+                        'give the same on every host'
+                    )
+        self._joined -= obstacles.keys()
+        self.obstacles = obstacles
+        warnings |= {
+            f'This host does not offer disk group {name}: {why}'
+            for name, why in obstacles.items()
+        }
+        for warning in sorted(warnings - self._logged):
+            LOG.error('%s.', warning)
+        self._logged = warnings
+
+    def _require_key(self) -> None:
+        if why := ceph_secret.obstacle(
+            libvirt_guest.libvirt,
+            self._driver._host.get_connection(),
+            self._volumes.groups.settings().cluster,
+        ):
+            raise _NoKey(why)
+
+    def _is_open(self, group: model.Group) -> bool:
+        return bool(group.offered) and group.name in self._joined
+
+    def stats(
+        self, groups: Iterable[model.Group], keyed: Collection[str]
+    ) -> dict[str, str]:
+        """:param keyed: the groups whose secret this host has."""
+        return {
+            offers.key(group.name): offers.Offer(
+                _copies(group.offered if self._is_open(group) else ()),
+                group.name.lower() in keyed,
+                _copies(group.places),
+            ).dumps()
+            for group in groups
+        }
+
+    def add_aggregates(
+        self, provider_tree: Any, nodename: str, groups: Iterable[model.Group]
+    ) -> None:
+        shares = (
+            _share(group)
+            if self._is_open(group)
+            else dataclasses.replace(_share(group), pools=())
+            for group in groups
+        )
+        present = provider_tree.data(nodename).aggregates
+        wanted = providers.node_aggregates(present, shares)
+        provider_tree.update_aggregates(nodename, wanted)
+
+    def follow_servers(self, overview: overviews.Overview) -> bool:
+        """Hold the records against Nova's database. Tell if one has changed.
+
+        The database is asked after the overview, and an entry is replaced only
+        if it is as the overview saw it.
+        """
+        held = collections.defaultdict(list)
+        for volume in overview.shared:
+            if volume.entry and (owner := naming.owner_of(volume.name)):
+                held[owner.instance, volume.group].append(volume.entry)
+        if not held:
+            return False
+        context = nova_context.get_admin_context()
+        found = objects.InstanceList.get_by_host(
+            context, self._host, ['flavor']
+        )
+        here = {instance.uuid: instance for instance in found}
+        changed = False
+        for (uuid, _), entries in held.items():
+            try:
+                changed |= (
+                    self._cover(here[uuid], entries)
+                    if uuid in here
+                    else self._retire_if_deleted(context, uuid, entries)
+                )
+            except exceptions.Error as error:
+                LOG.warning('%s', error, instance_uuid=uuid)
+        return changed
+
+    def _cover(self, instance: Any, entries: list[records.Entry]) -> bool:
+        # A migration pays for what it keeps.
+        current = [each for each in entries if each.state == records.CURRENT]
+        if instance.task_state or not current:
+            return False
+        right = payment.corrected(current, room.disks_of(instance.flavor))
+        for old, new in zip(current, right, strict=True):
+            if old != new:
+                self._volumes.shared.swap(old, new)
+        return right != current
+
+    def _retire_if_deleted(
+        self, context: Any, uuid: str, entries: list[records.Entry]
+    ) -> bool:
+        """A server that was deleted while its host was down leaves them."""
+        try:
+            instance = objects.Instance.get_by_uuid(
+                context.elevated(read_deleted='yes'), uuid, []
+            )
+        except exception.InstanceNotFound:
+            # Another cell may have it.
+            return False
+        names = [entry.name for entry in entries]
+        if not instance.deleted or any(map(self._volumes.in_use, names)):
+            return False
+        self._volumes.shared.mark(retired=names)
+        LOG.info('Retired %s, whose server is deleted.', ', '.join(names))
+        return True
+
+
+class _NoKey(exceptions.Error):
+    pass
+
+
+def _share(group: model.Group) -> providers.Share:
+    return providers.Share(
+        group.name,
+        group.stock.total // _GIB,
+        -(-group.stock.unpaid // _GIB),
+        tuple(place.id for place in group.places if place.id),
+    )
+
+
+def _copies(places: Iterable[model.Place]) -> tuple[int, ...]:
+    return tuple(sorted({place.copies for place in places if place.copies}))
