@@ -32,3 +32,12 @@ def read(door, disk, offset=0, size=None):
     ):
         fill(memoryview(buffer), offset)
     return bytes(buffer)
+
+
+def give_group_secret(host, group='ceph', digit='7'):
+    """Put a shared group's secret on a host, and return its path."""
+    path = host.directory / 'state' / f'secret-{group}'
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'nova-serials-secret-1:{digit * 64}\n')
+    path.chmod(0o400)
+    return path
