@@ -265,6 +265,12 @@ class Volumes:
         with self._view() as view, relocation.locked(view, name, seconds):
             yield view
 
+    def is_shared(self, name: str) -> bool:
+        """No shared group is asked about a volume that is on this host."""
+        naming.check(name)
+        with self._view() as view:
+            return layers.shared_group_of(view, name) is not None
+
     @gate.privileged
     def in_use(self, name: str) -> str | None:
         """Say how a volume is in use, as in "held by md0", if it is."""

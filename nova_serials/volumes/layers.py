@@ -427,7 +427,7 @@ def for_new(view: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
 
 def of(view: inventory.Inventory, name: str) -> Layer:
     """Return the layer that has a volume, or ``Plain`` if none has."""
-    if group := _shared_group_of(view, name):
+    if group := shared_group_of(view, name):
         return _topmost(Shared(view, name, group))
     return here(view, name)
 
@@ -435,12 +435,12 @@ def of(view: inventory.Inventory, name: str) -> Layer:
 def secret_of(view: inventory.Inventory, name: str) -> keys.Secret:
     """Return the secret that is to open an encrypted volume."""
     settings = view.settings.groups
-    if group := _shared_group_of(view, name):
+    if group := shared_group_of(view, name):
         return group_keys.load(settings, group)
     return keys.load(settings.state_path)
 
 
-def _shared_group_of(
+def shared_group_of(
     view: inventory.Inventory, name: str
 ) -> model.GroupSpec | None:
     settings = view.settings.groups
