@@ -38,6 +38,12 @@ FAILING = (
     '"nova-serials group retest"'
 )
 
+#: The problem of a shared group's pool.
+NOVAS_POOL = (
+    "is Nova's own [libvirt] images_rbd_pool, which Nova cleans by itself; "
+    'give the group a pool of its own'
+)
+
 #: What a plan does with a disk.
 CLAIM = 'claim'
 ADOPT = 'adopt'

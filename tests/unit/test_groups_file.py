@@ -151,7 +151,7 @@ def test_every_form_reads_the_same_however_it_was_saved(load, form):
         (
             'RAW',
             'ZFS',
-            'line 10: unknown policy "ZFS" .* use HOST or LVM or RAW',
+            'line 10: unknown policy "ZFS" .* use HOST or LVM or RAW or RBD',
         ),
         ('    policy: RAW\n', '', 'line 8: the group has no policy'),
         ('    re: [nvme*]\n', '', 'line 8: group Fast has no re'),

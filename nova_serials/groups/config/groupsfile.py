@@ -28,7 +28,7 @@ _TOP_KEYS = (
     'schedulerStrategy',
     'diskGroupPolicy',
 )
-_GROUP_KEYS = ('name', 're', 'policy', 'nodeLabel', 'rotational')
+_GROUP_KEYS = ('name', 're', 'policy', 'nodeLabel', 'rotational', 'capacity')
 _DEFAULTS = model.GroupsFile()
 
 _Fields = Mapping[str, document.Value]
@@ -57,6 +57,8 @@ def dump(file: model.GroupsFile) -> dict[str, Any]:
             entry['nodeLabel'] = spec.node_label
         if spec.rotational is not None:
             entry['rotational'] = spec.rotational
+        if spec.capacity:
+            entry['capacity'] = model.format_size(spec.capacity)
         groups.append(entry)
     return {
         'diskSelector': groups,
@@ -125,6 +127,7 @@ class _Reader:
     def __init__(self) -> None:
         self._warnings: list[str] = []
         self._lines: dict[str, int] = {}
+        self._groups_by_pool: dict[str, str] = {}
 
     def read(self, root: document.Value) -> model.GroupsFile:
         fields = root.fields('the settings', _TOP_KEYS, templates=True)
@@ -190,10 +193,18 @@ class _Reader:
         name = self._name(fields['name'])
         written = fields['policy'].text('policy')
         policy = written.upper()
+        if policy in policies.shared():
+            return self._shared(fields, name, policy)
         if policy not in policies.installed():
+            known = sorted([*policies.installed(), *policies.shared()])
             raise fields['policy'].error(
                 f'unknown policy {errors.quote(written)} in group {name}; '
-                f'use {" or ".join(sorted(policies.installed()))}'
+                f'use {" or ".join(known)}'
+            )
+        if 'capacity' in fields:
+            raise fields['capacity'].error(
+                f'a {policy} group has the room of its drives; remove '
+                f'capacity from group {name}'
             )
         factory = policies.installed()[policy]
         try:
@@ -226,6 +237,21 @@ class _Reader:
             _label(fields.get('nodelabel')),
             _rotational(fields.get('rotational')),
         )
+
+    def _shared(
+        self, fields: _Fields, name: str, policy: str
+    ) -> model.GroupSpec:
+        bare = model.GroupSpec(
+            name, policy, (), _label(fields.get('nodelabel'))
+        )
+        spec: model.GroupSpec = policies.shared()[policy].spec_in(fields, bare)
+        for pool in spec.pools:
+            if (first := self._groups_by_pool.setdefault(pool, name)) != name:
+                raise fields['re'].error(
+                    f'pool {pool} is in the groups {first} and {name}; give '
+                    'each group pools of its own'
+                )
+        return spec
 
     def _name(self, value: document.Value) -> str:
         name = value.text('name')

@@ -181,7 +181,11 @@ def take_over(
             raise entry.elsewhere()
         # If that host notes another QEMU meanwhile, this is done again.
         if fence and entry.held:
-            pool.fence(entry.images, entry.addresses)
+            found = {a for image in entry.images for a in pool.clients(image)}
+            # These must not be the clients of a host that took it meanwhile.
+            if (now := get(pool, name)).term != seen.term:
+                raise now.elsewhere()
+            pool.fence(entry.images, found.union(entry.addresses))
             LOG.warning('Fenced %s off volume %s', entry.host, name)
         return entry.taken_by(host)
 

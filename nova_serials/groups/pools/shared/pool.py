@@ -81,6 +81,14 @@ class SharedPool(abc.ABC):
     def with_retired(self) -> Sequence[records.Record]: ...
 
     @abc.abstractmethod
+    def secure_records(self, attended: bool) -> None:
+        """Move the records to the pool with most copies.
+
+        Only an operator moves them out of a pool that the groups file lacks,
+        since this host's file may be older than that of the others.
+        """
+
+    @abc.abstractmethod
     def make(self, image: records.Image, size: int) -> None:
         """Make an image of zeros, unless it is there."""
 
@@ -90,6 +98,18 @@ class SharedPool(abc.ABC):
 
     @abc.abstractmethod
     def grow(self, image: records.Image, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def copy(
+        self,
+        source: records.Image,
+        target: records.Image,
+        on_step: Callable[[int], object],
+    ) -> None:
+        """Fill a blank image with all but the zeros, and prove the copy.
+
+        :param on_step: gets the bytes done so far, and may raise to cancel.
+        """
 
     @abc.abstractmethod
     def zero(self, image: records.Image, size: int) -> None:
@@ -111,7 +131,7 @@ class SharedPool(abc.ABC):
     def fence(
         self, images: Collection[records.Image], addresses: Collection[str]
     ) -> None:
-        """Let neither these clients nor those of the images write again."""
+        """Never let these clients write again, and free their locks here."""
 
     @abc.abstractmethod
     def keep_snapshot(self, image: records.Image, tag: str) -> None:

@@ -11,6 +11,7 @@ import secrets
 
 from nova_serials.flavors import encryption
 from nova_serials.groups import errors
+from nova_serials.groups import model
 from nova_serials.groups import naming
 
 VERSION = 1
@@ -199,6 +200,15 @@ class Totals:
     used: int = 0
     #: The part of that for which no flavor pays.
     unpaid: int = 0
+
+    def require_room(self, group: model.GroupSpec, more: int) -> None:
+        free = model.Stock(group.capacity, self.used).free
+        if more > free:
+            raise errors.NoSpace(
+                f'Group {group.name} has only {model.format_size(free)} free, '
+                f'and {model.format_size(more)} is needed for all copies; '
+                'delete a volume, or raise its capacity in the groups file'
+            )
 
     def after(self, old: Record, new: Record) -> 'Totals':
         signed = [(-1, e) for e in old.entries] + [(1, e) for e in new.entries]

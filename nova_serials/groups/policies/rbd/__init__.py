@@ -1,0 +1,1 @@
+"""Groups on Ceph: one pool for each number of copies."""

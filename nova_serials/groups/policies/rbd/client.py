@@ -1,0 +1,194 @@
+"""One connection to Ceph, on which no call waits for ever.
+
+Each operation has its own. So no connection outlives a fork, and a fence that
+hits one ends only that operation.
+"""
+
+from collections.abc import Callable
+import contextlib
+import errno
+import functools
+import importlib
+import json
+import os
+import pathlib
+import time
+from typing import Any
+from typing import TypeVar
+
+from nova_serials.groups import errors
+from nova_serials.groups import model
+from nova_serials.host import files
+from nova_serials.host import threads
+from nova_serials.host.locking import locks
+
+_T = TypeVar('_T')
+
+#: An operation outlasts the time in which Ceph gives up a frozen OSD.
+PATIENT_SECONDS = 40
+#: For a listing, and for a group that has just failed to answer.
+HURRIED_SECONDS = 5
+#: For so long after that, a listing does not ask again.
+REMEMBERED_SECONDS = 30
+FENCE_SECONDS = 10 * 365 * 24 * 3600
+
+_LIMITS = (
+    'client_mount_timeout',
+    'rados_mon_op_timeout',
+    'rados_osd_op_timeout',
+)
+_OPTIONS = {
+    'rbd_cache': 'false',
+    # Breaking a lock sets the time of the owner's fence again.
+    'rbd_blocklist_expire_seconds': str(FENCE_SECONDS),
+    'admin_socket': '',
+    'log_file': '',
+    'log_to_stderr': 'false',
+    'err_to_stderr': 'false',
+}
+
+
+class NoAnswer(errors.Unavailable):
+    """The time limit has passed. A change may still be made."""
+
+
+def module(name: str) -> Any:
+    """Import ``rados`` or ``rbd``, which only a host with such a group has."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise errors.Unavailable(
+            f"Ceph's Python modules cannot be imported ({error}); install "
+            "the packages python3-rados and python3-rbd for Nova's Python"
+        ) from None
+
+
+class Client:
+    def __init__(
+        self, settings: model.Settings, group: str, hurried: bool
+    ) -> None:
+        self._cluster = settings.cluster
+        self._hurried = hurried
+        # Other processes, such as those of scrapes, learn of it by this file.
+        self._failure = pathlib.Path(
+            settings.lock_path, f'unavailable-{locks.digest(group.lower())}'
+        )
+        self._seconds = 0
+        self._open = contextlib.ExitStack()
+        self._contexts: dict[str, Any] = {}
+
+    def close(self) -> None:
+        threads.offload(self._open.close)
+
+    @functools.cached_property
+    def rados(self) -> Any:
+        failure = self._recent_failure()
+        if failure and self._hurried:
+            raise errors.Unavailable(failure)
+        hurry = failure or self._hurried
+        self._seconds = HURRIED_SECONDS if hurry else PATIENT_SECONDS
+        limits = dict.fromkeys(_LIMITS, str(self._seconds))
+        user, conf = self._cluster.user, self._cluster.conf
+        rados = module('rados')
+
+        def connect() -> Any:
+            connection = rados.Rados(
+                rados_id=user or None, conffile=conf, conf=_OPTIONS | limits
+            )
+            self._open.callback(connection.shutdown)
+            connection.connect()
+            return connection
+
+        try:
+            return self.call(connect, vital=True)
+        except NoAnswer:
+            raise
+        except errors.Unavailable as error:
+            raise errors.Unavailable(
+                f'Cannot log in to Ceph as client.{user or "admin"} with '
+                f'{conf or "/etc/ceph/ceph.conf"} ({error.__cause__}); check '
+                '[libvirt] images_rbd_ceph_conf and rbd_user, and that '
+                "user's keyring"
+            ) from None
+
+    def call(
+        self, function: Callable[[], _T], pool: str = '', vital: bool = False
+    ) -> _T:
+        """Run calls to the libraries, away from any green threads.
+
+        :param vital: if it gets no answer, the whole group is unavailable.
+        """
+        failures = (module('rados').Error, module('rbd').Error)
+        try:
+            return threads.offload(function)
+        except failures as error:
+            refusal = self._explained(error, pool)
+            if vital and isinstance(refusal, NoAnswer):
+                # A full file system must not hide the cause.
+                with contextlib.suppress(OSError):
+                    files.replace(str(self._failure), str(refusal).encode())
+            raise refusal from error
+
+    def _explained(self, error: Exception, pool: str) -> errors.Unavailable:
+        number = abs(getattr(error, 'errno', None) or 0)
+        who = f"Ceph's pool {pool}" if pool else 'Ceph'
+        if number == errno.ETIMEDOUT:
+            return NoAnswer(
+                f'{who} does not answer within {self._seconds} seconds; see '
+                '"ceph status"'
+            )
+        if number in (errno.EPERM, errno.EACCES):
+            return errors.Unavailable(
+                f'{who} refuses client.{self._cluster.user}; give that user '
+                'the caps "profile rbd" for the monitors and for each pool'
+            )
+        if number in (errno.ENOSPC, errno.EDQUOT):
+            return errors.Unavailable(f'{who} is full; see "ceph df"')
+        if number == errno.ESHUTDOWN:
+            return errors.Unavailable(
+                'Another host has taken the volume over, and has fenced this '
+                'operation; act on that host'
+            )
+        return errors.Unavailable(f'{who} failed: {error}; see "ceph status"')
+
+    def _recent_failure(self) -> str | None:
+        with contextlib.suppress(OSError):
+            age = time.time() - self._failure.stat().st_mtime
+            if abs(age) < REMEMBERED_SECONDS:
+                return self._failure.read_text(errors='replace')
+        return None
+
+    def note_answer(self) -> None:
+        with contextlib.suppress(OSError):
+            self._failure.unlink()
+
+    def in_pool(
+        self, pool: str, function: Callable[[Any], _T], vital: bool = False
+    ) -> _T:
+        """Do as ``call`` does, with a pool's I/O context."""
+        rados = self.rados
+
+        def run() -> _T:
+            if pool not in self._contexts:
+                context = self._open.enter_context(rados.open_ioctx(pool))
+                # A full pool then refuses what would fill it, at once, and
+                # still lets a disk be deleted.
+                context.set_osdmap_full_try()
+                self._contexts[pool] = context
+            return function(self._contexts[pool])
+
+        return self.call(run, pool, vital)
+
+    def ask(self, prefix: str, vital: bool = True, **arguments: object) -> Any:
+        """Send a command to the monitors."""
+        rados = self.rados
+        command = json.dumps({'prefix': prefix, 'format': 'json', **arguments})
+
+        def send() -> bytes:
+            code, answer, cause = rados.mon_command(command, b'')
+            if code:
+                cause = cause or os.strerror(-code)
+                raise module('rados').OSError(f'{prefix}: {cause}', -code)
+            return bytes(answer)
+
+        return json.loads(self.call(send, vital=vital).strip() or 'null')
