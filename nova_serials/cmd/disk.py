@@ -367,8 +367,14 @@ def _group(instance: instances.Instance, disk: forecast.Disk) -> str | None:
 def _device(
     args: argparse.Namespace, instance: instances.Instance, disk: forecast.Disk
 ) -> str | None:
-    """Away from its host, a device is known only by the domain's link."""
-    if not (instance.host and _group(instance, disk)):
+    """Away from its host, a device is known only by the domain's link.
+
+    A shared disk has neither.
+    """
+    group = _group(instance, disk)
+    if not (instance.host and group):
+        return None
+    if flavor_specs.charge(group.lower(), shared=True) in instance.extra_specs:
         return None
     directory = _setting(args, 'grouped_disks', 'links_path')
     return os.path.realpath(links.path(directory, instance.uuid, disk.name))

@@ -9,6 +9,10 @@ RESCUE = 'disk.rescue'
 UNMAPPED_EPHEMERAL = 'disk.local'
 
 _NAME = re.compile(r'disk(?:\.(?:swap|rescue|local|eph(?:0|[1-9][0-9]*)))?')
+#: In the name of each image of a server on a shared group.
+SHARED = '/serials.nova-'
+# What follows the server's uuid there. The last part differs for each image.
+_OF_SHARED = re.compile(r'-[0-9a-f]{8}(?:-luks)?-(disk.*)\.[0-9a-f]{8}')
 _CONFIG_DRIVES = ('disk.config', 'disk.config.rescue')
 
 
@@ -33,9 +37,12 @@ def from_source(instance_uuid: str, source: str | None) -> str | None:
     """Name the local disk at a path or an RBD name; None for a volume.
 
     Files are ``.../<instance>/<name>``. Logical volumes and RBD images are
-    ``.../<instance>_<name>``, with ``-dmcrypt`` after it if encrypted.
+    ``.../<instance>_<name>``, with ``-dmcrypt`` after it if encrypted. An
+    image on a shared group has its volume's name in its own.
     """
-    _, found, rest = (source or '').rpartition(instance_uuid)
+    start, found, rest = (source or '').rpartition(instance_uuid)
+    if start.endswith(SHARED) and (image := _OF_SHARED.fullmatch(rest)):
+        rest = f'/{image[1]}'
     separator, name = rest[:1], rest[1:].removesuffix('-dmcrypt')
     if not found or separator not in ('/', '_'):
         return None

@@ -11,6 +11,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups.pools import space
+from nova_serials.groups.pools.shared import record as records
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import overview as overviews
@@ -83,6 +84,28 @@ def check_room_to_rebuild(
     ):
         groups = tuple(map(retired, overview.groups))
         _check_fit(dataclasses.replace(overview, groups=groups), disk_list)
+
+
+def check_shared_room(
+    overview: overviews.Overview,
+    disk_list: disk_lists.DiskList,
+    replaced: Collection[records.Entry] = (),
+) -> None:
+    for name in {disk.group for disk in disk_list.values()}:
+        group = overview.group(name)
+        assert group.stock
+        needed = sum(
+            disk.size
+            * model.place_for(name, group.places, disk.replicas).copies
+            for disk in disk_list.values()
+            if disk.group == name
+        )
+        freed = sum(e.used for e in replaced if e.group.lower() == name)
+        if needed > group.stock.free + freed:
+            raise errors.NoSpace(
+                f'The disks do not fit in group {name}; free some space, or '
+                'raise its capacity'
+            )
 
 
 def _check_fit(

@@ -3,6 +3,8 @@
 The disk list is a file in the instance's directory, so it goes where Nova puts
 disk files: a cold move sets it aside in ``<uuid>_resize`` together with the
 source's copy, and a revert brings both back. No database write can undo it.
+
+It also names the shared volumes. Only their record says which image each has.
 """
 
 from collections.abc import Collection
@@ -66,10 +68,11 @@ def volumes(*lists: DiskList) -> set[str]:
 def owned(
     overview: overviews.Overview, instance_uuid: str | None = None
 ) -> dict[naming.Owner, overviews.VolumeInfo]:
-    """Return the volumes that are named after an instance's disks."""
+    """Return the local volumes that are named after an instance's disks."""
     return {
         owner: volume
         for volume in overview.volumes
+        if not volume.shared
         if (
             volume.reserved
             or volume.state not in (model.FOREIGN, model.ERASING, model.STALE)

@@ -94,7 +94,10 @@ def remove(volumes: api.Volumes, instance_uuid: str) -> None:
 def replace(
     volumes: api.Volumes, instance_uuid: str, names: Collection[str]
 ) -> Sequence[Access]:
-    """Activate an instance's volumes, and make them its only links."""
+    """Activate an instance's volumes, and make them its only links.
+
+    A shared one gets none.
+    """
     owners = [naming.owner_of(name) for name in names]
     disks = [o.disk for o in owners if o and o.instance == instance_uuid]
     if len(disks) != len(names) or not re.fullmatch(
@@ -102,7 +105,11 @@ def replace(
     ):
         raise errors.InvalidRequest('Only the disks of an instance get links')
     active = volumes.activate(names) if names else ()
-    devices = {d: v.place for d, v in zip(disks, active, strict=True)}
+    devices = {
+        disk: access.place
+        for disk, access in zip(disks, active, strict=True)
+        if not access.shared
+    }
     for prefix in (_SECOND, ''):
         _fill(
             os.path.join(volumes.links_path, prefix + instance_uuid), devices

@@ -47,6 +47,8 @@ def of_servers(
     """
     gone = (model.LOST, model.STALE, model.ERASING)
     there = {v.name for v in overview.volumes if v.state not in gone}
+    # A shared volume is never lost, whichever host has it.
+    shared = {g.name.lower() for g in overview.groups if g.shared}
     lists = {
         u: disk_lists.load(os.path.join(instances_path, u)) for u in uuids
     }
@@ -55,6 +57,7 @@ def of_servers(
         for uuid, disk_list in lists.items()
         for disk, spec in disk_list.items()
         if spec.name not in there
+        and spec.group not in shared
         and survey.is_readable(overview.groups, spec.group)
     }
 

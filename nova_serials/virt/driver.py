@@ -198,11 +198,14 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
                 records.stored_values(instance.system_metadata),
                 records.short_on_usb(instance.system_metadata),
             )
-            create = functools.partial(
-                super()._create_guest, context, xml, instance, *args
-            )
             self._cold_journal.require_unless_making(instance)
-            with self._grouped.starting(instance, xml):
+            with self._grouped.starting(instance, xml) as xml:
+                stock = functools.partial(
+                    super()._create_guest, context, xml, instance, *args
+                )
+                create = functools.partial(
+                    self._grouped.shared.create, instance, stock
+                )
                 return self._cold_journal.create(instance, create, **kwargs)
 
     def power_on(
@@ -246,8 +249,18 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        given = (context, instance, network_info, reboot_type)
-        with self._locks.rebooting(instance, hard=reboot_type == 'HARD'):
+        with (
+            errors.sparing_the_service(context, instance),
+            self._locks.rebooting(instance, hard=reboot_type == 'HARD'),
+        ):
+            if reboot_type == 'SOFT' and self._grouped.shared.listed(instance):
+                # Nova would start QEMU from the old XML, and not paused.
+                self._copy.require(instance)
+                self._grouped.require(instance)
+                seconds = CONF.libvirt.wait_soft_reboot_seconds
+                self._clean_shutdown(instance, seconds, retry_interval=seconds)
+                reboot_type = 'HARD'
+            given = (context, instance, network_info, reboot_type)
             return super().reboot(*given, *args, **kwargs)
 
     def _soft_reboot(self, instance: Any) -> Any:
@@ -270,8 +283,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             self._copy.require(instance)
             self._cold_journal.require(instance)
             info = serials.prepare(self, instance, block_device_info)
-            # A missing disk is to be found out while the guest still runs.
-            self._grouped.attach(instance, self._grouped.disk_list(instance))
+            self._grouped.require(instance)
             with self._group_cleanup.rebooting(instance):
                 super()._hard_reboot(*given, info, *args, **kwargs)
 
@@ -298,6 +310,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def pause(self, instance: Any) -> None:
         with self._locks.waiting(instance):
             self._copy.require(instance)
+            self._grouped.shared.require(instance)
             super().pause(instance)
 
     def unpause(self, instance: Any) -> None:
@@ -309,6 +322,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         with self._locks.waiting_or_rolling_back(instance):
             with errors.as_rollback():
                 self._copy.require(instance)
+                self._grouped.shared.require(instance)
                 # Nova also suspends a guest for a snapshot that is not live.
                 usb_disks.check_saved_memory(
                     serials.domain_of(self, instance), self._host.get_version
@@ -324,6 +338,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             guest_disks.restore(instance, domain)
             with errors.as_rollback():
                 usb_disks.check_saved_memory(domain, self._host.get_version)
+                # A start that fails would take the saved memory with it.
+                self._grouped.shared.require(instance)
             super().resume(context, instance, *args, **kwargs)
             self._growing.resumed(instance)
             if domain is None:
@@ -336,6 +352,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             self._copy.require(instance)
             self._cold_journal.require(instance)
             self._grouped.attach(instance, self._grouped.disk_list(instance))
+            self._grouped.shared.require(instance)
             with self._snapshots.taking(instance):
                 super().snapshot(context, instance, *args, **kwargs)
 
@@ -358,6 +375,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
     def unrescue(self, context: Any, instance: Any) -> None:
         directory = libvirt_utils.get_instance_path(instance)
         with self._locks.cancelling(instance):
+            self._grouped.shared.take(instance)
             guest_disks.update_saved_xml(
                 instance,
                 os.path.join(directory, 'unrescue.xml'),

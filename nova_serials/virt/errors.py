@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 import contextlib
+from typing import Any
 
 from nova import exception
+from nova.compute import utils as compute_utils
 
 from nova_serials import exceptions
+from nova_serials.virt import compat
 
 
 class Refused(exception.NovaException):
@@ -29,3 +32,14 @@ def as_rollback() -> Iterator[None]:
         yield
     except Refused as error:
         raise exception.InstanceFaultRollback(error) from error
+
+
+@contextlib.contextmanager
+def sparing_the_service(context: Any, instance: Any) -> Iterator[None]:
+    """Nova repeats a reboot while it starts, and would exit if that failed."""
+    try:
+        yield
+    except Refused as error:
+        if not compat.service_starting()():
+            raise
+        compute_utils.add_instance_fault_from_exc(context, instance, error)

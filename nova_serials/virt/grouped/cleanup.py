@@ -1,8 +1,8 @@
 """When an instance's volumes are retired.
 
 Nova's ``destroy_disks`` does not decide it. It is false wherever the default
-storage is shared, which volumes never are; and a host may hold both copies of
-a resize.
+storage is shared, and true on a host that a server with shared volumes has
+left; and a host may hold both copies of a resize.
 """
 
 from collections.abc import Iterator
@@ -10,18 +10,25 @@ import contextlib
 from typing import Any
 
 from nova.compute import task_states
+from nova.compute import vm_states
 import nova.conf
-from oslo_log import log as logging
 
-from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors as group_errors
 from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import shared
 
 CONF = nova.conf.CONF
-LOG = logging.getLogger(__name__)
+
+# A server on a volume is offloaded in the state SHELVING.
+_LAST_TASKS = (
+    task_states.DELETING,
+    task_states.SHELVING,
+    task_states.SHELVING_OFFLOADING,
+)
+_LAST_STATES = (vm_states.BUILDING, vm_states.SOFT_DELETED)
 
 
 class Cleanup:
@@ -42,12 +49,14 @@ class Cleanup:
     def domain_destroyed(self, instance: Any, destroy_disks: bool) -> None:
         if instance.uuid in self._rebooting or not self._concerns(instance):
             return
+        if destroy_disks and _needs_no_disks(instance):
+            self._remove_shared(instance)
         has_left = (
             instance.host != self._host
             or instance.task_state == task_states.MIGRATING
         )
         if instance.task_state == task_states.RESIZE_REVERTING:
-            with _logged(instance):
+            with group_disks.logged(instance):
                 current, set_aside = _disk_lists(instance)
                 self._disks.retire(
                     instance, (current - set_aside).__contains__
@@ -55,7 +64,7 @@ class Cleanup:
         elif has_left and (destroy_disks or instance.host != self._host):
             # A failure here would break off a live migration that is past
             # its point of no return, or stop the service from starting.
-            with _logged(instance):
+            with group_disks.logged(instance):
                 self._retire_all(instance)
         elif destroy_disks and instance.task_state == task_states.REBUILDING:
             with errors.as_fault():
@@ -67,7 +76,7 @@ class Cleanup:
     def move_confirmed(self, instance: Any) -> None:
         if not self._concerns(instance):
             return
-        with _logged(instance):
+        with group_disks.logged(instance):
             if instance.host != self._host:
                 self._retire_all(instance)
             else:
@@ -92,10 +101,10 @@ class Cleanup:
 
     def files_deleted(self, instance: Any) -> bool:
         """Retire what a deleted instance left. False has Nova try again."""
-        deleted = 'deleted' in instance and instance.deleted
-        if not (deleted and self._concerns(instance)):
+        if not (shared.is_deleted(instance) and self._concerns(instance)):
             return True
-        with _logged(instance):
+        self._remove_shared(instance)
+        with group_disks.logged(instance):
             self._retire_all(instance)
             return True
         return False
@@ -109,6 +118,11 @@ class Cleanup:
             or flavor_specs.names_groups(instance.flavor.extra_specs)
         )
 
+    def _remove_shared(self, instance: Any) -> None:
+        """If the group does not answer, ``Leftovers`` does it later."""
+        with group_disks.logged(instance):
+            self._disks.shared.remove(instance)
+
     def _retire_all(self, instance: Any) -> None:
         if not self._disks.volumes.groups.enabled:
             raise group_errors.GroupNotFound(
@@ -116,6 +130,19 @@ class Cleanup:
                 '[disk_groups] groups_file again'
             )
         self._disks.retire(instance)
+
+
+def _needs_no_disks(instance: Any) -> bool:
+    """Only these cases are sure, as the old host of an evacuation shows.
+
+    While that runs, Nova has the server on the old host, and has that host
+    destroy its disks when it returns.
+    """
+    return (
+        shared.is_deleted(instance)
+        or instance.task_state in _LAST_TASKS
+        or instance.vm_state in _LAST_STATES
+    )
 
 
 def _directories(instance: Any) -> tuple[str, str]:
@@ -132,15 +159,3 @@ def _disk_lists(instance: Any) -> list[set[str]]:
         disk_lists.volumes(disk_lists.load(directory))
         for directory in _directories(instance)
     ]
-
-
-@contextlib.contextmanager
-def _logged(instance: Any) -> Iterator[None]:
-    try:
-        yield
-    except (exceptions.Error, errors.Refused) as error:
-        LOG.error(
-            'Volumes stay behind; see "nova-serials volume orphans". %s',
-            error,
-            instance=instance,
-        )

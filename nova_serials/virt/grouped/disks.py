@@ -2,6 +2,7 @@
 
 Volumes are made in one place, ``arriving``, under names that are new. All else
 goes by the disk list, so only an operator makes a missing volume again.
+``shared.py`` tells who holds and removes those that every host reaches.
 """
 
 from collections.abc import Callable
@@ -24,17 +25,22 @@ from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
 from nova_serials.host.qemu.access import Access
+from nova_serials.identity import domain as domains
+from nova_serials.identity import names as disk_names
 from nova_serials.moves.drives.server_lock import Need
 from nova_serials.servers import admission
 from nova_serials.servers import disk_lists
+from nova_serials.servers import holding
 from nova_serials.servers import layouts
 from nova_serials.servers import links
 from nova_serials.servers import lost_disks
 from nova_serials.servers import payment
+from nova_serials.servers import saved_xml
 from nova_serials.servers import unfilled
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import server_locks
+from nova_serials.virt.grouped import shared
 from nova_serials.virt.grouped import sizes
 from nova_serials.virt.grouped.images import formatting
 from nova_serials.virt.grouped.images import guest_keys
@@ -52,11 +58,8 @@ _ELSEWHERE = (
     group_errors.GroupNotFound,
     group_errors.Unavailable,
 )
-_STOPS_THAT_NEED_KEYS = (
-    task_states.RESCUING,
-    task_states.SHELVING,
-    task_states.RESIZE_MIGRATING,
-)
+_STOPS_THAT_NEED_DISKS = (task_states.RESCUING, task_states.SHELVING)
+_STOPS_THAT_NEED_KEYS = (*_STOPS_THAT_NEED_DISKS, task_states.RESIZE_MIGRATING)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +68,8 @@ class _Arrival:
     blank: frozenset[str]
     #: The disks that are files, and are whole as they are.
     files: frozenset[str]
+    #: A move records its shared disks itself.
+    is_build: bool
 
 
 class GroupedDisks:
@@ -79,11 +84,12 @@ class GroupedDisks:
         self.changed = changed
         self.locks = server_locks.ServerLocks(driver, volumes)
         self.keys = guest_keys.GuestKeys(driver, volumes)
+        self.shared = shared.SharedDisks(driver, volumes, self.keys, changed)
         self.links_path = volumes.links_path
         #: A move has them open, and retires them itself. Their drive may hang.
         self.being_filled: set[str] = set()
         self._arrivals: dict[str, _Arrival] = {}
-        # By volume, so that making a domain's XML reads no drive again.
+        # By local volume, so that making a domain's XML reads no drive again.
         self._accesses: dict[str, Access] = {}
         # By instance: the old volumes of a rebuild, which keep its room.
         self._replaced: dict[str, list[str]] = {}
@@ -104,6 +110,7 @@ class GroupedDisks:
         wanted = layouts.sizes(asked, mappings_of(self._driver, info))
         if not wanted:
             return {}
+        kept = holding.disks_in(self.shared.entries(instance, asked.shared))
         owned = disk_lists.owned(self.volumes.overview(), instance.uuid)
         unfilled.refuse(
             directory_of(instance), [volume.name for volume in owned.values()]
@@ -111,11 +118,13 @@ class GroupedDisks:
         found = {owner: volume.size for owner, volume in owned.items()}
         stock = self._driver.image_backend
         # A driver that knew nothing of groups may have built it.
-        if not found and all(
+        if not (found or kept) and all(
             stock.by_name(instance, name).exists() for name in wanted
         ):
             return {}
-        disk_list = layouts.recovered(instance.uuid, asked, wanted, found)
+        disk_list = kept
+        if local := wanted.keys() - kept.keys():
+            disk_list |= layouts.recovered(instance.uuid, asked, local, found)
         disk_lists.save(directory_of(instance), disk_list)
         LOG.warning(
             'Recovered the list of grouped disks from the drives.',
@@ -147,6 +156,7 @@ class GroupedDisks:
             overview = self.volumes.overview()
             lost = {volume.name for volume in overview.lost}
             there = {volume.name for volume in overview.volumes}
+            there |= disk_lists.volumes(self.shared.of(disk_list))
             for name, disk in disk_list.items():
                 if disk.name in lost or disk.name not in there:
                     why = (
@@ -161,7 +171,8 @@ class GroupedDisks:
             raise
         attached = dict(zip(disk_list, active, strict=True))
         for name, access in attached.items():
-            self._accesses[access.name] = access
+            if not access.shared:
+                self._accesses[access.name] = access
             if access.unformatted:
                 formatting.format_recreated(
                     self.volumes, instance, name, access.name
@@ -172,11 +183,14 @@ class GroupedDisks:
 
     def accesses(self, disk_list: disk_lists.DiskList) -> dict[str, Access]:
         """Describe each disk. The guest's start reports one that is lost."""
-        for name in disk_lists.volumes(disk_list) - self._accesses.keys():
+        fresh = self.shared.accesses(disk_list)
+        local = {d.name for name, d in disk_list.items() if name not in fresh}
+        for name in local - self._accesses.keys():
             with contextlib.suppress(exceptions.Error):
                 (self._accesses[name],) = self.volumes.activate([name])
         return {
-            name: self._accesses.get(disk.name)
+            name: fresh.get(name)
+            or self._accesses.get(disk.name)
             or layers.presumed(self.volumes.groups, disk)
             for name, disk in disk_list.items()
         }
@@ -195,6 +209,8 @@ class GroupedDisks:
 
     def stopping(self, instance: Any) -> None:
         """Nova stops a guest before it tells the driver what is to follow."""
+        if instance.task_state in _STOPS_THAT_NEED_DISKS:
+            self.shared.take(instance)
         if instance.task_state in _STOPS_THAT_NEED_KEYS:
             self.unlock(instance)
 
@@ -202,23 +218,41 @@ class GroupedDisks:
         with self.locks.cancelling(instance, Need.NOTHING):
             links.remove(self.volumes, instance.uuid)
 
+    def require(self, instance: Any) -> None:
+        """Find out while the guest still runs that it could not start."""
+        disk_list = self.disk_list(instance)
+        self.shared.take(instance)
+        self.attach(instance, disk_list)
+
+    def _are_in(self, xml: str) -> bool:
+        return self.links_path in xml or disk_names.SHARED in xml
+
     @contextlib.contextmanager
-    def starting(self, instance: Any, xml: str) -> Iterator[None]:
-        """Link the disks of a domain, and keep them there for QEMU."""
-        disk_list = self.disk_list(instance) if self.links_path in xml else {}
+    def starting(self, instance: Any, xml: str) -> Iterator[str]:
+        """Link the disks of a domain, and keep them there for QEMU.
+
+        Yields the XML, with the images that its shared disks have now.
+        """
+        if not self._are_in(xml):
+            yield xml
+            return
+        disk_list = self.disk_list(instance)
         # A rescue may need only the root.
         used = {
-            name: disk
-            for name, disk in disk_list.items()
-            for path in links.both(self.links_path, instance.uuid, name)
-            if f'"{path}"' in xml or f"'{path}'" in xml
+            name: disk_list[name]
+            for name, disk in domains.parse(xml).local_disks.items()
+            if name in disk_list and self._are_in(disk.source or '')
         }
-        self.attach(instance, used)
+        self.shared.take(instance)
+        accesses = self.attach(instance, used)
+        if self.shared.of(used):
+            xml = saved_xml.updated(xml, accesses)
+            self.shared.update_saved_memory(instance, accesses)
         with self._held_open(used):
             # A new image has no gaps, and the check grows with its data.
             if instance.uuid not in self._arrivals:
                 self.keys.before_start(disk_lists.volumes(used))
-            yield
+            yield xml
 
     @contextlib.contextmanager
     def _held_open(self, disk_list: disk_lists.DiskList) -> Iterator[None]:
@@ -235,7 +269,7 @@ class GroupedDisks:
 
     def guarded(self, instance: Any, xml: str) -> str:
         """Return a domain's XML with what keeps each disk inside its room."""
-        if self.links_path not in xml:
+        if not self._are_in(xml):
             return xml
         accesses = self.accesses(self.disk_list(instance))
         paths = self.paths(instance, accesses)
@@ -265,8 +299,9 @@ class GroupedDisks:
     def let_writes_end(self, instance: Any) -> None:
         """QEMU cannot die while a mirror without quorum holds its write."""
         try:
-            if disk_list := disk_lists.load(directory_of(instance)):
-                self.volumes.resume_writes(disk_lists.volumes(disk_list))
+            disk_list = disk_lists.load(directory_of(instance))
+            if names := disk_lists.volumes(self.shared.local(disk_list)):
+                self.volumes.resume_writes(names)
         except exceptions.Error as error:
             LOG.warning('%s', error, instance=instance)
 
@@ -303,7 +338,13 @@ class GroupedDisks:
             admission.check_usable(names, overview, to_create=True)
             self.keys.require(asked.encrypted)
             disk_list = sizes.as_grown(instance, listed_for(instance))
-            admission.check_room_to_rebuild(overview, disk_list)
+            local = self.shared.local(disk_list)
+            admission.check_room_to_rebuild(overview, local)
+            if asked.shared and not self.shared.is_evacuating(instance):
+                info = guest_disks.load_block_device_info(instance)
+                new = self.shared.of(self.plan(instance, asked, info))
+                old = self.shared.entries(instance, asked.shared)
+                admission.check_shared_room(overview, new, old)
 
     def keep_for_rebuild(self, instance: Any) -> None:
         """Leave the old volumes until the new ones take over their room."""
@@ -318,13 +359,16 @@ class GroupedDisks:
         with contextlib.ExitStack() as stack:
             with errors.as_fault(), _as_build_failure(instance, self._host):
                 asked = self.admit(instance, instance.flavor, image_meta)
-                disk_list = self.plan(instance, asked, info)
-                unfilled.note(
-                    directory_of(instance), disk_lists.volumes(disk_list)
-                )
-                stack.enter_context(self.arriving(instance, disk_list))
-            stack.enter_context(self.expecting(instance, disk_list, disk_list))
-            yield
+                planned = self.plan(instance, asked, info)
+                kept = self.shared.inherit(instance, planned)
+                new = {n: d for n, d in planned.items() if n not in kept}
+                unfilled.note(directory_of(instance), disk_lists.volumes(new))
+                stack.enter_context(self.arriving(instance, new))
+            disk_list = planned | kept
+            with self.expecting(instance, disk_list, new, is_build=True):
+                yield
+        if self.shared.is_evacuating(instance):
+            self.shared.drop_unused(instance)
         if asked or sizes.recorded(instance):
             mappings = mappings_of(self._driver, info)
             sizes.note(instance, sizes.of_list(disk_list), asked, mappings)
@@ -346,12 +390,13 @@ class GroupedDisks:
             self.attach(instance, disk_list)
             yield
         except BaseException:
-            try:
-                self.retire(
-                    instance, disk_lists.volumes(disk_list).__contains__
-                )
-            except (exceptions.Error, errors.Refused) as error:
-                LOG.error('%s', error, instance=instance)
+            names = disk_lists.volumes(disk_list)
+            with logged(instance):
+                self.retire(instance, names.__contains__)
+            with logged(instance):
+                made = disk_lists.volumes(self.shared.of(disk_list))
+                self.shared.retire(made)
+                self._unlist(instance, made)
             raise
 
     @contextlib.contextmanager
@@ -361,10 +406,11 @@ class GroupedDisks:
         disk_list: disk_lists.DiskList,
         blank: Iterable[str],
         files: Iterable[str] = (),
+        is_build: bool = False,
     ) -> Iterator[None]:
         """Have ``filling`` use these volumes, and fill the blank ones."""
         self._arrivals[instance.uuid] = _Arrival(
-            disk_list, frozenset(blank), frozenset(files)
+            disk_list, frozenset(blank), frozenset(files), is_build
         )
         try:
             yield
@@ -386,6 +432,8 @@ class GroupedDisks:
             group_image.left_alone(disk_mapping, files),
         ):
             yield
+        if arrival.is_build:
+            self.shared.commit(arrival.disk_list)
         # Only now, since Nova cleans up a directory only if it has made it.
         disk_lists.save(directory_of(instance), arrival.disk_list)
         unfilled.forget(directory_of(instance))
@@ -396,7 +444,7 @@ class GroupedDisks:
         chosen: Callable[[str], bool] = bool,
         unlink: bool = True,
     ) -> None:
-        """Hand the instance's volumes, or the chosen ones, to the eraser."""
+        """Hand its local volumes, or the chosen ones, to the eraser."""
         self._replaced.pop(instance.uuid, None)
         if unlink:
             # First, or a link could come to lead to another tenant's volume.
@@ -417,10 +465,28 @@ class GroupedDisks:
         if all(volume.name in names for _, volume in owned):
             unfilled.forget(directory)
         groups = {d.group for d in listed.values() if chosen(d.name)}
+        groups -= {
+            group.name.lower() for group in overview.groups if group.shared
+        }
         admission.check_usable(groups, overview, to_create=False)
+        self._unlist(instance, names)
+
+    def _unlist(self, instance: Any, retired: set[str]) -> None:
         # On shared storage the disk list may be another host's by now.
-        if disk_lists.volumes(listed) & names:
-            disk_lists.save(directory, {})
+        if disk_lists.volumes(listed_for(instance)) & retired:
+            disk_lists.save(directory_of(instance), {})
+
+
+@contextlib.contextmanager
+def logged(instance: Any) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.Error, errors.Refused) as error:
+        LOG.error(
+            'Volumes stay behind; see "nova-serials volume orphans". %s',
+            error,
+            instance=instance,
+        )
 
 
 def directory_of(instance: Any) -> str:

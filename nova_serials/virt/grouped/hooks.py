@@ -4,10 +4,12 @@ import copy
 import functools
 from typing import Any
 
+from nova.compute import power_state
 import nova.conf
 from nova.virt.libvirt import driver as libvirt_driver
 
-from nova_serials.flavors import flavor_specs
+from nova_serials.flavors import room
+from nova_serials.identity import names
 from nova_serials.servers import links
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import cleanup as group_cleanup
@@ -108,10 +110,15 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             )
 
     def instance_on_disk(self, instance: Any) -> Any:
-        # No other host has the grouped disks of an evacuated instance.
-        return super().instance_on_disk(
-            instance
-        ) and not flavor_specs.names_groups(instance.flavor.extra_specs)
+        with errors.as_fault():
+            asked = room.disks_of(instance.flavor)
+        if asked is None:
+            return super().instance_on_disk(instance)
+        # No other host has what an evacuated instance had on local groups.
+        used = {asked.groups.get(r) for r in asked.sizes if asked.sizes[r]}
+        return used - {None} <= asked.shared.keys() and (
+            None not in used or super().instance_on_disk(instance)
+        )
 
     # Using them.
 
@@ -120,6 +127,22 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
     ) -> Any:
         xml = super()._get_guest_xml(context, instance, *args, **kwargs)
         return self._grouped.guarded(instance, xml)
+
+    def _suspend_guest_for_snapshot(
+        self,
+        context: Any,
+        live_snapshot: bool,
+        current_power_state: Any,
+        instance: Any,
+    ) -> None:
+        if live_snapshot and names.ROOT in self._grouped.shared.listed(
+            instance
+        ):
+            self._snapshots.keep_live(context, instance)
+        live = live_snapshot or self._snapshots.is_live(instance)
+        super()._suspend_guest_for_snapshot(
+            context, live, current_power_state, instance
+        )
 
     def _resume_guest_after_snapshot(
         self,
@@ -131,8 +154,11 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
     ) -> None:
         # libvirtd may have restarted during the copy.
         self._grouped.unlock(instance)
+        live = live_snapshot or self._snapshots.is_live(instance)
+        paused = original_power_state == power_state.PAUSED
+        guest = self._grouped.shared.launching(instance, guest, paused)
         super()._resume_guest_after_snapshot(
-            context, live_snapshot, original_power_state, instance, guest
+            context, live, original_power_state, instance, guest
         )
 
     def _create_snapshot_metadata(
@@ -181,6 +207,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
     def _destroy(self, instance: Any) -> None:
         self._grouped.let_writes_end(instance)
         super()._destroy(instance)
+        self._grouped.shared.let_go(instance)
 
     def cleanup(
         self,

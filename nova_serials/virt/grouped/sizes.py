@@ -24,7 +24,7 @@ from nova_serials.virt import compat
 LOG = logging.getLogger(__name__)
 
 # A resize to another cell builds the server again, in one of these states.
-_RESIZING = (task_states.RESIZE_MIGRATED, task_states.RESIZE_FINISH)
+RESIZING = (task_states.RESIZE_MIGRATED, task_states.RESIZE_FINISH)
 
 
 def recorded(instance: Any) -> Sizes:
@@ -49,7 +49,7 @@ def as_grown(
 def floors_to_build(
     instance: Any, asked: flavor_specs.FlavorDisks, mappings: layouts.Mappings
 ) -> Sizes:
-    if instance.task_state in _RESIZING and instance.old_flavor:
+    if instance.task_state in RESIZING and instance.old_flavor:
         return floors_to_resize(instance, instance.old_flavor, asked, mappings)
     return recorded(instance)
 

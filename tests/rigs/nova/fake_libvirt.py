@@ -59,6 +59,9 @@ class Domain(fakelibvirt.Domain):
         super().managedSave(flags)
         self._state = fakelibvirt.VIR_DOMAIN_SHUTOFF
 
+    def managedSaveGetXMLDesc(self, flags=0):
+        return self.XMLDesc()
+
     def blockInfo(self, disk, flags=0):
         # It has no QEMU, whose idea of the size could be an old one.
         (path,) = self._disks[disk].xpath('source/@dev | source/@file')

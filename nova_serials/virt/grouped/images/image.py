@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from collections.abc import Mapping
 import contextlib
 import functools
-import os
 from typing import Any
 from typing import NamedTuple
 
@@ -81,9 +80,12 @@ class Backend(imagebackend.Backend):
     def by_libvirt_path(
         self, instance: Any, path: str, image_type: str | None = None
     ) -> Any:
-        if links.is_link(self.volumes.links_path, path):
-            found = _Route(os.path.basename(path), path)
-            return VolumeImage(self, instance, found)
+        name = names.from_source(instance.uuid, path)
+        if name and (
+            links.is_link(self.volumes.links_path, path)
+            or names.SHARED in path
+        ):
+            return VolumeImage(self, instance, _Route(name, path))
         return super().by_libvirt_path(instance, path, image_type)
 
     def by_name(
@@ -190,7 +192,12 @@ class VolumeImage(imagebackend.Image):
         """Do nothing: the volume was made in its final size."""
 
     def snapshot_extract(self, target: str, out_format: str) -> None:
-        self._backend.snapshots.extract_idle(self._instance, self.path, target)
+        self._backend.snapshots.extract(self._instance, self.path, target)
 
     def get_model(self, connection: Any) -> Any:
-        return image_model.LocalBlockImage(self.path)
+        if not (self._access and (cluster := self._access.cluster)):
+            return image_model.LocalBlockImage(self.path)
+        pool, name = self._access.place.split('/')
+        monitors = [f'{host}:{port}' for host, port in cluster.monitors]
+        # A key would be on a command line. libguestfs finds Ceph's keyring.
+        return image_model.RBDImage(name, pool, cluster.user, None, monitors)

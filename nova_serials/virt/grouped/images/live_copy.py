@@ -53,7 +53,7 @@ def copy(
     (target,) = (
         disk.target_dev
         for disk in guest.get_all_disks()
-        if disk.source_path == source
+        if source in (disk.source_path, f'rbd:{disk.source_name}')
     )
     libvirt = libvirt_guest.libvirt
     # A copy may be left from a nova-compute that was killed.

@@ -21,6 +21,7 @@ from nova_serials.host import retry
 from nova_serials.host import threads
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu import scratch
+from nova_serials.identity import names
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
 from nova_serials.virt import errors
@@ -46,6 +47,8 @@ class Snapshots:
         self._metadata: dict[str, dict[str, Any]] = {}
         # Its files, which must last until the upload has ended.
         self._files: dict[str, contextlib.ExitStack] = {}
+        # The request's context, if the guest of a shared root keeps running.
+        self._live: dict[str, Any] = {}
 
     @contextlib.contextmanager
     def taking(self, instance: Any) -> Iterator[None]:
@@ -56,12 +59,29 @@ class Snapshots:
         finally:
             self._files.pop(instance.uuid, None)
             self._metadata.pop(instance.uuid, None)
+            self._live.pop(instance.uuid, None)
 
     def described(self, instance: Any, metadata: dict[str, Any]) -> None:
         """Keep the image's metadata, whose format is decided only later."""
         self._metadata[instance.uuid] = metadata
 
-    def extract_idle(self, instance: Any, device: str, image: str) -> None:
+    def keep_live(self, context: Any, instance: Any) -> None:
+        """Nova gives a live snapshot up for any root that is on Ceph."""
+        self._live[instance.uuid] = context
+
+    def is_live(self, instance: Any) -> bool:
+        return instance.uuid in self._live
+
+    def extract(self, instance: Any, device: str, image: str) -> None:
+        """Nova asks for this where it believes the guest to be suspended."""
+        if not self.is_live(instance):
+            self._extract_idle(instance, device, image)
+            return
+        guest = self._driver._host.get_guest(instance)
+        given = (self._live[instance.uuid], instance, guest, device, image)
+        self.extract_live(*given, instance.image_meta)
+
+    def _extract_idle(self, instance: Any, device: str, image: str) -> None:
         copy = self._new_file(instance)
 
         def convert(disk: qemu_images.Image) -> None:
@@ -163,7 +183,8 @@ class Snapshots:
 
 def _disk_at(instance: Any, device: str) -> specs.VolumeSpec:
     directory = libvirt_utils.get_instance_path(instance)
-    return disk_lists.load(directory)[os.path.basename(device)]
+    name = names.from_source(instance.uuid, device)
+    return disk_lists.load(directory)[str(name)]
 
 
 def _may_download() -> bool:
