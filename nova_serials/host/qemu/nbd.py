@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from typing import Any
 
+from nova_serials.host import retry
 from nova_serials.host.qemu import qemu_images
 
 #: qemu-nbd takes a listening socket in the way that systemd passes one.
@@ -28,12 +29,18 @@ _REPLY = struct.Struct('>IIQ')
 _READ, _WRITE, _FLUSH = 0, 1, 3
 # With Ceph's objects of 4 MiB, so many OSDs work at once.
 _READS_AHEAD = 8
+# NBD has no code for a time limit, and would call it an invalid argument.
+_CEPH_FAILED = 'Ceph has refused, or has not answered in time'
 
 
 class Client:
-    """It takes one request at a time. A failure raises ``OSError``."""
+    """It takes one request at a time. A failure raises ``OSError``.
 
-    def __init__(self, connection: socket.socket) -> None:
+    :param failure: what that says, in place of the server's code.
+    """
+
+    def __init__(self, connection: socket.socket, failure: str = '') -> None:
+        self._failure = failure
         self._connection = connection
         self._receive(_GREETING)
         connection.sendall(_ASK_FOR_EXPORT)
@@ -79,12 +86,15 @@ class Client:
             while offset not in come:
                 receive()
             code, buffer[:] = come.pop(offset)
-            _check(code)
+            self._check(code)
 
         try:
             yield read
-        finally:
             forget()
+        except BaseException:
+            # Answers may still come, and would be taken for later ones.
+            self._connection.close()
+            raise
 
     def write(self, data: memoryview, offset: int) -> None:
         self._ask(_WRITE, offset, len(data), data)
@@ -98,7 +108,11 @@ class Client:
         self._send(kind, offset, size)
         if data:
             self._connection.sendall(data)
-        _check(self._receive(_REPLY)[1])
+        self._check(self._receive(_REPLY)[1])
+
+    def _check(self, code: int) -> None:
+        if code:
+            raise OSError(code, self._failure or os.strerror(code))
 
     def _send(self, kind: int, offset: int, size: int) -> None:
         """The reply names the request by its offset."""
@@ -109,11 +123,6 @@ class Client:
         buffer = bytearray(layout.size)
         fill(self._connection, memoryview(buffer))
         return layout.unpack(buffer)
-
-
-def _check(code: int) -> None:
-    if code:
-        raise OSError(code, os.strerror(code))
 
 
 def fill(connection: socket.socket, buffer: memoryview) -> None:
@@ -142,13 +151,23 @@ def opened(image: qemu_images.Image, *options: str) -> Iterator[Client]:
                 stderr=said,
             )
         # It ends when its one client has gone.
-        stack.callback(server.wait)
+        patience = qemu_images.CEPH_SECONDS if image.is_remote else None
+        stack.callback(_wait_or_kill, server, patience)
         stack.enter_context(connection)
         try:
-            client = Client(connection)
+            client = Client(connection, _CEPH_FAILED * image.is_remote)
         except OSError:
             server.kill()
             said.seek(0)
             reason = said.read().decode(errors='replace').strip()
             raise OSError(reason or 'qemu-nbd did not start') from None
         yield client
+
+
+def _wait_or_kill(
+    server: 'subprocess.Popen[bytes]', seconds: float | None
+) -> None:
+    """On a sick Ceph, each step of closing would wait for its time limit."""
+    if seconds and not retry.until(lambda: server.poll() is not None, seconds):
+        server.kill()
+    server.wait()
