@@ -316,6 +316,7 @@ class GroupedDisks:
             )
             payment.check(self.volumes, asked, flavor.extra_specs, is_new)
             room_guard.check(self._driver, instance, asked, image_meta, live)
+            self.keys.require_groups(asked)
         return asked
 
     def plan(
