@@ -9,14 +9,16 @@ import uuid
 import fixtures
 from nova import objects
 import nova.conf
+from nova.storage import rbd_utils
 from nova.tests import fixtures as nova_fixtures
 from nova.virt import images
 from nova.virt.libvirt import driver as libvirt_driver
 import pytest
 
+from tests.rigs.ceph import cluster
+from tests.rigs.ceph import novas_pool
 from tests.rigs.drives import loop_devices
-from tests.rigs.nova import fake_rbd
-from tests.rigs.nova import grouped_cloud
+from tests.rigs.nova import ceph_cloud
 
 IMAGE = b'the image '.ljust(1 << 20, b'\0')
 SNAPSHOT = 'nova-resize'
@@ -24,7 +26,9 @@ STOCK = libvirt_driver.LibvirtDriver
 CREATE_IMAGE = STOCK._create_image
 
 
-class _Ceph(grouped_cloud.GroupedCloud):
+class _Ceph(ceph_cloud.CephCloud):
+    shared_groups = ()
+
     def setUp(self):
         self.useFixture(
             fixtures.MockPatchObject(
@@ -32,8 +36,12 @@ class _Ceph(grouped_cloud.GroupedCloud):
             )
         )
         super().setUp()
-        self.ceph = self.useFixture(fake_rbd.Cluster())
-        self.flags(images_type='rbd', group='libvirt')
+        self.pool = self.useFixture(novas_pool.Pool(self.ceph))
+        self.flags(
+            images_type='rbd',
+            images_rbd_pool=cluster.NOVAS_POOL,
+            group='libvirt',
+        )
         self.add_host(fast=[2200])
 
     def _fake_storage(self):
@@ -53,7 +61,7 @@ class _Ceph(grouped_cloud.GroupedCloud):
             'min_disk': 0,
             'min_ram': 0,
             'properties': {},
-            'locations': [self.ceph.store(image_id, IMAGE)] if in_ceph else [],
+            'locations': [self.pool.store(image_id, IMAGE)] if in_ceph else [],
         }
         return self.glance.create(None, metadata, io.BytesIO(IMAGE))['id']
 
@@ -62,7 +70,7 @@ class RevertTest(_Ceph):
     def boot_with_leftover(self, flavor):
         """An earlier resize has failed, and the guest has kept writing."""
         server = self.boot(flavor, imageRef=self.upload())
-        self.root = self.ceph.image(f'{server.id}_disk')
+        self.root = self.pool.image(f'{server.id}_disk')
         self.root.write(b'months ago', 0)
         self.root.create_snap(SNAPSHOT)
         self.root.write(b'just now..', 0)
@@ -70,7 +78,7 @@ class RevertTest(_Ceph):
 
     def assert_as_before(self, server):
         self.assertEqual(b'just now..', self.root.read(0, 10))
-        self.assertEqual([], self.root.list_snaps())
+        self.assertEqual([], self.root.snapshots())
         self.assertTrue(server.domain.isActive())
 
     def beside(self):
@@ -100,16 +108,16 @@ class RevertTest(_Ceph):
         server = self.boot(flavor, imageRef=self.upload())
         server.write(b'just now')
         name = f'{server.id}_disk'
-        self.ceph.pool.create(None, name, 1 << 30)
-        self.ceph.image(name).create_snap(SNAPSHOT)
+        self.pool.create(name, 1 << 30)
+        self.pool.image(name).create_snap(SNAPSHOT)
         self.flags(rbd_destroy_volume_retry_interval=0, group='libvirt')
 
         server.resize_to(self.flavor(1, 0, 0))
-        self.assertEqual(IMAGE, self.ceph.image(name).read(0, len(IMAGE)))
+        self.assertEqual(IMAGE, self.pool.image(name).read(0, len(IMAGE)))
         server.revert()
 
         self.assertEqual(b'just now', server.read())
-        self.assertNotIn(name, self.ceph.pool.list())
+        self.assertNotIn(name, self.pool.list())
 
     def failing_once(self, name):
         """Fail the driver after a step, so that recovery repeats it."""
@@ -157,7 +165,7 @@ class RevertTest(_Ceph):
             server.attempt(lambda: server.resize_to(self.flavor(1, 0, 0)))
         self._wait_for_state_change(server.show(), 'VERIFY_RESIZE')
 
-        root = self.ceph.image(f'{server.id}_disk')
+        root = self.pool.image(f'{server.id}_disk')
         self.assertEqual(IMAGE, root.read(0, len(IMAGE)))
 
     def restart_in_a_move(self, server):
@@ -194,7 +202,7 @@ class RevertTest(_Ceph):
         server = self.boot(self.beside(), imageRef=self.upload())
         spies = {'create_snap': mock.Mock(), 'rollback_to_snap': mock.Mock()}
 
-        with mock.patch.multiple(fake_rbd._Image, **spies):
+        with mock.patch.multiple(rbd_utils.RBDDriver, **spies):
             self.restart_in_a_move(server)
 
         self.assertEqual([], [spy for spy in spies if spies[spy].called])
@@ -214,7 +222,7 @@ class ImageTest(_Ceph):
         root = loop_devices.read(server.paths['disk'], 0, len(IMAGE))
         self.assertEqual(IMAGE, root)
         self.assertEqual(
-            [], [name for name in self.ceph.pool.list() if server.id in name]
+            [], [name for name in self.pool.list() if server.id in name]
         )
 
     def test_an_unshelve_reads_the_root_from_ceph(self):
@@ -226,7 +234,7 @@ class ImageTest(_Ceph):
         def upload(context, image_id, metadata, data=None, **kwargs):
             if data:
                 head = self.glance._imagedata[image_id] = data.read(8 << 20)
-                stored = self.ceph.store(image_id, head)
+                stored = self.pool.store(image_id, head)
                 metadata = metadata | {'locations': [stored]}
             return update(context, image_id, metadata, **kwargs)
 
