@@ -23,13 +23,17 @@ def like_kolla():
 
 @pytest.fixture(scope='session')
 def cloud(like_kolla):
+    yield from running(like_kolla=like_kolla)
+
+
+def running(**options):
     if directory := os.environ.get('NOVA_SERIALS_CLOUD'):
         yield deployment.Cloud(directory)
         return
     # The user "nova" cannot reach pytest's own directories.
     name = f'nova-serials-cloud-{secrets.token_hex(4)}'
     cloud = deployment.Cloud(os.path.join(tempfile.gettempdir(), name))
-    cloud.up(like_kolla=like_kolla)
+    cloud.up(**options)
     try:
         yield cloud
     finally:

@@ -38,12 +38,16 @@ class Hosts:
                     drives[name] = stack.enter_context(
                         groups.configured(host, files=True, extra=_TIMEOUT)
                     )
+                    self._adapt(host, drives[name])
                 self._restart(groups.SCHEDULER)
                 self._drives, self._undo = drives, stack.pop_all()
         return self._drives
 
+    def _adapt(self, host, drives):
+        """Change a host's groups, before nova-compute starts with them."""
+
     def _restart(self, scheduler=None):
-        _all(
+        all_at_once(
             lambda: self.cloud.control.restart('nova-scheduler', scheduler),
             *self._on_hosts(lambda host: host.restart('nova-compute')),
         )
@@ -57,7 +61,7 @@ class Hosts:
             self._drives = {}
             with self._undo:
                 self.delete_servers()
-                _all(*self._on_hosts(_remove_leftovers))
+                all_at_once(*self._on_hosts(_remove_leftovers))
 
     def delete_servers(self):
         compute = self.cloud.client.compute
@@ -83,12 +87,12 @@ class Hosts:
                 host.power_on()
             self.cloud.client.force_down(host.name, False)
 
-        _all(*self._on_hosts(revive))
+        all_at_once(*self._on_hosts(revive))
         self.remove_groups()
         self.delete_servers()
 
 
-def _all(*jobs):
+def all_at_once(*jobs):
     """Run functions at once. All have ended before a failure is raised."""
     with futures.ThreadPoolExecutor(len(jobs)) as pool:
         for job in [pool.submit(job) for job in jobs]:

@@ -34,17 +34,6 @@ def tools_cloud(directory, *arguments):
     )
 
 
-def processes_in(namespace):
-    return [pid for pid in psutil.pids() if network_of(pid) == namespace]
-
-
-def network_of(pid):
-    try:
-        return os.readlink(f'/proc/{pid}/ns/net')
-    except OSError:
-        return None
-
-
 def test_a_node_ends_with_its_killed_owner(tmp_path):
     with subprocess.Popen(
         [sys.executable, '-c', _OWNER, tmp_path],
@@ -53,12 +42,12 @@ def test_a_node_ends_with_its_killed_owner(tmp_path):
     ) as owner:
         try:
             owner.stdout.readline()
-            namespace = network_of(node.Node(tmp_path, 'control').pid)
-            assert len(processes_in(namespace)) > 2
+            namespace = node.network_of(node.Node(tmp_path, 'control').pid)
+            assert len(node.processes_in(namespace)) > 2
         finally:
             owner.send_signal(signal.SIGKILL)
 
-    node.wait_until(lambda: not processes_in(namespace), 'the end', 60)
+    node.wait_until(lambda: not node.processes_in(namespace), 'the end', 60)
 
 
 def test_the_network_keeps_its_address_when_a_host_leaves(tmp_path):
@@ -88,8 +77,10 @@ def test_the_machine_sees_only_loopback_ports(cloud):
         int(url.split(':')[2].split('/')[0])
         for url in cloud.facts['urls'].values()
     }
-    namespaces = {network_of(machine.pid) for machine in cloud.nodes.values()}
-    ours = {pid for name in namespaces for pid in processes_in(name)}
+    namespaces = {
+        node.network_of(machine.pid) for machine in cloud.nodes.values()
+    }
+    ours = {pid for name in namespaces for pid in node.processes_in(name)}
 
     listening = {
         tuple(socket.laddr)

@@ -42,8 +42,8 @@ class Kind:
         """Return what placement must charge for such a server."""
         charges = {'VCPU': 1, 'MEMORY_MB': ram}
         for key, amount in self.specs.items():
-            if key.startswith('resources:') and int(amount):
-                charges[key.removeprefix('resources:')] = int(amount)
+            if key.startswith('resources') and int(amount):
+                charges[key.partition(':')[2]] = int(amount)
         return charges
 
 

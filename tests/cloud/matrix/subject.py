@@ -291,8 +291,14 @@ class Subject(server.Server):
         )
         found = {tuple(row.values()) for row in rows}
         charges = self.kind.charges(self._ram).items()
-        expected = {(self.id, host, *charge) for charge in charges}
+        expected = {
+            (self.id, self._provider(name, host), name, amount)
+            for name, amount in charges
+        }
         assert found == expected, f'The allocations are {sorted(found)}'
+
+    def _provider(self, resource_class, host):
+        return host
 
     def _check_files(self, host, is_home):
         """No directory and no journal entry names the server or its moves."""

@@ -79,6 +79,19 @@ def images(client, *pools):
     return _each(client, pools, names)
 
 
+def mentions(client, text, *pools):
+    def names(ioctx):
+        for key in [each.key for each in ioctx.list_objects()]:
+            with rados.ReadOpCtx() as read:
+                pairs, _ = ioctx.get_omap_vals(read, '', '', 1 << 16)
+                with contextlib.suppress(rados.ObjectNotFound):
+                    ioctx.operate_read_op(read, key)
+                    if text in key + repr(list(pairs)):
+                        yield key
+
+    return _each(client, pools, names)
+
+
 @contextlib.contextmanager
 def _opened(client, path):
     pool, _, name = path.partition('/')

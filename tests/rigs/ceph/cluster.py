@@ -152,7 +152,8 @@ class Cluster:
     def _write_configuration(self):
         (self.directory / 'mgr').mkdir(parents=True)
         fsid, key = str(uuid.uuid4()), settings.new_key()
-        new, old = (f'{self._address}:{port}' for port in _free_ports(2))
+        ports = (3300, 6789) if self._prefix else _free_ports(2)
+        new, old = (f'{self._address}:{port}' for port in ports)
         monitor = f'[v2:{new},v1:{old}]'
         pools = [*POOLS.values(), NOVAS_POOL, *SPARE_POOLS]
         (self.directory / 'facts.json').write_text(
@@ -354,6 +355,10 @@ class Cluster:
     def objects(self, *pools):
         """Return each ``POOL/OBJECT``, but for RBD's own lists of images."""
         return self._admin('objects', *pools or POOLS.values())
+
+    def mentions(self, text):
+        """Return the objects that have a text in their name or their keys."""
+        return self._admin('mentions', text, *POOLS.values())
 
     def read(self, image, offset, size):
         return bytes.fromhex(self._admin('read', image, offset, size))

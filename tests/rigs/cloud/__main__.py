@@ -26,6 +26,11 @@ The cloud is up. As root:
   {tool} down
 
 Logs are in {directory}/*/log."""
+_CEPH_USAGE = """
+Both hosts have the group "ceph", and the flavor "shared" has its disks there.
+
+  {tool} run host1 nova-serials group list
+  {tool} run control ceph osd pool ls detail"""
 
 
 def up(cloud, arguments):
@@ -38,12 +43,16 @@ def up(cloud, arguments):
     extra = _read_settings(arguments.settings)
     _remove(cloud)
     print('Starting; this takes a minute or two.', file=sys.stderr)
-    cloud.up(dict.fromkeys(cloud.nodes, extra), detached=True)
+    cloud.up(
+        dict.fromkeys(cloud.nodes, extra),
+        detached=True,
+        with_ceph=arguments.ceph,
+    )
     tool = ['tools/cloud']
     if str(cloud.directory) != _DEFAULT_DIRECTORY:
         tool += ['--directory', str(cloud.directory)]
     print(
-        _USAGE.format(
+        (_USAGE + _CEPH_USAGE * arguments.ceph).format(
             openrc=shlex.quote(str(cloud.directory / 'openrc')),
             tool=shlex.join(tool),
             directory=cloud.directory,
@@ -98,8 +107,12 @@ def _parser():
         command.set_defaults(function=function)
         return command
 
-    add(up, 'start the cloud, and say how to use it').add_argument(
+    command = add(up, 'start the cloud, and say how to use it')
+    command.add_argument(
         '--settings', type=pathlib.Path, help='a file to add to each nova.conf'
+    )
+    command.add_argument(
+        '--ceph', action='store_true', help='add a Ceph, and a group on it'
     )
     add(down, 'stop the cloud and delete it')
     command = add(run, 'run a command, or a shell, on a node')

@@ -1,93 +1,75 @@
-"""A Ceph on the control node, which keeps its data in memory."""
+"""The cloud's Ceph. It runs on the control node, and so outlives a host."""
 
 import contextlib
-import glob
 import json
-import os
-import uuid
 
-from tests.rigs.cloud import node
+from nova_serials.flavors import flavor_specs
+from tests.rigs import manual_settings
+from tests.rigs.ceph import cluster
+from tests.rigs.ceph import settings as ceph_settings
 from tests.rigs.cloud import settings
+from tests.rigs.guests import tiny_guest
 
-POOL = 'vms'
+POOL = cluster.NOVAS_POOL
+GROUP = cluster.group()
 _CONF = '/etc/ceph/ceph.conf'
-_DEBIAN_MODULES = '/usr/lib/python3/dist-packages'
+_GROUPS_FILE = '/etc/nova/disk-groups.yaml'
 
 
-def _settings(fsid):
-    off = ('auth_cluster', 'auth_service', 'auth_client')
-    return {
-        'global': {
-            'fsid': fsid,
-            'mon_host': settings.CONTROL,
-            **{f'{name}_required': 'none' for name in off},
-            'osd_objectstore': 'memstore',
-            'memstore_device_bytes': 8 << 30,
-            'osd_pool_default_size': 1,
-            'osd_crush_chooseleaf_type': 0,
-            'mon_allow_pool_size_one': True,
-            'mgr_initial_modules': '',
-            'log_file': '',
-            'admin_socket': '',
-        },
-    }
+def of(control):
+    """Return the ``Cluster``. The control node must be up."""
+    return cluster.Cluster(
+        control.directory / 'var/ceph', control.address, control.command()
+    )
 
 
 def start(cloud):
-    control, fsid = cloud.control, str(uuid.uuid4())
+    """Start it, and give the nodes what the manual says, before Nova runs."""
+    ceph = cloud.ceph
+    ceph.start()
     for machine in cloud.nodes.values():
-        machine.write(_CONF, settings.render(_settings(fsid)))
-    homes = ('mon/ceph-a', 'osd/ceph-0', 'mgr/ceph-a')
-    control.run('mkdir', '-p', *(f'/var/lib/ceph/{home}' for home in homes))
-    control.run('ceph-mon', '--mkfs', '-i', 'a')
-    control.start('ceph-mon', 'ceph-mon', '-f', '-i', 'a')
-    control.wait_for_port('ceph-mon', 6789)
-    control.run('ceph', 'osd', 'create')
-    control.run('ceph-osd', '--mkfs', '-i', '0')
-    control.start('ceph-osd', 'ceph-osd', '-f', '-i', '0')
-    # Nova asks for the pool's size, which only the manager knows.
-    control.start('ceph-mgr', 'ceph-mgr', '-f', '-i', 'a')
-    control.run('ceph', 'osd', 'pool', 'create', POOL, '8')
-    control.run('rbd', 'pool', 'init', POOL)
-
-    def has_a_size():
-        pools = json.loads(control.run('ceph', 'df', '-fjson').stdout)['pools']
-        return any(
-            p['name'] == POOL and p['stats']['max_avail'] for p in pools
-        )
-
-    control.wait_for('ceph-mgr', has_a_size)
-
-
-def _give_modules(host):
-    modules = host.directory / 'ceph-modules'
-    modules.mkdir()
-    for name in ('rados', 'rbd'):
-        found = glob.glob(f'{_DEBIAN_MODULES}/{name}.*.so')
-        if not found:
-            raise node.CloudError(f'Ceph needs the package python3-{name}')
-        (modules / os.path.basename(found[0])).symlink_to(found[0])
-    host.variables = {'PYTHONPATH': str(modules)}
-
-
-def use(host):
-    """Let the next nova-compute keep its default disks on Ceph."""
-    _give_modules(host)
-    host.configure(
-        {
-            'libvirt': {
-                'images_type': 'rbd',
-                'images_rbd_pool': POOL,
-                'images_rbd_ceph_conf': _CONF,
-                'rbd_destroy_volume_retries': 2,
+        for path, text in ceph.client_files('/etc/ceph').items():
+            machine.write(path, text)
+        machine.configure(
+            {
+                'libvirt': ceph.options
+                | {'images_rbd_ceph_conf': _CONF, 'images_rbd_pool': POOL}
             }
-        }
+        )
+    for host in cloud.hosts.values():
+        host.write(_GROUPS_FILE, json.dumps({'diskSelector': [GROUP]}))
+        # No drive of the machine matches.
+        options = {'groups_file': _GROUPS_FILE, 'devices': 'none'}
+        host.configure({'disk_groups': options})
+    # On the control node, Ceph's commands run as the administrator.
+    facts, keyring = ceph.facts, ceph.directory / 'all.keyring'
+    admin = ceph_settings.client(facts['fsid'], facts['monitor'], keyring)
+    cloud.control.write(_CONF, settings.render(admin))
+    filters = manual_settings.read('install', 'filter_scheduler')
+    cloud.control.configure({'filter_scheduler': filters})
+
+
+def specs(asked, *sizes):
+    """Return a flavor's extra specs, with what it pays for the group."""
+    disks = flavor_specs.parse(asked, *sizes)
+    return disks.on({GROUP['name']: max(cluster.POOLS)}).specs()
+
+
+def create_flavor(client):
+    """Make the flavor "shared", which is "small" with its disks on Ceph."""
+    asked = {
+        flavor_specs.PREFIX + role: GROUP['name']
+        for role in flavor_specs.ROLES
+    }
+    sizes = (1, 2, 16)
+    client.create_flavor(
+        'shared', tiny_guest.MEMORY_MB, *sizes, specs=specs(asked, *sizes)
     )
 
 
 @contextlib.contextmanager
 def in_glance(control):
-    """Have Glance keep new images in the pool, and say where."""
+    """Have Glance keep new images in Nova's pool, and say where."""
     path = '/etc/glance/glance-api.conf'
     before = control.path(path).read_text()
     more = {
@@ -107,12 +89,9 @@ def in_glance(control):
     def restart(text):
         control.stop('glance')
         control.write(path, text)
-        # With -I, Python would not find Ceph's modules.
-        argv = ['-P' if a == '-I' else a for a in control.program('glance')]
-        control.start('glance', *argv)
+        control.start('glance', *control.program('glance'))
         control.wait_until_ready('glance', None)
 
-    _give_modules(control)
     try:
         restart(before + settings.render(more))
         yield
@@ -121,7 +100,7 @@ def in_glance(control):
 
 
 def images(cloud, server_id):
-    """Return the disks of a server that are in the pool."""
-    listed = cloud.control.run('rbd', 'ls', POOL).stdout.split()
-    prefix = f'{server_id}_'
+    """Return the disks of a server that are in Nova's own pool."""
+    prefix = f'{POOL}/{server_id}_'
+    listed = cloud.ceph.images(POOL)
     return {n.removeprefix(prefix) for n in listed if n.startswith(prefix)}

@@ -10,6 +10,7 @@ import secrets
 import shlex
 import shutil
 
+from tests.rigs.cloud import ceph
 from tests.rigs.cloud import client
 from tests.rigs.cloud import compute
 from tests.rigs.cloud import control
@@ -74,6 +75,11 @@ class Cloud:
     def client(self):
         return client.Client(self.facts['urls'], self.facts['password'])
 
+    @functools.cached_property
+    def ceph(self):
+        """Its ``Cluster``, if it was started ``with_ceph``."""
+        return ceph.of(self.control)
+
     @property
     def environment(self):
         """The variables that point the ``openstack`` client at the cloud."""
@@ -88,17 +94,18 @@ class Cloud:
             'no_proxy': '127.0.0.1',
         }
 
-    def up(self, extra=None, detached=False, like_kolla=True):
+    def up(self, extra=None, detached=False, like_kolla=True, with_ceph=False):
         """Start in a new directory, or else leave nothing running.
 
         ``extra`` has more settings for Nova, by node (``host1``) or by
         service (``nova-scheduler``). Unless ``detached``, the cloud ends with
         this process, however that ends. With ``like_kolla``, any user must be
-        able to reach the directory's parent.
+        able to reach the directory's parent. ``with_ceph`` gives both hosts
+        the group "ceph".
         """
         check_machine()
         self.directory.mkdir(mode=0o700)
-        self._remember()
+        self._remember(with_ceph=with_ceph)
         if not like_kolla:
             (self.directory / 'as-root').touch()
         try:
@@ -143,6 +150,8 @@ class Cloud:
         for host in self.hosts.values():
             host.boot(detached)
             host.write_configuration(password)
+        if self.facts['with_ceph']:
+            ceph.start(self)
         for name, machine in self.nodes.items():
             machine.configure(extra.get(name, {}))
         exports = [
@@ -165,6 +174,9 @@ class Cloud:
             *(host.start_daemons for host in self.hosts.values()),
         )
         self.control.wait_for_port('rabbitmq', 5672)
+        if self.facts['with_ceph']:
+            for host in self.hosts.values():
+                self.ceph.define_secret(host.libvirtd)
 
     def _start_identity(self):
         urls, password = self.facts['urls'], self.facts['password']
@@ -209,3 +221,5 @@ class Cloud:
         self.client.create_flavor(
             'large', tiny_guest.MEMORY_MB, disk=2, ephemeral=2, swap=32
         )
+        if self.facts['with_ceph']:
+            ceph.create_flavor(self.client)

@@ -7,6 +7,7 @@ A node's state is in its directory, and any process can take it over.
 
 import contextlib
 import json
+import os
 import pathlib
 import subprocess
 import sysconfig
@@ -125,6 +126,25 @@ class Node:
             self._children.pop().communicate()
         for stale in self.directory.glob('*.pid'):
             stale.unlink()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Stop every process, guests included, and let all continue after."""
+        network, stopped = network_of(self.pid), {}
+        assert network and network != network_of('self')
+        try:
+            # A process may have made another before it stopped.
+            while new := set(processes_in(network)) - stopped.keys():
+                for pid in new:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        stopped[pid] = psutil.Process(pid)
+                        stopped[pid].suspend()
+            yield
+        finally:
+            # Children first: nsenter and sudo stop again for a stopped child.
+            for pid in sorted(stopped, reverse=True) * 2:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    stopped[pid].resume()
 
     @property
     def is_up(self):
@@ -254,6 +274,17 @@ class Node:
     def _died(self, service):
         tail = self.log(service).read_text(errors='replace')[-3000:]
         return CloudError(f'{service} failed on {self.name}: {tail.strip()}')
+
+
+def network_of(pid):
+    try:
+        return os.readlink(f'/proc/{pid}/ns/net')
+    except OSError:
+        return None
+
+
+def processes_in(network):
+    return [pid for pid in psutil.pids() if network_of(pid) == network]
 
 
 def _identify(pid):

@@ -12,6 +12,7 @@ The BIOS shows a disk that is not for booting only if it is on IDE.
 import collections
 import functools
 import re
+import struct
 
 from tests.rigs.guests import boot_sector
 
@@ -179,6 +180,21 @@ def image():
     return boot_sector.assemble(_SOURCE)
 
 
+def offset(number):
+    return (2048 + 129 * number) * 512
+
+
+def blocks(disk):
+    """Return the number and stamp of each block in a disk's first bytes."""
+    places = range(offset(0), len(disk) - 8, offset(1) - offset(0))
+    found = (struct.unpack_from('<HH4s', disk, place) for place in places)
+    return {
+        (number, f'{stamp:04x}')
+        for number, stamp, magic in found
+        if magic == b'stmp'
+    }
+
+
 class Ledger:
     """What a guest has printed, on any number of consoles."""
 
@@ -201,13 +217,18 @@ class Ledger:
         return len(self._lines['b'])
 
     @property
+    def failures(self):
+        """The number, stamp and place of each request that has failed."""
+        return self._lines['x']
+
+    @property
     def readings(self):
         """How often the guest has read all of its blocks back."""
         return len(self._lines['e'])
 
     def check(self):
         """No request has failed, and no number was acknowledged twice."""
-        assert not self._lines['x'], f'A request failed: {self._lines["x"]}'
+        assert not self.failures, f'A request failed: {self.failures}'
         first = {}
         for number, stamp, place in self.writes:
             assert number not in first, (

@@ -81,13 +81,14 @@ def install():
         return self.UUIDString()
 
     hold_at_states()
-    for name in ('blockCopy', 'destroy', 'migrateToURI3'):
+    for name in ('blockCopy', 'createWithFlags', 'destroy', 'migrateToURI3'):
         hold_around(libvirt.virDomain, name, domain)
     for name in ('finish_resize', '_do_pre_live_migration_from_source'):
         hold_around(manager.ComputeManager, name, instance)
     for name in (
         *('finish_migration', 'confirm_migration', 'finish_revert_migration'),
         *('cleanup', 'post_live_migration_at_destination'),
+        *('snapshot', 'spawn'),
     ):
         hold_around(driver.LibvirtDriver, name, instance)
 
