@@ -55,8 +55,9 @@ def provider(cloud):
 class Guest(subject.Subject):
     """It begins on host1."""
 
-    def __init__(self, stage, kind):
-        super().__init__(stage, cases.Case(kind.name, cases.SOURCE, ''), kind)
+    def __init__(self, stage, kind, case=None):
+        case = case or cases.Case(kind.name, cases.SOURCE, '')
+        super().__init__(stage, case, kind)
         self.image = stage.catalog.image(kind)
         self.scratch = stage.scratch
         self._earlier_boots = 0
