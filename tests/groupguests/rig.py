@@ -147,7 +147,8 @@ class Host:
         }
         flavor_id = self.api.post_flavor({'flavor': flavor})['id']
         if specs:
-            specs = flavor_specs.parse(specs, root, ephemeral, swap).specs()
+            asked = flavor_specs.parse(specs, root, ephemeral, swap)
+            specs = asked.on({'ceph': max(cluster.POOLS)}).specs()
             self.api.post_extra_spec(flavor_id, {'extra_specs': specs})
         return flavor_id
 
