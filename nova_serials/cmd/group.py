@@ -23,6 +23,13 @@ from nova_serials.volumes import overview as overviews
 
 LOG = logging.getLogger(__name__)
 
+_SHOWN = (
+    *('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id'),
+    *('to_erase', 'erase_rate', 'erase_time_left'),
+    *('state', 'model', 'serial', 'wwn', 'by_path', 'smart'),
+    *('cordoned', 'servers'),
+)
+
 
 def open_volumes(
     args: argparse.Namespace, needs_root: bool = True
@@ -66,6 +73,8 @@ class Validate(Lister):
     ["nvme[1-4]n1"], policy: RAW}]. The policy is RAW (partitions) or LVM. Each
     pattern in "re" must match the whole of a disk's name, path or by-id name.
     With the policy HOST, volumes are files in the directory that "re" names.
+    With RBD they are on Ceph: "re" names one pool for each number of copies,
+    and "capacity" is the room for all copies together.
 
     Exits with 1 if the file is not valid. "group plan" shows which disks
     match, and finds a pattern that is too slow for them.
@@ -73,6 +82,13 @@ class Validate(Lister):
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         groups = open_volumes(args, needs_root=False).groups
+        settings = groups.settings(strict=True)
+        for spec in settings.shared:
+            if settings.novas_pool in spec.pools:
+                raise exceptions.Error(
+                    f'Pool {settings.novas_pool} of group {spec.name} '
+                    f'{model.NOVAS_POOL}'
+                )
         return ('name', 'policy', 're', 'node_label', 'on_this_host'), [
             (
                 spec.name,
@@ -133,7 +149,9 @@ class Plan(Lister):
 
     The action is "claim" (a blank disk or a directory joins the group),
     "adopt" (its LVM volume group becomes the group), "keep" (it is a member)
-    or "skip". "group apply" carries the plan out. Needs root.
+    or "skip". "group apply" carries the plan out. A Ceph pool is never
+    changed: if it is skipped, the reason has the command that fixes it. Needs
+    root.
     """
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
@@ -178,7 +196,8 @@ class List(Lister):
 
     "largest" is the largest volume that fits in the free space. Deleted
     volumes are not free until they are erased. Sizes are rounded in a table,
-    and are bytes in the other formats. Needs root.
+    and are bytes in the other formats. A Ceph group has the room of the whole
+    cloud, which counts every copy, and this host's volumes. Needs root.
 
     With --all-hosts it lists what each host has reported, from Nova's cell
     databases. That needs no root, and a read-only account will do. "age" is
@@ -235,9 +254,11 @@ class List(Lister):
                 '--all-hosts'
             )
         rows = []
-        for group in select(open_volumes(args).overview(), None):
+        overview = open_volumes(args).overview()
+        for group in select(overview, None):
             room = group.capacity
-            sizes = (room.total, room.free, room.largest)
+            copies = max((p.copies for p in group.offered), default=1)
+            sizes = (room.total, room.free, room.largest // copies)
             rows.append(
                 (
                     group.name,
@@ -245,13 +266,19 @@ class List(Lister):
                     group.state,
                     sum(1 for drive in group.drives if drive.disk),
                     room.empty_disks,
-                    len(group.volumes),
+                    len(group.volumes) + len(_shared_in(overview, group)),
                     *(tables.size_cell(args, size) for size in sizes),
                 )
             )
         counts = ('disks', 'empty_disks', 'volumes')
         columns = ('name', 'policy', 'state', *counts)
         return (*columns, 'total', 'free', 'largest'), rows
+
+
+def _shared_in(
+    overview: overviews.Overview, group: model.Group
+) -> list[overviews.VolumeInfo]:
+    return [volume for volume in overview.shared if volume.group == group.name]
 
 
 def select(
@@ -290,6 +317,9 @@ class Show(Lister):
     model, serial, WWN and by-path name that it had last. "smart" needs
     smartctl. A "cordoned" drive takes no new volumes. "servers" has the server
     behind each letter: its uuid, and its name if libvirt knows it. Needs root.
+
+    A Ceph group has a row for each pool, with the room as a disk there would
+    find it. The pools share that room.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -299,7 +329,7 @@ class Show(Lister):
         )
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
-        rows = []
+        rows: list[tuple[object, ...]] = []
         overview = open_volumes(args).overview()
         groups = select(overview, args.name)
         health = smart.verdicts(
@@ -342,12 +372,31 @@ class Show(Lister):
                         ],
                     )
                 )
-        return (
-            *('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id'),
-            *('to_erase', 'erase_rate', 'erase_time_left'),
-            *('state', 'model', 'serial', 'wwn', 'by_path', 'smart'),
-            *('cordoned', 'servers'),
-        ), rows
+            rows += (_pool_row(args, overview, group, p) for p in group.places)
+        return _SHOWN, rows
+
+
+def _pool_row(
+    args: argparse.Namespace,
+    overview: overviews.Overview,
+    group: model.Group,
+    place: model.Place,
+) -> tuple[object, ...]:
+    offered, copies = place in group.offered, place.copies or 1
+    here = _shared_in(overview, group)
+    cells = {
+        'group': group.name,
+        'disk': place.name,
+        'size': tables.size_cell(args, group.stock.total // copies),
+        'free': tables.size_cell(args, group.stock.free // copies * offered),
+        'layout': model.format_copies(place.copies) if place.copies else None,
+        'volumes': [v.name for v in here if place.name in v.disks],
+        'id': place.id or None,
+        'state': 'ok' if offered else 'unusable',
+        'cordoned': False,
+        'servers': [],
+    }
+    return tuple(map(cells.get, _SHOWN))
 
 
 def _servers(

@@ -92,7 +92,8 @@ class Create(_Sizing):
             '--replicas',
             type=int,
             metavar='N',
-            help='mirror it on 1 to 5 drives; with 1, more can be added later',
+            help='mirror it on 1 to 5 drives; with 1, more can be added '
+            'later. On Ceph, the number of copies (default: the most)',
         )
 
     def take_action(self, args: argparse.Namespace) -> tables.Item:
@@ -226,17 +227,37 @@ class List(group.Lister):
     is an old copy. A "copy" is being filled by a move. An "unerased" one is
     deleted, and its drive fails writes. "server_name" comes from libvirt, and
     is empty if that does not answer. Sizes are rounded in a table, and are
-    bytes in the other formats. Needs root.
+    bytes in the other formats. Of a Ceph group it lists the volumes that this
+    host was the last to take. Needs root.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument('--group', help='only the volumes of this group')
+        parser.add_argument(
+            '--whole-cloud',
+            action='store_true',
+            help="list every host's volumes in the Ceph groups, with a "
+            'column for the host',
+        )
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
-        found = group.open_volumes(args).overview()
+        volumes = group.open_volumes(args)
+        found = volumes.overview()
         wanted = (args.group or '').lower()
-        group.select(found, args.group)
+        chosen = group.select(found, args.group)
+        if args.whole_cloud:
+            cluster = volumes.groups.settings().cluster
+            return (*_COLUMNS, 'host'), [
+                (
+                    *_row(args, overview.VolumeInfo.of_shared(e, cluster)),
+                    e.host,
+                )
+                for each in chosen
+                if each.shared
+                for record in volumes.shared.everything(each.name)
+                for e in record.entries
+            ]
         listed = [
             (volume, display_names.owner_of(found, volume.name))
             for volume in found.volumes

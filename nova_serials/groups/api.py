@@ -17,6 +17,8 @@ from nova_serials.groups.membership import cordons
 from nova_serials.groups.membership import releasing
 from nova_serials.groups.ownership import patterns
 from nova_serials.groups.pools import drive_eraser
+from nova_serials.groups.pools.shared import finding
+from nova_serials.groups.pools.shared import upkeep
 from nova_serials.groups.reading import survey
 from nova_serials.host import nova_options
 from nova_serials.host import process
@@ -116,7 +118,8 @@ class DiskGroups:
         """Return what ``apply`` would do with each disk."""
         if not self._path:
             return model.Plan()
-        return claiming.plan(self._view(strict=True))
+        local = claiming.plan(self._view(strict=True))
+        return upkeep.planned(local, self.settings())
 
     @process.as_host_error()
     def waiting(self) -> list[str]:
@@ -135,7 +138,9 @@ class DiskGroups:
         """
         if not self._path:
             return model.Plan()
-        return claiming.apply(self._view(strict=True), sweep, unattended)
+        local = claiming.apply(self._view(strict=True), sweep, unattended)
+        finding.tidy(settings := self.settings())
+        return upkeep.applied(local, settings) if sweep else local
 
     @process.as_host_error()
     def erase_free_space(self) -> None:

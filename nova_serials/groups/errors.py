@@ -51,6 +51,10 @@ class Unavailable(exceptions.Error):
     """The group or the volume needs an operator before it can be used."""
 
 
+class NoAnswer(Unavailable):
+    """A shared group's time limit has passed. A change may still be made."""
+
+
 class Lost(Unavailable):
     """The volume is on a drive that is missing, or has failed."""
 
@@ -74,6 +78,14 @@ def exists(volume: str) -> Exists:
 def not_whole_drives(group: str, policy: str) -> InvalidRequest:
     return InvalidRequest(
         f'Only a RAW group gives a whole drive, and {group} is {policy}'
+    )
+
+
+def has_no_drives(what: str, group: str) -> InvalidRequest:
+    return InvalidRequest(
+        f'{what} is in the shared group {group}, which has no drives on this '
+        'host; use Ceph\'s own commands for its drives, and "nova-serials '
+        'replica" for its copies'
     )
 
 

@@ -452,9 +452,9 @@ def place_for(
     if place is None:
         known = sorted({p.copies for p in places if p.copies})
         raise errors.NoSpace(
-            f'Group {group} has no pool with {copies} copies; ask for '
-            f'{" or ".join(map(str, known)) or "none"}, or see "nova-serials '
-            'group plan"'
+            f'Group {group} has no pool with {format_copies(copies or 0)}; '
+            f'ask for {" or ".join(map(str, known)) or "none"}, or see '
+            '"nova-serials group plan"'
         )
     if place.problem:
         raise errors.NoSpace(
@@ -468,6 +468,10 @@ def not_configured(group: Group) -> str:
         f'Group {group.name} takes no new volumes: the groups file has no '
         f'{group.policy} group of that name for this host'
     )
+
+
+def format_copies(count: int) -> str:
+    return f'{count} {"copy" if count == 1 else "copies"}'
 
 
 def format_size(size: int) -> str:

@@ -32,6 +32,7 @@ from nova_serials.groups.pools import erasing
 from nova_serials.groups.pools import journal
 from nova_serials.groups.pools import lookup
 from nova_serials.groups.pools import write_faults
+from nova_serials.groups.pools.shared import finding
 from nova_serials.groups.reading import progress
 from nova_serials.groups.reading import survey
 from nova_serials.host import process
@@ -146,12 +147,14 @@ class Volumes:
 
     def recreate(self, name: str) -> overviews.VolumeInfo:
         """Replace a lost volume with a blank one of the same spec."""
+        self.shared.refuse(name)
         with self._view() as view:
             spec = lost.discard(view, name)
         return self.create([spec])[0]
 
     def choose(self, name: str, drive: str) -> None:
         """Say which copy of a volume is current. Nothing is erased."""
+        self.shared.refuse(name)
         with self.relocating(name, seconds=2) as view:
             choosing.choose(view.survey, name, drive)
 
@@ -300,6 +303,10 @@ class Volumes:
     ) -> None:
         """Retire and erase a volume. ``drive`` picks one of two of a name."""
         with self._view() as view:
+            if not drive and (group := layers.shared_group_of(view, name)):
+                with relocation.kept_away(view, name, seconds=2):
+                    return self.shared.delete(group.name, name, wait)
+            self.shared.refuse(name)
             view.survey.outdate()
             parts = layers.parts_of(view, name)
             layer = (
@@ -414,6 +421,8 @@ def _try_to_create(
                 creation.begin()
 
         _retire_all(view, replacing)
+        for spec in wanted:
+            finding.require_new(view.settings.groups, spec.name)
         claims = allocation.reserve(drives, orders, check, begin, old)
         allocation.prepare(drives, claims, [spec.name for spec in wanted])
         made = {c.volume.name: c.volume for c in claims if c.volume}

@@ -1,4 +1,4 @@
-"""nova-compute's eraser: one thread for each drive that has work.
+"""nova-compute's eraser: a thread for each drive or shared group with work.
 
 All that it knows is on the drives, so after a restart it continues where it
 last recorded its progress.
@@ -13,6 +13,7 @@ import threading
 from nova_serials import exceptions
 from nova_serials.groups import model
 from nova_serials.groups.pools import drive_eraser
+from nova_serials.host import retry
 from nova_serials.host import threads
 from nova_serials.volumes import api
 from nova_serials.volumes import overview as overviews
@@ -21,6 +22,8 @@ LOG = logging.getLogger(__name__)
 
 _STOP_SECONDS = 20
 _WATCH_SECONDS = 3
+# Ceph counts a killed QEMU as a user of its images for half a minute.
+_OPEN_SECONDS = 45
 
 
 class Eraser:
@@ -32,6 +35,8 @@ class Eraser:
         self._volumes = volumes
         self._changed = changed
         self._jobs = threads.Jobs()
+        # They record no progress, so a stop does not wait for them.
+        self._removals = threads.Jobs()
         self._stopping = threading.Event()
         self._watcher: threading.Thread | None = None
         self._last_retired = 0
@@ -53,6 +58,10 @@ class Eraser:
         for drive in () if self._stopping.is_set() else drives:
             job = functools.partial(self._erase, drive)
             self._jobs.request(f'erase drive {drive}', job)
+        for group in () if self._stopping.is_set() else overview.groups:
+            if group.stock.to_remove:
+                job = functools.partial(self._reclaim, group.name)
+                self._removals.request(f'reclaim group {group.name}', job)
 
     def stop(self) -> None:
         """Record how far each erase has come, and end it."""
@@ -73,6 +82,14 @@ class Eraser:
                 if (last := self._volumes.last_retired()) > self._last_retired:
                     self._last_retired = last
                     self._changed()
+
+    def _reclaim(self, group: str) -> None:
+        shared = self._volumes.shared
+        retry.until(
+            lambda: self._stopping.is_set() or not shared.reclaim(group),
+            _OPEN_SECONDS,
+            longest_pause=5,
+        )
 
     def _erase(self, drive: str) -> None:
         unreported = False

@@ -420,8 +420,6 @@ def _secret_for_new(view: inventory.Inventory) -> keys.Secret:
 def for_new(view: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:
     if group := view.settings.groups.shared_group(spec.group):
         return _topmost(Shared(view, spec.name, group))
-    if finding.noted(view.settings.groups, spec.name):
-        raise errors.exists(spec.name)
     return _topmost((Mirror if spec.replicas else Plain)(view, spec.name))
 
 

@@ -87,6 +87,8 @@ class Router:
 
     def to_grow(self, name: str, size: int) -> Route | None:
         """Return the move of a part that cannot grow where it is, if any."""
+        if any(volume.name == name for volume in self.overview.shared):
+            return None
         group, parts = self._parts(name)
         size = encryption.stored_size(size, naming.is_encrypted(name))
         for part in parts:
@@ -133,6 +135,9 @@ class Router:
 
     def _parts(self, name: str) -> tuple[model.Group, list[model.Volume]]:
         naming.check(name)
+        for volume in self.overview.shared:
+            if volume.name == name:
+                raise errors.has_no_drives(f'Volume {name}', volume.group)
         if why := dict(self.overview.doubts).get(name):
             raise errors.Unavailable(why)
         names = {name}

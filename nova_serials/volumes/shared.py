@@ -14,12 +14,9 @@ from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
 import functools
-import logging
-import time
 
 from oslo_config import cfg
 
-from nova_serials import exceptions
 from nova_serials.groups import api as groups_api
 from nova_serials.groups import errors
 from nova_serials.groups import model
@@ -27,9 +24,8 @@ from nova_serials.groups.pools.shared import finding
 from nova_serials.groups.pools.shared import lifecycle
 from nova_serials.groups.pools.shared import pool as pools
 from nova_serials.groups.pools.shared import record as records
+from nova_serials.groups.pools.shared import upkeep
 from nova_serials.volumes import gate
-
-LOG = logging.getLogger(__name__)
 
 
 class SharedVolumes:
@@ -209,14 +205,19 @@ class SharedVolumes:
 
     @gate.privileged
     def reclaim(self, group: str) -> int:
-        """Remove the retired images that are due, and count those left."""
-        left = 0
+        """Remove the retired images that are due, and count those still open.
+
+        This takes as long as the images are large.
+        """
         with self.pool(group) as pool:
-            for retired in (r for e in pool.with_retired() for r in e.retired):
-                if lifecycle.is_due(retired, pool.settings.host, time.time()):
-                    try:
-                        lifecycle.reclaim(pool, retired)
-                    except exceptions.Error as error:
-                        LOG.info('%s stays: %s', retired.image.place, error)
-                        left += 1
-        return left
+            return upkeep.reclaim(pool)
+
+    def delete(self, group: str, name: str, wait: bool) -> None:
+        with self.pool(group) as pool:
+            lifecycle.delete(pool, name, wait)
+            finding.forget(pool.settings, name)
+
+    def refuse(self, name: str) -> None:
+        """Refuse a shared volume of this host to a command about drives."""
+        if spec := finding.noted(self._groups.settings(), name):
+            raise errors.has_no_drives(f'Volume {name}', spec.name)

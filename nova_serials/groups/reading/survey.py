@@ -62,6 +62,7 @@ class Survey:
         # A shared group has no drive, and must not be read under the lock.
         local = tuple(spec for spec in settings.groups if not spec.shared)
         self.settings = dataclasses.replace(settings, groups=local)
+        self._shared = settings.shared
         self.names = names.Names(settings.lock_path)
         #: All that is on the drives, whether in the groups file or not.
         self.found = list(known.groups if known else ())
@@ -132,6 +133,9 @@ class Survey:
 
     def path_of(self, name: str) -> str:
         """Return the device that an operator means by a name."""
+        for spec in self._shared:
+            if name in spec.pools:
+                raise errors.has_no_drives(f'Pool {name}', spec.name)
         # Looking at a place might hang.
         known = {a: d.path for d in reversed(self.disks) for a in d.aliases}
         known |= {place: place for place in self.places}

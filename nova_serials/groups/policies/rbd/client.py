@@ -48,10 +48,6 @@ _OPTIONS = {
 }
 
 
-class NoAnswer(errors.Unavailable):
-    """The time limit has passed. A change may still be made."""
-
-
 def module(name: str) -> Any:
     """Import ``rados`` or ``rbd``, which only a host with such a group has."""
     try:
@@ -101,7 +97,7 @@ class Client:
 
         try:
             return self.call(connect, vital=True)
-        except NoAnswer:
+        except errors.NoAnswer:
             raise
         except errors.Unavailable as error:
             raise errors.Unavailable(
@@ -123,7 +119,7 @@ class Client:
             return threads.offload(function)
         except failures as error:
             refusal = self._explained(error, pool)
-            if vital and isinstance(refusal, NoAnswer):
+            if vital and isinstance(refusal, errors.NoAnswer):
                 # A full file system must not hide the cause.
                 with contextlib.suppress(OSError):
                     files.replace(str(self._failure), str(refusal).encode())
@@ -133,7 +129,7 @@ class Client:
         number = abs(getattr(error, 'errno', None) or 0)
         who = f"Ceph's pool {pool}" if pool else 'Ceph'
         if number == errno.ETIMEDOUT:
-            return NoAnswer(
+            return errors.NoAnswer(
                 f'{who} does not answer within {self._seconds} seconds; see '
                 '"ceph status"'
             )
@@ -170,7 +166,13 @@ class Client:
 
         def run() -> _T:
             if pool not in self._contexts:
-                context = self._open.enter_context(rados.open_ioctx(pool))
+                try:
+                    context = self._open.enter_context(rados.open_ioctx(pool))
+                except module('rados').ObjectNotFound:
+                    raise errors.Unavailable(
+                        f"Ceph's pool {pool} is gone; rename it back, or "
+                        'create it again'
+                    ) from None
                 # A full pool then refuses what would fill it, at once, and
                 # still lets a disk be deleted.
                 context.set_osdmap_full_try()

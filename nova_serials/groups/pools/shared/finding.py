@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import os
 import pathlib
+import time
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
@@ -19,6 +20,8 @@ from nova_serials.groups.pools.shared import record as records
 from nova_serials.host import files
 
 _FOLDER = 'shared'
+# A note is written before its volume is in the record.
+_NEW_SECONDS = 3600
 
 
 @contextlib.contextmanager
@@ -36,8 +39,10 @@ def _note_of(settings: model.Settings, name: str) -> str:
 
 
 def note(settings: model.Settings, name: str, spec: model.GroupSpec) -> None:
-    if noted(settings, name) != spec:
-        path = _note_of(settings, name)
+    path = _note_of(settings, name)
+    if noted(settings, name) == spec:
+        os.utime(path)
+    else:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         files.replace(path, f'1:{spec.name}\n'.encode())
 
@@ -55,6 +60,29 @@ def noted(settings: model.Settings, name: str) -> model.GroupSpec | None:
     except FileNotFoundError:
         return None
     return settings.shared_group(text.strip().removeprefix('1:'))
+
+
+def tidy(settings: model.Settings) -> None:
+    """Forget the volumes that other hosts have taken or deleted."""
+    folder = pathlib.Path(settings.state_path, _FOLDER)
+    for spec in settings.shared if folder.is_dir() else ():
+        group, entries = look(settings, spec)
+        ours = {entry.name for entry in entries}
+        for path in () if group.broken else folder.iterdir():
+            with contextlib.suppress(OSError, errors.InvalidRequest):
+                is_old = time.time() - path.stat().st_mtime > _NEW_SECONDS
+                gone = is_old and path.name not in ours
+                if gone and noted(settings, path.name) == spec:
+                    path.unlink()
+
+
+def require_new(settings: model.Settings, name: str) -> None:
+    """Refuse the name of a shared volume that this host has taken."""
+    if spec := noted(settings, name):
+        with opened(settings, spec) as pool:
+            if pool.read(records.owner_of(name)).entry(name):
+                raise errors.exists(name)
+        forget(settings, name)
 
 
 def search(settings: model.Settings, name: str) -> model.GroupSpec | None:

@@ -24,8 +24,6 @@ from nova_serials.host import retry
 
 LOG = logging.getLogger(__name__)
 
-#: After so long, any host removes what another has retired.
-PATIENCE_SECONDS = 600
 _SWAP_SECONDS = 60
 
 
@@ -107,6 +105,8 @@ def planned(pool: pools.SharedPool, spec: specs.VolumeSpec) -> records.Entry:
 
 def add(pool: pools.SharedPool, entry: records.Entry) -> None:
     """Reserve a new volume's room."""
+
+    pool.secure_records(attended=False)
 
     def adding(record: records.Record) -> records.Record:
         if record.entry(entry.name):
@@ -254,11 +254,6 @@ def _destroy_key(pool: pools.SharedPool, retired: records.Retired) -> None:
         pool.zero(retired.image, encryption.KEY_AREA)
 
 
-def is_due(retired: records.Retired, host: str, now: float) -> bool:
-    # A clock that was wrong must not keep an image for ever.
-    return retired.host == host or abs(now - retired.since) > PATIENCE_SECONDS
-
-
 def reclaim(pool: pools.SharedPool, retired: records.Retired) -> None:
     """Remove a retired image. That may be slow, and ``Busy`` is likely."""
     owner, host = records.owner_of(retired.volume), pool.settings.host
@@ -277,7 +272,8 @@ def reclaim(pool: pools.SharedPool, retired: records.Retired) -> None:
         mine = dataclasses.replace(retired, host=host, since=time.time())
         change(pool, owner, putting(mine))
     # A frozen client could wake, and write objects that nothing would remove.
-    pool.fence([], pool.clients(retired.image) - pool.users(retired.image))
+    image = retired.image
+    pool.fence([image], pool.clients(image) - pool.users(image))
     _destroy_key(pool, retired)
     pool.remove(retired.image)
     change(pool, owner, putting())
@@ -304,9 +300,23 @@ def marked(
 
 def retire_if(
     pool: pools.SharedPool, name: str, test: Callable[[records.Entry], bool]
-) -> None:
+) -> records.Record:
     def edit(record: records.Record) -> records.Record:
         entry = record.entry(name)
         return record.without([name]) if entry and test(entry) else record
 
-    change(pool, records.owner_of(name), edit)
+    return change(pool, records.owner_of(name), edit)
+
+
+def delete(pool: pools.SharedPool, name: str, wait: bool) -> None:
+    """Retire a volume that nothing has open, on an operator's word."""
+
+    def may_go(entry: records.Entry) -> bool:
+        entry.require_not_elsewhere(pool.settings.host)
+        _require_closed(pool, name, entry.image)
+        return True
+
+    left = retire_if(pool, name, may_go).retired
+    for retired in left if wait else ():
+        if retired.volume == name:
+            reclaim(pool, retired)
