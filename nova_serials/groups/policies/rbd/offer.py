@@ -135,6 +135,20 @@ def wide_among(types: Iterable[Json]) -> set[str]:
     return {name for name in ids if ids[name] >= ids.get('host', 1)}
 
 
+def fewest_copies(groups: Sequence[Json]) -> int:
+    """Count those of the placement group that has the fewest up to date."""
+
+    def copies(group: Json) -> int:
+        states = set(group['state'].split('+'))
+        if 'stale' in states or states.isdisjoint({'active', 'peered'}):
+            return 0
+        # An OSD that is catching up is in the acting set too.
+        behind = 'degraded' in states and 'undersized' not in states
+        return len(group['acting']) - behind
+
+    return min(map(copies, groups), default=0)
+
+
 def unclean(groups: Sequence[Json]) -> str | None:
     """Say how many placement groups lack a copy. A scrub does not count."""
     harmless = {'scrubbing', 'deep', 'snaptrim', 'snaptrim_wait'}

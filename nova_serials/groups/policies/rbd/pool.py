@@ -80,10 +80,16 @@ class RbdPool(pools.SharedPool):
         monitors = tuple((each[1], int(each[2])) for each in found if each)
         return dataclasses.replace(self.settings.cluster, monitors=monitors)
 
-    def unclean(self, pool: str) -> str | None:
+    def _placement_groups(self, pool: str) -> Any:
         # The monitors pass this on, so the user needs no cap for the manager.
         found = self._client.ask('pg ls-by-pool', vital=False, poolstr=pool)
-        return offer.unclean(found.get('pg_stats', ()))
+        return found.get('pg_stats', ())
+
+    def unclean(self, pool: str) -> str | None:
+        return offer.unclean(self._placement_groups(pool))
+
+    def fewest_copies(self, pool: str) -> int:
+        return offer.fewest_copies(self._placement_groups(pool))
 
     def read(self, owner: str) -> records.Record:
         return self._catalog.read(owner)
@@ -176,6 +182,14 @@ class RbdPool(pools.SharedPool):
                 opened.resize(size, allow_shrink=False)
 
         self._with(image, resize)
+
+    @contextlib.contextmanager
+    def exclusive(self, image: records.Image) -> Iterator[None]:
+        mode = clients.module('rbd').RBD_LOCK_MODE_EXCLUSIVE
+        with self._opened(image) as opened:
+            # A lock that is taken in this way is not handed over on request.
+            self._client.call(lambda: opened.lock_acquire(mode), image.pool)
+            yield
 
     def copy(
         self,

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from collections.abc import Collection
 from collections.abc import Mapping
 from collections.abc import Sequence
+import contextlib
 from typing import Any
 
 from nova_serials.groups import model
@@ -53,6 +54,10 @@ class SharedPool(abc.ABC):
     @abc.abstractmethod
     def unclean(self, pool: str) -> str | None:
         """Say in what way a pool lacks some of its copies, if it does."""
+
+    @abc.abstractmethod
+    def fewest_copies(self, pool: str) -> int:
+        """Return how many copies the worst part of a pool has now."""
 
     @abc.abstractmethod
     def read(self, owner: str) -> records.Record:
@@ -98,6 +103,12 @@ class SharedPool(abc.ABC):
 
     @abc.abstractmethod
     def grow(self, image: records.Image, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def exclusive(
+        self, image: records.Image
+    ) -> contextlib.AbstractContextManager[None]:
+        """Be one of an image's users, and let no other write it."""
 
     @abc.abstractmethod
     def copy(
