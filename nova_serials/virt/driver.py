@@ -228,6 +228,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         with self._locks.cancelling(instance, Need.NOTHING):
             if instance.task_state in _TASKS_THAT_LOSE_THE_DOMAIN:
                 guest_disks.secure(instance, serials.domain_of(self, instance))
+            self._shared_moves.refuse_other_cell(instance)
             self._grouped.stopping(instance)
             self._growing.stopping(instance)
             self._cold_moves.powering_off(instance, timeout, retry_interval)
@@ -409,8 +410,11 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             flavor_tags.store(instance)
             self._growing.leaving(instance, block_device_info)
             with self._cold_moves.leaving(*move, block_device_info) as arrival:
+                info = self._cold_moves.past_lvm(
+                    instance, flavor, arrival, block_device_info
+                )
                 disk_info = super().migrate_disk_and_power_off(
-                    *move, network_info, block_device_info, *args, **kwargs
+                    *move, network_info, info, *args, **kwargs
                 )
                 disk_info = arrival.announce(disk_info)
                 self._cold_moves.hand_over(instance, disk_info)
@@ -436,7 +440,8 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             info = serials.prepare(self, instance, block_device_info)
             flavor_tags.store(instance, migration.uuid)
             given = (network_info, image_meta, resize_instance, allocations)
-            with self._cold_moves.finishing(instance, disk_info) as files:
+            moved = (instance, migration, disk_info)
+            with self._cold_moves.finishing(*moved) as files:
                 super().finish_migration(
                     *(context, migration, instance, files, *given, info),
                     *args,
@@ -474,7 +479,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             guest_disks.revert(instance, serials.domain_of(self, instance))
             flavor_tags.revert(instance, migration.uuid)
             info = serials.prepare(self, instance, block_device_info)
-            self._cold_moves.reverting(instance)
+            self._cold_moves.reverting(instance, migration)
             super().finish_revert_migration(*given, info, *args, **kwargs)
             self._growing.keep(instance)
             serials.refresh_metadata(self, context, instance)

@@ -1,6 +1,5 @@
 """``volume receive``, ``volume orphans`` and ``doctor`` on real drives."""
 
-import functools
 import io
 import json
 import os
@@ -94,7 +93,7 @@ def service(host, volumes):
 
 
 def intake_of(volumes):
-    return functools.partial(transfer.Intake, volumes)
+    return lambda disks, files, staying: transfer.Intake(volumes, disks, files)
 
 
 def sender(host, disk_list, **options):

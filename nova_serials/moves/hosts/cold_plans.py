@@ -183,6 +183,8 @@ class _Move:
         self.facts = facts
         self.marks = marks_of(entry)
         self.one_host = entry.role is Role.BOTH
+        # Either host can retire such volumes, and the other may never return.
+        self.on_shared = 'on_shared' in entry.data
         self.confirmed = (
             facts.status in ('confirming', 'confirmed')
             or facts.request is Request.CONFIRM
@@ -371,7 +373,7 @@ class _Move:
         )
 
     def _closing(self) -> tuple[Step, ...]:
-        if self.one_host:
+        if self.one_host or self.on_shared:
             return Step.CLOSE_UNDONE, Step.RETIRE_NEW
         return (Step.CLOSE_UNDONE,)
 
@@ -480,6 +482,7 @@ class _Move:
             'This gives the source up.',
             *(() if finished else self._forward()),
             *(Step.CONFIRM, Step.CLOSE_CONFIRMED),
+            *([Step.RETIRE_OLD] if self.on_shared else []),
         )
         return dataclasses.replace(plan, loss=loss)
 

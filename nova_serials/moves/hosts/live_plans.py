@@ -15,6 +15,9 @@ Only the destination weighs one copy against the other, and it records the
 result before it acts. The source follows, unless it can prove that its guest
 never left. Both use the same two states: *switched* if the destination's copy
 is current, and *abandoned* if the source's is.
+
+A disk on a shared group has no second copy. The same decision says which host
+gets it, and that host fences the other's QEMU.
 """
 
 import dataclasses
@@ -70,6 +73,7 @@ class Step(enum.Enum):
     STOP = 'stop the guest here'
     KEEP = 'record that the copy here is current'
     YIELD = 'record that the copy here is not current'
+    FENCE = "take the shared disks, and fence the other host's guest"
     RESUME = 'resume the guest here'
     ROLL_BACK = "return the server's allocation to the source"
     FOLLOW = 'bring the ports and the Cinder volumes here'
@@ -121,6 +125,8 @@ class Facts:
     other_lost: bool = False
     #: Why the other host did not answer.
     silence: str = ''
+    #: The server has disks that both hosts open.
+    shared: bool = False
 
 
 _HANDED_OVER = (State.VERIFIED, State.SWITCHED)
@@ -314,7 +320,18 @@ def _stay(facts: Facts, reason: str, loss: str = '') -> Plan:
         # It may be changing the server's attachments.
         return _wait(facts, 'The destination is still at work.', Current.HERE)
     steps = *_keeping(facts), Step.ROLL_BACK, *_settling(facts)
+    if _may_be_behind(facts, loss):
+        steps = (
+            *(Step.KEEP, Step.FENCE, Step.STOP, Step.ROLL_BACK),
+            *(Step.FOLLOW, Step.START, Step.SWEEP, Step.SHOW),
+        )
     return _keep(facts, reason, loss, steps)
+
+
+def _may_be_behind(facts: Facts, loss: str) -> bool:
+    """A guest must boot again if another has written its disks meanwhile."""
+    paused_by_us = facts.own.guest is Guest.RESUMED and facts.needs_start
+    return facts.shared and facts.active and (bool(loss) or paused_by_us)
 
 
 def _take_over(facts: Facts, reason: str, loss: str = '') -> Plan:
@@ -323,7 +340,7 @@ def _take_over(facts: Facts, reason: str, loss: str = '') -> Plan:
     elif facts.needs_start:
         steps = *_keeping(facts), *_settling(facts)
     else:
-        return _plan(facts, Current.HERE, reason, ends=True)
+        return _plan(facts, Current.HERE, reason, *_fencing(facts), ends=True)
     return _keep(facts, reason, loss, steps)
 
 
@@ -332,8 +349,12 @@ def _keeping(facts: Facts) -> tuple[Step, ...]:
     whole = facts.active and facts.own.guest is not Guest.POST_COPY
     # A host that was given up gives way only once the database says so.
     if whole and facts.needs_start and not facts.other_lost:
-        return Step.KEEP, Step.RESUME
-    return (Step.KEEP,)
+        return Step.KEEP, *_fencing(facts), Step.RESUME
+    return Step.KEEP, *_fencing(facts)
+
+
+def _fencing(facts: Facts) -> tuple[Step, ...]:
+    return (Step.FENCE,) if facts.shared else ()
 
 
 def _settling(facts: Facts) -> tuple[Step, ...]:
@@ -389,6 +410,8 @@ def _plan(
         there = f'it cannot be asked: {facts.silence}'
     else:
         there = 'it need not be asked'
+    if loss and facts.shared:
+        loss += ' The disks on a shared group keep every write.'
     return Plan(current, reason, here, there, steps, ends, loss)
 
 

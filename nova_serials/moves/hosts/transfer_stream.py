@@ -14,12 +14,16 @@ Version 4 is for the disks of a running guest. It is version 2, in which
 ``files`` may be null, with two more lines that are answered with ``ok``:
 ``["zero", disk, offset, length]``, and ``["flush", disk]`` in place of verify.
 
+Version 5 is version 4 with ``staying``: the listed disks that are on a shared
+group already. The receiver makes no volume for them, and gets no data.
+
 In a cold move of any version, ``["hand over", disk_info, shared]`` may follow
 keep, once Nova has sent its own files. It ends the stream. An older receiver
 hangs up with no ``ok``.
 """
 
 from collections.abc import Callable
+from collections.abc import Collection
 from collections.abc import Sequence
 import contextlib
 import fcntl
@@ -38,6 +42,7 @@ OK = b'ok\n'
 MAX_LINE = 1 << 16
 _EXIT_SECONDS = 30
 _RUNNING = 4
+_STAYING = 5
 
 
 class OlderReceiver(transfer.CopyFailed):
@@ -48,29 +53,32 @@ def request(
     disk_list: disk_lists.DiskList,
     files: disk_files.Incoming | None,
     running: bool = False,
+    staying: Collection[str] = (),
 ) -> dict[str, Any]:
     """Return the first line of a stream."""
     listed = disk_lists.to_document(disk_list.values())
-    if not (files or running):
+    if not (files or running or staying):
         return listed
-    return {
-        'version': _RUNNING if running else 2,
-        'volumes': listed,
-        'files': files and vars(files),
-    }
+    disks = {'volumes': listed, 'files': files and vars(files)}
+    if staying:
+        return {'version': _STAYING, **disks, 'staying': sorted(staying)}
+    return {'version': _RUNNING if running else 2, **disks}
 
 
 def parse_request(
     document: Any,
-) -> tuple[disk_lists.DiskList, disk_files.Incoming | None]:
+) -> tuple[disk_lists.DiskList, disk_files.Incoming | None, list[str]]:
     match document:
+        case {'version': 5, 'staying': list(named)}:
+            disks, files, _ = parse_request(document | {'version': _RUNNING})
+            return disks, files, [name for name in disks if name in named]
         case {'version': 4, 'volumes': listed, 'files': None}:
-            return disk_lists.from_document(listed), None
+            return disk_lists.from_document(listed), None, []
         case {'version': 2 | 4, 'volumes': listed, 'files': files}:
             incoming = disk_files.Incoming.from_document(files)
-            return disk_lists.from_document(listed), incoming
+            return disk_lists.from_document(listed), incoming, []
         case dict():
-            return disk_lists.from_document(document), None
+            return disk_lists.from_document(document), None, []
     raise _not_a_stream()
 
 
@@ -78,7 +86,8 @@ def receive(
     source: IO[bytes],
     sink: IO[bytes],
     admit: Callable[
-        [disk_lists.DiskList, disk_files.Incoming | None], transfer.Blank
+        [disk_lists.DiskList, disk_files.Incoming | None, list[str]],
+        transfer.Blank,
     ],
     ceph: bool = False,
     handed_over: Callable[[str, bool], None] = lambda *said: None,
@@ -189,10 +198,11 @@ class Sender:
         files: disk_files.Incoming | None = None,
         ceph: bool | None = None,
         running: bool = False,
+        staying: Collection[str] = (),
     ) -> None:
         self._argv = argv
         self._host = host
-        self._request = request(disk_list, files, running)
+        self._request = request(disk_list, files, running, staying)
         if ceph is not None:
             self._request['ceph'] = ceph
 

@@ -26,7 +26,6 @@ from nova_serials import exceptions
 from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
 from nova_serials.host.qemu import monitor
-from nova_serials.identity import names
 from nova_serials.identity import serial
 from nova_serials.identity.size_record import Sizes
 from nova_serials.moves import extending
@@ -39,6 +38,7 @@ from nova_serials.servers import layouts
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import sizes
+from nova_serials.virt.grouped.cold import precopy
 from nova_serials.virt.serials import guest_disks
 from nova_serials.volumes import overview as overviews
 
@@ -122,7 +122,8 @@ class Growing:
 
     def examine(self, overview: overviews.Overview) -> None:
         """Do the same for each idle server that needs it."""
-        found = {v.name: v.size for v in disk_lists.owned(overview).values()}
+        here = (*disk_lists.owned(overview).values(), *overview.shared)
+        found = {volume.name: volume.size for volume in here}
         before, self._in_order = self._in_order, {}
         with _logged(None):
             for instance in objects.InstanceList.get_by_host(
@@ -221,8 +222,7 @@ class Growing:
         if not (guest and guest.is_active()):
             return
         listed = group_disks.listed_for(instance)
-        for disk in guest.get_all_disks():
-            name = names.from_source(instance.uuid, disk.source_path) or ''
+        for name, disk in precopy.named_disks(self._driver, instance).items():
             if disk.readonly or name not in held.keys() & listed.keys():
                 continue
             target, size = disk.target_dev, held[name]

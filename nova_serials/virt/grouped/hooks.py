@@ -30,6 +30,7 @@ from nova_serials.virt.grouped.live import live_migration
 from nova_serials.virt.grouped.live import zeros
 from nova_serials.virt.grouped.moving import current_copy
 from nova_serials.virt.grouped.moving import recovering
+from nova_serials.virt.grouped.moving import shared_moves
 from nova_serials.volumes import api
 
 CONF = nova.conf.CONF
@@ -52,6 +53,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             self, self._reception.handlers
         )
         self._journal = self._recoverer.journal
+        self._shared_moves = shared_moves.SharedMoves(self, self._grouped)
         self._growing = growing.Growing(self, self._grouped)
         self._group_cleanup = group_cleanup.Cleanup(self._grouped)
         self._leftovers = leftovers.Leftovers(self._grouped)
@@ -264,6 +266,12 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         with file_disks.needing_no_image(image, instance, size):
             super()._try_fetch_image_cache(*given, size, *args, **kwargs)
 
+    @staticmethod
+    def _is_booted_from_volume(block_device_info: Any) -> Any:
+        stock = libvirt_driver.LibvirtDriver._is_booted_from_volume
+        has_no_files = group_moves.NO_FILES in (block_device_info or ())
+        return has_no_files or stock(block_device_info)
+
     def confirm_migration(
         self,
         context: Any,
@@ -364,6 +372,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
     ) -> None:
         guest = zeros.migrating(self._host, self._grouped.links_path, guest)
         guest = room_guard.migrating(self, instance, guest)
+        guest = self._shared_moves.migrating(instance, guest)
         start_qemu = functools.partial(
             super()._live_migration_operation,
             *(context, instance, dest, block_migration),

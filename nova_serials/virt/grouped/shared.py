@@ -114,7 +114,7 @@ class SharedDisks:
     @errors.as_fault()
     def take(self, instance: Any) -> None:
         """Hold the listed disks, or refuse while the guest is unharmed."""
-        self._take(instance, self._present(instance))
+        self.take_entries(instance, self._present(instance))
 
     def _present(self, instance: Any) -> Entries:
         """Return the listed disks, which must be current and must answer."""
@@ -133,7 +133,7 @@ class SharedDisks:
         self.accesses(disk_list)
         return [entry for entry in entries if entry.name in names]
 
-    def _take(self, instance: Any, entries: Entries) -> None:
+    def take_entries(self, instance: Any, entries: Entries) -> None:
         if entries:
             self._check_claim(instance, entries)
             self._shared.take_over(entries)
@@ -233,7 +233,7 @@ class SharedDisks:
                 'The shared groups of this host have no disk of the server; '
                 'evacuate it to a host that has the same Ceph pools'
             )
-        self._take(instance, entries)
+        self.take_entries(instance, entries)
         return holding.disks_in(entries, wanted)
 
     @errors.as_fault()

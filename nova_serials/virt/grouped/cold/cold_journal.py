@@ -152,11 +152,12 @@ class ColdJournal:
         migration = self._leaving.get(instance.uuid)
         return self._journal.states(migration) if migration else lambda _: None
 
-    def reserving(self, instance: Any, arrival: Arrival) -> None:
+    def reserving(self, instance: Any, flavor: Any, arrival: Arrival) -> None:
         if migration := self._leaving.get(instance.uuid):
             directory = group_disks.directory_of(instance)
             kept = sorted(disk_lists.volumes(disk_lists.load(directory)))
             self._journal.note(migration, kept=kept)
+            self._note_shared(migration, instance, flavor, arrival)
             if ceph_disks.is_default_storage():
                 ceph_disks.drop_resize_snapshot(instance.uuid)
             if self._journal.get(migration).role is Role.BOTH:
@@ -245,9 +246,11 @@ class ColdJournal:
             # The source will say. Until then, keep what may be its files.
             shared = os.path.isdir(directory) and bool(os.listdir(directory))
             self.open(instance, migration, Role.DESTINATION, shared=shared)
+            flavor = instance.new_flavor or instance.flavor
+            self._note_shared(migration.uuid, instance, flavor, arrival)
             self._expect(migration.uuid, arrival)
             # For the operator's word, if an older source never says more.
-            swap = list(arrival.disk_list.keys() & {names.SWAP})
+            swap = list(arrival.new.keys() & {names.SWAP})
             guess = arrival._replace(blank=swap).announce('[]')
             self._journal.note(migration.uuid, disk_info=guess, inodes={})
             try:
@@ -255,6 +258,12 @@ class ColdJournal:
             except BaseException:
                 self.unmark(migration.uuid, Mark.HANDED_OVER)
                 raise
+
+    def _note_shared(
+        self, migration: str, instance: Any, flavor: Any, arrival: Arrival
+    ) -> None:
+        data = self._driver._shared_moves.journaled(instance, flavor, arrival)
+        self._journal.note(migration, **data)
 
     def _expect(self, migration: str, arrival: Arrival) -> None:
         volumes = tuple(sorted(disk_lists.volumes(arrival.disk_list)))

@@ -359,6 +359,8 @@ class _Work:
         if names:
             self._disks.retire(instance, names.__contains__, unlink=False)
             self._disks.keys.take_back(names)
+        undone = Mark.NEW_UNWANTED in marks
+        self._driver._shared_moves.end(instance, entry, names, undone)
 
 
 def _unknown(entry: Entry, facts: Facts) -> cold_facts.Found:

@@ -41,11 +41,15 @@ from nova_serials.virt.grouped.cold import reception
 from nova_serials.virt.grouped.images import ceph_disks
 from nova_serials.virt.grouped.images import file_disks
 from nova_serials.virt.grouped.moving import recovering
+from nova_serials.virt.grouped.moving import shared_moves
 from nova_serials.virt.grouped.moving.arrival import Arrival
 from nova_serials.virt.grouped.moving.arrival import wanted_by
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
+
+#: In a ``block_device_info``: Nova need not ask where the root is.
+NO_FILES = 'nova_serials_no_files'
 
 _UNFINISHED = (State.RESERVED, State.COPYING)
 _STREAMING = 'The guest stays off while its disks are copied.'
@@ -74,6 +78,7 @@ class ColdMoves:
     def __init__(self, driver: Any, disks: group_disks.GroupedDisks) -> None:
         self._driver = driver
         self._disks = disks
+        self._shared: shared_moves.SharedMoves = driver._shared_moves
         self._departures: dict[str, _Departure] = {}
 
     @contextlib.contextmanager
@@ -86,7 +91,7 @@ class ColdMoves:
         journal = self._driver._cold_journal
         with Move(instance.uuid, journal=journal.states(instance)) as move:
             with errors.as_rollback(), errors.as_fault():
-                journal.reserving(instance, plan.arrival)
+                journal.reserving(instance, flavor, plan.arrival)
                 plan, destination = self._reserve(move, dest, plan)
             sources, arrival, *_ = plan
             if destination is None:
@@ -100,6 +105,24 @@ class ColdMoves:
             self._departures[instance.uuid] = departure
             move.callback(self._departures.pop, instance.uuid)
             yield arrival
+
+    def past_lvm(
+        self, instance: Any, flavor: Any, arrival: Arrival, info: Any
+    ) -> Any:
+        """From a host on LVM, Nova moves only a server on a Cinder volume.
+
+        Let one pass that has a shared disk, and no logical volume.
+        """
+        on_lvm = CONF.libvirt.images_type == 'lvm'
+        if not (on_lvm and self._disks.shared.listed(instance)):
+            return info
+        own = precopy.named_disks(self._driver, instance).keys()
+        grouped = group_disks.listed_for(instance).keys() & arrival.disk_list
+        # Nova makes this check only if it knows that the root is local.
+        shrinks = flavor.root_gb < instance.flavor.root_gb
+        if shrinks or own - grouped - {'disk.config'}:
+            return info
+        return (info or {}) | {NO_FILES: True}
 
     @errors.as_fault()
     def hand_over(self, instance: Any, disk_info: str) -> None:
@@ -169,7 +192,9 @@ class ColdMoves:
             ) from error
 
     @contextlib.contextmanager
-    def finishing(self, instance: Any, disk_info: str) -> Iterator[str]:
+    def finishing(
+        self, instance: Any, migration: Any, disk_info: str
+    ) -> Iterator[str]:
         """Take up the volumes that the source has filled; yield the rest."""
         directory = group_disks.directory_of(instance)
         with errors.as_fault():
@@ -177,6 +202,7 @@ class ColdMoves:
             disk_list, blank, files, *_ = arrival
             if files:
                 reception.storage().take_up(files)
+            self._shared.arrive(instance, migration.uuid, arrival)
             if disk_list:
                 with Move(instance.uuid, State.VERIFIED).switch():
                     disk_lists.save(directory, disk_list)
@@ -210,7 +236,13 @@ class ColdMoves:
             if ceph_disks.has_groups(instance):
                 ceph_disks.confirmed(instance)
 
-    def reverting(self, instance: Any) -> None:
+    def reverting(self, instance: Any, migration: Any) -> None:
+        with errors.as_fault():
+            # Recovery repeats a revert that has put the directory back.
+            old = disk_lists.load(_set_aside(instance))
+            if not os.path.exists(_set_aside(instance)):
+                old = group_disks.listed_for(instance)
+            self._shared.go_back(instance, migration.uuid, old)
         if not ceph_disks.has_groups(instance):
             return
         with errors.as_fault():
@@ -250,6 +282,8 @@ class ColdMoves:
         arriving = layouts.after_cold_move(
             instance.uuid, held, files, asked, mappings, floors
         )
+        staying = self._shared.staying(instance, disk_list, arriving)
+        arriving |= staying
         leaving = layouts.files_after_cold_move(
             {name: held[name] for name in held.keys() - arriving.keys()},
             {
@@ -262,7 +296,7 @@ class ColdMoves:
         sources: dict[str, endpoints.Endpoint] = {
             name: contents.idle(self._disks.volumes, v.name, v.size)
             for name, v in volumes.items()
-            if name != names.SWAP or name in leaving
+            if name not in staying and (name != names.SWAP or name in leaving)
         }
         for name in arriving.keys() & files.keys() - {names.SWAP}:
             sources[name] = files[name]()
@@ -273,12 +307,19 @@ class ColdMoves:
                     sources[names.SWAP] = files[names.SWAP]()
         generation = naming.new_generation()
         incoming = disk_files.Incoming(instance.uuid, generation, leaving)
-        blank = sorted(arriving.keys() - sources.keys())
-        arrival = Arrival(arriving, blank, incoming if leaving else None)
+        arrival = Arrival(
+            arriving,
+            sorted(arriving.keys() - sources.keys() - staying.keys()),
+            incoming if leaving else None,
+            staying=sorted(staying),
+        )
         plan = _Plan(sources, arrival)
         if files or leaving or configdrive.required_by(instance):
             plan = plan._replace(ceph=ceph_disks.is_default_storage())
-        if not (sources and precopy.is_possible(self._driver, instance)):
+        if not (
+            (sources or staying)
+            and precopy.is_possible(self._driver, instance)
+        ):
             return plan
         # Nova would copy its own files after the power-off.
         for name in precopy.large_files(self._driver, instance, sources):
@@ -287,6 +328,8 @@ class ColdMoves:
                 root = flavor.root_gb << 30 if name == names.ROOT else 0
                 leaving = leaving | {name: max(source.size, root)}
                 sources = sources | {name: source}
+        if not sources:
+            return plan
         incoming = dataclasses.replace(incoming, sizes=leaving)
         arrival = arrival._replace(files=incoming if leaving else None)
         return _Plan(sources, arrival, plan.ceph, stopped=plan)
@@ -331,12 +374,15 @@ class ColdMoves:
     def _destination(
         self, move: Move, dest: str, plan: _Plan
     ) -> transfer.Intake | transfer_stream.Sender:
-        disk_list, _, files, *_ = plan.arrival
+        arrival = plan.arrival
         if dest == self._driver.get_host_ip_addr():
-            return reception.Intake(self._disks, disk_list, files)
-        argv = recovering.receiver(dest)
+            return reception.Intake(self._disks, arrival.new, arrival.files)
         return transfer_stream.Sender(
-            argv, dest, disk_list, files, plan.ceph, bool(plan.stopped)
+            *(recovering.receiver(dest), dest, arrival.disk_list),
+            files=arrival.files,
+            ceph=plan.ceph,
+            running=bool(plan.stopped),
+            staying=arrival.staying,
         )
 
     def _go_back(self, instance: Any, departure: _Departure) -> None:

@@ -126,6 +126,7 @@ class Reception:
             def admit(
                 disk_list: disk_lists.DiskList,
                 files: disk_files.Incoming | None,
+                staying: list[str],
             ) -> transfer.Blank:
                 migration = self._migration(disk_list, files)
                 uuid = migration.uuid
@@ -147,11 +148,14 @@ class Reception:
                     raise admission.EncryptionWanted()
                 flavor = instance.new_flavor or instance.flavor
                 self._disks.admit(instance, flavor, instance.image_meta)
-                arrival = Arrival(disk_list, files=files)
+                arrival = Arrival(disk_list, files=files, staying=staying)
+                self._driver._shared_moves.require_reachable(
+                    disk_lists.volumes(arrival.shared)
+                )
                 stack.enter_context(journal.arriving(migration, arrival))
                 cold.append(migration)
                 self._forget_earlier_stay(directory)
-                return Intake(self._disks, disk_list, files)
+                return Intake(self._disks, arrival.new, files)
 
             def handed_over(disk_info: str, shared: bool) -> None:
                 for each in cold:

@@ -60,6 +60,7 @@ class Departure:
         self.sending, self._working = threading.Lock(), threading.Lock()
         self._started = self._succeeded = self._unwatched = False
         self._error: Exception | None = None
+        self._has_visitors = False
         #: Nova is cleaning up, but the destination has not confirmed yet.
         self.keeps_disks = False
 
@@ -71,6 +72,7 @@ class Departure:
             try:
                 with self.sending:
                     self.check()
+                    self._driver._shared_moves.invite(self.entry)
                     self.move.copy(Qemu())
                     send()
                 self.check()
@@ -108,9 +110,18 @@ class Departure:
             def get_job_info(self) -> Any:
                 if departure._error:
                     raise Failed
-                return guest.get_job_info()
+                info = guest.get_job_info()
+                # By then, the other QEMU has opened the disks.
+                if info.data_processed:
+                    departure._note_visitors()
+                return info
 
         return Watched()
+
+    def _note_visitors(self) -> None:
+        if not self._has_visitors:
+            self._has_visitors = True
+            self._driver._shared_moves.note_visitors(self.entry)
 
     def end(
         self, context: Any, instance: Any, post: End, recover: End
@@ -125,6 +136,8 @@ class Departure:
             elif self._never_left(seen.guest):
                 with self.move:
                     self._undo(context, instance, recover, seen)
+            else:
+                self._driver._shared_moves.note_visitors(self.entry)
 
     def check(self) -> None:
         self.move.check()
@@ -173,6 +186,7 @@ class Departure:
             *(context, instance, entry.other_host, self._data),
             migration_status=status,
         )
+        self._driver._shared_moves.decide(entry, fence=False)
         self._journal.remove(entry.migration)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from nova import exception
 from nova import objects
+from nova.compute import task_states
 from nova.virt.libvirt import guest as libvirt_guest
 
 from nova_serials.moves.hosts.live_plans import Guest
@@ -43,6 +44,7 @@ def placeholder(server: str) -> Any:
         uuid=server,
         project_id='',
         deleted=False,
+        task_state=task_states.MIGRATING,
         numa_topology=None,
     )
 

@@ -33,6 +33,7 @@ from nova_serials.servers import layouts
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import sizes
+from nova_serials.virt.grouped.cold import precopy
 from nova_serials.virt.grouped.images import ceph_disks
 from nova_serials.virt.grouped.live import live_departure
 from nova_serials.virt.grouped.live import live_guest
@@ -43,6 +44,7 @@ from nova_serials.virt.grouped.live.live_departure import End
 from nova_serials.virt.grouped.moving import current_copy
 from nova_serials.virt.grouped.moving import following
 from nova_serials.virt.grouped.moving import nova_records
+from nova_serials.virt.grouped.moving import shared_moves
 from nova_serials.virt.grouped.moving.arrival import Arrival
 from nova_serials.virt.grouped.moving.arrival import wanted_by
 
@@ -60,6 +62,7 @@ class LiveMoves:
         self._driver = driver
         self._disks = disks
         self._copy = copy
+        self._shared: shared_moves.SharedMoves = driver._shared_moves
         self._journal = driver._journal
         self._recoverer = driver._recoverer
         self._recovery = live_recovery.LiveRecovery(driver, disks)
@@ -73,7 +76,10 @@ class LiveMoves:
             asked = self._disks.admit(
                 instance, instance.flavor, instance.image_meta, live=True
             )
-            if wanted := wanted_by(self._disks, instance, asked):
+            wanted = wanted_by(self._disks, instance, asked)
+            if self._disks.shared.of(wanted):
+                self._shared.check_destination(instance)
+            if wanted := self._disks.shared.local(wanted):
                 admission.check_room(self._disks.volumes, wanted)
                 self._disks.keys.require(
                     any(disk.encrypted for disk in wanted.values())
@@ -88,10 +94,16 @@ class LiveMoves:
             self._copy.require(instance)
             disk_list = self._disks.disk_list(instance)
             if disk_list:
-                self._refuse_shared(instance, data)
+                self._refuse_shared(instance, data, disk_list)
                 _refuse_plain_text(disk_list)
                 # Refuse now a disk that is missing, or that cannot grow.
                 self._as_they_are(instance, disk_list)
+            if shared := self._disks.shared.of(disk_list):
+                self._shared.require_idle(instance)
+                if self._own_disks(instance) <= {*shared, 'disk.config'}:
+                    # No disk is copied either way, and only then does Nova
+                    # let us speak to the destination.
+                    data.block_migration = True
         yield
         # The destination reads our address here, and replaces it with its own.
         data.target_connect_addr = CONF.libvirt.live_migration_inbound_addr
@@ -101,7 +113,12 @@ class LiveMoves:
             # this field, even after a restart, and whatever their driver is.
             data.is_shared_block_storage = True
 
-    def _refuse_shared(self, instance: Any, data: Any) -> None:
+    def _own_disks(self, instance: Any) -> set[str]:
+        return set(precopy.named_disks(self._driver, instance))
+
+    def _refuse_shared(
+        self, instance: Any, data: Any, disk_list: disk_lists.DiskList
+    ) -> None:
         if self._driver._check_shared_storage_test_file(
             data.filename, instance
         ):
@@ -110,7 +127,10 @@ class LiveMoves:
                 'their instances directory; migrate it cold'
             )
         on_ceph = ceph_disks.is_default_storage()
-        if on_ceph != (data.image_type == 'rbd'):
+        if on_ceph != (data.image_type == 'rbd') and not (
+            self._disks.shared.of(disk_list)
+            and self._own_disks(instance) <= disk_list.keys()
+        ):
             raise layouts.CannotMove(
                 'Grouped disks cannot migrate live unless both hosts have '
                 'images_type = rbd, or neither'
@@ -155,17 +175,23 @@ class LiveMoves:
         role: Role,
         block_device_info: Any,
         address: str | None = None,
-        volumes: Collection[str] = (),
+        arrival: Arrival | None = None,
     ) -> journal.Entry:
         leaving = role is Role.SOURCE
+        if arrival is None:
+            shared = self._disks.shared.of(group_disks.listed_for(instance))
+            arrival = Arrival(shared, staying=list(shared))
+        data = live_recovery.journaled(instance, block_device_info)
+        if arrival.staying:
+            data['on_shared'] = sorted(disk_lists.volumes(arrival.shared))
         other = migration.dest_compute if leaving else migration.source_compute
         entry = journal.Entry(
             *(instance.uuid, migration.uuid, journal.Kind.LIVE, role),
             other_host=other,
             address=address or _address_of(other),
             ran=instance.vm_state != vm_states.PAUSED,
-            volumes=tuple(volumes),
-            data=live_recovery.journaled(instance, block_device_info),
+            volumes=tuple(disk_lists.volumes(arrival.new)),
+            data=data,
         )
         opened: journal.Entry = self._journal.open(entry)
         return opened
@@ -175,7 +201,10 @@ class LiveMoves:
         with errors.as_fault():
             as_they_are = self._as_they_are(instance, disk_list)
         return Arrival(
-            as_they_are, kinds=self._kinds(disk_list), sends_read_only=True
+            as_they_are,
+            kinds=self._kinds(disk_list),
+            sends_read_only=True,
+            staying=sorted(self._disks.shared.of(disk_list)),
         ).announce(disk_info)
 
     def _as_they_are(
@@ -201,7 +230,8 @@ class LiveMoves:
     def gigabytes(self, instance: Any) -> float:
         """Count as Nova does for its files: 2 GiB each at least."""
         disk_list = sizes.as_grown(instance, self._disks.disk_list(instance))
-        return sum(max(disk.size / 2**30, 2) for disk in disk_list.values())
+        copied = self._disks.shared.local(disk_list)
+        return sum(max(disk.size / 2**30, 2) for disk in copied.values())
 
     @contextlib.contextmanager
     def receiving(
@@ -218,22 +248,25 @@ class LiveMoves:
             return
         with self._recoverer.driving(instance.uuid), errors.as_fault():
             arrival = Arrival.announced(disk_info)
-            disk_list = layouts.renewed(instance.uuid, arrival.disk_list)
+            new = layouts.renewed(instance.uuid, arrival.new)
+            disk_list = arrival.disk_list | new
+            arrival = arrival._replace(disk_list=disk_list)
+            self._shared.require_reachable(disk_lists.volumes(arrival.shared))
             if not arrival.sends_read_only:
                 _refuse_iso_root(instance, disk_list)
             migration = _still_wanted(instance)
             # A domain that an earlier stay has left would pass for a proof.
             self._copy.require_closed(instance)
             self._driver._undefine_domain(instance)
-            self._open(
+            entry = self._open(
                 *(instance, migration, Role.DESTINATION, block_device_info),
-                _inbound(data),
-                disk_lists.volumes(disk_list),
+                *(_inbound(data), arrival),
             )
+            self._shared.invite(entry)
             states = self._journal.states(migration.uuid)
             with Move(instance.uuid, journal=states) as move:
                 if disk_list:
-                    self._reserve(move, instance, disk_list, arrival)
+                    self._reserve(move, instance, arrival)
                 yield arrival.without(disk_info)
                 if disk_list:
                     # Nova skips this in a block migration beside Ceph.
@@ -248,16 +281,11 @@ class LiveMoves:
                 # Nova would now save its mappings over those of a rollback.
                 _still_wanted(instance)
 
-    def _reserve(
-        self,
-        move: Move,
-        instance: Any,
-        disk_list: disk_lists.DiskList,
-        arrival: Arrival,
-    ) -> None:
-        move.reserve(self._disks.arriving(instance, disk_list))
+    def _reserve(self, move: Move, instance: Any, arrival: Arrival) -> None:
+        move.reserve(self._disks.arriving(instance, arrival.new))
+        self._disks.keys.give(disk_lists.volumes(arrival.shared))
         # QEMU opens a file and a device in different ways.
-        if self._kinds(disk_list) != arrival.kinds:
+        if self._kinds(arrival.disk_list) != arrival.kinds:
             raise layouts.CannotMove(
                 'A disk cannot migrate live between a group on a directory '
                 'and one on drives; migrate it cold'
@@ -272,6 +300,10 @@ class LiveMoves:
             guest = live_guest.look(self._driver, instance.uuid, True).guest
             if guest in (Guest.RUNNING, Guest.PAUSED, Guest.STOPPED):
                 self._decide(instance, State.SWITCHED)
+                for entry in self._copy.live_entries(instance):
+                    # The recoverer does it again before the entry ends.
+                    with _left_to_recovery(instance.uuid):
+                        self._shared.decide(entry, fence=False)
             yield
 
     def _refuse_late_word(self, instance: Any) -> None:

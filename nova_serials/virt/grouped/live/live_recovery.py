@@ -84,6 +84,7 @@ class LiveRecovery:
             Step.STOP: self._stop,
             Step.KEEP: self._keep,
             Step.YIELD: self._yield,
+            Step.FENCE: self._fence,
             Step.RESUME: self._resume,
             Step.ROLL_BACK: self._roll_back,
             Step.FOLLOW: self._follow,
@@ -152,6 +153,11 @@ class LiveRecovery:
     def _keep(self, entry: Entry, found: Gathered) -> None:
         state = live_plans.state_of(found.facts.arriving, current=True)
         self._journal.set(entry.migration, state=state)
+
+    def _fence(self, entry: Entry, found: Gathered) -> None:
+        # Nova completes a migration only after the source's QEMU has ended.
+        fence = found.records.status is not Status.COMPLETED
+        self._driver._shared_moves.decide(entry, fence)
 
     def _roll_back(self, entry: Entry, found: Gathered) -> None:
         context, instance = found.records.context, found.records.instance
@@ -281,6 +287,7 @@ class LiveRecovery:
         directory = group_disks.directory_of(instance)
         if entry.volumes or disk_lists.exists(directory):
             self._disks.retire(instance)
+        self._disks.keys.take_back(entry.data.get('on_shared', ()))
         if not self._driver.delete_instance_files(instance):
             raise StepFailed(f'Cannot remove {directory}')
 

@@ -35,11 +35,25 @@ class Arrival(NamedTuple):
     kinds: Mapping[str, Kind] = {}
     #: In a live migration, the source sends the disks that QEMU leaves out.
     sends_read_only: bool = False
+    #: The disks that both hosts share. They keep their volumes.
+    staying: Sequence[str] = ()
+
+    @property
+    def new(self) -> disk_lists.DiskList:
+        """The volumes that the destination makes."""
+        disks = self.disk_list
+        return {n: disks[n] for n in disks if n not in self.staying}
+
+    @property
+    def shared(self) -> disk_lists.DiskList:
+        return {name: self.disk_list[name] for name in self.staying}
 
     def announce(self, disk_info: str) -> str:
         if not (self.disk_list or self.files):
             return disk_info
-        document = transfer_stream.request(self.disk_list, self.files)
+        document = transfer_stream.request(
+            self.disk_list, self.files, staying=self.staying
+        )
         entry: dict[str, Any] = {_ENTRY: document, 'blank': self.blank}
         if files := sorted(n for n, k in self.kinds.items() if k is Kind.FILE):
             entry[_FILES] = files
@@ -51,12 +65,16 @@ class Arrival(NamedTuple):
     def announced(cls, disk_info: str) -> 'Arrival':
         for entry in json.loads(disk_info):
             if _ENTRY in entry:
-                disk_list, files = transfer_stream.parse_request(entry[_ENTRY])
+                disk_list, files, staying = transfer_stream.parse_request(
+                    entry[_ENTRY]
+                )
                 return cls(
                     *(disk_list, entry['blank'], files),
                     dict.fromkeys(disk_list, Kind.BLOCK)
+                    | dict.fromkeys(staying, Kind.RBD)
                     | dict.fromkeys(entry.get(_FILES, ()), Kind.FILE),
                     entry.get('sends_read_only', False),
+                    staying,
                 )
         return cls({})
 

@@ -55,6 +55,8 @@ class CurrentCopy:
             entry
             for entry in self.live_entries(instance)
             if entry.damage
+            # The destination's QEMU may still have the shared disks.
+            or (entry.role is Role.SOURCE and _is_unfenced(entry))
             or not (
                 entry.data.get('replaced')
                 or live_plans.is_current(
@@ -115,3 +117,7 @@ class CurrentCopy:
         with contextlib.suppress(exception.InstanceNotFound):
             return self._driver.get_info(instance, use_cache=False).state
         return power_state.NOSTATE
+
+
+def _is_unfenced(entry: Entry) -> bool:
+    return bool(entry.data.get('before')) and not entry.data.get('replaced')
