@@ -38,7 +38,11 @@ from tests.rigs.guests import tiny_guest
 
 NEEDS = ('root', 'cloud')
 STOCK = {
-    'DEFAULT': {'compute_driver': 'libvirt.LibvirtDriver'},
+    'DEFAULT': {
+        'compute_driver': 'libvirt.LibvirtDriver',
+        # Else a resize turns the file into qcow2, and still starts it as raw.
+        'use_cow_images': 'false',
+    },
     'libvirt': {'images_type': 'raw'},
 }
 OURS = {'DEFAULT': {'compute_driver': 'serials.LibvirtDriver'}}
@@ -55,7 +59,7 @@ class Server(servers.Server):
     """It has a full root disk of so many GiB, on a group or in a file."""
 
     def __init__(self, cloud, image, gib, specs):
-        self._cloud, self._boot = cloud, 0
+        self._cloud = cloud
         specs = specs and flavor_specs.parse(specs, gib, 0, 0).specs()
         self._flavors = [
             cloud.client.create_flavor(
@@ -88,14 +92,12 @@ class Server(servers.Server):
         self.act('resize', {'flavorRef': self._flavors[0]}, 'VERIFY_RESIZE')
 
     def downtime(self):
-        node.wait_until(
-            lambda: diarist.written(self.console(), self._boot), 'a write'
-        )
+        # Each resize begins a new console log.
+        node.wait_until(lambda: 'wrote' in self.console(), 'a write')
         with qemu_events(self._cloud) as times:
             self.resize()
-        # A second boot, which is shut down too, counts as downtime.
-        self._boot += len(times['SHUTDOWN'])
         self.act('confirmResize')
+        # A second boot, which is shut down too, counts as downtime.
         return max(times['RESUME']) - min(times['SHUTDOWN'])
 
 
