@@ -29,6 +29,8 @@ from nova_serials.moves.drives import sweeper
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
 from nova_serials.virt import compat
+from nova_serials.virt.grouped import providers
+from nova_serials.virt.grouped import shared_room
 from nova_serials.volumes import api
 from nova_serials.volumes import eraser
 from nova_serials.volumes import overview as overviews
@@ -39,8 +41,6 @@ LOG = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _DISK_GB = 'DISK_GB'
-# Lowered below an allocation, it would make that instance's moves fail.
-_MAX_UNIT = 2**31 - 1
 
 Inventories = dict[str, dict[str, Any]]
 
@@ -157,20 +157,7 @@ def shared_out(
 
 
 def inventory(offer: Supply, used: int) -> dict[str, Any]:
-    """Never offer less than is allocated.
-
-    Placement would refuse to hand those allocations to a migration, and so
-    keep the instances on a group that is to be emptied.
-    """
-    total = max(offer.total, used, 1)
-    return {
-        'total': total,
-        'reserved': total - max(offer.offered, used),
-        'min_unit': 1,
-        'max_unit': _MAX_UNIT,
-        'step_size': 1,
-        'allocation_ratio': 1.0,
-    }
+    return providers.inventory(offer.total, offer.offered, used)
 
 
 class Reporter:
@@ -184,10 +171,12 @@ class Reporter:
         self._applied_at = 0.0
         self.eraser = eraser.Eraser(volumes, self.changed)
         self.sweeper = sweeper.Sweeper(volumes)
+        self._shared = shared_room.SharedRoom(driver, volumes)
         self._surveying = threading.Lock()
-        # Both are kept, so that Nova's claims never wait for the drives.
+        # These are kept, so that Nova's claims never wait for the drives.
         self._supplies: dict[str, Supply] = {}
-        self._stats: dict[str, str] = {}
+        self._room: dict[str, str] = {}
+        self._shared_groups: list[model.Group] = []
         self._health: list[reports.Health] = []
         self._reported: set[str] = set()
 
@@ -208,19 +197,39 @@ class Reporter:
                 for names in flavor_specs.collisions(listed):
                     LOG.error('%s', flavor_specs.describe_collision(names))
             tidy(overview, rescanned)
-        return self._stats
+            try:
+                if self._shared.follow_servers(overview):
+                    self._survey()
+            except Exception:
+                LOG.exception('Cannot check what the servers pay for.')
+            self._shared.offer(self._shared_groups)
+        return self._stats()
+
+    def _stats(self) -> dict[str, str]:
+        keyed = self._driver._grouped.keys.keyed_groups
+        health = (
+            each._replace(offered=False)
+            if each.name in self._shared.obstacles
+            else each
+            for each in self._health
+        )
+        shared = self._shared.stats(self._shared_groups, keyed)
+        return self._room | shared | reports.items(health)
 
     def changed(self) -> None:
         """Report now, so that the scheduler need not wait a minute."""
         try:
             self._survey()
-            compat.publish_stats(self._driver, lambda: self._stats)
+            compat.publish_stats(self._driver, self._stats)
         except Exception:
             LOG.exception('The next periodic task will report the groups.')
 
     def add_inventories(
         self, provider_tree: Any, nodename: str, before: Iterable[str]
     ) -> None:
+        self._shared.add_aggregates(
+            provider_tree, nodename, self._shared_groups
+        )
         # Placement refuses to drop a class that is allocated, and nova-compute
         # would not start; so that of a group which is gone stays, closed.
         supplies = {
@@ -293,26 +302,33 @@ class Reporter:
                 overview = overviews.Overview()
                 # Or the host would leave the fleet's list when it matters.
                 self._health = [each.unknown() for each in self._health]
+                self._shared_groups = [
+                    dataclasses.replace(group, broken=str(error))
+                    for group in self._shared_groups
+                ]
             else:
                 self._log_once(overview)
                 self._health = _health(overview)
-            groups = _distinct(overview.groups)
+                self._shared_groups = [
+                    g for g in _distinct(overview.groups) if g.shared
+                ]
+            groups = [g for g in _distinct(overview.groups) if not g.shared]
             copies = _flavor_counts(groups)
             strategy = (self._applied or model.GroupsFile()).strategy
             self._supplies = {
                 flavor_specs.resource_class(group.name): supply(group, copies)
                 for group in groups
             }
-            self._stats = {
+            self._room = {
                 key: text
                 for group in groups
-                for key, text in _stats(overview, group, strategy).items()
-            } | reports.items(self._health)
+                for key, text in _room(overview, group, strategy).items()
+            }
         self.eraser.notice(overview)
         return overview
 
 
-def _stats(
+def _room(
     overview: overviews.Overview, group: model.Group, strategy: str
 ) -> dict[str, str]:
     erasing = {backlog.drive for backlog in overview.backlogs}
