@@ -46,6 +46,47 @@ groups:
           description: Add a drive, if new servers and replicas need the room.
           manual: disk-groups.html#claiming-and-releasing-drives
 
+      # Every host sees a shared group, so these alerts are for all of them.
+      - alert: NovaSerialsSharedGroupUnavailable
+        expr: count by (job, group) (nova_serials_group_state{state="unavailable"} == 1)
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: 'Hosts that cannot use group {{ $labels.group }}: {{ $value }}.'
+          description: Run "ceph status", and "nova-serials group list --all-hosts".
+          manual: ceph.html#when-ceph-is-sick
+
+      - alert: NovaSerialsPoolNotOffered
+        expr: min by (job, group, pool) (nova_serials_pool_offered) == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Pool {{ $labels.pool }} of group {{ $labels.group }} takes no new volumes.
+          description: Its copies may be unsafe. "nova-serials doctor" gives the fix.
+          manual: ceph.html#set-it-up
+
+      - alert: NovaSerialsSharedGroupAlmostFull
+        expr: 1 - min by (job, group) (nova_serials_shared_used_bytes / nova_serials_shared_size_bytes) < 0.1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: Group {{ $labels.group }} has {{ $value | humanizePercentage }} of its capacity left.
+          description: An evacuation or a migration needs its disks' size free. Raise the capacity.
+          manual: ceph.html#room
+
+      - alert: NovaSerialsOldCopiesKept
+        expr: sum by (job, group) (nova_serials_shared_volume_old_images) > 0
+        for: 6h
+        labels:
+          severity: info
+        annotations:
+          summary: 'Images in group {{ $labels.group }} from before a change of copies: {{ $value }}.'
+          description: They take room until you run "nova-serials replica delete".
+          manual: ceph.html#room
+
       - alert: NovaSerialsDriveFailed
         expr: >-
           (nova_serials_drive_state{state!="ok"} == 1)

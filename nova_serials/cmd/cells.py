@@ -9,6 +9,8 @@ from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.db import cells
 
+LOG = logging.getLogger(__name__)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -39,6 +41,18 @@ def load_config(args: argparse.Namespace) -> cfg.ConfigOpts:
     config = base.load_config(args, like='nova-manage')
     cells.register_database_opts(config)
     return config
+
+
+def every(config: cfg.ConfigOpts) -> list[cells.Cell]:
+    """Return the cells of the API database in a host's files, if any."""
+    _quieten_libraries()
+    cells.register_database_opts(config)
+    try:
+        cells.api_database(config)
+    except exceptions.Error as error:
+        LOG.warning('Shared groups are left out. %s', error)
+        return []
+    return cells.from_config(config)
 
 
 def _quieten_libraries() -> None:

@@ -2,11 +2,22 @@
 
 import argparse
 import json
+import logging
 
+from oslo_config import cfg
 import yaml
 
+from nova_serials import exceptions
 from nova_serials.cmd import base
+from nova_serials.cmd import cells as cell_arguments
+from nova_serials.db import cells
+from nova_serials.flavors import corrections
 from nova_serials.flavors import flavor_specs
+from nova_serials.groups import model
+from nova_serials.health import fleet
+from nova_serials.volumes import shared
+
+LOG = logging.getLogger(__name__)
 
 # What Nova's API takes for a size.
 _size = base.whole_number(0, 2**31 - 1)
@@ -59,8 +70,11 @@ class Specs(base.Command):
             default=[],
             type=_shared,
             metavar='GROUP=N',
-            help='this group is on Ceph, and offers N copies at most',
+            help='this group is on Ceph, and offers N copies at most '
+            "(default: ask Nova's databases or this host's groups file, if "
+            'the configuration names them)',
         )
+        base.add_config_arguments(parser)
         parser.add_argument(
             '--encrypted',
             action='store_true',
@@ -81,7 +95,7 @@ class Specs(base.Command):
             raise flavor_specs.InvalidFlavor(
                 f'No disk is on the group {name!r}; correct --shared'
             )
-        specs = asked.on(most).specs()
+        specs = asked.on(most or _look_up(args, asked)).specs()
         if args.format == 'json':
             text = json.dumps(specs, indent=2)
         elif args.format == 'yaml':
@@ -99,6 +113,35 @@ def _shared(text: str) -> tuple[str, int]:
             'in ceph=3'
         )
     return name.lower(), int(copies)
+
+
+def _look_up(
+    args: argparse.Namespace, asked: flavor_specs.FlavorDisks
+) -> dict[str, int]:
+    """A group that cannot be looked up is taken for a local one."""
+    try:
+        config = cell_arguments.load_config(args)
+        if config.api_database.connection or config.database.connection:
+            hosts = fleet.read(cells.from_config(config))
+            for gap in hosts.gaps:
+                LOG.warning('%s', gap)
+            return corrections.most_copies(hosts.copies())
+        volumes = shared.SharedVolumes(config)
+        named = [*filter(volumes.is_shared, set(asked.groups.values()))]
+    except (exceptions.Error, cfg.Error, ValueError) as error:
+        if args.config_file:
+            raise exceptions.Error(str(error)) from None
+        LOG.warning('%s. If a group is on Ceph, give --shared.', error)
+        return {}
+    return {name: asked.replicas or _most(volumes, name) for name in named}
+
+
+def _most(volumes: shared.SharedVolumes, name: str) -> int:
+    try:
+        with volumes.pool(name, hurried=True) as pool:
+            return model.place_for(name, pool.places(), None).copies
+    except exceptions.Error as error:
+        raise exceptions.Error(f'{error}. Or give --shared {name}=N') from None
 
 
 def _flavor_disks(args: argparse.Namespace) -> flavor_specs.FlavorDisks:

@@ -32,7 +32,7 @@ def listing(args: argparse.Namespace) -> tuple[tables.Table, int]:
     now = int(time.time())
     rows = [
         _row(args, each, now)
-        for each in found.groups
+        for each in found.rows()
         if need is None or each.report.fits(need)
     ]
     return (_COLUMNS, rows), int(bool(found.gaps))

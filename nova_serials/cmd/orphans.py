@@ -1,6 +1,7 @@
 """``nova-serials volume orphans``."""
 
 import argparse
+import logging
 import os
 
 from oslo_config import cfg
@@ -11,6 +12,8 @@ from nova_serials.cmd import tables
 from nova_serials.host import nova_options
 from nova_serials.servers import orphans
 from nova_serials.volumes import api
+
+LOG = logging.getLogger(__name__)
 
 _COLUMNS = ('name', 'group', 'size', 'instance', 'disk', 'state', 'reason')
 
@@ -33,6 +36,10 @@ class Orphans(base.Lister):
 
     Only a volume in the state "orphan" can be erased; "reason" says why
     another is "kept" or "unsure". Nothing changes without --erase. Needs root.
+
+    On a shared group it lists those of the whole cloud whose server is gone.
+    For that, the configuration must name Nova's API database. Exits with 1 if
+    a cell or a shared group does not answer.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -48,9 +55,8 @@ class Orphans(base.Lister):
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         config = base.load_config(args)
         volumes = open_configured(config)
-        instances_path = nova_options.instances_path(config)
         if args.erase:
-            orphans.erase(volumes, instances_path, args.erase)
+            orphans.erase(volumes, self._find(config, volumes), args.erase)
         return _COLUMNS, [
             (
                 stray.volume.name,
@@ -61,7 +67,23 @@ class Orphans(base.Lister):
                 stray.state,
                 stray.reason,
             )
-            for stray in orphans.find(
-                volumes, volumes.overview(), instances_path
-            )
+            for stray in self._find(config, volumes)
         ]
+
+    def _find(
+        self, config: cfg.ConfigOpts, volumes: api.Volumes
+    ) -> list[orphans.Stray]:
+        instances_path = nova_options.instances_path(config)
+        found = list(orphans.find(volumes, volumes.overview(), instances_path))
+        if volumes.shared.groups:
+            # A host with no shared group need not load the database's code.
+            from nova_serials.cmd import cells
+            from nova_serials.servers import shared_orphans
+
+            try:
+                every = cells.every(config)
+                found += shared_orphans.find(volumes, every) if every else []
+            except exceptions.Error as error:
+                LOG.error('Cannot look in the shared groups: %s', error)
+                self.exit_code = 1
+        return found

@@ -1,5 +1,6 @@
 """Every host's groups, as the hosts have reported them to their cells."""
 
+import collections
 from collections.abc import Iterable
 import contextlib
 import dataclasses
@@ -11,6 +12,8 @@ from nova_serials.db import nodes
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import reports
 
+#: The cell and the host of a shared group's own row.
+EVERY = '*'
 _HOSTS_NAMED = 5
 
 
@@ -46,6 +49,45 @@ class Fleet:
                     else [flavor_specs.LOCAL]
                 )
         return found
+
+    def rows(self) -> list[Group]:
+        """Return each local group, and each shared one only once.
+
+        A host that sees a shared group otherwise than the newest report does
+        keeps a row, without sizes.
+        """
+        rows = [group for group in self.groups if not group.report.offer]
+        shared = collections.defaultdict(list)
+        for group in self.groups:
+            if group.report.offer:
+                shared[group.report.health.name.lower()].append(group.report)
+        for name, seen in sorted(shared.items()):
+            best = max(seen, key=_rank)
+            rows.append(Group(EVERY, EVERY, best))
+            rows += (
+                group._replace(report=_without_sizes(group.report))
+                for group in self.groups
+                if group.report.offer
+                and group.report.health.name.lower() == name
+                and _view(group.report) != _view(best)
+            )
+        return rows
+
+
+def _rank(report: reports.Report) -> tuple[bool, int]:
+    return bool(report.offer and report.offer.copies), report.health.time or 0
+
+
+def _view(report: reports.Report) -> object:
+    health = report.health
+    return health.state, health.offered, health.total, report.offer
+
+
+def _without_sizes(report: reports.Report) -> reports.Report:
+    health = report.health
+    return report._replace(
+        health=health.unknown()._replace(state=health.state)
+    )
 
 
 def read(all_cells: Iterable[cells.Cell]) -> Fleet:

@@ -16,6 +16,7 @@ from nova_serials.groups.pools import space
 from nova_serials.health import host_checks
 from nova_serials.health import host_files
 from nova_serials.health import key_checks
+from nova_serials.health import shared_checks
 from nova_serials.health.results import Result
 from nova_serials.host import mounts
 from nova_serials.host import nova_options
@@ -52,7 +53,9 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
             yield initramfs
         if lvm_filter := host_checks.lvm_filter(overview):
             yield lvm_filter
-        for group in overview.groups:
+        cluster = volumes.groups.settings().cluster
+        yield from shared_checks.examine(config, cluster, overview)
+        for group in (group for group in overview.groups if not group.shared):
             yield _group(group)
             for remark in group.remarks:
                 yield f'group {group.name}', 'warning', f'{remark}.'

@@ -35,6 +35,16 @@ HELP = {
     'group_largest_volume_bytes': 'The largest volume that fits in the free '
     'space.',
     'group_empty_drives': 'Empty drives that take new volumes.',
+    'shared_size_bytes': 'The capacity of a shared group, times copies. Each '
+    "host gives the whole cloud's figure.",
+    'shared_used_bytes': 'What its volumes take of that.',
+    'shared_unpaid_bytes': 'The part of those for which no flavor pays.',
+    'shared_removal_backlog_bytes': 'Deleted images that are not removed yet.',
+    'pool_copies': 'The copies that the pool keeps, or 0 if that is unknown.',
+    'pool_offered': '1 if the pool takes new volumes.',
+    'shared_volume_copies': 'The copies of a shared volume of this host.',
+    'shared_volume_changing': '1 while it gains or loses a copy.',
+    'shared_volume_old_images': 'Its images from before such a change.',
     'drive_info': 'What is printed on the drive, and where it is attached.',
     'drive_state': '1 for the state that the drive is in.',
     'drive_cordoned': '1 if the drive is cordoned.',
@@ -65,6 +75,7 @@ HELP = {
 
 # A state that nothing is in has a 0, so that its series does not come and go.
 _GROUP_STATES = ('ok', 'empty', 'degraded', 'broken')
+_SHARED_STATES = ('ok', 'degraded', 'unavailable')
 _DRIVE_STATES = ('ok', 'failing', 'unusable', 'failed', 'missing')
 _VOLUME_STATES = (
     *(model.READY, model.ERASING, model.LOST, model.STALE, model.COPY),
@@ -90,12 +101,25 @@ def samples(facts: Facts) -> Iterator[Sample]:
     yield 'silent_disks', {}, len(overview.unresponsive)
     yield 'untrusted_disks', {}, len(overview.untrusted)
     for group in overview.groups:
-        yield from _group(group)
+        yield from _shared(group) if group.shared else _group(group)
         for drive in group.drives:
             yield from _drive(group, drive, overview.backlog(drive.id))
     # A mirror's record keeps the spelling that its group had at first.
-    spelled = {group.name.lower(): group.name for group in overview.groups}
+    spelled = {
+        group.name.lower(): group.name
+        for group in overview.groups
+        if not (group.shared and group.broken)
+    }
     yield from _volumes(facts, spelled)
+    for entry in filter(None, (volume.entry for volume in overview.shared)):
+        yield from _labelled(
+            {'group': entry.group, 'volume': entry.name},
+            {
+                'shared_volume_copies': entry.image.copies,
+                'shared_volume_changing': entry.change is not None,
+                'shared_volume_old_images': len(entry.old),
+            },
+        )
     for mirror in overview.mirrors:
         name = spelled.get(mirror.group.lower(), mirror.group)
         labels = {'group': name, 'volume': mirror.name}
@@ -128,7 +152,8 @@ def _completeness(facts: Facts) -> Iterator[Sample]:
     }
     parts = {
         'drives': not overview.unresponsive,
-        'groups': not any(group.broken for group in overview.groups),
+        # A shared group would raise this alert on every host at once.
+        'groups': not any(g.broken and not g.shared for g in overview.groups),
         'mirrors': mirrors <= {None, *(m.name for m in overview.mirrors)},
         'orphans': facts.orphans is not None,
     }
@@ -152,6 +177,29 @@ def _group(group: model.Group) -> Iterator[Sample]:
             'group_empty_drives': room.empty_disks,
         },
     )
+
+
+def _shared(group: model.Group) -> Iterator[Sample]:
+    """Its sizes have their own names, to keep them out of sums over hosts."""
+    labels = {'group': group.name, 'policy': group.policy}
+    yield from _state('group_state', labels, _SHARED_STATES, group.state)
+    yield 'group_configured', labels, group.configured
+    if group.broken:
+        return
+    yield from _labelled(
+        {'group': group.name},
+        {
+            'shared_size_bytes': group.stock.total,
+            'shared_used_bytes': group.stock.used,
+            'shared_unpaid_bytes': group.stock.unpaid,
+            'shared_removal_backlog_bytes': group.stock.to_remove,
+        },
+    )
+    for place in group.places:
+        yield from _labelled(
+            {'group': group.name, 'pool': place.name},
+            {'pool_copies': place.copies, 'pool_offered': not place.problem},
+        )
 
 
 def _drive(
@@ -183,7 +231,10 @@ def _volumes(facts: Facts, spelled: dict[str, str]) -> Iterator[Sample]:
     for (name, state), count in counts.items():
         yield 'volumes', {'group': name, 'state': state}, count
     if facts.orphans is not None:
-        for lower, name in spelled.items():
+        # No host can tell those of a shared group by itself.
+        groups = facts.overview.groups
+        local = {group.name.lower() for group in groups if not group.shared}
+        for lower, name in (e for e in spelled.items() if e[0] in local):
             sizes = [v.size for v in facts.orphans if v.group.lower() == lower]
             yield 'orphaned_volumes', {'group': name}, len(sizes)
             yield 'orphaned_bytes', {'group': name}, sum(sizes)

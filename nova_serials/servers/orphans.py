@@ -1,6 +1,7 @@
 """Volumes that are named after an instance and are not its present disks."""
 
 from collections.abc import Callable
+from collections.abc import Iterable
 from collections.abc import Iterator
 from collections.abc import Sequence
 import dataclasses
@@ -80,6 +81,8 @@ def _strays(
     }
     moving = open_moves.servers(instances_path)
     for owner, volume in disk_lists.with_copies(overview):
+        if volume.shared:
+            continue  # See shared_orphans.
         directory = os.path.join(instances_path, owner.instance)
         try:
             verdict = _judge(in_use, volume.name, owner, directory)
@@ -121,9 +124,10 @@ def has_moved_away(
     )
 
 
-def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:
+def erase(
+    volumes: api.Volumes, found: Iterable[Stray], names: list[str]
+) -> None:
     """Erase these orphans, or nothing if one of them is not."""
-    found = find(volumes, volumes.overview(), instances_path)
     strays = {s.volume.name: s for s in found}
     for name in names:
         if name not in strays:
@@ -138,7 +142,10 @@ def erase(volumes: api.Volumes, instances_path: str, names: list[str]) -> None:
             )
     for name in names:
         stray = strays[name]
-        links.forget(volumes.links_path, stray.owner, stray.volume.device)
+        if stray.volume.entry:
+            volumes.shared.take_over([stray.volume.entry])
+        else:
+            links.forget(volumes.links_path, stray.owner, stray.volume.device)
         volumes.delete(name)
 
 

@@ -11,10 +11,12 @@ import yaml
 from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups.pools import journal
+from nova_serials.groups.pools.shared import record as records
 from nova_serials.health import exporter
 from nova_serials.health import metrics
 from nova_serials.health import readings
 from nova_serials.host import hardware
+from nova_serials.host.qemu import access
 from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import overview
 from tests.rigs.drives import scrapes
@@ -32,6 +34,7 @@ SERIAL = 'Z"1\\\n} 1'
 KNOWN = (('A', '1'), ('B', '2'))
 EQUAL = sets.Check(-DAY, (('A', 'B'),), done=100, finished=-DAY)
 MOVE = journal.Move('v', 'id', 'v.m1')
+IMAGE = records.Image('three', 'image', 3)
 VOLUME = model.Volume('v', 'g', 1, None, (), (extents.Extent('d', 0, 1),))
 
 
@@ -66,6 +69,19 @@ def facts(g=None, m=None, orphans=(), moving=(), **more):
     return metrics.Facts(found, orphans, moving, 30 * DAY)
 
 
+def shared(used=50, problem=None, broken=None, old=()):
+    ceph = model.Group(
+        *('ceph', 'RBD', True),
+        shared=True,
+        broken=broken,
+        places=(model.Place('three', 3), model.Place('two', 2, '', problem)),
+        stock=model.Stock(100, used),
+    )
+    entry = records.Entry('s', 'ceph', 1, IMAGE, 3, 'h1', old=old)
+    volume = overview.VolumeInfo.of_shared(entry, access.Cluster())
+    return facts(ceph, shared=() if broken else (volume,))
+
+
 def rebuilding(percent):
     states = (sets.HEALTHY, sets.HEALTHY, sets.REBUILDING)
     return facts(m=mirror(*states, progress=percent))
@@ -84,6 +100,7 @@ def checked(**changes):
 QUIET = {
     'sound': [facts()],
     'full of retired volumes': [facts(group(1, model.ERASING))],
+    'shared': [shared()],
     'erasing': [erasing(1000), erasing(999)],
     'rebuilding': [rebuilding(0), rebuilding(0.1)],
     'stopped': [facts(m=mirror(sets.OFFLINE, sets.OFFLINE, device=None))],
@@ -107,6 +124,10 @@ AILING = {
     'MirrorCheckOverdue': (checked(finished=-38 * DAY), 60),
     'MoveInterrupted': (facts(moves=(MOVE,)), 15),
     'GroupBroken': (facts(group(broken='it is')), 5),
+    'SharedGroupUnavailable': (shared(broken='no answer'), 5),
+    'PoolNotOffered': (shared(problem='has no quorum'), 15),
+    'SharedGroupAlmostFull': (shared(used=91), 60),
+    'OldCopiesKept': (shared(old=(IMAGE,)), 360),
 }
 
 
@@ -165,6 +186,8 @@ def promtool_test(programs, tmp_path):
 def test_every_metric_follows_the_conventions(programs):
     everything = dataclasses.replace(
         rebuilding(1).overview,
+        groups=(group(), *shared().overview.groups),
+        shared=shared().overview.shared,
         moves=(MOVE,),
         backlogs=erasing(1).overview.backlogs,
     )
@@ -206,6 +229,21 @@ def test_a_fault_raises_its_alert_in_time(promtool_test, name):
                 firing(minutes, name),
                 firing(MINUTES, name, *also),
             ],
+        }
+    )
+
+
+def test_a_shared_group_raises_one_alert_for_all_hosts(promtool_test):
+    one = series([AILING['SharedGroupUnavailable'][0]])
+    other = [
+        each | {'series': each['series'].replace('"h1"', '"h2"')}
+        for each in one
+        if 'reading_fresh' not in each['series']
+    ]
+    promtool_test(
+        {
+            'input_series': one + other,
+            'promql_expr_test': [firing(MINUTES, 'SharedGroupUnavailable')],
         }
     )
 

@@ -74,8 +74,7 @@ def test_every_command_and_argument_has_help(entry):
     assert parser.description
     assert [action.dest for action in parser._actions if not action.help] == []
     text = parser.format_help()
-    needs_none = ('flavor_specs', 'host_install', 'host_uninstall')
-    needs_none += ('guest_user-data',)
+    needs_none = ('host_install', 'host_uninstall', 'guest_user-data')
     assert ('--config-dir DIR' in text) == (entry.name not in needs_none)
 
 

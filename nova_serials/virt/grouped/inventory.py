@@ -29,6 +29,7 @@ from nova_serials.moves.drives import sweeper
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
 from nova_serials.virt import compat
+from nova_serials.virt.grouped import deleted_servers
 from nova_serials.virt.grouped import providers
 from nova_serials.virt.grouped import shared_room
 from nova_serials.volumes import api
@@ -172,6 +173,7 @@ class Reporter:
         self.eraser = eraser.Eraser(volumes, self.changed)
         self.sweeper = sweeper.Sweeper(volumes)
         self._shared = shared_room.SharedRoom(driver, volumes)
+        self._deleted = deleted_servers.DeletedServers(driver, volumes)
         self._surveying = threading.Lock()
         # These are kept, so that Nova's claims never wait for the drives.
         self._supplies: dict[str, Supply] = {}
@@ -197,11 +199,14 @@ class Reporter:
                 for names in flavor_specs.collisions(listed):
                     LOG.error('%s', flavor_specs.describe_collision(names))
             tidy(overview, rescanned)
-            try:
-                if self._shared.follow_servers(overview):
-                    self._survey()
-            except Exception:
-                LOG.exception('Cannot check what the servers pay for.')
+            for follow in self._deleted.examine, self._shared.follow_servers:
+                try:
+                    if follow(overview):
+                        self._survey()
+                except exceptions.Error as error:
+                    LOG.warning('Cannot follow the shared disks: %s', error)
+                except Exception:
+                    LOG.exception('Cannot follow the shared disks.')
             self._shared.offer(self._shared_groups)
         return self._stats()
 

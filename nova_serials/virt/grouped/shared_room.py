@@ -8,7 +8,6 @@ import dataclasses
 from typing import Any
 
 from nova import context as nova_context
-from nova import exception
 from nova import objects
 import nova.conf
 from nova.virt.libvirt import guest as libvirt_guest
@@ -118,7 +117,7 @@ class SharedRoom:
         provider_tree.update_aggregates(nodename, wanted)
 
     def follow_servers(self, overview: overviews.Overview) -> bool:
-        """Hold the records against Nova's database. Tell if one has changed.
+        """Note what each flavor pays now, and tell if that has changed.
 
         The database is asked after the overview, and an entry is replaced only
         if it is as the overview saw it.
@@ -129,21 +128,13 @@ class SharedRoom:
                 held[owner.instance, volume.group].append(volume.entry)
         if not held:
             return False
-        context = nova_context.get_admin_context()
         found = objects.InstanceList.get_by_host(
-            context, self._host, ['flavor']
+            nova_context.get_admin_context(), self._host, ['flavor']
         )
         here = {instance.uuid: instance for instance in found}
         changed = False
         for (uuid, _), entries in held.items():
-            try:
-                changed |= (
-                    self._cover(here[uuid], entries)
-                    if uuid in here
-                    else self._retire_if_deleted(context, uuid, entries)
-                )
-            except exceptions.Error as error:
-                LOG.warning('%s', error, instance_uuid=uuid)
+            changed |= uuid in here and self._cover(here[uuid], entries)
         return changed
 
     def _cover(self, instance: Any, entries: list[records.Entry]) -> bool:
@@ -156,24 +147,6 @@ class SharedRoom:
             if old != new:
                 self._volumes.shared.swap(old, new)
         return right != current
-
-    def _retire_if_deleted(
-        self, context: Any, uuid: str, entries: list[records.Entry]
-    ) -> bool:
-        """A server that was deleted while its host was down leaves them."""
-        try:
-            instance = objects.Instance.get_by_uuid(
-                context.elevated(read_deleted='yes'), uuid, []
-            )
-        except exception.InstanceNotFound:
-            # Another cell may have it.
-            return False
-        names = [entry.name for entry in entries]
-        if not instance.deleted or any(map(self._volumes.in_use, names)):
-            return False
-        self._volumes.shared.mark(retired=names)
-        LOG.info('Retired %s, whose server is deleted.', ', '.join(names))
-        return True
 
 
 class _NoKey(exceptions.Error):

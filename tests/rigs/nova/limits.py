@@ -25,13 +25,13 @@ class Limits(nova_fixtures.UnifiedLimitsFixture):
     def register(self, name, limit):
         self.create_registered_limit(resource_name=name, default_limit=limit)
 
-    def assert_refused(self, operation, limit, usage, asked):
+    def assert_refused(self, operation, limit, usage, asked, name=FAST):
         error = self._cloud.assertRaises(
             client.OpenStackApiException, operation
         )
         self._cloud.assertEqual(403, error.response.status_code)
         self._cloud.assertIn(
-            f'Resource {FAST} is over limit of {limit} due to current usage '
+            f'Resource {name} is over limit of {limit} due to current usage '
             f'{usage} and delta {asked}',
             error.response.text,
         )

@@ -1,0 +1,100 @@
+"""``doctor``'s checks of the shared groups. Each has a time limit."""
+
+from collections.abc import Iterator
+from concurrent import futures
+import importlib
+import threading
+
+from oslo_config import cfg
+
+from nova_serials.flavors import flavor_specs
+from nova_serials.groups import model
+from nova_serials.groups.policies.rbd import patience
+from nova_serials.health.results import Result
+from nova_serials.host import nova_options
+from nova_serials.host.qemu import ceph_secret
+from nova_serials.host.qemu import libvirt_login
+from nova_serials.host.qemu.access import Cluster
+from nova_serials.volumes import overview as overviews
+
+_SEE = 'See "Disk groups on Ceph" in the manual.'
+_LIBVIRT_SECONDS = 10
+
+
+def examine(
+    config: cfg.ConfigOpts, cluster: Cluster, overview: overviews.Overview
+) -> Iterator[Result]:
+    groups = [group for group in overview.groups if group.shared]
+    if not groups:
+        return
+    for group in groups:
+        yield from _group(group)
+    yield _secret(nova_options.libvirt_uri(config), cluster)
+    if not all(group.broken for group in groups):
+        yield _patience(cluster)
+    for volume in overview.shared:
+        if volume.entry and volume.entry.old:
+            yield (
+                'old images',
+                'warning',
+                f'{volume.name} keeps an image from before a change of its '
+                'copies. Free its room with "nova-serials replica delete '
+                f'{volume.name}".',
+            )
+
+
+def _group(group: model.Group) -> Iterator[Result]:
+    check = f'group {group.name}'
+    if group.broken:
+        yield check, 'failed', f'It is {group.state}: {group.broken}. {_SEE}'
+        return
+    for place in group.places:
+        if place.problem:
+            yield check, 'failed', f'Pool {place.name} {place.problem}.'
+    if copies := sorted(place.copies for place in group.offered):
+        yield (
+            check,
+            'ok',
+            f'{group.stock.free >> 30} of {group.stock.total >> 30} GiB are '
+            'free in the whole cloud, as '
+            f'{flavor_specs.resource_class(group.name)}. Copies: '
+            f'{", ".join(map(str, copies))}.',
+        )
+
+
+def _patience(cluster: Cluster) -> Result:
+    check = 'ceph time limits'
+    if place := patience.limited_by(cluster):
+        return (
+            check,
+            'failed',
+            'Guests would get I/O errors while Ceph is sick. Remove '
+            f'{patience.OPTION} from {place}, and hard reboot them.',
+        )
+    return check, 'ok', 'Guests wait while Ceph is sick.'
+
+
+def _secret(uri: str, cluster: Cluster) -> Result:
+    check = 'ceph secret'
+    answer: futures.Future[str | None] = futures.Future()
+
+    def ask() -> None:
+        try:
+            libvirt = importlib.import_module('libvirt')
+            connection = libvirt_login.connect(libvirt, uri)
+            answer.set_result(
+                ceph_secret.obstacle(libvirt, connection, cluster)
+            )
+        except Exception as error:
+            answer.set_exception(error)
+
+    # libvirt's calls have no time limit, and it may wait for a stuck QEMU.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        obstacle = answer.result(_LIBVIRT_SECONDS)
+    except Exception as error:
+        cause = str(error) or 'no answer'
+        return check, 'warning', f'Cannot ask libvirt ({cause}). Start it.'
+    if obstacle:
+        return check, 'failed', f'No guest can log in: {obstacle}.'
+    return check, 'ok', 'Guests can log in to the cluster.'
