@@ -83,6 +83,21 @@ class SharedVolumes:
         return [e for p in self._pools(groups) for e in p.read(owner).entries]
 
     @gate.privileged
+    def stalled(self, entries: Collection[records.Entry]) -> str | None:
+        """Say why a guest would wait for these volumes, if that is known.
+
+        An image may open though a part of its pool does not answer.
+        """
+        for group, place in {(e.group, e.image.pool) for e in entries}:
+            with (
+                contextlib.suppress(errors.Unavailable),
+                self.pool(group, hurried=True) as pool,
+            ):
+                if cause := pool.stalled(place):
+                    return cause
+        return None
+
+    @gate.privileged
     def everything(self, group: str) -> Sequence[records.Record]:
         """Return the whole cloud's. This is for an operator's command."""
         with self.pool(group) as pool:

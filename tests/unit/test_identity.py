@@ -75,6 +75,13 @@ def test_derived_serials_are_version_5_of_instance_and_name():
         (f'/dev/mapper/{INSTANCE}_disk.eph0-dmcrypt', 'disk.eph0'),
         (f'vms/{INSTANCE}_disk.swap', 'disk.swap'),
         (f'vms/{INSTANCE}_disk.config', 'disk.config'),
+        (f'p/serials.nova-{INSTANCE}-0123abcd-disk.4567abcd', 'disk'),
+        (
+            f'rbd:p/serials.nova-{INSTANCE}-0123abcd-luks-disk.eph1.01234567',
+            'disk.eph1',
+        ),
+        (f'p/serials.nova-{A}-0123abcd-disk.4567abcd', None),
+        (f'p/volume-{INSTANCE}-0123abcd-disk.4567abcd', None),
         (f'/mnt/{A}/disk', None),
         (f'/mnt/{INSTANCE}/volume-1', None),
         ('/dev/disk/by-id/disk', None),

@@ -130,8 +130,14 @@ class SharedDisks:
                     f'{disk_lists.FILE_NAME} away and hard reboot the server'
                 )
         names = disk_lists.volumes(disk_list)
+        entries = [entry for entry in entries if entry.name in names]
+        # A guest that waits for Ceph cannot be paused, or shut down cleanly.
+        if self._driver._copy.is_open(instance) and (
+            cause := self._shared.stalled(entries)
+        ):
+            raise group_errors.Unavailable(cause)
         self.accesses(disk_list)
-        return [entry for entry in entries if entry.name in names]
+        return entries
 
     def take_entries(self, instance: Any, entries: Entries) -> None:
         if entries:

@@ -32,6 +32,8 @@ _FEATURES = (
     'FAST_DIFF',
     'DEEP_FLATTEN',
 )
+# A placement group is "peered" below its pool's min_size.
+_STALLED = ('peered', 'down', 'incomplete')
 _SNAPSHOT = 'resize-'
 _MONITOR = re.compile(r'\[?(.+?)\]?:([0-9]+)/[0-9]+')
 
@@ -87,6 +89,17 @@ class RbdPool(pools.SharedPool):
 
     def unclean(self, pool: str) -> str | None:
         return offer.unclean(self._placement_groups(pool))
+
+    def stalled(self, pool: str) -> str | None:
+        found = self._client.ask(
+            'pg ls-by-pool', vital=False, poolstr=pool, states=_STALLED
+        )
+        if count := len(found.get('pg_stats', ())):
+            return (
+                f"Ceph's pool {pool} has {count} placement groups with too "
+                'few copies to answer; see "ceph status"'
+            )
+        return None
 
     def fewest_copies(self, pool: str) -> int:
         return offer.fewest_copies(self._placement_groups(pool))

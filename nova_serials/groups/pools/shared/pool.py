@@ -56,6 +56,10 @@ class SharedPool(abc.ABC):
         """Say in what way a pool lacks some of its copies, if it does."""
 
     @abc.abstractmethod
+    def stalled(self, pool: str) -> str | None:
+        """Say why some of a pool's requests wait until it is repaired."""
+
+    @abc.abstractmethod
     def fewest_copies(self, pool: str) -> int:
         """Return how many copies the worst part of a pool has now."""
 
