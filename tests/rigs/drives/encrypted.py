@@ -10,6 +10,8 @@ from tests.rigs.drives import loop_devices
 
 #: How the header begins in which a volume's key lies.
 HEADER = b'LUKS\xba\xbe'
+# The most that qemu-nbd takes in one request.
+_PIECE = 32 << 20
 
 
 def new_spec(mib, group='fast', disk='disk.eph0', **more):
@@ -30,7 +32,8 @@ def read(door, disk, offset=0, size=None):
         contents.opened(door, disk.name, disk.size, os.O_RDONLY) as opened,
         opened.opened() as fill,
     ):
-        fill(memoryview(buffer), offset)
+        for start in range(0, len(buffer), _PIECE):
+            fill(memoryview(buffer)[start : start + _PIECE], offset + start)
     return bytes(buffer)
 
 
