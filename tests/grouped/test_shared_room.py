@@ -1,7 +1,5 @@
 """A Ceph group in a real placement, and in Nova's scheduler and quota."""
 
-from unittest import mock
-
 from nova import objects
 from nova.tests.fixtures import libvirt as fakelibvirt
 import pytest
@@ -104,13 +102,13 @@ class SharedRoomTest(ceph_cloud.CephCloud):
         self.report('host1')
         self.assertEqual((200, 0, 0), self.room())
 
-        lost = fakelibvirt.make_libvirtError(
+        self.libvirts_secret.side_effect = fakelibvirt.make_libvirtError(
             fakelibvirt.libvirtError,
             'no such secret',
             error_code=fakelibvirt.VIR_ERR_NO_SECRET,
         )
-        with mock.patch.object(self.libvirts_secret, 'side_effect', lost):
-            self.report('host2')
+        self.report('host2')
+        self.libvirts_secret.side_effect = None
         self.report('host1')
         self.assertEqual(('ok', False, ()), self.health('host2'))
         self.assertEqual(['host1'], self.candidates())
