@@ -40,7 +40,7 @@ def add_rate_argument(parser: argparse.ArgumentParser) -> None:
 def open_mover(args: argparse.Namespace) -> Iterator[movers.Mover]:
     """Yield a mover that shows its progress, and that a signal cancels."""
     rate = None
-    if args.rate is not None:
+    if getattr(args, 'rate', None) is not None:
         rate = sizes.parse(args.rate.removesuffix('/s'))
         if not 0 < rate < 1 << 50:
             raise errors.InvalidRequest('The rate must be from 1M to 1023T')

@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Callable
+from collections.abc import Iterator
 from collections.abc import Sequence
+import contextlib
 import logging
 import signal
 import threading
@@ -12,10 +14,12 @@ import tqdm
 
 from nova_serials import exceptions
 from nova_serials.cmd import group
+from nova_serials.cmd import moving
 from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
 from nova_serials.cmd import terminal
 from nova_serials.groups import naming
+from nova_serials.moves.drives import scaler
 from nova_serials.replicas import api
 from nova_serials.replicas import spec_file
 from nova_serials.replicas.record import checks
@@ -25,24 +29,52 @@ from nova_serials.replicas.rules import model
 LOG = logging.getLogger(__name__)
 
 _DIFFERENT = 3
-_REPLICA_HELP = "the replica's id, or the path of its disk"
+_REPLICA_HELP = "the replica's id, or the path of its disk; on Ceph, none"
+
+_Sets = api.ReplicaSets | scaler.Scaler
 
 
 class _OnVolume(group.Command):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument('name', help="the mirrored volume's name")
+        parser.add_argument('name', help="the volume's name")
 
 
 class _OnVolumes(group.Command):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument(
-            'name', nargs='?', help='a mirrored volume (default: all)'
+            'name', nargs='?', help="a volume (default: all of this host's)"
         )
 
 
+@contextlib.contextmanager
+def _sets_of(args: argparse.Namespace, name: str) -> Iterator[_Sets]:
+    volumes = group.open_volumes(args)
+    if volumes.is_shared(name):
+        with moving.open_mover(args) as mover:
+            yield scaler.Scaler(mover)
+    else:
+        yield volumes.mirrors
+
+
 def _chosen(args: argparse.Namespace) -> Sequence[model.ReplicaSet]:
+    volumes = group.open_volumes(args)
+    if not args.name:
+        found = volumes.overview()
+        for each in found.groups:
+            if each.shared and each.broken:
+                LOG.warning(
+                    'Group %s is unavailable: %s', each.name, each.broken
+                )
+        entries = [volume.entry for volume in found.shared if volume.entry]
+        return [*found.mirrors, *scaler.described(volumes, entries)]
+    if volumes.is_shared(args.name):
+        return [scaler.describe(volumes, args.name)]
+    return _mirrors(args)
+
+
+def _mirrors(args: argparse.Namespace) -> Sequence[model.ReplicaSet]:
     mirrors = group.open_volumes(args).overview().mirrors
     if not args.name:
         return mirrors
@@ -59,22 +91,25 @@ def _summary(found: model.ReplicaSet) -> str:
     ]
     for replica in found.status.replicas:
         where = replica.disk or 'a missing drive'
+        its_id = f' {replica.id}'.rstrip()
         if replica.state == model.REMOVED:
             lines.append(
                 f'The data of the removed replica on {where} stays until '
-                f'"nova-serials replica delete {found.name} {replica.id}"'
+                f'"nova-serials replica delete {found.name}{its_id}"'
             )
         elif replica.state != model.HEALTHY:
-            lines.append(f'Replica {replica.id} on {where} is {replica.state}')
+            lines.append(f'Replica{its_id} on {where} is {replica.state}')
     if found.differs and found.check:
         lines.append(checks.told(found.check))
-    return ''.join(f'{terminal.printable(line)}\n' for line in lines)
+    # The copies that share an image would each give the same line.
+    return ''.join(f'{terminal.printable(n)}\n' for n in dict.fromkeys(lines))
 
 
 class Show(_OnVolume, group.Printer):
-    """Print a mirrored volume's spec and status, as "apply" reads them.
+    """Print a volume's spec and status, as "apply" reads them.
 
-    "volume create --replicas N" makes such a volume. Needs root.
+    It must be mirrored, or on Ceph. "volume create --replicas N" makes such a
+    volume. Needs root.
     """
 
     def take_action(self, args: argparse.Namespace) -> None:
@@ -85,7 +120,8 @@ class Show(_OnVolume, group.Printer):
 class List(_OnVolumes, group.Lister):
     """List the replicas, with those that are removed and not yet deleted.
 
-    A replica is one copy of a mirrored volume, on one drive. Needs root.
+    A replica is one copy of a mirrored volume, on one drive, or one of the
+    copies that Ceph keeps of an image. Needs root.
     """
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
@@ -94,7 +130,7 @@ class List(_OnVolumes, group.Lister):
             (
                 found.name,
                 found.status.phase,
-                replica.id,
+                replica.id or None,
                 replica.state,
                 replica.progress,
                 replica.group,
@@ -107,7 +143,7 @@ class List(_OnVolumes, group.Lister):
 
 
 class Events(_OnVolumes, group.Lister):
-    """List what has happened to mirrored volumes, oldest first.
+    """List what has happened to the replicas of volumes, oldest first.
 
     Times are in UTC. Needs root.
     """
@@ -144,7 +180,8 @@ class Apply(group.Command):
     def take_action(self, args: argparse.Namespace) -> None:
         path = '/dev/stdin' if args.file == '-' else args.file
         name, edit = spec_file.load(path)
-        found = group.open_volumes(args).mirrors.apply(name, edit)
+        with _sets_of(args, name) as sets:
+            found = sets.apply(name, edit)
         if found.revision == edit.revision:
             LOG.warning('The spec in %s is unchanged', args.file)
         self.app.stdout.write(_summary(found))
@@ -153,7 +190,9 @@ class Apply(group.Command):
 class Add(_OnVolume):
     """Add a replica, which counts once it is rebuilt.
 
-    The volume stays in use, and "replica list" shows the progress. Needs root.
+    The volume stays in use, and "replica list" shows the progress. On Ceph,
+    the command itself copies the volume to another pool, and Ctrl-C cancels
+    that. The old image stays until "replica delete". Needs root.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -168,23 +207,22 @@ class Add(_OnVolume):
         choice.add_argument(
             '--cancel',
             action='store_true',
-            help='instead, discard the replicas that are being added',
+            help='instead, discard the replicas that are being added; on '
+            'Ceph, cancel any change',
         )
 
     def take_action(self, args: argparse.Namespace) -> None:
-        sets = group.open_volumes(args).mirrors
-        if args.cancel:
-            found = sets.cancel_add(args.name)
-        else:
-            found = sets.add(args.name, args.drive)
-        if args.wait:
-            found = _rebuilt(sets, found)
+        with _sets_of(args, args.name) as sets:
+            if args.cancel:
+                found = sets.cancel_add(args.name)
+            else:
+                found = sets.add(args.name, args.drive)
+            if args.wait:
+                found = _rebuilt(sets, found)
         self.app.stdout.write(_summary(found))
 
 
-def _rebuilt(
-    sets: api.ReplicaSets, found: model.ReplicaSet
-) -> model.ReplicaSet:
+def _rebuilt(sets: _Sets, found: model.ReplicaSet) -> model.ReplicaSet:
     awaited = set(found.newcomers)
     layout = 'Rebuilding {percentage:3.0f}% {bar} {remaining} left'
     with tqdm.tqdm(
@@ -207,12 +245,13 @@ class Remove(_OnVolume):
     """Take a replica out of a volume that is in use. Its data stays.
 
     "replica list" has the ids, and "replica delete" frees the space
-    afterwards. Needs root.
+    afterwards. On Ceph, name no replica: the command copies the volume to the
+    pool with one copy fewer, and Ctrl-C cancels that. Needs root.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        choice = parser.add_mutually_exclusive_group(required=True)
+        choice = parser.add_mutually_exclusive_group()
         choice.add_argument('replica', nargs='?', help=_REPLICA_HELP)
         choice.add_argument(
             '--failed',
@@ -221,27 +260,28 @@ class Remove(_OnVolume):
         )
 
     def take_action(self, args: argparse.Namespace) -> None:
-        sets = group.open_volumes(args).mirrors
-        if args.failed:
-            found = sets.remove_failed(args.name)
-        else:
-            found = sets.remove(args.name, args.replica)
+        with _sets_of(args, args.name) as sets:
+            if args.failed:
+                found = sets.remove_failed(args.name)
+            else:
+                found = sets.remove(args.name, args.replica)
         self.app.stdout.write(_summary(found))
 
 
 class Delete(_OnVolume):
     """Erase a replica that has been removed, and free its space.
 
-    Run "replica remove" first. This cannot be undone. Needs root.
+    Run "replica remove" first. On Ceph, this removes every old image of the
+    volume. It cannot be undone. Needs root.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument('replica', help=_REPLICA_HELP)
+        parser.add_argument('replica', nargs='?', help=_REPLICA_HELP)
 
     def take_action(self, args: argparse.Namespace) -> None:
-        sets = group.open_volumes(args).mirrors
-        sets.delete_replica(args.name, args.replica)
+        with _sets_of(args, args.name) as sets:
+            sets.delete_replica(args.name, args.replica)
 
 
 class Start(_OnVolumes):
@@ -289,7 +329,7 @@ class Stop(_OnVolumes):
 def _for_each(args: argparse.Namespace, act: Callable[[str], object]) -> int:
     """One volume that fails does not stop the work on the others."""
     status = 0
-    for name in [args.name] if args.name else [m.name for m in _chosen(args)]:
+    for name in [args.name] if args.name else [m.name for m in _mirrors(args)]:
         try:
             act(name)
         except exceptions.Error as error:
@@ -309,7 +349,7 @@ class Check(_OnVolume):
     """
 
     def take_action(self, args: argparse.Namespace) -> int:
-        (found,) = _chosen(args)
+        (found,) = _mirrors(args)
         sets = group.open_volumes(args).mirrors
         with sizes.progress_bar('Compared', found.size) as bar:
             check = sets.check(

@@ -13,6 +13,7 @@ from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import scaling
 from nova_serials.replicas.record import inventory
 from nova_serials.replicas.record import records
+from nova_serials.replicas.rules import errors
 from nova_serials.replicas.rules import model
 
 _T = TypeVar('_T')
@@ -75,12 +76,21 @@ class ReplicaSets:
     def cancel_add(self, name: str) -> model.ReplicaSet:
         return self._on(scaling.cancel, name)
 
-    def remove(self, name: str, replica: str) -> model.ReplicaSet:
-        return self._on(scaling.remove, name, replica)
+    def remove(self, name: str, replica: str | None) -> model.ReplicaSet:
+        return self._on(scaling.remove, name, _required(name, replica))
 
     def remove_failed(self, name: str) -> model.ReplicaSet:
         return self._on(scaling.remove_failed, name)
 
-    def delete_replica(self, name: str, replica: str) -> None:
+    def delete_replica(self, name: str, replica: str | None) -> None:
         """Erase a replica that has been removed."""
-        self._on(scaling.delete_replica, name, replica)
+        self._on(scaling.delete_replica, name, _required(name, replica))
+
+
+def _required(name: str, replica: str | None) -> str:
+    if replica is None:
+        raise errors.InvalidEdit(
+            f'{name} is not a volume on Ceph, so name one of its replicas; '
+            '"nova-serials replica list" has their ids'
+        )
+    return replica

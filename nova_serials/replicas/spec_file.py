@@ -47,7 +47,7 @@ def dump(described: model.ReplicaSet) -> dict[str, Any]:
             'replicaDetails': {'knownReplicas': dict(status.known)},
             'replicaStatuses': [
                 {
-                    'replicaId': replica.id,
+                    'replicaId': replica.id or None,
                     'state': replica.state,
                     'disk': replica.disk,
                     'drive': replica.drive,

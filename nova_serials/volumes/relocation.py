@@ -15,12 +15,17 @@ from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import journal
+from nova_serials.groups.pools.shared import finding
+from nova_serials.groups.pools.shared import lifecycle as shared_life
+from nova_serials.groups.pools.shared import pool as pools
+from nova_serials.groups.pools.shared import record as records
 from nova_serials.host import retry
 from nova_serials.host.devices import mdadm
 from nova_serials.host.locking import locks
 from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import scaling
 from nova_serials.replicas.record import inventory
+from nova_serials.replicas.rules import images
 from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import routes
 
@@ -102,14 +107,38 @@ class Relocation(abc.ABC):
         """Retire the source if the copy has taken over, or else the copy."""
 
 
-class Plain(Relocation):
+class Switched(Relocation):
+    """A copy that takes the place of the whole volume, in one step."""
+
+    @property
+    @abc.abstractmethod
+    def has_copy(self) -> bool:
+        """Whether the copy is still there to switch to."""
+
+    @abc.abstractmethod
+    def switching(
+        self, paused: bool = False, check: Callable[[], None] | None = None
+    ) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Yield the switch, which waits for no lock and reads no drive.
+
+        :param check: is called while the switch waits for an answer, and
+            raises to give up. Without it, the switch is tried once.
+        """
+
+    def decide_for_source(self) -> None:
+        """Let no switch be made from now on."""
+        self.note(state=journal.ABANDONED)
+
+
+class Plain(Switched):
     @property
     def has_copy(self) -> bool:
         return journal.has_copy(self.view.survey, self.move)
 
     @contextlib.contextmanager
-    def switching(self, paused: bool = False) -> Iterator[Callable[[], None]]:
-        """Yield the switch, which waits for no lock and reads no drive."""
+    def switching(
+        self, paused: bool = False, check: Callable[[], None] | None = None
+    ) -> Iterator[Callable[[], None]]:
         drives = self.view.survey
 
         def switch() -> None:
@@ -127,6 +156,145 @@ class Plain(Relocation):
 
     def end(self) -> None:
         journal.end(self.view.survey, self.move)
+
+
+class Shared(Switched):
+    """To another pool of a shared group, whose record alone decides.
+
+    The journal only tells this host that there is something to recover. Its
+    ``copy`` and its ``link`` are the place of the new image.
+
+    A write of the record that has timed out may still land, but not after a
+    later one. So the move is decided only by a write that has been answered.
+    """
+
+    def pool(
+        self, hurried: bool = False
+    ) -> contextlib.AbstractContextManager[pools.SharedPool]:
+        settings, name = self.view.settings.groups, self._image.pool
+        for spec in settings.shared:
+            if name in spec.pools:
+                return finding.opened(settings, spec, hurried)
+        raise errors.GroupNotFound(
+            f'No group has pool {name}, to which {self.move.name} was being '
+            'copied; put it back in the groups file'
+        )
+
+    @property
+    def _image(self) -> records.Image:
+        pool, _, name = self.move.copy.rpartition('/')
+        return records.Image(pool, name, copies=0)
+
+    def begin(self, image: records.Image, edit: sets.Edit) -> None:
+        """Record the intent, which takes the room, and make the image."""
+        with self.view.survey.locked():
+            journal.note(self.view.survey, self.move)
+        with self.pool() as pool:
+            host, now = pool.settings.host, time.time()
+            entry = shared_life.update(
+                pool,
+                self.move.name,
+                lambda entry: images.begun(entry, edit, image, host, now),
+            )
+            pool.make(image, entry.size)
+
+    @property
+    def has_copy(self) -> bool:
+        name, place = self.move.name, self.move.copy
+        with self.pool() as pool:
+            entry = pool.read(records.owner_of(name)).entry(name)
+        return self._is_current(entry) or bool(
+            entry and images.is_changing_to(entry, place)
+        )
+
+    def _is_current(self, entry: records.Entry | None) -> bool:
+        return entry is not None and entry.image.place == self.move.copy
+
+    @contextlib.contextmanager
+    def switching(
+        self, paused: bool = False, check: Callable[[], None] | None = None
+    ) -> Iterator[Callable[[], None]]:
+        name, place = self.move.name, self.move.copy
+
+        def edit(record: records.Record) -> records.Record:
+            if not (entry := record.entry(name)):
+                return record
+            now = time.time()
+            return record.having(images.switched(entry, place, clients, now))
+
+        def switch() -> None:
+            if not self._is_current(_stored(pool, name, edit, check)):
+                self.note(state=journal.ABANDONED)
+                raise errors.Conflict(
+                    f'The change of {name} has been cancelled from another '
+                    'host, or its server has been evacuated; see '
+                    f'"nova-serials replica events {name}"'
+                )
+            self.move = dataclasses.replace(self.move, state=journal.SWITCHED)
+
+        with self.pool() as pool:
+            clients = pool.clients(self._image)
+            # Or a paused guest would wait while the record is looked for.
+            pool.read(records.owner_of(name))
+            self.note(target=place, paused=paused)
+            yield switch
+
+    def decide_for_source(self) -> None:
+        """A switch that has landed by now stands."""
+        name, image = self.move.name, self._image
+        host, now = self.view.settings.groups.host, time.time()
+
+        def edit(record: records.Record) -> records.Record:
+            entry = record.entry(name)
+            known = [each.image for each in record.retired]
+            known += entry.images if entry else ()
+            if image.place not in (each.place for each in known):
+                # Another host may have reclaimed it before it was made.
+                late = records.Retired(name, image, 0, host, now)
+                return dataclasses.replace(
+                    record, retired=(*record.retired, late)
+                )
+            if entry:
+                return record.having(images.abandoned(entry, image.place, now))
+            return record
+
+        with self.pool() as pool:
+            switched = self._is_current(_stored(pool, name, edit))
+        self.note(state=journal.SWITCHED if switched else journal.ABANDONED)
+
+    def end(self) -> None:
+        """The source is kept, as an old image."""
+        if self.move.state not in (journal.SWITCHED, journal.ABANDONED):
+            self.decide_for_source()
+        journal.strike_out(self.view.survey, self.move)
+
+    @classmethod
+    def to(
+        cls, view: inventory.Inventory, name: str, place: str, libvirt_uri: str
+    ) -> 'Shared':
+        move = journal.Move(name, '', place, link=place)
+        return cls(view, dataclasses.replace(move, libvirt_uri=libvirt_uri))
+
+
+def _stored(
+    pool: pools.SharedPool,
+    name: str,
+    edit: pools.Edit,
+    check: Callable[[], None] | None = None,
+) -> records.Entry | None:
+    """With a ``check``, try until Ceph answers or that raises."""
+    owner, warned = records.owner_of(name), False
+    while True:
+        try:
+            return shared_life.change(pool, owner, edit).entry(name)
+        except errors.Unavailable as error:
+            if check is None:
+                raise
+            if not warned:
+                LOG.warning('The switch waits for Ceph. %s', error)
+            warned = True
+            check()
+            time.sleep(_POLL_SECONDS)
 
 
 class Mirror(Relocation):
@@ -195,6 +363,8 @@ def found(view: inventory.Inventory, name: str) -> Relocation | None:
     """Return the move that the journal has for a volume."""
     moves = journal.moves(view.settings.groups.state_path)
     for move in moves:
+        if move.name == name and move.shared:
+            return Shared(view, move)
         if move.name == name:
             return _of(view, journal.as_proved(view.survey, move))
     return None

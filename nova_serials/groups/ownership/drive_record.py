@@ -106,6 +106,11 @@ class Move:
     def switched(self) -> bool:
         return self.state == SWITCHED
 
+    @property
+    def shared(self) -> bool:
+        """Its copy is a ``POOL/IMAGE``, which no volume can be called."""
+        return '/' in self.copy
+
 
 @dataclasses.dataclass(frozen=True)
 class Record:

@@ -25,6 +25,7 @@ from nova_serials.host import process
 LOG = logging.getLogger(__name__)
 
 Move = drive_record.Move
+SWITCHED = drive_record.SWITCHED
 ABANDONED = 'abandoned'
 # The states in which the copy has no data yet.
 _BLANK = ('planned', 'reserved')

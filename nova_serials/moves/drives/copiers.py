@@ -1,27 +1,26 @@
-"""The three ways to fill the copy of a volume that moves, and to switch.
+"""The three ways to fill the copy of a volume that moves, and to switch."""
 
-Each is a ``move.Copier``, whose ``switch`` makes the copy the volume for good.
-"""
-
+import abc
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
 import os
 import time
+from typing import Protocol
 
 from nova_serials.groups import errors
-from nova_serials.groups import model
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host import sysfs
 from nova_serials.host.devices import usage
 from nova_serials.host.locking import liveness
 from nova_serials.host.qemu import block_jobs
+from nova_serials.host.qemu.access import Access
+from nova_serials.moves import move
 from nova_serials.moves import transfer
 from nova_serials.moves.drives import guest_domain
 from nova_serials.moves.drives import server_lock
-from nova_serials.moves.move import Cancelled
 from nova_serials.servers import links
 from nova_serials.servers.access import device_access
 from nova_serials.servers.access import disk_xml
@@ -41,10 +40,15 @@ _ON_THE_SOURCE = (
     block_jobs.Late,
     block_jobs.Failed,
     transfer.CopyFailed,
-    Cancelled,
+    move.Cancelled,
 )
 # A drive without a write cache is sent no flush, so it must also read.
 _PROBE = 'sync "$0" && dd if="$0" iflag=direct bs=4096 count=1'
+
+
+class Copier(move.Copier, Protocol):
+    def switch(self, check: Check) -> None:
+        """Make the copy the volume for good."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +56,6 @@ class Job:
     volumes: api.Volumes
     name: str
     size: int
-    copy: model.Volume
     #: In bytes a second.
     rate: int | None
     show: Show
@@ -78,7 +81,7 @@ class Idle:
         self._writes = self._count_writes()
         blank = transfer.Blank(
             job.volumes,
-            {job.name: job.copy},
+            {job.name: self._plain.copy},
             self._pace('Verifying', check),
             transfer.crc,
         )
@@ -132,26 +135,36 @@ class Idle:
 
 
 @dataclasses.dataclass
-class BlockCopy:
+class BlockCopy(abc.ABC):
     """For the disk of a running server. QEMU mirrors the guest's writes."""
 
     _job: Job
-    _plain: relocation.Plain
+    _work: relocation.Switched
     _domain: guest_domain.Domain
     _disk: guest_domain.Disk
 
+    @abc.abstractmethod
+    def _open(self) -> Access:
+        """Return the blank copy, which QEMU can reach from now on."""
+
+    @abc.abstractmethod
+    def _answers(
+        self, seconds: float = 2.0, check: Callable[[], object] = lambda: None
+    ) -> bool:
+        """Tell within this time whether the switch could be made now."""
+
+    @abc.abstractmethod
+    def _failure(self, what: str) -> transfer.CopyFailed: ...
+
+    def _confirm(self) -> None:  # noqa: B027
+        """Raise, if the guest must not run on the copy that QEMU now has."""
+
     def copy(self, check: Check) -> None:
-        job, link = self._job, self._plain.move.link
-        (copy,) = job.held.enter_context(
-            job.volumes.held_open([job.copy.name])
-        )
-        self._place = copy.place
-        job.held.push(self._note_hang)
-        links.point(link, copy.place)
+        job, copy = self._job, self._open()
         size = self._domain.capacity(self._disk)
         self._domain.give_secret(job.volumes, job.name)
         target = job.volumes.prepare_copy(job.name, copy, size)
-        xml = disk_xml.target(target, link, size)
+        xml = disk_xml.target(target, self._work.move.link, size)
         disk = self._disk.target
 
         def watch() -> None:
@@ -192,7 +205,7 @@ class BlockCopy:
         volumes, domain = self._job.volumes, self._domain
         with server_lock.pausing(volumes, domain.uuid, check):
             pause = domain.is_running
-            with self._plain.switching(paused=pause) as switch:
+            with self._work.switching(pause, check) as switch:
                 if pause:
                     self._copy.pause(self._answers)
                 try:
@@ -202,16 +215,49 @@ class BlockCopy:
                     if pause:
                         domain.resume()
                     raise
-                try:
-                    # If it only hangs, the guest has no other disk by now.
-                    self._answers()
-                except transfer.CopyFailed:
-                    self._plain.abandon()
-                    raise
+                self._confirm()
                 switch()
                 domain.restore_filter()
                 if pause:
                     domain.resume()
+
+    def _require_answer(self, check: Callable[[], object]) -> None:
+        if not self._answers(liveness.ANSWER_SECONDS, check):
+            raise self._failure('does not answer')
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (block_jobs.Failed, guest_domain.LibvirtFailed) as error:
+            if self._domain.attached():
+                raise
+            raise transfer.CopyFailed(
+                f'Server {self._domain.uuid} stopped during the copy; run '
+                'the command again'
+            ) from error
+
+
+class ToDrive(BlockCopy):
+    _work: relocation.Plain
+
+    def _open(self) -> Access:
+        job, work = self._job, self._work
+        (copy,) = job.held.enter_context(
+            job.volumes.held_open([work.copy.name])
+        )
+        self._place = copy.place
+        job.held.push(self._note_hang)
+        links.point(work.move.link, copy.place)
+        return copy
+
+    def _confirm(self) -> None:
+        try:
+            # If it only hangs, the guest has no other disk by now.
+            self._answers()
+        except transfer.CopyFailed:
+            self._work.abandon()
+            raise
 
     def _answers(
         self, seconds: float = 2.0, check: Callable[[], object] = lambda: None
@@ -229,31 +275,15 @@ class BlockCopy:
 
     def _note_hang(self, failure: object, *_: object) -> None:
         with contextlib.suppress(transfer.CopyFailed):
-            self._plain.hangs = bool(failure) and not self._answers(
+            self._work.hangs = bool(failure) and not self._answers(
                 _HUNG_SECONDS
             )
-
-    def _require_answer(self, check: Callable[[], object]) -> None:
-        if not self._answers(liveness.ANSWER_SECONDS, check):
-            raise self._failure('does not answer')
 
     def _failure(self, what: str) -> transfer.CopyFailed:
         return transfer.CopyFailed(
             f'Cannot write the copy of {self._job.name}: the new drive '
             f'{what}; see the kernel log'
         )
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (block_jobs.Failed, guest_domain.LibvirtFailed) as error:
-            if self._domain.attached():
-                raise
-            raise transfer.CopyFailed(
-                f'Server {self._domain.uuid} stopped during the copy; move '
-                'the volume again'
-            ) from error
 
 
 @dataclasses.dataclass
@@ -277,6 +307,3 @@ class Rebuild:
 
     def switch(self, check: Check) -> None:
         self._mirror.drop_source()
-
-
-Copier = Idle | BlockCopy | Rebuild

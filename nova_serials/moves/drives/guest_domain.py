@@ -16,6 +16,7 @@ from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import libvirt_login
 from nova_serials.host.qemu import monitor
 from nova_serials.identity import names
+from nova_serials.servers.access import disk_xml
 from nova_serials.servers.access import libvirt_secrets
 from nova_serials.volumes import api
 
@@ -32,7 +33,7 @@ class Disk:
     source: str
     #: QEMU is running, though it may be paused.
     active: bool
-    #: The path to which a block copy writes, and whether it has caught up.
+    #: The place to which a block copy writes, and whether it has caught up.
     copy: str | None
     ready: bool
     #: Its guest is to reach it through QEMU's copy-on-read filter.
@@ -65,18 +66,22 @@ class Domain:
         state, _ = self._call(self._handle.state)
         return bool(state == self._libvirt.VIR_DOMAIN_RUNNING)
 
+    @property
+    def is_suspended(self) -> bool:
+        return bool(self._call(self._handle.hasManagedSaveImage))
+
     def disk(self, saved: bool = False) -> Disk | None:
         """:param saved: as the next start would have it."""
         flags = self._libvirt.VIR_DOMAIN_XML_INACTIVE if saved else 0
         root = ElementTree.fromstring(self._call(self._handle.XMLDesc, flags))
         for disk in root.iterfind('devices/disk'):
-            source = _attribute(disk, 'source', 'dev')
+            source = _place(disk, 'source')
             if source and names.from_source(self.uuid, source) == self._name:
                 return Disk(
                     str(_attribute(disk, 'target', 'dev')),
                     source,
                     'id' in root.attrib,
-                    _attribute(disk, 'mirror/source', 'dev'),
+                    _place(disk, 'mirror/source'),
                     _attribute(disk, 'mirror', 'ready') == 'yes',
                     _attribute(disk, 'driver', 'copy_on_read') == 'on',
                 )
@@ -127,7 +132,7 @@ class Domain:
         if not device or device['inserted']['node-name'] == top:
             return
         nodes = {
-            node['node-name']: node['file']
+            node['node-name']: _as_place(node['file'])
             for node in self._ask('query-named-block-nodes', {'flat': True})
         }
         old = (
@@ -149,10 +154,12 @@ class Domain:
         self._ask('qom-set', {'path': path, 'property': 'drive', 'value': top})
 
     def _device_on(self, path: str) -> Any:
+        # It has an image's name apart from that of its pool.
+        name = path if os.path.isabs(path) else os.path.basename(path)
         for device in self._ask('query-block', {}):
             file = device.get('inserted', {}).get('file', '')
             # A disk with options has a line of JSON for its name.
-            if file == path or json.dumps(path) in file:
+            if file == path or json.dumps(name) in file:
                 return device
         return None
 
@@ -161,6 +168,18 @@ class Domain:
             return self._call(monitor.ask, self._handle, command, arguments)
         except monitor.Refused as error:
             raise LibvirtFailed(str(error)) from error
+
+
+def _place(disk: ElementTree.Element, tag: str) -> str | None:
+    on_ceph = disk_xml.shared_place(disk.find(tag))
+    return on_ceph or _attribute(disk, tag, 'dev')
+
+
+def _as_place(file: str) -> str:
+    """Return ``POOL/IMAGE`` for QEMU's name of a node on Ceph."""
+    text = file.removeprefix('json:')
+    options = json.loads(text) if text != file else {}
+    return '{pool}/{image}'.format(**options) if 'pool' in options else file
 
 
 def _attribute(parent: ElementTree.Element, tag: str, key: str) -> str | None:

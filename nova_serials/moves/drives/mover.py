@@ -4,6 +4,7 @@ from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
+import functools
 import logging
 
 from nova_serials import exceptions
@@ -18,6 +19,7 @@ from nova_serials.moves.drives import recovery
 from nova_serials.moves.drives import server_lock
 from nova_serials.moves.move import Cancelled
 from nova_serials.moves.move import Move
+from nova_serials.replicas.record import inventory
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.volumes import api
@@ -66,9 +68,47 @@ class Mover:
     def _follow(
         self, name: str, choose: Callable[[routes.Router], routes.Route | None]
     ) -> bool:
+        with self.locked(name) as (view, is_wanted):
+            route = choose(self.router())
+            if route is None:
+                return False
+            with self.domain(name) as domain:
+                self._take(view, route, domain, is_wanted)
+        return True
+
+    def _take(
+        self,
+        view: inventory.Inventory,
+        route: routes.Route,
+        domain: guest_domain.Domain | None,
+        is_wanted: Callable[[], bool],
+    ) -> None:
+        def copier(job: copiers.Job) -> copiers.Copier:
+            if isinstance(work, relocation.Mirror):
+                return copiers.Rebuild(job, work)
+            assert isinstance(work, relocation.Plain)
+            if domain and live:
+                return copiers.ToDrive(job, work, domain, live)
+            return copiers.Idle(job, work, domain)
+
+        live = None if route.order.mirror else self.live(route.name, domain)
+        links_path = self.volumes.links_path
+        link = links.other(links_path, live.source) if live else ''
+        work = relocation.planned(view, route, link, self.libvirt_uri)
+        reserve = functools.partial(work.reserve, route.order)
+        self.run(work, route.part.size, reserve, copier, is_wanted)
+
+    @contextlib.contextmanager
+    def locked(
+        self, name: str
+    ) -> Iterator[tuple[inventory.Inventory, Callable[[], bool]]]:
+        """Lock a volume and its server, and end any interrupted move.
+
+        Also yield a way to learn that Nova wants the server.
+        """
         with contextlib.ExitStack() as stack:
             owner = naming.owner_of(name)
-            wanted = owner and stack.enter_context(
+            is_wanted = owner and stack.enter_context(
                 server_lock.for_move(self.volumes, owner.instance)
             )
             view = stack.enter_context(
@@ -76,22 +116,14 @@ class Mover:
             )
             if interrupted := relocation.found(view, name):
                 recovery.recover(self.volumes, interrupted)
-            route = choose(self.router())
-            if route is None:
-                return False
-            domain = owner and stack.enter_context(self._domain(owner))
-            live = None if route.order.mirror else self._live(name, domain)
-            link = (
-                links.other(self.volumes.links_path, live.source)
-                if live
-                else ''
-            )
-            work = relocation.planned(view, route, link, self.libvirt_uri)
-            self._run(work, route, domain, live, wanted or bool)
-        return True
+            yield view, is_wanted or bool
 
     @contextlib.contextmanager
-    def _domain(self, owner: naming.Owner) -> Iterator[guest_domain.Domain]:
+    def domain(self, name: str) -> Iterator[guest_domain.Domain | None]:
+        """Yield None for an operator's own volume."""
+        if not (owner := naming.owner_of(name)):
+            yield None
+            return
         disk_lists.require_present(self.instances_path, owner)
         uuid = owner.instance
         with guest_domain.connected(self.libvirt_uri, owner) as domain:
@@ -103,7 +135,7 @@ class Mover:
                 )
             yield domain
 
-    def _live(
+    def live(
         self, name: str, domain: guest_domain.Domain | None
     ) -> guest_domain.Disk | None:
         """Return the disk if QEMU is to copy it, or None if it is idle."""
@@ -121,45 +153,34 @@ class Mover:
             )
         return disk
 
-    def _run(
+    def run(
         self,
         work: relocation.Relocation,
-        route: routes.Route,
-        domain: guest_domain.Domain | None,
-        live: guest_domain.Disk | None,
+        size: int,
+        reserve: Callable[[copiers.Check], None],
+        copier: Callable[[copiers.Job], copiers.Copier],
         is_wanted: Callable[[], bool],
     ) -> None:
+        """Take every step of a move. The caller holds the locks."""
+        name = work.move.name
+
         def watch() -> None:
             if work.is_cancelled or is_wanted():
                 raise Cancelled(
-                    f'The move of {route.name} was cancelled, since it or its '
+                    f'The move of {name} was cancelled, since it or its '
                     'server is being deleted, stopped or changed'
                 )
 
-        def copier(job: copiers.Job) -> copiers.Copier:
-            if isinstance(work, relocation.Mirror):
-                return copiers.Rebuild(job, work)
-            assert isinstance(work, relocation.Plain)
-            if domain and live:
-                return copiers.BlockCopy(job, work, domain, live)
-            return copiers.Idle(job, work, domain)
-
         move = Move(
-            route.name,
+            name,
             what='volume',
             journal=lambda state: work.note(state=state.value),
             watch=watch,
         )
         with move:
-            move.reserve(self._reserved(work, route, move.check))
-            job = copiers.Job(
-                self.volumes,
-                route.name,
-                route.part.size,
-                work.copy,
-                self.rate,
-                self.show,
-            )
+            self.show('Preparing', 0, size)
+            move.reserve(self._reserved(work, lambda: reserve(move.check)))
+            job = copiers.Job(self.volumes, name, size, self.rate, self.show)
             with job.held:
                 copying = copier(job)
                 move.copy(copying)
@@ -171,22 +192,18 @@ class Mover:
 
     @contextlib.contextmanager
     def _reserved(
-        self,
-        work: relocation.Relocation,
-        route: routes.Route,
-        check: Callable[[], None],
+        self, work: relocation.Relocation, reserve: Callable[[], None]
     ) -> Iterator[None]:
         def recover() -> None:
             if work.hangs:
                 # This process would hang too, and could not even exit.
-                raise errors.Unavailable('The new drive does not answer')
+                raise errors.Unavailable('The new copy does not answer')
             # The journal may be ahead of what this process knows.
-            if found := relocation.found(work.view, route.name):
+            if found := relocation.found(work.view, work.move.name):
                 recovery.recover(self.volumes, found)
 
         try:
-            self.show('Preparing', 0, route.part.size)
-            work.reserve(route.order, check)
+            reserve()
             yield
         except BaseException:
             try:

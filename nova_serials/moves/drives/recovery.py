@@ -12,7 +12,6 @@ from nova_serials import exceptions
 from nova_serials.groups import errors
 from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
-from nova_serials.host import process
 from nova_serials.moves.drives import guest_domain
 from nova_serials.moves.move import State
 from nova_serials.servers import links
@@ -40,7 +39,7 @@ def is_decided(move: journal.Move) -> bool:
 def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
     owner = naming.owner_of(work.move.name)
     trouble = None
-    if owner and isinstance(work, relocation.Plain):
+    if owner and isinstance(work, relocation.Switched):
         if work.move.link:
             uri = work.move.libvirt_uri
             with guest_domain.connected(uri, owner) as domain:
@@ -51,7 +50,7 @@ def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
             if not is_gone:
                 raise errors.Unavailable(
                     f'The guest runs on, but QEMU still waits for the copy of '
-                    f'{work.move.name}; look for a hung drive'
+                    f'{work.move.name}; look for a hung drive or OSD'
                 )
         # First, or a link could come to lead to another tenant's volume.
         links.restore(volumes, work.move.name)
@@ -64,7 +63,7 @@ def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
 
 
 def _decide(
-    work: relocation.Plain, domain: guest_domain.Domain | None
+    work: relocation.Switched, domain: guest_domain.Domain | None
 ) -> None:
     """Record which copy is current."""
     if is_decided(work.move):
@@ -80,17 +79,14 @@ def _decide(
         with work.switching(work.move.paused) as switch:
             switch()
     else:
-        try:
-            work.note(state=State.ABANDONED.value)
-        except process.HostError:
-            # On its source, the guest need not wait for the journal.
-            if domain and work.move.paused and not pivoted:
-                domain.resume()
-            raise
+        # On its source, the guest need not wait for the journal or for Ceph.
+        if domain and work.move.paused and not pivoted:
+            domain.resume()
+        work.decide_for_source()
 
 
 def _resume_guest(
-    work: relocation.Plain, domain: guest_domain.Domain | None
+    work: relocation.Switched, domain: guest_domain.Domain | None
 ) -> str | None:
     """Undo the move's pause if that is safe. Say why QEMU must restart."""
     move = work.move
@@ -99,7 +95,7 @@ def _resume_guest(
         seen = disk.source == move.link
         on_copy = seen or bool(move.target and domain.writes_to(move.link))
         if on_copy and not move.switched:
-            return 'its new drive failed during the switch'
+            return 'its new copy was lost during the switch'
         if on_copy and not seen:
             trouble = 'libvirt has missed its move'
         try:

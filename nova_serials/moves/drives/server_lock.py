@@ -93,7 +93,7 @@ def _enter(volumes: api.Volumes, uuid: str, cancel: bool, need: Need) -> int:
             threading.Timer(_STEADY_SECONDS, stack.pop_all().close).start()
             raise relocation.Moving(
                 'An operator is moving a disk of this server to another '
-                'drive; try again later'
+                'drive or pool; try again later'
             )
         _recover(volumes, uuid, need)
         return volumes.hold(stack.pop_all())

@@ -17,9 +17,9 @@ def removal(record: model.ReplicaSet, replica_id: str) -> model.Edit:
     return _edit(record, record.spec.desired - 1, known)
 
 
-def addition(record: model.ReplicaSet) -> model.Edit:
+def addition(record: model.ReplicaSet, count: int = 1) -> model.Edit:
     """Return the edit that ``replica add`` stands for."""
-    return _edit(record, record.spec.desired + 1, record.spec.known)
+    return _edit(record, record.spec.desired + count, record.spec.known)
 
 
 def _edit(
@@ -31,11 +31,11 @@ def _edit(
 
 def check(record: model.ReplicaSet, edit: model.Edit) -> None:
     """Raise ``Refused``, unless the edit may be saved."""
-    _check_fresh(record, edit)
+    check_fresh(record, edit)
     old, new = record.spec, edit.spec
     if new == old:
         return
-    _check_fields(record, new)
+    check_fields(record, new)
     if record.leaving:
         raise errors.Refused(
             f'Replica {record.leaving} is still being removed; wait for that'
@@ -47,7 +47,7 @@ def check(record: model.ReplicaSet, edit: model.Edit) -> None:
         _check_scale_up(record, new.desired)
 
 
-def _check_fresh(record: model.ReplicaSet, edit: model.Edit) -> None:
+def check_fresh(record: model.ReplicaSet, edit: model.Edit) -> None:
     again = f'edit a new copy from "nova-serials replica show {record.name}"'
     if edit.uid != record.uid:
         raise errors.Refused(
@@ -61,7 +61,7 @@ def _check_fresh(record: model.ReplicaSet, edit: model.Edit) -> None:
         )
 
 
-def _check_fields(record: model.ReplicaSet, new: model.Spec) -> None:
+def check_fields(record: model.ReplicaSet, new: model.Spec) -> None:
     old = record.spec
     if (new.replication_factor, new.consistency_factor) != (
         old.replication_factor,
@@ -111,10 +111,7 @@ def _check_scale_down(
             'one id'
         )
     if len(spec.known) == 1:
-        raise errors.Refused(
-            'The last replica cannot be removed; add another first, or '
-            'delete the volume'
-        )
+        raise last_replica()
     if (lowered_by, len(dropped)) != (1, 1):
         raise errors.Refused(
             'That is only half of a scale-down; in one edit, set '
@@ -128,6 +125,13 @@ def _check_scale_down(
             f'Every remaining replica must be healthy, and {unhealthy}; '
             f'{_mend(record)}'
         )
+
+
+def last_replica() -> errors.Refused:
+    return errors.Refused(
+        'The last replica cannot be removed; add another first, or delete '
+        'the volume'
+    )
 
 
 def _mend(record: model.ReplicaSet) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 
 from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
+from nova_serials.groups.pools.shared import record
 
 MAX_REPLICAS = flavor_specs.MAX_REPLICAS
 HEADER_SIZE = allocator.REPLICA_HEADER
@@ -31,6 +32,7 @@ _MAX_MESSAGE = 500
 
 #: Pairs of a replica's id and its guid, in the order of the ids.
 Known = tuple[tuple[str, str], ...]
+Event = record.Event
 
 
 def replica_size(size: int) -> int:
@@ -56,6 +58,7 @@ class Spec:
 
 @dataclasses.dataclass(frozen=True)
 class Replica:
+    #: Empty for a copy that a shared pool keeps.
     id: str
     state: str = PENDING
     #: The id of its drive.
@@ -80,16 +83,6 @@ class Status:
     paused: bool = False
     #: Somebody has let writes continue until the quorum is back.
     waived: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class Event:
-    #: Seconds since 1970, when it last happened.
-    time: float
-    type: str
-    reason: str
-    message: str
-    count: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,7 +197,9 @@ class ReplicaSet:
     @property
     def healthy(self) -> int:
         """How many replicas count towards the quorum."""
-        return sum(self.states[i] == HEALTHY for i in ids(self.spec.known))
+        counted = ids(self.spec.known) | {''}
+        replicas = (r for r in self.status.replicas if r.id in counted)
+        return sum(replica.state == HEALTHY for replica in replicas)
 
     @property
     def cannot_read(self) -> bool:

@@ -1,6 +1,6 @@
 """A command that stops after each step of a move, until a test resumes it.
 
-A step is a change of the journal, of a link, or of the guest.
+A step is a change of the journal, of a link, of Ceph, or of the guest.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import sys
 
 from nova_serials.cmd import main
 from nova_serials.groups.ownership import drive_record
+from nova_serials.groups.policies.rbd import pool as rbd_pool
 from nova_serials.host.qemu import block_jobs
 from nova_serials.moves.drives import guest_domain
 from nova_serials.servers import links
@@ -84,6 +85,14 @@ def _journal(record):
     return 'renaming' if renamed else move.state
 
 
+def _record(pool, old, new):
+    """Name a write of Ceph's record by what it does to a change of copies."""
+    if any(entry.change for entry in new.entries):
+        return 'intent'
+    images = [{entry.image for entry in each.entries} for each in (old, new)]
+    return 'record' if images[0] == images[1] else 'swap'
+
+
 def run(argv):
     def stop_after(owner, name, describe=None):
         real = getattr(owner, name)
@@ -100,6 +109,9 @@ def run(argv):
 
     stop_after(drive_record, 'save', lambda path, record: _journal(record))
     stop_after(links, 'point')
+    stop_after(rbd_pool.RbdPool, 'swap', _record)
+    stop_after(rbd_pool.RbdPool, 'make')
+    stop_after(rbd_pool.RbdPool, 'copy')
     stop_after(block_jobs.BlockJob, 'start', lambda *_: 'start_copy')
     stop_after(block_jobs.BlockJob, 'pivot')
     stop_after(block_jobs.Copy, '_hold', lambda *_: 'hold')
