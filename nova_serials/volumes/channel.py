@@ -4,6 +4,7 @@ from collections.abc import Callable
 from collections.abc import Sequence
 import functools
 import inspect
+import os
 import pkgutil
 import threading
 from typing import Any
@@ -61,6 +62,8 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 @functools.cache
 def _opened(kind: Callable[[nova_options.Config], object]) -> object:
+    # oslo.privsep clears the umask, so anybody could change our records.
+    os.umask(0o022)
     # The helper's own configuration lacks Nova's $variables.
     config = nova_options.Config()
     conf.register_opts(config)
