@@ -20,6 +20,7 @@ LOG = logging.getLogger(__name__)
 _SECONDS = 600
 # "volume orphans" finds what is older.
 _WINDOW = datetime.timedelta(days=1)
+_PAGE = 50
 
 
 class DeletedServers:
@@ -53,14 +54,21 @@ class DeletedServers:
 
 
 def _not_cleaned_up() -> set[str]:
-    filters = {
-        'deleted': True,
-        'soft_deleted': False,
-        'cleaned': False,
-        'changes-since': timeutils.utcnow(with_timezone=True) - _WINDOW,
-    }
+    """Read the newest first, since a filter's time would cross RPC as text."""
+    filters = {'deleted': True, 'soft_deleted': False, 'cleaned': False}
     context = nova_context.get_admin_context(read_deleted='yes')
-    found = objects.InstanceList.get_by_filters(
-        context, filters, expected_attrs=[]
-    )
-    return {instance.uuid for instance in found if instance.deleted}
+    since = timeutils.utcnow(with_timezone=True) - _WINDOW
+    recent: list[str] = []
+    while True:
+        page = objects.InstanceList.get_by_filters(
+            context,
+            filters,
+            sort_key='deleted_at',
+            limit=_PAGE,
+            marker=recent[-1] if recent else None,
+            expected_attrs=[],
+        )
+        new = [i.uuid for i in page if i.deleted_at and i.deleted_at >= since]
+        recent += new
+        if len(new) < _PAGE:
+            return set(recent)
