@@ -45,6 +45,7 @@ def stage(state, catalog, images_type, request, tmp_path):  # noqa: F811
     state.delete_servers()
     with consoles.Consoles(list(state.cloud.hosts.values())) as logs:
         stage = guests.Stage(state.cloud, catalog, logs, tmp_path)
+        stage.wait_for_the_group()
         try:
             yield stage
         finally:

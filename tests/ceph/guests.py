@@ -16,6 +16,7 @@ from tests.cloud.matrix import subject
 from tests.rigs.cloud import ceph
 from tests.rigs.cloud import holds
 from tests.rigs.guests import stamper
+from tests.rigs.kernel import kernel_package
 
 GROUP = ceph.GROUP['name']
 RESOURCE_CLASS = flavor_specs.resource_class(GROUP)
@@ -155,7 +156,15 @@ class Stage(rounds.Stage):
         self.scratch = scratch
 
     def wait_for_the_group(self):
-        """A host leaves a sick Ceph alone for a while."""
+        """A host that has met a sick Ceph offers it at a later report."""
+        query = f'resources=VCPU:1&resources1={RESOURCE_CLASS}:1'
+
+        def is_offered():
+            path = f'/allocation_candidates?{query}'
+            found = self.cloud.client.placement.get(path).json()
+            assert len(found['allocation_requests']) == len(self.cloud.hosts)
+
+        subject.eventually(is_offered)
 
     def boot(self, *wanted):
         """Return a writing ``Guest`` of each ``Kind``."""
@@ -170,7 +179,7 @@ class Stage(rounds.Stage):
         def take(guest):
             try:
                 step(guest, *arguments)
-            except Exception as error:
+            except (AssertionError, kernel_package.RigError) as error:
                 raise AssertionError(
                     f'{guest.case.name}: {error}\n{guest.describe()}'
                 ) from error

@@ -7,7 +7,7 @@ from tests.cloud import hosts
 from tests.rigs.cloud import ceph
 
 #: The group's secret, where nova-compute in a container keeps its records.
-SECRET = f'/var/lib/libvirt/nova-serials/secret.{ceph.GROUP["name"]}'
+SECRET = f'/var/lib/libvirt/nova-serials/secret-{ceph.GROUP["name"]}'
 
 
 class Hosts(hosts.Hosts):
@@ -42,6 +42,7 @@ class Hosts(hosts.Hosts):
         cleans = host.name == 'host2' and self._images_type == 'rbd'
         host.configure(
             {
+                'DEFAULT': {'update_resources_interval': 30},
                 'libvirt': {
                     'images_type': self._images_type,
                     'rbd_destroy_volume_retries': 2,

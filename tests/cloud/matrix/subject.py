@@ -115,7 +115,16 @@ class Subject(server.Server):
         eventually(has_written)
 
     def boot(self):
-        eventually(lambda: self._is('active', 'error'))
+        def is_built():
+            if self._rows(
+                'SELECT 1 FROM instances WHERE uuid = %(id)s', 'nova_cell0'
+            ):
+                raise LookupError(
+                    f'No host takes it: {self.show().get("fault")}'
+                )
+            self._is('active', 'error')
+
+        eventually(is_built)
         self._is('active')
         self.wait_for_writes(cases.SOURCE)
         self._serials = self._serials_on(cases.SOURCE)
