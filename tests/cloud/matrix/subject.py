@@ -320,7 +320,8 @@ class Subject(server.Server):
             )
             for name in folders + files
             if any(each in name for each in names)
-            and not parent.endswith('locks')
+            # A later rescan removes the hints of a shared volume's group.
+            and not parent.endswith(('locks', 'shared'))
         ]
         expected = [str(host.instances / self.id)] * is_home
         assert found == expected, f'{host.name} has {found}'
