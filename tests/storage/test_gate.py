@@ -120,3 +120,24 @@ def test_it_reaches_our_volumes_and_nothing_else(host, raw):
     assert not os.path.exists(f'{greedy}.links')
     assert os.stat(blank).st_uid == 0
     assert library.volumes(host.door) == []
+
+
+def test_a_shared_volume_crosses_the_gate(ceph, ceph_host):
+    configure(ceph_host)
+    entries = f'volumes.shared.of_server({INSTANCE!r}, ["ceph"])'
+    expected = {
+        f'volumes.create([spec.VolumeSpec({DISK!r}, "ceph", {MIB})])': 'Entry',
+        f'volumes.shared.mark(current=[{DISK!r}])': 'None',
+        f'volumes.shared.take_over({entries})': 'None',
+        f'volumes.activate([{DISK!r}])': "monitors=(('127.0.0.1', ",
+        'volumes.overview()': "state='current'",
+        f'volumes.retire([{DISK!r}])': 'None',
+        'volumes.shared.everything("ceph")': 'Retired(',
+        'volumes.shared.reclaim("ceph")': '0',
+        f'volumes.activate([{DISK!r}])[0]': 'VolumeNotFound',
+    }
+    files = (ceph_host.config_file, ceph_host.groups_file)
+    said = run(sys.executable, '-c', SERVICE, *files, json.dumps([*expected]))
+    for wanted, got in zip(expected.values(), json.loads(said), strict=True):
+        assert wanted in got
+    assert ceph.images() == []

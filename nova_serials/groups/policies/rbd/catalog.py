@@ -114,10 +114,7 @@ class Catalog:
     def _get(self, *keys: str) -> dict[str, str]:
         """Read from the home, and learn where that is. There may be none."""
         keys = (_HOME, _TOTALS, *keys)
-        first = [self._home] if self._home else []
-        for at in (*first, *(self._in(p.name) for p in self._places)):
-            if (found := at.get(*keys))[_HOME]:
-                break
+        at, found = self._first_sign(keys)
         seen: list[str] = []
         while found[_HOME] not in ('', at.pool):
             # Two that name each other are in the middle of a move.
@@ -134,6 +131,24 @@ class Catalog:
         self._home = at if found[_HOME] else None
         self._client.note_answer()
         return found
+
+    def _first_sign(
+        self, keys: Sequence[str]
+    ) -> tuple[_Object, dict[str, str]]:
+        refusal = None
+        first = [self._home] if self._home else []
+        for at in (*first, *(self._in(p.name) for p in self._places)):
+            try:
+                if (found := at.get(*keys))[_HOME]:
+                    return at, found
+            except errors.NoAnswer:
+                raise
+            except errors.Unavailable as error:
+                # A new pool that lacks its caps must not hide the others.
+                refusal = error
+        if refusal:
+            raise refusal
+        return at, found
 
     def _established(self) -> _Object:
         if self._home is None:
@@ -152,6 +167,8 @@ class Catalog:
 
     def sign(self, pool: str) -> None:
         """Let a pool that is to hold an image lead to the records."""
+        if pool == self._best().name:
+            self.move_to_most_copies(attended=False)
         home = self._established().pool
         if pool != home:
             self._in(pool).put({_HOME: ''}, {_HOME: home})
@@ -162,7 +179,11 @@ class Catalog:
                 )
 
     def move_to_most_copies(self, attended: bool) -> None:
-        """The records must be as safe as the safest of their images."""
+        """The records must be as safe as the safest of their images.
+
+        Only an operator moves them out of a pool that the groups file lacks,
+        since this host's file may be older than that of the others.
+        """
         self._get()
         source, target = self._home, self._in(self._best().name)
         copies = {place.name: place.copies for place in self._places}

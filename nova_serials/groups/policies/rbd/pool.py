@@ -19,6 +19,7 @@ from nova_serials.groups.policies.rbd import client as clients
 from nova_serials.groups.policies.rbd import copying
 from nova_serials.groups.policies.rbd import entry as entries
 from nova_serials.groups.policies.rbd import offer
+from nova_serials.groups.policies.rbd import removing
 from nova_serials.groups.pools.shared import pool as pools
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.host.qemu.access import Cluster
@@ -122,8 +123,8 @@ class RbdPool(pools.SharedPool):
     def note(self, key: str, value: str | None = None) -> str | None:
         return self._catalog.note(key, value)
 
-    def secure_records(self, attended: bool) -> None:
-        self._catalog.move_to_most_copies(attended)
+    def secure_records(self) -> None:
+        self._catalog.move_to_most_copies(attended=True)
 
     @contextlib.contextmanager
     def _opened(
@@ -169,9 +170,9 @@ class RbdPool(pools.SharedPool):
         features = sum(getattr(rbd, f'RBD_FEATURE_{f}') for f in _FEATURES)
 
         def create(context: Any) -> None:
+            removing.prepare(context)
             # A kill may have left a part of it.
-            with contextlib.suppress(rbd.ImageNotFound):
-                rbd.RBD().remove(context, image.name)
+            removing.remove(context, image.name)
             rbd.RBD().create(
                 context,
                 image.name,
@@ -231,20 +232,11 @@ class RbdPool(pools.SharedPool):
         self._with(image, discard)
 
     def remove(self, image: records.Image) -> None:
-        rbd = clients.module('rbd')
-
-        def remove(context: Any) -> None:
-            try:
-                # This also finds one that a kill has left in the trash.
-                rbd.RBD().remove(context, image.name)
-            except rbd.ImageNotFound:
-                pass
-            except rbd.ImageBusy:
-                raise errors.in_use(image.place, 'open') from None
-
         if self._look(image, lambda opened: [*opened.list_snaps()], []):
             self._with(image, _remove_snapshots)
-        self._client.in_pool(image.pool, remove)
+        self._client.in_pool(
+            image.pool, lambda context: removing.remove(context, image.name)
+        )
 
     def users(self, image: records.Image) -> set[str]:
         return self._look(image, _watchers, set())

@@ -12,6 +12,7 @@ import logging
 import secrets
 import time
 
+from nova_serials import exceptions
 from nova_serials.flavors import encryption
 from nova_serials.groups import errors
 from nova_serials.groups import model
@@ -48,17 +49,18 @@ def change(
             f'Other hosts keep changing group {pool.spec.name}; try again'
         )
     images = {each.image for each in old.retired}
-    if retired := [r for r in new.retired if r.image not in images]:
-        progress.note_retired(pool.settings.lock_path)
+    retired = [r for r in new.retired if r.image not in images]
     for each in retired:
         try:
             _destroy_key(pool, each)
-        except (errors.Busy, errors.Unavailable) as error:
+        except exceptions.Error as error:
             LOG.warning(
                 'The key of %s is NOT destroyed, and stays until its image '
                 'is removed: %s',
                 *(each.volume, error),
             )
+    if retired:
+        progress.note_retired(pool.settings.lock_path)
     return new
 
 
@@ -105,8 +107,6 @@ def planned(pool: pools.SharedPool, spec: specs.VolumeSpec) -> records.Entry:
 
 def add(pool: pools.SharedPool, entry: records.Entry) -> None:
     """Reserve a new volume's room."""
-
-    pool.secure_records(attended=False)
 
     def adding(record: records.Record) -> records.Record:
         if record.entry(entry.name):

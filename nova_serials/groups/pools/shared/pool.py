@@ -90,12 +90,8 @@ class SharedPool(abc.ABC):
     def with_retired(self) -> Sequence[records.Record]: ...
 
     @abc.abstractmethod
-    def secure_records(self, attended: bool) -> None:
-        """Move the records to the pool with most copies.
-
-        Only an operator moves them out of a pool that the groups file lacks,
-        since this host's file may be older than that of the others.
-        """
+    def secure_records(self) -> None:
+        """Move the records to the group's pool with most copies."""
 
     @abc.abstractmethod
     def make(self, image: records.Image, size: int) -> None:

@@ -57,7 +57,7 @@ def applied(local: model.Plan, settings: model.Settings) -> model.Plan:
     for spec in settings.shared:
         try:
             with finding.opened(settings, spec) as pool:
-                pool.secure_records(attended=True)
+                pool.secure_records()
                 reclaim(pool)
         except exceptions.Error as error:
             failures.append(f'Cannot refresh group {spec.name}: {error}')
