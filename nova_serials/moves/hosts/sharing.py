@@ -111,10 +111,18 @@ def end(volumes: api.Volumes, ending: Ending, group: str) -> None:
         for entry in left.entries:
             if ending.is_last and entry.snapshot == ending.move:
                 lifecycle.keep_snapshot(pool, entry.name, '')
-        for name in ending.names:
-            noted = finding.noted(pool.settings, name)
-            if noted == pool.spec and not left.entry(name):
-                finding.forget(pool.settings, name)
+
+
+@gate.privileged
+def forget(volumes: api.Volumes, names: Collection[str]) -> None:
+    """Drop this host's notes of volumes that are gone, or have left it."""
+    settings = volumes.groups.settings()
+    for name in names:
+        if spec := finding.noted(settings, name):
+            with volumes.shared.pool(spec.name) as pool:
+                entry = pool.read(records.owner_of(name)).entry(name)
+            if not (entry and entry.host == settings.host):
+                finding.forget(settings, name)
 
 
 # Live migration.
@@ -155,7 +163,8 @@ def decide(
     """
 
     def decided(entry: records.Entry) -> records.Entry:
-        every = {*entry.addresses, *pool.clients(entry.image)}
+        clients = pool.clients(entry.image)
+        every = clients.union(entry.addresses)
         own = {a for a in every if (a in before.addresses) != arriving}
         if entry.term != before.term and entry.host != host:
             if entry.host != lost_host:
@@ -167,7 +176,9 @@ def decide(
             if (now := lifecycle.get(pool, entry.name)).term != entry.term:
                 raise now.elsewhere()
             pool.fence(entry.images, every - own)
-        return entry.taken_by(host).opened_by(sorted(own))
+        # The record keeps only the last few.
+        ranked = sorted(own, key=clients.__contains__)
+        return entry.taken_by(host).opened_by(ranked)
 
     with volumes.shared.pool_of(before.name) as pool:
         host = pool.settings.host

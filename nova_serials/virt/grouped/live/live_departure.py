@@ -14,6 +14,7 @@ from typing import Any
 from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
+from nova_serials import exceptions
 from nova_serials.moves.hosts.journal import Entry
 from nova_serials.moves.hosts.live_plans import Guest
 from nova_serials.moves.move import Cancelled
@@ -179,6 +180,10 @@ class Departure:
             # Nova's rollback would end the task with the guest still off.
             self._recovery.recall(context, instance, entry)
             return
+        shared = self._driver._shared_moves
+        # The rollback need not wait for a group that does not answer.
+        with contextlib.suppress(exceptions.Error):
+            shared.decide(entry, fence=False)
         compute = self._driver.virtapi._compute
         following.activate_ports(compute, context, instance)
         status = 'cancelled' if is_abort(self._error) else 'failed'
@@ -186,7 +191,7 @@ class Departure:
             *(context, instance, entry.other_host, self._data),
             migration_status=status,
         )
-        self._driver._shared_moves.decide(entry, fence=False)
+        shared.decide(entry, fence=False)
         self._journal.remove(entry.migration)
 
 
