@@ -190,7 +190,11 @@ def take_over(
         return entry.taken_by(host)
 
     entry = get(pool, name)
-    return entry if entry.is_held_by(host) else update(pool, name, taken)
+    if not entry.is_held_by(host):
+        entry = update(pool, name, taken)
+    if entry.rolling_back:
+        roll_back(pool, name, entry.snapshot)
+    return entry
 
 
 def let_go(pool: pools.SharedPool, name: str) -> None:
@@ -229,11 +233,19 @@ def roll_back(pool: pools.SharedPool, name: str, tag: str) -> bool:
     if entry.snapshot != tag:
         return False
     _require_closed(pool, name, entry.image)
-    if not pool.roll_back(entry.image, tag):
-        return False
-    size = pool.size_of(entry.image) or entry.size
-    update(pool, name, lambda now: dataclasses.replace(now, size=size))
-    return True
+
+    def marking(begun: bool, size: int) -> None:
+        def edit(now: records.Entry) -> records.Entry:
+            now.require_not_elsewhere(pool.settings.host)
+            return dataclasses.replace(now, rolling_back=begun, size=size)
+
+        update(pool, name, edit)
+
+    # If this host dies, the next one that takes the volume finishes it.
+    marking(True, entry.size)
+    found = pool.roll_back(entry.image, tag)
+    marking(False, pool.size_of(entry.image) or entry.size)
+    return found
 
 
 def user_of(pool: pools.SharedPool, image: records.Image) -> str | None:

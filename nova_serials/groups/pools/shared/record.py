@@ -93,6 +93,8 @@ class Entry:
     events: tuple[Event, ...] = ()
     #: The tag of the snapshot that a resize has asked for, if any.
     snapshot: str = ''
+    #: The image is on its way back to that snapshot, and is not to be used.
+    rolling_back: bool = False
 
     @property
     def images(self) -> tuple[Image, ...]:
