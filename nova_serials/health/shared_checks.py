@@ -1,5 +1,6 @@
 """``doctor``'s checks of the shared groups. Each has a time limit."""
 
+from collections.abc import Callable
 from collections.abc import Iterator
 from concurrent import futures
 import importlib
@@ -18,7 +19,9 @@ from nova_serials.host.qemu.access import Cluster
 from nova_serials.volumes import overview as overviews
 
 _SEE = 'See "Disk groups on Ceph" in the manual.'
-_LIBVIRT_SECONDS = 10
+_SECRET = 'ceph secret'
+_LIMITS = 'ceph time limits'
+_SECONDS = 15
 
 
 def examine(
@@ -29,9 +32,10 @@ def examine(
         return
     for group in groups:
         yield from _group(group)
-    yield _secret(nova_options.libvirt_uri(config), cluster)
+    uri = nova_options.libvirt_uri(config)
+    yield _in_time(_SECRET, 'libvirt', lambda: _secret(uri, cluster))
     if not all(group.broken for group in groups):
-        yield _patience(cluster)
+        yield _in_time(_LIMITS, 'Ceph', lambda: _patience(cluster))
     for volume in overview.shared:
         if volume.entry and volume.entry.old:
             yield (
@@ -63,38 +67,38 @@ def _group(group: model.Group) -> Iterator[Result]:
 
 
 def _patience(cluster: Cluster) -> Result:
-    check = 'ceph time limits'
     if place := patience.limited_by(cluster):
         return (
-            check,
+            _LIMITS,
             'failed',
             'Guests would get I/O errors while Ceph is sick. Remove '
             f'{patience.OPTION} from {place}, and hard reboot them.',
         )
-    return check, 'ok', 'Guests wait while Ceph is sick.'
+    return _LIMITS, 'ok', 'Guests wait while Ceph is sick.'
 
 
 def _secret(uri: str, cluster: Cluster) -> Result:
-    check = 'ceph secret'
-    answer: futures.Future[str | None] = futures.Future()
+    libvirt = importlib.import_module('libvirt')
+    connection = libvirt_login.connect(libvirt, uri)
+    if obstacle := ceph_secret.obstacle(libvirt, connection, cluster):
+        return _SECRET, 'failed', f'No guest can log in: {obstacle}.'
+    return _SECRET, 'ok', 'libvirt has what guests need to log in.'
 
-    def ask() -> None:
+
+def _in_time(check: str, whom: str, ask: Callable[[], Result]) -> Result:
+    """Give up on a library's call that has no time limit of its own."""
+    answer: futures.Future[Result] = futures.Future()
+
+    def run() -> None:
         try:
-            libvirt = importlib.import_module('libvirt')
-            connection = libvirt_login.connect(libvirt, uri)
-            answer.set_result(
-                ceph_secret.obstacle(libvirt, connection, cluster)
-            )
+            answer.set_result(ask())
         except Exception as error:
             answer.set_exception(error)
 
-    # libvirt's calls have no time limit, and it may wait for a stuck QEMU.
-    threading.Thread(target=ask, daemon=True).start()
+    # A pool's thread would be waited for at the exit.
+    threading.Thread(target=run, daemon=True).start()
     try:
-        obstacle = answer.result(_LIBVIRT_SECONDS)
+        return answer.result(_SECONDS)
     except Exception as error:
         cause = str(error) or 'no answer'
-        return check, 'warning', f'Cannot ask libvirt ({cause}). Start it.'
-    if obstacle:
-        return check, 'failed', f'No guest can log in: {obstacle}.'
-    return check, 'ok', 'Guests can log in to the cluster.'
+        return check, 'warning', f'Cannot ask {whom} ({cause}). Is it running?'

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 import sqlalchemy as sa
 
+from nova_serials.flavors import offers
 from tests.db import support
 from tests.rigs.databases import databases
 from tests.rigs.nova import compute_nodes
@@ -317,3 +318,30 @@ def test_no_group_is_called_missing_while_a_cell_is_down(cloud):
         1,
         [('wrong', 'The disk accounting is wrong')],
     )
+
+
+@one_kind
+def test_a_shared_group_is_listed_once_and_flavors_pay_for_its_copies(cloud):
+    shared = {
+        key: text
+        for key, text in stats('ceph', 40, policy='RBD').items()
+        if 'health' in key
+    } | {offers.key('ceph'): offers.Offer((2, 3), True, (2, 3)).dumps()}
+    compute_nodes.add(
+        cloud.cell, {'a': shared, 'b': shared | stats('fast', 9)}
+    )
+    cloud.flavor('db', {'disk_group:root': 'ceph'})
+    charge = 'resources_CEPH:CUSTOM_DISK_GROUP_CEPH'
+
+    listed = cloud.run('group list --all-hosts').json
+    (wrong,) = cloud.run('flavor check').json
+    cloud.follow(wrong['fix'])
+
+    assert [(row['host'], row['name'], row['free']) for row in listed] == [
+        ('b', 'fast', 9 * GIB),
+        ('*', 'ceph', 40 * GIB),
+    ]
+    assert f'{charge}=30' in wrong['fix']
+    assert cloud.run('flavor check').json == []
+    specs = cloud.run('flavor specs --disk 10 --root-group ceph').json
+    assert specs[charge] == '30'

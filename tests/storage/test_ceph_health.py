@@ -120,7 +120,7 @@ def test_a_pool_that_is_not_offered_is_named_with_its_fix(ceph, ceph_host):
 @pytest.mark.periodic
 def test_a_time_limit_for_qemu_is_found(ceph, ceph_host):
     check = 'ceph time limits'
-    option = {'who': 'client', 'name': 'rados_osd_op_timeout'}
+    option = {'who': 'client.nova', 'name': 'rados_osd_op_timeout'}
     assert doctor(ceph_host, check)[0][0] == 'ok'
 
     ceph.command('config set', **option, value='9')

@@ -18,7 +18,7 @@ def obstacle(libvirt: Any, connection: Any, cluster: Cluster) -> str | None:
     try:
         connection.secretLookupByUUIDString(cluster.secret_uuid).value(0)
     except libvirt.libvirtError as error:
-        # This is the answer for a private one that has a value.
+        # This is the answer for a private one, which may well have a key.
         if error.get_error_code() != libvirt.VIR_ERR_INVALID_SECRET:
             return (
                 f'libvirt has no key in the secret {cluster.secret_uuid} '
