@@ -1,6 +1,8 @@
 """Encrypted volumes on Ceph: the group's secret, their keys and their room."""
 
+import dataclasses
 import os
+import subprocess
 
 import pytest
 
@@ -100,3 +102,33 @@ def test_a_full_disk_stays_inside_its_room(ceph_host, ceph):
     assert encrypted.read(door, disk) == data * 64
     room = encryption.stored_size(disk.size)
     assert f'"size":{room},' in ceph.run('rbd', 'info', '--format=json', image)
+
+
+@pytest.mark.periodic
+def test_it_grows_under_a_qemu_that_knows_only_the_old_image(ceph_host):
+    """That QEMU sets the image's size to the end of each further write."""
+    encrypted.give_group_secret(ceph_host)
+    door, disk = ceph_host.door, made(ceph_host)
+    grown = dataclasses.replace(disk, size=64 * MIB)
+
+    def guest(image):
+        argv = ['qemu-io', *image.arguments, image.name]
+        with subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=image.descriptors,
+            bufsize=0,
+        ) as qemu:
+            # Its prompt says that it has opened the image.
+            assert qemu.stdout.read(1)
+            door.extend(disk.name, grown.size)
+            commands = 'truncate 64M\nwrite -P 7 2M 30M\nwrite -P 7 32M 32M\n'
+            said, _ = qemu.communicate(commands.encode())
+            assert said.count(b'wrote') == 2
+
+    contents.with_qemu(door, disk.name, guest)
+
+    gaps.close(door, disk.name)
+    head = (bytes(MIB) + MARKER).ljust(2 * MIB, b'\0')
+    assert encrypted.read(door, grown) == head.ljust(grown.size, b'\7')
