@@ -103,6 +103,9 @@ def test_down_and_up_with_a_kill_before_the_swap(server, ceph):
     assert (entry.image.pool, entry.old) == ('copies2', (first,))
     server.has_lost_nothing()
     assert first.place in ceph.images()
+    # The guest has gone on writing to the new one.
+    most = ceph.used(first.place) + 512 * server.count()
+    assert ceph.used(entry.image.place) <= 1.2 * most
 
     with server.scale() as command:
         command.run_to('pivot')

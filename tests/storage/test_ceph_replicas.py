@@ -14,8 +14,8 @@ from tests.rigs.guests import stepping
 
 MIB = 1 << 20
 DATA = random.Random(1).randbytes(5 * MIB)
-#: The data lies across the borders of objects.
-START = 7 * MIB + 512
+#: The data lies across the border of two objects.
+START = 8 * MIB + 512
 
 
 @contextlib.contextmanager
@@ -169,8 +169,8 @@ def test_nothing_else_changes_it_meanwhile(host, other_ceph_host, ceph):
 
         code, said = removal.finish()
     assert code == 1 and 'cancelled from another host' in said
-    assert current(host) == first
-    leaves_only_the_current(host, ceph)
+    assert current(host) == first and not host.door.moves()
+    leaves_only_the_current(other_ceph_host, ceph)
 
 
 @pytest.mark.periodic

@@ -165,10 +165,11 @@ class BlockCopy(abc.ABC):
         self._domain.give_secret(job.volumes, job.name)
         target = job.volumes.prepare_copy(job.name, copy, size)
         xml = disk_xml.target(target, self._work.move.link, size)
-        disk = self._disk.target
+        disk, in_step = self._disk.target, False
 
         def watch() -> None:
-            job.show('Copying', self._copy.copied(disk, size), size)
+            if not in_step:
+                job.show('Copying', self._copy.copied(disk, size), size)
             check()
 
         # QEMU stops the guest while it opens the target.
@@ -177,6 +178,7 @@ class BlockCopy(abc.ABC):
         with self._explained():
             self._copy.start(disk, xml, job.rate)
             self._copy.wait()
+        in_step = True
         job.show('Copying', size, size)
 
     def verify(self, check: Check) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 import contextlib
 import dataclasses
+import functools
 import time
 
 from nova_serials.groups import errors
@@ -19,6 +20,7 @@ from nova_serials.volumes import relocation
 
 # How often an idle copy asks whether another host has cancelled it.
 _ASK_SECONDS = 10
+_TRIMMING = 'Freeing zeros'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +45,11 @@ class Idle:
 
     def copy(self, check: copiers.Check) -> None:
         job, source = self._job, self._plan.entry.image
-        asked = time.monotonic()
+        target, asked = self._plan.target, time.monotonic()
 
-        def on_step(done: int) -> None:
+        def on_step(doing: str, done: int) -> None:
             nonlocal asked
-            job.show('Copying', min(done, job.size), job.size)
+            job.show(doing, min(done, job.size), job.size)
             check()
             if time.monotonic() - asked > _ASK_SECONDS:
                 asked = time.monotonic()
@@ -59,7 +61,8 @@ class Idle:
         self._pool = job.held.enter_context(self._work.pool())
         job.held.enter_context(self._pool.exclusive(source))
         self._require_alone()
-        self._pool.copy(source, self._plan.target, on_step)
+        self._pool.copy(source, target, functools.partial(on_step, 'Copying'))
+        self._pool.sparsify(target, functools.partial(on_step, _TRIMMING))
 
     def verify(self, check: copiers.Check) -> None:
         """Each piece has been read back already."""
@@ -89,6 +92,17 @@ class ToPool(copiers.BlockCopy):
         copy = dataclasses.replace(plan.entry, image=plan.target)
         with self._work.pool() as pool:
             return overview.VolumeInfo.of_shared(copy, pool.cluster()).stored
+
+    def copy(self, check: copiers.Check) -> None:
+        def on_step(done: int) -> None:
+            job.show(_TRIMMING, min(done, job.size), job.size)
+            self._copy.follow()
+
+        job = self._job
+        super().copy(check)
+        # QEMU leaves zeros out only where a whole megabyte has no data.
+        with self._explained(), self._work.pool() as pool:
+            pool.sparsify(self._plan.target, on_step)
 
     def verify(self, check: copiers.Check) -> None:
         super().verify(check)

@@ -223,6 +223,16 @@ class RbdPool(pools.SharedPool):
                 )
                 on_step(end)
 
+    def sparsify(
+        self, image: records.Image, on_step: Callable[[int], object]
+    ) -> None:
+        facts = self._with(image, lambda opened: opened.stat(), read_only=True)
+        for start in range(0, facts['size'], copying.STEP):
+            end = min(start + copying.STEP, facts['size'])
+            step = functools.partial(copying.sparsify, facts, start, end)
+            self._client.in_pool(image.pool, step)
+            on_step(end)
+
     def zero(self, image: records.Image, size: int) -> None:
         def discard(opened: Any) -> None:
             _remove_snapshots(opened)

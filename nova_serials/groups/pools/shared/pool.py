@@ -123,6 +123,12 @@ class SharedPool(abc.ABC):
         """
 
     @abc.abstractmethod
+    def sparsify(
+        self, image: records.Image, on_step: Callable[[int], object]
+    ) -> None:
+        """Free the room of an image's zeros. It may be in use."""
+
+    @abc.abstractmethod
     def zero(self, image: records.Image, size: int) -> None:
         """Destroy the first bytes of an image, and all its snapshots."""
 
