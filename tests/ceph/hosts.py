@@ -1,7 +1,6 @@
 """The hosts' state, in a cloud that has Ceph."""
 
 import os
-import secrets
 
 from tests.cloud import hosts
 from tests.rigs.cloud import ceph
@@ -16,7 +15,8 @@ class Hosts(hosts.Hosts):
     def __init__(self, cloud):
         super().__init__(cloud)
         self._images_type = 'qcow2'
-        self._secret = f'nova-serials-secret-1:{secrets.token_hex(32)}\n'
+        # A cloud that stays up knows the secret of earlier runs.
+        self._secret = f'nova-serials-secret-1:{"5e" * 32}\n'
 
     def use(self, images_type):
         """Choose the default storage, and return each host's drives."""

@@ -166,6 +166,7 @@ class Host:
             'size': len(data),
             'min_disk': 0,
             'min_ram': 0,
+            'locations': [],
             'properties': properties,
         }
         return self.glance.create(None, metadata, io.BytesIO(data))['id']

@@ -80,7 +80,7 @@ def _journal(record):
     """Name a journal by what a kill would leave of it."""
     if not record.moves:
         return 'ended'
-    (move,) = record.moves
+    move = record.moves[-1]
     renamed = move.target and move.state == 'verified'
     return 'renaming' if renamed else move.state
 
