@@ -6,13 +6,13 @@ but not the start of Python. A stall is the longest time between two of the
 guest's writes. Peak memory is also taken with a volume of 256 MiB.
 """
 
-import multiprocessing
 import os
 import subprocess
 import time
 
 from benchmarks.harness import figures
 from benchmarks.harness import places
+from benchmarks.harness import stalls
 from nova_serials.groups import spec
 from nova_serials.servers import links
 from tests.rigs.drives import library
@@ -25,28 +25,6 @@ NEEDS = ('root',)
 DD = ('dd', 'bs=4M', 'status=none', 'iflag=direct')
 # The guest's own sectors are below this.
 FILLED_FROM = 128
-
-
-def watch(console, stop, longest):
-    size, since = os.path.getsize(console), time.perf_counter()
-    while not stop.wait(0.002):
-        if (now := os.path.getsize(console)) != size:
-            longest.value = max(longest.value, time.perf_counter() - since)
-            size, since = now, time.perf_counter()
-
-
-def time_with_stall(case, name, server, work):
-    stop, longest = multiprocessing.Event(), multiprocessing.Value('d')
-    arguments = (server.console, stop, longest)
-    watcher = multiprocessing.Process(target=watch, args=arguments)
-    watcher.start()
-    try:
-        case.time(name, work)
-        server.keeps_writing()
-    finally:
-        stop.set()
-        watcher.join()
-    case.add(**{f'{name}_stall': longest.value})
 
 
 def move(host, server):
@@ -65,7 +43,7 @@ def spare_beside(host, server):
 def block_copy(case, host, daemon, server):
     target = host.directory / 'links' / 'spare'
     links.point(str(target), spare_beside(host, server).device)
-    time_with_stall(
+    stalls.time_with_stall(
         case,
         'virsh',
         server,
@@ -124,7 +102,9 @@ def compare(bench, host, daemon, sizes):
             host.door.delete(server.volume)
     for _ in range(bench.rounds(5)):
         server.start()
-        time_with_stall(bench, 'live', server, lambda: move(host, server))
+        stalls.time_with_stall(
+            bench, 'live', server, lambda: move(host, server)
+        )
         assert server.compare()[1]
         host.groups.apply()
         server.stop()
