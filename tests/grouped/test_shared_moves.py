@@ -171,9 +171,7 @@ class StayingTest(_Moves):
             fixtures.MockPatchObject(imagebackend.Lvm, 'exists', lambda _: 0)
         )
 
-        with mock.patch.object(recovery.STOCK, '_get_local_gb_info') as room:
-            room.return_value = {'total': 128, 'used': 0, 'free': 128}
-            server.migrate()
+        server.migrate()
 
         self.assertEqual(('host2', b'before'), (server.host, server.read()))
 
