@@ -260,7 +260,7 @@ class RefusalsTest(_Refusals):
 
     def test_a_destination_that_has_lost_the_group(self):
         self.drives['host2'].use_ceph(self.ceph, name='host2')
-        self.assert_refused(self.server, 'ceph')
+        self.assert_refused(self.server, 'the same cluster and pools')
 
     def test_a_destination_that_knows_no_such_stream(self):
         with mock.patch.object(transfer_stream, '_STAYING', 99):
