@@ -113,18 +113,6 @@ def end(volumes: api.Volumes, ending: Ending, group: str) -> None:
                 lifecycle.keep_snapshot(pool, entry.name, '')
 
 
-@gate.privileged
-def forget(volumes: api.Volumes, names: Collection[str]) -> None:
-    """Drop this host's notes of volumes that are gone, or have left it."""
-    settings = volumes.groups.settings()
-    for name in names:
-        if spec := finding.noted(settings, name):
-            with volumes.shared.pool(spec.name) as pool:
-                entry = pool.read(records.owner_of(name)).entry(name)
-            if not (entry and entry.host == settings.host):
-                finding.forget(settings, name)
-
-
 # Live migration.
 
 

@@ -98,11 +98,14 @@ class LiveMoves:
                 _refuse_plain_text(disk_list)
                 # Refuse now a disk that is missing, or that cannot grow.
                 self._as_they_are(instance, disk_list)
-            if shared := self._disks.shared.of(disk_list):
+            if self._disks.shared.of(disk_list):
                 self._shared.require_idle(instance)
-                if self._own_disks(instance) <= {*shared, 'disk.config'}:
-                    # No disk is copied either way, and only then does Nova
-                    # let us speak to the destination.
+                if all(
+                    disk.source_type == 'network' or name == 'disk.config'
+                    for name, disk in self._own_disks(instance).items()
+                ):
+                    # No disk is copied either way, but only in a block
+                    # migration does Nova pass our list to the destination.
                     data.block_migration = True
         yield
         # The destination reads our address here, and replaces it with its own.
@@ -113,8 +116,8 @@ class LiveMoves:
             # this field, even after a restart, and whatever their driver is.
             data.is_shared_block_storage = True
 
-    def _own_disks(self, instance: Any) -> set[str]:
-        return set(precopy.named_disks(self._driver, instance))
+    def _own_disks(self, instance: Any) -> dict[str, Any]:
+        return precopy.named_disks(self._driver, instance)
 
     def _refuse_shared(
         self, instance: Any, data: Any, disk_list: disk_lists.DiskList
@@ -129,7 +132,7 @@ class LiveMoves:
         on_ceph = ceph_disks.is_default_storage()
         if on_ceph != (data.image_type == 'rbd') and not (
             self._disks.shared.of(disk_list)
-            and self._own_disks(instance) <= disk_list.keys()
+            and self._own_disks(instance).keys() <= disk_list.keys()
         ):
             raise layouts.CannotMove(
                 'Grouped disks cannot migrate live unless both hosts have '

@@ -201,7 +201,6 @@ class SharedMoves:
         )
         for group in filter(self._volumes.shared.is_shared, known['groups']):
             sharing.end(self._volumes, ending, group)
-        sharing.forget(self._volumes, names.union(known['staying']))
         self._disks.changed()
 
     # Live migration. The journal's ``on_shared`` names the volumes.
@@ -250,12 +249,6 @@ class SharedMoves:
         if entry.data.get('before'):
             self._journal.note(entry.migration, before=[])
             self._disks.changed()
-
-    def left(self, entry: Entry) -> None:
-        if names := entry.data.get('on_shared'):
-            self._disks.keys.take_back(names)
-            with _logged(None):
-                sharing.forget(self._volumes, names)
 
 
 def _paid(flavor: Any) -> dict[str, int]:
