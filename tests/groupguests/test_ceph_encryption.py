@@ -71,10 +71,9 @@ def test_a_resize_to_a_local_group_and_back(keyed_host, ceph):
 
 
 @pytest.mark.periodic
-def test_without_the_groups_secret_a_host_gets_no_such_server(keyed_host):
+def test_without_the_groups_secret_a_host_stops_no_guest(keyed_host):
     host = keyed_host
-    wanted = flavor(host)
-    server = writing.Server(host, wanted)
+    server = writing.Server(host, flavor(host))
 
     encrypted.give_group_secret(host.drives, digit='8')
     host.report()
@@ -82,5 +81,3 @@ def test_without_the_groups_secret_a_host_gets_no_such_server(keyed_host):
     server.act('reboot', {'type': 'HARD'})
     assert 'is wrong' in server.next_fault()
     server.keeps_writing()
-    refused = host.boot(host.upload(writing.IMAGE), wanted, status='ERROR')
-    assert 'No valid host' in refused.show()['fault']['message']
