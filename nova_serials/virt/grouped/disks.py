@@ -346,6 +346,7 @@ class GroupedDisks:
                 new = self.shared.of(self.plan(instance, asked, info))
                 old = self.shared.entries(instance, asked.shared)
                 admission.check_shared_room(overview, new, old)
+                self.shared.spare_waiting_guest(instance, old)
 
     def keep_for_rebuild(self, instance: Any) -> None:
         """Leave the old volumes until the new ones take over their room."""

@@ -131,13 +131,16 @@ class SharedDisks:
                 )
         names = disk_lists.volumes(disk_list)
         entries = [entry for entry in entries if entry.name in names]
-        # A guest that waits for Ceph cannot be paused, or shut down cleanly.
+        self.spare_waiting_guest(instance, entries)
+        self.accesses(disk_list)
+        return entries
+
+    def spare_waiting_guest(self, instance: Any, entries: Entries) -> None:
+        """A guest that waits for Ceph cannot be paused or shut down."""
         if self._driver._copy.is_open(instance) and (
             cause := self._shared.stalled(entries)
         ):
             raise group_errors.Unavailable(cause)
-        self.accesses(disk_list)
-        return entries
 
     def take_entries(self, instance: Any, entries: Entries) -> None:
         if entries:
