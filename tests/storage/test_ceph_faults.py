@@ -78,8 +78,11 @@ def test_a_sick_ceph_holds_up_no_local_group(
         code, _, said = host.cli('group', 'list')
         assert code == 0 and 'Group ceph is unavailable: ' in said
         assert 'does not answer within 1 seconds' in said
-        with pytest.raises(errors.NoAnswer):
-            host.door.retire(['far'])
+        # Only an operation that has failed makes the next one give up early.
+        patch.setattr(client, 'PATIENT_SECONDS', 2)
+        for seconds in (2, 1):
+            with pytest.raises(errors.NoAnswer, match=f'within {seconds} s'):
+                host.door.retire(['far'])
 
         # Nothing else may so much as connect.
         patch.delattr('rados.Rados')

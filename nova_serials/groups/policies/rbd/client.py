@@ -26,7 +26,7 @@ _T = TypeVar('_T')
 
 #: An operation outlasts the time in which Ceph gives up a frozen OSD.
 PATIENT_SECONDS = 40
-#: For a listing, and for a group that has just failed to answer.
+#: For a listing, and when an operation has just had no answer.
 HURRIED_SECONDS = 5
 #: For so long after that, a listing does not ask again.
 REMEMBERED_SECONDS = 30
@@ -59,16 +59,23 @@ def module(name: str) -> Any:
         ) from None
 
 
+def _recent(note: pathlib.Path) -> str | None:
+    with contextlib.suppress(OSError):
+        if abs(time.time() - note.stat().st_mtime) < REMEMBERED_SECONDS:
+            return note.read_text(errors='replace')
+    return None
+
+
 class Client:
     def __init__(
         self, settings: model.Settings, group: str, hurried: bool
     ) -> None:
         self._cluster = settings.cluster
         self._hurried = hurried
-        # Other processes, such as those of scrapes, learn of it by this file.
-        self._failure = pathlib.Path(
-            settings.lock_path, f'unavailable-{locks.digest(group.lower())}'
-        )
+        # Other processes, such as those of scrapes, learn of it by these.
+        name = f'unavailable-{locks.digest(group.lower())}'
+        self._any_failure = pathlib.Path(settings.lock_path, name)
+        self._long_failure = self._any_failure.with_suffix('.long')
         self._seconds = 0
         self._open = contextlib.ExitStack()
         self._contexts: dict[str, Any] = {}
@@ -78,10 +85,9 @@ class Client:
 
     @functools.cached_property
     def rados(self) -> Any:
-        failure = self._recent_failure()
-        if failure and self._hurried:
+        if self._hurried and (failure := _recent(self._any_failure)):
             raise errors.Unavailable(failure)
-        hurry = failure or self._hurried
+        hurry = self._hurried or _recent(self._long_failure)
         self._seconds = HURRIED_SECONDS if hurry else PATIENT_SECONDS
         limits = dict.fromkeys(_LIMITS, str(self._seconds))
         user, conf = self._cluster.user, self._cluster.conf
@@ -120,9 +126,7 @@ class Client:
         except failures as error:
             refusal = self._explained(error, pool)
             if vital and isinstance(refusal, errors.NoAnswer):
-                # A full file system must not hide the cause.
-                with contextlib.suppress(OSError):
-                    files.replace(str(self._failure), str(refusal).encode())
+                self._note_failure(str(refusal).encode())
             raise refusal from error
 
     def _explained(self, error: Exception, pool: str) -> errors.Unavailable:
@@ -147,16 +151,17 @@ class Client:
             )
         return errors.Unavailable(f'{who} failed: {error}; see "ceph status"')
 
-    def _recent_failure(self) -> str | None:
+    def _note_failure(self, cause: bytes) -> None:
+        # A full file system must not hide the cause.
         with contextlib.suppress(OSError):
-            age = time.time() - self._failure.stat().st_mtime
-            if abs(age) < REMEMBERED_SECONDS:
-                return self._failure.read_text(errors='replace')
-        return None
+            files.replace(str(self._any_failure), cause)
+            if not self._hurried:
+                files.replace(str(self._long_failure), cause)
 
     def note_answer(self) -> None:
-        with contextlib.suppress(OSError):
-            self._failure.unlink()
+        for note in (self._any_failure, self._long_failure):
+            with contextlib.suppress(OSError):
+                note.unlink()
 
     def in_pool(
         self, pool: str, function: Callable[[Any], _T], vital: bool = False
