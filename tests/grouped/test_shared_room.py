@@ -181,6 +181,9 @@ class SharedRoomTest(ceph_cloud.CephCloud):
         self.add_host('host2')
         flavor = self.grouped_flavor(root_in='ceph', replicas='1')
         gone, staying = (self.boot(flavor, host='host1') for _ in range(2))
+        # Nova calls it "cleaned" from now on.
+        gone.rebuild()
+        self.wait(lambda: len(self.ceph.images()) == 2, 'the old image to go')
         service = objects.Service.get_by_compute_host(
             self.cell_context(gone.id), 'host1'
         )
