@@ -131,8 +131,11 @@ def check_usable(
 ) -> None:
     """Refuse a broken group, whose volumes an overview may not even list."""
     for group in overview.groups:
-        closed = to_create and group.pooled and group.problem
-        if group.name.lower() in names and (group.broken or closed):
+        # A shared group's problem may be that of a pool which is not needed.
+        closed = to_create and group.pooled and not group.shared
+        if group.name.lower() in names and (
+            group.broken or (closed and group.problem)
+        ):
             raise errors.Unavailable(
                 f'Disk group {group.name} must be repaired first: '
                 f'{group.problem}'

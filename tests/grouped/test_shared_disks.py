@@ -342,6 +342,33 @@ class EvacuationTest(_Shared):
         self.assert_kept()
 
     @pytest.mark.periodic
+    def test_a_faulty_pool_and_a_resizes_snapshot_do_not_matter(self):
+        server = self.boot_and_add_host()
+        least = functools.partial(
+            self.ceph.command, 'osd pool set', pool='copies2', var='min_size'
+        )
+        least(val='1')
+        self.addCleanup(least, val='2')
+        names = [entry.name for entry in self.entries(server)]
+        self.drives['host1'].door.shared.snapshot(names, 'a-resize')
+
+        self.evacuate(server, 'host2')
+
+        self.assert_kept()
+        self.assertEqual('', self.ceph.run('rbd', 'snap', 'ls', self.root))
+
+    @pytest.mark.periodic
+    def test_a_server_whose_rebuild_has_failed_gets_new_disks(self):
+        server = self.boot_and_add_host()
+        with self.failing_to_start():
+            server.attempt(server.rebuild)
+        self.assert_images()
+
+        self.evacuate(server, 'host2', 'ACTIVE')
+
+        self.assert_images(places(server)['disk'])
+
+    @pytest.mark.periodic
     def test_a_second_evacuation_goes_back(self):
         server = self.boot_and_add_host()
 

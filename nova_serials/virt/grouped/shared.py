@@ -18,6 +18,7 @@ from typing import Any
 from nova import exception
 from nova import objects
 from nova.compute import task_states
+from nova.compute import vm_states
 import nova.conf
 from nova.virt.libvirt import guest as libvirt_guest
 from nova.virt.libvirt import utils as libvirt_utils
@@ -237,10 +238,12 @@ class SharedDisks:
         if not self.is_evacuating(instance):
             self._retire(instance, entries)
             return {}
-        if wanted and instance.launched_at and not entries:
+        # A build or a rebuild that has failed leaves none.
+        if wanted and not entries and instance.vm_state != vm_states.ERROR:
             raise group_errors.Unavailable(
                 'The shared groups of this host have no disk of the server; '
-                'evacuate it to a host that has the same Ceph pools'
+                'evacuate it to a host that has the same Ceph pools. For new '
+                'disks, first set its state to error'
             )
         self.take_entries(instance, entries)
         return holding.disks_in(entries, wanted)
@@ -255,9 +258,10 @@ class SharedDisks:
         """After an evacuation, nothing continues a move that broke off."""
         try:
             entries = self.entries(instance, groups_of(instance))
-            self.retire(
-                [e.name for e in entries if e.state != records.CURRENT]
-            )
+            current = [e for e in entries if e.state == records.CURRENT]
+            self.retire([e.name for e in entries if e not in current])
+            if with_snapshot := [e.name for e in current if e.snapshot]:
+                self._shared.drop_snapshot(with_snapshot)
         except exceptions.Error as error:
             LOG.warning('%s', error, instance=instance)
 
