@@ -65,10 +65,10 @@ def test_the_disks_stay_in_a_live_migration_and_a_resize(stage, images_type):
     alone = stage.boot(guests.ROOT, guests.ENCRYPTED)
     mixed = stage.boot(guests.BESIDE_LOCAL, guests.EPHEMERAL)
 
-    stage.all(migrate_live, alone + mixed, DESTINATION)
-    stage.all(migrate_live, alone, SOURCE, False)
-    stage.all(migrate_live, mixed, SOURCE, True)
     stage.all(revert_and_confirm, alone + mixed, {})
+    stage.all(migrate_live, alone + mixed, SOURCE)
+    stage.all(migrate_live, alone, DESTINATION, False)
+    stage.all(migrate_live, mixed, DESTINATION, True)
 
     assert stage.cloud.ceph.fenced().keys() <= fenced.keys()
 

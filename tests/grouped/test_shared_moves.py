@@ -266,6 +266,12 @@ class RefusalsTest(_Refusals):
         with mock.patch.object(transfer_stream, '_STAYING', 99):
             self.assert_refused(self.server, 'upgrade nova-serials')
 
+    def test_a_pool_that_keeps_its_guests_waiting(self):
+        with mock.patch.object(
+            rbd_pool.RbdPool, 'stalled', return_value='It lacks copies'
+        ):
+            self.assert_refused(self.server, 'It lacks copies')
+
     def test_a_change_of_the_copies_that_is_under_way(self):
         (entry,) = self.shared_entries(self.server)
         image = records.Image.new(entry.name, cluster.POOLS[2], 2)

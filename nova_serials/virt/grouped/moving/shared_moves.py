@@ -61,7 +61,11 @@ class SharedMoves:
     # Before anything changes.
 
     def require_idle(self, instance: Any) -> None:
-        if any(entry.change for entry in self._entries(instance)):
+        entries = self._entries(instance)
+        # A guest that waits for its disk can be neither stopped nor paused.
+        if cause := entries and self._volumes.shared.stalled(entries):
+            raise layouts.CannotMove(cause)
+        if any(entry.change for entry in entries):
             raise layouts.CannotMove(
                 'An operator is changing the copies of a disk; try again when '
                 'that has ended'
