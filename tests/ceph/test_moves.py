@@ -22,6 +22,10 @@ class _Ungrouped(guests.Kind):
 
 
 DEFAULT = _Ungrouped('default storage', {})
+# A cold move would recreate a local swap disk, on which the guest counts.
+WITH_LOCAL_DATA = guests.Kind(
+    'with local data', {'root': guests.GROUP, 'ephemeral': 'wide'}
+)
 
 
 def migrate_live(guest, host, block_migration='auto'):
@@ -63,7 +67,7 @@ def revert_and_confirm(guest, wanted):
 def test_the_disks_stay_in_a_live_migration_and_a_resize(stage, images_type):
     fenced = stage.cloud.ceph.fenced()
     alone = stage.boot(guests.ROOT, guests.ENCRYPTED)
-    mixed = stage.boot(guests.BESIDE_LOCAL, guests.EPHEMERAL)
+    mixed = stage.boot(WITH_LOCAL_DATA, guests.EPHEMERAL)
 
     stage.all(revert_and_confirm, alone + mixed, {})
     stage.all(migrate_live, alone + mixed, SOURCE)
