@@ -274,3 +274,32 @@ class ImageTest(_Ceph):
         self.assert_filled(self.boot(self.grouped, imageRef=self.upload()))
 
         self.download.assert_called_once()
+
+
+@pytest.mark.periodic
+class SharedGroupTest(_Ceph):
+    shared_groups = (cluster.group(),)
+
+    def test_nova_neither_misses_nor_harms_a_disk_in_another_pool(self):
+        image = self.upload()
+        novas = self.ceph.images(cluster.NOVAS_POOL)
+        flavor = self.grouped_flavor(1, 0, 8, root_in='ceph')
+        server = self.boot(flavor, imageRef=image)
+        (root,) = self.ceph.images()
+        self.add_host('host2')
+
+        server.act('rescue', {}, 'RESCUE')
+        server.unrescue()
+        server.evacuate()
+        server.stop()
+        with mock.patch.object(self.glance, 'update') as upload:
+            server.act('createImage', {'name': 'snapshot'}, 'SHUTOFF')
+
+        _, _, metadata = upload.call_args.args
+        self.assertIsNotNone(upload.call_args.kwargs['data'])
+        self.assertEqual('raw', metadata['disk_format'])
+        self.assertEqual([root], self.ceph.images())
+        self.assertEqual(IMAGE[:9], self.ceph.read(root, 0, 9))
+        server.delete()
+        self.wait(lambda: not self.ceph.images(), 'the removal')
+        self.assertEqual(novas, self.ceph.images(cluster.NOVAS_POOL))
