@@ -39,7 +39,7 @@ def migrate_live(guest, host, block_migration='auto'):
 
 
 def resize(guest, kind, host):
-    flavor = guest._stage.catalog.flavor(kind, guest._ram + 8, host)
+    flavor = guest._stage.catalog.flavor(kind, guest._ram + 8)
     guest.begin('resize', {'flavorRef': flavor})
     assert guest.rests('resized', 'active', 'error')['vm_state'] == 'resized'
     guest.check_writes(host)
