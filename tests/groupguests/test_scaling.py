@@ -1,7 +1,6 @@
 """One copy more or fewer on Ceph, under a guest that writes."""
 
 import contextlib
-import json
 import os
 import signal
 from unittest import mock
@@ -40,8 +39,8 @@ class Server(writing.Server):
 
     @property
     def entry(self):
-        (entry,) = self._drives.door.shared.of_server(self.id)
-        return entry
+        entries = self._drives.door.shared.of_server(self.id)
+        return next(each for each in entries if each.name == self.volume)
 
     def scale(self):
         """Return the command that takes it from three copies, or to three."""
@@ -49,14 +48,18 @@ class Server(writing.Server):
         return self.command('replica', verb, self.volume)
 
     def replica(self, verb, *options):
-        argv = self._host.arguments('replica', verb, self.volume, *options)
-        return self._drives.cli(*argv)
+        with self.command('replica', verb, self.volume, *options) as command:
+            return command.finish()
 
     def refusal(self, verb='remove'):
-        code, _, said = self.replica(verb)
-        event = json.loads(self.replica('events', '-f', 'json')[1])[-1]
-        assert (code, event['reason']) == (1, 'FailUpdate'), said
-        return event['message']
+        code, said = self.replica(verb)
+        event = self.entry.events[-1]
+        assert (code, event.reason) == (1, 'FailUpdate'), said
+        return event.message
+
+    def delete_old(self):
+        if self.entry.old:
+            assert self._drives.cli('replica', 'delete', self.volume)[0] == 0
 
     def has_stored(self, count):
         place, data = self.entry.image.place, boot_sector.contents(count)
@@ -71,8 +74,7 @@ class Server(writing.Server):
     def leaks_nothing(self):
         door = self._drives.door
         rig.wait_for('the change to end', lambda: not door.moves())
-        if self.entry.old:
-            assert self.replica('delete')[0] == 0
+        self.delete_old()
         entry = self.entry
         assert entry.images == (entry.image,)
 
@@ -256,8 +258,7 @@ def test_one_image_has_every_write(ceph_host, server, fault):
         elif fault in (kill_the_command, cut_the_power):
             assert server.entry.image == source
         assert server.settle() == 'ACTIVE'
-        if server.entry.old:
-            assert server.replica('delete')[0] == 0
+        server.delete_old()
     server.leaks_nothing()
 
 

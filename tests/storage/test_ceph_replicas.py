@@ -3,11 +3,13 @@
 import contextlib
 import json
 import random
+from unittest import mock
 
 import pytest
 import yaml
 
 from nova_serials.groups.policies.rbd import client
+from nova_serials.groups.policies.rbd import pool as rbd_pool
 from nova_serials.host import retry
 from tests.rigs.ceph import cluster
 from tests.rigs.guests import stepping
@@ -122,6 +124,7 @@ def test_down_by_an_edit_and_up_again(host, other_ceph_host, ceph, tmp_path):
     leaves_only_the_current(host, ceph)
 
 
+@pytest.mark.periodic
 def test_each_refusal_is_an_event(host, ceph):
     assert 'no pool with 4 copies' in refused(host, 'add', 'v')
     for argv in (
@@ -184,6 +187,40 @@ def test_an_image_that_is_made_after_its_cancel_goes(
         assert removal.finish()[0] == 1
     assert 'make' in removal.steps
     leaves_only_the_current(host, ceph)
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize('lands', ['at once', 'after the undoing'])
+def test_a_swap_times_out_and_lands(host, ceph, lands):
+    real, late = rbd_pool.RbdPool.swap, []
+
+    def swap(pool, old, new):
+        if late or not new.entries[0].old:
+            return real(pool, old, new)
+        late.append((old, new))
+        if lands == 'at once':
+            assert real(pool, old, new)
+            raise client.NoAnswer('No answer')
+        raise KeyboardInterrupt
+
+    with mock.patch.object(rbd_pool.RbdPool, 'swap', swap):
+        code = host.cli('replica', 'remove', 'v')[0]
+    with host.door.shared.pool('ceph') as pool:
+        assert not pool.swap(*late[0])
+
+    switched = lands == 'at once'
+    assert (code == 0) == switched
+    assert shown(host)['spec']['replicationFactor'] == 3 - switched
+    if switched:
+        done(host, 'replica', 'delete', 'v')
+    leaves_only_the_current(host, ceph)
+
+
+@pytest.mark.periodic
+def test_the_current_image_is_known_without_the_manager(host, ceph):
+    first = current(host)
+    with ceph.killed(cluster.MANAGER):
+        assert current(host) == first
 
 
 @pytest.mark.periodic

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from nova_serials.groups.policies.rbd import offer
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.replicas import spec_file
 from nova_serials.replicas.rules import edits
@@ -119,6 +120,25 @@ def test_the_phase_is_that_of_the_majority(healthy, phase):
         *['Degraded'] * (3 - healthy),
         *['Rebuilding'] * 2,
     ]
+
+
+@pytest.mark.parametrize(
+    ('state', 'acting', 'copies'),
+    [
+        ('active+clean+scrubbing', 3, 3),
+        ('active+undersized+degraded', 2, 2),
+        ('active+recovering+degraded', 3, 2),
+        ('undersized+degraded+peered', 1, 1),
+        ('stale+active+clean', 3, 0),
+        ('peering', 3, 0),
+    ],
+)
+def test_the_worst_placement_group_counts(state, acting, copies):
+    groups = [
+        {'state': 'active+clean', 'acting': [0, 1, 2]},
+        {'state': state, 'acting': list(range(acting))},
+    ]
+    assert offer.fewest_copies(groups) == copies
 
 
 @pytest.mark.parametrize('seed', range(20))

@@ -49,8 +49,13 @@ def described(
 ) -> list[model.ReplicaSet]:
     @functools.cache
     def healthy(group: str, place: str) -> int:
-        with volumes.shared.pool(group, hurried=True) as pool:
-            return pool.fewest_copies(place)
+        try:
+            with volumes.shared.pool(group, hurried=True) as pool:
+                return pool.fewest_copies(place)
+        except groups_errors.Unavailable as error:
+            # Only Ceph's manager knows, and the record does without it.
+            LOG.warning('No copy in %s counts as healthy. %s', place, error)
+            return 0
 
     return [
         images.describe(e, healthy(e.group, e.image.pool)) for e in entries

@@ -187,7 +187,7 @@ class ReplicaSet:
 
     @property
     def newcomers(self) -> list[str]:
-        known = ids(self.status.known)
+        known = ids(self.status.known) | {''}
         return [
             replica.id
             for replica in self.status.replicas
