@@ -1,10 +1,9 @@
 """tools/demo --drain: a drive is emptied under a guest that keeps writing."""
 
-import json
 import os
-import sys
 import tempfile
 
+from tests.demo import outcomes
 from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.guests import bare_guest
@@ -67,25 +66,14 @@ def _drain(host, daemon, progress):
 
 def show(outcome, as_json):
     checks = {
-        'a command failed': not any(s['status'] for s in outcome['steps']),
         'the data differs on the new drive': outcome['data_is_intact'],
         'the old drive still has the data': outcome['old_drive_is_erased'],
         'the guest has restarted': outcome['boots'] == 1,
     }
-    problems = [problem for problem, holds in checks.items() if not holds]
-    if as_json:
-        verdict = {'ok': not problems, **outcome, 'mismatches': problems}
-        print(json.dumps(verdict, indent=2))
-    else:
-        for step in outcome['steps']:
-            print(f'$ {step["command"]}\n{step["output"]}')
-        if not problems:
-            print(
-                f'The guest wrote {outcome["acknowledged_writes"]} sectors, '
-                f'{outcome["writes_during_the_drain"]} of them during the '
-                f'drain.\nThey are all on the new drive, with its {_DATA_MIB} '
-                'MiB of older data.'
-            )
-    for problem in problems:
-        print(f'Mismatch: {problem}', file=sys.stderr)
-    return 1 if problems else 0
+    summary = (
+        f'The guest wrote {outcome["acknowledged_writes"]} sectors, '
+        f'{outcome["writes_during_the_drain"]} of them during the '
+        f'drain.\nThey are all on the new drive, with its {_DATA_MIB} '
+        'MiB of older data.'
+    )
+    return outcomes.show(outcome, checks, summary, as_json)

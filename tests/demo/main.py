@@ -36,6 +36,7 @@ def main(argv):
     kinds.add_argument('--groups', action='store_true')
     kinds.add_argument('--replicas', action='store_true')
     kinds.add_argument('--drain', action='store_true')
+    kinds.add_argument('--ceph', action='store_true')
     arguments = parser.parse_args(argv)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
@@ -46,6 +47,11 @@ def main(argv):
         print(f'[{elapsed:3.0f} s] {message}', file=sys.stderr)
 
     try:
+        if arguments.ceph:
+            # The other demos do without the cloud's libraries.
+            from tests.demo import ceph
+
+            return ceph.run(progress, arguments.json)
         if arguments.replicas:
             return replicas.run(progress, arguments.json)
         if arguments.drain:
