@@ -22,6 +22,7 @@ BEFORE = (
     'reserved',
     'copying',
     'start_copy',
+    'filled',
     'verified',
     'renaming',
     'hold',

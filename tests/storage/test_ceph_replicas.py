@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import yaml
 
+from nova_serials.groups import errors
 from nova_serials.groups.policies.rbd import client
 from nova_serials.groups.policies.rbd import pool as rbd_pool
 from nova_serials.host import retry
@@ -148,7 +149,7 @@ def test_both_pools_must_be_clean_twice(host, ceph):
         return states[:3] == ['Healthy', 'Healthy', 'Degraded']
 
     with command(host, 'replica', 'remove', 'v') as removal:
-        removal.run_to('copy')
+        removal.run_to('filled')
         with ceph.killed(cluster.OSDS[0]):
             assert retry.until(is_degraded, 60)
             code, said = removal.finish()
@@ -161,7 +162,7 @@ def test_both_pools_must_be_clean_twice(host, ceph):
 def test_nothing_else_changes_it_meanwhile(host, other_ceph_host, ceph):
     first = current(host)
     with command(host, 'replica', 'remove', 'v') as removal:
-        removal.run_to('copy')
+        removal.run_to('filled')
         for each in (host, other_ceph_host):
             assert 'under way on host1' in refused(each, 'remove', 'v')
         rbd = client.module('rbd')
@@ -200,7 +201,7 @@ def test_a_swap_times_out_and_lands(host, ceph, lands):
         late.append((old, new))
         if lands == 'at once':
             assert real(pool, old, new)
-            raise client.NoAnswer('No answer')
+            raise errors.Unavailable('No answer')
         raise KeyboardInterrupt
 
     with mock.patch.object(rbd_pool.RbdPool, 'swap', swap):
@@ -224,7 +225,9 @@ def test_the_current_image_is_known_without_the_manager(host, ceph):
 
 
 @pytest.mark.periodic
-@pytest.mark.parametrize('step', ['planned', 'intent', 'make', 'copy', 'swap'])
+@pytest.mark.parametrize(
+    'step', ['planned', 'intent', 'make', 'filled', 'swap']
+)
 def test_a_kill_leaves_one_image(host, ceph, step):
     with command(host, 'replica', 'remove', 'v') as removal:
         removal.run_to(step)

@@ -111,7 +111,7 @@ def run(argv):
     stop_after(links, 'point')
     stop_after(rbd_pool.RbdPool, 'swap', _record)
     stop_after(rbd_pool.RbdPool, 'make')
-    stop_after(rbd_pool.RbdPool, 'copy')
+    stop_after(rbd_pool.RbdPool, 'sparsify', lambda *_: 'filled')
     stop_after(block_jobs.BlockJob, 'start', lambda *_: 'start_copy')
     stop_after(block_jobs.BlockJob, 'pivot')
     stop_after(block_jobs.Copy, '_hold', lambda *_: 'hold')
