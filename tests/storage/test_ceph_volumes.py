@@ -4,6 +4,7 @@ from concurrent import futures
 import dataclasses
 import datetime
 import os
+import threading
 
 import pytest
 
@@ -159,6 +160,23 @@ def test_a_host_that_let_go_is_not_fenced_and_removes_nothing(
     take_over(other_ceph_host)
     assert ceph.fenced() == before
     assert other_ceph_host.states() == [(ROOT, 'ready')]
+
+
+def test_two_removals_of_an_image_take_turns(ceph, ceph_host, monkeypatch):
+    create(ceph_host)
+    ceph_host.door.retire([ROOT])
+    remove, meeting = rbd_pool.RbdPool.remove, threading.Barrier(2, timeout=2)
+
+    def alone(*args):
+        with pytest.raises(threading.BrokenBarrierError):
+            meeting.wait()
+        remove(*args)
+
+    monkeypatch.setattr(rbd_pool.RbdPool, 'remove', alone)
+    with futures.ThreadPoolExecutor() as threads:
+        left = threads.map(ceph_host.door.shared.reclaim, ['ceph'] * 2)
+        assert list(left) == [0, 0]
+    assert ceph.images() == []
 
 
 def test_the_eraser_waits_until_an_image_is_closed(ceph, ceph_host):

@@ -53,6 +53,8 @@ MIRROR_RECORD = Lock('replica record {}', 7)
 # These need no rank, since nobody who holds a lock waits for them.
 #: Held while a mirror's replicas are compared.
 CHECK = Lock('check {}')
+#: On a shared image: two removals at once make each other fail.
+REMOVAL = Lock('remove {}')
 #: One of the few places for a process that reads a service's metrics.
 READER = Lock('metrics-{} {}')
 

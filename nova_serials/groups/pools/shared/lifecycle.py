@@ -22,6 +22,7 @@ from nova_serials.groups.pools.shared import pool as pools
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.groups.reading import progress
 from nova_serials.host import retry
+from nova_serials.host.locking import locks
 
 LOG = logging.getLogger(__name__)
 
@@ -268,6 +269,12 @@ def _destroy_key(pool: pools.SharedPool, retired: records.Retired) -> None:
 
 def reclaim(pool: pools.SharedPool, retired: records.Retired) -> None:
     """Remove a retired image. That may be slow, and ``Busy`` is likely."""
+    lock = locks.REMOVAL.of(retired.image.place)
+    with locks.held(pool.settings.lock_path, lock):
+        _reclaim(pool, retired)
+
+
+def _reclaim(pool: pools.SharedPool, retired: records.Retired) -> None:
     owner, host = records.owner_of(retired.volume), pool.settings.host
 
     def putting(*new: records.Retired) -> pools.Edit:
