@@ -124,7 +124,8 @@ def look(
             retired = [r for each in pool.with_retired() for r in each.retired]
     except errors.Unavailable as error:
         return dataclasses.replace(group, broken=str(error)), []
-    to_remove = sum(each.size * each.image.copies for each in retired)
+    # One of unknown size must wake the eraser too.
+    to_remove = sum(max(r.size, 1) * r.image.copies for r in retired)
     stock = model.Stock(spec.capacity, totals.used, totals.unpaid, to_remove)
     entries = [e for r in here for e in r.entries if e.host == settings.host]
     return dataclasses.replace(group, stock=stock), entries
