@@ -21,6 +21,7 @@ from nova_serials.groups.pools.shared import pool as pools
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.host import retry
 from nova_serials.host.devices import mdadm
+from nova_serials.host.locking import liveness
 from nova_serials.host.locking import locks
 from nova_serials.replicas.operations import lifecycle
 from nova_serials.replicas.operations import scaling
@@ -31,6 +32,7 @@ from nova_serials.volumes import routes
 
 LOG = logging.getLogger(__name__)
 
+_ANSWER_SECONDS = 5.0
 _POLL_SECONDS = 0.2
 # Asking the set itself reads its drives.
 _ASK_SECONDS = 10
@@ -116,6 +118,10 @@ class Switched(Relocation):
         """Whether the copy is still there to switch to."""
 
     @abc.abstractmethod
+    def copy_answers(self) -> bool:
+        """Tell within seconds whether it does, if only with an error."""
+
+    @abc.abstractmethod
     def switching(
         self, paused: bool = False, check: Callable[[], None] | None = None
     ) -> contextlib.AbstractContextManager[Callable[[], None]]:
@@ -134,6 +140,9 @@ class Plain(Switched):
     @property
     def has_copy(self) -> bool:
         return journal.has_copy(self.view.survey, self.move)
+
+    def copy_answers(self) -> bool:
+        return liveness.flush(self.move.link, _ANSWER_SECONDS) is not None
 
     @contextlib.contextmanager
     def switching(
@@ -206,6 +215,12 @@ class Shared(Switched):
         return self._is_current(entry) or bool(
             entry and images.is_changing_to(entry, place)
         )
+
+    def copy_answers(self) -> bool:
+        with contextlib.suppress(errors.Unavailable), self.pool(True) as pool:
+            pool.size_of(self._image)
+            return True
+        return False
 
     def _is_current(self, entry: records.Entry | None) -> bool:
         return entry is not None and entry.image.place == self.move.copy

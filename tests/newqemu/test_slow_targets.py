@@ -147,6 +147,24 @@ def test_ctrl_c_frees_a_slowed_guest_while_the_target_hangs(scene):
 
 @periodic
 @on_both()
+@pytest.mark.parametrize('step', ['start_copy', 'verified'])
+def test_a_cancel_does_not_close_a_hung_target(scene, step):
+    """No request is open: the job waits for its rate, or is in step."""
+    scene.domain.setBlockIoTune('vda', {'write_bytes_sec': 2})
+    with scene.move('--rate=4M') as move:
+        move.run_to(step)
+        with scene.drives.hung(scene.target):
+            move.process.send_signal(signal.SIGINT)
+            assert move.finish()[0] == 130
+            scene.domain.setBlockIoTune('vda', {'write_bytes_sec': 1 << 40})
+            scene.writes_a_round()
+    scene.recover()
+    assert not scene.domain.blockJobInfo('vda', 0)
+    assert not scene.drives.door.moves()
+
+
+@periodic
+@on_both()
 def test_a_kill_leaves_no_limit(scene):
     with scene.move() as move:
         move.run_to('copying')

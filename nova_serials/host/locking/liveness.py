@@ -5,6 +5,7 @@ exit. So a child reads first. While that child hangs it holds a lock, which
 spares everybody else the wait.
 """
 
+from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Mapping
 import contextlib
@@ -15,6 +16,22 @@ from nova_serials.host.locking import locks
 
 #: Enough for a hard disk to spin up.
 ANSWER_SECONDS = 30.0
+# A drive without a write cache is sent no flush, so it must also read.
+_FLUSH = 'sync "$0" && dd if="$0" iflag=direct bs=4096 count=1'
+
+
+def flush(
+    path: str, seconds: float, check: Callable[[], object] = lambda: None
+) -> int | None:
+    """Return the exit status of a child that flushes, or None if it hangs."""
+    child = process.start(['sh', '-c', _FLUSH, path])
+
+    def has_ended() -> bool:
+        check()
+        return child.poll() is not None
+
+    retry.until(has_ended, seconds, 0.01)
+    return child.returncode
 
 
 def unresponsive(

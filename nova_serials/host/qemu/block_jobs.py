@@ -11,7 +11,8 @@ A guest that writes faster than the target takes it is slowed in steps::
 
 A pause and a pivot both freeze QEMU until no request to the target is open.
 So ``pause`` first holds the guest's writes, which can be undone at any time,
-and each acts only when the jobs have nothing left to do.
+and each acts only when the jobs have nothing left to do. QEMU also freezes
+while it closes a target, so no job may end while its target hangs.
 """
 
 from collections.abc import Callable
@@ -53,6 +54,10 @@ class Late(exceptions.Error):
 
 def _directly(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
+
+
+def _yes() -> bool:
+    return True
 
 
 class BlockJob:
@@ -127,16 +132,24 @@ class BlockJob:
         if not self._ends_in(HOLD_SECONDS / 2):
             raise Failed(f'The target of disk {self.disk} does not answer')
 
-    def cancel(self, seconds: float = _CANCEL_SECONDS) -> bool:
+    def cancel(
+        self,
+        seconds: float = _CANCEL_SECONDS,
+        answers: Callable[[], bool] = _yes,
+    ) -> bool:
         """End any job, and put the disk's limits back. It can be repeated.
 
         Tell whether the job is gone within this time. If not, it waits for its
         target, and will never pivot; the guest runs on. Call this again later.
+
+        :param answers: tells within seconds whether the target answers.
         """
         if not self._call(self._domain.isActive):
             return True
         if self.exists():
             self.limit.restore(has_job=True)
+            if self._would_close_at_once() and not answers():
+                return False
             # It may be ending already.
             with self.despite_errors():
                 self._abort(0)
@@ -146,6 +159,19 @@ class BlockJob:
         is_gone = self._ends_in(seconds)
         self.limit.restore(has_job=not is_gone)
         return is_gone
+
+    def _would_close_at_once(self) -> bool:
+        """A job with work left ends only after its target has answered.
+
+        That of a paused guest must end in any case, since it may yet pivot.
+        """
+        with self.despite_errors():
+            self.set_rate(None)
+            time.sleep(_IDLE_SECONDS)
+            state, _ = self._call(self._domain.state)
+            is_running = state == self._libvirt.VIR_DOMAIN_RUNNING
+            return bool(is_running and not self.progress()[1])
+        return False
 
     def _force(self) -> bool:
         """Tell whether QEMU has dropped the job before it could pivot."""
@@ -221,6 +247,7 @@ class Copy(contextlib.AbstractContextManager['Copy']):
     guest's limits back. It never resumes the guest.
 
     :param check: is called at each poll, and raises to cancel.
+    :param can_close: tells within seconds whether the targets answer a cancel.
     """
 
     def __init__(
@@ -229,16 +256,17 @@ class Copy(contextlib.AbstractContextManager['Copy']):
         domain: Any,
         call: Callable[..., Any] = _directly,
         check: Callable[[], object] = lambda: None,
+        can_close: Callable[[], bool] = _yes,
     ) -> None:
         self._libvirt, self._domain, self._call = libvirt, domain, call
-        self._check = check
+        self._check, self._can_close = check, can_close
         self._disks: dict[str, _Running] = {}
 
     def __exit__(self, *exc_info: object) -> None:
         for each in self._disks.values():
             # libvirt may be gone. Recovery cancels again.
             with each.job.despite_errors():
-                each.job.cancel()
+                each.job.cancel(answers=self._can_close)
 
     def start(
         self, disk: str, target_xml: str, rate: int | None = None
@@ -312,7 +340,7 @@ class Copy(contextlib.AbstractContextManager['Copy']):
                 with each.job.despite_errors():
                     each.apply_limit()
 
-    def pause(self, answers: Callable[[], bool] = lambda: True) -> None:
+    def pause(self, answers: Callable[[], bool] = _yes) -> None:
         """Pause the guest. After ``Late``, it has not been paused.
 
         :param answers: tells within seconds whether the targets answer.
@@ -325,7 +353,7 @@ class Copy(contextlib.AbstractContextManager['Copy']):
     def pivot(
         self,
         seconds: float = HOLD_SECONDS,
-        answers: Callable[[], bool] = lambda: True,
+        answers: Callable[[], bool] = _yes,
     ) -> None:
         """Switch each disk of a paused guest. This proves the copies.
 

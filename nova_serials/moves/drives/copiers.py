@@ -42,8 +42,6 @@ _ON_THE_SOURCE = (
     transfer.CopyFailed,
     move.Cancelled,
 )
-# A drive without a write cache is sent no flush, so it must also read.
-_PROBE = 'sync "$0" && dd if="$0" iflag=direct bs=4096 count=1'
 
 
 class Copier(move.Copier, Protocol):
@@ -174,7 +172,9 @@ class BlockCopy(abc.ABC):
 
         # QEMU stops the guest while it opens the target.
         self._require_answer(check)
-        self._copy = job.held.enter_context(self._domain.copy(watch))
+        self._copy = job.held.enter_context(
+            self._domain.copy(watch, self._work.copy_answers)
+        )
         with self._explained():
             self._copy.start(disk, xml, job.rate)
             self._copy.wait()
@@ -264,16 +264,9 @@ class ToDrive(BlockCopy):
     def _answers(
         self, seconds: float = 2.0, check: Callable[[], object] = lambda: None
     ) -> bool:
-        """Ask in a child: a process that waits for a drive cannot end."""
-        child = process.start(['sh', '-c', _PROBE, self._place])
-
-        def has_ended() -> bool:
-            check()
-            return child.poll() is not None
-
-        if retry.until(has_ended, seconds, 0.01) and child.returncode:
+        if status := liveness.flush(self._place, seconds, check):
             raise self._failure('fails')
-        return child.returncode == 0
+        return status == 0
 
     def _note_hang(self, failure: object, *_: object) -> None:
         with contextlib.suppress(transfer.CopyFailed):

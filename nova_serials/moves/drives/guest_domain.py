@@ -109,8 +109,12 @@ class Domain:
             self._libvirt, self._handle, disk.target, self._call
         )
 
-    def copy(self, check: Callable[[], None]) -> block_jobs.Copy:
-        return block_jobs.Copy(self._libvirt, self._handle, self._call, check)
+    def copy(
+        self, check: Callable[[], None], can_close: Callable[[], bool]
+    ) -> block_jobs.Copy:
+        return block_jobs.Copy(
+            self._libvirt, self._handle, self._call, check, can_close
+        )
 
     def writes_to(self, path: str) -> bool:
         """Ask QEMU itself, since libvirt may have missed a pivot."""

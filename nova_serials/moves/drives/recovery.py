@@ -43,10 +43,10 @@ def recover(volumes: api.Volumes, work: relocation.Relocation) -> None:
         if work.move.link:
             uri = work.move.libvirt_uri
             with guest_domain.connected(uri, owner) as domain:
-                is_gone = _cancel(domain, work.move, seconds=0)
+                is_gone = _cancel(domain, work, seconds=0)
                 _decide(work, domain)
                 trouble = _resume_guest(work, domain)
-                is_gone = is_gone or _cancel(domain, work.move, _ABORT_SECONDS)
+                is_gone = is_gone or _cancel(domain, work, _ABORT_SECONDS)
             if not is_gone:
                 raise errors.Unavailable(
                     f'The guest runs on, but QEMU still waits for the copy of '
@@ -110,13 +110,15 @@ def _resume_guest(
 
 
 def _cancel(
-    domain: guest_domain.Domain | None, move: journal.Move, seconds: float
+    domain: guest_domain.Domain | None,
+    work: relocation.Switched,
+    seconds: float,
 ) -> bool:
     """Tell whether the job is gone. Either way, it cannot pivot any more."""
     disk = domain.attached() if domain else None
-    if not (domain and disk) or disk.copy not in (None, move.link):
+    if not (domain and disk) or disk.copy not in (None, work.move.link):
         return True
-    return domain.job(disk).cancel(seconds)
+    return domain.job(disk).cancel(seconds, work.copy_answers)
 
 
 def _has_pivoted(domain: guest_domain.Domain, move: journal.Move) -> bool:
