@@ -239,7 +239,7 @@ class Shared(Switched):
 
         def switch() -> None:
             if not self._is_current(_stored(pool, name, edit, check)):
-                self.note(state=journal.ABANDONED)
+                self.decide_for_source()
                 raise errors.Conflict(
                     f'The change of {name} has been cancelled from another '
                     'host, or its server has been evacuated; see '
