@@ -172,7 +172,7 @@ def test_a_target_that_dies_in_the_pivot_costs_a_reboot(frail, killed):
 
     def is_reported():
         with server.command('group', 'apply') as apply:
-            return 'failed during the switch' in apply.finish()[1]
+            return 'lost during the switch' in apply.finish()[1]
 
     rig.wait_for('the advice', is_reported)
     assert server.state() == 'paused'
