@@ -48,7 +48,7 @@ def test_every_benchmark_is_listed():
 def test_every_benchmark_imports():
     # In a process of its own, which some of them patch with eventlet.
     script = """
-import nova.tests.functional, sys
+import nova.tests.functional, nova.tests.unit, sys
 sys.path.append(sys.argv[1])
 from benchmarks.harness import runner
 print(*(n for n in runner.names() if callable(runner.load(n).measure)))

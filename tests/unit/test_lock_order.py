@@ -37,7 +37,7 @@ def test_the_names_and_bytes_are_those_of_the_last_release():
         *('use server x', 'pause server x', 'cancel server x', 'move x'),
         *('replica set x', 'replica record x', 'check x', 'check drive x'),
         *('volume x', 'reserved x', 'wanted x', 'cancelled x', 'urgent x'),
-        *('drives', 'silent x', 'metrics-x 0'),
+        *('drives', 'silent x', 'metrics-x 0', 'remove x'),
     }
     # The start of the SHA-256 of "abc".
     assert list(locks.Lock('abc').byte) == [0xBA7816BF8F01CF]
