@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import shutil
 
 import pytest
 
@@ -53,7 +54,7 @@ def fails_on_host1(guest):
 
 
 @pytest.mark.parametrize('images_type', ['qcow2', 'rbd'])
-def test_a_host_that_was_only_frozen_never_writes_again(stage):
+def test_a_host_that_was_only_frozen_never_writes_again(stage, images_type):
     cloud, ceph = stage.cloud, stage.cloud.ceph
     old = cloud.hosts['host1']
     everyone = stage.boot(
@@ -95,6 +96,10 @@ def test_a_host_that_was_only_frozen_never_writes_again(stage):
     cloud.client.force_down(old.name, False)
     assert stored() == before
     assert {guest: guest.places() for guest in everyone} == places
+    if images_type == 'rbd':
+        # Stock Nova leaves these there, unless a workaround is set.
+        for guest in everyone:
+            shutil.rmtree(old.instances / guest.id, ignore_errors=True)
     start(stopped[0])
     stage.all(Guest.check, everyone[:3], 'host2')
 

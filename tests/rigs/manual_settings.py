@@ -7,7 +7,8 @@ import textwrap
 
 from oslo_config import cfg
 
-_DOCS = pathlib.Path(__file__).parents[2] / 'docs'
+# tools/demo reaches this file through a link.
+_DOCS = pathlib.Path(__file__).resolve().parents[2] / 'docs'
 
 
 def blocks(page, language):

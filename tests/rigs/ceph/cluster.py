@@ -17,6 +17,8 @@ import subprocess
 import sys
 import uuid
 
+import psutil
+
 from nova_serials.host import retry
 from tests.rigs.ceph import modules
 from tests.rigs.ceph import settings
@@ -253,8 +255,13 @@ class Cluster:
 
     def _signal(self, names, number):
         for pid in filter(None, map(self._pid, names)):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                daemon = psutil.Process(pid)
+                parent = daemon.parent()
+                daemon.send_signal(number)
+                # nsenter stops with its child, and would never reap it.
+                if self._prefix and number != signal.SIGSTOP:
+                    parent.resume()
 
     def kill(self, *names):
         """End daemons at once: ``kill(*OSDS[:2])``, ``kill(MONITOR)``."""
