@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import os
+import pathlib
 import secrets
 import shutil
+import stat
 
 from nova_serials.conf import replicas
 from nova_serials.host import files
@@ -20,6 +22,23 @@ IN_A_CONTAINER = '/var/lib/libvirt/nova-serials'
 @process.as_host_error()
 def directory(configured: str) -> str:
     """Return the directory to use, and bring an earlier one's files along."""
+    path = _chosen(configured)
+    _close_to_others(pathlib.Path(path))
+    return path
+
+
+def _close_to_others(top: pathlib.Path) -> None:
+    """The last release's helper had no umask, and left them open to all."""
+    with contextlib.suppress(OSError):
+        # The top comes first, so that nobody can then swap an entry.
+        for found in ([top], top.iterdir()):
+            for path in found:
+                mode = path.lstat().st_mode
+                if mode in (stat.S_IFDIR | 0o777, stat.S_IFREG | 0o666):
+                    path.chmod(mode & 0o755)
+
+
+def _chosen(configured: str) -> str:
     volume = os.path.dirname(IN_A_CONTAINER)
     if (
         configured != replicas.STATE_PATH
