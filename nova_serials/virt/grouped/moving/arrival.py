@@ -74,7 +74,7 @@ class Arrival(NamedTuple):
                     | dict.fromkeys(staying, Kind.RBD)
                     | dict.fromkeys(entry.get(_FILES, ()), Kind.FILE),
                     entry.get('sends_read_only', False),
-                    staying,
+                    tuple(staying),
                 )
         return cls({})
 
