@@ -21,6 +21,7 @@ from tests.rigs.kernel import kernel_devices
 
 GIB = 1 << 30
 IMAGE = b'the image ' * 1024
+MIGRATION = mock.Mock(uuid=str(uuid.uuid4()))
 
 
 def fetch_image(context, target, image_id, trusted_certs=None):
@@ -179,7 +180,7 @@ def resize(host, instance, new, instances_path):
         directory.rename(f'{directory}_resize')
     instance.flavor = new
     instance.ephemeral_gb = new.ephemeral_gb
-    with moves.finishing(instance, departure.announce('[]')):
+    with moves.finishing(instance, MIGRATION, departure.announce('[]')):
         paths = fill(host, instance)
     host._group_cleanup.move_confirmed(instance)
     wait_for_eraser(host)
@@ -312,7 +313,9 @@ def test_an_added_replica_is_reserved_and_does_not_migrate(host, tmp_path):
     delete(host, instance)
     arriving = layouts.renewed(instance.uuid, word.disk_list)
     with Move(instance.uuid) as move:
-        host._live_moves._reserve(move, instance, arriving, word)
+        host._live_moves._reserve(
+            move, instance, word._replace(disk_list=arriving)
+        )
         disk_lists.save(tmp_path / instance.uuid, arriving)
     assert [len(m.disks) for m in volumes.overview().mirrors] == [2, 2]
     assert [describe(path) for path in paths.values()] == [(1024, '')] * 2
@@ -353,7 +356,7 @@ def test_nothing_waits_for_the_erase_of_a_mirror(host, tmp_path, monkeypatch):
         with moves.leaving(*move) as arrival:
             moves.powered_off(instance)
             directory.rename(set_aside)
-        with moves.finishing(instance, arrival.announce('[]')):
+        with moves.finishing(instance, MIGRATION, arrival.announce('[]')):
             pass
 
     def revert():
