@@ -116,6 +116,7 @@ def make_instance(flavor):
                 *('kernel_id', 'ramdisk_id', 'os_type', 'vm_mode'),
                 *('task_state', 'trusted_certs', 'migration_context'),
                 *('ephemeral_key_uuid', 'launched_at', 'root_device_name'),
+                'old_flavor',
             )
         ),
     )
