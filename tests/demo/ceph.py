@@ -13,7 +13,7 @@ from tests.rigs.cloud import server as servers
 from tests.rigs.guests import boot_sector
 
 _DATA_MIB = 16
-_COLUMNS = '-c name -c replicas -c state'
+_COLUMNS = '-c phase -c state -c group'
 
 
 def run(progress, as_json):
