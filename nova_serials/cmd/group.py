@@ -257,8 +257,7 @@ class List(Lister):
         overview = open_volumes(args).overview()
         for group in select(overview, None):
             room = group.capacity
-            copies = max((p.copies for p in group.offered), default=1)
-            sizes = (room.total, room.free, room.largest // copies)
+            sizes = (room.total, room.free, group.largest)
             rows.append(
                 (
                     group.name,

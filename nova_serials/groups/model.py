@@ -396,6 +396,12 @@ class Group:
         return () if self.broken else tuple(usable)
 
     @property
+    def largest(self) -> int:
+        """The largest volume that fits, with the most copies on offer."""
+        copies = max((place.copies for place in self.offered), default=1)
+        return self.capacity.largest // copies
+
+    @property
     def capacity(self) -> allocator.Capacity:
         if self.shared:
             room = allocator.DriveSpace(self.name, (self.stock.free,), False)

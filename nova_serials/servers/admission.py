@@ -93,7 +93,6 @@ def check_shared_room(
 ) -> None:
     for name in {disk.group for disk in disk_list.values()}:
         group = overview.group(name)
-        assert group.stock
         needed = sum(
             disk.size
             * model.place_for(name, group.places, disk.replicas).copies

@@ -81,8 +81,6 @@ def _strays(
     }
     moving = open_moves.servers(instances_path)
     for owner, volume in disk_lists.with_copies(overview):
-        if volume.shared:
-            continue  # See shared_orphans.
         directory = os.path.join(instances_path, owner.instance)
         try:
             verdict = _judge(in_use, volume.name, owner, directory)

@@ -19,7 +19,6 @@ def of(
 
     def health(group: model.Group) -> reports.Health:
         capacity = group.capacity
-        copies = max([1, *(place.copies for place in group.offered)])
         return reports.Health(
             time=time,
             name=group.name,
@@ -28,7 +27,7 @@ def of(
             offered=group in offered,
             total=capacity.total,
             free=capacity.free,
-            largest=capacity.largest // copies,
+            largest=group.largest,
             empty_disks=capacity.empty_disks,
             to_erase=group.stock.to_remove
             + sum(overview.backlog(d.id).size for d in group.drives),

@@ -5,6 +5,12 @@ import enum
 
 RAW = 'raw'
 QCOW2 = 'qcow2'
+#: Together, these options bound each call of a Ceph client.
+CEPH_LIMITS = (
+    'client_mount_timeout',
+    'rados_mon_op_timeout',
+    'rados_osd_op_timeout',
+)
 
 
 class Kind(enum.Enum):

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host.devices import blockio
+from nova_serials.host.qemu.access import CEPH_LIMITS
 from nova_serials.host.qemu.access import RAW
 from nova_serials.host.qemu.access import Access
 from nova_serials.host.qemu.access import Kind
@@ -123,9 +124,7 @@ def _file(access: Access) -> dict[str, Any]:
 def _for_ceph() -> dict[str, str]:
     """These override ceph.conf, where a time limit would fail a guest."""
     options = {
-        'client_mount_timeout': CEPH_SECONDS,
-        'rados_mon_op_timeout': CEPH_SECONDS,
-        'rados_osd_op_timeout': CEPH_SECONDS,
+        **dict.fromkeys(CEPH_LIMITS, CEPH_SECONDS),
         # A tool that asks for a cache gets one that only keeps many writes on
         # their way. A flush reports their errors, and no read comes from it.
         'rbd_cache_policy': 'writearound',

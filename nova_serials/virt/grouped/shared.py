@@ -35,6 +35,7 @@ from nova_serials.servers import holding
 from nova_serials.servers import layouts
 from nova_serials.servers import saved_xml
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped import sizes
 from nova_serials.virt.grouped.images import guest_keys
 from nova_serials.volumes import api
@@ -312,9 +313,7 @@ def groups_of(instance: Any) -> set[str]:
 def _find(instance: Any) -> holding.Whereabouts:
     context = instance.obj_context.elevated(read_deleted='yes')
     # Last the server: an evacuation that ends in between then shows in it.
-    migrations = objects.MigrationList.get_by_filters(
-        context, {'instance_uuid': instance.uuid}
-    )
+    migrations = nova_records.migrations_of(context, instance.uuid)
     try:
         now = objects.Instance.get_by_uuid(context, instance.uuid, [])
     except exception.InstanceNotFound:

@@ -21,6 +21,7 @@ from nova_serials.groups import model
 from nova_serials.host import files
 from nova_serials.host import threads
 from nova_serials.host.locking import locks
+from nova_serials.host.qemu.access import CEPH_LIMITS
 
 _T = TypeVar('_T')
 
@@ -32,11 +33,6 @@ HURRIED_SECONDS = 5
 REMEMBERED_SECONDS = 30
 FENCE_SECONDS = 10 * 365 * 24 * 3600
 
-_LIMITS = (
-    'client_mount_timeout',
-    'rados_mon_op_timeout',
-    'rados_osd_op_timeout',
-)
 _OPTIONS = {
     'rbd_cache': 'false',
     # Breaking a lock sets the time of the owner's fence again.
@@ -89,7 +85,7 @@ class Client:
             raise errors.Unavailable(failure)
         hurry = self._hurried or _recent(self._long_failure)
         self._seconds = HURRIED_SECONDS if hurry else PATIENT_SECONDS
-        limits = dict.fromkeys(_LIMITS, str(self._seconds))
+        limits = dict.fromkeys(CEPH_LIMITS, str(self._seconds))
         user, conf = self._cluster.user, self._cluster.conf
         rados = module('rados')
 

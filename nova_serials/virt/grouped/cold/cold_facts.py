@@ -28,9 +28,9 @@ from nova_serials.moves.hosts.journal import Entry
 from nova_serials.moves.hosts.journal import Role
 from nova_serials.servers import disk_lists
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped.cold import cold_journal
 from nova_serials.virt.grouped.cold import cold_records
-from nova_serials.virt.grouped.moving import nova_records
 
 CONF = nova.conf.CONF
 

@@ -23,8 +23,8 @@ from oslo_utils import timeutils
 from nova_serials import exceptions
 from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts.journal import Entry
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped.moving import following
-from nova_serials.virt.grouped.moving import nova_records
 
 LOG = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers.access import disk_files
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped.images import ceph_disks
-from nova_serials.virt.grouped.moving import nova_records
 from nova_serials.virt.grouped.moving.arrival import Arrival
 
 CONF = nova.conf.CONF

@@ -20,8 +20,8 @@ from nova_serials.moves.hosts.live_plans import Side
 from nova_serials.moves.hosts.live_plans import Since
 from nova_serials.moves.hosts.live_plans import Status
 from nova_serials.moves.move import State
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped.live import live_guest
-from nova_serials.virt.grouped.moving import nova_records
 
 #: A healthy migration shows progress every five seconds, so nobody is asked.
 QUIET_SECONDS = 12.0

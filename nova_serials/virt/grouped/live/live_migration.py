@@ -32,6 +32,7 @@ from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped import sizes
 from nova_serials.virt.grouped.cold import precopy
 from nova_serials.virt.grouped.images import ceph_disks
@@ -43,7 +44,6 @@ from nova_serials.virt.grouped.live.live_departure import Departure
 from nova_serials.virt.grouped.live.live_departure import End
 from nova_serials.virt.grouped.moving import current_copy
 from nova_serials.virt.grouped.moving import following
-from nova_serials.virt.grouped.moving import nova_records
 from nova_serials.virt.grouped.moving import shared_moves
 from nova_serials.virt.grouped.moving.arrival import Arrival
 from nova_serials.virt.grouped.moving.arrival import wanted_by

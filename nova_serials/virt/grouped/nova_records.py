@@ -1,4 +1,4 @@
-"""What cold and live moves both read from Nova's database."""
+"""What moves and evacuations read from Nova's database."""
 
 from typing import Any
 
