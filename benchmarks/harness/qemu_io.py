@@ -18,12 +18,14 @@ LOADS = {
 }
 
 
-def seconds(path, image_format, size, write, scale):
+def seconds(path, image_format, size, write, scale, spread=False):
     count = (40_000 if size < MIB else 1024) // scale
+    step = size * (SIZE_MIB * MIB // (count * size) if spread else 1)
     said = run(
         *('qemu-img', 'bench', '-f', image_format),
         *('-t', 'none', '-i', 'native'),
-        *('-d', 16, '-c', count, '-s', size, *['-w', '--pattern=7'] * write),
+        *('-d', 16, '-c', count, '-s', size, '-S', step),
+        *['-w', '--pattern=7'] * write,
         path,
     )
     return float(re.search(r'completed in ([0-9.]+)', said)[1])
@@ -37,10 +39,11 @@ def behind_the_filter(options):
     return f'json:{json.dumps(top)}'
 
 
-def compare(bench, disks, rounds, scale):
+def compare(bench, disks, rounds, scale, spread=False):
     """Report each disk's rates over the first's. A disk is a path and format.
 
-    There are many short rounds, since the drive's own speed drifts.
+    There are many short rounds, since the drive's own speed drifts. With
+    ``spread``, a round's requests lie all over the data, and not side by side.
     """
     for disk in disks.values():
         seconds(*disk, MIB, True, 4)
@@ -50,7 +53,7 @@ def compare(bench, disks, rounds, scale):
     for _ in range(bench.rounds(rounds)):
         for load, case in cases.items():
             times = {
-                name: seconds(*disks[name], *LOADS[load], scale)
+                name: seconds(*disks[name], *LOADS[load], scale, spread)
                 for name in order.sample(list(disks), len(disks))
             }
             case.add(**{name: times[peer] / times[name] for name in others})
