@@ -50,6 +50,22 @@ ADOPT = 'adopt'
 KEEP = 'keep'
 SKIP = 'skip'
 
+#: Which drive of a group takes a new volume.
+PACK = 'pack'
+SPREAD = 'spread'
+
+
+@dataclasses.dataclass(frozen=True)
+class Speed:
+    """What one drive can do in a second. 0 is a figure that is not given."""
+
+    iops: int = 0
+    #: In bytes.
+    bandwidth: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.iops or self.bandwidth)
+
 
 @dataclasses.dataclass(frozen=True)
 class GroupSpec:
@@ -67,6 +83,8 @@ class GroupSpec:
     #: copies.
     pools: tuple[str, ...] = ()
     capacity: int = 0
+    speed: Speed = Speed()
+    placement: str = PACK
 
     @property
     def shared(self) -> bool:
@@ -318,6 +336,8 @@ class Group:
     #: ``Overview.shared``.
     places: tuple[Place, ...] = ()
     stock: Stock = Stock()
+    #: Of each drive, as the groups file says.
+    speed: Speed = Speed()
 
     @property
     def state(self) -> str:

@@ -9,6 +9,7 @@ import dataclasses
 from nova_serials.flavors import encryption
 from nova_serials.groups import model
 from nova_serials.groups import naming
+from nova_serials.groups import shares
 from nova_serials.groups import spec as specs
 from nova_serials.groups.ownership import rivals
 from nova_serials.groups.pools import journal
@@ -191,6 +192,11 @@ class Overview:
     @property
     def lost(self) -> list[VolumeInfo]:
         return [v for v in self.volumes if v.state == model.LOST]
+
+    def division(self) -> shares.Division:
+        """Work out the share of each volume, and what is left for the host."""
+        moving = {move.copy: move.name for move in self.moves}
+        return shares.divide(shares.drives_of(self.groups, moving))
 
     def backlog(self, drive: str) -> Backlog:
         found = (each for each in self.backlogs if each.drive == drive)

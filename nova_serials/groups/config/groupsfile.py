@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from collections.abc import Iterator
 from collections.abc import Mapping
+import dataclasses
 import functools
 import itertools
 import re
@@ -12,6 +13,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import policy as policies
 from nova_serials.groups.config import document
+from nova_serials.groups.config import speeds
 from nova_serials.groups.ownership import patterns
 
 MAX_GROUPS = 64
@@ -28,7 +30,10 @@ _TOP_KEYS = (
     'schedulerStrategy',
     'diskGroupPolicy',
 )
-_GROUP_KEYS = ('name', 're', 'policy', 'nodeLabel', 'rotational', 'capacity')
+_GROUP_KEYS = (
+    *('name', 're', 'policy', 'nodeLabel', 'rotational', 'capacity'),
+    *('iops', 'bandwidth', 'placement'),
+)
 _DEFAULTS = model.GroupsFile()
 
 _Fields = Mapping[str, document.Value]
@@ -59,6 +64,13 @@ def dump(file: model.GroupsFile) -> dict[str, Any]:
             entry['rotational'] = spec.rotational
         if spec.capacity:
             entry['capacity'] = model.format_size(spec.capacity)
+        if spec.speed.iops:
+            entry['iops'] = spec.speed.iops
+        if size := spec.speed.bandwidth:
+            text = model.format_size(size)
+            entry['bandwidth'] = size if size % model.MIB else text
+        if spec.placement != model.PACK:
+            entry['placement'] = spec.placement
         groups.append(entry)
     return {
         'diskSelector': groups,
@@ -206,13 +218,22 @@ class _Reader:
                 f'a {policy} group has the room of its drives; remove '
                 f'capacity from group {name}'
             )
+        bare = model.GroupSpec(
+            name,
+            policy,
+            (),
+            speed=speeds.read(fields, name),
+            placement=_placement(fields.get('placement')),
+        )
         factory = policies.installed()[policy]
         try:
             if places := factory.places_in(
                 fields, name, self._warnings.append
             ):
                 label = _label(fields.get('nodelabel'))
-                return model.GroupSpec(name, policy, (), label, None, places)
+                return dataclasses.replace(
+                    bare, node_label=label, places=places
+                )
         except errors.InvalidGroupsFile as error:
             # The first release ignored such a group, whatever it said, so it
             # must not cost an upgraded host its other groups.
@@ -230,12 +251,11 @@ class _Reader:
                     f'group {name} claims no new disk, because its re is empty'
                 )
             )
-        return model.GroupSpec(
-            name,
-            policy,
-            found,
-            _label(fields.get('nodelabel')),
-            _rotational(fields.get('rotational')),
+        return dataclasses.replace(
+            bare,
+            patterns=found,
+            node_label=_label(fields.get('nodelabel')),
+            rotational=_rotational(fields.get('rotational')),
         )
 
     def _shared(
@@ -319,6 +339,15 @@ def _rotational(value: document.Value | None) -> bool | None:
     if text not in ('true', 'yes', 'false', 'no'):
         raise value.error('rotational must be true or false')
     return text in ('true', 'yes')
+
+
+def _placement(value: document.Value | None) -> str:
+    text = value.text('placement') if value else ''
+    if value and text.lower() not in ('', model.PACK, model.SPREAD):
+        raise value.error(
+            f'unknown placement {errors.quote(text)}; use pack or spread'
+        )
+    return text.lower() or model.PACK
 
 
 def _interval(value: document.Value | None) -> int:

@@ -406,7 +406,10 @@ class Survey:
         self.expected = [
             self.drivers[g.policy].described(g) for g in completed
         ]
-        groups = [self._configured(spec) for spec in self.settings.groups]
+        groups = [
+            dataclasses.replace(self._configured(spec), speed=spec.speed)
+            for spec in self.settings.groups
+        ]
         if self.settings.unlisted:
             listed = {(g.name.lower(), g.policy) for g in groups}
             groups += [

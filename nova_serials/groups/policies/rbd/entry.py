@@ -18,11 +18,12 @@ _POOL = re.compile(r'[A-Za-z0-9_][-A-Za-z0-9_.]{0,127}')
 def read(
     entry: Mapping[str, document.Value], spec: model.GroupSpec
 ) -> model.GroupSpec:
-    if 'rotational' in entry:
-        raise entry['rotational'].error(
-            f'group {spec.name} has no drives, so rotational means nothing; '
-            'remove it'
-        )
+    for key in 'rotational', 'iops', 'bandwidth', 'placement':
+        if key in entry:
+            raise entry[key].error(
+                f'group {spec.name} has no drives, so {key} means nothing; '
+                'remove it'
+            )
     return dataclasses.replace(
         spec,
         pools=_pools(entry, spec.name),
