@@ -1,6 +1,7 @@
 """What the groups file asks for, and what the drives hold."""
 
 import collections
+from collections.abc import Callable
 from collections.abc import Collection
 from collections.abc import Sequence
 import dataclasses
@@ -124,6 +125,15 @@ class Settings:
     host: str = ''
     cluster: Cluster = Cluster()  # noqa: RUF009
     novas_pool: str = ''
+    #: Returns ``groups`` as the file has them by now.
+    reread: Callable[[], tuple[GroupSpec, ...]] | None = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
+
+    def now(self) -> 'Settings':
+        """For work that takes so long that it must follow the file."""
+        groups = self.reread() if self.reread else self.groups
+        return dataclasses.replace(self, groups=groups)
 
     @property
     def shared(self) -> tuple[GroupSpec, ...]:
@@ -189,6 +199,11 @@ class Drive:
     room: int = 0
 
     @property
+    def physical(self) -> str:
+        """It is equal for all members that one device or file system has."""
+        return self.file_system or self.hardware.device or self.id
+
+    @property
     def failing(self) -> bool:
         return self.problem == FAILING
 
@@ -224,6 +239,13 @@ class Blueprint:
     exclusive: bool = False
     single_drive: bool = False
     state: str = READY
+    #: It is a placeholder that will be written with other bytes than zeros.
+    scratch: bool = False
+
+    @property
+    def stays_clean(self) -> bool:
+        """Tell whether those of its bytes that are zeros will remain so."""
+        return self.state == ERASING and not self.scratch
 
     @property
     def size(self) -> int:

@@ -19,6 +19,7 @@ from nova_serials.host.devices import mdadm
 from nova_serials.host.locking import locks
 from nova_serials.replicas.operations import checking
 from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.operations import rebuilding
 from nova_serials.replicas.operations import reconciler
 
 # Imported now, or the first failure would wait for it.
@@ -165,10 +166,20 @@ class Watcher:
             stored.refresh()
             self._tell(stored.record)
             self._started.add(name)
+            self._follow_rebuild(stored.record)
             if stored.kernel and steps.next_step(stored.record, stored.kernel):
                 self._jobs.request(
                     f'update {name}', lambda: self._update(name)
                 )
+
+    def _follow_rebuild(self, record: model.ReplicaSet) -> None:
+        if mdadm.is_busy(record.array):
+            self._jobs.request(
+                f'limit the rebuild of {record.name}',
+                lambda: rebuilding.follow(
+                    self._settings.groups, record, self._stop
+                ),
+            )
 
     def _update(self, name: str) -> None:
         try:
@@ -192,6 +203,7 @@ class Watcher:
     def _visit(self, view: inventory.Inventory, name: str) -> None:
         stored = view.get(name)
         self._tell(stored.record)
+        self._follow_rebuild(stored.record)
         if reconciler.Reconciler(view, stored).is_at_rest():
             if checking.is_due(stored, time.time()):
                 self._jobs.request(

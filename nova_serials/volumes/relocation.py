@@ -24,6 +24,7 @@ from nova_serials.host.devices import mdadm
 from nova_serials.host.locking import liveness
 from nova_serials.host.locking import locks
 from nova_serials.replicas.operations import lifecycle
+from nova_serials.replicas.operations import rebuilding
 from nova_serials.replicas.operations import scaling
 from nova_serials.replicas.record import inventory
 from nova_serials.replicas.rules import images
@@ -324,19 +325,21 @@ class Mirror(Relocation):
     ) -> None:
         """Add the copy as a replica, and wait until md has filled it."""
         name = self.move.name
-        array = lifecycle.activate(self.view, name).array
-        mdadm.limit_rebuild(array, rate)
+        record = lifecycle.activate(self.view, name)
+        array, settings = record.array, self.view.settings.groups
         newcomer = sets.Replica(self._newcomer, drive=self.copy.drives[0])
-        record = scaling.take_in(self.view, name, newcomer)
 
         def has_ended() -> bool:
+            steer()
             on_percent(mdadm.progress(array))
             return not mdadm.is_repairing(array)
 
-        while self._newcomer in record.newcomers and record.device:
-            time.sleep(_POLL_SECONDS)
-            retry.until(has_ended, _ASK_SECONDS, _POLL_SECONDS)
-            record = lifecycle.advance(self.view, name)
+        with rebuilding.steering(settings, record, rate) as steer:
+            record = scaling.take_in(self.view, name, newcomer)
+            while self._newcomer in record.newcomers and record.device:
+                time.sleep(_POLL_SECONDS)
+                retry.until(has_ended, _ASK_SECONDS, _POLL_SECONDS)
+                record = lifecycle.advance(self.view, name)
 
     def verify(self) -> None:
         record = lifecycle.advance(self.view, self.move.name)

@@ -184,6 +184,11 @@ def is_repairing(array: str) -> bool:
     return _get(array, 'sync_action') not in ('idle', 'check')
 
 
+def is_busy(array: str) -> bool:
+    """Tell whether md is repairing or checking an array that runs."""
+    return _get(array, 'sync_action') not in ('', 'idle')
+
+
 def end_check(array: str) -> bool:
     """End a check of md's own, such as the distribution's monthly one."""
     checking = _get(array, 'sync_action') == 'check'
@@ -196,6 +201,11 @@ def progress(array: str) -> int:
     """Return how many percent of the present rebuild are done."""
     done, _, total = _get(array, 'sync_completed').partition(' / ')
     return 100 * int(done) // int(total) if total.strip('0') else 0
+
+
+def system_limit() -> int:
+    """Return the most bytes a second for an array with no limit of its own."""
+    return int(sysfs.read('/proc/sys/dev/raid/speed_limit_max') or 0) << 10
 
 
 def limit_rebuild(array: str, rate: int | None) -> None:

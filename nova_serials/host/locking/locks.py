@@ -55,6 +55,8 @@ MIRROR_RECORD = Lock('replica record {}', 7)
 CHECK = Lock('check {}')
 #: On a shared image: two removals at once make each other fail.
 REMOVAL = Lock('remove {}')
+#: Held while a group's drives are measured.
+BENCH = Lock('bench')
 #: One of the few places for a process that reads a service's metrics.
 READER = Lock('metrics-{} {}')
 
@@ -72,6 +74,10 @@ CANCELLED = Lock('cancelled {}')
 URGENT = Lock('urgent {}')
 #: On a drive: a mirror is being checked there.
 CHECKING = Lock('check drive {}')
+#: On an array: a move sets the speed of its rebuild.
+STEERED = Lock('steered {}')
+#: On a drive: the host works there. It has ranges, not a byte: ``host_work``.
+WORKING = Lock('working {}')
 #: On a path: a child process hangs on it, so nobody else need try.
 UNRESPONSIVE = Lock('silent {}')
 

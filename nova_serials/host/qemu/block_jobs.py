@@ -25,6 +25,7 @@ from xml.etree import ElementTree
 
 from nova_serials import exceptions
 from nova_serials.host import retry
+from nova_serials.host import throttle
 from nova_serials.host.qemu import monitor
 from nova_serials.host.qemu import pacing
 from nova_serials.host.qemu import write_limits
@@ -36,6 +37,8 @@ _QUICK_POLL_SECONDS = 0.01
 # An idle job looks for new writes every 0.1 seconds.
 _IDLE_SECONDS = 0.12
 _CANCEL_SECONDS = 1.0
+# QEMU copies whole chunks of this size.
+_CHUNK = 64 << 10
 
 
 class Failed(exceptions.Error):
@@ -78,13 +81,20 @@ class BlockJob:
         self.disk = disk
         self.limit = write_limits.WriteLimit(libvirt, domain, disk, call)
 
-    def start(self, target_xml: str, rate: int | None = None) -> None:
+    def start(
+        self, target_xml: str, rate: int | None = None, request: int = 0
+    ) -> None:
+        """:param request: the most bytes in flight. 0 leaves it to QEMU."""
         libvirt = self._libvirt
+        parameters = {libvirt.VIR_DOMAIN_BLOCK_COPY_BANDWIDTH: rate or 0}
+        if request:
+            buffer = request + -request % _CHUNK
+            parameters[libvirt.VIR_DOMAIN_BLOCK_COPY_BUF_SIZE] = buffer
         self._call(
             self._domain.blockCopy,
             self.disk,
             target_xml,
-            {libvirt.VIR_DOMAIN_BLOCK_COPY_BANDWIDTH: rate or 0},
+            parameters,
             libvirt.VIR_DOMAIN_BLOCK_COPY_REUSE_EXT
             | libvirt.VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB,
         )
@@ -218,6 +228,9 @@ class _Running:
     job: BlockJob
     rate: int | None
     pace: pacing.Pace
+    allowed: throttle.Throttle
+    #: The limit that the job has.
+    applied: int | None
     #: When the pace was last decided, and the newest sample.
     then: pacing.Sample | None = None
     now: pacing.Sample | None = None
@@ -227,11 +240,16 @@ class _Running:
         self.then = self.then or now
         if pace := pacing.step(self.pace, self.then, now, self.rate):
             before, self.pace, self.then = self.pace, pace, now
-            if pace.copy != before.copy:
-                self.job.set_rate(pace.copy)
             if pace.guest != before.guest:
                 self.apply_limit()
+        # A copy that may go no faster gains on its guest by slowing that.
+        self.set_rate(throttle.lowest(self.pace.copy, self.allowed.rate))
         return self.pace.is_little(now)
+
+    def set_rate(self, rate: int | None) -> None:
+        if rate != self.applied:
+            self.job.set_rate(rate)
+            self.applied = rate
 
     def apply_limit(self) -> None:
         if self.pace.guest:
@@ -269,15 +287,22 @@ class Copy(contextlib.AbstractContextManager['Copy']):
                 each.job.cancel(answers=self._can_close)
 
     def start(
-        self, disk: str, target_xml: str, rate: int | None = None
+        self,
+        disk: str,
+        target_xml: str,
+        rate: int | None = None,
+        allowed: throttle.Throttle = throttle.NONE,
     ) -> None:
         """The target must have exactly the size that the guest sees.
 
         :param rate: in bytes a second. The guest's writes come on top.
+        :param allowed: bounds the whole copy, until the guest waits for it.
         """
         job = BlockJob(self._libvirt, self._domain, disk, self._call)
-        self._disks[disk] = _Running(job, rate, pacing.Pace(copy=rate))
-        job.start(target_xml, rate)
+        limit, first = allowed.limit, throttle.lowest(rate, allowed.rate)
+        pace = pacing.Pace(copy=rate)
+        self._disks[disk] = _Running(job, rate, pace, allowed, first)
+        job.start(target_xml, first, limit.request if limit else 0)
 
     def copied(self, disk: str, size: int) -> int:
         """Return how many of a disk's bytes were on the target lately."""
@@ -324,6 +349,7 @@ class Copy(contextlib.AbstractContextManager['Copy']):
         """Hold the guest's writes, and wait until the targets have all."""
         for each in self._disks.values():
             each.job.set_rate(None)
+            each.applied = None
             each.job.limit.lower(write_limits.HELD)
         self._drain(HOLD_SECONDS, _IDLE_SECONDS)
 
@@ -362,6 +388,10 @@ class Copy(contextlib.AbstractContextManager['Copy']):
 
         :param seconds: how long the last writes may take.
         """
+        for each in self._disks.values():
+            # The drain tells of a job that is gone.
+            with each.job.despite_errors():
+                each.set_rate(None)
         self._drain(seconds, idle=0)
         if not answers():
             raise Late()

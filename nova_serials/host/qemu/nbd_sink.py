@@ -1,4 +1,4 @@
-"""An NBD server that only takes writes: the target of one block copy.
+"""An NBD server for one client: the target of a block copy, or a tool's disk.
 
 Its socket is open to QEMU's user alone, and only until QEMU has connected.
 """
@@ -7,16 +7,19 @@ from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import errno
+import mmap
 import os
 import selectors
 import socket
 import struct
+import tempfile
 import threading
 from typing import Any
 from typing import Protocol
 from xml.etree import ElementTree
 
 from nova_serials.host.qemu import nbd
+from nova_serials.host.qemu import qemu_images
 
 #: By this name, a domain's XML shows that a disk has pivoted to a sink.
 EXPORT = 'nova-serials-copy'
@@ -37,7 +40,7 @@ _TAKES_ZEROS = 1 | 1 << 6
 _REQUEST = struct.Struct('>IHHQQI')
 _REPLY = struct.Struct('>IIQ')
 _REPLY_MAGIC = 0x67446698
-_WRITE, _DISCONNECT, _WRITE_ZEROS = 1, 2, 6
+_READ, _WRITE, _DISCONNECT, _WRITE_ZEROS = 0, 1, 2, 6
 
 
 class Target(Protocol):
@@ -51,14 +54,23 @@ class Target(Protocol):
 
 
 class Sink:
-    """:param failed: gets what has ended the connection, in another thread."""
+    """It refuses to be read, unless it is given ``read``.
+
+    :param failed: gets what has ended the connection, in another thread.
+    """
 
     def __init__(
-        self, target: Target, failed: Callable[[Exception], None]
+        self,
+        target: Target,
+        failed: Callable[[Exception], None],
+        read: Callable[[memoryview, int], None] | None = None,
     ) -> None:
+        self._read = read
         self._target = target
         self._failed = failed
-        self._buffer = memoryview(bytearray(PIECE))
+        # Direct I/O needs whole pages.
+        self._buffer = memoryview(mmap.mmap(-1, PIECE))
+        self._thread: threading.Thread | None = None
         self._connection: socket.socket | None = None
 
     @contextlib.contextmanager
@@ -75,9 +87,10 @@ class Sink:
             os.chmod(path, 0o600)
             give()
             listener.listen(1)
-            threading.Thread(
+            self._thread = threading.Thread(
                 target=self._serve, args=[listener.dup()], daemon=True
-            ).start()
+            )
+            self._thread.start()
             # This wakes the thread if nobody has come.
             stack.callback(listener.shutdown, socket.SHUT_RDWR)
             yield _disk_xml(path)
@@ -87,6 +100,12 @@ class Sink:
         if self._connection:
             with contextlib.suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)
+
+    def join(self) -> None:
+        """Hang up, and wait until the target has had its last call."""
+        self.hang_up()
+        if self._thread:
+            self._thread.join()
 
     def _serve(self, listener: socket.socket) -> None:
         try:
@@ -140,9 +159,14 @@ class Sink:
                 self._target.write(start, data)
         elif kind == _WRITE_ZEROS:
             self._target.zero(offset, size)
-        else:
+        elif not (kind == _READ and self._read):
             code = errno.EPERM
         connection.sendall(_REPLY.pack(_REPLY_MAGIC, code, cookie))
+        if kind == _READ and self._read:
+            for start in range(offset, end, PIECE):
+                data = self._buffer[: end - start]
+                self._read(data, start)
+                connection.sendall(data)
         return True
 
     def _unpack(
@@ -154,6 +178,27 @@ class Sink:
         data = self._buffer[:size]
         nbd.fill(connection, data)
         return data
+
+
+@contextlib.contextmanager
+def serving(
+    target: Target, read: Callable[[memoryview, int], None] | None = None
+) -> Iterator[qemu_images.Image]:
+    """Yield the image for one run of a tool, which must end in the block."""
+    failures: list[Exception] = []
+    sink = Sink(target, failures.append, read)
+    try:
+        with tempfile.TemporaryDirectory() as directory:
+            path = os.path.join(directory, 'nbd')
+            server = {'type': 'unix', 'path': path}
+            file = {'driver': 'nbd', 'server': server, 'export': EXPORT}
+            with sink.listening(path, lambda: None):
+                yield qemu_images.Image({'driver': 'raw', 'file': file})
+    finally:
+        sink.join()
+        # The tool only knows that we have hung up.
+        if failures:
+            raise failures[0]
 
 
 def _disk_xml(path: str) -> str:

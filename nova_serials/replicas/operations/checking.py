@@ -9,7 +9,9 @@ import functools
 import time
 
 from nova_serials.groups import errors as groups_errors
+from nova_serials.groups.pools import host_work
 from nova_serials.host import sysfs
+from nova_serials.host import throttle
 from nova_serials.host.devices import mdadm
 from nova_serials.host.locking import locks
 from nova_serials.replicas.operations import bad_blocks
@@ -73,7 +75,9 @@ def run(
         stored.refresh()
         if why := _hindrance(stored):
             raise errors.Refused(f'Volume {name} cannot be checked: {why}')
-        check = _compare(stored, _first(stored, is_swap, resume), on_step)
+        first = _first(stored, is_swap, resume)
+        with host_work.throttled(stored.settings.groups, name) as allowed:
+            check = _compare(stored, first, on_step, allowed)
     kind = model.WARNING if check.is_harmful else model.NORMAL
     reason = 'ReplicasDiffer' if check.is_harmful else 'Checked'
     stored.note_event(kind, reason, checks.told(check))
@@ -109,6 +113,7 @@ def _compare(
     stored: records.StoredSet,
     check: model.Check,
     on_step: Callable[[int], object],
+    allowed: throttle.Throttle,
 ) -> model.Check:
     assert stored.array
     members, size = _members(stored), stored.array.size
@@ -121,6 +126,7 @@ def _compare(
             part.start < at + comparing.BLOCK and at < part.stop
             for part in bad[i]
         ),
+        allowed,
     )
     state_path = stored.settings.state_path
     while not check.finished:

@@ -12,6 +12,7 @@ import dataclasses
 import hashlib
 import time
 
+from nova_serials.host import throttle
 from nova_serials.host.devices import blockio
 from nova_serials.replicas.record import copies
 from nova_serials.replicas.rules import model
@@ -35,16 +36,13 @@ class Comparison:
     is_writing: Callable[[], bool]
     #: Tells whether md lists a replica's block as bad, by its offset.
     is_bad: Callable[[str, int], bool] = lambda replica_id, offset: False
+    #: Each replica is read at this pace.
+    allowed: throttle.Throttle = throttle.NONE
 
     def suspects(self, offset: int) -> dict[int, Block]:
         """Return the blocks of a chunk that differ just now, by offset."""
         size = min(CHUNK, self.size - offset)
-        with futures.ThreadPoolExecutor(len(self.devices)) as pool:
-            read = pool.map(
-                lambda device: _read(device, offset, size),
-                self.devices.values(),
-            )
-        chunks = dict(zip(self.devices, read, strict=True))
+        chunks = self._chunks(offset, size)
         first, *others = chunks.values()
         if first and all(other == first for other in others):
             return {}
@@ -56,13 +54,31 @@ class Comparison:
                 else _digest(
                     data[at : at + BLOCK]
                     if data
-                    else _read(self.devices[i], offset + at, BLOCK)
+                    else _read(
+                        self.devices[i], offset + at, self.allowed.take(BLOCK)
+                    )
                 )
                 for i, data in chunks.items()
             }
             for at in range(0, size, BLOCK)
         }
         return {at: block for at, block in blocks.items() if _differs(block)}
+
+    def _chunks(self, offset: int, size: int) -> dict[str, bytes | None]:
+        with futures.ThreadPoolExecutor(len(self.devices)) as pool:
+
+            def read(piece: slice) -> list[bytes | None]:
+                span = offset + piece.start, piece.stop - piece.start
+                devices = self.devices.values()
+                return list(pool.map(lambda d: _read(d, *span), devices))
+
+            read_of_each = zip(
+                *map(read, self.allowed.pieces(size)), strict=True
+            )
+        return {
+            i: b''.join(pieces) if all(pieces) else None
+            for i, pieces in zip(self.devices, read_of_each, strict=True)
+        }
 
     def confirmed(self, suspects: dict[int, Block]) -> dict[int, Block]:
         """Leave out the blocks that differed because they were written."""

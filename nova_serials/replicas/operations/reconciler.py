@@ -20,6 +20,7 @@ from nova_serials.host import sysfs
 from nova_serials.host.devices import mdadm
 from nova_serials.host.devices import usage
 from nova_serials.replicas.operations import placing
+from nova_serials.replicas.operations import rebuilding
 from nova_serials.replicas.record import copies
 from nova_serials.replicas.record import inventory
 from nova_serials.replicas.record import records
@@ -191,6 +192,7 @@ class Reconciler:
                 (volume,) = allocation.create(self.view.survey, orders)
             device = self._label(volume)
             copies.empty_bad_block_list(device)
+            rebuilding.begin(self.view.settings.groups, record)
             mdadm.add(record.array, device)
         except (exceptions.Error, OSError) as error:
             why = str(error)
@@ -315,6 +317,8 @@ class Reconciler:
             inventory.stop_strays(devices.values())
         stops.forget(settings.state_path, record.name)
         mdadm.assemble(record.array, record.uid, [devices[i] for i in chosen])
+        if mdadm.is_busy(record.array):
+            rebuilding.begin(settings.groups, record)
 
     def stop(self) -> None:
         """Stop the set, and note which replicas have every write."""

@@ -15,6 +15,7 @@ import time
 from nova_serials.groups import backend
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups.pools import host_work
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import progress
@@ -67,18 +68,22 @@ class Erase:
                 meter = stack.enter_context(self._metering(part.drive))
                 suspects.clear()
                 suspects.add(part.drive)
-                start = part.start
-                while size := min(meter.step, part.end - start):
-                    late = time.monotonic() > deadline
-                    if not first and (late or stop(part.drive)):
-                        return
-                    at = offset + start - part.start
-                    blockio.zero_step(descriptor, at, size, self.turn.idle)
-                    step = extents.Extent(part.drive, start, size)
-                    self.done = extents.merge([*self.done, step])
-                    meter.add(size)
-                    self.turn.on_step(size)
-                    start, first = step.end, False
+                start, view = part.start, self.pool.view
+                with host_work.throttled(
+                    view.settings, part.drive, view=view
+                ) as allowed:
+                    while size := min(meter.step, part.end - start):
+                        late = time.monotonic() > deadline
+                        if not first and (late or stop(part.drive)):
+                            return
+                        at = offset + start - part.start
+                        size = allowed.take(size)
+                        blockio.zero_step(descriptor, at, size, self.turn.idle)
+                        step = extents.Extent(part.drive, start, size)
+                        self.done = extents.merge([*self.done, step])
+                        meter.add(size)
+                        self.turn.on_step(size)
+                        start, first = step.end, False
 
     def _flush(self, descriptor: int, suspects: set[str]) -> None:
         try:
