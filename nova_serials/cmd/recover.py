@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import sys
 
 from nova_serials import exceptions
 from nova_serials.cmd import base
@@ -77,7 +76,11 @@ class Recover(base.ShowOne):
         if not offer.digest:
             raise exceptions.Error(f'Nothing was done. {offer.reason}')
         if offer.needs_word and not yes:
-            _ask(offer)
+            terminal.require_consent(
+                offer.loss,
+                'Nothing was done, since this plan needs your consent; read '
+                'its "loss", and add --yes',
+            )
         try:
             status = self._client.accept(offer)
         except KeyboardInterrupt:
@@ -89,15 +92,3 @@ class Recover(base.ShowOne):
                 f'it. {status.obstacle}'.strip()
             )
         LOG.warning('The move has ended on this host')
-
-
-def _ask(offer: offers.Offer) -> None:
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise exceptions.Error(
-            'Nothing was done, since this plan needs your consent; read its '
-            '"loss", and add --yes'
-        )
-    question = f'{offer.loss} Type "yes" to continue: '.lstrip()
-    print(terminal.printable(question), end='', file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() != 'yes':
-        raise exceptions.Error('Nothing was done')

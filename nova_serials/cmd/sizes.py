@@ -21,6 +21,12 @@ def parse(text: str) -> int:
     return size
 
 
+def steps_bar(total: int) -> 'tqdm.tqdm[NoReturn]':
+    """It shows only on a terminal."""
+    shape = '{l_bar}{bar}| {elapsed}<{remaining}'
+    return tqdm.tqdm(total=total, bar_format=shape, disable=None, leave=False)
+
+
 def progress_bar(
     doing: str = '', total: int | None = None
 ) -> 'tqdm.tqdm[NoReturn]':

@@ -1,6 +1,9 @@
-"""Keeping other people's text inert in a terminal and in a spreadsheet."""
+"""Asking at a terminal, and keeping other people's text inert there."""
 
 import re
+import sys
+
+from nova_serials import exceptions
 
 _FORMULA_STARTS = ('=', '+', '-', '@')
 # Up to the last @, since a password may hold one too.
@@ -17,6 +20,15 @@ def printable(text: str) -> str:
         char if char.isprintable() else char.encode('unicode_escape').decode()
         for char in text
     )
+
+
+def require_consent(warning: str, without_terminal: str) -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise exceptions.Error(without_terminal)
+    question = f'{warning} Type "yes" to continue: '.lstrip()
+    print(printable(question), end='', file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() != 'yes':
+        raise exceptions.Error('Nothing was done')
 
 
 def csv_cell(text: str) -> str:

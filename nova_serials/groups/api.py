@@ -1,5 +1,7 @@
 """The groups file of this host, and which drives belong to its groups."""
 
+from collections.abc import Callable
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -16,6 +18,7 @@ from nova_serials.groups.membership import claiming
 from nova_serials.groups.membership import cordons
 from nova_serials.groups.membership import releasing
 from nova_serials.groups.ownership import patterns
+from nova_serials.groups.pools import benching
 from nova_serials.groups.pools import drive_eraser
 from nova_serials.groups.pools.shared import finding
 from nova_serials.groups.pools.shared import upkeep
@@ -55,6 +58,7 @@ class DiskGroups:
             erase_ahead=section.erase_ahead,
             state_path=self.state_path,
             also_local=tuple(section.extra_local_transports),
+            reread=self._reread,
         )
         self._host = nova_options.host(conf)
         self._conf = conf
@@ -80,6 +84,13 @@ class DiskGroups:
     def applies(self, spec: model.GroupSpec) -> bool:
         """Tell whether this host has the node label of a group."""
         return groupsfile.applies(spec, self._labels)
+
+    def _reread(self) -> tuple[model.GroupSpec, ...]:
+        # ``settings`` has warned of a file that is not valid, or will.
+        with contextlib.suppress(errors.InvalidGroupsFile):
+            return tuple(filter(self.applies, self.file.groups))
+        assert self._loaded
+        return tuple(filter(self.applies, self._loaded[1].groups))
 
     @property
     def enabled(self) -> bool:
@@ -149,6 +160,16 @@ class DiskGroups:
         for drive in [d.id for g in view.groups for d in g.open_drives]:
             eraser = drive_eraser.DriveEraser(drive, idle=False)
             drive_eraser.take_turns(functools.partial(eraser.take_turn, view))
+
+    def bench(
+        self, name: str, has_guests: Callable[[model.Drive], bool]
+    ) -> benching.Bench:
+        if spec := self.settings().shared_group(name):
+            raise errors.InvalidRequest(
+                f'Group {spec.name} is on Ceph, so it has no drives on this '
+                'host and takes no shares; measure it with "rbd bench"'
+            )
+        return benching.Bench(self._view(), name, has_guests)
 
     @process.as_host_error()
     def adopt(self, disk: str) -> None:

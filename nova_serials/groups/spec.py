@@ -54,6 +54,8 @@ class Order:
     avoid: tuple[str, ...] = ()
     #: Choose a place where it could grow to this size. That is not reserved.
     grows_to: int = 0
+    #: It stays a placeholder, which its caller may fill with anything.
+    scratch: bool = False
 
 
 def check_size(size: int) -> None:

@@ -89,6 +89,16 @@ def entries(*parts: str) -> tuple[str, ...]:
         return ()
 
 
+def may_spin(path: str) -> bool:
+    """Tell whether a device, or what a file lies on, may be a hard disk."""
+    status = os.stat(path)
+    number = status.st_rdev or status.st_dev
+    base = f'/sys/dev/block/{os.major(number)}:{os.minor(number)}'
+    # A partition has no queue of its own.
+    said = read(base, 'queue/rotational') or read(base, '../queue/rotational')
+    return said != '0'
+
+
 def disks(
     wanted: Callable[[Sequence[str]], bool] = lambda aliases: True,
     also_local: Collection[str] = (),

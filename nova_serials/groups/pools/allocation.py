@@ -161,12 +161,17 @@ def prepare(
                 claim.hand_over()
                 _log_if_ready(claim)
     except BaseException:
-        with (
-            contextlib.suppress(exceptions.Error, OSError),
-            view.locked(*near),
-        ):
-            _give_back(claims)
+        give_back(view, claims)
         raise
+
+
+def give_back(view: survey.Survey, claims: Sequence[pools.Claim]) -> None:
+    """What cannot be undone now is left to the eraser."""
+    with (
+        contextlib.suppress(exceptions.Error, OSError),
+        view.locked(*(claim.volume.name for claim in claims if claim.volume)),
+    ):
+        _give_back(claims)
 
 
 def _zero(

@@ -485,9 +485,11 @@ class DirectoryPolicy(policy.Policy):
         with self._opened(group.name) as (folder, mark):
             _store(folder, dataclasses.replace(mark, cordoned=cordoned))
 
-    def add(self, group: str, name: str, size: int, volume_id: str) -> None:
+    def add(
+        self, group: str, name: str, size: int, volume_id: str, state: str
+    ) -> None:
         with self._opened(group) as (folder, mark):
-            entry = mark.grown(_Entry(volume_id, name, model.READY), size)
+            entry = mark.grown(_Entry(volume_id, name, state), size)
             self._require_room(mark.group, size)
             # So that all a kill can leave is a file for the eraser.
             _store(folder, mark.having(entry.retired()))

@@ -85,7 +85,10 @@ class DirectoryPool(pools.Pool[policy.DirectoryPolicy]):
             self.check_replicas(self.group.name)
         size = sum(order.spec.size for order in orders)
         old = _to_remove(self.group, size, len(orders), replaced)
-        return [_Claim(self, o.spec.name, o.spec.size, old) for o in orders]
+        return [
+            _Claim(self, o.spec.name, o.spec.size, old, scratch=o.scratch)
+            for o in orders
+        ]
 
     def grow(self, volume: model.Volume, more: int) -> pools.Claim:
         old = _to_remove(self.group, more)
@@ -115,6 +118,7 @@ class _Claim(pools.Claim):
     #: The retired volumes whose room it and its fellows need.
     old: Sequence[model.Volume]
     growing: model.Volume | None = None
+    scratch: bool = False
 
     def in_the_way(self) -> list[model.Volume]:
         ids = {volume.id for volume in self.old}
@@ -130,8 +134,9 @@ class _Claim(pools.Claim):
             self.volume = pool.current(growing)
         else:
             new = (pool.group.name, self.name, self.size, secrets.token_hex(8))
-            pool.change((), lambda driver: driver.add(*new))
-            self.volume = pool.find(self.name, model.READY, new[-1])
+            state = model.ERASING if self.scratch else model.READY
+            pool.change((), lambda driver: driver.add(*new, state))
+            self.volume = pool.find(self.name, state, new[-1])
 
     def give_back(self) -> None:
         if self.volume and not self.growing:

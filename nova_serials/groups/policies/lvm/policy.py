@@ -306,8 +306,9 @@ class LvmBackend(backend.Backend):
             vg.name,
             *_ranges(vg, blueprint.parts),
         )
-        erasing = lvmtags.ERASING in tags
-        _record_clean(vg, taken=() if erasing else blueprint.parts)
+        _record_clean(
+            vg, taken=() if blueprint.stays_clean else blueprint.parts
+        )
 
     def _holding(
         self, volume: model.Volume

@@ -239,7 +239,7 @@ class RawBackend(backend.Backend):
         )
         drive.drop_stale_nodes()
         with drive.opened() as descriptor:
-            if blueprint.state != model.ERASING:
+            if not blueprint.stays_clean:
                 clean = extents.subtract(drive.clean, [part])
                 drive.write_clean(descriptor, clean)
             marks.write(

@@ -55,7 +55,13 @@ class ExtentPool(pools.Pool[backend.Backend]):
         self, orders: Sequence[specs.Order], replaced: Collection[str]
     ) -> Sequence[pools.Claim]:
         placed = placement.place(self.group, orders, replaced)
-        return [_Claim(self, self.group, blueprint) for blueprint in placed]
+        scratch = {order.spec.name for order in orders if order.scratch}
+        return [
+            _Scratch(self, self.group, dataclasses.replace(each, scratch=True))
+            if each.name in scratch
+            else _Claim(self, self.group, each)
+            for each in placed
+        ]
 
     def grow(self, volume: model.Volume, more: int) -> pools.Claim:
         parts = placement.for_growth(self.group, volume, more)
@@ -230,3 +236,19 @@ class _Claim(pools.Claim):
         ):
             zeros = not (self.waits or self.needs_no_zeros)
             self.pool.remove(self.volume, erased=zeros)
+
+
+class _Scratch(_Claim):
+    """A placeholder on free space, which no longer counts as zeros."""
+
+    def take(self) -> None:
+        pool, parts = self.pool, self.blueprint.parts
+        if self.inherited:
+            raise errors.NoSpace('Its free room is not erased yet; wait')
+        pool.clear(parts)
+        self.volume = pool.add_placeholder(self.blueprint)
+        if extents.within(parts, pool.group.clean):
+            raise errors.Unavailable(
+                f'The policy {pool.group.policy} cannot make a temporary '
+                'volume; upgrade it'
+            )
