@@ -116,6 +116,8 @@ def _read(
 
     def fill(offset: int) -> memoryview | None:
         chunk = buffers[offset // CHUNK % len(buffers)][: size - offset]
+        if source.is_hole(offset, len(chunk)):
+            return None
         read(chunk, offset)
         return None if _ZEROS.startswith(chunk) else chunk
 

@@ -95,12 +95,12 @@ class Secret:
             f'nothing was changed; {self.path} is wrong, so {self.fix}'
         )
 
-    def format(self, access: Access) -> None:
-        """Give a volume a new key, after which it reads as zeros."""
+    def new_head(self, access: Access) -> bytes:
+        """Return what gives a volume a new key, and lets it read as zeros."""
         assert access.secret
         passphrase = self.passphrase(access.secret)
         head = qemu_images.new_encrypted(access.size, passphrase)
-        qemu_images.write_head(access, head.ljust(encryption.KEY_AREA, b'\0'))
+        return head.ljust(encryption.KEY_AREA, b'\0')
 
 
 def inside(stored: Access, name: str) -> Access:

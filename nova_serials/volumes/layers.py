@@ -41,6 +41,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 
 from nova_serials import exceptions
 from nova_serials.flavors import encryption
@@ -119,6 +120,11 @@ class Layer(abc.ABC):
     def starts_blank(self, access: Access) -> bool:
         with blockio.opened(access.place) as descriptor:
             return blockio.read(descriptor, 0, HEAD) == bytes(HEAD)
+
+    def write_head(self, access: Access, head: bytes) -> None:
+        """Store the first bytes of a new volume, or of its new copy."""
+        with blockio.opened(access.place, os.O_RDWR) as descriptor:
+            blockio.write(descriptor, 0, head)
 
     def prepare_copy(self, copy: Access, size: int) -> Access:
         """Let a new volume take what a guest sees of this one."""
@@ -309,6 +315,16 @@ class Shared(Layer):
         """It is never lost, and so never recreated."""
         return False
 
+    def write_head(self, access: Access, head: bytes) -> None:
+        with (
+            self._pool() as pool,
+            shared_life.writing(pool, self.name) as entry,
+        ):
+            images = {image.place: image for image in entry.images}
+            if access.place not in images:
+                raise entry.elsewhere()
+            pool.write(images[access.place], head)
+
     def secret_for_new(self) -> keys.Secret:
         return group_keys.checked(self._settings, self.group, choose=True)
 
@@ -361,7 +377,7 @@ class Encrypted(Layer):
             with qemu_images.opened(access, secret.passphrase) as image:
                 return not qemu_images.holds_data(image)
         # A kill has left it half made.
-        self._below.secret_for_new().format(access)
+        self.prepare_copy(access, access.size)
         return True
 
     def prepare_copy(self, copy: Access, size: int) -> Access:
@@ -371,7 +387,7 @@ class Encrypted(Layer):
         self, secret: keys.Secret, stored: Access, size: int
     ) -> Access:
         access = keys.inside(dataclasses.replace(stored, size=size), self.name)
-        secret.format(access)
+        self._below.write_head(access, secret.new_head(access))
         return access
 
     def extend(self, size: int) -> overview.VolumeInfo:

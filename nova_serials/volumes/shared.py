@@ -25,6 +25,7 @@ from nova_serials.groups.pools.shared import lifecycle
 from nova_serials.groups.pools.shared import pool as pools
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.groups.pools.shared import upkeep
+from nova_serials.host.qemu.access import Access
 from nova_serials.volumes import gate
 
 
@@ -190,6 +191,23 @@ class SharedVolumes:
         host does not hold them, ``HeldElsewhere`` is raised: end that QEMU.
         """
         self._each(names, lifecycle.note_clients)
+
+    @contextlib.contextmanager
+    def tool_writing(self, access: Access) -> Iterator[None]:
+        """Enter it once a tool has a volume open, and before that writes."""
+        addresses = self._note_tool(access.name, access.place)
+        yield
+        self._forget_tool(access.name, addresses)
+
+    @gate.privileged
+    def _note_tool(self, name: str, place: str) -> Sequence[str]:
+        with self.pool_of(name) as pool:
+            return lifecycle.note_tool(pool, name, place)
+
+    @gate.privileged
+    def _forget_tool(self, name: str, addresses: Collection[str]) -> None:
+        with self.pool_of(name) as pool:
+            lifecycle.forget_writers(pool, name, addresses)
 
     @gate.privileged
     def snapshot(self, names: Collection[str], tag: str) -> None:

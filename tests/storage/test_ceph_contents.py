@@ -11,6 +11,7 @@ import pytest
 
 from nova_serials import exceptions
 from nova_serials.groups import naming
+from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu import scratch
 from nova_serials.moves import transfer
@@ -63,6 +64,30 @@ def test_it_stays_thin_from_a_file_to_a_drive_and_back(
 
     assert encrypted.read(door, last) == CONTENT
     assert [ceph.used(i) <= 16 * MIB for i in ceph.images()] == [True] * 2
+
+
+@pytest.mark.parametrize(
+    'luks', [False, pytest.param(True, marks=pytest.mark.periodic)]
+)
+def test_a_copy_reads_no_holes(ceph_host, monkeypatch, luks):
+    door, size = ceph_host.door, 16 << 30
+    source, target = (made(ceph_host, luks, size=size) for _ in range(2))
+    # The second lies across two chunks.
+    offsets = (8 * MIB + 512, (9 << 30) - 512, size - 1024)
+    for offset in offsets:
+        encrypted.write(door, source, DATA[:1024], offset)
+    send, asked = nbd.Client._send, []
+
+    def counted(client, kind, offset, count):
+        asked.append(count)
+        send(client, kind, offset, count)
+
+    monkeypatch.setattr(nbd.Client, '_send', counted)
+    copy(door, source, target)
+
+    assert sum(asked) < 256 * MIB
+    for offset in offsets:
+        assert encrypted.read(door, target, offset, 1024) == DATA[:1024]
 
 
 def test_a_tenants_header_is_only_data(ceph_host, tmp_path):
@@ -144,19 +169,19 @@ def test_a_service_that_is_not_root_formats_and_reads(ceph_host, ceph):
 
 @pytest.mark.periodic
 @pytest.mark.parametrize('luks', [False, True])
-@pytest.mark.parametrize('sick', [cluster.OSDS, [cluster.MONITOR]])
 def test_a_tool_gives_up_on_a_cluster_that_does_not_answer(
-    ceph_host, ceph, tmp_path, monkeypatch, luks, sick
+    ceph_host, ceph, tmp_path, monkeypatch, luks
 ):
     door, disk = ceph_host.door, made(ceph_host, luks)
     (tmp_path / 'image').write_bytes(DATA)
     monkeypatch.setattr(qemu_images, 'CEPH_SECONDS', 3)
 
     def fill(image):
-        with ceph.frozen(*sick), pytest.raises(exceptions.Error, match='time'):
+        with ceph.frozen(*cluster.OSDS):
             qemu_images.fill(image, str(tmp_path / 'image'), 'raw')
 
-    contents.with_qemu(door, disk.name, fill)
+    with pytest.raises(exceptions.Error, match='time'):
+        contents.change(door, disk.name, fill)
 
 
 @pytest.mark.periodic

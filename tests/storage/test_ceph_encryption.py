@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from nova_serials.flavors import encryption
+from nova_serials.groups.pools.shared import lifecycle
 from nova_serials.health import key_checks
 from nova_serials.host.qemu import qemu_images
 from nova_serials.servers.access import contents
@@ -79,7 +80,8 @@ def test_a_start_writes_only_to_a_disk_that_needs_it(ceph_host, ceph):
     second = int.from_bytes(head[first + 1 : first + 8], 'big')
     cluster = qemu_images.CLUSTER
     leaky = head[:second] + bytes(cluster) + head[second + cluster :]
-    qemu_images.write_head(door.activate([disk.name])[0], leaky)
+    with door.shared.pool('ceph') as pool:
+        pool.write(lifecycle.get(pool, disk.name).image, leaky + b'end')
 
     gaps.close(door, disk.name)
     assert ceph.read(image, 0, encryption.KEY_AREA) == leaky

@@ -10,6 +10,7 @@ import pytest
 from nova_serials.groups import errors
 from nova_serials.groups import spec
 from nova_serials.groups.policies.rbd import client
+from nova_serials.health import shared_checks
 from nova_serials.host import retry
 from tests.rigs.ceph import cluster
 
@@ -169,16 +170,60 @@ def test_only_a_ceph_group_needs_the_modules(host, raw):
     assert 'install the packages python3-rados and python3-rbd' in said
 
 
-@pytest.mark.periodic
-def test_a_new_pool_without_caps_hides_no_volume(ceph, host):
+def test_a_pool_without_caps_is_not_offered_and_hides_no_volume(ceph, host):
     use_pools(host, ceph, 'copies2')
     host.door.create([volume('v')])
     with ceph.pool(3, name='closed') as name:
         use_pools(host, ceph, name, 'copies2')
         assert host.door.activate(['v'])[0].shared
-        with pytest.raises(errors.Unavailable, match='closed refuses client'):
+        with pytest.raises(errors.NoSpace, match='refuses client'):
             host.door.create([volume('more')])
+        offered = host.door.overview().group('ceph').offered
+        assert [place.name for place in offered] == ['copies2']
+        fix = '"ceph auth caps", adding "profile rbd pool=closed"'
+        assert fix in reasons(host)[name]
+        found = host.door.overview().group('ceph')
+        assert [
+            status
+            for _, status, detail in shared_checks._group(found)
+            if fix in detail
+        ] == ['failed']
         host.door.create([volume('fewer', copies=2)])
+
+
+@pytest.mark.periodic
+def test_caps_to_read_are_not_enough_even_in_a_new_group(ceph, ceph_host):
+    def give(osd):
+        caps = ['mon', 'profile rbd', 'osd', osd]
+        ceph.command('auth caps', entity='client.nova', caps=caps)
+
+    (user,) = ceph.command('auth get', entity='client.nova')
+    give('profile rbd pool=copies3, profile rbd-read-only pool=copies2')
+    try:
+        said = reasons(ceph_host)
+    finally:
+        give(user['caps']['osd'])
+    for pool in ('copies2', 'copies1'):
+        assert f'adding "profile rbd pool={pool}"' in said[pool]
+    assert reasons(ceph_host)['copies2'] == 'is a pool with 2 copies'
+    assert ceph.objects() == []
+
+
+@pytest.mark.periodic
+def test_a_pool_is_stalled_only_below_its_majority(ceph, ceph_host):
+    shared = ceph_host.door.shared
+    three, two = (
+        [ceph_host.door.create([volume(f'v{n}', copies=n)])[0].entry]
+        for n in (3, 2)
+    )
+    assert shared.stalled(three + two) is None
+    with ceph.killed(cluster.OSDS[0]):
+        assert retry.until(lambda: shared.stalled(two), 60)
+        assert 'pool copies2 has' in shared.stalled(three + two)
+        assert retry.until(lambda: shared.stalled(three) is None, 60)
+        ceph.kill(cluster.OSDS[1])
+        assert retry.until(lambda: shared.stalled(three), 60)
+    assert shared.stalled(three + two) is None
 
 
 @pytest.mark.periodic

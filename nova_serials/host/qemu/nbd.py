@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
+import dataclasses
 import os
 import socket
 import struct
@@ -10,6 +11,7 @@ import subprocess
 import tempfile
 from typing import Any
 
+from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host.qemu import qemu_images
 
@@ -78,6 +80,8 @@ class Client:
                 len(come[offset][1]) if offset in come else asked.get(offset)
             ):
                 forget()
+            for skipped in [start for start in come if start < offset]:
+                del come[skipped]
             ahead = range(offset + size, self.size - size + 1, size)
             for start in (offset, *ahead[:_READS_AHEAD]):
                 if start not in asked and start not in come:
@@ -134,6 +138,36 @@ def fill(connection: socket.socket, buffer: memoryview) -> None:
 
 @contextlib.contextmanager
 def opened(image: qemu_images.Image, *options: str) -> Iterator[Client]:
+    with _serving(image, *options) as (client, _):
+        yield client
+
+
+@contextlib.contextmanager
+def relayed(image: qemu_images.Image) -> Iterator[qemu_images.Image]:
+    """Open what holds an image now, and let later tools go through that.
+
+    They then have no connection to Ceph but this one.
+    """
+    stored = qemu_images.Image(
+        {'driver': 'raw', 'file': image.options['file']},
+        environment=image.environment,
+    )
+    # A tool may connect before the end of the last one has been noticed.
+    with _serving(stored, '--cache=none', '--shared=3') as (_, path):
+        file = {'driver': 'nbd', 'server': {'type': 'unix', 'path': path}}
+        options = {**image.options, 'file': file}
+        try:
+            yield dataclasses.replace(image, options=options)
+        except process.HostError as error:
+            if not str(error).endswith('Invalid argument'):
+                raise
+            raise process.HostError(f'{_CEPH_FAILED} ({error})') from error
+
+
+@contextlib.contextmanager
+def _serving(
+    image: qemu_images.Image, *options: str
+) -> Iterator[tuple[Client, str]]:
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
         said = stack.enter_context(tempfile.TemporaryFile())
@@ -150,7 +184,7 @@ def opened(image: qemu_images.Image, *options: str) -> Iterator[Client]:
                 stdout=said,
                 stderr=said,
             )
-        # It ends when its one client has gone.
+        # It ends when its last client has gone.
         patience = qemu_images.CEPH_SECONDS if image.is_remote else None
         stack.callback(_wait_or_kill, server, patience)
         stack.enter_context(connection)
@@ -161,7 +195,7 @@ def opened(image: qemu_images.Image, *options: str) -> Iterator[Client]:
             said.seek(0)
             reason = said.read().decode(errors='replace').strip()
             raise OSError(reason or 'qemu-nbd did not start') from None
-        yield client
+        yield client, address
 
 
 def _wait_or_kill(

@@ -6,6 +6,7 @@ does not reach it from us: it reads the keyring that ceph.conf names.
 
 from collections.abc import Callable
 from collections.abc import Container
+from collections.abc import Generator
 from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
@@ -14,14 +15,14 @@ import dataclasses
 import fcntl
 import json
 import os
+import re
+import subprocess
 from typing import Any
 from typing import NamedTuple
 
 from nova_serials.host import process
 from nova_serials.host import retry
-from nova_serials.host.devices import blockio
 from nova_serials.host.qemu.access import CEPH_LIMITS
-from nova_serials.host.qemu.access import RAW
 from nova_serials.host.qemu.access import Access
 from nova_serials.host.qemu.access import Kind
 
@@ -46,6 +47,7 @@ _CREATE_OPTIONS = (
 _LOWEST_DESCRIPTOR = 10
 # An exit code of "qemu-img check".
 _HAS_LEAKS = 3
+_END_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Image:
     @property
     def is_remote(self) -> bool:
         """Tell one that is fast only with many requests at once."""
-        return bool(self.options['file']['driver'] == 'rbd')
+        return bool(self.options['file']['driver'] in ('rbd', 'nbd'))
 
     def run(self, argv: Sequence[str], harmless: Container[int] = ()) -> str:
         return process.run(
@@ -153,18 +155,6 @@ def new_encrypted(size: int, passphrase: str) -> bytes:
         return os.pread(head, os.fstat(head).st_size, 0)
 
 
-def write_head(access: Access, head: bytes) -> None:
-    """Overwrite the first bytes of what holds a disk, and store them."""
-    if not access.shared:
-        with blockio.opened(access.place, os.O_RDWR) as descriptor:
-            blockio.write(descriptor, 0, head)
-        return
-    stored = dataclasses.replace(access, format=RAW, secret=None)
-    with opened(stored, str) as image, _in_memory(head) as source:
-        image = dataclasses.replace(image, descriptors=(source,))
-        _convert(image, f'/dev/fd/{source}', RAW)
-
-
 def unlocks(access: Access, passphrase: Callable[[str], str]) -> bool:
     """Try a passphrase. It writes nothing, and a guest may have the disk."""
     with opened(access, passphrase) as image:
@@ -214,32 +204,56 @@ def zero_clusters(image: Image) -> Iterator[int]:
     )
 
 
+def holes(image: Image) -> Generator[range, None, None]:
+    """Yield ranges of zeros as the tool finds them, so memory stays flat.
+
+    If it fails, there are no more, and the reader learns why.
+    """
+    with subprocess.Popen(
+        _reporting(image, 'map', '--force-share'),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        pass_fds=image.descriptors,
+        env={**os.environ, **image.environment},
+    ) as tool:
+        try:
+            for line in tool.stdout or ():
+                # Each line has one span.
+                if found := re.search(rb'{.*}', line):
+                    span = json.loads(found[0])
+                    if span['zero'] and not span['data']:
+                        start = span['start']
+                        yield range(start, start + span['length'])
+        finally:
+            # Ceph would count a killed one as a user for a while.
+            if not retry.until(lambda: tool.poll() is not None, _END_SECONDS):
+                tool.kill()
+
+
 def holds_data(image: Image) -> bool:
     """It writes nothing, and a guest may have the disk."""
     return any(span['data'] for span in _report(image, 'map', '--force-share'))
 
 
 def _report(image: Image, *command: str, harmless: Container[int] = ()) -> Any:
-    argv = [
+    return json.loads(image.run(_reporting(image, *command), harmless))
+
+
+def _reporting(image: Image, *command: str) -> list[str]:
+    return [
         *('qemu-img', *command, *image.arguments, '--output=json'),
         *('-f', image.format, image.name),
     ]
-    return json.loads(image.run(argv, harmless))
 
 
 def fill(image: Image, source: str, source_format: str) -> None:
     """Copy a file into a disk of zeros, which keeps its size and its room."""
-    _convert(image, source, source_format, '--target-is-zero')
-
-
-def _convert(
-    image: Image, source: str, source_format: str, *options: str
-) -> None:
     # qemu-img ignores a failure of its last flush, and on Ceph a time limit
     # can cause one. So each write is stored before it counts as done.
     writes = ('directsync', '-W', '-m', '16') if image.is_remote else ('none',)
     argv = [
-        *('qemu-img', 'convert', *image.arguments, '-n', *options),
+        *('qemu-img', 'convert', *image.arguments, '-n', '--target-is-zero'),
         *('-t', *writes, '-f', source_format, '-O', image.format),
         *(source, image.name),
     ]

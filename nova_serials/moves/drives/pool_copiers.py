@@ -7,6 +7,7 @@ import functools
 import time
 
 from nova_serials.groups import errors
+from nova_serials.groups.pools.shared import lifecycle
 from nova_serials.groups.pools.shared import pool as pools
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.host.qemu.access import Access
@@ -59,6 +60,7 @@ class Idle:
                     )
 
         self._pool = job.held.enter_context(self._work.pool())
+        job.held.enter_context(lifecycle.writing(self._pool, job.name))
         job.held.enter_context(self._pool.exclusive(source))
         self._require_alone()
         self._pool.copy(source, target, functools.partial(on_step, 'Copying'))

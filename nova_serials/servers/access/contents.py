@@ -6,6 +6,7 @@ They need not know its ``Access``: this module opens each kind and format.
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -27,6 +28,7 @@ from nova_serials.volumes import api
 from nova_serials.volumes import gate
 
 _T = TypeVar('_T')
+_READ_ONLY = ['--cache=none', '--read-only']
 _PASSPHRASE_LENGTH = 64
 # The process, its user and its group.
 _CREDENTIALS = struct.Struct('iII')
@@ -35,15 +37,21 @@ _CREDENTIALS = struct.Struct('iII')
 def idle(volumes: api.Volumes, name: str, size: int) -> endpoints.Endpoint:
     """Return the source of a copy, which is open only while it is read."""
 
+    disk: endpoints.Endpoint
+
     @contextlib.contextmanager
     def reading() -> Iterator[endpoints.Read]:
+        nonlocal disk
         with (
             opened(volumes, name, size, os.O_RDONLY) as disk,
             disk.opened() as read,
         ):
             yield endpoints.padded(read, disk.size)
 
-    return endpoints.Endpoint(size, reading)
+    def is_hole(offset: int, count: int) -> bool:
+        return disk.is_hole(offset, count)
+
+    return endpoints.Endpoint(size, reading, is_hole=is_hole)
 
 
 @contextlib.contextmanager
@@ -51,46 +59,100 @@ def opened(
     volumes: api.Volumes, name: str, size: int, flags: int
 ) -> Iterator[endpoints.Endpoint]:
     """Open a volume that no guest has."""
-    with contextlib.ExitStack() as stack:
-        (access,) = volumes.activate([name])
-        descriptor = None
-        if not access.shared:
-            access, descriptor = stack.enter_context(
-                device_access.opened(volumes, name, flags)
-            )
-            if access.format == RAW:
-                yield endpoints.direct(descriptor, size)
-                return
-        options = _nbd_options(access, flags)
-        with process.as_host_error():
-            client = with_qemu(
-                volumes,
-                name,
-                lambda image: stack.enter_context(nbd.opened(image, *options)),
-            )
+
+    def open_in(access: Access) -> endpoints.Endpoint:
+        with contextlib.ExitStack() as attempt:
+            if access.shared:
+                disk = _shared(volumes, access, flags, attempt)
+            else:
+                disk = _local(volumes, access, size, flags, attempt)
+            stack.push(attempt.pop_all())
         # An image is smaller until it has followed a volume that has grown.
-        yield endpoints.served(client, descriptor, min(size, client.size))
+        return dataclasses.replace(disk, size=min(size, disk.size))
+
+    with contextlib.ExitStack() as stack:
+        with process.as_host_error():
+            disk = device_access.as_owner(volumes, name, open_in)
+        yield disk
 
 
-def _nbd_options(access: Access, flags: int) -> list[str]:
+def _local(
+    volumes: api.Volumes,
+    access: Access,
+    size: int,
+    flags: int,
+    stack: contextlib.ExitStack,
+) -> endpoints.Endpoint:
+    # This refuses a volume that is mounted or assembled.
+    descriptor = os.open(access.place, flags | os.O_EXCL)
+    stack.callback(os.close, descriptor)
+    if access.format == RAW:
+        return endpoints.direct(descriptor, size)
+    options = _READ_ONLY if flags == os.O_RDONLY else ['--cache=none']
+    with _image(volumes, access) as image:
+        client = stack.enter_context(nbd.opened(image, *options))
+    return endpoints.served(client, descriptor, client.size)
+
+
+def _shared(
+    volumes: api.Volumes,
+    access: Access,
+    flags: int,
+    stack: contextlib.ExitStack,
+) -> endpoints.Endpoint:
+    image = stack.enter_context(_image(volumes, access))
     if flags == os.O_RDONLY:
-        return ['--cache=none', '--read-only']
-    if not access.shared:
-        return ['--cache=none']
+        client = stack.enter_context(nbd.opened(image, *_READ_ONLY))
+        return endpoints.remote(client, image)
     # Freeing a part of an encrypted image would leave a gap in it.
     sparse = ['--discard=unmap', '--detect-zeroes=unmap'] * (not access.secret)
-    return ['--cache=writeback', *sparse]
+    server = nbd.opened(image, '--cache=writeback', *sparse)
+    client = stack.enter_context(_noted(volumes, access, server))
+    return endpoints.remote(client, image)
+
+
+@contextlib.contextmanager
+def _noted(
+    volumes: api.Volumes,
+    access: Access,
+    server: contextlib.AbstractContextManager[_T],
+) -> Iterator[_T]:
+    """Let a shared volume's record name a tool, until that has ended."""
+    with contextlib.ExitStack() as record, server as served:
+        record.enter_context(volumes.shared.tool_writing(access))
+        yield served
+
+
+def _image(
+    volumes: api.Volumes, access: Access
+) -> contextlib.AbstractContextManager[qemu_images.Image]:
+    return qemu_images.opened(access, functools.partial(passphrase, volumes))
 
 
 def with_qemu(
     volumes: api.Volumes, name: str, tool: Callable[[qemu_images.Image], _T]
 ) -> _T:
-    """Call what runs one of QEMU's tools on a volume, as this user."""
+    """Call what runs QEMU's tools to read a volume, as this user."""
 
     def run(access: Access) -> _T:
-        key = functools.partial(passphrase, volumes)
-        with qemu_images.opened(access, key) as image:
+        with _image(volumes, access) as image:
             return tool(image)
+
+    return device_access.as_owner(volumes, name, run)
+
+
+def change(
+    volumes: api.Volumes, name: str, tool: Callable[[qemu_images.Image], _T]
+) -> _T:
+    """Do the same for tools that write, which another host can then fence."""
+
+    def run(access: Access) -> _T:
+        with _image(volumes, access) as image:
+            if not access.shared:
+                return tool(image)
+            relay = _noted(volumes, access, nbd.relayed(image))
+            with process.as_host_error(), relay as relayed:
+                return tool(relayed)
 
     return device_access.as_owner(volumes, name, run)
 
@@ -99,7 +161,7 @@ def fill(
     volumes: api.Volumes, name: str, source: str, source_format: str
 ) -> None:
     """Copy a file into a blank volume."""
-    with_qemu(
+    change(
         volumes,
         name,
         lambda image: qemu_images.fill(image, source, source_format),

@@ -11,6 +11,7 @@ import mmap
 import os
 
 from nova_serials.host.qemu import nbd
+from nova_serials.host.qemu import qemu_images
 from nova_serials.host.threads import offload
 
 # The page cache would take gigabytes, and the last flush minutes.
@@ -34,6 +35,9 @@ class Endpoint:
     #: Stores what was written. Reads then come from the drive, not a cache.
     opened: Callable[[], contextlib.AbstractContextManager[Read]]
     write: Callable[[memoryview, int], None] = _read_only
+    #: While it is open: whether so many bytes at an offset are known to be
+    #: zeros, and need no read. Ask in rising order.
+    is_hole: Callable[[int, int], bool] = lambda offset, count: False
 
 
 def direct(descriptor: int, size: int) -> Endpoint:
@@ -54,22 +58,44 @@ def direct(descriptor: int, size: int) -> Endpoint:
     return Endpoint(size, opened, write)
 
 
-def served(client: nbd.Client, descriptor: int | None, size: int) -> Endpoint:
-    """Return the disk that qemu-nbd serves.
-
-    :param descriptor: of its device or file, unless it is on Ceph.
-    """
+def served(client: nbd.Client, descriptor: int, size: int) -> Endpoint:
+    """Return the disk that qemu-nbd serves from an open device or file."""
 
     @contextlib.contextmanager
     def opened() -> Iterator[Read]:
         client.flush()
-        if descriptor is None:
-            with client.reading_ahead() as read:
-                yield read
-            return
         offload(os.posix_fadvise, descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         yield client.read
 
+    return Endpoint(size, opened, _flushing(client))
+
+
+def remote(client: nbd.Client, image: qemu_images.Image) -> Endpoint:
+    """Return the disk that qemu-nbd serves from Ceph."""
+    holes: Iterator[range] = iter(())
+    hole = range(0)
+
+    @contextlib.contextmanager
+    def opened() -> Iterator[Read]:
+        nonlocal holes, hole
+        client.flush()
+        hole = range(0)
+        with (
+            contextlib.closing(qemu_images.holes(image)) as holes,
+            client.reading_ahead() as read,
+        ):
+            yield read
+
+    def is_hole(offset: int, count: int) -> bool:
+        nonlocal hole
+        while hole.stop < offset + count and (later := next(holes, None)):
+            hole = later
+        return hole.start <= offset and offset + count <= hole.stop
+
+    return Endpoint(client.size, opened, _flushing(client), is_hole)
+
+
+def _flushing(client: nbd.Client) -> Callable[[memoryview, int], None]:
     unflushed = 0
 
     def write(data: memoryview, offset: int) -> None:
@@ -80,7 +106,7 @@ def served(client: nbd.Client, descriptor: int | None, size: int) -> Endpoint:
             client.flush()
             unflushed = 0
 
-    return Endpoint(size, opened, write)
+    return write
 
 
 def padded(read: Read, end: int) -> Read:

@@ -30,8 +30,7 @@ def close(volumes: api.Volumes, name: str) -> None:
     """
     (access,) = volumes.activate([name])
     if access.shared:
-        # A host that freezes in a repair may thaw after an evacuation, and
-        # free the new guest's clusters. So it repairs only when it must.
+        # After a crash, a repair would have to wait for the dead QEMU's watch.
         usage = contents.with_qemu(volumes, name, qemu_images.usage)
         if usage.size >= access.size and not _too_many(usage):
             return
@@ -44,7 +43,7 @@ def close(volumes: api.Volumes, name: str) -> None:
         qemu_images.grow(image, access.size)
         return qemu_images.free_leaks(image)
 
-    usage = contents.with_qemu(volumes, name, fit)
+    usage = contents.change(volumes, name, fit)
     if not _too_many(usage):
         return
     LOG.warning('Filling %d gaps in volume %s', _too_many(usage), name)
@@ -57,7 +56,7 @@ def close(volumes: api.Volumes, name: str) -> None:
         with contents.opened(volumes, name, usage.size, os.O_RDWR) as disk:
             for offset in batch:
                 disk.write(memoryview(bytes(CLUSTER)), offset)
-        usage = contents.with_qemu(volumes, name, qemu_images.free_leaks)
+        usage = contents.change(volumes, name, qemu_images.free_leaks)
 
 
 def _wait_until_closed(volumes: api.Volumes, name: str) -> None:

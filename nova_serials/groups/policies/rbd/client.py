@@ -18,6 +18,7 @@ from typing import TypeVar
 
 from nova_serials.groups import errors
 from nova_serials.groups import model
+from nova_serials.groups.policies.rbd import offer
 from nova_serials.host import files
 from nova_serials.host import threads
 from nova_serials.host.locking import locks
@@ -31,6 +32,8 @@ PATIENT_SECONDS = 40
 HURRIED_SECONDS = 5
 #: For so long after that, a listing does not ask again.
 REMEMBERED_SECONDS = 30
+# An OSD refuses at once, and a sick pool must not hold a listing up.
+_REFUSAL_SECONDS = 2
 FENCE_SECONDS = 10 * 365 * 24 * 3600
 
 _OPTIONS = {
@@ -134,9 +137,12 @@ class Client:
                 '"ceph status"'
             )
         if number in (errno.EPERM, errno.EACCES):
+            user = self._cluster.user
             return errors.Unavailable(
-                f'{who} refuses client.{self._cluster.user}; give that user '
-                'the caps "profile rbd" for the monitors and for each pool'
+                f'{who} {offer.lacks_caps(pool, user)}'
+                if pool
+                else f'Ceph refuses client.{user}; give that user the cap '
+                '"profile rbd" for mon'
             )
         if number in (errno.ENOSPC, errno.EDQUOT):
             return errors.Unavailable(f'{who} is full; see "ceph df"')
@@ -181,6 +187,22 @@ class Client:
             return function(self._contexts[pool])
 
         return self.call(run, pool, vital)
+
+    def is_refused(self, pool: str) -> bool:
+        """Ask to remove an object that never exists. It changes nothing."""
+        rados, limit = module('rados'), 'rados_osd_op_timeout'
+
+        def refused(context: Any) -> bool:
+            self.rados.conf_set(limit, str(_REFUSAL_SECONDS))
+            try:
+                context.remove_object('nova-serials.absent')
+            except rados.Error as error:
+                return abs(error.errno or 0) in (errno.EPERM, errno.EACCES)
+            finally:
+                self.rados.conf_set(limit, str(self._seconds))
+            return False
+
+        return self.in_pool(pool, refused)
 
     def ask(self, prefix: str, vital: bool = True, **arguments: object) -> Any:
         """Send a command to the monitors."""

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from collections.abc import Iterable
 from collections.abc import Mapping
 from collections.abc import Sequence
+import dataclasses
 import shlex
 from typing import Any
 
@@ -22,6 +23,7 @@ WIDE = frozenset({
 })  # fmt: skip
 
 _REPLICATED = 1
+_ALSO = '; it also '
 
 
 def places(
@@ -50,11 +52,26 @@ def places(
             _domain(pool, steps[pool['crush_rule']], wide),
             _full(pool),
         )
-        problem = '; it also '.join(filter(None, faults)) or None
+        problem = _ALSO.join(filter(None, faults)) or None
         # Ceph 16 has only the second key.
         number = pool.get('pool_id', pool.get('pool'))
         found.append(model.Place(name, size, f'{fsid}/{number}', problem))
     return tuple(sorted(found, key=lambda place: -place.copies))
+
+
+def closed(place: model.Place, user: str) -> model.Place:
+    """Return a pool in which Ceph does not let the user write."""
+    faults = (lacks_caps(place.name, user), place.problem)
+    return dataclasses.replace(place, problem=_ALSO.join(filter(None, faults)))
+
+
+def lacks_caps(pool: str, user: str) -> str:
+    # That command replaces all caps, and the user may not read its own.
+    return (
+        f'refuses client.{user}; see its caps with "ceph auth get '
+        f'client.{user}", and give them again with "ceph auth caps", adding '
+        f'"profile rbd pool={pool}" for osd'
+    )
 
 
 def _unfit(name: str, pool: Json | None, novas_pool: str) -> str | None:

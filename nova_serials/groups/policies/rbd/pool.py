@@ -56,6 +56,16 @@ class RbdPool(pools.SharedPool):
         self._client.close()
 
     def places(self) -> tuple[model.Place, ...]:
+        self._places = self._described()
+        user = self.settings.cluster.user
+        return tuple(
+            offer.closed(place, user)
+            if place.copies and self._client.is_refused(place.name)
+            else place
+            for place in self._places
+        )
+
+    def _described(self) -> tuple[model.Place, ...]:
         ask = self._client.ask
         found = ask('osd pool ls', detail='detail')
         rules, wide = ask('osd crush rule dump'), set(offer.WIDE)
@@ -64,14 +74,11 @@ class RbdPool(pools.SharedPool):
             wide = offer.wide_among(ask('osd crush dump')['types'])
         fsid = self._client.rados.get_fsid()
         novas = self.settings.novas_pool
-        self._places = offer.places(
-            self.spec.pools, novas, fsid, found, rules, wide
-        )
-        return self._places
+        return offer.places(self.spec.pools, novas, fsid, found, rules, wide)
 
     @functools.cached_property
     def _places(self) -> tuple[model.Place, ...]:
-        return self.places()
+        return self._described()
 
     @functools.cached_property
     def _catalog(self) -> catalog.Catalog:
@@ -82,6 +89,9 @@ class RbdPool(pools.SharedPool):
         found = (_MONITOR.fullmatch(monitor['addr']) for monitor in listed)
         monitors = tuple((each[1], int(each[2])) for each in found if each)
         return dataclasses.replace(self.settings.cluster, monitors=monitors)
+
+    def address(self) -> str:
+        return str(self._client.call(self._client.rados.get_addrs))
 
     def _placement_groups(self, pool: str) -> Any:
         # The monitors pass this on, so the user needs no cap for the manager.
@@ -197,6 +207,13 @@ class RbdPool(pools.SharedPool):
 
         self._with(image, resize)
 
+    def write(self, image: records.Image, data: bytes) -> None:
+        def store(opened: Any) -> None:
+            opened.write(data.rstrip(b'\0'), 0)
+            opened.flush()
+
+        self._with(image, store)
+
     @contextlib.contextmanager
     def exclusive(self, image: records.Image) -> Iterator[None]:
         mode = clients.module('rbd').RBD_LOCK_MODE_EXCLUSIVE
@@ -290,6 +307,13 @@ class RbdPool(pools.SharedPool):
                 opened.create_snap(name)
 
         self._with(image, keep)
+
+    def drop_snapshot(self, image: records.Image, tag: str) -> None:
+        def drop(opened: Any) -> None:
+            if _SNAPSHOT + tag in _snapshots(opened):
+                opened.remove_snap(_SNAPSHOT + tag)
+
+        self._with(image, drop)
 
     def roll_back(self, image: records.Image, tag: str) -> bool:
         def restore(opened: Any) -> bool:

@@ -3,10 +3,17 @@
 An image is in the record before it is made, and stays there until after it is
 removed. So a kill at any step leaves nothing that no record names, and only
 an image that a record names is ever removed.
+
+Whatever writes to a volume is first connected, then noted in the record, and
+only then writes. So wherever a host freezes, the next one that takes the
+volume fences the writer, or the writer learns that the volume has left.
 """
 
 from collections.abc import Callable
+from collections.abc import Collection
+from collections.abc import Iterator
 from collections.abc import Mapping
+import contextlib
 import dataclasses
 import logging
 import secrets
@@ -89,6 +96,48 @@ def _entry_in(record: records.Record, name: str) -> records.Entry:
     )
 
 
+@contextlib.contextmanager
+def writing(
+    pool: pools.SharedPool, name: str, any_host: bool = False
+) -> Iterator[records.Entry]:
+    """Let this connection write to a volume that no other host holds."""
+
+    def noted(entry: records.Entry) -> records.Entry:
+        if not any_host:
+            entry.require_not_elsewhere(pool.settings.host)
+        return entry.written_by(own)
+
+    own = [pool.address()]
+    yield update(pool, name, noted)
+    # Not after a failure: a write that timed out may still be on its way.
+    forget_writers(pool, name, own)
+
+
+def note_tool(pool: pools.SharedPool, name: str, place: str) -> list[str]:
+    """Let the tool that has an image open write, and return its address."""
+    found: list[str] = []
+
+    def noted(entry: records.Entry) -> records.Entry:
+        # What a tool has planned is wrong once another host's guest has run.
+        if naming.owner_of(name) and entry.host != pool.settings.host:
+            raise entry.elsewhere()
+        found[:] = sorted(pool.users(entry.image))
+        if entry.image.place != place or not found:
+            raise errors.Busy(f'Volume {name} has just changed; try again')
+        return entry.written_by(found)
+
+    update(pool, name, noted)
+    return found
+
+
+def forget_writers(
+    pool: pools.SharedPool, name: str, addresses: Collection[str]
+) -> None:
+    # One that stays is only fenced in vain.
+    with contextlib.suppress(exceptions.Error):
+        update(pool, name, lambda entry: entry.without_writers(addresses))
+
+
 def planned(pool: pools.SharedPool, spec: specs.VolumeSpec) -> records.Entry:
     """Return the entry of a new volume, or say why there can be none."""
     if spec.exclusive:
@@ -146,7 +195,12 @@ def activate(pool: pools.SharedPool, name: str) -> records.Entry:
             'volume'
         )
     if size < entry.size:
-        pool.grow(entry.image, entry.size)
+        # The host that holds it does this itself.
+        with (
+            contextlib.suppress(errors.HeldElsewhere),
+            writing(pool, name) as now,
+        ):
+            pool.grow(now.image, now.size)
     return entry
 
 
@@ -188,7 +242,8 @@ def take_over(
                 raise now.elsewhere()
             pool.fence(entry.images, found.union(entry.addresses))
             LOG.warning('Fenced %s off volume %s', entry.host, name)
-        return entry.taken_by(host)
+        pool.fence(entry.images, entry.writers)
+        return entry.taken_by(host).without_writers(entry.writers)
 
     entry = get(pool, name)
     if not entry.is_held_by(host):
@@ -222,19 +277,33 @@ def keep_snapshot(pool: pools.SharedPool, name: str, tag: str) -> None:
             _refuse_change(entry)
         return dataclasses.replace(entry, snapshot=tag)
 
-    # The record names a snapshot for as long as there may be one.
-    entry = update(pool, name, tagged) if tag else get(pool, name)
-    pool.keep_snapshot(entry.image, tag)
-    if not tag:
-        update(pool, name, tagged)
+    with writing(pool, name, any_host=not tag) as entry:
+        if not tag and entry.is_held_elsewhere(pool.settings.host):
+            _drop_ended_snapshot(pool, name)
+            return
+        # The record names a snapshot for as long as there may be one.
+        if tag:
+            entry = update(pool, name, tagged)
+        pool.keep_snapshot(entry.image, tag)
+        if not tag:
+            update(pool, name, tagged)
+
+
+def _drop_ended_snapshot(pool: pools.SharedPool, name: str) -> None:
+    """A host that has been left may be late, and meet a later move's."""
+
+    def dropped(now: records.Entry) -> records.Entry:
+        is_same = now.snapshot == entry.snapshot
+        return dataclasses.replace(now, snapshot='') if is_same else now
+
+    record = pool.read(records.owner_of(name))
+    entry = _entry_in(record, name)
+    if entry.snapshot not in ('', record.move):
+        pool.drop_snapshot(entry.image, entry.snapshot)
+        update(pool, name, dropped)
 
 
 def roll_back(pool: pools.SharedPool, name: str, tag: str) -> bool:
-    entry = get(pool, name)
-    if entry.snapshot != tag:
-        return False
-    _require_closed(pool, name, entry.image)
-
     def marking(begun: bool, size: int) -> None:
         def edit(now: records.Entry) -> records.Entry:
             now.require_not_elsewhere(pool.settings.host)
@@ -242,11 +311,15 @@ def roll_back(pool: pools.SharedPool, name: str, tag: str) -> bool:
 
         update(pool, name, edit)
 
-    # If this host dies, the next one that takes the volume finishes it.
-    marking(True, entry.size)
-    found = pool.roll_back(entry.image, tag)
-    marking(False, pool.size_of(entry.image) or entry.size)
-    return found
+    with writing(pool, name) as entry:
+        if entry.snapshot != tag:
+            return False
+        _require_closed(pool, name, entry.image)
+        # If this host dies, the next one that takes the volume finishes it.
+        marking(True, entry.size)
+        found = pool.roll_back(entry.image, tag)
+        marking(False, pool.size_of(entry.image) or entry.size)
+        return found
 
 
 def user_of(pool: pools.SharedPool, image: records.Image) -> str | None:

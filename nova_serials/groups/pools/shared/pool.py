@@ -52,6 +52,10 @@ class SharedPool(abc.ABC):
         """Return what a guest needs to reach the images."""
 
     @abc.abstractmethod
+    def address(self) -> str:
+        """Return that by which this very connection can be fenced."""
+
+    @abc.abstractmethod
     def unclean(self, pool: str) -> str | None:
         """Say in what way a pool lacks some of its copies, if it does."""
 
@@ -105,6 +109,10 @@ class SharedPool(abc.ABC):
     def grow(self, image: records.Image, size: int) -> None: ...
 
     @abc.abstractmethod
+    def write(self, image: records.Image, data: bytes) -> None:
+        """Store the first bytes of a blank image."""
+
+    @abc.abstractmethod
     def exclusive(
         self, image: records.Image
     ) -> contextlib.AbstractContextManager[None]:
@@ -153,6 +161,9 @@ class SharedPool(abc.ABC):
     @abc.abstractmethod
     def keep_snapshot(self, image: records.Image, tag: str) -> None:
         """Leave an image with the snapshot of this tag alone, or with none."""
+
+    @abc.abstractmethod
+    def drop_snapshot(self, image: records.Image, tag: str) -> None: ...
 
     @abc.abstractmethod
     def roll_back(self, image: records.Image, tag: str) -> bool:

@@ -95,6 +95,8 @@ class Entry:
     snapshot: str = ''
     #: The image is on its way back to that snapshot, and is not to be used.
     rolling_back: bool = False
+    #: The addresses of our own tools that have begun to write, and not ended.
+    writers: tuple[str, ...] = ()
 
     @property
     def images(self) -> tuple[Image, ...]:
@@ -117,9 +119,13 @@ class Entry:
     def is_held_by(self, host: str) -> bool:
         return self.held and self.host == host
 
-    def require_not_elsewhere(self, host: str) -> None:
+    def is_held_elsewhere(self, host: str) -> bool:
         """No guest has an operator's own volume, so any host may change it."""
-        if naming.owner_of(self.name) and self.held and self.host != host:
+        is_servers = naming.owner_of(self.name) is not None
+        return is_servers and self.held and self.host != host
+
+    def require_not_elsewhere(self, host: str) -> None:
+        if self.is_held_elsewhere(host):
             raise self.elsewhere()
 
     def elsewhere(self) -> errors.HeldElsewhere:
@@ -129,8 +135,16 @@ class Entry:
         )
 
     def opened_by(self, addresses: Iterable[str]) -> 'Entry':
-        every = tuple(dict.fromkeys((*self.addresses, *addresses)))
-        return dataclasses.replace(self, addresses=every[-_MOST_ADDRESSES:])
+        every = _latest(self.addresses, addresses)
+        return dataclasses.replace(self, addresses=every)
+
+    def written_by(self, addresses: Iterable[str]) -> 'Entry':
+        every = _latest(self.writers, addresses)
+        return dataclasses.replace(self, writers=every)
+
+    def without_writers(self, addresses: Collection[str]) -> 'Entry':
+        left = tuple(each for each in self.writers if each not in addresses)
+        return dataclasses.replace(self, writers=left)
 
     def taken_by(self, host: str) -> 'Entry':
         """Another host's change cannot go on, so its target is retired."""
@@ -218,6 +232,10 @@ class Totals:
             self.used + sum(sign * entry.used for sign, entry in signed),
             self.unpaid + sum(sign * entry.unpaid for sign, entry in signed),
         )
+
+
+def _latest(old: Iterable[str], new: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*old, *new)))[-_MOST_ADDRESSES:]
 
 
 def owner_of(volume: str) -> str:
