@@ -16,6 +16,8 @@ REPLICA_HEADER = MIB
 _FORMAT = 1
 # A scheduler that does not know this kind of group takes it for a pool.
 _POOL_WITHOUT_MIRRORS = 2
+# One that does not know this kind packs the drives. What fits then fits here.
+_SPREAD_DRIVES = None
 # It begins the free extents of a drive that fails together with the one before
 # it. A scheduler that does not know this takes it for an extent of no size.
 _SAME_DEVICE = False
@@ -64,6 +66,8 @@ class Capacity:
     drives: tuple[DriveSpace, ...] = ()
     #: Its volumes can be replicas.
     mirrors: bool = True
+    #: A volume goes to the drive with the most room, as it does in any pool.
+    spread: bool = False
 
     @property
     def free(self) -> int:
@@ -88,7 +92,10 @@ class Capacity:
             free = [*mark, *(size // MIB for size in d.free)]
             drives.append([free, int(d.empty), d.slots])
             last = d.device
+        kind: int | None
         kind = int(self.pooled) if self.mirrors else _POOL_WITHOUT_MIRRORS
+        if self.spread and not self.pooled:
+            kind = _SPREAD_DRIVES
         document = [_FORMAT, self.total // MIB, kind, drives]
         return json.dumps(document, separators=(',', ':'))
 
@@ -108,8 +115,13 @@ class Capacity:
                 spaces.append(
                     DriveSpace(str(number), sizes, bool(empty), slots, device)
                 )
-            mirrors = kind != _POOL_WITHOUT_MIRRORS
-            return cls(int(total) * MIB, bool(kind), tuple(spaces), mirrors)
+            return cls(
+                int(total) * MIB,
+                bool(kind),
+                tuple(spaces),
+                mirrors=kind != _POOL_WITHOUT_MIRRORS,
+                spread=kind is _SPREAD_DRIVES,
+            )
         except (TypeError, ValueError) as error:
             raise ValueError(f'Unreadable group capacity: {error}') from None
 
@@ -133,7 +145,20 @@ def fits(capacity: Capacity, requests: Iterable[Request]) -> bool:
 def remaining(
     capacity: Capacity, requests: Iterable[Request]
 ) -> Capacity | None:
-    """Return the room that the volumes leave, or None if they do not fit."""
+    """Return the room that the volumes leave, or None if they do not fit.
+
+    Volumes that do not fit when they are spread are packed.
+    """
+    wanted = tuple(requests)
+    left = _remaining(capacity, wanted)
+    if not left and capacity.spread:
+        left = _remaining(dataclasses.replace(capacity, spread=False), wanted)
+    return left and dataclasses.replace(capacity, drives=left.drives)
+
+
+def _remaining(
+    capacity: Capacity, requests: Iterable[Request]
+) -> Capacity | None:
     drives = {drive.id: drive for drive in capacity.drives}
     first = operator.itemgetter(0)
     for request in requests:
@@ -175,9 +200,10 @@ def _place(
         return []
     if capacity.pooled:
         return [] if request.exclusive else _from_pool(drives, request)
-    # Partitioned drives come first, to keep empty ones for exclusive claims.
+    # An exclusive volume has no neighbours, and the smallest drive will do.
+    order = _spread if capacity.spread and not request.exclusive else _packed
     fitting = [
-        ((drive.empty, size), Piece(drive.id, number, request.size))
+        ((order(drive), size), Piece(drive.id, number, request.size))
         for drive in drives
         if drive.empty or not request.exclusive
         for number, size in enumerate(drive.free)
@@ -187,6 +213,16 @@ def _place(
         return []
     best = min(fitting)[0]
     return [pick([piece for rank, piece in fitting if rank == best])]
+
+
+def _packed(drive: DriveSpace) -> tuple[int, ...]:
+    """Partitioned drives come first, to keep empty ones for exclusive use."""
+    return (drive.empty,)
+
+
+def _spread(drive: DriveSpace) -> tuple[int, ...]:
+    """Only drives with the same gaps tie, so any choice leaves the same."""
+    return (-sum(drive.free), drive.empty, *sorted(filter(None, drive.free)))
 
 
 def _from_pool(

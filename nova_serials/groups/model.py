@@ -360,6 +360,7 @@ class Group:
     stock: Stock = Stock()
     #: Of each drive, as the groups file says.
     speed: Speed = Speed()
+    placement: str = PACK
 
     @property
     def state(self) -> str:
@@ -458,7 +459,8 @@ class Group:
         )
         total = sum(drive.size for drive in self.drives if drive.disk)
         mirrors = self.medium == BLOCK
-        return allocator.Capacity(total, self.pooled, spaces, mirrors)
+        spread = self.placement == SPREAD
+        return allocator.Capacity(total, self.pooled, spaces, mirrors, spread)
 
     @property
     def remarks(self) -> list[str]:

@@ -407,7 +407,11 @@ class Survey:
             self.drivers[g.policy].described(g) for g in completed
         ]
         groups = [
-            dataclasses.replace(self._configured(spec), speed=spec.speed)
+            dataclasses.replace(
+                self._configured(spec),
+                speed=spec.speed,
+                placement=spec.placement,
+            )
             for spec in self.settings.groups
         ]
         if self.settings.unlisted:

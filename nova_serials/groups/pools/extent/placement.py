@@ -31,12 +31,12 @@ def place(
 ) -> list[model.Blueprint]:
     """Place the largest first, and on retired volumes only if need be."""
     orders = sorted(orders, key=lambda order: -order.spec.size)
-    later = space.later(group)
-    with contextlib.suppress(errors.NoSpace):
-        return _place(orders, [space.now(group), later])
+    *preferred, last = _ways(group)
+    for views in preferred:
+        with contextlib.suppress(errors.NoSpace):
+            return _place(orders, views)
     try:
-        # This is how the scheduler found that they fit.
-        return _place(orders, [later])
+        return _place(orders, last)
     except errors.NoSpace:
         old = [v for v in space.retired(group) if v.name in replaced]
         if blueprints := _in_old_places(group, orders, old):
@@ -61,11 +61,24 @@ def place_each(
                 views = tuple(space.taking(v, blueprint) for v in views)
         return results
 
-    later = space.later(group)
     return min(
-        (attempt(space.now(group), later), attempt(later)),
+        (attempt(*views) for views in _ways(group)),
         key=lambda found: sum(isinstance(f, errors.NoSpace) for f in found),
     )
+
+
+def _ways(group: model.Group) -> list[list[model.Group]]:
+    """Return the views of the room to try, the best first.
+
+    The scheduler found that the volumes fit in the room that there is later,
+    either by the group's rule or packed.
+    """
+    ways = []
+    for rule in dict.fromkeys((group.placement, model.PACK)):
+        ruled = dataclasses.replace(group, placement=rule)
+        later = space.later(ruled)
+        ways += [[space.now(ruled), later], [later]]
+    return ways
 
 
 def _place(
@@ -207,8 +220,12 @@ def for_growth(
     if group.pooled:
         others = {drive.id for drive in group.drives} - set(volume.drives)
         avoid = others if volume.single_drive else ()
-        views = [space.now(group), later]
-        return _first_fit(views, allocator.Request(more), avoid)
+        views, request = [space.now(group), later], allocator.Request(more)
+        if group.speed:
+            # A volume is promised only the lowest of its drives' shares.
+            with contextlib.suppress(errors.NoSpace):
+                return _first_fit(views, request, others)
+        return _first_fit(views, request, avoid)
     (part,) = volume.parts
     if any(d.cordoned for d in group.drives if d.id == part.drive):
         raise errors.NoSpace(
