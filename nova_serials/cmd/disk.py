@@ -23,10 +23,12 @@ from nova_serials.disks import edits
 from nova_serials.disks import forecast
 from nova_serials.disks import hypervisor
 from nova_serials.flavors import flavor_specs
+from nova_serials.groups import shares
 from nova_serials.host import nova_options
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names
 from nova_serials.identity import record as records
+from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.servers import lost_disks
 from nova_serials.volumes import api
@@ -55,7 +57,8 @@ class List(base.Lister):
     it at its next hard reboot), "unrecorded" (the driver has not started the
     guest yet), "held" (hidden until "disk adopt") or "volume". The row also
     has the disk's size and group, and the server's name, project, state and
-    host.
+    host. As root on that host, it also shows a grouped disk's share of its
+    drive: "iops", and "bandwidth" in bytes a second.
 
     Reads Nova's databases, and changes nothing.
     """
@@ -80,12 +83,14 @@ class List(base.Lister):
         disks = [*outlook.local_disks.values(), *forecast.volumes(instance)]
         columns = ('disk', 'tag', 'serial', 'bus', 'by_id', 'state')
         more = ('group', 'device', 'size', *_SERVER_COLUMNS, 'host')
-        return (*columns, *more), [
+        given = _shares(args, instance)
+        return (*columns, *more, *tables.SHARE_COLUMNS), [
             (
                 *(d.name, d.tag, d.given_serial, d.bus, d.by_id_path, d.state),
                 *(_group(instance, d), _device(args, instance, d)),
                 tables.size_cell(args, d.size),
                 *(*_server_cells(instance), instance.host),
+                *tables.share_cells(args, given.get(d.name)),
             )
             for d in disks
             if d.state != 'absent'
@@ -378,6 +383,26 @@ def _device(
         return None
     directory = _setting(args, 'grouped_disks', 'links_path')
     return os.path.realpath(links.path(directory, instance.uuid, disk.name))
+
+
+def _shares(
+    args: argparse.Namespace, instance: instances.Instance
+) -> dict[str, shares.Share]:
+    """Return them by the disks' names. Only the server's host knows them."""
+    config = base.load_config(args)
+    try:
+        if not config.disk_groups.groups_file or os.geteuid() != 0:
+            return {}
+        volumes = api.Volumes(config)
+        if not any(spec.speed for spec in volumes.groups.settings().groups):
+            return {}
+        home = os.path.join(nova_options.instances_path(config), instance.uuid)
+        disks = disk_lists.load(home)
+        found = volumes.overview().division().volumes if disks else {}
+    except (exceptions.Error, cfg.Error) as error:
+        LOG.warning("Cannot show the disks' shares: %s", error)
+        return {}
+    return {d: found[v.name] for d, v in disks.items() if v.name in found}
 
 
 def _libvirt_uri(args: argparse.Namespace) -> str:

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import dataclasses
 from typing import Any
 
+from nova_serials.groups import shares
+
 #: The columns' names, and the rows or the one row.
 Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
 Item = tuple[Sequence[str], Sequence[Any]]
+SHARE_COLUMNS = ('iops', 'bandwidth')
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -31,3 +34,14 @@ def size_cell(
     shift, unit = next((u for u in units if size >> u[0]), units[-1])
     # Rounded down: a size that is shown as free can be had.
     return Shown(size, f'{(size * 10 >> shift) / 10:g} {unit}')
+
+
+def share_cells(
+    args: argparse.Namespace, share: shares.Share | None
+) -> tuple[int | None, int | Shown | None]:
+    """A figure that has no limit is empty."""
+    iops, bandwidth = (share.iops, share.bandwidth) if share else (0, 0)
+    if bandwidth and args.formatter == 'table':
+        text = f'{bandwidth / (1 << 20):.4g} MiB/s'
+        return iops or None, Shown(bandwidth, text)
+    return iops or None, bandwidth or None

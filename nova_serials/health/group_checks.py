@@ -16,6 +16,7 @@ from nova_serials.groups.pools import space
 from nova_serials.health import host_checks
 from nova_serials.health import host_files
 from nova_serials.health import key_checks
+from nova_serials.health import share_checks
 from nova_serials.health import shared_checks
 from nova_serials.health.results import Result
 from nova_serials.host import mounts
@@ -63,6 +64,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield from _volumes(overview)
         yield from _mirrors(overview.mirrors)
         yield from _shared_drives(overview)
+        yield from share_checks.examine(overview)
         yield from key_checks.examine(volumes.groups.state_path, overview)
         yield from key_checks.of_groups(volumes.groups.settings())
         instances_path = nova_options.instances_path(config)

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Collection
 from collections.abc import Iterable
 from collections.abc import Iterator
+from collections.abc import Mapping
 import dataclasses
 
 from nova_serials.groups import model
@@ -53,6 +54,9 @@ HELP = {
     'drive_erase_backlog_bytes': 'What is left to erase on the drive.',
     'drive_erase_rate_bytes_per_second': 'How fast the drive is being erased.',
     'volumes': 'Volumes in this state. A mirror counts once.',
+    'volume_info': "The volume's server, and the kernel's name of its device.",
+    'volume_share_iops': 'The requests a second that are its share.',
+    'volume_share_bytes_per_second': 'The bandwidth that is its share.',
     'orphaned_volumes': 'Volumes that a server has left on this host.',
     'orphaned_bytes': 'The size of those volumes.',
     'mirror_running': '1 if the mirror is started.',
@@ -93,6 +97,8 @@ class Facts:
     moving: Collection[str] = ()
     #: Seconds from one check of a mirror to the next, or 0 for never.
     check_interval: int = 0
+    #: The kernel's name for what holds each volume, by its ``device``.
+    devices: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def samples(facts: Facts) -> Iterator[Sample]:
@@ -111,6 +117,7 @@ def samples(facts: Facts) -> Iterator[Sample]:
         if not (group.shared and group.broken)
     }
     yield from _volumes(facts, spelled)
+    yield from _each_volume(facts, spelled)
     for entry in filter(None, (volume.entry for volume in overview.shared)):
         yield from _labelled(
             {'group': entry.group, 'volume': entry.name},
@@ -238,6 +245,31 @@ def _volumes(facts: Facts, spelled: dict[str, str]) -> Iterator[Sample]:
             sizes = [v.size for v in facts.orphans if v.group.lower() == lower]
             yield 'orphaned_volumes', {'group': name}, len(sizes)
             yield 'orphaned_bytes', {'group': name}, sum(sizes)
+
+
+def _each_volume(facts: Facts, spelled: dict[str, str]) -> Iterator[Sample]:
+    given = facts.overview.division().volumes
+    # By name, since a series that comes twice fails the whole scrape.
+    current = {
+        volume.name: volume
+        for volume in facts.overview.volumes
+        if volume.state not in (model.ERASING, model.STALE, model.COPY)
+    }
+    for name, volume in current.items():
+        group = spelled.get(volume.group.lower(), volume.group)
+        labels = {'group': group, 'volume': name}
+        owner = naming.owner_of(name)
+        more = {
+            'server': owner.instance if owner else '',
+            'server_disk': owner.disk if owner else '',
+            'device': facts.devices.get(volume.device or '', ''),
+        }
+        yield 'volume_info', labels | more, 1
+        share = given.get(name)
+        if share and share.iops:
+            yield 'volume_share_iops', labels, share.iops
+        if share and share.bandwidth:
+            yield 'volume_share_bytes_per_second', labels, share.bandwidth
 
 
 def _mirror(mirror: sets.ReplicaSet, interval: int) -> dict[str, float]:

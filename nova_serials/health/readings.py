@@ -17,15 +17,19 @@ import time
 from typing import NoReturn
 
 from nova_serials import exceptions
+from nova_serials.groups import model
 from nova_serials.health import metrics
 from nova_serials.host import documents
 from nova_serials.host import files
+from nova_serials.host import mounts
 from nova_serials.host import process
 from nova_serials.host import retry
+from nova_serials.host import sysfs
 from nova_serials.host.locking import locks
 from nova_serials.servers import disk_lists
 from nova_serials.servers import orphans
 from nova_serials.volumes import api
+from nova_serials.volumes import overview as overviews
 from nova_serials.volumes import relocation
 
 LOG = logging.getLogger(__name__)
@@ -136,7 +140,9 @@ class Reader:
             if relocation.is_running(self._lock_path, move)
         ]
         interval = self._volumes.mirrors.settings().check_interval_days * _DAY
-        facts = metrics.Facts(overview, (), moving, interval)
+        facts = metrics.Facts(
+            overview, (), moving, interval, _devices(overview)
+        )
         # A host without servers need not have Nova's directory.
         if disk_lists.owned(overview):
             try:
@@ -159,6 +165,19 @@ class Reader:
         # A full file system must not stop the metrics.
         with contextlib.suppress(OSError):
             files.replace(self._path, stored, 0o600)
+
+
+def _devices(overview: overviews.Overview) -> dict[str, str]:
+    """A file has the device of its file system, if that has one."""
+    names = {}
+    for volume in overview.volumes:
+        if (path := volume.device) and not volume.shared:
+            is_file = volume.medium == model.FILE
+            with contextlib.suppress(OSError):
+                names[path] = sysfs.kernel_name(
+                    mounts.mount_of(path).source if is_file else path
+                )
+    return names
 
 
 def _detach(*kept: int) -> None:
