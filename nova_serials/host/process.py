@@ -55,10 +55,14 @@ def has_udev() -> bool:
     return os.path.exists(_UDEV_SOCKET)
 
 
+def search_path() -> str:
+    return f'{os.environ.get("PATH") or _SYSTEM_PATH}:{_SYSTEM_PATH}'
+
+
 def _environment() -> dict[str, str]:
     environment = {
         **os.environ,
-        'PATH': f'{os.environ.get("PATH") or _SYSTEM_PATH}:{_SYSTEM_PATH}',
+        'PATH': search_path(),
         'LC_ALL': 'C',
         'LVM_SUPPRESS_FD_WARNINGS': '1',
     }
@@ -69,7 +73,7 @@ def _environment() -> dict[str, str]:
 
 
 def is_installed(tool: str) -> bool:
-    return bool(shutil.which(tool, path=_environment()['PATH']))
+    return bool(shutil.which(tool, path=search_path()))
 
 
 def start(

@@ -1,0 +1,1 @@
+"""Backups of servers' grouped disks, which restic stores."""

@@ -1,0 +1,316 @@
+"""Running restic on one repository, with or without eventlet.
+
+restic dies with its caller, and is killed when it makes no progress. Nothing
+here touches the repository itself, so a dead mount hangs only the child.
+"""
+
+from collections.abc import Callable
+from collections.abc import Generator
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Sequence
+import contextlib
+import copy
+import fcntl
+from io import FileIO
+import logging
+import os
+import pwd
+import re
+import selectors
+import signal
+import subprocess
+import time
+
+import psutil
+
+from nova_serials.backups import settings as options
+from nova_serials.host import process
+from nova_serials.host import retry
+
+LOG = logging.getLogger(__name__)
+
+Chunks = Iterable[bytes | bytearray | memoryview]
+
+_CHUNK = 1 << 20
+_TICK = 0.1
+#: An idle restic still reads and writes a little, as for its lock.
+_PROGRESS = 1 << 15
+_INHERITED = re.compile(r'TMPDIR|SSL_CERT_\w+|(?i:(https?|no)_proxy)')
+# Before 0.17, every failure has the status 1.
+_MISSING = re.compile(
+    r'unable to open config file: .*(no such file|does not exist|not found)',
+    re.I,
+)
+_FIXES = {
+    'wrong password': 'use the same [backups] password_file on all hosts',
+    'no space left': 'make room there, or lower [backups] keep',
+    'permission denied': "give nova-compute's user access",
+    'already locked': 'try again later',
+}
+
+
+class Missing(options.BackupError):
+    """The place answers, and has no such repository."""
+
+
+class Locked(options.BackupError):
+    """Another restic uses the repository, or was killed while it did."""
+
+
+class Restic:
+    """:param check: is called several times a second, and raises to cancel.
+    :param sole_writer: whether any lock in the way is known to be stale.
+    """
+
+    def __init__(
+        self,
+        settings: options.Settings,
+        name: str,
+        check: Callable[[], object] = lambda: None,
+        sole_writer: bool = False,
+    ) -> None:
+        self.settings = settings
+        self.location = settings.location(name)
+        self.shown = options.masked(self.location)
+        self.check = check
+        self.sole_writer = sole_writer
+
+    def run(self, *arguments: str) -> bytes:
+        with _Child(self, _restic(self.settings, arguments)) as child:
+            return child.finish()
+
+    def feed(self, chunks: Chunks, *arguments: str) -> bytes:
+        """If ``chunks`` raises, restic is killed before its input ends."""
+        with (
+            _pipe() as (reader, writer),
+            _Child(self, _restic(self.settings, arguments), reader) as child,
+            selectors.DefaultSelector() as selector,
+        ):
+            os.set_blocking(writer.fileno(), False)
+            selector.register(writer, selectors.EVENT_WRITE)
+            for chunk in chunks:
+                rest = memoryview(chunk)
+                child.expect_progress()
+                while rest:
+                    if not child.runs():
+                        raise self.error('restic has not read the whole disk')
+                    if selector.select(_TICK):
+                        with contextlib.suppress(BlockingIOError):
+                            rest = rest[os.writev(writer.fileno(), [rest]) :]
+            selector.unregister(writer)
+            writer.close()
+            return child.finish()
+
+    def stream(self, *arguments: str) -> Generator[bytes, None, None]:
+        argv = _restic(self.settings, arguments)
+        with (
+            _pipe() as (reader, writer),
+            _Child(self, argv, None, writer) as child,
+            selectors.DefaultSelector() as selector,
+        ):
+            writer.close()
+            selector.register(reader, selectors.EVENT_READ)
+            while True:
+                child.runs()
+                if selector.select(_TICK):
+                    if not (chunk := os.read(reader.fileno(), _CHUNK)):
+                        break
+                    yield chunk
+                    child.expect_progress()
+            child.finish()
+
+    def create(self) -> None:
+        """Make the repository, which a listing has found missing."""
+        if self.settings.is_directory:
+            self._tool('ls', '-d', f'{self.settings.place}/')
+            # A kill can leave a key with no config, which spoils the next.
+            script = 'test -e "$1/config" || rm -rf "$1/keys"'
+            self._tool('sh', '-c', script, 'sh', self.location)
+        # For the same reason, this is not cancelled.
+        steady = copy.copy(self)
+        steady.check = lambda: None
+        steady.run('init')
+
+    def remove_directory(self) -> None:
+        """restic cannot remove a repository, so other places keep its key."""
+        if self.settings.is_directory:
+            self._tool('rm', '-rf', '--one-file-system', self.location)
+
+    def error(self, said: str, status: int = 1) -> options.BackupError:
+        kind = options.BackupError
+        if status == 10 or _MISSING.search(said):
+            kind = Missing
+        elif 'already locked' in said:
+            kind = Locked
+        fixes = (fix for cause, fix in _FIXES.items() if cause in said.lower())
+        fix = next(fixes, 'check that place, and [backups] in nova.conf')
+        return kind(
+            f'Cannot use the backups in {self.shown}: {_cause(said)}; {fix}'
+        )
+
+    def _tool(self, *argv: str) -> None:
+        with _Child(self, argv) as child:
+            child.finish()
+
+
+class _Child:
+    def __init__(
+        self,
+        restic: Restic,
+        argv: Sequence[str],
+        stdin: FileIO | None = None,
+        stdout: FileIO | None = None,
+    ) -> None:
+        self._restic = restic
+        self._argv = argv
+        self._stdin = stdin
+        self._stdout = stdout
+        self._may_unlock = restic.sole_writer and 'unlock' not in argv
+
+    def __enter__(self) -> '_Child':
+        with contextlib.ExitStack() as stack:
+            self._out = stack.enter_context(process.as_input(b''))
+            self._err = stack.enter_context(process.as_input(b''))
+            self._start()
+            self._files = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._files:
+            if self._process.poll() is None:
+                # The group has its ssh too.
+                os.killpg(self._process.pid, signal.SIGKILL)
+                retry.until(lambda: self._process.poll() is not None, 2)
+
+    def expect_progress(self) -> None:
+        """The time that the caller took is not restic's."""
+        self._deadline = time.monotonic() + self._restic.settings.timeout
+
+    def runs(self) -> bool:
+        """Raise an error if it has failed, hangs, or is cancelled."""
+        if time.monotonic() >= self._next_look:
+            self._look()
+        status = self._process.poll()
+        if not status:
+            return status is None
+        said = self._said() or f'{self._argv[0]} ended with status {status}'
+        error = self._restic.error(said, status)
+        if not (isinstance(error, Locked) and self._may_unlock):
+            raise error
+        # restic takes its lock before it reads any input.
+        self._may_unlock = False
+        self._restic.run('unlock', '--remove-all')
+        self._start()
+        return True
+
+    def finish(self) -> bytes:
+        self.expect_progress()
+        retry.until(lambda: not self.runs(), None, 0.02)
+        self._out.seek(0)
+        return self._out.read()
+
+    def _start(self) -> None:
+        self._restic.check()
+        settings = self._restic.settings
+        become, home = _user(settings)
+        environment = {
+            **{k: v for k, v in os.environ.items() if _INHERITED.fullmatch(k)},
+            'PATH': process.search_path(),
+            'HOME': home,
+            **settings.environment(),
+            'RESTIC_REPOSITORY': self._restic.location,
+        }
+        for file in self._out, self._err:
+            file.seek(0)
+            file.truncate()
+        LOG.debug('Running %s on %s', self._argv, self._restic.shown)
+        self._process = subprocess.Popen(
+            ['setpriv', *become, '--pdeathsig=KILL', *self._argv],
+            stdin=self._stdin or subprocess.DEVNULL,
+            stdout=self._stdout or self._out,
+            stderr=self._err,
+            env=environment,
+            cwd='/',
+            start_new_session=True,
+        )
+        self._moved = self._next_look = 0.0
+        self.expect_progress()
+
+    def _look(self) -> None:
+        self._next_look = time.monotonic() + _TICK
+        self._restic.check()
+        # Let other green threads run, however fast the pipe is.
+        time.sleep(0)
+        moved = _moved(self._process.pid)
+        if moved >= self._moved + _PROGRESS:
+            self._moved = moved
+            self.expect_progress()
+        elif time.monotonic() > self._deadline:
+            seconds = self._restic.settings.timeout
+            last = f' ({_cause(said)})' if (said := self._said()) else ''
+            raise self._restic.error(
+                f'no progress for {seconds:g} seconds{last}'
+            )
+
+    def _said(self) -> str:
+        descriptor = self._err.fileno()
+        start = max(os.fstat(descriptor).st_size - 16384, 0)
+        return os.pread(descriptor, 16384, start).decode(errors='replace')
+
+
+def _restic(settings: options.Settings, arguments: Sequence[str]) -> list[str]:
+    limit = f'--limit-upload={settings.rate_mb * 1024}'
+    return ['restic', '--no-cache', '--quiet', limit, *arguments]
+
+
+def _user(settings: options.Settings) -> tuple[list[str], str]:
+    """Return setpriv's arguments, and the home.
+
+    What root wrote in a directory, nova-compute could not read. And SFTP
+    needs the same SSH key for both.
+    """
+    uid, become = os.geteuid(), []
+    with contextlib.suppress(OSError):
+        owner = os.stat(settings.instances_path)
+        if uid == 0 and owner.st_uid:
+            uid = owner.st_uid
+            become = [f'--reuid={uid}', f'--regid={owner.st_gid}']
+    try:
+        user = pwd.getpwuid(uid)
+    except KeyError:
+        return become and [*become, '--clear-groups'], '/'
+    return become and [*become, '--init-groups'], user.pw_dir
+
+
+def _moved(pid: int) -> float:
+    """Return a count that grows while a process works."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(pid)
+        try:
+            counters = child.io_counters()
+            return float(counters.read_chars + counters.write_chars)
+        except (psutil.AccessDenied, AttributeError):
+            # In a container, root may not look at another user's.
+            return float(sum(child.cpu_times()[:2]) * _PROGRESS)
+    return 0
+
+
+def _cause(said: str) -> str:
+    """Pick the line that says why, out of retries, hints and a stack trace."""
+    with_json = re.sub(r'(?m)^{.*"message":"(.*)"}$', r'\1', said)
+    lines = with_json.replace('\\n', '\n').strip().splitlines() or ['']
+    fatal = [line for line in lines if 'Fatal: ' in line]
+    # What ssh says comes first, and is more use than restic's "EOF".
+    ssh = [line for line in lines if line.startswith('subprocess ')]
+    line = (ssh or fatal)[-1] if ssh or fatal else lines[0]
+    return options.masked(line.replace('Fatal: ', '').strip(' .'))[:400]
+
+
+@contextlib.contextmanager
+def _pipe() -> Iterator[tuple[FileIO, FileIO]]:
+    ends = os.pipe()
+    with FileIO(ends[0], 'r') as reader, FileIO(ends[1], 'w') as writer:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _CHUNK)
+        yield reader, writer
