@@ -12,8 +12,8 @@ from tests.rigs.nova import grouped_cloud
 
 class ShownSharesTest(grouped_cloud.GroupedCloud):
     def test_disk_list_has_the_share_of_each_grouped_disk(self):
-        self.add_host(fast=[130])
-        server = self.boot(self.grouped_flavor(1, 0, 64, swap_in='fast'))
+        self.add_host(fast=[1026])
+        server = self.boot(self.grouped_flavor(1, 0, 512, swap_in='fast'))
         drives = self.drives['host1']
         (group,) = json.loads(drives.groups_file.read_text())['diskSelector']
         drives.write_selector([group | {'iops': 1000, 'bandwidth': '100M'}])
