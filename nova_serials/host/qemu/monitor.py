@@ -24,6 +24,21 @@ def ask(domain: Any, command: str, arguments: dict[str, Any]) -> Any:
     return answer['return']
 
 
+def reread_size(domain: Any, place: str) -> None:
+    """Have QEMU look again at the size of an image on Ceph.
+
+    It would otherwise set that size anew for each write behind the old end.
+    No command resizes the node below a qcow2 image. A reopen changes no
+    option, and reads the size from QEMU 8.0 on.
+    """
+    image = place.partition('/')[2]
+    for node in ask(domain, 'query-named-block-nodes', {'flat': True}):
+        if node['drv'] == 'rbd' and image in node['file']:
+            line = {'command-line': f'qemu-io {node["node-name"]} reopen'}
+            if said := ask(domain, 'human-monitor-command', line):
+                raise Refused(f'QEMU cannot reopen {place}: {said.strip()}')
+
+
 def filter_node(target: str) -> str:
     """Return libvirt's name for the copy-on-read filter of a disk."""
     return f'libvirt-CoR-{target}'

@@ -252,6 +252,8 @@ class Growing:
             (access,) = self._disks.volumes.activate([volume])
             if not _capacity(guest, target) <= size <= access.size:
                 return
+            if access.shared and access.secret:
+                monitor.reread_size(guest._domain, access.place)
             if _is_filtered(guest, target):
                 # libvirt resizes below the filter, and the guest is not told.
                 node = monitor.filter_node(target)

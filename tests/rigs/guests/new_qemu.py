@@ -12,7 +12,10 @@ import shutil
 from tests.rigs.kernel import kernel_package
 
 _PROGRAM = 'qemu-system-x86_64'
-_QEMU = ('qemu-system-x86', 'qemu-system-common', 'qemu-system-data')
+_QEMU = (
+    *('qemu-system-x86', 'qemu-system-common', 'qemu-system-data'),
+    'qemu-block-extra',
+)
 _LIBVIRT = (
     *('libvirt0', 'libvirt-daemon', 'libvirt-daemon-log'),
     *('libvirt-daemon-driver-qemu', 'libvirt-daemon-driver-secret'),
