@@ -13,17 +13,15 @@ import threading
 from nova_serials import exceptions
 from nova_serials.groups import model
 from nova_serials.groups.pools import drive_eraser
-from nova_serials.host import retry
 from nova_serials.host import threads
 from nova_serials.volumes import api
 from nova_serials.volumes import overview as overviews
+from nova_serials.volumes import shared
 
 LOG = logging.getLogger(__name__)
 
 _STOP_SECONDS = 20
 _WATCH_SECONDS = 3
-# Ceph counts a killed QEMU as a user of its images for half a minute.
-_OPEN_SECONDS = 45
 
 
 class Eraser:
@@ -84,11 +82,9 @@ class Eraser:
                     self._changed()
 
     def _reclaim(self, group: str) -> None:
-        shared = self._volumes.shared
-        retry.until(
-            lambda: self._stopping.is_set() or not shared.reclaim(group),
-            _OPEN_SECONDS,
-            longest_pause=5,
+        reclaim = self._volumes.shared.reclaim
+        shared.until_closed(
+            lambda: self._stopping.is_set() or not reclaim(group)
         )
 
     def _erase(self, drive: str) -> None:

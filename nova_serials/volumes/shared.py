@@ -25,8 +25,17 @@ from nova_serials.groups.pools.shared import lifecycle
 from nova_serials.groups.pools.shared import pool as pools
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.groups.pools.shared import upkeep
+from nova_serials.host import retry
 from nova_serials.host.qemu.access import Access
 from nova_serials.volumes import gate
+
+# Ceph counts a killed client as a user of its images for half a minute.
+_WATCH_SECONDS = 45
+
+
+def until_closed(is_closed: Callable[[], object]) -> bool:
+    """Wait while a killed client could be the cause, and tell if it was."""
+    return retry.until(is_closed, _WATCH_SECONDS, longest_pause=3)
 
 
 class SharedVolumes:

@@ -51,7 +51,7 @@ def describe(entry: records.Entry, healthy: int = 0) -> model.ReplicaSet:
             replicas=tuple(r for each in images for r in replicas(*each)),
         ),
         revision=entry.revision,
-        events=entry.events,
+        events=tuple(model.Event(**vars(each)) for each in entry.events),
         device=entry.image.place,
     )
 
@@ -164,8 +164,7 @@ def abandoned(entry: records.Entry, place: str, now: float) -> records.Entry:
 
 
 def refused(entry: records.Entry, why: object, now: float) -> records.Entry:
-    events = edits.refuse(describe(entry), why, now).events
-    return dataclasses.replace(entry, events=events)
+    return _with_events(entry, edits.refuse(describe(entry), why, now))
 
 
 def without_old(entry: records.Entry, now: float) -> records.Entry:
@@ -176,9 +175,16 @@ def without_old(entry: records.Entry, now: float) -> records.Entry:
         )
     message = f'Deleted {", ".join(image.place for image in entry.old)}'
     noted = describe(entry).with_event(now, model.NORMAL, 'Deleted', message)
-    return dataclasses.replace(entry, old=(), events=noted.events)
+    return _with_events(dataclasses.replace(entry, old=()), noted)
 
 
 def _revised(entry: records.Entry, noted: model.ReplicaSet) -> records.Entry:
-    revision = entry.revision + 1
-    return dataclasses.replace(entry, revision=revision, events=noted.events)
+    revised = dataclasses.replace(entry, revision=entry.revision + 1)
+    return _with_events(revised, noted)
+
+
+def _with_events(
+    entry: records.Entry, noted: model.ReplicaSet
+) -> records.Entry:
+    events = tuple(records.Event(**vars(each)) for each in noted.events)
+    return dataclasses.replace(entry, events=events)

@@ -4,7 +4,6 @@ import dataclasses
 
 from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
-from nova_serials.groups.pools.shared import record
 
 MAX_REPLICAS = flavor_specs.MAX_REPLICAS
 HEADER_SIZE = allocator.REPLICA_HEADER
@@ -32,7 +31,16 @@ _MAX_MESSAGE = 500
 
 #: Pairs of a replica's id and its guid, in the order of the ids.
 Known = tuple[tuple[str, str], ...]
-Event = record.Event
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    #: Seconds since 1970, when it last happened.
+    time: float
+    type: str
+    reason: str
+    message: str
+    count: int = 1
 
 
 def replica_size(size: int) -> int:

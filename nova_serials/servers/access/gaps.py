@@ -11,16 +11,13 @@ import os
 
 from nova_serials.flavors import encryption
 from nova_serials.groups import errors
-from nova_serials.host import retry
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu.qemu_images import CLUSTER
 from nova_serials.servers.access import contents
 from nova_serials.volumes import api
+from nova_serials.volumes import shared
 
 LOG = logging.getLogger(__name__)
-
-# Ceph forgets a client that was killed after 30 seconds.
-_WATCH_SECONDS = 40
 
 
 def close(volumes: api.Volumes, name: str) -> None:
@@ -61,7 +58,7 @@ def close(volumes: api.Volumes, name: str) -> None:
 
 def _wait_until_closed(volumes: api.Volumes, name: str) -> None:
     """On Ceph, no lock of QEMU's keeps a tool from a guest's disk."""
-    if not retry.until(lambda: not volumes.in_use(name), _WATCH_SECONDS, 2):
+    if not shared.until_closed(lambda: not volumes.in_use(name)):
         raise errors.Busy(f'Volume {name} is open in another program')
 
 
