@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import os
 import socket
 from typing import Any
 
@@ -17,12 +16,14 @@ from nova_serials.groups.config import groupsfile
 from nova_serials.groups.membership import claiming
 from nova_serials.groups.membership import cordons
 from nova_serials.groups.membership import releasing
+from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.ownership import patterns
 from nova_serials.groups.pools import benching
 from nova_serials.groups.pools import drive_eraser
 from nova_serials.groups.pools.shared import finding
 from nova_serials.groups.pools.shared import upkeep
 from nova_serials.groups.reading import survey
+from nova_serials.host import documents
 from nova_serials.host import nova_options
 from nova_serials.host import process
 from nova_serials.host import state
@@ -69,17 +70,18 @@ class DiskGroups:
         """The groups file as it is now."""
         if not self._path:
             return model.GroupsFile()
-        try:
-            status = os.stat(self._path)
-            stamp: object = (status.st_ino, status.st_size, status.st_ctime_ns)
-        except OSError:
-            stamp = object()
+        stamp = documents.stamp(self._path) or object()
         if self._loaded is None or self._loaded[0] != stamp:
             file = groupsfile.load(self._path)
             for warning in file.warnings:
                 LOG.warning('%s', warning)
             self._loaded = (stamp, file)
         return self._loaded[1]
+
+    def stamp(self) -> object:
+        """Return what changes with the file, and with any volume's room."""
+        file = self._path and documents.stamp(self._path)
+        return file, drive_record.stamp(self.state_path)
 
     def applies(self, spec: model.GroupSpec) -> bool:
         """Tell whether this host has the node label of a group."""

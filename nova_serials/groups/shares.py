@@ -95,6 +95,11 @@ class Division:
             drive.request_size,
         )
 
+    def neighbours(self, volumes: Collection[str]) -> set[str]:
+        """Return all that are on a drive with one of these."""
+        there = (d for d in self.drives if d.volumes.keys() & volumes)
+        return {name for drive in there for name in drive.volumes}
+
     def is_crowded(self, drive: Drive) -> bool:
         """Tell whether a volume there is at one request a second, or less."""
         shares = (self.volumes[name] for name in drive.volumes)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import dataclasses
 import functools
 import json
+import os
 import types
 import typing
 from typing import Any
@@ -85,3 +86,12 @@ def _shaped(value: Any, kind: Any) -> Any:
     if isinstance(value, (int, float) if kind is float else origin or kind):
         return value
     raise TypeError(kind)
+
+
+def stamp(path: str) -> object:
+    """Return what changes whenever a file does, or None if there is none."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns

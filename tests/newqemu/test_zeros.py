@@ -1,5 +1,6 @@
-"""A live migration sends a disk's data, and not its zeros."""
+"""A live migration sends no zeros, and gives a disk its new share."""
 
+import json
 import os
 import pathlib
 import subprocess
@@ -37,8 +38,42 @@ def migrate(libvirt, least, most):
     ],
 )
 def test_zeros_stay_behind_if_the_destination_agrees(libvirt, least, most):
+    run_apart('migrate', libvirt, least, most)
+
+
+def migrate_with_a_share():
+    def limits(daemon):
+        query = json.dumps({'execute': 'query-block'})
+        answer = daemon.virsh('qemu-monitor-command', server_id, query)
+        found = json.loads(answer)['return'][0]['inserted']
+        return found['iops'], found['bps'], found['iops_size']
+
+    def check():
+        assert limits(there) == (300, 0, 8192)
+
+    share = {'iops': 300, 'bandwidth': 0, 'request_size': 8192}
+    offer = json.dumps({'version': 1, 'disks': {'disk': share}})
+    with migrating.hosts(1024) as hosts:
+        content = json.loads(hosts.drives.groups_file.read_text())
+        keys = {'iops': 8192, 'bandwidth': '1G'}
+        hosts.drives.write_selector([content['diskSelector'][0] | keys])
+        with (
+            hosts.server(1) as (server_id, _),
+            hosts.target(1024) as target,
+            hosts.destination() as there,
+        ):
+            assert min(limits(hosts.source)) > 6000
+            hosts.migrate(server_id, there, target, check, filename=offer)
+
+
+@pytest.mark.periodic
+def test_the_destinations_qemu_starts_with_the_share_that_it_offered():
+    run_apart('migrate_with_a_share')
+
+
+def run_apart(function, *arguments):
     # This process may have the suite's own Nova.
-    script = f'from {__name__} import migrate; migrate{libvirt, least, most}'
+    script = f'from {__name__} import {function}; {function}{arguments}'
     result = subprocess.run(
         [sys.executable, '-Wignore', '-I', '-c', _PREAMBLE + script],
         capture_output=True,

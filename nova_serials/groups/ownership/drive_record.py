@@ -285,11 +285,7 @@ def _parts(volume: model.Volume) -> tuple[model.Part, ...]:
 
 def stamp(state_path: str) -> object:
     """Return what changes whenever the file is written or put back."""
-    try:
-        status = os.stat(os.path.join(state_path, _FILE_NAME))
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
+    return documents.stamp(os.path.join(state_path, _FILE_NAME))
 
 
 def load(state_path: str) -> Record | None:

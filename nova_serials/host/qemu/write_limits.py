@@ -20,6 +20,8 @@ HELD = 0
 LIFTED = 1 << 48
 # Each of our limits is 1 more than a multiple of this, which tells it apart.
 _MARK = 1 << 10
+#: It begins the throttle group's name, if the disk's limits are a share.
+SHARE = 'nova-serials-1-'
 
 
 def _key(limits: Limits) -> str:
@@ -30,6 +32,11 @@ def _key(limits: Limits) -> str:
 
 def is_lowered(limits: Limits) -> bool:
     return bool(limits.get(_key(limits), 0) % _MARK == 1)
+
+
+def unmarked(rate: int) -> int:
+    """Return a limit of bytes that nobody takes for a lowered one."""
+    return (rate - 1 or 2) if rate % _MARK == 1 else rate
 
 
 def lowered_disks(domain_xml: str) -> list[str]:
@@ -63,6 +70,7 @@ class WriteLimit:
     disk: str
     call: Callable[..., Any]
     _own: Limits | None = None
+    _has_share: bool = False
 
     def lower(self, rate: int) -> None:
         live, own = self._read()
@@ -79,14 +87,15 @@ class WriteLimit:
         live = self._get(self.libvirt.VIR_DOMAIN_AFFECT_LIVE)
         if not is_lowered(live):
             self._own = live
-        elif self._own is None:
+        # A share may change at any time.
+        elif self._own is None or self._has_share:
             self._own = self._get(self.libvirt.VIR_DOMAIN_AFFECT_CONFIG)
         return live, self._own
 
     def _get(self, flags: int) -> Limits:
         limits = dict(self.call(self.domain.blockIoTune, self.disk, flags))
         # QEMU reports a name and lengths that nobody has set.
-        limits.pop('group_name', None)
+        self._has_share |= limits.pop('group_name', '').startswith(SHARE)
         for key in limits:
             if not limits.get(key.removesuffix('_length')):
                 limits[key] = 0

@@ -16,6 +16,7 @@ from nova_serials.virt.grouped import cleanup as group_cleanup
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import growing
 from nova_serials.virt.grouped import inventory as group_inventory
+from nova_serials.virt.grouped import io_shares
 from nova_serials.virt.grouped import leftovers
 from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped.cold import cold_journal
@@ -48,6 +49,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             self, volumes, self._reporter.changed
         )
         self._locks = self._grouped.locks
+        self._io_shares = io_shares.IoShares(self, volumes)
         self._reception = reception.Reception(self, self._grouped)
         self._recoverer = recovering.NovaRecoverer(
             self, self._reception.handlers
@@ -75,12 +77,14 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         super().init_host(host)
         if self._grouped.volumes.groups.enabled:
             live_copy.put_limits_back(self._host)
+            self._io_shares.start()
             self._live_moves.adopt_queued(host)
         self._recoverer.start()
         self._reception.start()
 
     def cleanup_host(self, host: str) -> None:
         self._reception.stop()
+        self._io_shares.stop()
         self._recoverer.stop()
         self._reporter.sweeper.stop()
         self._reporter.eraser.stop()
@@ -128,7 +132,14 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> Any:
         xml = super()._get_guest_xml(context, instance, *args, **kwargs)
-        return self._grouped.guarded(instance, xml)
+        xml = self._grouped.guarded(instance, xml)
+        return self._io_shares.bounded(instance, xml)
+
+    def _create_guest(
+        self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        xml = self._io_shares.starting(instance, xml)
+        return super()._create_guest(context, xml, instance, *args, **kwargs)
 
     def _suspend_guest_for_snapshot(
         self,
@@ -328,7 +339,9 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         with self._live_moves.receiving(
             context, instance, disk_info, block_device_info, migrate_data
         ) as files:
-            return super().pre_live_migration(*given, files, migrate_data)
+            data = super().pre_live_migration(*given, files, migrate_data)
+        self._io_shares.offer(instance, data)
+        return data
 
     def rollback_live_migration_at_destination(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
@@ -373,6 +386,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         guest = zeros.migrating(self._host, self._grouped.links_path, guest)
         guest = room_guard.migrating(self, instance, guest)
         guest = self._shared_moves.migrating(instance, guest)
+        guest = self._io_shares.migrating(instance, migrate_data, guest)
         start_qemu = functools.partial(
             super()._live_migration_operation,
             *(context, instance, dest, block_migration),

@@ -26,13 +26,10 @@ from nova_serials.volumes import api
 
 #: With discard='ignore', it lets no request for zeros free anything.
 FIRM_QEMU = (10, 0, 0)
-_LIBVIRT_WITH_OVERRIDES = (8, 2, 0)
+LIBVIRT_WITH_OVERRIDES = (8, 2, 0)
 _QEMU = 'http://libvirt.org/schemas/domain/qemu/1.0'
 # The device would serve a request that it has not offered, up to its limit.
-_NO_ZEROING = (
-    {'name': 'write-zeroes', 'type': 'bool', 'value': 'false'},
-    {'name': 'max-write-zeroes-sectors', 'type': 'unsigned', 'value': '0'},
-)
+_NO_ZEROING = {'write-zeroes': False, 'max-write-zeroes-sectors': 0}
 _BUSES_WITHOUT_ZEROING = ('ide', 'sata')
 # libvirt's VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES.
 _SYNCHRONOUS_WRITES = 1 << 18
@@ -46,7 +43,6 @@ def guarded(xml: str, firm_qemu: bool, grouped: Mapping[str, Access]) -> str:
     """Return a domain's XML. ``grouped`` has its disks by their links."""
     domain: Any = etree.fromstring(xml)
     shared = {a.place: a for a in grouped.values() if a.shared}
-    devices = []
     for disk in domain.xpath('devices/disk[@device="disk"][not(readonly)]'):
         path = disk.xpath('string(source/@file | source/@dev)')
         driver = disk.find('driver')
@@ -66,21 +62,36 @@ def guarded(xml: str, firm_qemu: bool, grouped: Mapping[str, Access]) -> str:
             and target.get('bus') == 'virtio'
             and mounts.file_system_of(access.place) == 'btrfs'
         ):
-            devices.append(f'ua-grouped-{target.get("dev")}')
-            etree.SubElement(disk, 'alias', name=devices[-1])
-    if devices:
-        domain.append(_without_zeroing(devices))
+            override(disk, _NO_ZEROING)
     return str(etree.tostring(domain, encoding='unicode'))
 
 
-def _without_zeroing(aliases: list[str]) -> Any:
-    override = etree.Element(f'{{{_QEMU}}}override', nsmap={'qemu': _QEMU})
-    for alias in aliases:
-        device = etree.SubElement(override, f'{{{_QEMU}}}device', alias=alias)
-        frontend = etree.SubElement(device, f'{{{_QEMU}}}frontend')
-        for each in _NO_ZEROING:
-            etree.SubElement(frontend, f'{{{_QEMU}}}property', each)
-    return override
+def override(disk: Any, properties: Mapping[str, bool | int]) -> None:
+    """Set properties of a disk's device, unless they are set already."""
+    alias = f'ua-grouped-{disk.find("target").get("dev")}'
+    _child(disk, 'alias', name=alias)
+    frontend = _child(
+        _child(
+            _child(disk.getroottree().getroot(), f'{{{_QEMU}}}override'),
+            f'{{{_QEMU}}}device',
+            alias=alias,
+        ),
+        f'{{{_QEMU}}}frontend',
+    )
+    for name, value in properties.items():
+        element = _child(frontend, f'{{{_QEMU}}}property', name=name)
+        if 'value' not in element.attrib:
+            element.set('type', 'bool' if type(value) is bool else 'unsigned')
+            element.set('value', str(value).lower())
+
+
+def _child(parent: Any, tag: str, **attributes: str) -> Any:
+    """Find an element, or else add it."""
+    for child in parent.iterfind(tag):
+        if attributes.items() <= dict(child.attrib).items():
+            return child
+    names = {'qemu': _QEMU} if _QEMU in tag else None
+    return etree.SubElement(parent, tag, attributes, names)
 
 
 def migrating(driver: Any, instance: Any, guest: Any) -> Any:
@@ -120,7 +131,7 @@ def check(
         cause, fix = 'that arrives by live migration', 'migrate it cold'
     elif others := buses - {'virtio'}:
         cause, fix = f'on the bus {min(others)}', 'use virtio'
-    elif buses and not driver._host.has_min_version(_LIBVIRT_WITH_OVERRIDES):
+    elif buses and not driver._host.has_min_version(LIBVIRT_WITH_OVERRIDES):
         cause, fix = 'with this libvirt', 'install libvirt 8.2 or later'
     else:
         return

@@ -122,8 +122,12 @@ class Hosts:
                 os.fsync(file.fileno())
             yield drive
 
-    def migrate(self, server_id, destination, target):
-        """Move a server's root to a device, and return the bytes sent."""
+    def migrate(self, server_id, destination, target, check=None, **more):
+        """Move a server's root to a device, and return the bytes sent.
+
+        :param check: is called while the guest runs at the destination.
+        :param more: fields of Nova's migration data.
+        """
         there = destination.directory
         (there / 'instances' / server_id).mkdir()
         (there / 'links' / server_id).mkdir()
@@ -136,6 +140,7 @@ class Hosts:
             serial_listen_addr=None,
             serial_listen_ports=[],
             target_connect_addr='127.0.0.1',
+            **more,
         )
         driver._live_migration_uri = lambda _: destination.uri
         before = self._traffic()
@@ -145,6 +150,8 @@ class Hosts:
         )
         sent = self._traffic() - before
         assert destination.virsh('domstate', server_id).strip() == 'running'
+        if check:
+            check()
         destination.virsh('destroy', server_id)
         _compare(self.home / 'links' / server_id / 'disk', target)
         return sent
