@@ -71,7 +71,9 @@ class Disk:
 
 @pytest.fixture
 def disk(ceph, ceph_host, other_ceph_host):
-    return Disk(ceph, ceph_host, other_ceph_host)
+    yield Disk(ceph, ceph_host, other_ceph_host)
+    # Their objects would outlast the emptying of the pool.
+    ceph.run('rbd', 'snap', 'purge', *ceph.images())
 
 
 @pytest.mark.parametrize(

@@ -162,6 +162,20 @@ def test_a_host_that_let_go_is_not_fenced_and_removes_nothing(
     assert other_ceph_host.states() == [(ROOT, 'ready')]
 
 
+@pytest.mark.periodic
+def test_an_overview_reads_no_record_of_another_host(
+    ceph_host, other_ceph_host, monkeypatch
+):
+    for name in (ROOT, SWAP):
+        create(other_ceph_host, name)
+    other_ceph_host.door.retire([SWAP])
+    monkeypatch.setattr(catalog.Catalog, '_record', None)
+
+    found = stock(ceph_host)
+
+    assert (found.used, found.to_remove) == (24 * MIB, 24 * MIB)
+
+
 def test_two_removals_of_an_image_take_turns(ceph, ceph_host, monkeypatch):
     create(ceph_host)
     ceph_host.door.retire([ROOT])

@@ -161,7 +161,7 @@ def test_a_dropped_image_is_retired_and_frees_its_room():
 
     after = before.having(changing.taken_by('b')).retiring(before, 'b', 1.0)
     assert [each.image for each in after.retired] == [target]
-    assert totals.after(before, after) == records.Totals(3 * GIB, 0)
+    assert totals.after(before, after) == records.Totals(3 * GIB, 0, 2 * GIB)
 
 
 def test_only_the_holder_changes_a_servers_disks():

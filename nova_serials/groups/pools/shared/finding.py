@@ -121,11 +121,8 @@ def look(
         with opened(settings, spec, hurried=True) as pool:
             group = dataclasses.replace(group, places=pool.places())
             totals, here = pool.totals(), pool.of_host(settings.host)
-            retired = [r for each in pool.with_retired() for r in each.retired]
     except errors.Unavailable as error:
         return dataclasses.replace(group, broken=str(error)), []
-    # One of unknown size must wake the eraser too.
-    to_remove = sum(max(r.size, 1) * r.image.copies for r in retired)
-    stock = model.Stock(spec.capacity, totals.used, totals.unpaid, to_remove)
+    stock = model.Stock(spec.capacity, **vars(totals))
     entries = [e for r in here for e in r.entries if e.host == settings.host]
     return dataclasses.replace(group, stock=stock), entries

@@ -185,6 +185,11 @@ class Record:
     def hosts(self) -> set[str]:
         return {entry.host for entry in self.entries}
 
+    @property
+    def to_remove(self) -> int:
+        # One of unknown size must wake the eraser too.
+        return sum(max(r.size, 1) * r.image.copies for r in self.retired)
+
     def entry(self, name: str) -> Entry | None:
         return next((e for e in self.entries if e.name == name), None)
 
@@ -216,6 +221,8 @@ class Totals:
     used: int = 0
     #: The part of that for which no flavor pays.
     unpaid: int = 0
+    #: Of retired images. It is not in ``used``.
+    to_remove: int = 0
 
     def require_room(self, group: model.GroupSpec, more: int) -> None:
         free = model.Stock(group.capacity, self.used).free
@@ -231,6 +238,7 @@ class Totals:
         return Totals(
             self.used + sum(sign * entry.used for sign, entry in signed),
             self.unpaid + sum(sign * entry.unpaid for sign, entry in signed),
+            self.to_remove + new.to_remove - old.to_remove,
         )
 
 
