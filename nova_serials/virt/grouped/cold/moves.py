@@ -272,6 +272,8 @@ class ColdMoves:
                 'the instances directory; an operator must run '
                 '"nova-serials disk recover" first'
             )
+        # First, since an image in a stalled pool may not open.
+        self._shared.require_idle(instance)
         volumes = self._disks.attach(instance, disk_list)
         held = {name: volume.size for name, volume in volumes.items()}
         files = self._files(instance, disk_list)
