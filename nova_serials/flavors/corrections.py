@@ -16,6 +16,7 @@ _GROUP_KEYS = [flavor_specs.PREFIX + role for role in flavor_specs.ROLES]
 _KEYS = [
     *_GROUP_KEYS,
     *(flavor_specs.EXCLUSIVE, flavor_specs.REPLICAS, flavor_specs.ENCRYPTED),
+    flavor_specs.BACKUP,
     *(tags.SPEC_PREFIX + role for role in tags.ROLES),
 ]
 _DISK_GB = 'resources:DISK_GB'

@@ -10,6 +10,7 @@ from oslo_utils import strutils
 
 from nova_serials import exceptions
 from nova_serials.flavors import allocator
+from nova_serials.flavors import backup as backups
 from nova_serials.flavors import encryption
 from nova_serials.identity import names as disk_names
 
@@ -21,6 +22,7 @@ ROLES = (ROOT, EPHEMERAL, SWAP)
 EXCLUSIVE = f'{PREFIX}exclusive'
 REPLICAS = f'{PREFIX}replicas'
 ENCRYPTED = f'{PREFIX}encrypted'
+BACKUP = f'{PREFIX}backup'
 MAX_REPLICAS = 5
 GROUP_NAME = r'(?:[A-Za-z0-9][-A-Za-z0-9_.]{0,61})?[A-Za-z0-9]'
 CLASS_PREFIX = 'CUSTOM_DISK_GROUP_'
@@ -32,6 +34,7 @@ LOCAL = 0
 _ROLE_KEYS = {PREFIX + role: role for role in ROLES}
 _DISK_GB = 'resources:DISK_GB'
 _TRAIT = f'trait:{encryption.TRAIT}'
+_BACKUP_TRAIT = f'trait:{backups.TRAIT}'
 _GROUP_POLICY = 'group_policy'
 _MIB_PER_GIB = 1024
 _GIB = 1 << 30
@@ -55,6 +58,8 @@ class FlavorDisks:
     encrypted: bool = False
     #: The groups that the flavor pays for as shared ones, with their copies.
     shared: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    #: The seconds between two backups of the grouped root and ephemerals.
+    backup: int | None = None
 
     def copies(self, group: str) -> int | None:
         """Return the ``replicas`` of the volumes on a group."""
@@ -95,6 +100,7 @@ class FlavorDisks:
             EXCLUSIVE: self.exclusive,
             REPLICAS: self.replicas,
             ENCRYPTED: self.encrypted,
+            BACKUP: self.backup and backups.text(self.backup),
         }
         specs |= {key: str(on).lower() for key, on in options.items() if on}
         return specs | self.accounting()
@@ -112,6 +118,13 @@ class FlavorDisks:
             raise InvalidFlavor(
                 f'The shared group {min(self.shared)} has no drive to give to '
                 f'one disk; unset {EXCLUSIVE}'
+            )
+        if self.backup and not any(
+            self.sizes[role] for role in self.groups.keys() - {SWAP}
+        ):
+            raise InvalidFlavor(
+                'Only a root or an ephemeral disk on a group is backed up; '
+                f'put one there, or unset {BACKUP}'
             )
         amounts = {
             charge(group, group in self.shared): gib
@@ -133,6 +146,8 @@ class FlavorDisks:
                     'at most; make it smaller'
                 )
             specs[_TRAIT] = 'required'
+        if self.backup:
+            specs[_BACKUP_TRAIT] = 'required'
         return specs
 
     def check(self, extra_specs: Mapping[str, str]) -> None:
@@ -175,11 +190,12 @@ def parse(
     exclusive = _boolean(EXCLUSIVE, ours.pop(EXCLUSIVE, 'false'))
     encrypted = _boolean(ENCRYPTED, ours.pop(ENCRYPTED, 'false'))
     replicas = _count(ours.pop(REPLICAS)) if REPLICAS in ours else None
+    backup = _interval(ours.pop(BACKUP)) if BACKUP in ours else None
     for key, name in ours.items():
         if key not in _ROLE_KEYS:
             raise InvalidFlavor(
                 f'Unknown extra spec {key!r}; after {PREFIX} comes root, '
-                'ephemeral, swap, exclusive, replicas or encrypted'
+                'ephemeral, swap, exclusive, replicas, encrypted or backup'
             )
         if not re.fullmatch(GROUP_NAME, name):
             raise InvalidFlavor(
@@ -187,10 +203,10 @@ def parse(
                 'digits, "-", "_" and ".", with a letter or digit at each end'
             )
     if not ours:
-        if exclusive or replicas or encrypted:
+        if exclusive or replicas or encrypted or backup:
             raise InvalidFlavor(
-                'Exclusive drives, replicas and encryption need a group; name '
-                'one for root, ephemeral or swap'
+                'Exclusive drives, replicas, encryption and backups need a '
+                'group; name one for root, ephemeral or swap'
             )
         return None
     groups = {r: ours[k].lower() for k, r in _ROLE_KEYS.items() if k in ours}
@@ -199,7 +215,9 @@ def parse(
         EPHEMERAL: (ephemeral_gb or 0) * _MIB_PER_GIB,
         SWAP: swap_mb or 0,
     }
-    asked = FlavorDisks(groups, sizes, exclusive, replicas, encrypted)
+    asked = FlavorDisks(
+        groups, sizes, exclusive, replicas, encrypted, {}, backup
+    )
     return asked.on(
         {
             group: _copies_paid(paid, asked.gigabytes(group))
@@ -246,6 +264,15 @@ def _boolean(key: str, text: str) -> bool:
         raise InvalidFlavor(
             f'Invalid {key} {text!r}; write true or false'
         ) from None
+
+
+def _interval(text: str) -> int:
+    if not (seconds := backups.seconds(text)):
+        raise InvalidFlavor(
+            f'Invalid {BACKUP} {text!r}; write minutes, hours or days, as in '
+            '30m, 6h or 1d'
+        )
+    return seconds
 
 
 def _copies_paid(text: str, gigabytes: int) -> int:

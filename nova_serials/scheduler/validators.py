@@ -4,6 +4,7 @@ from typing import Any
 
 from nova.api.validation.extra_specs import base
 
+from nova_serials.flavors import backup
 from nova_serials.flavors import flavor_specs
 
 
@@ -30,6 +31,16 @@ def register() -> list[Any]:
             name=flavor_specs.ENCRYPTED,
             description='Encrypt each grouped disk with a key of its own.',
             value={'type': bool, 'description': 'Whether to do so'},
+        ),
+        base.ExtraSpecValidator(
+            name=flavor_specs.BACKUP,
+            description='Back up the grouped root and ephemeral disks.',
+            value={
+                'type': str,
+                'description': 'The time between two backups, such as 30m, '
+                '6h or 1d',
+                'pattern': backup.INTERVAL,
+            },
         ),
         base.ExtraSpecValidator(
             name=flavor_specs.REPLICAS,

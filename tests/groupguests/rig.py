@@ -16,6 +16,7 @@ from nova import context
 from nova import objects
 import nova.conf
 
+from nova_serials.backups import requests
 from nova_serials.flavors import flavor_specs
 from tests.rigs.ceph import cluster
 from tests.rigs.drives import loop_devices
@@ -267,6 +268,25 @@ class Host:
                 self.reset()
                 self.drives.use_ceph(ceph, name=self.compute.host)
                 self.report()
+
+    @contextlib.contextmanager
+    def with_backups(self, directory):
+        """Yield the directory of the repositories."""
+        place, password = directory / 'backups', directory / 'password'
+        place.mkdir()
+        password.write_text('a test')
+        options = {'repository': str(place), 'password_file': str(password)}
+        try:
+            with self.setting('backups', **options):
+                self.report()
+                yield place
+        finally:
+            self.report()
+
+    def back_up(self, server, progress=lambda done, total: None):
+        return requests.ask(
+            CONF.instances_path, self.compute.host, server, progress
+        )
 
     @contextlib.contextmanager
     def qemu_img_calls(self):

@@ -39,6 +39,8 @@ class Lock:
 SERVER = Lock('use server {}', 1)
 #: A volume's move holds it alone. An extend and a delete share it.
 MOVE = Lock('move {}', 2)
+#: Held to take or delete a server's backups. It gives way to ``SERVER``.
+BACKUP = Lock('back up server {}', 2)
 #: A move holds it to pause the guest. A refused operation shares it.
 PAUSE = Lock('pause server {}', 3)
 #: Held to change a mirror.
@@ -64,6 +66,8 @@ READER = Lock('metrics-{} {}')
 # something, and a kill takes it away.
 #: On a server: Nova wants the move of its disk to end.
 CANCEL_MOVE = Lock('cancel server {}')
+#: On a server: other work wants its backup to end.
+END_BACKUP = Lock('end backup {}')
 #: On a volume: its room is for a create, so nobody else may take it.
 RESERVED = Lock('reserved {}')
 #: On a volume: whoever is erasing it should let go.

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
 import dataclasses
+import errno
+import itertools
 import os
 import socket
 import struct
 import subprocess
 import tempfile
 from typing import Any
+from xml.etree import ElementTree
 
 from nova_serials.host import process
 from nova_serials.host import retry
@@ -22,13 +25,16 @@ ON_STDIN = (
 )
 
 _GREETING = struct.Struct('>8s8sH')
-# Our flags, and the option that asks for the export with the empty name.
-_ASK_FOR_EXPORT = struct.pack('>I8sII', 3, b'IHAVEOPT', 1, 0)
+# Our flags, and the option that asks for an export, whose name follows.
+_ASK_FOR_EXPORT = struct.pack('>I8sI', 3, b'IHAVEOPT', 1)
+# The longest path that fits in a socket's address.
+_MAX_SOCKET_PATH = 107
 _EXPORT = struct.Struct('>QH')
 _REQUEST = struct.Struct('>IHHQQI')
 _REQUEST_MAGIC = 0x25609513
 _REPLY = struct.Struct('>IIQ')
 _READ, _WRITE, _FLUSH = 0, 1, 3
+_TRIM = 4
 # With Ceph's objects of 4 MiB, so many OSDs work at once.
 _READS_AHEAD = 8
 # NBD has no code for a time limit, and would call it an invalid argument.
@@ -41,16 +47,39 @@ class Client:
     :param failure: what that says, in place of the server's code.
     """
 
-    def __init__(self, connection: socket.socket, failure: str = '') -> None:
+    def __init__(
+        self, connection: socket.socket, failure: str = '', export: str = ''
+    ) -> None:
         self._failure = failure
         self._connection = connection
         self._receive(_GREETING)
-        connection.sendall(_ASK_FOR_EXPORT)
+        name = export.encode()
+        connection.sendall(
+            _ASK_FOR_EXPORT + len(name).to_bytes(4, 'big') + name
+        )
         self.size: int = self._receive(_EXPORT)[0]
 
     def read(self, buffer: memoryview, offset: int) -> None:
         self._ask(_READ, offset, len(buffer))
         fill(self._connection, buffer)
+
+    def read_split(self, buffer: memoryview, offset: int, unit: int) -> None:
+        """Read with requests at once, of which none spans two such units.
+
+        After a failure the client cannot be used.
+        """
+        end = offset + len(buffer)
+        cuts = [offset, *range(offset - offset % unit + unit, end, unit), end]
+        asked = dict(itertools.pairwise(cuts))
+        for start, stop in asked.items():
+            self._send(_READ, start, stop - start)
+        while asked:
+            _, code, start = self._receive(_REPLY)
+            if not code and start not in asked:
+                code = errno.EPROTO
+            self._check(code)
+            stop = asked.pop(start)
+            fill(self._connection, buffer[start - offset : stop - offset])
 
     @contextlib.contextmanager
     def reading_ahead(self) -> Iterator[Callable[[memoryview, int], None]]:
@@ -103,6 +132,9 @@ class Client:
     def write(self, data: memoryview, offset: int) -> None:
         self._ask(_WRITE, offset, len(data), data)
 
+    def trim(self, offset: int, size: int) -> None:
+        self._ask(_TRIM, offset, size)
+
     def flush(self) -> None:
         self._ask(_FLUSH, 0, 0)
 
@@ -127,6 +159,29 @@ class Client:
         buffer = bytearray(layout.size)
         fill(self._connection, memoryview(buffer))
         return layout.unpack(buffer)
+
+
+def is_confined(domain_xml: str) -> bool:
+    """Tell a QEMU that may use TCP, and no socket file of ours."""
+    domain = ElementTree.fromstring(domain_xml)
+    return any(
+        domain.find(f'seclabel[@model="{model}"]/label') is not None
+        for model in ('apparmor', 'selinux')
+    )
+
+
+def fits(socket_path: str) -> bool:
+    return len(os.fsencode(socket_path)) <= _MAX_SOCKET_PATH
+
+
+def listen(path: str, confined: bool) -> socket.socket:
+    """Return a socket that a guest's QEMU can reach, at the path if it can."""
+    if confined or not fits(path):
+        return socket.create_server(('127.0.0.1', 0))
+    listener = socket.create_server(path, family=socket.AF_UNIX)
+    # QEMU runs as another user.
+    os.chmod(path, 0o666)
+    return listener
 
 
 def fill(connection: socket.socket, buffer: memoryview) -> None:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from collections.abc import Sequence
 import contextlib
 import importlib
-import json
 import math
 import threading
 import time
@@ -23,20 +22,16 @@ from xml.etree import ElementTree
 
 from nova_serials.host import retry
 from nova_serials.host import threads
+from nova_serials.host.qemu import agent
 from nova_serials.host.qemu import monitor
 
 #: No machine gets from its reset to a mounted file system in this time.
 FIRMWARE_SECONDS = 0.3
 _POLL_SECONDS = 0.02
 _EVENT_SECONDS = 10
-# As long as libvirt waits for a sign of life from an agent.
-_AGENT_SECONDS = 5
+_AGENT_SECONDS = agent.SECONDS
 _FROZEN_SECONDS = 1
 _CYCLE = ('SHUTDOWN', 'RESET', 'RESUME', 'STOP')
-_AGENT = (
-    'devices/channel/target[@name="org.qemu.guest_agent.0"]'
-    '[@state="connected"]'
-)
 
 
 class Event(NamedTuple):
@@ -176,17 +171,11 @@ class Shutdown(contextlib.AbstractContextManager['Shutdown']):
         """Nobody waits for the call, since the tenant controls the agent."""
 
         def call() -> None:
-            command = json.dumps({'execute': 'guest-shutdown'})
             # An agent that obeys does not answer, and any answer is a refusal.
-            with contextlib.suppress(self._libvirt.libvirtError, UnicodeError):
-                threads.offload(
-                    self._qemu.qemuAgentCommand,
-                    *(self._domain, command, _AGENT_SECONDS, 0),
-                )
+            agent.ask(self._domain, 'guest-shutdown', _AGENT_SECONDS)
             self._calling = False
 
-        xml = ElementTree.fromstring(self._domain.XMLDesc(0))
-        if xml.find(_AGENT) is not None and not self._calling:
+        if agent.is_connected(self._domain) and not self._calling:
             self._calling = True
             threading.Thread(target=call, daemon=True).start()
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 
 from nova_serials import exceptions
 from nova_serials.groups import errors
@@ -20,6 +21,7 @@ from nova_serials.moves.drives import server_lock
 from nova_serials.moves.move import Cancelled
 from nova_serials.moves.move import Move
 from nova_serials.replicas.record import inventory
+from nova_serials.servers import backup_traces
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.volumes import api
@@ -133,6 +135,8 @@ class Mover:
                     f'libvirt has no definition of server {uuid}; wait if it '
                     'is arriving, or else hard reboot it'
                 )
+            home = os.path.join(self.instances_path, uuid)
+            backup_traces.remove_nodes(home, domain._handle)
             yield domain
 
     def live(

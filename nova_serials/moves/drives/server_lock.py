@@ -1,7 +1,7 @@
 """The lock that keeps a move of a server's disk apart from Nova's work on it.
 
 Nova's operations share it, since Nova keeps those apart itself. A move holds
-it alone.
+it alone. Either ends a backup of the server.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from nova_serials.groups import naming
 from nova_serials.groups.pools import journal
 from nova_serials.host.locking import locks
 from nova_serials.moves.drives import recovery
+from nova_serials.servers import backup_lock
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
 from nova_serials.volumes import relocation
@@ -100,17 +101,18 @@ def _enter(volumes: api.Volumes, uuid: str, cancel: bool, need: Need) -> int:
 
 
 def _recover(volumes: api.Volumes, uuid: str, need: Need) -> None:
-    for move in _moves_of(volumes, uuid):
+    backup_lock.end(volumes.groups.lock_path, uuid)
+    for move in moves_of(volumes, uuid):
         try:
             recovery.recover_named(volumes, move.name, _CANCEL_SECONDS)
         except (exceptions.Error, OSError) as error:
-            decided = all(map(recovery.is_decided, _moves_of(volumes, uuid)))
+            decided = all(map(recovery.is_decided, moves_of(volumes, uuid)))
             if need is Need.ENDED or (need is Need.DECIDED and not decided):
                 raise
             LOG.warning('%s', error)
 
 
-def _moves_of(volumes: api.Volumes, uuid: str) -> list[journal.Move]:
+def moves_of(volumes: api.Volumes, uuid: str) -> list[journal.Move]:
     return [
         move
         for move in volumes.moves()

@@ -87,10 +87,7 @@ class Client:
             ) as (_, answers):
                 return documents.decode(answers.readline(), kind, [_VERSION])
         except relay.NoService:
-            raise relay.NoService(
-                f'No nova-compute listens in {self.instances_path}. Start it; '
-                'if it runs, use sudo, and pass its --config-file'
-            ) from None
+            raise relay.no_service_for_operator(self.instances_path) from None
         except TimeoutError:
             raise exceptions.Error(
                 f'nova-compute has not answered in {seconds} seconds; check '

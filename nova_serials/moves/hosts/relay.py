@@ -32,8 +32,9 @@ from nova_serials.servers import open_moves
 LOG = logging.getLogger(__name__)
 
 DIRECTORY = open_moves.DIRECTORY
-#: The operator's request, which no other host may make.
+#: The operator's requests, which no other host may make.
 RECOVER = 'recover'
+BACKUP = 'backup'
 _PIECE = 1 << 20
 _REQUEST = b'{"request": '
 # No stream has this version, so a release that knows only those refuses it.
@@ -51,6 +52,13 @@ class Unexpected(transfer.CopyFailed):
 
 class NoService(transfer.CopyFailed):
     """No nova-compute has a socket that this user can reach."""
+
+
+def no_service_for_operator(instances_path: str) -> NoService:
+    return NoService(
+        f'No nova-compute listens in {instances_path}. Start it; if it runs, '
+        'use sudo, and pass its --config-file'
+    )
 
 
 def name_of(host: str) -> str:
@@ -183,6 +191,10 @@ def relay(instances_path: str, source: IO[bytes], sink: IO[bytes]) -> None:
         raise transfer.CopyFailed(
             'A move is recovered only on its own hosts, with "nova-serials '
             'disk recover"'
+        )
+    elif _parse(line)['request'] == BACKUP:
+        raise transfer.CopyFailed(
+            "A backup is taken only on the server's host"
         )
     with connected(instances_path, line) as (connection, answers):
         _pass_on(transfer_stream.OK, sink)

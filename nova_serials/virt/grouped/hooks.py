@@ -12,6 +12,7 @@ from nova_serials.flavors import room
 from nova_serials.identity import names
 from nova_serials.servers import links
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import backups
 from nova_serials.virt.grouped import cleanup as group_cleanup
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import growing
@@ -69,6 +70,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             self, self._grouped, self._copy
         )
         self._snapshots = group_snapshots.Snapshots(self, volumes)
+        self._backups = backups.Backups(self, self._grouped)
         self.image_backend = group_image.Backend(
             CONF.use_cow_images, volumes, self._snapshots
         )
@@ -81,9 +83,11 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             self._live_moves.adopt_queued(host)
         self._recoverer.start()
         self._reception.start()
+        self._backups.undo()
 
     def cleanup_host(self, host: str) -> None:
         self._reception.stop()
+        self._backups.stop()
         self._io_shares.stop()
         self._recoverer.stop()
         self._reporter.sweeper.stop()
@@ -99,6 +103,8 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         super().update_provider_tree(provider_tree, nodename, *args, **kwargs)
         self._reporter.add_inventories(provider_tree, nodename, before)
         self._grouped.keys.report(provider_tree, nodename)
+        self._backups.report(provider_tree, nodename)
+        self._backups.examine()
 
     # Making disks.
 

@@ -9,6 +9,7 @@ from nova.virt.libvirt import utils as libvirt_utils
 
 from nova_serials.moves.drives import server_lock
 from nova_serials.moves.drives.server_lock import Need
+from nova_serials.servers import backup_traces
 from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
 from nova_serials.volumes import api
@@ -56,14 +57,19 @@ class ServerLocks:
         self, instance: Any, cancel: bool, need: Need
     ) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            directory = libvirt_utils.get_instance_path(instance)
             # Only a disk that is in the server's list can move.
-            if self._volumes.groups.enabled and disk_lists.exists(
-                libvirt_utils.get_instance_path(instance)
-            ):
+            if self._volumes.groups.enabled and disk_lists.exists(directory):
                 with errors.as_fault():
                     stack.enter_context(
                         server_lock.for_nova(
                             self._volumes, instance.uuid, cancel, need
                         )
                     )
+                if need is not Need.NOTHING and backup_traces.has_nodes(
+                    directory
+                ):
+                    guest = self._driver._copy.guest(instance)
+                    domain = guest and guest._domain
+                    backup_traces.remove_nodes(directory, domain)
             yield
