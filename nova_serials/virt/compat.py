@@ -14,6 +14,7 @@ from nova import context
 from nova import utils
 from nova.compute import resource_tracker
 from nova.virt.libvirt import driver as libvirt_driver
+from nova.virt.libvirt import guest as libvirt_guest
 from nova.virt.libvirt import migration
 
 from nova_serials import exceptions
@@ -159,6 +160,39 @@ def survive_lost_connection(host: Any) -> None:
     Every later call to libvirt would hang, until nova-compute is restarted.
     """
     host._wrapped_conn_lock = threading.RLock()
+
+
+def load_libvirt() -> None:
+    """Nova 31 fills this name in only with the first guest that it finds."""
+    libvirt_guest.libvirt = libvirt_guest.libvirt or libvirt_driver.libvirt
+
+
+def keep_allocation_after_failed_rebuild() -> None:
+    """Nova takes any failed rebuild for an evacuation that has not arrived.
+
+    It frees the host's part of the allocation. The server could then never
+    move, and its room would be given out again. ``heal_allocations`` would
+    pass it by, if it still has its part of a shared group.
+    """
+    tracker = resource_tracker.ResourceTracker
+    stock = tracker.delete_allocation_for_evacuated_instance
+    if hasattr(stock, 'spares_rebuilds'):
+        return
+
+    @functools.wraps(stock)
+    def delete_allocation(
+        self: Any,
+        context: Any,
+        instance: Any,
+        node: str,
+        node_type: str = 'source',
+    ) -> None:
+        is_here = (instance.host, instance.node) == (self.host, node)
+        if not (is_here and node_type == 'destination'):
+            stock(self, context, instance, node, node_type)
+
+    vars(delete_allocation)['spares_rebuilds'] = True
+    tracker.delete_allocation_for_evacuated_instance = delete_allocation
 
 
 def patch_ceph_live_migration() -> None:

@@ -77,7 +77,9 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             CONF.serials.existing_instances,
         )
         compat.patch_ceph_live_migration()
+        compat.keep_allocation_after_failed_rebuild()
         super().__init__(*args, **kwargs)
+        compat.load_libvirt()
         compat.survive_lost_connection(self._host)
 
     def get_available_resource(self, nodename: str) -> Any:

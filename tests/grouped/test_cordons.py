@@ -30,10 +30,8 @@ class CordonTest(grouped_cloud.GroupedCloud):
         self.assertEqual(b'before', server.read())
 
         self.cordon(other, cordoned=False)
-        # Nova drops the allocation after any failed rebuild, so the disk's
-        # room is reserved too.
-        self.assertEqual({}, self._get_allocations_by_server_uuid(server.id))
-        self.assertEqual((4, 2), self.inventory())
+        self.assertTrue(self._get_allocations_by_server_uuid(server.id))
+        self.assertEqual((4, 1), self.inventory())
         server.rebuild()
         self.volumes()
         self.assertEqual((other,), library.volumes(drives.door)[0].disks)

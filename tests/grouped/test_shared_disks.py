@@ -73,6 +73,10 @@ class _Shared(ceph_cloud.CephCloud):
     def entries(self, server):
         return self.drives['host1'].door.shared.of_server(server.id)
 
+    def allocations(self, server):
+        found = self._get_allocations_by_server_uuid(server.id)
+        return {uuid: found[uuid]['resources'] for uuid in found}
+
     def holders(self, server):
         return {e.host for e in self.entries(server) if e.held}
 
@@ -156,9 +160,11 @@ class OneHostTest(_Shared):
         )
         least(val='1')
         self.addCleanup(least, val='2')
+        paid = self.allocations(server)
 
         self.assertIn('min_size', server.attempt(server.rebuild))
 
+        self.assertEqual((2, paid), (len(paid), self.allocations(server)))
         self.assertTrue(server.domain.isActive())
         self.assert_kept()
 
@@ -320,10 +326,12 @@ class EvacuationTest(_Shared):
 
     def test_a_failed_evacuation_removes_nothing(self):
         server = self.boot_and_add_host()
+        paid = self.allocations(server)
 
         with self.failing_to_start():
             server.attempt(lambda: self.evacuate(server, 'host2'))
         self.assertEqual('host1', server.host)
+        self.assertEqual(paid, self.allocations(server))
         self.come_back('host1')
         server.hard_reboot()
 

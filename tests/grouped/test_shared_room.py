@@ -1,7 +1,10 @@
 """A Ceph group in a real placement, and in Nova's scheduler and quota."""
 
+from unittest import mock
+
 from nova import objects
 from nova.tests.fixtures import libvirt as fakelibvirt
+from nova.virt.libvirt import guest
 import pytest
 
 from nova_serials.flavors import flavor_specs
@@ -132,6 +135,21 @@ class SharedRoomTest(ceph_cloud.CephCloud):
             self.boot(self.grouped_flavor(root_in='fast'))
 
         self.wait(lambda: self.report() or self.candidates(), 'Ceph')
+
+    @pytest.mark.periodic
+    def test_a_host_with_a_private_secret_and_no_guest_yet_offers_it(self):
+        self.libvirts_secret.return_value.value.side_effect = (
+            fakelibvirt.make_libvirtError(
+                fakelibvirt.libvirtError,
+                'the secret is private',
+                error_code=fakelibvirt.VIR_ERR_INVALID_SECRET,
+            )
+        )
+        # As Nova 31 has it until it finds a guest.
+        with mock.patch.object(guest, 'libvirt', None):
+            self.add_host()
+
+        self.assertEqual(['host1'], self.candidates())
 
     @pytest.mark.periodic
     def test_one_name_is_one_group(self):
