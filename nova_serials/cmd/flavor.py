@@ -13,14 +13,19 @@ from nova_serials.cmd import cells as cell_arguments
 from nova_serials.db import cells
 from nova_serials.flavors import corrections
 from nova_serials.flavors import flavor_specs
-from nova_serials.groups import model
+from nova_serials.groups import api as groups_api
+from nova_serials.groups.pools.shared import finding
 from nova_serials.health import fleet
-from nova_serials.volumes import shared
+from nova_serials.servers import payment
 
 LOG = logging.getLogger(__name__)
 
 # What Nova's API takes for a size.
 _size = base.whole_number(0, 2**31 - 1)
+
+
+class _Unclear(exceptions.Error):
+    """A group is known to be shared, and its copies are not known."""
 
 
 class Specs(base.Command):
@@ -125,23 +130,47 @@ def _look_up(
             hosts = fleet.read(cells.from_config(config))
             for gap in hosts.gaps:
                 LOG.warning('%s', gap)
-            return corrections.most_copies(hosts.copies())
-        volumes = shared.SharedVolumes(config)
-        named = [*filter(volumes.is_shared, set(asked.groups.values()))]
+            return _as_reported(hosts.copies(), asked)
+        groups = groups_api.DiskGroups(config, None, True)
+        listed = groups.settings().shared if groups.enabled else ()
+    except _Unclear:
+        raise
     except (exceptions.Error, cfg.Error, ValueError) as error:
         if args.config_file:
             raise exceptions.Error(str(error)) from None
         LOG.warning('%s. If a group is on Ceph, give --shared.', error)
         return {}
-    return {name: asked.replicas or _most(volumes, name) for name in named}
+    most = {}
+    for spec in listed:
+        if (name := spec.name.lower()) in asked.groups.values():
+            try:
+                most[name] = asked.replicas or payment.most_copies(
+                    finding.look(groups.settings(), spec)[0]
+                )
+            except exceptions.Error as error:
+                raise _Unclear(f'{error}. Or give --shared {name}=N') from None
+    return most
 
 
-def _most(volumes: shared.SharedVolumes, name: str) -> int:
-    try:
-        with volumes.pool(name, hurried=True) as pool:
-            return model.place_for(name, pool.places(), None).copies
-    except exceptions.Error as error:
-        raise exceptions.Error(f'{error}. Or give --shared {name}=N') from None
+def _as_reported(
+    groups: corrections.Groups, asked: flavor_specs.FlavorDisks
+) -> dict[str, int]:
+    most = corrections.most_copies(groups)
+    for name in (groups.keys() - most.keys()) & set(asked.groups.values()):
+        if groups[name]:
+            LOG.warning(
+                'The group %s is local on some hosts, and on Ceph on others. '
+                'These specs are for the local one; for Ceph, give --shared.',
+                name,
+            )
+        elif asked.replicas:
+            most[name] = asked.replicas
+        else:
+            raise _Unclear(
+                f'The group {name} is on Ceph, but no host can read its '
+                f'pools; repair that, or give --shared {name}=N'
+            )
+    return most
 
 
 def _flavor_disks(args: argparse.Namespace) -> flavor_specs.FlavorDisks:

@@ -248,13 +248,14 @@ class List(group.Lister):
         chosen = group.select(found, args.group)
         if args.whole_cloud:
             cluster = volumes.groups.settings().cluster
+            self.exit_code = int(any(g.shared and g.broken for g in chosen))
             return (*_COLUMNS, 'host'), [
                 (
                     *_row(args, overview.VolumeInfo.of_shared(e, cluster)),
                     e.host,
                 )
                 for each in chosen
-                if each.shared
+                if each.shared and not each.broken
                 for record in volumes.shared.everything(each.name)
                 for e in record.entries
             ]

@@ -7,6 +7,7 @@ import dataclasses
 from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
+from nova_serials.groups import model
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.volumes import api
 
@@ -35,12 +36,14 @@ def check(
         if not spec.shared:
             most[name] = flavor_specs.LOCAL
         elif asked.gigabytes(name) and (is_new or name not in asked.shared):
-            most[name] = asked.replicas or _most_copies(volumes, name)
+            most[name] = asked.replicas or most_copies(
+                volumes.overview().group(name)
+            )
     asked.on(most).check(extra_specs)
 
 
-def _most_copies(volumes: api.Volumes, name: str) -> int:
-    group = volumes.overview().group(name)
+def most_copies(group: model.Group) -> int:
+    """Return the copies of a disk whose flavor names no number."""
     if not group.offered:
         raise errors.Unavailable(
             f'Disk group {group.name} is {group.state}: {group.problem}'

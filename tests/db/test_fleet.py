@@ -345,3 +345,17 @@ def test_a_shared_group_is_listed_once_and_flavors_pay_for_its_copies(cloud):
     assert cloud.run('flavor check').json == []
     specs = cloud.run('flavor specs --disk 10 --root-group ceph').json
     assert specs[charge] == '30'
+
+
+def test_flavor_specs_never_takes_an_unreadable_shared_group_for_local(cloud):
+    unread = {
+        key: text
+        for key, text in stats('ceph', 0, policy='RBD').items()
+        if 'health' in key
+    } | {offers.key('ceph'): offers.Offer().dumps()}
+    compute_nodes.add(cloud.cell, {'a': unread})
+    specs = 'flavor specs --disk 10 --root-group ceph'
+
+    assert '--shared ceph=N' in cloud.run(specs).err
+    found = cloud.run(f'{specs} --replicas 2').json
+    assert found['resources_CEPH:CUSTOM_DISK_GROUP_CEPH'] == '20'

@@ -144,7 +144,11 @@ def test_doctor_and_scrapes_answer_while_ceph_does_not(ceph, ceph_host):
     with ceph.frozen(cluster.MONITOR):
         ((status, detail),) = doctor(ceph_host, 'group ceph')
         scrape = scrapes.Scrape(ceph_host.cli('metrics')[1])
+        code, out, err = ceph_host.cli(
+            'volume', 'list', '--whole-cloud', '-f', 'json'
+        )
 
+    assert (code, json.loads(out), 'unavailable' in err) == (1, [], True)
     assert (status, 'It is unavailable' in detail) == ('failed', True)
     assert scrape('reading_fresh') == 1
     assert scrape('group_state', state='unavailable') == 1
