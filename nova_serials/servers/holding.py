@@ -1,6 +1,5 @@
 """Which host may hold a server's shared disks, and which they are. No I/O."""
 
-from collections.abc import Container
 from collections.abc import Iterable
 import dataclasses
 
@@ -48,22 +47,34 @@ def may_take(host: str, server: Whereabouts, evacuating: bool) -> bool:
     return server.host == host and not (leaving or server.deleted)
 
 
-def disks_in(
-    entries: Iterable[records.Entry], wanted: Container[str] = ()
-) -> disk_lists.DiskList:
-    """Return a server's present disks.
+def disks_in(entries: Iterable[records.Entry]) -> disk_lists.DiskList:
+    """Return a server's present disks."""
+    return _listed(e for e in entries if e.state == records.CURRENT)
 
-    :param wanted: for these, one that is kept for a revert will do, if there
-        is no other.
+
+def inherited(
+    entries: Iterable[records.Entry], wanted: disk_lists.DiskList
+) -> disk_lists.DiskList:
+    """Return the disks that an evacuation keeps.
+
+    One that is kept for a revert will do, if there is no other. One in a group
+    that the flavor has left counts as such: the destination of that resize
+    may have lacked the group, and could not say that it has replaced it.
+
+    :param wanted: the flavor's disks on shared groups.
     """
+    paid = {disk.group for disk in wanted.values()}
+    filled = [e for e in entries if e.state != records.FILLING]
+    spare = _listed(sorted(filled, key=lambda e: e.state == records.CURRENT))
+    present = disks_in(e for e in filled if e.group.lower() in paid)
+    return {name: spare[name] for name in spare if name in wanted} | present
+
+
+def _listed(entries: Iterable[records.Entry]) -> disk_lists.DiskList:
     return {
         owner.disk: specs.VolumeSpec(
             e.name, e.group.lower(), e.guest_size, replicas=e.image.copies
         )
-        for e in sorted(entries, key=lambda e: e.state == records.CURRENT)
+        for e in entries
         if (owner := naming.owner_of(e.name))
-        and (
-            e.state == records.CURRENT
-            or (e.state == records.KEPT and owner.disk in wanted)
-        )
     }

@@ -232,6 +232,83 @@ class CopyingTest(_Moves):
         self.there_and_back(server, on_ceph)
 
 
+@periodic
+class WithoutTheGroupTest(_Moves):
+    """Of three hosts, host2 lacks the group. One dies before the confirm."""
+
+    def setUp(self):
+        super().setUp()
+        self.flags(allow_resize_to_same_host=False)
+        self.add_host()
+        self.on_ceph = self.grouped_flavor(root_in='ceph')
+        self.local = self.grouped_flavor(root_in='fast')
+        self.shared_groups = ()
+        self.add_host('host2', fast=[1100])
+
+    def add_third(self):
+        self.shared_groups = (cluster.group(),)
+        self.add_host('host3', fast=[1100])
+
+    def lose(self, host):
+        self.computes[host].driver._recoverer.stop()
+        self.computes[host].driver._reception.stop()
+        (service,) = self.api.get_services(binary='nova-compute', host=host)
+        self.api.put_service(service['id'], {'forced_down': True})
+
+    def give_up_the_other(self, server, host):
+        self.server = server
+        self.flags(host=host)
+        recovery._Moves.give_up_the_other(self, host)
+        self.wait(lambda: server.show()['status'] == 'ACTIVE', 'ACTIVE')
+        self.wait(lambda: not server.instance.migration_context, 'the end')
+
+    def evacuate(self, server, to):
+        self.api.post_server_action(
+            server.id, {'os-resetState': {'state': 'error'}}
+        )
+        server.act('evacuate', {'host': to}, None)
+        self.assertEqual(to, server.host, server.fault)
+
+    def assert_no_image(self):
+        self.wait(lambda: not self.ceph.images(), 'the removal')
+
+    def test_an_evacuation_does_not_revive_the_disk_that_was_left(self):
+        server = self.started(self.on_ceph)
+        server.resize_to(self.local)
+        self.add_third()
+        self.lose('host2')
+
+        self.evacuate(server, 'host3')
+
+        self.assertEqual({}, server.places)
+        self.assert_no_image()
+
+    def test_a_third_host_clears_up_for_a_lost_source(self):
+        server = self.started(self.on_ceph)
+        server.resize_to(self.local)
+        self.lose('host1')
+        self.add_third()
+        self.assertEqual(1, len(self.shared_entries(server)))
+        self.give_up_the_other(server, 'host2')
+
+        self.restart_host('host3')
+
+        self.assert_no_image()
+        self.assertEqual(b'before', server.read())
+
+    def test_a_third_host_clears_up_for_a_lost_destination(self):
+        server = self.boot(self.local, host='host2')
+        server.write(b'before')
+        server.resize_to(self.on_ceph)
+        self.lose('host1')
+        self.give_up_the_other(server, 'host2')
+
+        self.add_third()
+
+        self.assert_no_image()
+        self.assertEqual(b'before', server.read())
+
+
 class _Refusals(_Moves):
     CAST_AS_CALL = False
 

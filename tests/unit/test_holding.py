@@ -44,23 +44,35 @@ def test_the_old_host_may_after_an_evacuation_that_failed_or_was_reset():
     assert takers(status='pre-migrating')[1] == ['old']
 
 
-def entry(generation, state, disk='disk'):
+def entry(generation, state, disk='disk', group='Ceph'):
     name = naming.Owner(SERVER, generation * 8, disk).volume
     image = records.Image.new(name, 'two', 2)
-    return records.Entry(name, 'Ceph', 1 << 30, image, 1, 'old', state=state)
+    return records.Entry(name, group, 1 << 30, image, 1, 'old', state=state)
+
+
+WANTED = holding.disks_in([entry('f', records.CURRENT)])
 
 
 def test_a_disk_that_is_being_filled_is_never_present():
-    assert holding.disks_in([entry('a', records.FILLING)], ['disk']) == {}
+    assert holding.inherited([entry('a', records.FILLING)], WANTED) == {}
 
 
 def test_a_kept_disk_does_only_where_there_is_no_current_one():
     current, kept = entry('a', records.CURRENT), entry('b', records.KEPT)
 
-    assert holding.disks_in([kept]) == {}
-    assert holding.disks_in([kept], ['disk'])['disk'].name == kept.name
-    (disk,) = holding.disks_in([current, kept], ['disk']).values()
+    assert holding.disks_in([kept]) == holding.inherited([kept], {}) == {}
+    assert holding.inherited([kept], WANTED)['disk'].name == kept.name
+    (disk,) = holding.inherited([current, kept], WANTED).values()
     assert (disk.name, disk.group, disk.replicas) == (current.name, 'ceph', 2)
+
+
+def test_so_does_a_disk_in_a_group_that_the_flavor_has_left():
+    new = entry('a', records.CURRENT)
+    old = entry('b', records.CURRENT, group='left')
+
+    assert holding.inherited([old], {}) == {}
+    assert holding.inherited([old], WANTED)['disk'].name == old.name
+    assert holding.inherited([new, old], WANTED)['disk'].name == new.name
 
 
 ROOT = entry('a', records.CURRENT)

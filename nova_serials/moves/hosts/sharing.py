@@ -6,6 +6,7 @@ live migration both hosts' QEMUs have the image open, until one host takes it.
 """
 
 from collections.abc import Collection
+from collections.abc import Sequence
 import dataclasses
 
 from nova_serials.groups.pools.shared import finding
@@ -40,6 +41,21 @@ def staying(
         # Swap is recreated in its new size.
         and (name != names.SWAP or new.size == entry.guest_size)
     }
+
+
+@gate.privileged
+def left_on(
+    volumes: api.Volumes, hosts: Collection[str], group: str
+) -> Sequence[records.Entry]:
+    """Return the volumes that these hosts were the last to take."""
+    with volumes.shared.pool(group) as pool:
+        return [
+            entry
+            for host in hosts
+            for record in pool.of_host(host)
+            for entry in record.entries
+            if entry.host == host
+        ]
 
 
 # Cold moves.

@@ -370,7 +370,7 @@ class GroupedDisks:
             with self.expecting(instance, disk_list, new, is_build=True):
                 yield
         if self.shared.is_evacuating(instance):
-            self.shared.drop_unused(instance)
+            self.shared.drop_unused(instance, disk_list)
         if asked or sizes.recorded(instance):
             mappings = mappings_of(self._driver, info)
             sizes.note(instance, sizes.of_list(disk_list), asked, mappings)
@@ -546,8 +546,8 @@ def _as_build_failure(instance: Any, host: str) -> Iterator[None]:
     except _ELSEWHERE as error:
         rebuilding = instance.task_state == task_states.REBUILD_SPAWNING
         if rebuilding and instance.host == host:
-            # Nova would take it for an evacuation that was turned away, drop
-            # the allocation and call the server active.
+            # Nova would take it for an evacuation that was turned away, and
+            # call the server active.
             raise
         raise exception.ComputeResourcesUnavailable(
             reason=str(error)

@@ -29,9 +29,9 @@ from nova_serials.moves.drives import sweeper
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
 from nova_serials.virt import compat
-from nova_serials.virt.grouped import deleted_servers
 from nova_serials.virt.grouped import providers
 from nova_serials.virt.grouped import shared_room
+from nova_serials.virt.grouped import shared_upkeep
 from nova_serials.volumes import api
 from nova_serials.volumes import eraser
 from nova_serials.volumes import overview as overviews
@@ -173,7 +173,7 @@ class Reporter:
         self.eraser = eraser.Eraser(volumes, self.changed)
         self.sweeper = sweeper.Sweeper(volumes)
         self._shared = shared_room.SharedRoom(driver, volumes)
-        self._deleted = deleted_servers.DeletedServers(driver, volumes)
+        self._upkeep = shared_upkeep.SharedUpkeep(driver, volumes)
         self._surveying = threading.Lock()
         # These are kept, so that Nova's claims never wait for the drives.
         self._supplies: dict[str, Supply] = {}
@@ -199,7 +199,8 @@ class Reporter:
                 for names in flavor_specs.collisions(listed):
                     LOG.error('%s', flavor_specs.describe_collision(names))
             tidy(overview, rescanned)
-            for follow in self._deleted.examine, self._shared.follow_servers:
+            upkeep = self._upkeep
+            for follow in upkeep.for_this_host, upkeep.for_lost_hosts:
                 try:
                     if follow(overview):
                         self._survey()

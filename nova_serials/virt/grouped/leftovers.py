@@ -10,19 +10,15 @@ from typing import Any
 from nova import context as nova_context
 from nova import exception
 from nova import objects
-from nova.compute import vm_states
 import nova.conf
 from oslo_log import log as logging
 
 from nova_serials import exceptions
-from nova_serials.groups import naming
-from nova_serials.groups.pools.shared import record as records
 from nova_serials.moves.hosts import journal
 from nova_serials.servers import disk_lists
 from nova_serials.servers import orphans
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
-from nova_serials.virt.grouped.moving import remains
 from nova_serials.volumes import overview as overviews
 
 CONF = nova.conf.CONF
@@ -42,7 +38,6 @@ class Leftovers:
         is asked after the overview, and only that overview's volumes count.
         """
         try:
-            self._sort_out_shared(overview)
             waiting = self._sort_out(overview, warn)
         except Exception:
             LOG.exception('Cannot look for orphans.')
@@ -53,22 +48,6 @@ class Leftovers:
                 '"nova-serials volume orphans".',
                 ', '.join(sorted(waiting)),
             )
-
-    def _sort_out_shared(self, overview: overviews.Overview) -> None:
-        """Finish what Ceph did not answer: a delete, an offload, a build."""
-        held: dict[str, list[records.Entry]] = {}
-        for volume in overview.shared:
-            if volume.entry and (owner := naming.owner_of(volume.name)):
-                held.setdefault(owner.instance, []).append(volume.entry)
-        if not held:
-            return
-        context = nova_context.get_admin_context()
-        here = objects.InstanceList.get_uuids_by_host(context, self._host)
-        for uuid in held.keys() - here:
-            instance = remains.find(uuid)
-            if instance and (instance.deleted or _is_on_no_host(instance)):
-                with group_disks.logged(instance):
-                    self._disks.shared.discard(held[uuid])
 
     def _sort_out(self, overview: overviews.Overview, warn: bool) -> set[str]:
         owned = disk_lists.with_copies(overview)
@@ -135,12 +114,3 @@ class Leftovers:
             instance=instance,
         )
         return set()
-
-
-def _is_on_no_host(instance: Any) -> bool:
-    """Tell a server that is offloaded, or whose first build has failed."""
-    unbuilt = instance.vm_state == vm_states.ERROR and not instance.launched_at
-    offloaded = instance.vm_state == vm_states.SHELVED_OFFLOADED
-    return not (instance.host or instance.task_state) and (
-        unbuilt or offloaded
-    )

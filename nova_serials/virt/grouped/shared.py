@@ -247,7 +247,7 @@ class SharedDisks:
                 'disks, first set its state to error'
             )
         self.take_entries(instance, entries)
-        return holding.disks_in(entries, wanted)
+        return holding.inherited(entries, wanted)
 
     @errors.as_fault()
     def commit(self, disk_list: disk_lists.DiskList) -> None:
@@ -255,11 +255,12 @@ class SharedDisks:
         if names := disk_lists.volumes(self.of(disk_list)):
             self._shared.mark(current=names)
 
-    def drop_unused(self, instance: Any) -> None:
+    def drop_unused(self, instance: Any, used: disk_lists.DiskList) -> None:
         """After an evacuation, nothing continues a move that broke off."""
+        names = disk_lists.volumes(used)
         try:
             entries = self.entries(instance, groups_of(instance))
-            current = [e for e in entries if e.state == records.CURRENT]
+            current = [e for e in entries if e.name in names]
             self.retire([e.name for e in entries if e not in current])
             if with_snapshot := [e.name for e in current if e.snapshot]:
                 self._shared.drop_snapshot(with_snapshot)

@@ -1,32 +1,22 @@
 """Telling placement and the scheduler of this host's shared groups."""
 
-import collections
 from collections.abc import Collection
 from collections.abc import Iterable
 from collections.abc import Sequence
 import dataclasses
 from typing import Any
 
-from nova import context as nova_context
-from nova import objects
-import nova.conf
 from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
 
 from nova_serials import exceptions
 from nova_serials.flavors import offers
-from nova_serials.flavors import room
 from nova_serials.groups import model
-from nova_serials.groups import naming
-from nova_serials.groups.pools.shared import record as records
 from nova_serials.host import retry
 from nova_serials.host.qemu import ceph_secret
-from nova_serials.servers import payment
 from nova_serials.virt.grouped import providers
 from nova_serials.volumes import api
-from nova_serials.volumes import overview as overviews
 
-CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
 
 _GIB = 1 << 30
@@ -38,7 +28,6 @@ class SharedRoom:
     def __init__(self, driver: Any, volumes: api.Volumes) -> None:
         self._driver = driver
         self._volumes = volumes
-        self._host = CONF.host
         # By name: the groups whose providers this host may use.
         self._joined: set[str] = set()
         #: By name: why this host does not offer a group that answers.
@@ -115,38 +104,6 @@ class SharedRoom:
         present = provider_tree.data(nodename).aggregates
         wanted = providers.node_aggregates(present, shares)
         provider_tree.update_aggregates(nodename, wanted)
-
-    def follow_servers(self, overview: overviews.Overview) -> bool:
-        """Note what each flavor pays now, and tell if that has changed.
-
-        The database is asked after the overview, and an entry is replaced only
-        if it is as the overview saw it.
-        """
-        held = collections.defaultdict(list)
-        for volume in overview.shared:
-            if volume.entry and (owner := naming.owner_of(volume.name)):
-                held[owner.instance, volume.group].append(volume.entry)
-        if not held:
-            return False
-        found = objects.InstanceList.get_by_host(
-            nova_context.get_admin_context(), self._host, ['flavor']
-        )
-        here = {instance.uuid: instance for instance in found}
-        changed = False
-        for (uuid, _), entries in held.items():
-            changed |= uuid in here and self._cover(here[uuid], entries)
-        return changed
-
-    def _cover(self, instance: Any, entries: list[records.Entry]) -> bool:
-        # A migration pays for what it keeps.
-        current = [each for each in entries if each.state == records.CURRENT]
-        if instance.task_state or not current:
-            return False
-        right = payment.corrected(current, room.disks_of(instance.flavor))
-        for old, new in zip(current, right, strict=True):
-            if old != new:
-                self._volumes.shared.swap(old, new)
-        return right != current
 
 
 class _NoKey(exceptions.Error):
