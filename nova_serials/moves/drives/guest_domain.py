@@ -33,9 +33,8 @@ class Disk:
     source: str
     #: QEMU is running, though it may be paused.
     active: bool
-    #: The place to which a block copy writes, and whether it has caught up.
+    #: The place to which a block copy writes.
     copy: str | None
-    ready: bool
     #: Its guest is to reach it through QEMU's copy-on-read filter.
     filtered: bool
 
@@ -82,7 +81,6 @@ class Domain:
                     source,
                     'id' in root.attrib,
                     _place(disk, 'mirror/source'),
-                    _attribute(disk, 'mirror', 'ready') == 'yes',
                     _attribute(disk, 'driver', 'copy_on_read') == 'on',
                 )
         return None

@@ -6,6 +6,16 @@ from nova import exception
 from nova import objects
 from nova import servicegroup
 
+from nova_serials.flavors import flavor_specs
+
+
+def names_groups(*flavors: Any) -> bool:
+    return any(
+        flavor_specs.names_groups(flavor.extra_specs)
+        for flavor in flavors
+        if flavor
+    )
+
 
 def migrations_of(context: Any, server: str) -> Any:
     return objects.MigrationList.get_by_filters(

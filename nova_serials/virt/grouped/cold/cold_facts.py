@@ -216,7 +216,7 @@ class Observer:
         flavors = instance.old_flavor, instance.flavor, instance.new_flavor
         set_aside = group_disks.directory_of(instance) + disk_lists.SET_ASIDE
         if (
-            cold_journal.names_groups(*flavors)
+            nova_records.names_groups(*flavors)
             and (recent if failed else migration.status != 'error')
             and not os.path.exists(set_aside)
             and max(m.id for m in nova_records.migrations_of(context, uuid))

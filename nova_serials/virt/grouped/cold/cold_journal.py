@@ -20,7 +20,6 @@ from nova.compute import vm_states
 import nova.conf
 
 from nova_serials import exceptions
-from nova_serials.flavors import flavor_specs
 from nova_serials.host import files
 from nova_serials.host import process
 from nova_serials.host import retry
@@ -36,6 +35,7 @@ from nova_serials.moves.move import State
 from nova_serials.servers import disk_lists
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import nova_records
 from nova_serials.virt.grouped.cold import cold_records
 from nova_serials.virt.grouped.images import ceph_disks
 from nova_serials.virt.grouped.moving.arrival import Arrival
@@ -125,9 +125,8 @@ class ColdJournal:
         with errors.as_rollback(), errors.as_fault():
             self._driver._copy.require_ended(instance)
             migration = None
-            if names_groups(instance.flavor, flavor) or disk_lists.exists(
-                directory
-            ):
+            grouped = nova_records.names_groups(instance.flavor, flavor)
+            if grouped or disk_lists.exists(directory):
                 migration = cold_records.claimed_by(instance)
             self._end_earlier(instance, migration)
         if migration is None:
@@ -297,7 +296,9 @@ class ColdJournal:
         # With no entry, no volume was sent, or an older release received it.
         if not entry and (
             migration.source_compute == self._host
-            or not names_groups(instance.old_flavor, instance.flavor)
+            or not nova_records.names_groups(
+                instance.old_flavor, instance.flavor
+            )
         ):
             yield
             return
@@ -324,7 +325,9 @@ class ColdJournal:
         """The first half of a revert erases the new copy."""
         if (
             instance.task_state != task_states.RESIZE_REVERTING
-            or not names_groups(instance.old_flavor, instance.flavor)
+            or not nova_records.names_groups(
+                instance.old_flavor, instance.flavor
+            )
             or self.is_recovering()
         ):
             yield
@@ -450,14 +453,6 @@ class ColdJournal:
                 raise _unfinished(self.entries(instance.uuid)[0])
         finally:
             self.clearing.discard(threading.get_ident())
-
-
-def names_groups(*flavors: Any) -> bool:
-    return any(
-        flavor_specs.names_groups(flavor.extra_specs)
-        for flavor in flavors
-        if flavor
-    )
 
 
 def unconverted(entry: Entry, directory: str) -> str:

@@ -5,8 +5,6 @@
 
 from collections.abc import Iterator
 import contextlib
-import os
-import shutil
 import threading
 import time
 from typing import Any
@@ -20,8 +18,6 @@ from nova.compute import vm_states
 from oslo_log import log as logging
 
 from nova_serials import exceptions
-from nova_serials.host import process
-from nova_serials.host import threads
 from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts import questions
 from nova_serials.moves.hosts.cold_plans import Facts
@@ -40,6 +36,7 @@ from nova_serials.virt.grouped.cold import cold_journal
 from nova_serials.virt.grouped.cold import cold_records
 from nova_serials.virt.grouped.cold import precopy
 from nova_serials.virt.grouped.cold import reception
+from nova_serials.virt.grouped.moving import remains
 
 LOG = logging.getLogger(__name__)
 
@@ -299,14 +296,14 @@ class _Work:
         set_aside = self._directory + disk_lists.SET_ASIDE
         kept = set(self._entry.data.get('kept', ()))
         if instance.deleted:
-            _remove(set_aside)
+            remains.remove(set_aside)
             self._remove_deleted()
             return
         # Hosts may share the directory, and a later move may have made one.
         if role is not Role.DESTINATION and (
             not self._facts.overtaken or _listed(set_aside) == kept
         ):
-            _remove(set_aside)
+            remains.remove(set_aside)
         if instance.host == self._compute.host or self._facts.awaited:
             return
         self.stop()
@@ -315,9 +312,9 @@ class _Work:
         if listed and listed <= kept.union(self._entry.volumes):
             # After an evacuation, a shared one has the other host's list.
             if not self._entry.data.get('shared'):
-                _remove(self._directory)
+                remains.remove(self._directory)
         elif role is Role.DESTINATION and not self._entry.data['shared']:
-            _remove(self._directory)
+            remains.remove(self._directory)
 
     def _remove_deleted(self) -> None:
         instance = self._instance
@@ -330,7 +327,7 @@ class _Work:
         self._disks.unlink(instance)
         # Nova's delete stops at the second name if it finds both copies.
         for directory in self._directory, f'{self._directory}_del':
-            _remove(directory)
+            remains.remove(directory)
 
     def retire_old(self) -> None:
         self._retire(Mark.OLD_UNWANTED)
@@ -375,9 +372,3 @@ def _unknown(entry: Entry, facts: Facts) -> cold_facts.Found:
 
 def _listed(directory: str) -> set[str]:
     return disk_lists.volumes(disk_lists.load(directory))
-
-
-@process.as_host_error()
-def _remove(directory: str) -> None:
-    if os.path.isdir(directory):
-        threads.offload(shutil.rmtree, directory)

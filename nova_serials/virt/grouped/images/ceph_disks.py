@@ -27,6 +27,7 @@ from nova_serials.host import process
 from nova_serials.identity import names
 from nova_serials.servers.access import disk_files
 from nova_serials.servers.access import endpoints
+from nova_serials.virt.grouped import nova_records
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -182,10 +183,8 @@ class Disk(imagebackend.Rbd):
 
 def has_groups(instance: Any) -> bool:
     """Tell whether the server's move has groups beside Ceph."""
-    return is_default_storage() and any(
-        flavor_specs.names_groups(flavor.extra_specs)
-        for name in ('old_flavor', 'flavor', 'new_flavor')
-        if (flavor := getattr(instance, name))
+    return is_default_storage() and nova_records.names_groups(
+        instance.old_flavor, instance.flavor, instance.new_flavor
     )
 
 

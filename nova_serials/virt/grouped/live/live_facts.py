@@ -125,7 +125,7 @@ class Gatherer:
             ),
             is_older=bool(silence and silence.is_older),
             silence=silence.reason if silence else '',
-            shared='on_shared' in entry.data,
+            shared='staying' in entry.data,
         )
         return Gathered(facts, records, wanted)
 

@@ -186,7 +186,7 @@ class LiveMoves:
             arrival = Arrival(shared, staying=list(shared))
         data = live_recovery.journaled(instance, block_device_info)
         if arrival.staying:
-            data['on_shared'] = sorted(disk_lists.volumes(arrival.shared))
+            data['staying'] = sorted(disk_lists.volumes(arrival.shared))
         other = migration.dest_compute if leaving else migration.source_compute
         entry = journal.Entry(
             *(instance.uuid, migration.uuid, journal.Kind.LIVE, role),

@@ -287,7 +287,7 @@ class LiveRecovery:
         directory = group_disks.directory_of(instance)
         if entry.volumes or disk_lists.exists(directory):
             self._disks.retire(instance)
-        self._disks.keys.take_back(entry.data.get('on_shared', ()))
+        self._disks.keys.take_back(entry.data.get('staying', ()))
         if not self._driver.delete_instance_files(instance):
             raise StepFailed(f'Cannot remove {directory}')
 

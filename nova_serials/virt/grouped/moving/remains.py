@@ -13,6 +13,8 @@ import nova.conf
 
 from nova_serials import exceptions
 from nova_serials.host import files
+from nova_serials.host import process
+from nova_serials.host import threads
 from nova_serials.moves.hosts import remains
 from nova_serials.moves.hosts.remains import Step
 from nova_serials.servers import disk_lists
@@ -75,16 +77,16 @@ class Remains:
         elif step is Step.RETIRE:
             self._disks.retire(instance)
         elif step is Step.REMOVE:
-            _remove(directory, set_aside)
+            remove(directory, set_aside)
         elif step is Step.PUT_BACK:
-            _remove(directory)
+            remove(directory)
             os.rename(set_aside, directory)
             files.sync_directory(os.path.dirname(directory))
         else:
             old = disk_lists.volumes(disk_lists.load(set_aside))
             if old := old - disk_lists.volumes(disk_lists.load(directory)):
                 self._disks.retire(instance, old.__contains__, unlink=False)
-            _remove(set_aside)
+            remove(set_aside)
 
     def _shares(self, instance: Any) -> bool:
         """Nova's own test goes by the disks, and so says yes beside Ceph."""
@@ -110,6 +112,7 @@ def _directories(instance: Any) -> tuple[str, str]:
     return directory, directory + disk_lists.SET_ASIDE
 
 
-def _remove(*directories: str) -> None:
+@process.as_host_error()
+def remove(*directories: str) -> None:
     for directory in filter(os.path.isdir, directories):
-        shutil.rmtree(directory)
+        threads.offload(shutil.rmtree, directory)

@@ -207,11 +207,11 @@ class SharedMoves:
             sharing.end(self._volumes, ending, group)
         self._disks.changed()
 
-    # Live migration. The journal's ``on_shared`` names the volumes.
+    # Live migration. The journal's ``staying`` names the volumes.
 
     def invite(self, entry: Entry) -> None:
         """Note the source's clients, before the destination's QEMU starts."""
-        if names := entry.data.get('on_shared'):
+        if names := entry.data.get('staying'):
             found = [sharing.look(self._volumes, name) for name in names]
             before = [dataclasses.asdict(each) for each in found]
             self._journal.note(entry.migration, before=before)
@@ -232,7 +232,7 @@ class SharedMoves:
 
     def note_visitors(self, entry: Entry) -> None:
         """The destination's QEMU can then be fenced, even if it is frozen."""
-        if names := entry.data.get('on_shared'):
+        if names := entry.data.get('staying'):
             with _logged(None):
                 self._volumes.shared.note_clients(names)
 
