@@ -24,6 +24,7 @@ from nova_serials import exceptions
 from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts.journal import Entry
 from nova_serials.virt.grouped import nova_records
+from nova_serials.virt.grouped.moving import allocations
 from nova_serials.virt.grouped.moving import following
 
 LOG = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def remembered(driver: Any, instance: Any, migration: Any) -> dict[str, Any]:
             for flavor in (old, instance.new_flavor or old)
         ],
         'allocations': [
-            _resources(client.get_allocs_for_consumer(context, consumer))
+            allocations.of(client, context, consumer)
             for consumer in (migration.uuid, instance.uuid)
         ],
     }
@@ -83,13 +84,6 @@ def flavors(entry: Entry) -> list[Any]:
         objects.Flavor.obj_from_primitive(each)
         for each in entry.data['flavors']
     ]
-
-
-def _resources(consumer: Any) -> dict[str, Any]:
-    return {
-        provider: {'resources': allocation['resources']}
-        for provider, allocation in consumer['allocations'].items()
-    }
 
 
 class Records:
@@ -415,17 +409,6 @@ class Records:
             )
 
     def _allocate(self, consumer: str, wanted: dict[str, Any]) -> None:
-        found = self._client.get_allocs_for_consumer(self._context, consumer)
-        if not wanted or _resources(found) == wanted:
-            return
-        payload = {
-            'allocations': wanted,
-            'project_id': self._instance.project_id,
-            'user_id': self._instance.user_id,
-            'consumer_generation': found.get('consumer_generation'),
-        }
-        if not self._client.put_allocations(self._context, consumer, payload):
-            raise exceptions.Error(
-                f'Placement has no room for the allocation of {consumer}; '
-                'free some on its host'
-            )
+        allocations.restore(
+            self._client, self._context, self._instance, consumer, wanted
+        )
