@@ -338,6 +338,15 @@ def test_a_newer_record_is_left_alone(ceph, ceph_host):
 
 
 @pytest.mark.periodic
+def test_a_damaged_copy_of_a_record_is_named(ceph, ceph_host):
+    create(ceph_host)
+    keys = ceph.run('rados', '-p', 'copies3', 'listomapkeys', catalog.OBJECT)
+    (key,) = (key for key in keys.split() if key.startswith('host/'))
+    ceph.run('rados', '-p', 'copies3', 'setomapval', catalog.OBJECT, key, '{')
+    assert f'the key {key} of' in ceph_host.cli('group', 'list')[2]
+
+
+@pytest.mark.periodic
 def test_a_host_forgets_what_has_left_it(ceph_host, other_ceph_host):
     create(ceph_host)
     create(ceph_host, 'stays')

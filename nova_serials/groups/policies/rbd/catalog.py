@@ -13,7 +13,6 @@ from collections.abc import Sequence
 import contextlib
 import dataclasses
 import errno
-import itertools
 from typing import Any
 from typing import TypeVar
 import urllib.parse
@@ -237,7 +236,7 @@ class Catalog:
 
     def of_host(self, host: str | None) -> list[records.Record]:
         prefix = _RECORD if host is None else _host_prefix(host)
-        return list(itertools.starmap(self._record, self._under(prefix)))
+        return [self._record(*each, prefix) for each in self._under(prefix)]
 
     def with_retired(self) -> list[records.Record]:
         found = []
@@ -259,8 +258,10 @@ class Catalog:
             home.put({_HOME: home.pool, key: ''}, {key: value})
         return stored or None
 
-    def _record(self, owner: str, text: str) -> records.Record:
-        record = self._decode(_RECORD + owner, text, records.Record)
+    def _record(
+        self, owner: str, text: str, prefix: str = _RECORD
+    ) -> records.Record:
+        record = self._decode(prefix + owner, text, records.Record)
         entries = (
             dataclasses.replace(entry, group=self._spec.name)
             for entry in record.entries
