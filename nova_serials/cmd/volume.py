@@ -10,6 +10,7 @@ from nova_serials.cmd import group
 from nova_serials.cmd import moving
 from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
+from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.host import nova_options
@@ -33,6 +34,8 @@ _COLUMNS = (
     'server',
     'server_disk',
 )
+# Such a volume may have the name of a current one.
+_GONE = (model.ERASING, model.STALE)
 _SIZE_HELP = (
     "the volume's whole size, such as 100M, 10G or 10GiB; all units are "
     'binary, and it is rounded up to a MiB'
@@ -228,7 +231,8 @@ class List(group.Lister):
     deleted, and its drive fails writes. "server_name" comes from libvirt, and
     is empty if that does not answer. Sizes are rounded in a table, and are
     bytes in the other formats. Of a Ceph group it lists the volumes that this
-    host was the last to take. Needs root.
+    host was the last to take. "iops" and "bandwidth" are the volume's share of
+    its drive, before any lower limit of a flavor. Needs root.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -268,10 +272,15 @@ class List(group.Lister):
             base.load_config(args),
             {owner.instance for _, owner in listed if owner},
         )
-        return (*_COLUMNS, 'server_name'), [
+        given = found.division().volumes
+        return (*_COLUMNS, 'server_name', *tables.SHARE_COLUMNS), [
             (
                 *_row(args, volume, owner),
                 names.get(owner.instance) if owner else None,
+                *tables.share_cells(
+                    args,
+                    None if volume.state in _GONE else given.get(volume.name),
+                ),
             )
             for volume, owner in listed
         ]

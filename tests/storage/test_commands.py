@@ -27,7 +27,8 @@ def test_from_blank_disks_to_a_volume_and_back(host):
         'server': None,
         'server_disk': None,
     }
-    assert output('volume', 'list') == [made | {'server_name': None}]
+    more = dict.fromkeys(('server_name', 'iops', 'bandwidth'))
+    assert output('volume', 'list') == [made | more]
     assert output('volume', 'extend', 'v', '--size=20MiB')['size'] == 20 * MIB
     assert output('group', 'list') == [
         {
