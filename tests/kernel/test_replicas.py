@@ -226,7 +226,8 @@ def test_the_volume_commands_act_on_the_whole_set(scratch_disks, host):
     options = f'--group {mirrors.GROUP} --size 2M -f json'
     made = run(f'create v {options} --replicas 2')
     assert (made['size'], made['replicas']) == (2 * MiB, 2)
-    assert run('list -f json') == [made | {'server_name': None}]
+    more = dict.fromkeys(('server_name', 'iops', 'bandwidth'))
+    assert run('list -f json') == [made | more]
     assert 'belongs to a mirrored' in run(f'create v {options}')
     assert 'ask for 1 to 5' in run(f'create w {options} --replicas 0')
     assert run('extend v --size 3M -f json') == {**made, 'size': 3 * MiB}
