@@ -389,8 +389,8 @@ def _shares(
     args: argparse.Namespace, instance: instances.Instance
 ) -> dict[str, shares.Share]:
     """Return them by the disks' names. Only the server's host knows them."""
-    config = base.load_config(args)
     try:
+        config = base.load_config(args)
         if not config.disk_groups.groups_file or os.geteuid() != 0:
             return {}
         volumes = api.Volumes(config)
