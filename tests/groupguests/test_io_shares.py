@@ -6,8 +6,11 @@ import threading
 import time
 
 import fixtures
+from nova.virt.libvirt import guest as libvirt_guest
 import pytest
 
+from nova_serials.host.qemu import block_jobs
+from nova_serials.host.qemu import write_limits
 from nova_serials.virt.grouped import io_shares
 from tests.groupguests import rig
 from tests.groupguests import writing
@@ -161,6 +164,37 @@ def test_a_share_follows_a_move_and_changes_during_it(host, speed):
         assert command.finish() == (0, '')
     gets(host, server, **share_of(host, server))
     server.has_lost_nothing()
+
+
+@periodic
+def test_a_guest_that_a_block_job_slows_ends_with_the_new_share(host, speed):
+    speed('pair', iops=1000, bandwidth='100M')
+    server = boot(host, 'pair')
+    connection = host.compute.driver._host.get_connection()
+    domain = connection.lookupByUUIDString(server.id)
+    limit = block_jobs.BlockJob(libvirt_guest.libvirt, domain, 'vda').limit
+    limit.lower(write_limits.HELD)
+
+    speed('pair', iops=2000, bandwidth='300M')
+    share = share_of(host, server)
+    gets(host, server, **share | {'bps': 1})
+    with unwatched(host):
+        limit.restore(has_job=False)
+        assert in_qemu(host, server) == share
+    server.has_lost_nothing()
+
+
+@periodic
+def test_keys_that_go_while_nova_compute_is_down_leave_no_limit(host, speed):
+    speed('pair', iops=1000)
+    server = boot(host, 'pair')
+    driver = host.compute.driver
+    driver._io_shares.stop()
+    speed('pair')
+
+    driver._io_shares = io_shares.IoShares(driver, driver._grouped.volumes)
+    driver._io_shares.start()
+    gets(host, server)
 
 
 @periodic

@@ -15,6 +15,7 @@ import time
 from typing import Any
 
 from lxml import etree
+from nova import exception
 import nova.conf
 from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
@@ -194,6 +195,12 @@ class IoShares:
             except exceptions.Error as error:
                 # The periodic task reports groups that cannot be read.
                 LOG.debug('Cannot follow the shares: %s', error)
+            except (
+                exception.NovaException,
+                libvirt_guest.libvirt.libvirtError,
+            ):
+                # Nova reports a libvirt that is away.
+                due = now + _RETRY_SECONDS
             except Exception:
                 LOG.exception('Cannot follow the shares.')
 
@@ -237,7 +244,10 @@ class IoShares:
             try:
                 jobs[server].run()
             except libvirt_guest.libvirt.libvirtError as error:
-                if server not in self._failed:
+                gone = libvirt_guest.libvirt.VIR_ERR_NO_DOMAIN
+                if not (
+                    server in self._failed or error.get_error_code() == gone
+                ):
                     LOG.warning(
                         'Cannot set the shares yet: %s',
                         error,
