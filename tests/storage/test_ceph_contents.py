@@ -180,7 +180,7 @@ def test_a_tool_gives_up_on_a_cluster_that_does_not_answer(
         with ceph.frozen(*cluster.OSDS):
             qemu_images.fill(image, str(tmp_path / 'image'), 'raw')
 
-    with pytest.raises(exceptions.Error, match=r'time|output error'):
+    with pytest.raises(exceptions.Error, match='time'):
         contents.change(door, disk.name, fill)
 
 

@@ -214,7 +214,7 @@ def relayed(image: qemu_images.Image) -> Iterator[qemu_images.Image]:
         try:
             yield dataclasses.replace(image, options=options)
         except process.HostError as error:
-            if not str(error).endswith('Invalid argument'):
+            if not str(error).endswith(('Invalid argument', 'output error')):
                 raise
             raise process.HostError(f'{_CEPH_FAILED} ({error})') from error
 

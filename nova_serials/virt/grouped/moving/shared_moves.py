@@ -20,7 +20,6 @@ from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
 from nova_serials.groups import naming
 from nova_serials.groups.pools.shared import record as records
-from nova_serials.host import retry
 from nova_serials.moves.hosts import sharing
 from nova_serials.moves.hosts.journal import Entry
 from nova_serials.moves.hosts.journal import Role
@@ -31,12 +30,11 @@ from nova_serials.servers.access import contents
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped.moving.arrival import Arrival
+from nova_serials.volumes.shared import until_closed
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
 
-# Ceph forgets a client that was killed after 30 seconds.
-_WATCH_SECONDS = 45
 # An evacuation has these.
 _BUILDING = task_states.rebuild_states
 
@@ -105,7 +103,6 @@ class SharedMoves:
         present: disk_lists.DiskList,
         arriving: disk_lists.DiskList,
     ) -> disk_lists.DiskList:
-        self.require_idle(instance)
         entries, paid = self._entries(instance), _paid(instance.flavor)
         return sharing.staying(present, entries, arriving, paid)
 
@@ -135,11 +132,7 @@ class SharedMoves:
             groups = entry.data['on_shared']['groups']
             self._switch(instance, move, groups, old)
         if names := entry.data['on_shared']['staying']:
-            retry.until(
-                lambda: not any(map(self._volumes.in_use, names)),
-                _WATCH_SECONDS,
-                longest_pause=2,
-            )
+            until_closed(lambda: not any(map(self._volumes.in_use, names)))
             self._volumes.shared.roll_back(names, move)
             self._volumes.shared.drop_snapshot(names)
 
