@@ -86,6 +86,12 @@ class Specs(base.Command):
             help='encrypt each grouped disk',
         )
         parser.add_argument(
+            '--backup',
+            metavar='INTERVAL',
+            help='back up the grouped root and ephemeral disks this often, '
+            'such as 30m, 6h or 1d',
+        )
+        parser.add_argument(
             '-f',
             '--format',
             choices=('options', 'json', 'yaml'),
@@ -181,6 +187,7 @@ def _flavor_disks(args: argparse.Namespace) -> flavor_specs.FlavorDisks:
     given[flavor_specs.EXCLUSIVE] = str(args.exclusive)
     given[flavor_specs.ENCRYPTED] = str(args.encrypted)
     given[flavor_specs.REPLICAS] = args.replicas
+    given[flavor_specs.BACKUP] = args.backup
     asked = flavor_specs.parse(
         {key: value for key, value in given.items() if value is not None},
         args.disk,

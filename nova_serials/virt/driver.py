@@ -84,6 +84,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
 
     def get_available_resource(self, nodename: str) -> Any:
         self._cold_recovery.examine()
+        self._backups.examine()
         resources = super().get_available_resource(nodename)
 
         def tidy(overview: Any, rescanned: bool) -> None:
@@ -320,6 +321,12 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         with self._locks.waiting(instance, Need.ENDED):
             self._copy.require(instance)
             super().unpause(instance)
+
+    def quiesce(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._backups.ended(instance):
+            super().quiesce(context, instance, *args, **kwargs)
 
     def suspend(self, context: Any, instance: Any) -> None:
         with self._locks.waiting_or_rolling_back(instance):

@@ -1,6 +1,7 @@
 """Backing up this host's servers: when due, on request, and for a shelve."""
 
 from collections.abc import Callable
+from collections.abc import Iterator
 import contextlib
 import functools
 import os
@@ -105,6 +106,17 @@ class Backups:
             backup_lock.held(self._volumes, instance.uuid, True) as check,
         ):
             return self._take(instance, check)
+
+    @contextlib.contextmanager
+    def ended(self, instance: Any) -> Iterator[None]:
+        """For an operation that may go with a move, but not with a freeze."""
+        with contextlib.ExitStack() as stack:
+            if options.load(CONF) and self._volumes.groups.enabled:
+                with contextlib.suppress(exceptions.Error):
+                    stack.enter_context(
+                        backup_lock.held(self._volumes, instance.uuid, True)
+                    )
+            yield
 
     def _take(
         self,

@@ -317,6 +317,8 @@ class GroupedDisks:
             payment.check(self.volumes, asked, flavor.extra_specs, is_new)
             room_guard.check(self._driver, instance, asked, image_meta, live)
             self.keys.require_groups(asked)
+            if asked.backup:
+                self._driver._backups.require()
         return asked
 
     def plan(

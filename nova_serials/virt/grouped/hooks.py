@@ -104,7 +104,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._reporter.add_inventories(provider_tree, nodename, before)
         self._grouped.keys.report(provider_tree, nodename)
         self._backups.report(provider_tree, nodename)
-        self._backups.examine()
 
     # Making disks.
 
