@@ -121,8 +121,7 @@ def drives_of(
     together: dict[str, list[tuple[model.Group, model.Drive]]] = {}
     for group in groups:
         for member in (drive for drive in group.drives if drive.disk):
-            key = member.file_system or member.hardware.device or member.id
-            together.setdefault(key, []).append((group, member))
+            together.setdefault(member.physical, []).append((group, member))
     return [
         _drive(members, moving)
         for members in together.values()

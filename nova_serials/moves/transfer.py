@@ -217,6 +217,9 @@ class Blank(contextlib.ExitStack):
 
     def flush(self, disk: str) -> None:
         target = self._ready(disk, 0, 0)
+        # Only a running guest's last writes follow, and its stop waits for
+        # them. A limit here would hide seconds of work in the pipe.
+        target.allowed.lift()
         with as_copy_failure(f'write {disk}'), target.opened():
             self._unverified.discard(disk)
 

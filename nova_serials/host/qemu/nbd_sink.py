@@ -193,7 +193,9 @@ def serving(
             server = {'type': 'unix', 'path': path}
             file = {'driver': 'nbd', 'server': server, 'export': EXPORT}
             with sink.listening(path, lambda: None):
-                yield qemu_images.Image({'driver': 'raw', 'file': file})
+                yield qemu_images.Image(
+                    {'driver': 'raw', 'file': file}, in_order=True
+                )
     finally:
         sink.join()
         # The tool only knows that we have hung up.

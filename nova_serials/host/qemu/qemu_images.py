@@ -59,6 +59,8 @@ class Image:
     arguments: Sequence[str] = ()
     descriptors: Sequence[int] = ()
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: What serves it joins writes, so they should come in order.
+    in_order: bool = False
 
     @property
     def name(self) -> str:
@@ -71,7 +73,8 @@ class Image:
     @property
     def is_remote(self) -> bool:
         """Tell one that is fast only with many requests at once."""
-        return bool(self.options['file']['driver'] in ('rbd', 'nbd'))
+        driver = self.options['file']['driver']
+        return driver in ('rbd', 'nbd') and not self.in_order
 
     def run(self, argv: Sequence[str], harmless: Container[int] = ()) -> str:
         return process.run(

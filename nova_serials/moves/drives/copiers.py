@@ -13,6 +13,7 @@ from nova_serials.groups import errors
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host import sysfs
+from nova_serials.host import throttle
 from nova_serials.host.devices import usage
 from nova_serials.host.locking import liveness
 from nova_serials.host.qemu import block_jobs
@@ -25,8 +26,10 @@ from nova_serials.servers import links
 from nova_serials.servers.access import device_access
 from nova_serials.servers.access import disk_xml
 from nova_serials.servers.access import endpoints
+from nova_serials.servers.access import throttled
 from nova_serials.volumes import api
 from nova_serials.volumes import relocation
+from nova_serials.volumes import throttles
 
 Check = Callable[[], None]
 #: Gets what is being done, and how many bytes are done of how many.
@@ -84,10 +87,11 @@ class Idle:
             transfer.crc,
         )
         source = endpoints.direct(self._descriptor, job.size)
-        self._stream = transfer.Stream(
-            {job.name: source}, job.held.enter_context(blank), transfer.crc
-        )
-        self._stream.copy(self._pace('Copying', check))
+        job.held.enter_context(blank)
+        with throttles.of(job.volumes, idle=[job.name]) as allowed:
+            sources = {job.name: throttled.endpoint(source, allowed)}
+            self._stream = transfer.Stream(sources, blank, transfer.crc)
+            self._stream.copy(self._pace('Copying', check))
 
     def verify(self, check: Check) -> None:
         self._stream.verify(check)
@@ -170,13 +174,18 @@ class BlockCopy(abc.ABC):
                 job.show('Copying', self._copy.copied(disk, size), size)
             check()
 
+        allowed = throttle.NONE
+        if not copy.shared:
+            allowed = job.held.enter_context(
+                throttles.of(job.volumes, [job.name], idle=[copy.name])
+            )
         # QEMU stops the guest while it opens the target.
         self._require_answer(check)
         self._copy = job.held.enter_context(
             self._domain.copy(watch, self._work.copy_answers)
         )
         with self._explained():
-            self._copy.start(disk, xml, job.rate)
+            self._copy.start(disk, xml, job.rate, allowed)
             self._copy.wait()
         in_step = True
         job.show('Copying', size, size)

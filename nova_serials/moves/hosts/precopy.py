@@ -128,8 +128,9 @@ class PreCopy:
         try:
             self._record('starting its block jobs')
             for name, target in self.targets.items():
+                source = self.stream.sources[name]
                 size = domain.blockInfo(target)[0]
-                if size > self.stream.sources[name].size:
+                if size > source.size:
                     raise transfer.CopyFailed(f'{name} has changed its size')
                 disks.append(feeds.Disk(feed, name, size))
                 sink = nbd_sink.Sink(disks[-1], feed.fail)
@@ -138,8 +139,9 @@ class PreCopy:
                     self.guest.directory, _SOCKET.format(secrets.token_hex(4))
                 )
                 give = functools.partial(self.give, path)
+                allowed = sinks.enter_context(source.in_use())
                 with sink.listening(path, give) as xml:
-                    jobs.start(target, xml)
+                    jobs.start(target, xml, allowed=allowed)
                 feed.polled()
         except (libvirt.libvirtError, OSError, exceptions.Error) as error:
             feed.check()

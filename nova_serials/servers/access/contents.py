@@ -24,8 +24,10 @@ from nova_serials.host.qemu.access import RAW
 from nova_serials.host.qemu.access import Access
 from nova_serials.servers.access import device_access
 from nova_serials.servers.access import endpoints
+from nova_serials.servers.access import throttled
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
+from nova_serials.volumes import throttles
 
 _T = TypeVar('_T')
 _READ_ONLY = ['--cache=none', '--read-only']
@@ -51,7 +53,8 @@ def idle(volumes: api.Volumes, name: str, size: int) -> endpoints.Endpoint:
     def is_hole(offset: int, count: int) -> bool:
         return disk.is_hole(offset, count)
 
-    return endpoints.Endpoint(size, reading, is_hole=is_hole)
+    in_use = functools.partial(throttles.of, volumes, [name])
+    return endpoints.Endpoint(size, reading, is_hole=is_hole, in_use=in_use)
 
 
 @contextlib.contextmanager
@@ -65,7 +68,10 @@ def opened(
             if access.shared:
                 disk = _shared(volumes, access, flags, attempt)
             else:
-                disk = _local(volumes, access, size, flags, attempt)
+                disk = throttled.endpoint(
+                    _local(volumes, access, size, flags, attempt),
+                    attempt.enter_context(throttles.of(volumes, idle=[name])),
+                )
             stack.push(attempt.pop_all())
         # An image is smaller until it has followed a volume that has grown.
         return dataclasses.replace(disk, size=min(size, disk.size))
@@ -161,11 +167,41 @@ def fill(
     volumes: api.Volumes, name: str, source: str, source_format: str
 ) -> None:
     """Copy a file into a blank volume."""
-    change(
-        volumes,
-        name,
-        lambda image: qemu_images.fill(image, source, source_format),
-    )
+
+    def tool(image: qemu_images.Image) -> None:
+        qemu_images.fill(image, source, source_format)
+
+    if not _is_limited(volumes, name):
+        return change(volumes, name, tool)
+    with (
+        process.as_host_error(),
+        opened(volumes, name, _size(volumes, name), os.O_RDWR) as disk,
+        throttled.as_target(disk) as image,
+    ):
+        tool(image)
+
+
+def read_with(
+    volumes: api.Volumes, name: str, tool: Callable[[qemu_images.Image], None]
+) -> None:
+    """Call what runs one tool, to read all of a volume that no guest has."""
+    if not _is_limited(volumes, name):
+        return with_qemu(volumes, name, tool)
+    with (
+        process.as_host_error(),
+        opened(volumes, name, _size(volumes, name), os.O_RDONLY) as disk,
+        throttled.as_source(disk) as image,
+    ):
+        tool(image)
+
+
+def _is_limited(volumes: api.Volumes, name: str) -> bool:
+    with throttles.of(volumes, idle=[name]) as allowed:
+        return allowed.limit is not None
+
+
+def _size(volumes: api.Volumes, name: str) -> int:
+    return volumes.activate([name])[0].size
 
 
 def format_with(
@@ -176,12 +212,12 @@ def format_with(
 ) -> None:
     """Give ``mkfs`` a path that this user can write, for a blank volume.
 
-    mkfs cannot encrypt or reach Ceph, and would punch holes in a volume that
-    is a file. For those it gets a sparse file in ``directory``, as in stock
-    Nova.
+    mkfs cannot encrypt, reach Ceph or keep to a limit, and would punch holes
+    in a volume that is a file. For those it gets a sparse file in
+    ``directory``, as in stock Nova.
     """
     (access,) = volumes.activate([name])
-    if access.is_bare:
+    if access.is_bare and not _is_limited(volumes, name):
         with device_access.as_guest_sees_it(volumes, name) as device:
             device_access.as_owner(volumes, name, lambda _: mkfs(device))
         return

@@ -10,6 +10,7 @@ import functools
 import mmap
 import os
 
+from nova_serials.host import throttle
 from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.threads import offload
@@ -38,6 +39,12 @@ class Endpoint:
     #: While it is open: whether so many bytes at an offset are known to be
     #: zeros, and need no read. Ask in rising order.
     is_hole: Callable[[int, int], bool] = lambda offset, count: False
+    #: What its reads and writes keep to.
+    allowed: throttle.Throttle = throttle.NONE
+    #: Gives the throttle for a copy that QEMU makes under the running guest.
+    in_use: Callable[
+        [], contextlib.AbstractContextManager[throttle.Throttle]
+    ] = lambda: contextlib.nullcontext(throttle.NONE)
 
 
 def direct(descriptor: int, size: int) -> Endpoint:
