@@ -458,6 +458,21 @@ class BeyondRepairTest(live_cloud.LiveCloud):
         self.server.start()
         self.assertEqual(1, len(self.volumes(DESTINATION)))
 
+    def test_an_evacuation_that_meets_the_guest_on_the_destination(self):
+        def arrive_unseen(libvirt):
+            self.kill(DESTINATION)
+            libvirt.succeed()
+
+        self.migrate(arrive_unseen, killed=True)
+        self.cut_power(SOURCE)
+        fault = self.server.attempt(lambda: self.server.act('evacuate', {}))
+        self.assertIn('already exists', fault)
+
+        self.restart_host(DESTINATION)
+        self.bring_back(SOURCE)
+
+        self.ends_on(DESTINATION, b'moved')
+
     def test_a_source_that_dies_during_the_copy(self):
         self.migrate(Libvirt.fail, killed=True)
         self.cut_power(SOURCE)

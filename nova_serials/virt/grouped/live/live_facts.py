@@ -47,6 +47,7 @@ class Records:
     migration: Any = None
     #: The server's later migrations that have not failed.
     later: tuple[Any, ...] = ()
+    evacuation_failed: bool = False
 
     @classmethod
     def load(cls, entry: Entry) -> 'Records':
@@ -61,10 +62,10 @@ class Records:
         own = next((m for m in found if m.uuid == entry.migration), None)
         if own is None:
             return cls(context)
-        later = (m for m in found if m.id > own.id and m.status not in _FAILED)
-        return cls(
-            context, instance, own, tuple(sorted(later, key=lambda m: m.id))
-        )
+        since = sorted((m for m in found if m.id > own.id), key=lambda m: m.id)
+        later = tuple(m for m in since if m.status not in _FAILED)
+        failed = {m.migration_type for m in since if m.status in _FAILED}
+        return cls(context, instance, own, later, 'evacuation' in failed)
 
     @property
     def status(self) -> Status:

@@ -42,6 +42,7 @@ from nova_serials.virt.grouped.live import live_recovery
 from nova_serials.virt.grouped.live import uncopied
 from nova_serials.virt.grouped.live.live_departure import Departure
 from nova_serials.virt.grouped.live.live_departure import End
+from nova_serials.virt.grouped.moving import allocations
 from nova_serials.virt.grouped.moving import current_copy
 from nova_serials.virt.grouped.moving import following
 from nova_serials.virt.grouped.moving import shared_moves
@@ -185,6 +186,11 @@ class LiveMoves:
             shared = self._disks.shared.of(group_disks.listed_for(instance))
             arrival = Arrival(shared, staying=list(shared))
         data = live_recovery.journaled(instance, block_device_info)
+        if not leaving:
+            client = self._driver.virtapi.reportclient
+            data['allocation'] = allocations.of(
+                client, instance._context, instance.uuid
+            )
         if arrival.staying:
             data['staying'] = sorted(disk_lists.volumes(arrival.shared))
         other = migration.dest_compute if leaving else migration.source_compute
@@ -312,7 +318,7 @@ class LiveMoves:
     def _refuse_late_word(self, instance: Any) -> None:
         """It can wait in the queue of a host that is then given up."""
         compute, context = self._driver.virtapi._compute, instance._context
-        last = _last_migration(instance, dest_compute=compute.host)
+        last = _last_migration(instance, live_to=compute.host)
         if last and last.status in ('failed', 'cancelled'):
             # Nova has taken the ports already. It fails to save the rest.
             now = objects.Instance.get_by_uuid(context, instance.uuid)
@@ -461,13 +467,12 @@ def _left_to_recovery(server: str) -> Iterator[None]:
         )
 
 
-def _last_migration(instance: Any, dest_compute: str | None = None) -> Any:
+def _last_migration(instance: Any, live_to: str | None = None) -> Any:
     found = nova_records.migrations_of(instance._context, instance.uuid)
-    return max(
-        (each for each in found if dest_compute in (None, each.dest_compute)),
-        key=lambda each: each.id,
-        default=None,
-    )
+    if live_to:
+        live = (each for each in found if each.is_live_migration)
+        found = [each for each in live if each.dest_compute == live_to]
+    return max(found, key=lambda each: each.id, default=None)
 
 
 def _preparing(instance: Any) -> Any:

@@ -33,6 +33,7 @@ from nova_serials.virt.grouped.live import live_facts
 from nova_serials.virt.grouped.live import live_guest
 from nova_serials.virt.grouped.live.live_facts import Gathered
 from nova_serials.virt.grouped.live.live_facts import Records
+from nova_serials.virt.grouped.moving import allocations
 from nova_serials.virt.grouped.moving import following
 
 
@@ -225,6 +226,12 @@ class LiveRecovery:
         finishing = arriving and found.records.status is not Status.COMPLETED
         if finishing:
             _set_task(instance, task_states.MIGRATING)
+        if finishing and found.records.evacuation_failed:
+            # Nova then frees all that the server has on the host it tried.
+            allocations.restore(
+                *(compute.reportclient, context, instance, instance.uuid),
+                entry.data.get('allocation'),
+            )
         if instance.vm_state != found.wanted:
             instance.vm_state = found.wanted
         if finishing:
