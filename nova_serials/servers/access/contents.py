@@ -9,14 +9,9 @@ import contextlib
 import dataclasses
 import functools
 import os
-import re
-import secrets
-import socket
-import struct
 import tempfile
 from typing import TypeVar
 
-from nova_serials.groups import errors
 from nova_serials.host import process
 from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import qemu_images
@@ -24,6 +19,7 @@ from nova_serials.host.qemu.access import RAW
 from nova_serials.host.qemu.access import Access
 from nova_serials.servers.access import device_access
 from nova_serials.servers.access import endpoints
+from nova_serials.servers.access import from_root
 from nova_serials.servers.access import throttled
 from nova_serials.volumes import api
 from nova_serials.volumes import gate
@@ -31,9 +27,6 @@ from nova_serials.volumes import throttles
 
 _T = TypeVar('_T')
 _READ_ONLY = ['--cache=none', '--read-only']
-_PASSPHRASE_LENGTH = 64
-# The process, its user and its group.
-_CREDENTIALS = struct.Struct('iII')
 
 
 def idle(volumes: api.Volumes, name: str, size: int) -> endpoints.Endpoint:
@@ -238,28 +231,10 @@ def passphrase(volumes: api.Volumes, name: str) -> str:
 
     It does not cross privsep, whose messages a debug log may hold.
     """
-    token = secrets.token_hex(16)
-    with socket.create_server(_address(token), family=socket.AF_UNIX) as ours:
-        _send_passphrase(volumes, name, token)
-        while True:
-            # Anybody can connect, and the helper has done so by now.
-            with ours.accept()[0] as connection:
-                peer = connection.getsockopt(
-                    socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
-                )
-                if _CREDENTIALS.unpack(peer)[1] == 0:
-                    return connection.recv(_PASSPHRASE_LENGTH).decode()
+    ask = functools.partial(_send_passphrase, volumes, name)
+    return from_root.receive(ask)[0].decode()
 
 
 @gate.privileged
 def _send_passphrase(volumes: api.Volumes, name: str, token: str) -> None:
-    if not re.fullmatch('[0-9a-f]{32}', token):
-        raise errors.InvalidRequest('That is not a token for a passphrase')
-    text = volumes.passphrase(name)
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(_address(token))
-        connection.sendall(text.encode())
-
-
-def _address(token: str) -> str:
-    return f'\0nova-serials-{token}'
+    from_root.send(token, volumes.passphrase(name).encode())

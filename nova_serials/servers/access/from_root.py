@@ -34,7 +34,9 @@ def receive(ask: Callable[[str], None]) -> tuple[bytes, list[int]]:
 
 def send(token: str, data: bytes, descriptors: Sequence[int] = ()) -> None:
     if not re.fullmatch('[0-9a-f]{32}', token):
-        raise errors.InvalidRequest('That is not a token')
+        raise errors.InvalidRequest(
+            'That is not a token for a passphrase or a socket'
+        )
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(_address(token))
         socket.send_fds(connection, [data], descriptors)

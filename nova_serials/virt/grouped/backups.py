@@ -245,6 +245,10 @@ class Backups:
         if options.load(CONF) and not self._stopping:
             self.jobs.request('schedule the backups', self._schedule)
 
+    def start(self) -> None:
+        self._stopping = False
+        self.undo()
+
     def stop(self) -> None:
         self._stopping = True
         self.jobs.wait(backup_traces.FREEZE_SECONDS)

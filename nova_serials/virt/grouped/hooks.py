@@ -83,7 +83,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             self._live_moves.adopt_queued(host)
         self._recoverer.start()
         self._reception.start()
-        self._backups.undo()
+        self._backups.start()
 
     def cleanup_host(self, host: str) -> None:
         self._reception.stop()
