@@ -193,3 +193,14 @@ groups:
           summary: The move of {{ $labels.volume }} on {{ $labels.instance }} was interrupted.
           description: Its server may be paused. Run "nova-serials group apply" there.
           manual: volume-moves.html#if-a-move-is-interrupted
+
+      # A backup takes time, so it may be late by one more interval.
+      - alert: NovaSerialsBackupOverdue
+        expr: time() - nova_serials_backup_due_timestamp_seconds > nova_serials_backup_interval_seconds
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The backup of server {{ $labels.server }} on {{ $labels.instance }} is {{ $value | humanizeDuration }} late.
+          description: Run "nova-serials doctor" there, and read nova-compute's log.
+          manual: backups.html#watching

@@ -39,13 +39,16 @@ def note(directory: str, newest: manifest.Backup | None) -> Record:
     record = Record(None, None, changed)
     if newest:
         record = Record(newest.id, newest.time, changed)
-    write(directory, record)
+    path = os.path.join(directory, FILE_NAME)
+    files.replace(path, record.encode().encode(), 0o644)
     return record
 
 
-def write(directory: str, record: Record) -> None:
+def adopt(directory: str, record: Record) -> None:
+    """Note another host's record, so that ours follow it in any case."""
     path = os.path.join(directory, FILE_NAME)
-    files.replace(path, record.encode().encode(), 0o644)
+    with contextlib.suppress(FileExistsError, FileNotFoundError):
+        files.create(path, record.encode().encode(), 0o644)
 
 
 def noted(directory: str) -> Record | None:

@@ -42,7 +42,11 @@ _MISSING = re.compile(
     r'unable to open config file: .*(no such file|does not exist|not found)',
     re.I,
 )
+# A listing leaves it out, with the status 0. Pruning would then take the rest
+# of that backup for waste, and a restore would take an older one.
+_SKIPPED = re.compile(r'(?:could not|failed to) load snapshot .*')
 _FIXES = {
+    'load snapshot': 'try again, or move that file out of its "snapshots"',
     'wrong password': 'use the same [backups] password_file on all hosts',
     'no space left': 'make room there, or lower [backups] keep',
     'permission denied': "give nova-compute's user access",
@@ -207,6 +211,10 @@ class _Child:
     def finish(self) -> bytes:
         self.expect_progress()
         retry.until(lambda: not self.runs(), None, 0.02)
+        if 'snapshots' in self._argv and (
+            skipped := _SKIPPED.search(self._said())
+        ):
+            raise self._restic.error(skipped[0])
         self._out.seek(0)
         return self._out.read()
 

@@ -143,7 +143,8 @@ def _variables(path: str) -> dict[str, str]:
                     f'Line {number} of {path} is not NAME=VALUE; write the '
                     'value itself, in single quotes if it has a space or a $'
                 ) from None
-            found[name] = value
+            # The locale may be ASCII.
+            found[name] = os.fsdecode(value.encode(errors='surrogateescape'))
     return found
 
 

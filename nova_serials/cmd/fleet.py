@@ -59,11 +59,11 @@ def _row(
         tables.size_cell(args, health.to_erase),
         health.lost_volumes,
         health.degraded_mirrors,
-        None if health.time is None else _age_cell(args, now - health.time),
+        None if health.time is None else age_cell(args, now - health.time),
     )
 
 
-def _age_cell(args: argparse.Namespace, seconds: int) -> int | tables.Shown:
+def age_cell(args: argparse.Namespace, seconds: int) -> int | tables.Shown:
     # The host's clock may be ahead of ours.
     seconds = max(seconds, 0)
     if args.formatter != 'table':

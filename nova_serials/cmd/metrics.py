@@ -80,7 +80,11 @@ class Metrics(base.Command):
             if args.output:
                 exporter.mark_stale(args.output)
             raise
-        reader = readings.Reader(volumes, nova_options.instances_path(config))
+        reader = readings.Reader(
+            volumes,
+            nova_options.instances_path(config),
+            nova_options.host(config),
+        )
         collector = exporter.Collector(reader, args.timeout)
         if args.listen:
             with exporter.Server(collector, *args.listen) as server:

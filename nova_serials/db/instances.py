@@ -7,6 +7,7 @@ import collections
 from collections.abc import Collection
 from collections.abc import Mapping
 import dataclasses
+import datetime
 import json
 from typing import Any
 
@@ -48,6 +49,7 @@ class Instance:
     # A tenant's text.
     name: str | None
     project_id: str | None
+    launched_at: datetime.datetime | None = None
 
 
 def load(
@@ -103,6 +105,26 @@ def with_metadata_containing(
         _has_prefix(key_prefix),
         _METADATA.c.value.contains(text, autoescape=True),
         _METADATA.c.deleted == 0,
+    )
+    return set(connection.scalars(query))
+
+
+def with_flavor_containing(connection: sa.Connection, text: str) -> set[str]:
+    """Find instances by their flavors' JSON. This reads the whole table."""
+    query = (
+        sa.select(_INSTANCES.c.uuid)
+        .join(_EXTRA, _EXTRA.c.instance_uuid == _INSTANCES.c.uuid)
+        .where(_INSTANCES.c.deleted == 0)
+        .where(_EXTRA.c.flavor.contains(text, autoescape=True))
+    )
+    return set(connection.scalars(query))
+
+
+def with_name(connection: sa.Connection, text: str) -> set[str]:
+    """Find instances by their name or uuid."""
+    rows = _INSTANCES.c
+    query = sa.select(rows.uuid).where(
+        sa.or_(rows.display_name == text, rows.uuid == text), rows.deleted == 0
     )
     return set(connection.scalars(query))
 
@@ -186,6 +208,7 @@ def _instance(
         extra_specs=flavor.get('extra_specs') or {},
         name=row.display_name,
         project_id=row.project_id,
+        launched_at=row.launched_at,
     )
 
 

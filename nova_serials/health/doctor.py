@@ -10,6 +10,7 @@ from importlib import metadata
 from oslo_config import cfg
 
 from nova_serials import exceptions
+from nova_serials.health import backup_checks
 from nova_serials.health import move_checks
 from nova_serials.health.results import Result
 from nova_serials.host import nova_options
@@ -27,6 +28,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield _libvirt_bindings()
     yield _configuration(config)
     yield from move_checks.examine(config)
+    yield from backup_checks.examine(config)
     if config.disk_groups.groups_file:
         from nova_serials.health import group_checks
 

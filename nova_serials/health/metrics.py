@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from collections.abc import Mapping
 import dataclasses
 
+from nova_serials.backups import watching
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups.pools import space
@@ -72,6 +73,11 @@ HELP = {
     'mirror_check_progress_ratio': 'How far the last check came.',
     'mirror_check_due_timestamp_seconds': 'When the watcher should check the '
     'mirror next.',
+    'backup_timestamp_seconds': "The instant of the server's newest backup, "
+    'or 0 if it has none.',
+    'backup_interval_seconds': 'The time between backups that its flavor asks '
+    'for.',
+    'backup_due_timestamp_seconds': 'When it should have a newer backup.',
     'moves': 'Moves to another drive that have begun and not ended.',
     'move_running': '1 if a process works on the move, or 0 if it was '
     'interrupted.',
@@ -99,6 +105,7 @@ class Facts:
     check_interval: int = 0
     #: The kernel's name for what holds each volume, by its ``device``.
     devices: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    backups: Collection[watching.Server] = ()
 
 
 def samples(facts: Facts) -> Iterator[Sample]:
@@ -131,6 +138,12 @@ def samples(facts: Facts) -> Iterator[Sample]:
         name = spelled.get(mirror.group.lower(), mirror.group)
         labels = {'group': name, 'volume': mirror.name}
         yield from _labelled(labels, _mirror(mirror, facts.check_interval))
+    for server in facts.backups:
+        labels = {'server': server.uuid}
+        yield 'backup_timestamp_seconds', labels, server.newest or 0
+        if server.interval:
+            yield 'backup_interval_seconds', labels, server.interval
+            yield 'backup_due_timestamp_seconds', labels, server.due
     yield 'moves', {}, len(overview.moves)
     for move in overview.moves:
         yield 'move_running', {'volume': move.name}, move.name in facts.moving

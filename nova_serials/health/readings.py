@@ -17,6 +17,7 @@ import time
 from typing import NoReturn
 
 from nova_serials import exceptions
+from nova_serials.backups import watching
 from nova_serials.groups import model
 from nova_serials.health import metrics
 from nova_serials.host import documents
@@ -54,7 +55,10 @@ class Late(exceptions.Error):
 class Reader:
     """It forks, so its process should have no other threads."""
 
-    def __init__(self, volumes: api.Volumes, instances_path: str) -> None:
+    def __init__(
+        self, volumes: api.Volumes, instances_path: str, host: str = ''
+    ) -> None:
+        self._backups = watching.Folder(instances_path, host)
         self._volumes = volumes
         self._instances_path = instances_path
         groups = volumes.groups
@@ -151,6 +155,7 @@ class Reader:
                 LOG.warning('Cannot count the orphans: %s', error)
                 found = None
             facts = dataclasses.replace(facts, orphans=found)
+        facts = dataclasses.replace(facts, backups=self._backups.servers())
         samples = tuple(metrics.samples(facts))
         took = time.monotonic() - start
         return Reading(

@@ -24,6 +24,7 @@ from nova_serials.moves.drives.server_lock import Need
 from nova_serials.moves.hosts.cold_plans import Mark
 from nova_serials.virt import compat
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import backup_upkeep
 from nova_serials.virt.grouped import hooks as group_hooks
 from nova_serials.virt.serials import flavor_tags
 from nova_serials.virt.serials import guest_disks
@@ -81,10 +82,12 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         super().__init__(*args, **kwargs)
         compat.load_libvirt()
         compat.survive_lost_connection(self._host)
+        self._backup_upkeep = backup_upkeep.Upkeep()
 
     def get_available_resource(self, nodename: str) -> Any:
         self._cold_recovery.examine()
         self._backups.examine()
+        self._backup_upkeep.examine()
         resources = super().get_available_resource(nodename)
 
         def tidy(overview: Any, rescanned: bool) -> None:
@@ -152,6 +155,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         ):
             self._cold_moves.cancel(instance)
             self._live_moves.cancel(instance)
+            self._backup_upkeep.destroying(instance)
             super().destroy(context, instance, *args, **kwargs)
 
     # Starting and stopping.

@@ -8,6 +8,7 @@ import types
 import pytest
 import yaml
 
+from nova_serials.backups import watching
 from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups.pools import journal
@@ -95,12 +96,20 @@ def checked(**changes):
     return facts(m=mirror(check=dataclasses.replace(EQUAL, **changes)))
 
 
+def backed_up(newest, interval=DAY):
+    server = watching.Server('uuid', 'name', interval, newest, since=0)
+    return dataclasses.replace(facts(), backups=[server])
+
+
 #: Each is a host at the first and at the second minute, which then continues
 #: in the same way. None of them needs an operator.
 QUIET = {
     'sound': [facts()],
     'full of retired volumes': [facts(group(1, model.ERASING))],
     'shared': [shared()],
+    'first backup to come': [backed_up(None)],
+    'backup under way': [backed_up(-DAY)],
+    'no more backups wanted': [backed_up(-9 * DAY, None)],
     'erasing': [erasing(1000), erasing(999)],
     'rebuilding': [rebuilding(0), rebuilding(0.1)],
     'stopped': [facts(m=mirror(sets.OFFLINE, sets.OFFLINE, device=None))],
@@ -123,6 +132,7 @@ AILING = {
     'MirrorCheckFailed': (checked(unreadable=('A',)), 0),
     'MirrorCheckOverdue': (checked(finished=-38 * DAY), 60),
     'MoveInterrupted': (facts(moves=(MOVE,)), 15),
+    'BackupOverdue': (backed_up(-3 * DAY), 15),
     'GroupBroken': (facts(group(broken='it is')), 5),
     'SharedGroupUnavailable': (shared(broken='no answer'), 5),
     'PoolNotOffered': (shared(problem='has no quorum'), 15),
@@ -191,7 +201,10 @@ def test_every_metric_follows_the_conventions(programs):
         moves=(MOVE,),
         backlogs=erasing(1).overview.backlogs,
     )
-    scraped = scrape(metrics.Facts(everything, check_interval=DAY))
+    backups = backed_up(1).backups
+    scraped = scrape(
+        metrics.Facts(everything, backups=backups, check_interval=DAY)
+    )
 
     run(programs / 'promtool', 'check', 'metrics', stdin=scraped.text)
     run(programs / 'promtool', 'check', 'rules', '--lint-fatal', RULES)

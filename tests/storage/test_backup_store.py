@@ -1,0 +1,258 @@
+"""A server's repository, with real restic."""
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+import random
+import re
+import signal
+import subprocess
+import sys
+import uuid
+
+import psutil
+import pytest
+
+from nova_serials.backups import deleted
+from nova_serials.backups import repository
+from nova_serials.backups import restic as runner
+from nova_serials.backups import settings
+from nova_serials.host import retry
+from tests.rigs import restic
+from tests.rigs.drives.loop_devices import run
+from tests.unit.surface import command_line
+
+SERVER = str(uuid.UUID(int=1))
+DATA = random.Random(1).randbytes(3 << 20)
+PAGE = pathlib.Path(__file__).parents[2] / 'docs/backups.rst'
+periodic = pytest.mark.periodic
+
+
+@pytest.fixture(params=['debian', pytest.param('current', marks=periodic)])
+def place(request, tmp_path, monkeypatch):
+    if request.param == 'current':
+        monkeypatch.setenv('PATH', str(restic.current()), prepend=':')
+    return restic.directory(tmp_path, keep=1)
+
+
+def store(place, chunks=(DATA,), size=None, name='disk.eph0', **more):
+    source = repository.Source(name, 'serial', size or len(DATA), chunks)
+    return repository.Repository(place, SERVER).store(
+        [source], time=1, frozen=True, host='host1', **more
+    )
+
+
+def contents(place):
+    """Return the data of each backup."""
+    found = repository.Repository(place, SERVER)
+    return [b''.join(found.read(b, b.disks[0])) for b in found.backups()]
+
+
+def test_what_broke_off_is_not_listed_and_pruning_keeps_the_good(place):
+    found = repository.Repository(place, SERVER)
+    store(place)
+
+    with pytest.raises(settings.BackupError, match='gave 3 of its'):
+        store(place, [b'cut'])
+    found.prune()
+
+    assert contents(place) == [DATA]
+    assert len(os.listdir(f'{place.location(SERVER)}/snapshots')) == 2
+
+
+@periodic
+def test_old_backups_go_with_their_data(place):
+    found = repository.Repository(place, SERVER)
+    assert found.backups() == []
+    with pytest.raises(runner.Missing):
+        found.backups(expected=True)
+    first = store(place)
+    store(place, [b'new'], 3)
+    with pytest.raises(ZeroDivisionError):
+        store(place, confirm=lambda: 1 / 0)
+    with pytest.raises(settings.BackupError, match='is not of server'):
+        other = repository.Repository(place, str(uuid.uuid4()))
+        next(other.read(first, first.disks[0]))
+
+    found.prune()
+
+    assert contents(place) == [b'new']
+    assert int(run('du', '-sb', place.place).split()[0]) < len(DATA)
+
+
+@periodic
+def test_the_manuals_commands_get_a_disk_back(place, tmp_path):
+    backup = store(place)
+    store(place, [b'new'], 3)
+    section = PAGE.read_text().partition('With restic alone')[2]
+    script = '\n'.join(re.findall(r'(?m)^   \$ (.*)', section))
+    for shown, real in {
+        '/mnt/backups': place.place,
+        '/etc/nova/backup-password': place.password_file,
+        'SERVER_ID': SERVER,
+        'SNAPSHOT': backup.disks[0].snapshot,
+    }.items():
+        script = script.replace(shown, real)
+
+    said = subprocess.check_output(
+        ['sh', '-ec', script],
+        cwd=tmp_path,
+        env={**os.environ, 'RESTIC_CACHE_DIR': f'{tmp_path}/cache'},
+    )
+
+    assert b'"size": 3,' in said
+    assert (tmp_path / 'disk.raw').read_bytes() == DATA
+
+
+@periodic
+def test_a_killed_prune_leaves_no_lock_in_the_way(place):
+    store(place)
+    locks = pathlib.Path(place.location(SERVER), 'locks')
+    argv = ['restic', '-r', locks.parent, '-p', place.password_file]
+    with subprocess.Popen([*argv, '--no-cache', 'prune']) as prune:
+        assert retry.until(lambda: list(locks.glob('?' * 64)), 60, 0.002)
+        # Its pid stays in use, as it may be in a new container.
+        prune.send_signal(signal.SIGSTOP)
+        try:
+            store(place, [DATA[::-1]])
+        finally:
+            prune.kill()
+
+    assert contents(place) == [DATA, DATA[::-1]]
+
+
+@periodic
+def test_restic_dies_with_its_caller(place):
+    store(place)
+    script = f"""if True:
+        import os
+        from nova_serials.backups import repository, settings
+        def chunks():
+            yield bytes(4 << 20)
+            print(flush=True)
+            os.read(0, 1)
+        place = settings.Settings({place.place!r}, {place.password_file!r})
+        repository.Repository(place, {SERVER!r}).store(
+            [repository.Source('disk', None, 1, chunks())],
+            time=1, frozen=True, host='host1')
+    """
+    pipes = {'stdin': subprocess.PIPE, 'stdout': subprocess.PIPE}
+    with subprocess.Popen([sys.executable, '-c', script], **pipes) as caller:
+        caller.stdout.readline()
+        (child,) = psutil.Process(caller.pid).children()
+        assert restic.PASSWORD not in str([child.cmdline(), child.environ()])
+        child.suspend()
+        caller.kill()
+
+    def is_dead():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return child.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    assert retry.until(is_dead, 60)
+    repository.Repository(place, SERVER).prune()
+    assert contents(place) == [DATA]
+
+
+@periodic
+def test_a_full_place_fails_the_backup_and_keeps_the_last(place):
+    run('mount', '-t', 'tmpfs', '-o', 'size=12m', 'tmpfs', place.place)
+    try:
+        store(place)
+        large = random.Random(2).randbytes(40 << 20)
+        with pytest.raises(settings.BackupError, match='make room'):
+            store(place, [large], len(large))
+        repository.Repository(place, SERVER).prune()
+        store(place, [b'new'], 3)
+
+        assert contents(place) == [DATA, b'new']
+    finally:
+        run('umount', '--lazy', place.place)
+
+
+@periodic
+def test_root_leaves_files_that_novas_user_can_read():
+    top = pathlib.Path(run('mktemp', '-d', '-p', '/var/tmp').strip())
+    try:
+        ours = restic.directory(top, instances_path=str(top))
+        run('chown', '-R', 'nobody:', top)
+        store(ours)
+
+        assert run('find', top, '-user', 'root') == ''
+    finally:
+        run('rm', '-r', top)
+
+
+@periodic
+def test_a_wrong_password_or_a_missing_place_is_no_empty_list(place):
+    store(place)
+    pathlib.Path(place.password_file).write_text('another')
+    with pytest.raises(settings.BackupError, match=r'same .* on all hosts'):
+        contents(place)
+
+    with pytest.raises(settings.BackupError, match='No such file'):
+        store(dataclasses.replace(place, place=f'{place.place}/unmounted'))
+
+
+@periodic
+def test_on_s3_until_the_server_hangs(place, tmp_path):
+    with restic.s3(tmp_path) as (server, options):
+        place = dataclasses.replace(place, **options, keep_deleted_days=0)
+        assert contents(place) == []
+        store(place, [b'old'], 3)
+        store(place)
+        repository.Repository(place, SERVER).prune()
+        assert contents(place) == [DATA]
+
+        def hanging():
+            server.send_signal(signal.SIGSTOP)
+            yield DATA
+
+        found = repository.Repository(
+            dataclasses.replace(place, timeout=10), SERVER
+        )
+        source = repository.Source('disk', None, len(DATA), hanging())
+        with pytest.raises(settings.BackupError, match='no progress'):
+            found.store([source], time=1, frozen=True, host='host1')
+        server.send_signal(signal.SIGCONT)
+        assert contents(place) == [DATA]
+
+        gone = deleted.Deleted(place)
+        gone.add([SERVER], 'host1')
+        gone.sweep(lambda server: False)
+        assert gone.entries() == contents(place) == []
+        packs = (tmp_path / 's3/bucket/nova' / SERVER).glob('data/*/*')
+        assert list(packs) == []
+
+
+@periodic
+def test_doctor_finds_a_password_that_differs(place, tmp_path):
+    def checked():
+        (tmp_path / 'nova.conf').write_text(
+            f'[DEFAULT]\ninstances_path = {tmp_path}\n[backups]\nrepository = '
+            f'{place.place}\npassword_file = {place.password_file}\n'
+        )
+        argv = ('doctor', f'--config-file={tmp_path}/nova.conf', '-f', 'value')
+        out = command_line.run('nova-serials', *argv)[1]
+        return re.findall(r'(?m)^backups (.*)', out)[0]
+
+    assert re.match('warning .* may be lost with it', checked())
+    pathlib.Path(place.password_file).write_text('another')
+    assert re.match('failed .* wrong password', checked())
+
+
+@periodic
+def test_a_manifest_that_cannot_be_read_stops_pruning(place):
+    backup = store(place)
+    snapshots = pathlib.Path(place.location(SERVER), 'snapshots')
+    (disk,) = snapshots.glob(f'{backup.disks[0].snapshot}*')
+    (manifest,) = set(snapshots.iterdir()) - {disk}
+    right = manifest.read_bytes()
+    manifest.write_bytes(right[::-1])
+
+    with pytest.raises(settings.BackupError, match='load snapshot'):
+        repository.Repository(place, SERVER).prune()
+
+    manifest.write_bytes(right)
+    assert contents(place) == [DATA]
