@@ -21,13 +21,14 @@ done
 
 
 @functools.cache
-def image():
-    source = pathlib.Path(__file__).with_suffix('.c')
+def image(program='churn'):
+    """Return the tiny guest's image, with a program from this folder on it."""
+    source = pathlib.Path(__file__).with_name(f'{program}.c')
     with tempfile.TemporaryDirectory() as directory:
         run = functools.partial(kernel_package.run, cwd=directory)
         disk = shutil.copyfile(tiny_guest.image(), f'{directory}/disk')
-        run('gcc', '-O2', '-static', '-o', 'churn', source)
-        run('mcopy', '-i', disk, 'churn', '::')
+        run('gcc', '-O2', '-static', '-o', program, source)
+        run('mcopy', '-i', disk, program, '::')
         return pathlib.Path(disk).read_bytes()
 
 
