@@ -89,14 +89,14 @@ class Drive:
         """Return the writer's p99."""
         writer, size = self.guests[0], self._bench.size
         began, before = time.monotonic(), self._bytes()
-        took = writer.ask('sync', WRITES_A_SECOND, size(20, 3))
+        took = writer.ask('sync', WRITES_A_SECOND, size(15, 3))
         rate = (self._bytes() - before) / (time.monotonic() - began)
         p99 = figures.percentile(took, 99)
         case.report('median_ms', figures.percentile(took, 50) * 1000)
         case.report('p99_ms', p99 * 1000, f'(of {len(took)} writes)')
         case.report('drive_busy', rate / (DRIVE_IOPS * UNIT))
         if share:
-            took = writer.ask('sync', 0, size(6, 2))
+            took = writer.ask('sync', 0, size(5, 2))
             case.report('rate_of_share', 2 * len(took) / sum(took) / share)
         return p99
 
@@ -177,15 +177,21 @@ def with_shares(bench, host, disks):
     return p99
 
 
-def on_raw_files(bench, host, disk):
-    drive, p99 = Drive(bench, host, disk), {}
-    home = host.directory / 'stock'
+@contextlib.contextmanager
+def mounted(disk, home):
     home.mkdir()
     # Or the kernel would zero the inode tables during the measurement.
     loop_devices.run('mkfs.ext4', '-qElazy_itable_init=0', disk)
+    loop_devices.run('mount', disk, home)
+    try:
+        yield home
+    finally:
+        loop_devices.run('umount', '--lazy', home)
+
+
+def on_raw_files(bench, host, disk, home):
+    drive, p99 = Drive(bench, host, disk), {}
     with contextlib.ExitStack() as stack:
-        loop_devices.run('mount', disk, home)
-        stack.callback(loop_devices.run, 'umount', '--lazy', home)
         stack.enter_context(host.setting(None, instances_path=str(home)))
         stack.enter_context(host.setting('libvirt', images_type='raw'))
         stack.callback(host.delete_servers)
@@ -211,11 +217,13 @@ def measure(bench):
         drives.write_groups(fast=('RAW', disks))
         assert not drives.groups.apply().failures
         with (
+            # libvirtd may not see what is mounted after it has started.
+            mounted(files, drives.directory / 'stock') as home,
             rig.running(drives) as host,
             host.setting('libvirt', hw_disk_discard='unmap'),
         ):
             ours = with_shares(bench, host, disks)
-            stock = on_raw_files(bench, host, files)
+            stock = on_raw_files(bench, host, files, home)
     for name in 'drain', 'erase', 'large', 'discards':
         peer = stock.get(name, stock['floods'])
         bench.report(f'{name}_p99_vs_stock', ours[name] / peer)
