@@ -143,7 +143,7 @@ PYTHON_CHANGES = [
     (cells, 'from_config', lambda conf, with_own=True: None, 'with_own: was'),
     (model, 'ERASING', 'wiping', 'ERASING: was'),
     (model, 'Blueprint', blueprint(lambda f: [*f, NEW_FIELD]), None),
-    (model, 'Blueprint', blueprint(lambda f: f[:-1]), 'fields: lost state'),
+    (model, 'Blueprint', blueprint(lambda f: f[:4]), 'fields: lost state'),
     (
         *(model, 'Blueprint'),
         blueprint(lambda f: [*f[:2], NEW_FIELD, *f[2:]]),
