@@ -54,8 +54,7 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
             yield initramfs
         if lvm_filter := host_checks.lvm_filter(overview):
             yield lvm_filter
-        cluster = volumes.groups.settings().cluster
-        yield from shared_checks.examine(config, cluster, overview)
+        yield from shared_checks.examine(config, volumes, overview)
         for group in (group for group in overview.groups if not group.shared):
             yield _group(group)
             for remark in group.remarks:
@@ -98,8 +97,8 @@ def _nova_settings(config: cfg.ConfigOpts) -> Iterator[Result]:
         yield (
             'moves',
             'warning',
-            'With images_type = lvm, cold migration and resize of grouped '
-            'disks will be refused.',
+            'With images_type = lvm, cold migration and resize will be '
+            'refused for a server with a local grouped disk.',
         )
 
 

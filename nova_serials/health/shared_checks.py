@@ -16,6 +16,7 @@ from nova_serials.host import nova_options
 from nova_serials.host.qemu import ceph_secret
 from nova_serials.host.qemu import libvirt_login
 from nova_serials.host.qemu.access import Cluster
+from nova_serials.volumes import api
 from nova_serials.volumes import overview as overviews
 
 _SEE = 'See "Disk groups on Ceph" in the manual.'
@@ -25,13 +26,17 @@ _SECONDS = 15
 
 
 def examine(
-    config: cfg.ConfigOpts, cluster: Cluster, overview: overviews.Overview
+    config: cfg.ConfigOpts, volumes: api.Volumes, overview: overviews.Overview
 ) -> Iterator[Result]:
     groups = [group for group in overview.groups if group.shared]
     if not groups:
         return
     for group in groups:
         yield from _group(group)
+        for place in () if group.broken else group.offered:
+            if cause := volumes.shared.stall_of(group.name, place.name):
+                yield f'group {group.name}', 'failed', f'Guests wait: {cause}.'
+    cluster = volumes.groups.settings().cluster
     uri = nova_options.libvirt_uri(config)
     yield _in_time(_SECRET, 'libvirt', lambda: _secret(uri, cluster))
     if not all(group.broken for group in groups):

@@ -99,12 +99,16 @@ class SharedVolumes:
         An image may open though a part of its pool does not answer.
         """
         for group, place in {(e.group, e.image.pool) for e in entries}:
-            with (
-                contextlib.suppress(errors.Unavailable),
-                self.pool(group, hurried=True) as pool,
-            ):
-                if cause := pool.stalled(place):
-                    return cause
+            if cause := self.stall_of(group, place):
+                return cause
+        return None
+
+    def stall_of(self, group: str, place: str) -> str | None:
+        with (
+            contextlib.suppress(errors.Unavailable),
+            self.pool(group, hurried=True) as pool,
+        ):
+            return pool.stalled(place)
         return None
 
     @gate.privileged

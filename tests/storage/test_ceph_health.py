@@ -10,6 +10,7 @@ from nova_serials.db import tables
 from nova_serials.groups import naming
 from nova_serials.groups import spec
 from nova_serials.health import shared_checks
+from nova_serials.host import retry
 from tests.rigs.ceph import cluster
 from tests.rigs.drives import scrapes
 
@@ -152,3 +153,18 @@ def test_doctor_and_scrapes_answer_while_ceph_does_not(ceph, ceph_host):
     assert (status, 'It is unavailable' in detail) == ('failed', True)
     assert scrape('reading_fresh') == 1
     assert scrape('group_state', state='unavailable') == 1
+
+
+@pytest.mark.periodic
+def test_doctor_names_the_pool_whose_guests_wait(ceph, ceph_host):
+    def failures():
+        found = doctor(ceph_host, 'group ceph')
+        return [detail for status, detail in found if status == 'failed']
+
+    def only_two_copies_wait():
+        return ['pool copies2 has' in each for each in failures()] == [True]
+
+    ceph_host.door.create([spec.VolumeSpec('first', 'ceph', MIB)])
+    assert failures() == []
+    with ceph.killed(cluster.OSDS[0]):
+        assert retry.until(only_two_copies_wait, 60)

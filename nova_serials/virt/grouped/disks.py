@@ -256,11 +256,10 @@ class GroupedDisks:
 
     @contextlib.contextmanager
     def _held_open(self, disk_list: disk_lists.DiskList) -> Iterator[None]:
-        with (
-            errors.as_fault(),
-            self.volumes.held_open(disk_lists.volumes(disk_list)),
-        ):
-            yield
+        with errors.as_fault():
+            names = disk_lists.volumes(self.shared.local(disk_list))
+            with self.volumes.held_open(names):
+                yield
 
     def route(self, instance: Any, disk_mapping: Any) -> None:
         disk_list = self.disk_list(instance)

@@ -97,17 +97,16 @@ class LiveMoves:
             if disk_list:
                 self._refuse_shared(instance, data, disk_list)
                 _refuse_plain_text(disk_list)
+                self._shared.require_idle(instance)
                 # Refuse now a disk that is missing, or that cannot grow.
                 self._as_they_are(instance, disk_list)
-            if self._disks.shared.of(disk_list):
-                self._shared.require_idle(instance)
-                if all(
-                    disk.source_type == 'network' or name == 'disk.config'
-                    for name, disk in self._own_disks(instance).items()
-                ):
-                    # No disk is copied either way, but only in a block
-                    # migration does Nova pass our list to the destination.
-                    data.block_migration = True
+            if self._disks.shared.of(disk_list) and all(
+                disk.source_type == 'network' or name == 'disk.config'
+                for name, disk in self._own_disks(instance).items()
+            ):
+                # No disk is copied either way, but only in a block
+                # migration does Nova pass our list to the destination.
+                data.block_migration = True
         yield
         # The destination reads our address here, and replaces it with its own.
         data.target_connect_addr = CONF.libvirt.live_migration_inbound_addr
