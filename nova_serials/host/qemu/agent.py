@@ -9,6 +9,8 @@ from nova_serials.host import threads
 
 #: As long as libvirt waits for a sign of life from an agent.
 SECONDS = 5
+# libvirt's binding raises the last for an answer that is not UTF-8.
+_NONSENSE = (ValueError, TypeError, LookupError, RecursionError, SystemError)
 _CONNECTED = (
     'devices/channel/target[@name="org.qemu.guest_agent.0"]'
     '[@state="connected"]'
@@ -28,5 +30,5 @@ def ask(domain: Any, command: str, seconds: int = SECONDS) -> object:
     try:
         answer = threads.offload(send, domain, request, seconds, 0)
         return json.loads(answer)['return']
-    except (failed, ValueError, TypeError, LookupError, RecursionError):
+    except (failed, *_NONSENSE):
         return None

@@ -18,7 +18,9 @@ import contextlib
 import functools
 import os
 from typing import Any
+from xml.etree import ElementTree
 
+from nova_serials.host import threads
 from nova_serials.host.qemu import monitor
 
 #: The first whose copier can fail without failing the guest.
@@ -41,6 +43,7 @@ def insert(domain: Any, alias: str, scratch: Mapping[str, str]) -> str:
     :param scratch: the address of an NBD server with room for the whole disk.
     """
     ask = functools.partial(monitor.ask, domain)
+    _check(domain)
     path, node = _device(ask, alias)
     add = functools.partial(_add, ask, node)
     patience = {'open-timeout': _CONNECT_SECONDS}
@@ -87,8 +90,22 @@ def read_unit(domain: Any) -> int:
     In QEMU 7.2, a read that passes from a cluster that was copied to one that
     was not gets the guest's new data. In 10.0 it does not.
     """
-    major = monitor.ask(domain, 'query-version', {})['qemu']['major']
-    return CLUSTER if major < 10 else 1 << 62
+    return CLUSTER if _is_old(domain) else 1 << 62
+
+
+def _check(domain: Any) -> None:
+    """QEMU 7.2 can crash when the client of a disk in an iothread leaves."""
+    xml = threads.offload(domain.XMLDesc, 0)
+    drivers = ElementTree.fromstring(xml).iterfind('devices/*/driver')
+    if any('iothread' in each.attrib for each in drivers) and _is_old(domain):
+        raise monitor.Refused(
+            'Before QEMU 10, a backup could crash a guest whose disks use an '
+            'iothread; upgrade QEMU, and hard reboot the server'
+        )
+
+
+def _is_old(domain: Any) -> bool:
+    return bool(monitor.ask(domain, 'query-version', {})['qemu']['major'] < 10)
 
 
 def remove(domain: Any) -> None:
