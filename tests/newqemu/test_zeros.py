@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from nova_serials.host.qemu import monitor
 from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import MIB
 from tests.rigs.guests import migrating
@@ -69,6 +70,35 @@ def migrate_with_a_share():
 @pytest.mark.periodic
 def test_the_destinations_qemu_starts_with_the_share_that_it_offered():
     run_apart('migrate_with_a_share')
+
+
+def migrate_within_the_hosts_share():
+    ask, speeds = monitor.ask, []
+
+    def noting(domain, command, arguments):
+        answer = ask(domain, command, arguments)
+        if command == 'block-job-set-speed':
+            speeds.append(arguments['speed'])
+        return answer
+
+    monitor.ask = noting
+    with (
+        migrating.hosts(1024) as hosts,
+        hosts.server(1) as (server_id, _),
+        hosts.target(1024) as target,
+        hosts.destination() as there,
+    ):
+        (group,) = json.loads(hosts.drives.groups_file.read_text())[
+            'diskSelector'
+        ]
+        hosts.drives.write_selector([group | {'bandwidth': '1G'}])
+        hosts.migrate(server_id, there, target)
+    assert 50 * MIB < speeds[0] < 200 * MIB, speeds
+
+
+@pytest.mark.periodic
+def test_the_source_is_read_within_the_hosts_share():
+    run_apart('migrate_within_the_hosts_share')
 
 
 def run_apart(function, *arguments):

@@ -28,6 +28,7 @@ from nova_serials.virt.grouped.images import file_disks
 from nova_serials.virt.grouped.images import image as group_image
 from nova_serials.virt.grouped.images import live_copy
 from nova_serials.virt.grouped.images import snapshots as group_snapshots
+from nova_serials.virt.grouped.live import copy_rates
 from nova_serials.virt.grouped.live import live_migration
 from nova_serials.virt.grouped.live import zeros
 from nova_serials.virt.grouped.moving import current_copy
@@ -397,8 +398,13 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
             *(context, instance, dest, block_migration),
             *(migrate_data, guest, device_names),
         )
+
+        def migrate() -> None:
+            with copy_rates.limited(self._grouped, instance, guest):
+                start_qemu()
+
         self._live_moves.run(
-            context, instance, migrate_data, guest, device_names, start_qemu
+            context, instance, migrate_data, guest, device_names, migrate
         )
 
     def _live_migration_data_gb(self, instance: Any, disk_paths: Any) -> Any:

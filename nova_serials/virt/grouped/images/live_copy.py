@@ -22,6 +22,7 @@ from oslo_concurrency import processutils
 from nova_serials import exceptions
 from nova_serials.host import retry
 from nova_serials.host import threads
+from nova_serials.host import throttle
 from nova_serials.host.qemu import block_jobs
 from nova_serials.host.qemu import nbd
 from nova_serials.host.qemu import scratch as scratches
@@ -48,6 +49,7 @@ def copy(
     socket_path: str,
     scratch: scratches.Scratch,
     frozen: Callable[[], contextlib.AbstractContextManager[None]],
+    allowed: throttle.Throttle,
 ) -> None:
     """Make ``path`` hold the disk as it was at a moment inside ``frozen``."""
     (target,) = (
@@ -78,7 +80,7 @@ def copy(
                 job.end()
 
         try:
-            job.start(target, destination)
+            job.start(target, destination, allowed=allowed)
             retry.call(finish, block_jobs.Late, attempts=_ATTEMPTS)
         except (block_jobs.Failed, block_jobs.Late) as error:
             scratch.check(server)

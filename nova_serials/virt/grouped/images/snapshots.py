@@ -30,6 +30,7 @@ from nova_serials.virt.grouped.images import ceph_disks
 from nova_serials.virt.grouped.images import guest_keys
 from nova_serials.virt.grouped.images import live_copy
 from nova_serials.volumes import api
+from nova_serials.volumes import throttles
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ class Snapshots:
             argv += ['-O', 'qcow2', disk.name]
             self._convert(argv, copy, source=disk)
 
-        contents.with_qemu(
+        contents.read_with(
             self._volumes, _disk_at(instance, device).name, convert
         )
         self._finish(instance, device, copy, image)
@@ -120,8 +121,13 @@ class Snapshots:
 
         copy = self._new_file(instance)
         meeting = os.path.join(os.path.dirname(image), 'nbd')
+        root = _disk_at(instance, device).name
         try:
-            live_copy.copy(guest, device, copy, meeting, self._scratch, frozen)
+            with throttles.of(self._volumes, [root]) as allowed:
+                live_copy.copy(
+                    *(guest, device, copy, meeting),
+                    *(self._scratch, frozen, allowed),
+                )
         finally:
             self._free(instance)
         self._finish(instance, device, copy, image)
