@@ -1,5 +1,6 @@
 """Recording, listing and deleting backups, with real restic."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -81,14 +82,19 @@ class BackupUpkeepTest(grouped_cloud.GroupedCloud):
         self.assertEqual(code, ended, err)
         return err if code else out
 
-    def fleet(self):
+    @contextlib.contextmanager
+    def with_database(self, finder):
         cell = cells.from_url('sqlite://')
         cell.engine = nova_db.get_engine(context=self.cell)
         with (
-            mock.patch('nova_serials.cmd.cells.find', return_value=[cell]),
+            mock.patch(f'nova_serials.cmd.{finder}', return_value=[cell]),
             # The database is in the memory of this one connection.
             mock.patch.object(cell, 'close'),
         ):
+            yield
+
+    def fleet(self):
+        with self.with_database('cells.find'):
             out = self.cli('backup', 'list', '--all-hosts', '-f', 'json')
         (row,) = json.loads(out)
         return row['name'], row['age'] and row['age'] // DAY, row['overdue']
@@ -151,3 +157,19 @@ class BackupUpkeepTest(grouped_cloud.GroupedCloud):
         self.cli(*delete, '--all', '--yes')
         self.upkeep()
         self.assertEqual(('db 1', None, False), self.fleet())
+
+    @pytest.mark.periodic
+    def test_away_from_its_host_only_a_gone_servers_backups_are_deleted(self):
+        backup = self.store()
+        delete = ('backup', 'delete', self.server.id, '--all', '--yes')
+        with mock.patch(
+            'nova_serials.cmd.backup._is_here', return_value=False
+        ):
+            self.assertIn('not on this host', self.cli(*delete, code=1))
+            with self.with_database('backup._cells'):
+                self.assertIn(backup.id, self.cli('backup', 'list', 'db 1'))
+                self.assertIn('is on host1', self.cli(*delete, code=1))
+                self.server.delete()
+                self.cli(*delete)
+
+        self.assertFalse(self.has_repository())
