@@ -34,7 +34,6 @@ class Operation:
 
     guest: guests.Guest
     idle_image: str
-    meets_a_sick_ceph: bool = False
 
     kind = guests.ROOT
     #: Where nova-compute is killed. ``holding.py`` has the points.
@@ -134,19 +133,6 @@ class Rebuild(Replacing):
         self.begin()
         self.finish()
 
-    def check(self):
-        if not self.meets_a_sick_ceph:
-            super().check()
-            return
-        # Stock Nova drops the host's part of the allocation when a rebuild
-        # fails. The group's part must stay.
-        path = f'/allocations/{self.guest.id}'
-        found = self.guest.cloud.client.placement.get(path).json()
-        ours = found['allocations'][guests.provider(self.guest.cloud)['uuid']]
-        assert ours['resources'] == {guests.RESOURCE_CLASS: 6}
-        self.guest.has_images(self.places)
-        self.guest.check_writes('host1')
-
 
 class Shelve(Replacing):
     point = 'before-snapshot'
@@ -156,6 +142,8 @@ class Shelve(Replacing):
 
     def finish(self):
         self.guest.rests('shelved_offloaded')
+        # Nova clears the host last, even if it has been unshelved by then.
+        node.wait_until(lambda: not self.guest.record['host'], 'the offload')
         self.guest.has_images([])
         self.guest.act('unshelve', {'host': 'host2'})
         super().finish()
@@ -244,7 +232,6 @@ def test_each_operation_meets_a_ceph_with_no_quorum(stage, everyone):
             guest = operation.guest
             assert not guest.record['task_state'] or not guest.exists()
 
-        operation.meets_a_sick_ceph = True
         operation.begin()
         subject.eventually(has_ended)
 

@@ -101,6 +101,12 @@ class Server:
             idle = server['OS-EXT-STS:task_state'] is None
             if idle and server['status'] == 'ERROR' and status != 'ERROR':
                 raise node.CloudError(f'the server failed: {server["fault"]}')
+            # Nova clears the host last, even if it has been unshelved by then.
+            if (
+                status == 'SHELVED_OFFLOADED'
+                and server['OS-EXT-SRV-ATTR:host']
+            ):
+                return False
             return idle and server['status'] == status
 
         node.wait_until(arrived, f'{self.id} to be {status}', interval=1)
