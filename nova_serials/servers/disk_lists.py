@@ -127,7 +127,10 @@ def from_document(document: Any) -> DiskList:
 
 def load(directory: str) -> DiskList:
     """Return the disk list in a directory, which is empty if there is none."""
-    path = os.path.join(directory, FILE_NAME)
+    return read(os.path.join(directory, FILE_NAME))
+
+
+def read(path: str) -> DiskList:
     try:
         with open(path, 'rb') as file:
             return from_document(documents.parse(file.read()))
@@ -164,11 +167,14 @@ def is_used(directory: str) -> bool:
 
 
 def save(directory: str, disk_list: DiskList) -> None:
-    """Replace the disk list at once, or remove it for an empty one."""
-    path = os.path.join(directory, FILE_NAME)
+    write(os.path.join(directory, FILE_NAME), disk_list)
+
+
+def write(path: str, disk_list: DiskList) -> None:
+    """Replace a disk list at once, or remove it for an empty one."""
     if not disk_list:
         files.remove(path)
         return
-    os.makedirs(directory, exist_ok=True)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     document = to_document(disk_list.values())
     files.replace(path, json.dumps(document, indent=2).encode())

@@ -159,8 +159,9 @@ def recovered(
     owners: Mapping[naming.Owner, int],
 ) -> disk_lists.DiskList:
     """Make a lost disk list again from the volumes found, if it is plain."""
-    generations = {owner.generation for owner in owners}
-    if len(generations) > 1:
+    # The ephemerals may be older than the rest, which a rebuild has replaced.
+    generations = {(_is_data(o.disk), o.generation) for o in owners}
+    if len(generations) > len(dict(generations)):
         raise MissingDisk(
             f'The file {disk_lists.FILE_NAME} is lost, and this host has '
             "several copies of the server's disks; delete the stale volumes"
@@ -172,4 +173,12 @@ def recovered(
             f'this host has {", ".join(sorted(held)) or "none"}; bring the '
             'drive or the directory back, or rebuild the server'
         )
-    return lay_out(instance_uuid, asked, held, generations.pop())
+    disk_list: disk_lists.DiskList = {}
+    for owner, size in owners.items():
+        one = {owner.disk: size}
+        disk_list |= lay_out(instance_uuid, asked, one, owner.generation)
+    return disk_list
+
+
+def _is_data(name: str) -> bool:
+    return flavor_specs.role_of(name) == flavor_specs.EPHEMERAL

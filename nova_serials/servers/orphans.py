@@ -15,6 +15,7 @@ from nova_serials.host.devices import usage
 from nova_serials.servers import disk_lists
 from nova_serials.servers import links
 from nova_serials.servers import open_moves
+from nova_serials.servers import preserved
 from nova_serials.volumes import api
 from nova_serials.volumes import overview as overviews
 
@@ -161,6 +162,8 @@ def _judge(
     set_aside = directory + disk_lists.SET_ASIDE
     if disk in disk_lists.volumes(disk_lists.load(set_aside)):
         return KEPT, f'the move that left {set_aside} was not confirmed'
+    if disk in disk_lists.volumes(preserved.load(directory)):
+        return KEPT, 'a rebuild of its server preserves it, and has not ended'
     if user := in_use(name):
         return UNSURE, f'it is {user}'
     if not current and os.path.isdir(directory):

@@ -113,6 +113,23 @@ def forget_live_arrival(compute: Any, server: str) -> None:
         end(server)
 
 
+def rebuild_by_default(driver: Any, *args: Any, **kwargs: Any) -> None:
+    """Destroy and build a server, as Nova does for a driver that cannot."""
+    driver.virtapi._compute._rebuild_default_impl(*args, **kwargs)
+
+
+def before_rebuild() -> tuple[str | None, Mapping[str, str] | None]:
+    """Return the image and the system metadata that this rebuild replaces.
+
+    The manager gets them, and does not pass them to the driver.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == '_do_rebuild_instance':
+            given = frame.f_locals
+            return given['orig_image_ref'], given['orig_sys_metadata']
+    return None, None
+
+
 def request_under_way() -> Callable[[], bool]:
     """Return a test of whether this thread is still in the compute manager.
 

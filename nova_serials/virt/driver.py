@@ -26,6 +26,7 @@ from nova_serials.virt import compat
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import backup_upkeep
 from nova_serials.virt.grouped import hooks as group_hooks
+from nova_serials.virt.grouped import preserving
 from nova_serials.virt.serials import flavor_tags
 from nova_serials.virt.serials import guest_disks
 from nova_serials.virt.serials import hooks as serials
@@ -131,20 +132,21 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        # A guest on the other host would have the same ports and volumes.
-        if not kwargs.get('evacuate'):
-            self._copy.require(instance)
-            self._cold_journal.require(instance, Mark.STARTED)
-        with guest_disks.rebuilding(
-            instance,
-            serials.domain_of(self, instance),
-            evacuate=kwargs.get('evacuate', False),
-            preserve_ephemeral=kwargs.get('preserve_ephemeral', False),
-        ):
-            if not kwargs.get('evacuate'):
-                self._growing.keep(instance)
-            self._grouped.check_rebuild(instance, image_meta)
-            super().rebuild(context, instance, image_meta, *args, **kwargs)
+        evacuate = kwargs.get('evacuate', False)
+        given = (context, instance, image_meta)
+        with preserving.rebuilding(self, *given, kwargs):
+            # A guest on the other host would have the same ports and volumes.
+            if not evacuate:
+                self._copy.require(instance)
+                self._cold_journal.require(instance, Mark.STARTED)
+            domain = serials.domain_of(self, instance)
+            with guest_disks.rebuilding(instance, domain, evacuate=evacuate):
+                if not evacuate:
+                    self._growing.keep(instance)
+                preserve = kwargs.get('preserve_ephemeral')
+                kept = preserving.find(self, instance) if preserve else {}
+                self._grouped.check_rebuild(instance, image_meta, kept)
+                super().rebuild(*given, *args, **kwargs)
 
     def destroy(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any

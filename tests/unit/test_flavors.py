@@ -343,7 +343,7 @@ def test_a_volume_gets_a_file_that_is_no_smaller(swap, kept):
     [
         [],
         [('a', 'disk')],
-        [('a', 'disk'), ('b', 'disk.eph0')],
+        [('a', 'disk'), ('a', 'disk.eph0'), ('b', 'disk.eph0')],
         [('a', 'disk'), ('a', 'disk.eph0'), ('b', 'disk')],
     ],
 )

@@ -16,6 +16,7 @@ import nova.conf
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors as group_errors
 from nova_serials.servers import disk_lists
+from nova_serials.servers import preserved
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import shared
@@ -121,6 +122,7 @@ class Cleanup:
     def _remove_shared(self, instance: Any) -> None:
         """If the group does not answer, ``Leftovers`` does it later."""
         with group_disks.logged(instance):
+            preserved.forget(group_disks.directory_of(instance))
             self._disks.shared.remove(instance)
 
     def _retire_all(self, instance: Any) -> None:

@@ -24,6 +24,7 @@ from nova_serials import exceptions
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import room
 from nova_serials.groups import errors as group_errors
+from nova_serials.host import process
 from nova_serials.host.qemu.access import Access
 from nova_serials.identity import domain as domains
 from nova_serials.identity import names as disk_names
@@ -35,6 +36,7 @@ from nova_serials.servers import layouts
 from nova_serials.servers import links
 from nova_serials.servers import lost_disks
 from nova_serials.servers import payment
+from nova_serials.servers import preserved
 from nova_serials.servers import saved_xml
 from nova_serials.servers import unfilled
 from nova_serials.virt import errors
@@ -101,7 +103,15 @@ class GroupedDisks:
             instance.flavor.extra_specs
         ):
             return disk_list
-        return self._recover(instance)
+        try:
+            return self._recover(instance)
+        except layouts.MissingDisk:
+            if not preserved.load(directory_of(instance)):
+                raise
+        raise layouts.MissingDisk(
+            "The server's last rebuild broke off, and its ephemeral disks are "
+            'unharmed; rebuild it again with --preserve-ephemeral'
+        )
 
     def _recover(self, instance: Any) -> disk_lists.DiskList:
         asked = room.disks_of(instance.flavor)
@@ -149,9 +159,29 @@ class GroupedDisks:
         if not disk_list:
             return {}
         names = [disk.name for disk in disk_list.values()]
+        with (
+            self.naming_the_missing(disk_list),
+            self.locks.cancelling(instance),
+        ):
+            active = links.replace(self.volumes, instance.uuid, names)
+        attached = dict(zip(disk_list, active, strict=True))
+        for name, access in attached.items():
+            if not access.shared:
+                self._accesses[access.name] = access
+            if access.unformatted:
+                formatting.format_recreated(
+                    self.volumes, instance, name, access.name
+                )
+        if keys:
+            self.keys.give(names)
+        return attached
+
+    @contextlib.contextmanager
+    def naming_the_missing(
+        self, disk_list: disk_lists.DiskList
+    ) -> Iterator[None]:
         try:
-            with self.locks.cancelling(instance):
-                active = links.replace(self.volumes, instance.uuid, names)
+            yield
         except (group_errors.NotFound, group_errors.Unavailable) as error:
             overview = self.volumes.overview()
             lost = {volume.name for volume in overview.lost}
@@ -169,17 +199,6 @@ class GroupedDisks:
                         f'was not recreated. {why}'
                     ) from error
             raise
-        attached = dict(zip(disk_list, active, strict=True))
-        for name, access in attached.items():
-            if not access.shared:
-                self._accesses[access.name] = access
-            if access.unformatted:
-                formatting.format_recreated(
-                    self.volumes, instance, name, access.name
-                )
-        if keys:
-            self.keys.give(names)
-        return attached
 
     def accesses(self, disk_list: disk_lists.DiskList) -> dict[str, Access]:
         """Describe each disk. The guest's start reports one that is lost."""
@@ -250,8 +269,9 @@ class GroupedDisks:
             self.shared.update_saved_memory(instance, accesses)
         with self._held_open(used):
             # A new image has no gaps, and the check grows with its data.
-            if instance.uuid not in self._arrivals:
-                self.keys.before_start(disk_lists.volumes(used))
+            is_new = instance.uuid in self._arrivals
+            old = self._preserved(instance) if is_new else used
+            self.keys.before_start(disk_lists.volumes(old))
             yield xml
 
     @contextlib.contextmanager
@@ -331,8 +351,13 @@ class GroupedDisks:
         return layouts.lay_out(instance.uuid, asked, wanted)
 
     @errors.as_fault()
-    def check_rebuild(self, instance: Any, image_meta: Any) -> None:
-        """Refuse now what would fail once the guest is destroyed."""
+    def check_rebuild(
+        self, instance: Any, image_meta: Any, kept: disk_lists.DiskList
+    ) -> None:
+        """Refuse now what would fail once the guest is destroyed.
+
+        If there is no such thing, note the disks that the rebuild keeps.
+        """
         if asked := self.admit(instance, instance.flavor, image_meta):
             names = [asked.groups[r] for r in asked.groups if asked.sizes[r]]
             admission.check_listed(names, self.volumes.groups.settings())
@@ -340,20 +365,37 @@ class GroupedDisks:
             admission.check_usable(names, overview, to_create=True)
             self.keys.require(asked.encrypted)
             disk_list = sizes.as_grown(instance, listed_for(instance))
-            local = self.shared.local(disk_list)
+            local = self.shared.local(_without(disk_list, kept))
             admission.check_room_to_rebuild(overview, local)
             if asked.shared and not self.shared.is_evacuating(instance):
                 info = guest_disks.load_block_device_info(instance)
-                new = self.shared.of(self.plan(instance, asked, info))
+                planned = _without(self.plan(instance, asked, info), kept)
+                new = self.shared.of(planned)
                 old = self.shared.entries(instance, asked.shared)
-                admission.check_shared_room(overview, new, old)
+                staying = disk_lists.volumes(kept)
+                freed = [entry for entry in old if entry.name not in staying]
+                admission.check_shared_room(overview, new, freed)
                 self.shared.spare_waiting_guest(instance, old)
+        with process.as_host_error():
+            preserved.note(directory_of(instance), kept)
+
+    @errors.as_fault()
+    def _preserved(self, instance: Any) -> disk_lists.DiskList:
+        rebuilding = instance.task_state in task_states.rebuild_states
+        if rebuilding and instance.host == self._host:
+            return preserved.load(directory_of(instance))
+        return {}
 
     def keep_for_rebuild(self, instance: Any) -> None:
         """Leave the old volumes until the new ones take over their room."""
-        self.unlink(instance)
+        kept = disk_lists.volumes(self._preserved(instance))
+        need = Need.DECIDED if kept else Need.NOTHING
+        with self.locks.cancelling(instance, need):
+            self.unlink(instance)
         owned = disk_lists.owned(self.volumes.overview(), instance.uuid)
-        self._replaced[instance.uuid] = [v.name for v in owned.values()]
+        self._replaced[instance.uuid] = [
+            volume.name for volume in owned.values() if volume.name not in kept
+        ]
 
     @contextlib.contextmanager
     def building(
@@ -363,18 +405,21 @@ class GroupedDisks:
             with errors.as_fault(), _as_build_failure(instance, self._host):
                 asked = self.admit(instance, instance.flavor, image_meta)
                 planned = self.plan(instance, asked, info)
-                kept = self.shared.inherit(instance, planned)
-                new = {n: d for n, d in planned.items() if n not in kept}
+                kept = self._preserved(instance)
+                kept |= self.shared.inherit(instance, planned, kept)
+                new = _without(planned, kept)
                 unfilled.note(directory_of(instance), disk_lists.volumes(new))
                 stack.enter_context(self.arriving(instance, new))
             disk_list = planned | kept
             with self.expecting(instance, disk_list, new, is_build=True):
                 yield
+        preserved.forget(directory_of(instance))
         if self.shared.is_evacuating(instance):
             self.shared.drop_unused(instance, disk_list)
         if asked or sizes.recorded(instance):
             mappings = mappings_of(self._driver, info)
-            sizes.note(instance, sizes.of_list(disk_list), asked, mappings)
+            held = sizes.of_list(disk_list | sizes.as_grown(instance, kept))
+            sizes.note(instance, held, asked, mappings)
 
     @contextlib.contextmanager
     def arriving(
@@ -467,6 +512,7 @@ class GroupedDisks:
                 self.keys.take_back(names)
         if all(volume.name in names for _, volume in owned):
             unfilled.forget(directory)
+        preserved.forget_retired(directory, names)
         groups = {d.group for d in listed.values() if chosen(d.name)}
         groups -= {
             group.name.lower() for group in overview.groups if group.shared
@@ -490,6 +536,12 @@ def logged(instance: Any) -> Iterator[None]:
             error,
             instance=instance,
         )
+
+
+def _without(
+    disk_list: disk_lists.DiskList, others: disk_lists.DiskList
+) -> disk_lists.DiskList:
+    return {n: disk for n, disk in disk_list.items() if n not in others}
 
 
 def directory_of(instance: Any) -> str:

@@ -224,9 +224,12 @@ class SharedDisks:
     # Making and removing them.
 
     def inherit(
-        self, instance: Any, planned: disk_lists.DiskList
+        self,
+        instance: Any,
+        planned: disk_lists.DiskList,
+        preserved: disk_lists.DiskList,
     ) -> disk_lists.DiskList:
-        """Return the disks that an evacuation keeps, and hold them.
+        """Return the disks that an evacuation or a rebuild keeps; hold them.
 
         Any other build replaces whatever an earlier one has left.
         """
@@ -237,8 +240,12 @@ class SharedDisks:
                 'Shared disks cannot move to another cell'
             )
         if not self.is_evacuating(instance):
-            self._retire(instance, entries)
-            return {}
+            names = disk_lists.volumes(preserved)
+            self._retire(instance, [e for e in entries if e.name not in names])
+            self.take_entries(
+                instance, [e for e in entries if e.name in names]
+            )
+            return self.of(preserved)
         # A build or a rebuild that has failed leaves none.
         if wanted and not entries and instance.vm_state != vm_states.ERROR:
             raise group_errors.Unavailable(

@@ -139,20 +139,15 @@ def update_saved_xml(
 
 @contextlib.contextmanager
 def rebuilding(
-    instance: Any,
-    domain: domains.Domain | None,
-    *,
-    evacuate: bool,
-    preserve_ephemeral: bool,
+    instance: Any, domain: domains.Domain | None, *, evacuate: bool
 ) -> Iterator[None]:
     """Check the record, and show held disks if the rebuild goes ahead."""
     record = (restore if evacuate else secure)(instance, domain)
     try:
         yield
     except NotImplementedError:
-        # That tells Nova to do the rebuild itself, which it then does unless
-        # it was asked to preserve the ephemerals.
-        if not (evacuate or preserve_ephemeral):
+        # That tells Nova to do the rebuild itself.
+        if not evacuate:
             # The new image may move disks to USB, which only the old domain
             # can tell.
             info = load_block_device_info(instance)
