@@ -64,6 +64,22 @@ class Repository:
                 raise
             return []
 
+    def newest(self, recorded: str | None) -> manifest.Backup | None:
+        """Return the backup to restore, and never pass over a damaged one.
+
+        :param recorded: the id that the server's record names.
+        """
+        found = self.backups(expected=bool(recorded))
+        if recorded and recorded not in (each.id for each in found):
+            # restic leaves a snapshot that it cannot read out of its list.
+            stored = self._restic.run('list', '--no-lock', 'snapshots')
+            listed = {each.id for each in snapshots(self._restic)}
+            if damaged := set(stored.decode().split()) - listed:
+                raise self._restic.error(
+                    f'snapshot {min(damaged)[:8]} is damaged'
+                )
+        return found[-1] if found else None
+
     def prepare(self) -> None:
         """Open or make the repository. Call it before touching the guest."""
         try:

@@ -29,6 +29,27 @@ def ask(
 ) -> manifest.Backup:
     """:param server: its uuid or its name."""
     line = relay.first_line(relay.BACKUP, server=server)
+    return _ask(instances_path, host, line, progress)
+
+
+def ask_restore(
+    instances_path: str,
+    host: str,
+    server: str,
+    backup: str | None,
+    progress: Callable[[int, int], None],
+) -> manifest.Backup:
+    """:param backup: its id, or None for the newest."""
+    line = relay.first_line(relay.RESTORE, server=server, backup=backup)
+    return _ask(instances_path, host, line, progress)
+
+
+def _ask(
+    instances_path: str,
+    host: str,
+    line: bytes,
+    progress: Callable[[int, int], None],
+) -> manifest.Backup:
     try:
         with relay.connected(instances_path, line, _SILENT_SECONDS, host) as (
             _,
@@ -78,4 +99,4 @@ class Answer:
             self._sink.write(line)
             self._sink.flush()
         except OSError:
-            raise settings.BackupError('The backup was cancelled') from None
+            raise settings.BackupError('The command was cancelled') from None

@@ -79,6 +79,12 @@ def idle(
         disks = {}
         for name, spec in disk_list.items():
             (access,) = volumes.activate([spec.name])
+            if access.unformatted:
+                # This backup would hide the ones that have its data.
+                raise BackupError(
+                    f'{name} was recreated and is not filled yet; start the '
+                    'server first'
+                )
             disk = stack.enter_context(
                 contents.opened(volumes, spec.name, access.size, os.O_RDONLY)
             )

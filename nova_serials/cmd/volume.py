@@ -3,8 +3,10 @@
 import argparse
 from collections.abc import Sequence
 import logging
+import os
 from typing import Any
 
+from nova_serials.backups import record
 from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.cmd import moving
@@ -182,8 +184,9 @@ class Recreate(group.Command, base.ShowOne):
 
     The old data is never used again, even if its drive comes back. An LVM
     group also releases its missing drives, if they hold nothing else. A
-    server's disk keeps its serial, and nova-compute formats it at the next
-    start or hard reboot. A lost root disk needs a rebuild instead. Needs root.
+    server's disk keeps its serial. At the next start or hard reboot,
+    nova-compute fills it from the server's newest backup, or else formats it.
+    A lost root disk with no backup needs a rebuild instead. Needs root.
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -192,11 +195,17 @@ class Recreate(group.Command, base.ShowOne):
 
     def take_action(self, args: argparse.Namespace) -> tables.Item:
         volumes = group.open_volumes(args)
-        volume = lost_disks.recreate(volumes, args.name)
-        if owner := naming.owner_of(volume.name):
+        noted = None
+        if owner := naming.owner_of(args.name):
+            instances = nova_options.instances_path(base.load_config(args))
+            noted = record.noted(os.path.join(instances, owner.instance))
+        has_backup = bool(noted and noted.id)
+        volume = lost_disks.recreate(volumes, args.name, has_backup)
+        if owner:
             LOG.warning(
-                'Now start or hard reboot server %s, to give it the disk',
+                'Now start or hard reboot server %s, to give it the disk%s',
                 owner.instance,
+                ' from its newest backup' if has_backup else '',
             )
         return _COLUMNS, _row(args, volume)
 

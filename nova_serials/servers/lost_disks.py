@@ -30,9 +30,9 @@ def fix(volume: str, overview: overviews.Overview) -> str:
     )
     group = next(groups, model.Group('', '', False))
     owner = naming.owner_of(volume)
-    replace = f'get a blank one with "nova-serials volume recreate {volume}"'
+    replace = f'get a new one with "nova-serials volume recreate {volume}"'
     if owner and owner.disk == names.ROOT:
-        replace = 'rebuild the server'
+        replace = 'rebuild the server or restore its backup'
     return group.words.if_lost.format(
         holder=group.words.holder, replace=replace, problem=group.problem
     )
@@ -62,9 +62,11 @@ def of_servers(
     }
 
 
-def recreate(volumes: api.Volumes, name: str) -> overviews.VolumeInfo:
+def recreate(
+    volumes: api.Volumes, name: str, has_backup: bool = False
+) -> overviews.VolumeInfo:
     owner = naming.owner_of(name)
-    if owner and owner.disk == names.ROOT:
+    if owner and owner.disk == names.ROOT and not has_backup:
         raise errors.InvalidRequest(
             f'{name} is a root disk, and a blank one would not boot; if it is '
             f'lost, run "openstack server rebuild {owner.instance}"'

@@ -1,6 +1,7 @@
-"""Bringing a domain's shared disks up to date with their record.
+"""Bringing a domain's grouped disks up to date with their volumes.
 
 While XML is put aside, a disk may get another image, or Ceph other monitors.
+A restored disk has another key.
 """
 
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from lxml import etree
 from nova_serials.host.qemu.access import Access
 from nova_serials.identity import names
 from nova_serials.servers.access import disk_xml
+from nova_serials.servers.access import libvirt_secrets
 
 
 def updated(xml: str, accesses: Mapping[str, Access]) -> str:
@@ -22,9 +24,14 @@ def updated(xml: str, accesses: Mapping[str, Access]) -> str:
     domain: Any = etree.fromstring(xml)
     changed = False
     for old in domain.xpath('devices/disk/source'):
-        place = disk_xml.shared_place(old)
+        place = disk_xml.shared_place(old) or old.get('dev', old.get('file'))
         name = names.from_source(domain.findtext('uuid'), place)
         access = accesses.get(name or '')
+        if access and access.secret and not access.shared:
+            uuid = libvirt_secrets.uuid_of(access.secret)
+            for key in old.xpath('..//encryption/secret'):
+                changed |= key.get('uuid') != uuid
+                key.set('uuid', uuid)
         if not (access and access.shared):
             continue
         new = etree.fromstring(ElementTree.tostring(disk_xml.source(access)))

@@ -24,9 +24,11 @@ from nova_serials.moves.drives.server_lock import Need
 from nova_serials.moves.hosts.cold_plans import Mark
 from nova_serials.virt import compat
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import backup_restore
 from nova_serials.virt.grouped import backup_upkeep
 from nova_serials.virt.grouped import hooks as group_hooks
 from nova_serials.virt.grouped import preserving
+from nova_serials.virt.grouped import restores
 from nova_serials.virt.serials import flavor_tags
 from nova_serials.virt.serials import guest_disks
 from nova_serials.virt.serials import hooks as serials
@@ -84,11 +86,14 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         compat.load_libvirt()
         compat.survive_lost_connection(self._host)
         self._backup_upkeep = backup_upkeep.Upkeep()
+        self._restores = restores.Restores(self, self._grouped)
+        self._restore = backup_restore.BackupRestore(self, self._grouped)
 
     def get_available_resource(self, nodename: str) -> Any:
         self._cold_recovery.examine()
         self._backups.examine()
         self._backup_upkeep.examine()
+        self._restore.examine()
         resources = super().get_available_resource(nodename)
 
         def tidy(overview: Any, rescanned: bool) -> None:
@@ -240,6 +245,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             self._shared_moves.refuse_other_cell(instance)
             self._grouped.stopping(instance)
             self._growing.stopping(instance)
+            self._restores.stopping(instance)
             self._cold_moves.powering_off(instance, timeout, retry_interval)
             with self._cold_journal.stopping(instance):
                 super().power_off(
@@ -249,6 +255,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             # the guest and sets its directory aside.
             self._cold_moves.powered_off(instance)
             self._cold_journal.stopped(instance)
+            self._restores.stopped(instance)
 
     def reboot(
         self,

@@ -35,6 +35,7 @@ DIRECTORY = open_moves.DIRECTORY
 #: The operator's requests, which no other host may make.
 RECOVER = 'recover'
 BACKUP = 'backup'
+RESTORE = 'restore'
 _PIECE = 1 << 20
 _REQUEST = b'{"request": '
 # No stream has this version, so a release that knows only those refuses it.
@@ -192,9 +193,9 @@ def relay(instances_path: str, source: IO[bytes], sink: IO[bytes]) -> None:
             'A move is recovered only on its own hosts, with "nova-serials '
             'disk recover"'
         )
-    elif _parse(line)['request'] == BACKUP:
+    elif _parse(line)['request'] in (BACKUP, RESTORE):
         raise transfer.CopyFailed(
-            "A backup is taken only on the server's host"
+            "A backup is taken or restored only on the server's host"
         )
     with connected(instances_path, line) as (connection, answers):
         _pass_on(transfer_stream.OK, sink)

@@ -182,20 +182,24 @@ class Backups:
                 return instance
         raise options.BackupError(f'Server {uuid} has left this host')
 
-    def _require_idle(self, uuid: str) -> Any:
+    def require_settled(self, uuid: str) -> Any:
         """Call it with the lock, which ends if the server is wanted later."""
         instance = self._load(uuid)
         if obstacle := self._driver._growing._obstacle(instance):
             raise group_errors.Busy(f'Server {uuid} {obstacle}')
-        if instance.vm_state not in _STATES:
-            raise group_errors.Busy(
-                f'Server {uuid} is in the state {instance.vm_state}; a backup '
-                'needs it active, stopped, paused or suspended'
-            )
         if server_lock.moves_of(self._volumes, uuid):
             raise group_errors.Busy(
                 f'A move of a disk of server {uuid} has not ended; try again '
                 'in a minute'
+            )
+        return instance
+
+    def _require_idle(self, uuid: str) -> Any:
+        instance = self.require_settled(uuid)
+        if instance.vm_state not in _STATES:
+            raise group_errors.Busy(
+                f'Server {uuid} is in the state {instance.vm_state}; a backup '
+                'needs it active, stopped, paused or suspended'
             )
         return instance
 
@@ -204,7 +208,7 @@ class Backups:
     def _answer(
         self, request: dict[str, Any], source: IO[bytes], sink: IO[bytes]
     ) -> None:
-        uuid = self._find(str(request.get('server')))
+        uuid = self.find(str(request.get('server')))
         answer = requests.Answer(sink)
         with backup_lock.held(self._volumes, uuid) as is_ours:
 
@@ -215,9 +219,11 @@ class Backups:
             backup = self._take(
                 self._require_idle(uuid), check, answer.progress
             )
+        # Without the extra spec, only the record says that there is one.
+        self._driver._backup_upkeep.examine()
         answer.end(backup)
 
-    def _find(self, text: str) -> str:
+    def find(self, text: str) -> str:
         here = self._servers()
         found = [s.uuid for s in here if s.uuid == text.strip().lower()] or [
             server.uuid for server in here if server.display_name == text

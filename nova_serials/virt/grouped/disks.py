@@ -44,7 +44,6 @@ from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped import server_locks
 from nova_serials.virt.grouped import shared
 from nova_serials.virt.grouped import sizes
-from nova_serials.virt.grouped.images import formatting
 from nova_serials.virt.grouped.images import guest_keys
 from nova_serials.virt.grouped.images import image as group_image
 from nova_serials.virt.serials import guest_disks
@@ -169,8 +168,8 @@ class GroupedDisks:
             if not access.shared:
                 self._accesses[access.name] = access
             if access.unformatted:
-                formatting.format_recreated(
-                    self.volumes, instance, name, access.name
+                self._driver._restores.fill_recreated(
+                    instance, name, disk_list[name]
                 )
         if keys:
             self.keys.give(names)
@@ -264,8 +263,8 @@ class GroupedDisks:
         }
         self.shared.take(instance)
         accesses = self.attach(instance, used)
+        xml = saved_xml.updated(xml, accesses)
         if self.shared.of(used):
-            xml = saved_xml.updated(xml, accesses)
             self.shared.update_saved_memory(instance, accesses)
         with self._held_open(used):
             # A new image has no gaps, and the check grows with its data.
@@ -408,10 +407,13 @@ class GroupedDisks:
                 kept = self._preserved(instance)
                 kept |= self.shared.inherit(instance, planned, kept)
                 new = _without(planned, kept)
+                restore = self._driver._restores.plan(instance, new, kept)
+                new = restore.fitted(new)
                 unfilled.note(directory_of(instance), disk_lists.volumes(new))
                 stack.enter_context(self.arriving(instance, new))
-            disk_list = planned | kept
-            with self.expecting(instance, disk_list, new, is_build=True):
+            self._driver._restores.fill(instance, restore, new)
+            disk_list, blank = planned | new | kept, new.keys() - restore.disks
+            with self.expecting(instance, disk_list, blank, is_build=True):
                 yield
         preserved.forget(directory_of(instance))
         if self.shared.is_evacuating(instance):

@@ -240,7 +240,7 @@ def describe(scratch):
         mock.patch('nova_serials.moves.drives.mover.Mover.move'),
         mock.patch(
             'nova_serials.servers.lost_disks.recreate',
-            lambda volumes, name: volumes.describe(name),
+            lambda volumes, name, _: volumes.describe(name),
         ),
         mock.patch.dict(os.environ, LEDGER_IMAGE=str(scratch / 'drive')),
     ):

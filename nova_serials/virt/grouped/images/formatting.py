@@ -5,7 +5,6 @@ mkfs runs as nova-compute's own user, as it does for a file.
 """
 
 import functools
-import os
 from typing import Any
 
 import nova.conf
@@ -15,8 +14,6 @@ from nova.virt.libvirt import utils as libvirt_utils
 from oslo_concurrency import processutils
 from oslo_log import log as logging
 
-from nova_serials.host import files
-from nova_serials.host import process
 from nova_serials.identity import names
 from nova_serials.servers.access import contents
 from nova_serials.virt.serials import guest_disks
@@ -41,24 +38,9 @@ def format_new(
 def format_recreated(
     volumes: api.Volumes, instance: Any, disk: str, volume: str
 ) -> None:
-    """Format a volume that replaces a lost one, unless it holds data."""
-    # While this file is there, whatever the volume holds is mkfs' own work.
-    begun = f'{libvirt_utils.get_instance_path(instance)}/formatting-{volume}'
-    if not volumes.starts_blank(volume, wipe=os.path.exists(begun)):
-        LOG.warning(
-            'The recreated %s has been written, and is not formatted.',
-            disk,
-            instance=instance,
-        )
-    elif disk != names.ROOT:
-        with process.as_host_error():
-            files.replace(begun, b'')
-        guest_format = guest_disks.guest_format(instance, disk)
-        format_new(volumes, instance, disk, volume, guest_format)
-        LOG.info('Formatted the recreated %s.', disk, instance=instance)
-    volumes.note_formatted(volume)
-    with process.as_host_error():
-        files.remove(begun)
+    guest_format = guest_disks.guest_format(instance, disk)
+    format_new(volumes, instance, disk, volume, guest_format)
+    LOG.info('Formatted the recreated %s.', disk, instance=instance)
 
 
 def _mkfs(
