@@ -73,6 +73,8 @@ class Reboot(Operation):
 
 
 class Rescue(Operation):
+    point = 'after-createWithFlags'
+
     def begin(self):
         self.guest.begin('rescue', {'rescue_image_ref': self.idle_image})
 
