@@ -112,6 +112,11 @@ def _recover(volumes: api.Volumes, uuid: str, need: Need) -> None:
             LOG.warning('%s', error)
 
 
+@gate.privileged
+def has_moves(volumes: api.Volumes, uuid: str) -> bool:
+    return bool(moves_of(volumes, uuid))
+
+
 def moves_of(volumes: api.Volumes, uuid: str) -> list[journal.Move]:
     return [
         move

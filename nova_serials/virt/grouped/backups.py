@@ -187,7 +187,7 @@ class Backups:
         instance = self._load(uuid)
         if obstacle := self._driver._growing._obstacle(instance):
             raise group_errors.Busy(f'Server {uuid} {obstacle}')
-        if server_lock.moves_of(self._volumes, uuid):
+        if server_lock.has_moves(self._volumes, uuid):
             raise group_errors.Busy(
                 f'A move of a disk of server {uuid} has not ended; try again '
                 'in a minute'
