@@ -27,9 +27,12 @@ MARK, OFFSET = b'\7' * 4096, 40 << 20
 
 
 class _Preserving(grouped_cloud.GroupedCloud):
+    @property
+    def door(self):
+        return self.drives['host1'].door
+
     def start(self, **roles):
         """Boot a server, and mark each of its grouped disks."""
-        self.door = self.drives['host1'].door
         self.server = self.boot(self.grouped_flavor(1, 1, **roles))
         self.home = os.path.join(CONF.instances_path, self.server.id)
         self.before, self.serials = self.listed(), self.shown_serials()
@@ -156,11 +159,15 @@ class LocalTest(_Preserving):
     def test_each_kind_is_kept_and_a_lost_list_comes_back(self, roles):
         (self.directory / 'files').mkdir()
         self.host.write_groups(
-            fast=('RAW', self.host.members['fast']),
+            fast=(
+                'RAW',
+                [*self.host.members['fast'], self.host.add_disk(2300)],
+            ),
             files=('HOST', [str(self.directory / 'files')]),
         )
         self.assertEqual((), self.host.groups.apply().failures)
         self.restart_host()
+        self.report()
         server = self.start(**roles)
 
         self.preserve()
