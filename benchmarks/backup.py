@@ -9,9 +9,10 @@ size of the repository's new files. The peer is the image that Nova's own code
 uploads of the same data on its default storage.
 
 A rate is that of a first backup, from the request to the answer. Bare restic
-gets the same device as its input, and also has to init and to prune. A stall
-is the longest time between two of the guest's writes, which come every 55 ms.
-Peak memory is also taken with the same data on a disk of 6 GiB.
+gets the same device as its input, and also has to init and to prune. In a
+restore, it dumps its backup onto that device, and syncs. A stall is the
+longest time between two of the guest's writes, which come every 55 ms. Peak
+memory is also taken with the same data on a disk of 6 GiB.
 """
 
 from tests.rigs.guests import real_guests  # noqa: F401  # isort: skip
@@ -100,13 +101,19 @@ def bare_backup(place, server):
     restic(place, 'prune')
 
 
-def back_up(bench, size, host, server):
+def bare_restore(place, server):
+    with open(server.root, 'r+b') as disk:
+        restic(place, 'dump', 'latest', '/stdin', stdout=disk)
+        os.fsync(disk.fileno())
+
+
+def with_peaks(bench, size, work, server):
     """Sample the peak memory of nova-compute and of restic."""
     pathlib.Path('/proc/self/clear_refs').write_text('5')
     peak = 0
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        running = pool.submit(host.back_up, server.id)
-        while concurrent.futures.wait([running], 0.5).not_done:
+        running = pool.submit(work, server.id)
+        while concurrent.futures.wait([running], 0.25).not_done:
             for child in backing_up.children('restic'):
                 peak = max(peak, peak_of(child))
         running.result()
@@ -136,13 +143,29 @@ def compare_rates(bench, host, server, place):
             bench,
             'backup',
             watched,
-            lambda: back_up(bench, 'small', host, server),
+            lambda: with_peaks(bench, 'small', host.back_up, server),
         )
     bench.report_medians('backup', 'restic')
     rate = bench.median('restic') / bench.median('backup')
     bench.report('backup_rate_vs_restic', rate)
     for name in 'backup_stall', 'idle_stall':
         bench.report(f'{name}_seconds', max(bench.samples[name]))
+
+
+def compare_restores(bench, host, server, place):
+    server.act('os-stop')
+    for _ in range(bench.rounds(2)):
+        bench.time('restic_dump', bare_restore, place, server)
+        bench.time('restore', restore, bench, 'small', host, server)
+        host.wait_for_volumes(2)
+    bench.report_medians('restore', 'restic_dump')
+    rate = bench.median('restic_dump') / bench.median('restore')
+    bench.report('restore_rate_vs_restic', rate)
+    server.act('os-start')
+
+
+def restore(bench, size, host, server):
+    with_peaks(bench, f'restore_{size}', host.restore, server)
 
 
 def compare_sent(bench, host, server, place, gib, mib):
@@ -161,7 +184,9 @@ def measure(bench):
     small, large = bench.size((2, 6), (1, 2))
     mib = bench.size(small << 10, 256)
     with places.loop_host() as drives:
-        group = drives.make_group('fast', 'RAW', ((small + large) << 10) + 64)
+        # A restore needs room for its disk twice.
+        room = ((small + 2 * large) << 10) + 64
+        group = drives.make_group('fast', 'RAW', room)
         places.use_direct_io(*group)
         with (
             rig.running(drives) as host,
@@ -170,9 +195,12 @@ def measure(bench):
         ):
             # Filling leaves memory behind, so it comes before both peaks.
             larger, server = (filled(host, gib, mib) for gib in (large, small))
-            back_up(bench, 'large', host, larger)
+            with_peaks(bench, 'large', host.back_up, larger)
             larger.act('os-stop')
+            restore(bench, 'large', host, larger)
+            host.wait_for_volumes(2)
             compare_rates(bench, host, server, place)
+            compare_restores(bench, host, server, place)
             compare_sent(bench, host, server, place, small, mib)
-    for name in 'peak', 'restic_peak':
+    for name in 'peak', 'restic_peak', 'peak_restore', 'restic_peak_restore':
         bench.compare(f'{name}_large', f'{name}_small', unit='mib')

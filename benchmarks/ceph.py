@@ -6,7 +6,8 @@ root disk with the very options that libvirt gave QEMU, and has 16 requests
 open at a time. The two take turns in a random order, for many short rounds.
 A round's requests are spread over 64 objects, since the rate of one object
 depends on the OSD that Ceph has drawn for it. A load's figure is the median of
-the rounds' ratios.
+the rounds' ratios. Reads take only some hundredths of a second, and vary most,
+so each round has four turns of them.
 
 "replica remove" takes a disk of 4 GiB from three copies to two, under a guest
 that writes 18 times a second. A tenth of the disk has random data, in pieces
@@ -66,7 +67,7 @@ def compare_io(bench, host, ceph):
     ):
         novas = writing.Server(host, host.plain)
         disks = {'nova_rbd': root_options(host, novas, ceph), **disks}
-        qemu_io.compare(bench, disks, rounds=61, scale=20, spread=True)
+        qemu_io.compare(bench, disks, 61, scale=20, spread=True, reads=4)
         host.delete_servers()
     rates = [
         bench.figures[f'{load}_ours_rate_vs_nova_rbd']

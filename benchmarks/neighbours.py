@@ -25,7 +25,6 @@ import tests.rigs.guests.real_guests  # noqa: F401
 
 import contextlib
 import os
-import signal
 import subprocess
 import time
 
@@ -162,7 +161,7 @@ def with_shares(bench, host, disks):
                 drive.throttle(0)
                 raise
             finally:
-                command.send_signal(signal.SIGINT)
+                command.terminate()
         measure_beside('erase', 'erasing')
 
         drive.load('alone')

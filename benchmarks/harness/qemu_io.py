@@ -39,23 +39,31 @@ def behind_the_filter(options):
     return f'json:{json.dumps(top)}'
 
 
-def compare(bench, disks, rounds, scale, spread=False):
+def compare(bench, disks, rounds, scale, spread=False, reads=1):
     """Report each disk's rates over the first's. A disk is a path and format.
 
     There are many short rounds, since the drive's own speed drifts. With
     ``spread``, a round's requests lie all over the data, and not side by side.
+    A round measures each load that reads ``reads`` times.
     """
     for disk in disks.values():
         seconds(*disk, MIB, True, 4)
     peer, *others = disks
     cases = {load: bench.case(load) for load in LOADS}
     order = random.Random(0)
+    turns = [
+        load
+        for load, (_, write) in LOADS.items()
+        for _ in range(1 if write else reads)
+    ]
     for _ in range(bench.rounds(rounds)):
-        for load, case in cases.items():
+        for load in turns:
             times = {
                 name: seconds(*disks[name], *LOADS[load], scale, spread)
                 for name in order.sample(list(disks), len(disks))
             }
-            case.add(**{name: times[peer] / times[name] for name in others})
+            cases[load].add(
+                **{name: times[peer] / times[name] for name in others}
+            )
     for case in cases.values():
         case.report_medians(*others, unit=f'rate_vs_{peer}')

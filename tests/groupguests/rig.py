@@ -288,6 +288,15 @@ class Host:
             CONF.instances_path, self.compute.host, server, progress
         )
 
+    def restore(self, server):
+        return requests.ask_restore(
+            CONF.instances_path,
+            self.compute.host,
+            server,
+            None,
+            lambda done, total: None,
+        )
+
     @contextlib.contextmanager
     def qemu_img_calls(self):
         """Yield a list that gets the arguments of each run of qemu-img."""
