@@ -31,6 +31,12 @@ Both hosts have the group "ceph", and the flavor "shared" has its disks there.
 
   {tool} run host1 nova-serials group list
   {tool} run control ceph osd pool ls detail"""
+_BACKUPS_USAGE = """
+Backups go to {directory}/backups. Both hosts have the group "files".
+The flavor "backed-up" has its disks there, and a backup every 10 minutes.
+
+  {tool} run host1 nova-serials backup create SERVER
+  {tool} run control nova-serials backup list --all-hosts"""
 
 
 def up(cloud, arguments):
@@ -47,12 +53,15 @@ def up(cloud, arguments):
         dict.fromkeys(cloud.nodes, extra),
         detached=True,
         with_ceph=arguments.ceph,
+        with_backups=arguments.backups,
     )
     tool = ['tools/cloud']
     if str(cloud.directory) != _DEFAULT_DIRECTORY:
         tool += ['--directory', str(cloud.directory)]
+    usage = [_USAGE, *[_CEPH_USAGE] * arguments.ceph]
+    usage += [_BACKUPS_USAGE] * arguments.backups
     print(
-        (_USAGE + _CEPH_USAGE * arguments.ceph).format(
+        '\n'.join(usage).format(
             openrc=shlex.quote(str(cloud.directory / 'openrc')),
             tool=shlex.join(tool),
             directory=cloud.directory,
@@ -113,6 +122,11 @@ def _parser():
     )
     command.add_argument(
         '--ceph', action='store_true', help='add a Ceph, and a group on it'
+    )
+    command.add_argument(
+        '--backups',
+        action='store_true',
+        help='add a place for backups, and a group in a directory',
     )
     add(down, 'stop the cloud and delete it')
     command = add(run, 'run a command, or a shell, on a node')

@@ -1,10 +1,8 @@
 """The cloud's Ceph. It runs on the control node, and so outlives a host."""
 
 import contextlib
-import json
 
 from nova_serials.flavors import flavor_specs
-from tests.rigs import manual_settings
 from tests.rigs.ceph import cluster
 from tests.rigs.ceph import settings as ceph_settings
 from tests.rigs.cloud import settings
@@ -13,7 +11,6 @@ from tests.rigs.guests import tiny_guest
 POOL = cluster.NOVAS_POOL
 GROUP = cluster.group()
 _CONF = '/etc/ceph/ceph.conf'
-_GROUPS_FILE = '/etc/nova/disk-groups.yaml'
 
 
 def of(control):
@@ -36,17 +33,10 @@ def start(cloud):
                 | {'images_rbd_ceph_conf': _CONF, 'images_rbd_pool': POOL}
             }
         )
-    for host in cloud.hosts.values():
-        host.write(_GROUPS_FILE, json.dumps({'diskSelector': [GROUP]}))
-        # No drive of the machine matches.
-        options = {'groups_file': _GROUPS_FILE, 'devices': 'none'}
-        host.configure({'disk_groups': options})
     # On the control node, Ceph's commands run as the administrator.
     facts, keyring = ceph.facts, ceph.directory / 'all.keyring'
     admin = ceph_settings.client(facts['fsid'], facts['monitor'], keyring)
     cloud.control.write(_CONF, settings.render(admin))
-    filters = manual_settings.read('install', 'filter_scheduler')
-    cloud.control.configure({'filter_scheduler': filters})
 
 
 def specs(asked, *sizes):

@@ -10,6 +10,8 @@ import secrets
 import shlex
 import shutil
 
+from tests.rigs import manual_settings
+from tests.rigs.cloud import backups
 from tests.rigs.cloud import ceph
 from tests.rigs.cloud import client
 from tests.rigs.cloud import compute
@@ -22,10 +24,11 @@ from tests.rigs.guests import tiny_guest
 _PROGRAMS = (
     *('genisoimage', 'ip', 'libvirtd', 'mariadbd', 'nsenter', 'scp', 'sshd'),
     *('qemu-img', 'qemu-system-x86_64', 'setpriv', 'sudo', 'unshare'),
-    str(control.RABBITMQ),
+    *('restic', str(control.RABBITMQ)),
 )
 _PACKAGES = ('glance', 'keystone', 'libvirt', 'nova', 'placement', 'pymysql')
 _CATALOG = ('compute', 'image', 'network', 'placement')
+_GROUPS_FILE = '/etc/nova/disk-groups.yaml'
 
 
 def check_machine():
@@ -94,18 +97,26 @@ class Cloud:
             'no_proxy': '127.0.0.1',
         }
 
-    def up(self, extra=None, detached=False, like_kolla=True, with_ceph=False):
+    def up(
+        self,
+        extra=None,
+        detached=False,
+        like_kolla=True,
+        with_ceph=False,
+        with_backups=False,
+    ):
         """Start in a new directory, or else leave nothing running.
 
         ``extra`` has more settings for Nova, by node (``host1``) or by
         service (``nova-scheduler``). Unless ``detached``, the cloud ends with
         this process, however that ends. With ``like_kolla``, any user must be
         able to reach the directory's parent. ``with_ceph`` gives both hosts
-        the group "ceph".
+        the group "ceph", and ``with_backups`` the group "files" and one place
+        for backups.
         """
         check_machine()
         self.directory.mkdir(mode=0o700)
-        self._remember(with_ceph=with_ceph)
+        self._remember(with_ceph=with_ceph, with_backups=with_backups)
         if not like_kolla:
             (self.directory / 'as-root').touch()
         try:
@@ -150,8 +161,16 @@ class Cloud:
         for host in self.hosts.values():
             host.boot(detached)
             host.write_configuration(password)
+        if self.facts['with_backups']:
+            backups.configure(self)
+            self._add_group(backups.GROUP)
+            for host in self.hosts.values():
+                # nova-compute marks no directory.
+                host.run('mkdir', *backups.GROUP['re'])
+                host.run('nova-serials', 'group', 'apply')
         if self.facts['with_ceph']:
             ceph.start(self)
+            self._add_group(ceph.GROUP)
         for name, machine in self.nodes.items():
             machine.configure(extra.get(name, {}))
         exports = [
@@ -160,6 +179,17 @@ class Cloud:
         ]
         exports.append(f'export PATH={shlex.quote(str(node.BIN))}:"$PATH"\n')
         (self.directory / 'openrc').write_text(''.join(exports))
+
+    def _add_group(self, group):
+        groups = [*self.facts.get('groups', ()), group]
+        self._remember(groups=groups)
+        for host in self.hosts.values():
+            host.write(_GROUPS_FILE, json.dumps({'diskSelector': groups}))
+            # No drive of the machine matches.
+            options = {'groups_file': _GROUPS_FILE, 'devices': 'none'}
+            host.configure({'disk_groups': options})
+        filters = manual_settings.read('install', 'filter_scheduler')
+        self.control.configure({'filter_scheduler': filters})
 
     def _start_foundations(self):
         self.control.start_rabbitmq()
@@ -223,3 +253,5 @@ class Cloud:
         )
         if self.facts['with_ceph']:
             ceph.create_flavor(self.client)
+        if self.facts['with_backups']:
+            backups.create_flavor(self.client)
