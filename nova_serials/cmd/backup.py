@@ -68,6 +68,20 @@ class List(base.Lister):
     databases. That exits with 1 if a cell does not answer.
     """
 
+    views = (
+        tables.View(
+            'id time age frozen size disks',
+            wrapped='disks',
+            empty='The server has no backups',
+        ),
+        tables.View(
+            'server name host age overdue',
+            wrapped='name',
+            empty='No server has backups, or should have',
+            option='all_hosts',
+        ),
+    )
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         which = parser.add_mutually_exclusive_group(required=True)
         which.add_argument('server', nargs='?', help=SERVER_HELP)

@@ -4,8 +4,11 @@ import argparse
 from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Sequence
+import copy
 import functools
+import logging
 import re
+import shutil
 from typing import Any
 from typing import NoReturn
 
@@ -16,8 +19,11 @@ from oslo_config import cfg
 
 from nova_serials import conf
 from nova_serials import exceptions
+from nova_serials.cmd import tables
 from nova_serials.cmd import terminal
 from nova_serials.host import nova_options
+
+LOG = logging.getLogger(__name__)
 
 _CONFIG_FLAGS = {
     '--config-file': (
@@ -115,6 +121,16 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
+def tell(args: argparse.Namespace, text: str) -> None:
+    """Tell a person what was done, in the past tense.
+
+    It goes to standard error, since scripts read standard output. A program
+    that asks for a format has its answer there, and is told nothing more.
+    """
+    if getattr(args, 'formatter', 'table') == 'table':
+        LOG.warning('%s', text)
+
+
 class _HelpFormatter(argparse.HelpFormatter):
     def _fill_text(self, text: str, width: int, indent: str) -> str:
         fill = super()._fill_text
@@ -152,6 +168,17 @@ class Lister(Command, lister.Lister):
     """
 
     exit_code = 0
+    #: The last one counts whose option is given, or that has none.
+    views: Sequence[tables.View]
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        self._formatter_group.add_argument(
+            '--long',
+            action='store_true',
+            help='show every column in the table, as the other formats do',
+        )
+        return parser
 
     def run(self, parsed_args: argparse.Namespace) -> int:
         return super().run(parsed_args) or self.exit_code
@@ -168,7 +195,41 @@ class Lister(Command, lister.Lister):
                 [_cell(value, parsed_args.formatter) for value in row]
                 for row in data
             ]
-        return super().produce_output(parsed_args, column_names, data)
+        if parsed_args.formatter != 'table':
+            return super().produce_output(parsed_args, column_names, data)
+        *_, view = (
+            each
+            for each in self.views
+            if not each.option or getattr(parsed_args, each.option)
+        )
+        rows = list(data)
+        # After a failure, there may be rows that were not seen.
+        if not rows and view.empty and not self.exit_code:
+            tell(parsed_args, view.empty)
+        if parsed_args.long or parsed_args.columns:
+            return super().produce_output(parsed_args, column_names, rows)
+        if rows or parsed_args.print_empty:
+            self._show(parsed_args, view, (column_names, rows))
+        return 0
+
+    def _show(
+        self, args: argparse.Namespace, view: tables.View, table: tables.Table
+    ) -> None:
+        args = copy.copy(args)
+        args.columns = view.columns.split()
+        names, rows = table
+        places = list(map(names.index, args.columns))
+        fitted = tables.fit(
+            (args.columns, [[row[at] for at in places] for row in rows]),
+            view.wrapped.split(),
+            _width(self, args),
+        )
+        # --sort-column may name a column that is not shown.
+        hidden = [at for at in range(len(names)) if at not in places]
+        for shown, row in zip(fitted, rows, strict=True):
+            shown += (row[at] for at in hidden)
+        order = [names[at] for at in places + hidden]
+        super().produce_output(args, order, fitted)
 
 
 class ShowOne(Command, show.ShowOne):
@@ -186,7 +247,19 @@ class ShowOne(Command, show.ShowOne):
                 _cell(value, formatter) if isinstance(value, str) else value
                 for value in data
             ]
+        if formatter == 'table' and not parsed_args.columns:
+            fields = max(map(len, column_names)) + len('|  |  |')
+            room = max(_width(self, parsed_args) - fields, 1)
+            data = [tables.wrap(v, room, split_words=False) for v in data]
         return super().produce_output(parsed_args, column_names, data)
+
+
+def _width(shown_by: Command, args: argparse.Namespace) -> int:
+    if args.max_width > 0:
+        return int(args.max_width)
+    if args.fit_width or shown_by.app.stdout.isatty():
+        return shutil.get_terminal_size((tables.WIDTH, 0)).columns
+    return tables.WIDTH
 
 
 def _usage_error(

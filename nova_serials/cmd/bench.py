@@ -43,6 +43,14 @@ class Bench(group.Lister):
     was left out; "reason" says why.
     """
 
+    views = (
+        tables.View(
+            'disk read_iops write_iops read_bandwidth write_bandwidth '
+            'sync_write_p99_ms reason',
+            wrapped='reason',
+        ),
+    )
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument('group', help='the name of the group')

@@ -45,6 +45,14 @@ class Status(base.Lister):
     code is 1 if a cell cannot be read, and otherwise 0 in every phase.
     """
 
+    views = (
+        tables.View(
+            'cell phase rows_left next_step',
+            wrapped='next_step',
+            empty='Found no cells',
+        ),
+    )
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cell_arguments.add_arguments(parser)
 
@@ -165,6 +173,15 @@ class Migrate(base.Lister):
     when done, 1 when --max-count was given and rows were migrated, so that
     more may be left, 2 when a cell failed, and 127 for a bad --max-count.
     """
+
+    views = (
+        tables.View('cell found migrated failed', empty='Found no cells'),
+        tables.View(
+            'cell found would_migrate failed',
+            empty='Found no cells',
+            option='dry_run',
+        ),
+    )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cell_arguments.add_arguments(parser)

@@ -41,6 +41,7 @@ _EXIT_CODES = {'ok': 0, 'held': 0, 'pending': 1, 'mismatched': 2, 'lost': 2}
 _CANNOT_AUDIT = 3
 
 _CHANGE_COLUMNS = ('instance', 'disk', 'action', 'serial')
+_CHANGES = tables.View(' '.join(_CHANGE_COLUMNS))
 _SERVER_COLUMNS = ('server_name', 'project', 'server_state')
 _THIS_HOST = '[libvirt] connection_uri, or qemu:///system'
 _NO_HOST = 'use only the database'
@@ -62,6 +63,14 @@ class List(base.Lister):
 
     Reads Nova's databases, and changes nothing.
     """
+
+    views = (
+        tables.View(
+            'disk tag serial bus state group size',
+            wrapped='tag',
+            empty='The server has no disks',
+        ),
+    )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cells.add_arguments(parser)
@@ -106,6 +115,12 @@ class Find(base.Lister):
 
     Example: nova-serials disk find virtio-5b0e3c1d-96a4-4f6e-8
     """
+
+    views = (
+        tables.View(
+            'instance server_name host disk state', wrapped='server_name'
+        ),
+    )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cells.add_arguments(parser)
@@ -163,6 +178,14 @@ class Audit(base.Lister):
     Exits with 0 if no serial is due to change, 1 if one is pending, 2 if one
     is mismatched or lost, and 3 if the audit could not be done.
     """
+
+    views = (
+        tables.View(
+            'instance disk bus status detail',
+            wrapped='detail',
+            empty="Found no server's disks on this host",
+        ),
+    )
 
     usage_exit_code = _CANNOT_AUDIT
 
@@ -241,6 +264,8 @@ class Adopt(base.Lister):
     Exits with 1 if an instance was refused; the others are still adopted.
     """
 
+    views = (_CHANGES,)
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cells.add_arguments(parser)
         parser.add_argument(
@@ -275,6 +300,8 @@ class Repair(base.Lister):
     its nova.conf names no database. It reads the libvirt domain and writes to
     the database, and does not touch the guest.
     """
+
+    views = (_CHANGES,)
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cells.add_arguments(parser)

@@ -13,6 +13,8 @@ class Doctor(base.Lister):
     Exits with 1 if any check has failed.
     """
 
+    views = (tables.View('check status detail', wrapped='detail'),)
+
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         results = list(doctor.examine(base.load_config(args)))
         if any(status == 'failed' for _, status, _ in results):

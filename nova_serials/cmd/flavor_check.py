@@ -35,6 +35,14 @@ class Check(base.Lister):
     everything.
     """
 
+    views = (
+        tables.View(
+            'name problem fix',
+            wrapped='name problem fix',
+            empty='Found no flavor with wrong disk specs',
+        ),
+    )
+
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         try:
             config = cell_arguments.load_config(args)

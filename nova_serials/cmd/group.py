@@ -29,6 +29,9 @@ _SHOWN = (
     *('state', 'model', 'serial', 'wwn', 'by_path', 'smart'),
     *('cordoned', 'servers'),
 )
+_PLAN = tables.View(
+    'disk size action group reason', wrapped='reason', empty='Found no disks'
+)
 
 
 def open_volumes(
@@ -79,6 +82,14 @@ class Validate(Lister):
     Exits with 1 if the file is not valid. "group plan" shows which disks
     match, and finds a pattern that is too slow for them.
     """
+
+    views = (
+        tables.View(
+            'name policy re node_label on_this_host',
+            wrapped='re node_label',
+            empty='The file is valid, and has no groups',
+        ),
+    )
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         groups = open_volumes(args, needs_root=False).groups
@@ -154,6 +165,8 @@ class Plan(Lister):
     root.
     """
 
+    views = (_PLAN,)
+
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         return _plan_table(args, open_volumes(args).groups.plan())
 
@@ -167,6 +180,8 @@ class Apply(Lister):
     erases that nobody else is working on, which can take long. It is safe to
     repeat. Needs root, and exits with 1 if any step fails.
     """
+
+    views = (_PLAN,)
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
@@ -205,6 +220,23 @@ class List(Lister):
     with 1 if a cell is down or a report cannot be read; the rest is still
     shown.
     """
+
+    views = (
+        tables.View(
+            'name policy state disks empty_disks volumes total free largest',
+            empty='This host has no groups',
+        ),
+        tables.View(
+            'host name state free largest lost_volumes age',
+            empty='No host has reported a group',
+            option='all_hosts',
+        ),
+        tables.View(
+            'host name state free largest to_erase age',
+            empty='No group can take a volume of that size',
+            option='fits',
+        ),
+    )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
@@ -320,6 +352,14 @@ class Show(Lister):
     A Ceph group has a row for each pool, with the room as a disk there would
     find it. The pools share that room.
     """
+
+    views = (
+        tables.View(
+            'group disk size free layout state cordoned',
+            wrapped='layout',
+            empty='Found no drives',
+        ),
+    )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)

@@ -55,7 +55,9 @@ class _Command(base.Lister):
                 "These are a container's files, which the host does not see. "
                 "Mount the host's / here, and give that with --root"
             )
-        for path, result, _ in rows:
+        for path, result, backup in rows:
+            if backup:
+                base.tell(args, f'Kept your version as {backup}')
             if result == 'kept':
                 LOG.warning('%s was edited, so it stays; see --force', path)
             elif result != 'unchanged':
@@ -73,6 +75,8 @@ class Install(_Command):
     "unchanged" or "kept". Needs root.
     """
 
+    views = (tables.View('file result'),)
+
     def change(self, root: str, force: bool) -> _Changes:
         return host_files.install(root, force)
 
@@ -82,6 +86,8 @@ class Uninstall(_Command):
 
     Drives, volumes and the host's records stay as they are. Needs root.
     """
+
+    views = (tables.View('file result', empty='Found no file to remove'),)
 
     def change(self, root: str, force: bool) -> _Changes:
         return host_files.uninstall(root, force)

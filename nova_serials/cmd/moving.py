@@ -121,6 +121,14 @@ class Drain(_OnDrive, base.Lister):
     in a dry run, "planned". Needs root, and exits with 1 if anything stays.
     """
 
+    views = (
+        tables.View(
+            'name result to reason',
+            wrapped='to reason',
+            empty='Found no volumes to move',
+        ),
+    )
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument(

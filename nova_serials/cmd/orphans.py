@@ -42,6 +42,14 @@ class Orphans(base.Lister):
     a cell or a shared group does not answer.
     """
 
+    views = (
+        tables.View(
+            'name size state reason',
+            wrapped='reason',
+            empty='Found no volumes that servers have left',
+        ),
+    )
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument(

@@ -124,6 +124,18 @@ class List(_OnVolumes, group.Lister):
     copies that Ceph keeps of an image. Needs root.
     """
 
+    views = (
+        tables.View(
+            'volume state progress disk size',
+            empty='This host has no mirrored volumes',
+        ),
+        tables.View(
+            'phase id state progress group disk size',
+            empty='The volume has no replicas',
+            option='name',
+        ),
+    )
+
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         columns = ('volume', 'phase', 'id', 'state', 'progress', 'group')
         return (*columns, 'disk', 'size'), [
@@ -147,6 +159,18 @@ class Events(_OnVolumes, group.Lister):
 
     Times are in UTC. Needs root.
     """
+
+    views = (
+        tables.View(
+            'time volume message', wrapped='message', empty='Found no events'
+        ),
+        tables.View(
+            'time type reason count message',
+            wrapped='message',
+            empty='Found no events',
+            option='name',
+        ),
+    )
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         rows = [

@@ -1,9 +1,12 @@
 """The rows of a listing, for people and for programs."""
 
 import argparse
+from collections.abc import Collection
 from collections.abc import Sequence
 import dataclasses
+import textwrap
 from typing import Any
+import unicodedata
 
 from nova_serials.groups import shares
 
@@ -11,6 +14,25 @@ from nova_serials.groups import shares
 Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
 Item = tuple[Sequence[str], Sequence[Any]]
 SHARE_COLUMNS = ('iops', 'bandwidth')
+#: Of a table that does not go to a terminal.
+WIDTH = 120
+# Text that is wrapped any narrower cannot be read.
+_NARROWEST = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """What a table shows without ``--long`` or ``-c``."""
+
+    #: Their names, in order, with spaces between them.
+    columns: str
+    #: Those that hold free text, which is wrapped to fit. No other cell is
+    #: split, so that an id or a path can be copied.
+    wrapped: str = ''
+    #: What to say if there is no row.
+    empty: str = ''
+    #: The ``dest`` of the argument that asks for this table, if one does.
+    option: str = ''
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -45,3 +67,48 @@ def share_cells(
         text = f'{bandwidth / (1 << 20):.4g} MiB/s'
         return iops or None, Shown(bandwidth, text)
     return iops or None, bandwidth or None
+
+
+def fit(table: Table, wrapped: Collection[str], width: int) -> list[list[Any]]:
+    """Return the rows, with the text in some columns wrapped to the width."""
+    names, rows = table
+    needs = [
+        max(len(_spaced(str(cell))) for cell in column)
+        for column in zip(names, *rows, strict=True)
+    ]
+    free = [index for index, name in enumerate(names) if name in wrapped]
+    # Each column has a border, and a space on each side.
+    room = width - 1 - 3 * len(names) - sum(needs)
+    room += sum(needs[index] for index in free)
+    fitted = [list(row) for row in rows]
+    # What a narrow column leaves of its share goes to the wider ones.
+    for done, index in enumerate(sorted(free, key=needs.__getitem__)):
+        share = max(room // (len(free) - done), len(names[index]), _NARROWEST)
+        room -= min(share, needs[index])
+        for row in fitted:
+            row[index] = wrap(row[index], share)
+    return fitted
+
+
+def wrap(cell: Any, width: int, split_words: bool = True) -> Any:
+    """:param cell: if it is text, that has no control characters."""
+    if not isinstance(cell, str) or len(spaced := _spaced(cell)) <= width:
+        return cell
+    lines = textwrap.wrap(
+        spaced,
+        # A line may end between the halves of a wide character.
+        width - (spaced != cell),
+        break_long_words=split_words,
+        break_on_hyphens=False,
+    )
+    return '\n'.join(lines).replace('\0', '')
+
+
+def _spaced(text: str) -> str:
+    """Make text as long as it is wide on a terminal."""
+    if text.isascii():
+        return text
+    return ''.join(
+        char + '\0' * (unicodedata.east_asian_width(char) in ('W', 'F'))
+        for char in text
+    )

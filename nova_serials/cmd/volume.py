@@ -244,6 +244,20 @@ class List(group.Lister):
     its drive, before any lower limit of a flavor. Needs root.
     """
 
+    views = (
+        tables.View(
+            'name group size state server_name',
+            wrapped='server_name',
+            empty='Found no volumes',
+        ),
+        tables.View(
+            'name size state host',
+            wrapped='host',
+            empty='Found no volumes in the Ceph groups',
+            option='whole_cloud',
+        ),
+    )
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument('--group', help='only the volumes of this group')

@@ -97,10 +97,11 @@ def test_status_tells_people_that_contract_is_optional(cli, db):
     db.add()
     assert 'optional' not in cli('status', *db.args).out
     cli('migrate', *db.args)
-    assert 'optional: nova-serials db contract' in cli('status', *db.args).out
+    table = ('status', *db.args, '--long')
+    assert 'optional: nova-serials db contract' in cli(*table).out
 
     db.set_legacy_version(362)
-    assert 'optional, before db contract: up' in cli('status', *db.args).out
+    assert 'optional, before db contract: up' in cli(*table).out
 
     db.sql('UPDATE migrate_version SET version = 378')
     cli('contract', *db.args)
@@ -202,7 +203,7 @@ def test_a_half_done_contract_is_finished_or_undone(cli, db, more, phase):
         'CHECK (uuid IS NOT NULL) NOT VALID'
     )
     assert status(cli, db)[0] == 'contracting'
-    assert 'to finish, or with --undo' in cli('status', *db.args).out
+    assert 'to finish, or with --undo' in cli('status', *db.args, '--long').out
     assert cli('contract', *db.args, *more).code == 0
     assert status(cli, db)[0] == phase
     assert db.describe()[LIVE, 'check_constraints'] == []

@@ -99,7 +99,7 @@ def test_group_show_tells_how_far_the_erase_is(host, retired):
     with eraser(host):
         seen = []
         wait_for(lambda: seen.append(shown()) or seen[-1][1])
-        wait_for(lambda: 'MiB/s' in host.cli('group', 'show')[1])
+        wait_for(lambda: 'MiB/s' in host.cli('group', 'show', '--long')[1])
     left, rate, seconds = seen[-1]
     assert 0 < left < LONG
     assert seconds == -(-left // rate)

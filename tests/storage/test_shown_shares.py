@@ -48,7 +48,7 @@ def test_the_listing_and_the_metrics_agree(host):
     assert shown() == (450, None)
     set_keys(host, disks, iops=1000, bandwidth='100M')
     assert shown() == (450, 45 * MIB)
-    assert '| 45 MiB/s ' in host.cli('volume', 'list')[1]
+    assert '| 45 MiB/s ' in host.cli('volume', 'list', '--long')[1]
 
 
 @pytest.mark.periodic
@@ -101,7 +101,7 @@ def test_doctor_warns_of_a_governor_and_of_a_crowded_drive(
     assert findings('performance', 'powersave') == [
         ('cpu governor', 'warning')
     ]
-    assert 'powersave saves power' in host.cli('doctor')[1]
+    assert 'powersave saves power' in host.cli('doctor', '--long')[1]
     set_keys(host, disks, iops=20)
     assert ('shares', 'warning') in findings()
     set_keys(host, disks)
