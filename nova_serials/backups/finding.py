@@ -27,17 +27,6 @@ class Found(NamedTuple):
     server: watching.Server
 
 
-def named(all_cells: Iterable[cells.Cell], text: str) -> list[Found]:
-    """Return the live servers with this id or name. Each cell must answer."""
-    return [
-        each
-        for cell in all_cells
-        for each in _read(cell, lambda c: instances.with_name(c, text))
-        # MySQL ignores letter case.
-        if text in (each.server.uuid, each.server.name)
-    ]
-
-
 def every(all_cells: Iterable[cells.Cell]) -> tuple[list[Found], list[str]]:
     """Return those that have or want backups, and why that may not be all."""
 

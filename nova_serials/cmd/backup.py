@@ -16,49 +16,35 @@ from nova_serials.backups import finding
 from nova_serials.backups import record
 from nova_serials.backups import repository
 from nova_serials.backups import settings as options
-from nova_serials.backups import watching
 from nova_serials.cmd import base
 from nova_serials.cmd import cells
 from nova_serials.cmd import fleet
 from nova_serials.cmd import orphans
+from nova_serials.cmd import servers
 from nova_serials.cmd import tables
 from nova_serials.cmd import terminal
 from nova_serials.db import cells as databases
+from nova_serials.disks import directory
 from nova_serials.host import nova_options
 from nova_serials.host import process
-from nova_serials.identity import serial
+from nova_serials.identity import server_names
 from nova_serials.servers import backup_lock
 from nova_serials.servers import disk_lists
-from nova_serials.servers import display_names
 
 LOG = logging.getLogger(__name__)
 
-SERVER_HELP = "the server's name or id"
 _COLUMNS = ('id', 'time', 'age', 'frozen', 'size', 'disks', 'host')
 _FLEET_COLUMNS = ('server', 'name', 'host', 'interval', 'time', 'age')
 
 
 def server_id(config: cfg.ConfigOpts, text: str) -> str:
     """Find a name in Nova's databases, or else among this host's servers."""
-    if uuid := serial.canonical(text.strip()):
+    # An id needs no database, not even the API's.
+    if uuid := server_names.as_id(text):
         return uuid
     if all_cells := _cells(config):
-        uuids = {f.server.uuid for f in finding.named(all_cells, text)}
-        where = 'The cloud'
-    else:
-        uuids = {u for u, name in _names_here(config).items() if name == text}
-        where = 'This host'
-    if not uuids:
-        raise exceptions.Error(
-            f'{where} has no server named {text[:255]!r}; give the id that '
-            '"openstack server list" shows'
-        )
-    if len(uuids) > 1:
-        raise exceptions.Error(
-            'Several servers have that name; give one of these ids: '
-            + ', '.join(sorted(uuids))
-        )
-    return uuids.pop()
+        return directory.Directory(all_cells).resolve(text)
+    return servers.on_this_host(config, text)
 
 
 class List(base.Lister):
@@ -84,7 +70,7 @@ class List(base.Lister):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         which = parser.add_mutually_exclusive_group(required=True)
-        which.add_argument('server', nargs='?', help=SERVER_HELP)
+        which.add_argument('server', nargs='?', help=base.SERVER_HELP)
         which.add_argument(
             '--all-hosts',
             action='store_true',
@@ -139,7 +125,7 @@ class Delete(base.Command):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument('server', help=SERVER_HELP)
+        parser.add_argument('server', help=base.SERVER_HELP)
         parser.add_argument(
             'ids', nargs='*', metavar='id', help='as "backup list" shows it'
         )
@@ -179,12 +165,18 @@ class Delete(base.Command):
             place = repository.Repository(settings, uuid, check)
             if is_gone and args.all:
                 place.destroy()
+                base.tell(args, f'Deleted every backup of server {uuid}')
                 return
             left = place.delete(doomed)
             if is_here:
-                directory = os.path.join(settings.instances_path, uuid)
+                home = os.path.join(settings.instances_path, uuid)
                 with process.as_host_error():
-                    record.note(directory, left[-1] if left else None)
+                    record.note(home, left[-1] if left else None)
+        if doomed:
+            what = ', '.join(sorted(doomed))
+            base.tell(args, f'Deleted these backups of server {uuid}: {what}')
+        else:
+            base.tell(args, f'Server {uuid} has no backups')
 
 
 def _when(
@@ -207,25 +199,11 @@ def _cells(config: cfg.ConfigOpts) -> list[databases.Cell]:
     return cells.every(config)
 
 
-def _watched(config: cfg.ConfigOpts) -> dict[str, str]:
-    where = nova_options.instances_path(config), nova_options.host(config)
-    return {s.uuid: s.name for s in watching.Folder(*where).load().servers}
-
-
-def _names_here(config: cfg.ConfigOpts) -> dict[str, str]:
-    """A domain has the name from its last start, and a new one is unlisted."""
-    path, names = nova_options.instances_path(config), _watched(config)
-    with contextlib.suppress(OSError):
-        others = set(filter(serial.canonical, os.listdir(path))) - set(names)
-        names |= display_names.read(config, others)
-    return names
-
-
 def _is_here(config: cfg.ConfigOpts, uuid: str) -> bool:
-    if uuid in _watched(config):
+    if uuid in servers.watched(config):
         return True
-    directory = os.path.join(nova_options.instances_path(config), uuid)
-    return disk_lists.exists(directory) and bool(
+    home = os.path.join(nova_options.instances_path(config), uuid)
+    return disk_lists.exists(home) and bool(
         disk_lists.owned(orphans.open_configured(config).overview(), uuid)
     )
 
@@ -235,12 +213,11 @@ def _is_gone(
 ) -> bool:
     """Tell deleted from shelved, and refuse a server of another host."""
     if all_cells := _cells(config):
-        found = finding.named(all_cells, uuid)
-        for host, _ in found:
-            if host:
-                raise exceptions.Error(
-                    f'Server {uuid} is on {host}; run this there'
-                )
+        found = directory.Directory(all_cells).locate([uuid])
+        if found and (host := found[uuid].instance.host):
+            raise exceptions.Error(
+                f'Server {uuid} is on {host}; run this there'
+            )
         return not found
     if uuid in (each.server for each in deleted.Deleted(settings).entries()):
         return True

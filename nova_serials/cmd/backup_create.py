@@ -19,6 +19,8 @@ _Progress = Callable[[int, int], None]
 class _Request(base.ShowOne):
     #: What the progress bar says.
     doing: str
+    #: What is said at the end, with the fields that are shown.
+    done: str
 
     @abc.abstractmethod
     def ask(
@@ -28,9 +30,7 @@ class _Request(base.ShowOne):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument(
-            'server', metavar='SERVER', help='the uuid or the name of a server'
-        )
+        parser.add_argument('server', metavar='SERVER', help=base.SERVER_HELP)
 
     def take_action(self, args: argparse.Namespace) -> tables.Item:
         config = base.load_config(args)
@@ -57,6 +57,7 @@ class _Request(base.ShowOne):
             'disks': ', '.join(disk.name for disk in backup.disks),
             'size': sum(disk.size for disk in backup.disks),
         }
+        base.tell(args, self.done.format_map(shown))
         return list(shown), list(shown.values())
 
 
@@ -69,6 +70,7 @@ class Create(_Request):
     """
 
     doing = 'Backing up'
+    done = 'Backed up server {server}'
 
     def ask(
         self, args: argparse.Namespace, path: str, host: str, show: _Progress
@@ -86,6 +88,7 @@ class Restore(_Request):
     """
 
     doing = 'Restoring'
+    done = 'Restored server {server} from backup {id}'
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)

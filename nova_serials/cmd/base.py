@@ -25,6 +25,7 @@ from nova_serials.host import nova_options
 
 LOG = logging.getLogger(__name__)
 
+SERVER_HELP = "the server's name or id"
 _CONFIG_FLAGS = {
     '--config-file': (
         'FILE',

@@ -37,10 +37,10 @@ class Bench(group.Lister):
     the figures too low. So it asks first, and with no terminal needs --yes.
 
     IOPS are of scattered 4 KiB requests. "sync_write_p99_ms" is of one 8 KiB
-    write and its flush, for which etcd wants under 10 ms. "iops" and
-    "bandwidth" are the keys, which are the same in each row: what the slowest
-    drive can do under a mixed load. Needs root, and exits with 1 if a drive
-    was left out; "reason" says why.
+    write and its flush, for which etcd wants under 10 ms. The keys, "iops"
+    and "bandwidth", are what the slowest drive can do under a mixed load;
+    --long has them in each row. Needs root, and exits with 1 if a drive was
+    left out; "reason" says why.
     """
 
     views = (

@@ -42,24 +42,26 @@ _CANNOT_AUDIT = 3
 
 _CHANGE_COLUMNS = ('instance', 'disk', 'action', 'serial')
 _CHANGES = tables.View(' '.join(_CHANGE_COLUMNS))
+_ADOPTED = (
+    'Adopted the disks of server {}; they get their serials at its next hard '
+    'reboot'
+)
+_REPAIRED = 'Repaired the serial record of server {}'
 _SERVER_COLUMNS = ('server_name', 'project', 'server_state')
 _THIS_HOST = '[libvirt] connection_uri, or qemu:///system'
 _NO_HOST = 'use only the database'
-_INSTANCE = (
-    'the uuid of a server, as "openstack server list" shows it; not its name'
-)
 
 
 class List(base.Lister):
     """Show an instance's disks, and how its guest can name them.
 
-    Each row has a disk's tag, serial and bus, and its /dev/disk/by-id path in
-    a Linux guest. The state is "recorded" (the guest has the serial, or gets
-    it at its next hard reboot), "unrecorded" (the driver has not started the
-    guest yet), "held" (hidden until "disk adopt") or "volume". The row also
-    has the disk's size and group, and the server's name, project, state and
-    host. As root on that host, it also shows a grouped disk's share of its
-    drive: "iops", and "bandwidth" in bytes a second.
+    Each row has a disk's tag, serial, bus, group and size. The state is
+    "recorded" (the guest has the serial, or gets it at its next hard reboot),
+    "unrecorded" (the driver has not started the guest yet), "held" (hidden
+    until "disk adopt") or "volume". --long adds its /dev/disk/by-id path in a
+    Linux guest, and the server's name, project, state and host. As root on
+    that host, it also adds a grouped disk's share of its drive: "iops", and
+    "bandwidth" in bytes a second.
 
     Reads Nova's databases, and changes nothing.
     """
@@ -74,7 +76,9 @@ class List(base.Lister):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cells.add_arguments(parser)
-        parser.add_argument('instance', metavar='INSTANCE', help=_INSTANCE)
+        parser.add_argument(
+            'instance', metavar='SERVER', help=base.SERVER_HELP
+        )
         _add_libvirt_argument(parser, _NO_HOST)
         _add_policy_argument(parser)
 
@@ -107,9 +111,9 @@ class List(base.Lister):
 
 
 class Find(base.Lister):
-    """Name the cell, instance, host and disk that a serial belongs to.
+    """Name the instance, host and disk that a serial belongs to.
 
-    It also shows the server's name, project and state, and the disk's size,
+    --long adds the cell, the server's project and state, and the disk's size,
     group and tag. Finds local disks and volumes in Nova's databases, and
     changes nothing. Exits with 1 if no disk has the serial.
 
@@ -269,7 +273,7 @@ class Adopt(base.Lister):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cells.add_arguments(parser)
         parser.add_argument(
-            'instances', metavar='INSTANCE', nargs='+', help=_INSTANCE
+            'instances', metavar='SERVER', nargs='+', help=base.SERVER_HELP
         )
         _add_libvirt_argument(parser, _NO_HOST)
         _add_dry_run_argument(parser)
@@ -285,7 +289,7 @@ class Adopt(base.Lister):
                 rows_keep_order=place.cell.engine.name != 'postgresql',
             )
             try:
-                rows += _edit(place, planner, args.dry_run)
+                rows += _edit(args, place, planner, _ADOPTED)
             except exceptions.Error as error:
                 LOG.error('%s', error)
                 self.exit_code = error.exit_code
@@ -305,7 +309,9 @@ class Repair(base.Lister):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         cells.add_arguments(parser)
-        parser.add_argument('instance', metavar='INSTANCE', help=_INSTANCE)
+        parser.add_argument(
+            'instance', metavar='SERVER', help=base.SERVER_HELP
+        )
         _add_libvirt_argument(parser, _THIS_HOST)
         parser.add_argument(
             '--no-domain',
@@ -334,7 +340,7 @@ class Repair(base.Lister):
         planner = functools.partial(
             edits.plan_repair, domain=domain, existing_instances=_policy(args)
         )
-        return _CHANGE_COLUMNS, _edit(place, planner, args.dry_run)
+        return _CHANGE_COLUMNS, _edit(args, place, planner, _REPAIRED)
 
 
 def _add_libvirt_argument(
@@ -448,8 +454,9 @@ def _locate(
     args: argparse.Namespace, texts: Sequence[str]
 ) -> dict[str, directory.Located]:
     """Find each instance once, in the order given."""
-    uuids = [directory.instance_uuid(text) for text in texts]
-    located = _directory(args).locate(uuids)
+    lookup = _directory(args)
+    uuids = [lookup.resolve(text) for text in texts]
+    located = lookup.locate(uuids)
     try:
         return {uuid: located[uuid] for uuid in uuids}
     except KeyError as error:
@@ -472,13 +479,18 @@ def _domain(
 
 
 def _edit(
-    place: directory.Located, planner: edits.Planner, dry_run: bool
+    args: argparse.Namespace,
+    place: directory.Located,
+    planner: edits.Planner,
+    done: str,
 ) -> list[Sequence[Any]]:
     uuid = place.instance.uuid
     try:
-        changes = edits.apply(place, planner, dry_run)
+        changes = edits.apply(place, planner, args.dry_run)
     except exceptions.Error as error:
         raise exceptions.Error(f'Instance {uuid}: {error}') from None
     if not changes:
         LOG.warning('Instance %s needs no change.', uuid)
+    elif not args.dry_run:
+        base.tell(args, done.format(uuid))
     return [(uuid, *dataclasses.astuple(change)) for change in changes]

@@ -23,6 +23,7 @@ from nova_serials.volumes import overview as overviews
 
 LOG = logging.getLogger(__name__)
 
+DRIVE_HELP = 'a disk such as /dev/sdb, or its id from "group show --long"'
 _SHOWN = (
     *('group', 'disk', 'size', 'free', 'layout', 'volumes', 'id'),
     *('to_erase', 'erase_rate', 'erase_time_left'),
@@ -32,6 +33,7 @@ _SHOWN = (
 _PLAN = tables.View(
     'disk size action group reason', wrapped='reason', empty='Found no disks'
 )
+_APPLIED = {model.CLAIM: 'Claimed', model.ADOPT: 'Adopted'}
 
 
 def open_volumes(
@@ -201,8 +203,12 @@ class Apply(Lister):
         plan = groups.apply()
         self.exit_code = 1 if plan.failures or unended else 0
         table = _plan_table(args, plan)
+        for step in plan.steps:
+            if done := _APPLIED.get(step.action):
+                base.tell(args, f'{done} {step.disk} for group {step.group}')
         if args.erase:
             groups.erase_free_space()
+            base.tell(args, 'Zeroed the free space')
         return table
 
 
@@ -338,16 +344,17 @@ def _warn_about(group: model.Group) -> None:
 class Show(Lister):
     """Show each drive of a group: its layout, its state and its label.
 
-    A letter is a volume, "." is free space, and "~" is to be erased.
-    "to_erase" includes free space that was never zeroed. During an erase,
-    "erase_rate" and "erase_time_left" are filled in. Outside a table they are
-    bytes a second, and seconds.
+    A letter is a volume, "." is free space, and "~" is to be erased. "state"
+    is "ok", "missing", "failed" (it is there, and cannot be read), "failing"
+    (it has failed a write) or "unusable". A "cordoned" drive takes no new
+    volumes. Needs root.
 
-    "state" is "ok", "missing", "failed" (it is there, and cannot be read),
-    "failing" (it has failed a write) or "unusable". A missing drive has the
+    --long adds the rest. "volumes" and "servers" say what is behind each
+    letter; a server has its name if libvirt knows it. A missing drive has the
     model, serial, WWN and by-path name that it had last. "smart" needs
-    smartctl. A "cordoned" drive takes no new volumes. "servers" has the server
-    behind each letter: its uuid, and its name if libvirt knows it. Needs root.
+    smartctl. "to_erase" includes free space that was never zeroed. During an
+    erase, "erase_rate" and "erase_time_left" are filled in. Outside a table
+    they are bytes a second, and seconds.
 
     A Ceph group has a row for each pool, with the room as a disk there would
     find it. The pools share that room.
@@ -484,7 +491,7 @@ class Release(Command):
         super().add_arguments(parser)
         parser.add_argument(
             'drive',
-            help='a disk such as /dev/sdb, or the id that "group show" prints',
+            help=DRIVE_HELP,
         )
         parser.add_argument(
             '--force',
@@ -495,6 +502,7 @@ class Release(Command):
 
     def take_action(self, args: argparse.Namespace) -> None:
         open_volumes(args).release(args.drive, args.force)
+        base.tell(args, f'Released {args.drive}')
 
 
 class Adopt(Command):
@@ -515,3 +523,4 @@ class Adopt(Command):
 
     def take_action(self, args: argparse.Namespace) -> None:
         open_volumes(args).groups.adopt(args.disk)
+        base.tell(args, f'Adopted {args.disk}')

@@ -19,7 +19,6 @@ from nova_serials.moves.drives import mover as movers
 
 LOG = logging.getLogger(__name__)
 
-_DISK_HELP = 'a disk such as /dev/sdb, or the id that "group show" prints'
 _SIGNALS: dict[int, Any] = {
     signal.SIGTERM: signal.default_int_handler,
     signal.SIGHUP: signal.default_int_handler,
@@ -78,7 +77,7 @@ def open_mover(args: argparse.Namespace) -> Iterator[movers.Mover]:
 class _OnDrive(group.Command):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument('disk', help=_DISK_HELP)
+        parser.add_argument('disk', help=group.DRIVE_HELP)
 
 
 class Cordon(_OnDrive):
@@ -91,6 +90,7 @@ class Cordon(_OnDrive):
 
     def take_action(self, args: argparse.Namespace) -> None:
         group.open_volumes(args).groups.cordon(args.disk)
+        base.tell(args, f'Cordoned {args.disk}')
 
 
 class Uncordon(_OnDrive):
@@ -99,6 +99,7 @@ class Uncordon(_OnDrive):
     def take_action(self, args: argparse.Namespace) -> None:
         groups = group.open_volumes(args).groups
         groups.cordon(args.disk, cordoned=False)
+        base.tell(args, f'Uncordoned {args.disk}')
 
 
 class Retest(_OnDrive):
@@ -110,6 +111,7 @@ class Retest(_OnDrive):
 
     def take_action(self, args: argparse.Namespace) -> None:
         group.open_volumes(args).groups.retest(args.disk)
+        base.tell(args, f'Tested {args.disk}; it takes writes')
 
 
 class Drain(_OnDrive, base.Lister):
@@ -144,6 +146,13 @@ class Drain(_OnDrive, base.Lister):
             outcomes = list(action(mover, args.disk))
             unerasable = drain.unerasable(mover, args.disk)
         self.exit_code = int(any(o.result == drain.STAYS for o in outcomes))
+        if not args.dry_run:
+            moved = sum(o.result == drain.MOVED for o in outcomes)
+            base.tell(
+                args,
+                f'Cordoned {args.disk}, and moved {moved} of its '
+                f'{len(outcomes)} volumes',
+            )
         if unerasable:
             LOG.warning('%s', unerasable)
         elif not (self.exit_code or args.dry_run):

@@ -65,6 +65,7 @@ class Orphans(base.Lister):
         volumes = open_configured(config)
         if args.erase:
             orphans.erase(volumes, self._find(config, volumes), args.erase)
+            base.tell(args, f'Erased {", ".join(args.erase)}')
         return _COLUMNS, [
             (
                 stray.volume.name,

@@ -27,9 +27,7 @@ class Recover(base.ShowOne):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument(
-            'server', metavar='SERVER', help='the uuid or the name of a server'
-        )
+        parser.add_argument('server', metavar='SERVER', help=base.SERVER_HELP)
         choice = parser.add_mutually_exclusive_group()
         choice.add_argument(
             '--dry-run', action='store_true', help='only show the plan'

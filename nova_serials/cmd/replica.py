@@ -13,6 +13,7 @@ import time
 import tqdm
 
 from nova_serials import exceptions
+from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.cmd import moving
 from nova_serials.cmd import sizes
@@ -29,6 +30,7 @@ from nova_serials.replicas.rules import model
 LOG = logging.getLogger(__name__)
 
 _DIFFERENT = 3
+_NO_MIRRORS = 'This host has no mirrored volumes'
 _REPLICA_HELP = "the replica's id, or the path of its disk; on Ceph, none"
 
 _Sets = api.ReplicaSets | scaler.Scaler
@@ -127,7 +129,7 @@ class List(_OnVolumes, group.Lister):
     views = (
         tables.View(
             'volume state progress disk size',
-            empty='This host has no mirrored volumes',
+            empty=_NO_MIRRORS,
         ),
         tables.View(
             'phase id state progress group disk size',
@@ -208,6 +210,8 @@ class Apply(group.Command):
             found = sets.apply(name, edit)
         if found.revision == edit.revision:
             LOG.warning('The spec in %s is unchanged', args.file)
+        else:
+            base.tell(args, f'Saved the spec of {name}')
         self.app.stdout.write(_summary(found))
 
 
@@ -243,6 +247,10 @@ class Add(_OnVolume):
                 found = sets.add(args.name, args.drive)
             if args.wait:
                 found = _rebuilt(sets, found)
+        done = (
+            'Cancelled the change of' if args.cancel else 'Added a replica to'
+        )
+        base.tell(args, f'{done} {args.name}')
         self.app.stdout.write(_summary(found))
 
 
@@ -268,7 +276,7 @@ def _rebuilt(sets: _Sets, found: model.ReplicaSet) -> model.ReplicaSet:
 class Remove(_OnVolume):
     """Take a replica out of a volume that is in use. Its data stays.
 
-    "replica list" has the ids, and "replica delete" frees the space
+    "replica list NAME" has the ids, and "replica delete" frees the space
     afterwards. On Ceph, name no replica: the command copies the volume to the
     pool with one copy fewer, and Ctrl-C cancels that. Needs root.
     """
@@ -289,6 +297,8 @@ class Remove(_OnVolume):
                 found = sets.remove_failed(args.name)
             else:
                 found = sets.remove(args.name, args.replica)
+        which = 'the failed replicas' if args.failed else 'a replica'
+        base.tell(args, f'Removed {which} from {args.name}')
         self.app.stdout.write(_summary(found))
 
 
@@ -306,6 +316,8 @@ class Delete(_OnVolume):
     def take_action(self, args: argparse.Namespace) -> None:
         with _sets_of(args, args.name) as sets:
             sets.delete_replica(args.name, args.replica)
+        which = f'replica {args.replica}' if args.replica else 'the old images'
+        base.tell(args, f'Deleted {which} of {args.name}')
 
 
 class Start(_OnVolumes):
@@ -331,6 +343,7 @@ class Start(_OnVolumes):
         sets = group.open_volumes(args).mirrors
         return _for_each(
             args,
+            'Started',
             lambda each: self.app.stdout.write(
                 _summary(sets.activate(each, force))
             ),
@@ -347,15 +360,21 @@ class Stop(_OnVolumes):
 
     def take_action(self, args: argparse.Namespace) -> int:
         sets = group.open_volumes(args).mirrors
-        return _for_each(args, sets.stop)
+        return _for_each(args, 'Stopped', sets.stop)
 
 
-def _for_each(args: argparse.Namespace, act: Callable[[str], object]) -> int:
+def _for_each(
+    args: argparse.Namespace, done: str, act: Callable[[str], object]
+) -> int:
     """One volume that fails does not stop the work on the others."""
     status = 0
-    for name in [args.name] if args.name else [m.name for m in _mirrors(args)]:
+    names = [args.name] if args.name else [m.name for m in _mirrors(args)]
+    if not names:
+        base.tell(args, _NO_MIRRORS)
+    for name in names:
         try:
             act(name)
+            base.tell(args, f'{done} {name}')
         except exceptions.Error as error:
             LOG.error('%s', error)
             status = error.exit_code

@@ -10,6 +10,7 @@ from nova_serials.backups import record
 from nova_serials.cmd import base
 from nova_serials.cmd import group
 from nova_serials.cmd import moving
+from nova_serials.cmd import servers
 from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
 from nova_serials.groups import model
@@ -64,17 +65,7 @@ def _row(
     )
 
 
-class _Sizing(group.Command, base.ShowOne):
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        parser.add_argument(
-            'name',
-            help="the volume's name: letters, digits, '-', '_' and '.'",
-        )
-        parser.add_argument('--size', required=True, help=_SIZE_HELP)
-
-
-class Create(_Sizing):
+class Create(group.Command, base.ShowOne):
     """Create a volume of zeros, unless the same one exists already.
 
     This is for your own use: Nova makes the volumes of servers itself. Space
@@ -84,6 +75,11 @@ class Create(_Sizing):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
+        parser.add_argument(
+            'name',
+            help="the volume's name: letters, digits, '-', '_' and '.'",
+        )
+        parser.add_argument('--size', required=True, help=_SIZE_HELP)
         parser.add_argument(
             '--group', required=True, help='a group from "group list"'
         )
@@ -107,20 +103,29 @@ class Create(_Sizing):
         spec = specs.VolumeSpec(
             args.name, args.group, size, args.exclusive, args.replicas
         )
-        return _COLUMNS, _row(args, volumes.ensure(spec))
+        said = [f'Created volume {spec.name}']
+        volume = volumes.ensure(
+            spec, lambda: said.append(f'Volume {spec.name} exists already')
+        )
+        base.tell(args, said[-1])
+        return _COLUMNS, _row(args, volume)
 
 
-class Extend(_Sizing):
+class Extend(group.Command, base.ShowOne):
     """Grow a volume to a new size, even while it is in use.
 
     A volume cannot shrink, and a RAW volume grows only into the free space
     right after it, unless you pass --move. If it is a server's disk, the guest
     sees the new size at once, and keeps it when the server moves. The file
     system does not grow. If this is interrupted, run it again. Needs root.
+
+    Example: nova-serials volume extend db1 disk.eph0 --size 200G
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
+        servers.add_volume_arguments(parser)
+        parser.add_argument('--size', required=True, help=_SIZE_HELP)
         parser.add_argument(
             '--move',
             action='store_true',
@@ -130,7 +135,8 @@ class Extend(_Sizing):
         moving.add_rate_argument(parser)
 
     def take_action(self, args: argparse.Namespace) -> tables.Item:
-        name, size = args.name, sizes.parse(args.size)
+        size = sizes.parse(args.size)
+        volumes, name = group.open_volumes(args), servers.volume(args)
 
         def grow() -> overview.VolumeInfo:
             if not args.move:
@@ -139,9 +145,10 @@ class Extend(_Sizing):
                 recovery.recover_interrupted(mover.volumes)
                 return mover.extend(name, size)
 
-        volumes = group.open_volumes(args)
         instances = nova_options.instances_path(base.load_config(args))
         volume = extending.extend(instances, name, grow)
+        whole = model.format_size(volume.size)
+        base.tell(args, f'Extended volume {name} to {whole}')
         return _COLUMNS, _row(args, volume)
 
 
@@ -152,11 +159,13 @@ class Move(group.Command, base.ShowOne):
     use, and gets another device. A mirror gains a replica and then loses one.
     Ctrl-C cancels the move. The old place is erased later, by nova-compute or
     "group apply". Needs root.
+
+    Example: nova-serials volume move db1 disk.eph0 --drive /dev/sdc
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument('name', help='a name from "volume list"')
+        servers.add_volume_arguments(parser)
         parser.add_argument(
             '--drive',
             metavar='DISK',
@@ -172,10 +181,11 @@ class Move(group.Command, base.ShowOne):
         moving.add_rate_argument(parser)
 
     def take_action(self, args: argparse.Namespace) -> tables.Item:
-        name = args.name
         with moving.open_mover(args) as mover:
+            name = servers.volume(args)
             mover.move(name, args.leaving, args.drive)
             volume = mover.volumes.describe(name)
+        base.tell(args, f'Moved volume {name} to {", ".join(volume.disks)}')
         return _COLUMNS, _row(args, volume)
 
 
@@ -201,6 +211,7 @@ class Recreate(group.Command, base.ShowOne):
             noted = record.noted(os.path.join(instances, owner.instance))
         has_backup = bool(noted and noted.id)
         volume = lost_disks.recreate(volumes, args.name, has_backup)
+        base.tell(args, f'Recreated volume {volume.name}')
         if owner:
             LOG.warning(
                 'Now start or hard reboot server %s, to give it the disk%s',
@@ -230,6 +241,9 @@ class Choose(group.Command):
     def take_action(self, args: argparse.Namespace) -> None:
         volumes = group.open_volumes(args)
         volumes.choose(args.name, args.drive)
+        base.tell(
+            args, f'Chose the copy of volume {args.name} on {args.drive}'
+        )
 
 
 class List(group.Lister):
@@ -240,8 +254,9 @@ class List(group.Lister):
     deleted, and its drive fails writes. "server_name" comes from libvirt, and
     is empty if that does not answer. Sizes are rounded in a table, and are
     bytes in the other formats. Of a Ceph group it lists the volumes that this
-    host was the last to take. "iops" and "bandwidth" are the volume's share of
-    its drive, before any lower limit of a flavor. Needs root.
+    host was the last to take. With --long, "iops" and "bandwidth" are the
+    volume's share of its drive, before any lower limit of a flavor. Needs
+    root.
     """
 
     views = (
@@ -342,3 +357,5 @@ class Delete(group.Command):
                 wait=not args.no_wait,
                 on_step=bar.update,
             )
+        later = '; nova-compute or "group apply" erases it' * args.no_wait
+        base.tell(args, f'Deleted volume {args.name}{later}')

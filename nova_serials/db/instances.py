@@ -120,13 +120,13 @@ def with_flavor_containing(connection: sa.Connection, text: str) -> set[str]:
     return set(connection.scalars(query))
 
 
-def with_name(connection: sa.Connection, text: str) -> set[str]:
-    """Find instances by their name or uuid."""
+def with_name(connection: sa.Connection, name: str) -> set[str]:
     rows = _INSTANCES.c
-    query = sa.select(rows.uuid).where(
-        sa.or_(rows.display_name == text, rows.uuid == text), rows.deleted == 0
+    query = sa.select(rows.uuid, rows.display_name).where(
+        rows.display_name == name, rows.deleted == 0
     )
-    return set(connection.scalars(query))
+    # MySQL ignores letter case, accents and spaces at the end.
+    return {uuid for uuid, its in connection.execute(query) if its == name}
 
 
 def lock(connection: sa.Connection, uuid: str) -> None:

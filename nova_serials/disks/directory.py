@@ -17,6 +17,7 @@ from nova_serials.disks import forecast
 from nova_serials.identity import record as records
 from nova_serials.identity import rules
 from nova_serials.identity import serial as serials
+from nova_serials.identity import server_names
 from nova_serials.identity import size_record
 from nova_serials.identity import tags
 
@@ -56,6 +57,16 @@ class Directory:
         """
         found = self._search(lambda connection: uuids) if uuids else {}
         self._report_failures(matters=len(found) < len(set(uuids)))
+        return found
+
+    def resolve(self, text: str) -> str:
+        """Return the uuid that a name or a uuid stands for."""
+        return server_names.resolve(text, self._named, 'The cloud')
+
+    def _named(self, name: str) -> Collection[str]:
+        found = self._search(lambda c: instances.with_name(c, name))
+        # A cell that is down may have another of that name.
+        self._report_failures(matters=not serials.canonical(name.strip()))
         return found
 
     def find(
@@ -126,16 +137,6 @@ def not_found(uuid: str) -> exceptions.Error:
         f'There is no instance {uuid}. Check the uuid, and that the '
         'configuration leads to its cell.'
     )
-
-
-def instance_uuid(text: str) -> str:
-    uuid = serials.canonical(text.strip())
-    if uuid is None:
-        raise exceptions.Error(
-            f'{text[:64]!r} is not a uuid. Give the id that "openstack server '
-            'list" shows.'
-        )
-    return uuid
 
 
 def serial_in(text: str) -> str:

@@ -91,6 +91,6 @@ def _required(name: str, replica: str | None) -> str:
     if replica is None:
         raise errors.InvalidEdit(
             f'{name} is not a volume on Ceph, so name one of its replicas; '
-            '"nova-serials replica list" has their ids'
+            f'"nova-serials replica list {name}" has their ids'
         )
     return replica

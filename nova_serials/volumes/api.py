@@ -136,12 +136,16 @@ class Volumes:
                     lambda: _try_to_create(view, wanted, replacing, old)
                 )
 
-    def ensure(self, spec: specs.VolumeSpec) -> overviews.VolumeInfo:
+    def ensure(
+        self, spec: specs.VolumeSpec, on_reuse: Callable[[], object] = object
+    ) -> overviews.VolumeInfo:
         """Return a new volume, or the same one if it exists already."""
         with contextlib.suppress(errors.Exists):
             return self.create([spec])[0]
         with contextlib.suppress(errors.VolumeNotFound), self._view() as view:
-            return layers.of(view, spec.name).reuse(spec)
+            volume = layers.of(view, spec.name).reuse(spec)
+            on_reuse()
+            return volume
         # A killed run had begun to delete it.
         return self.create([spec])[0]
 

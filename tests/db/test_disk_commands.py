@@ -161,8 +161,40 @@ def test_a_tag_stays_text(db, disk):
 def test_an_unknown_instance_is_refused(db, disk, host, command):
     gone = servers.Server(db, deleted=1)
 
-    for text, words in (gone.uuid, 'no instance'), ("x' --", 'not a uuid'):
+    for text, words in (
+        (gone.uuid, 'no instance'),
+        ("x' --", 'no server named'),
+    ):
         disk(db, command, text, host()).assert_refused(words)
+
+
+def test_a_server_is_found_by_its_exact_name(db, disk):
+    ours = servers.Server(db, display_name='db')
+    servers.Server(db, display_name='DB')
+    servers.Server(db, display_name='db', deleted=1)
+
+    found = column(disk(db, 'list', 'db'), 'serial')
+    assert found == list(ours.serials.values())
+
+    twin = servers.Server(db, display_name='db')
+    for command in 'list', 'adopt':
+        ids = ', '.join(sorted((ours.uuid, twin.uuid)))
+        disk(db, command, 'db').assert_refused(ids)
+
+
+@one_kind
+def test_a_name_cannot_pass_for_an_id(db, disk):
+    ours = servers.Server(db, display_name='ours')
+    bare = ours.uuid.replace('-', '')
+    assert set(column(disk(db, 'list', bare), 'server_name')) == {'ours'}
+    for name in ours.uuid, ours.uuid.upper(), OTHER, bare:
+        last = servers.Server(db, display_name=name)
+
+    for text in ours.uuid, ours.uuid.upper():
+        assert set(column(disk(db, 'list', text), 'server_name')) == {'ours'}
+    disk(db, 'list', OTHER).assert_refused('no instance')
+    ids = ', '.join(sorted((ours.uuid, last.uuid)))
+    disk(db, 'list', bare).assert_refused(ids)
 
 
 def test_find_takes_what_a_tenant_would_paste(db, disk):
@@ -284,6 +316,7 @@ def test_cells_that_are_down_or_hold_a_hidden_copy(cloud, disk, host):
         server.serials.values()
     )
     disk(cloud, 'find', OTHER).assert_refused('Cell down')
+    disk(cloud, 'list', 'db').assert_refused('Cell down')
     unknown = host(servers.domain_xml(OTHER, []))
     disk(cloud, 'audit', unknown).assert_refused('Cell down', code=3)
 
@@ -535,7 +568,7 @@ def test_a_newer_record_is_never_rewritten(db, disk, host):
 @pytest.mark.parametrize(
     ('command', 'words'),
     [
-        ('list', 'not its name'),
+        ('list', 'name or id'),
         ('find', 'single quotes'),
         ('audit', 'Run it on the compute host'),
         ('adopt', 'cannot be undone'),

@@ -103,7 +103,7 @@ def test_a_cordon_is_on_the_drive_and_hides_its_room(host, policy):
     free = dict(host.rows('group', 'show', columns='disk free'))
 
     for _ in range(2):
-        assert host.cli('group', 'cordon', a) == (0, '', '')
+        assert host.cli('group', 'cordon', a)[:2] == (0, '')
     host.reinstall()
 
     shown = host.rows('group', 'show', columns='disk cordoned')
@@ -113,7 +113,7 @@ def test_a_cordon_is_on_the_drive_and_hides_its_room(host, policy):
     assert library.volume(host.door, 'v').disks == (b,)
     with pytest.raises(errors.NoSpace):
         host.add_volume('w', 'fast', 20)
-    assert host.cli('group', 'uncordon', a) == (0, '', '')
+    assert host.cli('group', 'uncordon', a)[:2] == (0, '')
     after = {d.disk: d for d in host.door.overview().group('fast').drives}
     assert after[a] == {d.disk: d for d in before.drives}[a]
 
@@ -241,7 +241,8 @@ def test_a_delete_cancels_the_move(host, raw):
     disks = raw(64, 64)
     make(host, disks[0], v=60)
     with start(host, 'volume', 'move', 'v') as command:
-        assert host.cli('volume', 'delete', 'v') == (0, '', '')
+        said = 'nova-serials: Deleted volume v\n'
+        assert host.cli('volume', 'delete', 'v') == (0, '', said)
         assert command.wait(30) == 1 and 'cancelled' in command.stderr.read()
     host.groups.apply()
     assert host.states() == []
@@ -342,7 +343,8 @@ def test_a_drain_plans_first_resumes_and_ends_in_a_release(host, raw):
     host.groups.apply()
     assert drain(host, a)[:2] == (0, {'huge': ('moved', d)})
     host.groups.apply()
-    assert host.cli('group', 'release', a) == (0, '', '')
+    said = f'nova-serials: Released {a}\n'
+    assert host.cli('group', 'release', a) == (0, '', said)
     assert places(host) == plan | {'huge': d}
     assert not loop_devices.holds(a, SECRET)
 

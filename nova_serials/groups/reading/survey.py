@@ -150,8 +150,8 @@ class Survey:
                 if name == drive.id or path == drive.where:
                     return group, drive
         raise errors.NotFound(
-            f'{name} is in no disk group; "nova-serials group show" lists the '
-            'drives, and the id of one that is missing'
+            f'{name} is in no disk group; "nova-serials group show --long" '
+            'lists the drives, and the id of one that is missing'
         )
 
     def volumes(self, test: Callable[[model.Volume], object]) -> list[Found]:

@@ -138,7 +138,7 @@ def recover_named(volumes: api.Volumes, name: str, seconds: float) -> None:
             recover(volumes, work)
             LOG.warning(
                 'Ended the interrupted move of volume %s. "nova-serials '
-                'volume list" shows where it is',
+                'volume list --long" shows where it is',
                 name,
             )
 

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from nova_serials import exceptions
 from nova_serials.host import documents
+from nova_serials.identity import server_names
 from nova_serials.moves.hosts import recoverer as recoverers
 from nova_serials.moves.hosts import relay
 from nova_serials.moves.hosts import remains
@@ -154,10 +155,11 @@ class Service:
         )
 
     def _best_offer(self, text: str) -> Offer:
-        offers = [self._offer(entry) for entry in self._entries(text)]
+        server = server_names.match(text, self._named) or text
+        entries = [e for e in self._journal.entries() if e.server == server]
+        offers = [self._offer(entry) for entry in entries]
         if offers:
             return next((each for each in offers if each.digest), offers[-1])
-        server = text.strip().lower()
         if plan := self._remains(server):
             return _offer(server, None, plan, needs_word=True)
         raise relay.Unexpected(
@@ -183,17 +185,9 @@ class Service:
             for step in plan.steps:
                 self._left.act(remains.Step(step), server)
 
-    def _entries(self, text: str) -> list[Entry]:
-        entries = self._journal.entries()
-        found = [e for e in entries if e.server == text.strip().lower()] or [
-            e for e in entries if self._name_of(e.server) == text
-        ]
-        if len(servers := sorted({entry.server for entry in found})) > 1:
-            raise relay.Unexpected(
-                'Several servers have that name; give one of these uuids: '
-                f'{", ".join(servers)}'
-            )
-        return found
+    def _named(self, name: str) -> list[str]:
+        servers = {entry.server for entry in self._journal.entries()}
+        return [each for each in servers if self._name_of(each) == name]
 
     def _offer(self, entry: Entry) -> Offer:
         if self._recoverer.is_driven(entry.server):

@@ -36,6 +36,7 @@ DIRECTORY = open_moves.DIRECTORY
 RECOVER = 'recover'
 BACKUP = 'backup'
 RESTORE = 'restore'
+NAMED = 'named'
 _PIECE = 1 << 20
 _REQUEST = b'{"request": '
 # No stream has this version, so a release that knows only those refuses it.

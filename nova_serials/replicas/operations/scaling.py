@@ -161,7 +161,7 @@ def delete_replica(view: inventory.Inventory, name: str, replica: str) -> None:
         if replica_id not in work.view.removed(work.record):
             raise groups_errors.VolumeNotFound(
                 f'No drive that is present has a replica {replica_id[:64]} '
-                f'of {name}; see "nova-serials replica list"'
+                f'of {name}; see "nova-serials replica list {name}"'
             )
         work.view.retire(name, [replica_id])
         message = f'Deleted replica {replica_id}'

@@ -60,7 +60,7 @@ class BackupRestore:
     def _answer(
         self, request: dict[str, Any], source: IO[bytes], sink: IO[bytes]
     ) -> None:
-        uuid = self._backups.find(str(request.get('server')))
+        uuid = self._driver._named_servers.find(str(request.get('server')))
         answer = requests.Answer(sink)
         try:
             with (

@@ -208,7 +208,7 @@ class Backups:
     def _answer(
         self, request: dict[str, Any], source: IO[bytes], sink: IO[bytes]
     ) -> None:
-        uuid = self.find(str(request.get('server')))
+        uuid = self._driver._named_servers.find(str(request.get('server')))
         answer = requests.Answer(sink)
         with backup_lock.held(self._volumes, uuid) as is_ours:
 
@@ -222,21 +222,6 @@ class Backups:
         # Without the extra spec, only the record says that there is one.
         self._driver._backup_upkeep.examine()
         answer.end(backup)
-
-    def find(self, text: str) -> str:
-        here = self._servers()
-        found = [s.uuid for s in here if s.uuid == text.strip().lower()] or [
-            server.uuid for server in here if server.display_name == text
-        ]
-        if len(found) == 1:
-            return str(found[0])
-        raise relay.Unexpected(
-            'Several servers have that name; give one of these uuids: '
-            f'{", ".join(sorted(found))}'
-            if found
-            else f'This host has no server {group_errors.quote(text)}; run '
-            "this on the server's host"
-        )
 
     def _servers(self) -> Any:
         return objects.InstanceList.get_by_host(

@@ -19,6 +19,7 @@ from nova_serials.virt.grouped import growing
 from nova_serials.virt.grouped import inventory as group_inventory
 from nova_serials.virt.grouped import io_shares
 from nova_serials.virt.grouped import leftovers
+from nova_serials.virt.grouped import named_servers
 from nova_serials.virt.grouped import room_guard
 from nova_serials.virt.grouped.cold import cold_journal
 from nova_serials.virt.grouped.cold import cold_recovery
@@ -55,6 +56,9 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         self._reception = reception.Reception(self, self._grouped)
         self._recoverer = recovering.NovaRecoverer(
             self, self._reception.handlers
+        )
+        self._named_servers = named_servers.NamedServers(
+            CONF.host, self._reception.handlers
         )
         self._journal = self._recoverer.journal
         self._shared_moves = shared_moves.SharedMoves(self, self._grouped)

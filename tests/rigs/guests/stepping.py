@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 
+from nova_serials.cmd import base
 from nova_serials.cmd import main
 from nova_serials.groups.ownership import drive_record
 from nova_serials.groups.policies.rbd import pool as rbd_pool
@@ -117,5 +118,7 @@ def run(argv):
     stop_after(block_jobs.Copy, '_hold', lambda *_: 'hold')
     stop_after(block_jobs.Copy, 'pause')
     stop_after(guest_domain.Domain, 'resume')
+    # The report goes like the table, which leaves only the complaints.
+    base.tell = lambda *_: None
     with open(os.devnull, 'w') as sys.stdout:
         sys.exit(main.main(argv))
