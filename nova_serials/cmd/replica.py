@@ -128,7 +128,7 @@ class List(_OnVolumes, group.Lister):
 
     views = (
         tables.View(
-            'volume state progress disk size',
+            'volume state progress disk',
             empty=_NO_MIRRORS,
         ),
         tables.View(

@@ -20,7 +20,11 @@ def as_id(text: str) -> str | None:
     return uuid if uuid == text.strip().lower() else None
 
 
-def match(text: str, named: Lookup) -> str | None:
+def match(
+    text: str,
+    named: Lookup,
+    refusal: type[exceptions.Error] = exceptions.Error,
+) -> str | None:
     """Return an id, which need not exist, or None for an unknown name."""
     if uuid := as_id(text):
         return uuid
@@ -28,7 +32,7 @@ def match(text: str, named: Lookup) -> str | None:
     uuid = serial.canonical(text.strip())
     meant = sorted({*named(text), *([uuid] if uuid else [])})
     if len(meant) > 1:
-        raise exceptions.Error(
+        raise refusal(
             f'{_quoted(text)} can mean several servers; give one of these '
             f'ids: {", ".join(meant)}'
         )

@@ -155,7 +155,9 @@ class Service:
         )
 
     def _best_offer(self, text: str) -> Offer:
-        server = server_names.match(text, self._named) or text
+        server = (
+            server_names.match(text, self._named, relay.Unexpected) or text
+        )
         entries = [e for e in self._journal.entries() if e.server == server]
         offers = [self._offer(entry) for entry in entries]
         if offers:

@@ -21,7 +21,9 @@ class NamedServers:
         """Return the id of a server that is on this host."""
         here = self._names()
         uuid = server_names.match(
-            text, lambda name: [u for u in here if here[u] == name]
+            text,
+            lambda name: [u for u in here if here[u] == name],
+            relay.Unexpected,
         )
         if uuid is None or uuid not in here:
             raise relay.Unexpected(
