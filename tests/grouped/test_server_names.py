@@ -34,7 +34,8 @@ class ServerNamesTest(grouped_cloud.GroupedCloud):
     def test_a_name_leads_to_one_server_and_an_id_only_to_its_own(self):
         self.add_host(fast=[3200])
         flavor = self.grouped_flavor(ephemeral=1, ephemeral_in='fast')
-        ours, theirs = (self.boot(flavor, name='db') for _ in range(2))
+        # The last one has room to grow into.
+        theirs, ours = (self.boot(flavor, name='db') for _ in range(2))
         extend = ('volume', 'extend', '--size=1030M')
 
         said = self.run_command(*extend, 'db', EPHEMERAL, code=1)
