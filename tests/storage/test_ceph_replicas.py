@@ -187,6 +187,8 @@ def test_an_image_that_is_made_after_its_cancel_goes(
         assert other_ceph_host.door.shared.reclaim('ceph') == 0
         assert removal.finish()[0] == 1
     assert 'make' in removal.steps
+    # Or nova-compute would not look for it.
+    assert host.door.overview().group('ceph').stock.to_remove
     leaves_only_the_current(host, ceph)
 
 

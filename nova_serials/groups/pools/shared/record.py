@@ -187,8 +187,8 @@ class Record:
 
     @property
     def to_remove(self) -> int:
-        # One of unknown size must wake the eraser too.
-        return sum(max(r.size, 1) * r.image.copies for r in self.retired)
+        # One of unknown size or copies must wake the eraser too.
+        return sum(max(r.size * r.image.copies, 1) for r in self.retired)
 
     def entry(self, name: str) -> Entry | None:
         return next((e for e in self.entries if e.name == name), None)
