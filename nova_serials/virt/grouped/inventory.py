@@ -5,6 +5,7 @@ from collections.abc import Callable
 from collections.abc import Iterable
 from collections.abc import Mapping
 import dataclasses
+import itertools
 import os
 import threading
 import time
@@ -175,6 +176,10 @@ class Reporter:
         self._shared = shared_room.SharedRoom(driver, volumes)
         self._upkeep = shared_upkeep.SharedUpkeep(driver, volumes)
         self._surveying = threading.Lock()
+        self._publishing = threading.Lock()
+        # It orders the changes and the beginnings of their reports.
+        self._clock = itertools.count()
+        self._published_at = -1
         # These are kept, so that Nova's claims never wait for the drives.
         self._supplies: dict[str, Supply] = {}
         self._room: dict[str, str] = {}
@@ -223,12 +228,21 @@ class Reporter:
         return self._room | shared | reports.items(health)
 
     def changed(self) -> None:
-        """Report now, so that the scheduler need not wait a minute."""
-        try:
-            self._survey()
-            compat.publish_stats(self._driver, self._stats)
-        except Exception:
-            LOG.exception('The next periodic task will report the groups.')
+        """Report now, so that the scheduler need not wait a minute.
+
+        A report keeps Nova's claims waiting, so the changes that come during
+        one share the next.
+        """
+        changed_at = next(self._clock)
+        with self._publishing:
+            if self._published_at > changed_at:
+                return
+            self._published_at = next(self._clock)
+            try:
+                self._survey()
+                compat.publish_stats(self._driver, self._stats)
+            except Exception:
+                LOG.exception('The next periodic task will report the groups.')
 
     def add_inventories(
         self, provider_tree: Any, nodename: str, before: Iterable[str]
