@@ -194,9 +194,10 @@ def promtool_test(programs, tmp_path):
 
 
 def test_every_metric_follows_the_conventions(programs):
+    with_shares = dataclasses.replace(group(), speed=model.Speed(200, 1 << 27))
     everything = dataclasses.replace(
         rebuilding(1).overview,
-        groups=(group(), *shared().overview.groups),
+        groups=(with_shares, *shared().overview.groups),
         shared=shared().overview.shared,
         moves=(MOVE,),
         backlogs=erasing(1).overview.backlogs,
