@@ -29,6 +29,11 @@ class Limit:
     #: What a request costs at least, however small it is.
     least_seconds: float = 0.0
 
+    @property
+    def least_size(self) -> int:
+        """A smaller request costs as much as one of this size."""
+        return min(int(self.rate * self.least_seconds), self.request)
+
     def seconds(self, size: int) -> float:
         return max(size / self.rate, self.least_seconds)
 

@@ -14,13 +14,12 @@ MIB = 1 << 20
 
 
 @contextlib.contextmanager
-def bandwidth(host, size):
+def bandwidth(host, size, **more):
     path = host.drives.groups_file
     before = path.read_text()
     groups = json.loads(before)['diskSelector']
-    keyed = [
-        g | {'bandwidth': size} if g['name'] == 'pair' else g for g in groups
-    ]
+    keys = {'bandwidth': size, **more}
+    keyed = [g | keys if g['name'] == 'pair' else g for g in groups]
     host.drives.write_selector(keyed)
     try:
         yield
@@ -28,10 +27,15 @@ def bandwidth(host, size):
         path.write_text(before)
 
 
-def speed(host, server):
-    query = json.dumps({'execute': 'query-block-jobs'})
+def ask(host, server, command):
+    query = json.dumps({'execute': command})
     answer = host.daemon.virsh('qemu-monitor-command', server.id, query)
-    return next((job['speed'] for job in json.loads(answer)['return']), None)
+    return json.loads(answer)['return']
+
+
+def speed(host, server):
+    jobs = ask(host, server, 'query-block-jobs')
+    return next((job['speed'] for job in jobs), None)
 
 
 @pytest.fixture
@@ -65,6 +69,24 @@ def test_a_move_follows_what_is_left(host, server):
 
 
 @pytest.mark.periodic
+def test_a_move_on_hard_disks_makes_no_small_requests(host, server):
+    def chunks():
+        nodes = ask(host, server, 'query-named-block-nodes')
+        bitmaps = (b for node in nodes for b in node.get('dirty-bitmaps', ()))
+        return {bitmap['granularity'] for bitmap in bitmaps}
+
+    first = server.drive
+    with bandwidth(host, '60M', iops=75), server.move() as command:
+        command.release()
+        rig.wait_for('the copy', chunks)
+        assert chunks() == {MIB}
+        with bandwidth(host, '4G', iops=5000):
+            assert command.finish() == (0, '')
+    assert server.drive != first
+    server.has_lost_nothing()
+
+
+@pytest.mark.periodic
 def test_a_build_snapshots_and_a_resize_beside_a_neighbour(
     host, server, tmp_path, monkeypatch
 ):
@@ -73,9 +95,9 @@ def test_a_build_snapshots_and_a_resize_beside_a_neighbour(
         size = len(writing.IMAGE)
         return loop_devices.read(tmp_path / 'disk', 0, size) == writing.IMAGE
 
-    def noting(job, xml, rate, request):
-        started.append((rate, request))
-        start(job, xml, rate, request)
+    def noting(job, xml, rate, limit):
+        started.append((rate, limit.request))
+        start(job, xml, rate, limit)
 
     start, started = block_jobs.BlockJob.start, []
     monkeypatch.setattr(block_jobs.BlockJob, 'start', noting)

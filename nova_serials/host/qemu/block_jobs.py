@@ -37,7 +37,7 @@ _QUICK_POLL_SECONDS = 0.01
 # An idle job looks for new writes every 0.1 seconds.
 _IDLE_SECONDS = 0.12
 _CANCEL_SECONDS = 1.0
-# QEMU copies whole chunks of this size.
+# QEMU copies whole chunks, of this size by default.
 _CHUNK = 64 << 10
 
 
@@ -82,13 +82,20 @@ class BlockJob:
         self.limit = write_limits.WriteLimit(libvirt, domain, disk, call)
 
     def start(
-        self, target_xml: str, rate: int | None = None, request: int = 0
+        self,
+        target_xml: str,
+        rate: int | None = None,
+        limit: throttle.Limit | None = None,
     ) -> None:
-        """:param request: the most bytes in flight. 0 leaves it to QEMU."""
+        """:param limit: sizes the requests, which QEMU does otherwise."""
         libvirt = self._libvirt
         parameters = {libvirt.VIR_DOMAIN_BLOCK_COPY_BANDWIDTH: rate or 0}
-        if request:
-            buffer = request + -request % _CHUNK
+        if limit:
+            # QEMU counts only bytes. So no chunk is less than one request is
+            # worth, or scattered ones would take many times their turns.
+            chunk = max(1 << (limit.least_size - 1).bit_length(), _CHUNK)
+            buffer = limit.request + -limit.request % chunk
+            parameters[libvirt.VIR_DOMAIN_BLOCK_COPY_GRANULARITY] = chunk
             parameters[libvirt.VIR_DOMAIN_BLOCK_COPY_BUF_SIZE] = buffer
         self._call(
             self._domain.blockCopy,
@@ -240,10 +247,15 @@ class _Running:
         self.then = self.then or now
         if pace := pacing.step(self.pace, self.then, now, self.rate):
             before, self.pace, self.then = self.pace, pace, now
-            if pace.guest != before.guest:
+            # Each time, since the disk's share may have changed.
+            if pace.guest or before.guest:
                 self.apply_limit()
+        # QEMU does not limit a job that has caught up. That one asks no more,
+        # so the server's other disks get its part.
+        left = None if now.ready else self.allowed.rate
         # A copy that may go no faster gains on its guest by slowing that.
-        self.set_rate(throttle.lowest(self.pace.copy, self.allowed.rate))
+        most = left and left + self.pace.extra
+        self.set_rate(throttle.lowest(self.pace.copy, most))
         return self.pace.is_little(now)
 
     def set_rate(self, rate: int | None) -> None:
@@ -302,7 +314,7 @@ class Copy(contextlib.AbstractContextManager['Copy']):
         limit, first = allowed.limit, throttle.lowest(rate, allowed.rate)
         pace = pacing.Pace(copy=rate)
         self._disks[disk] = _Running(job, rate, pace, allowed, first)
-        job.start(target_xml, first, limit.request if limit else 0)
+        job.start(target_xml, first, limit)
 
     def copied(self, disk: str, size: int) -> int:
         """Return how many of a disk's bytes were on the target lately."""

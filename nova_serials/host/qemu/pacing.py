@@ -34,6 +34,16 @@ class Pace:
     copy: int | None = None
     #: What the copy has lately done.
     achieved: float = 0.0
+    #: What the guest has lately added to the copy's work.
+    dirtied: float = 0.0
+
+    @property
+    def extra(self) -> int:
+        """What the copy may do beyond the host's share, or it would not end.
+
+        A guest that cannot be slowed further leaves most of its own unused.
+        """
+        return int(self.dirtied) if self.guest == FLOOR else 0
 
     def is_little(self, now: Sample) -> bool:
         return now.ready and now.left <= self.achieved * LITTLE_SECONDS
@@ -72,10 +82,10 @@ def step(
             # A small write makes a whole chunk dirty, so the copy's own speed
             # is only an upper bound.
             guest = max(int(min(writes, achieved, guest or writes) / 2), FLOOR)
-    elif gain > 3 * wanted and now.left > 10 * gain:
+    elif gain - pace.extra > 3 * wanted and now.left > 10 * gain:
         # A burst must not cost the guest its speed for the rest of the copy.
         if guest:
             guest = None if guest > 4 * achieved else guest * 2
         elif copy and rate:
             copy = max(copy * 3 // 4, rate)
-    return Pace(guest, copy, achieved)
+    return Pace(guest, copy, achieved, max(achieved - gain, 0))

@@ -60,7 +60,11 @@ def lowered(limits: Limits, rate: int) -> Limits:
     key, rate = _key(limits), rate - rate % _MARK + 1
     if 0 < limits.get(key, 0) <= rate:
         return limits
-    return {**limits, key: rate, f'{key}_max': 0, f'{key}_max_length': 0}
+    new = {**limits, key: rate, f'{key}_max': 0, f'{key}_max_length': 0}
+    if (reads := limits.get('total_bytes_sec', 0) - rate) > rate:
+        # Reads do not hold the copy back, and keep the rest of a joint limit.
+        return new | {key: 0, 'write_bytes_sec': rate, 'read_bytes_sec': reads}
+    return new
 
 
 @dataclasses.dataclass
