@@ -45,6 +45,25 @@ def test_a_rebuild_follows_the_groups_file(scratch_disks, tmp_path):
 
 
 @pytest.mark.periodic
+def test_a_rebuild_has_no_limit_of_an_earlier_one(scratch_disks, tmp_path):
+    scratch_disks(*[8 * MiB] * 4)
+    host = mirrors.Host(tmp_path)
+    found = host.create(1, size=2 * MiB)
+    most = mirrors.md_file(found, 'sync_speed_max')
+
+    def limit_with(**keys):
+        set_keys(host, **keys)
+        host.sets.add('v')
+        host.rebuilt()
+        return most.read_text().strip()
+
+    assert 'local' in limit_with(bandwidth='20M')
+    assert 'system' in limit_with()
+    most.write_text('54321')
+    assert limit_with() == '54321 (local)'
+
+
+@pytest.mark.periodic
 def test_a_mirror_moves_and_is_checked_within_it(scratch_disks, tmp_path):
     scratch_disks(*[8 * MiB] * 3)
     host = mirrors.Host(tmp_path)

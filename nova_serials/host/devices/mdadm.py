@@ -19,6 +19,7 @@ SUPERBLOCK_SIZE = 4096
 
 _PREFIX = 'md_'
 _SECTOR = 512
+_LEAST_KIB = 1000
 _BUSY_ATTEMPTS = 1500
 _RUNNING = ('clean', 'active', 'active-idle', 'write-pending', 'broken')
 _READ_ONLY = ('readonly', 'read-auto')
@@ -213,7 +214,14 @@ def limit_rebuild(array: str, rate: int | None) -> None:
     kib = max(rate >> 10, 1) if rate else None
     _set(array, 'sync_speed_max', kib or 'system')
     # md keeps to the maximum only while it is above the minimum.
-    _set(array, 'sync_speed_min', min(kib, 1000) if kib else 'system')
+    _set(array, 'sync_speed_min', min(kib, _LEAST_KIB) if kib else 'system')
+
+
+def rebuild_limit(array: str) -> int | None:
+    """Return what ``limit_rebuild`` has set, and not an operator's limit."""
+    kib = _number(array, 'sync_speed_max')
+    ours = _get(array, 'sync_speed_min') == f'{min(kib, _LEAST_KIB)} (local)'
+    return kib << 10 if ours else None
 
 
 def holding(device: str) -> list[str]:

@@ -27,7 +27,10 @@ class _Limit:
     allowed: throttle.Throttle
     #: The operator's, which takes the place of the system's.
     rate: int | None = None
-    _now: int | None = None
+
+    def __post_init__(self) -> None:
+        # Another process may have left one.
+        self._now = mdadm.rebuild_limit(self.array)
 
     def update(self) -> None:
         if left := self.allowed.rate:
