@@ -95,6 +95,21 @@ class Division:
             drive.request_size,
         )
 
+    def rates_to_fill(self, idle: Collection[str]) -> dict[str, int]:
+        """Return the bytes a second for volumes that are filled together.
+
+        Each has its own share, and of the host's by its size. One that has no
+        neighbours is left out.
+        """
+        rates: dict[str, int] = {}
+        for drive in (d for d in self.drives if d.volumes.keys() - {*idle}):
+            sizes = {n: size for n, size in drive.volumes.items() if n in idle}
+            for name, size in sizes.items():
+                hosts = self.left(drive).rate * size // sum(sizes.values())
+                here = self.volumes[name].rate + hosts
+                rates[name] = min(rates.get(name, here), here)
+        return rates
+
     def neighbours(self, volumes: Collection[str]) -> set[str]:
         """Return all that are on a drive with one of these."""
         there = (d for d in self.drives if d.volumes.keys() & volumes)

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 from collections.abc import Iterable
+from collections.abc import Sequence
 import dataclasses
+import math
 
 from nova_serials.flavors import allocator
 from nova_serials.flavors import flavor_specs
@@ -10,8 +12,13 @@ from nova_serials.flavors import room
 from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import naming
+from nova_serials.groups import spec as specs
+from nova_serials.groups.pools import host_work
 from nova_serials.groups.pools import space
+from nova_serials.groups.pools.extent import placement
 from nova_serials.groups.pools.shared import record as records
+from nova_serials.replicas.operations import placing
+from nova_serials.replicas.rules import model as mirrors
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import api
 from nova_serials.volumes import overview as overviews
@@ -53,10 +60,55 @@ def check_listed(wanted: Iterable[str], settings: model.Settings) -> None:
                 )
 
 
-def check_room(volumes: api.Volumes, disk_list: disk_lists.DiskList) -> None:
-    groups = (disk.group for disk in disk_list.values())
+def check_room(
+    volumes: api.Volumes, disk_list: disk_lists.DiskList, patience: float
+) -> None:
+    """:param patience: the seconds that the caller can wait for zeros."""
+    groups = [disk.group for disk in disk_list.values()]
     check_listed(groups, volumes.groups.settings())
-    _check_fit(volumes.overview(), disk_list)
+    overview = volumes.overview()
+    _check_fit(overview, disk_list)
+    for name in sorted(set(groups)):
+        there = [disk for disk in disk_list.values() if disk.group == name]
+        if (seconds := wait_for_zeros(overview, there)) > patience:
+            raise errors.NoSpace(
+                f'The free room in group {name} is not erased yet, which '
+                f'would take {math.ceil(seconds / 60)} minutes beside its '
+                'guests; wait for the erase, use another host, or migrate it '
+                'cold'
+            )
+
+
+def wait_for_zeros(
+    overview: overviews.Overview, disks: Sequence[specs.VolumeSpec]
+) -> float:
+    """Return how long the host's share lets new disks of one group wait."""
+    group = overview.group(disks[0].group)
+    if group.medium != model.BLOCK or not overview.division().drives:
+        return 0
+    orders = [order for disk in disks for order in _orders(disk.stored)]
+    dirty = placement.to_zero(group, orders)
+    moving = {move.copy: move.name for move in overview.moves}
+    waits = [0.0]
+    for drive, size in dirty.items():
+        uses = host_work.uses(overview.groups, moving, [drive])
+        if limit := host_work.limit_of([(use, 1) for use in uses]):
+            waits.append(size / limit.rate)
+    return max(waits)
+
+
+def _orders(spec: specs.VolumeSpec) -> list[specs.Order]:
+    if not spec.replicas:
+        return [specs.Order(spec)]
+    size = mirrors.replica_size(spec.size)
+    names = (
+        naming.replica(spec.name, placing.new_id())
+        for _ in range(spec.replicas)
+    )
+    return [
+        specs.Order(dataclasses.replace(spec, name=name, size=size), spec.name)
+        for name in names
+    ]
 
 
 def check_room_to_rebuild(

@@ -213,7 +213,10 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
                 records.short_on_usb(instance.system_metadata),
             )
             self._cold_journal.require_unless_making(instance)
-            with self._grouped.starting(instance, xml) as xml:
+            with (
+                self._grouped.starting(instance, xml) as xml,
+                self._io_shares.starting(instance, xml) as xml,
+            ):
                 stock = functools.partial(
                     super()._create_guest, context, xml, instance, *args
                 )
@@ -547,4 +550,5 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             super().post_live_migration_at_destination(
                 context, instance, *args, **kwargs
             )
+        self._io_shares.launched()
         self._grouped.reallocate(instance)

@@ -1,13 +1,20 @@
 """A guest that migrates live starts with the destination's share."""
 
+import contextlib
 import json
+from unittest import mock
 
 from lxml import etree
+from nova.tests.functional.api import client
 import pytest
 
+from nova_serials.groups import spec
+from nova_serials.virt.grouped.live import copy_rates
 from tests.rigs.nova import live_cloud
 from tests.rigs.nova.live_cloud import DESTINATION
 from tests.rigs.nova.live_cloud import SOURCE
+
+MIB = 1 << 20
 
 
 class LiveMigrationTest(live_cloud.LiveCloud):
@@ -45,3 +52,32 @@ class LiveMigrationTest(live_cloud.LiveCloud):
     def test_to_a_host_that_offers_no_share(self):
         self.leave_with_a_share()
         self.assertEqual([], self.limits_on(DESTINATION))
+
+    @pytest.mark.periodic
+    def test_onto_a_busy_drive_with_room_that_is_not_erased(self):
+        door = self.drives[DESTINATION].door
+        door.create([spec.VolumeSpec('neighbour', 'fast', 1000 * MIB)])
+        door.create([spec.VolumeSpec('old', 'fast', 1100 * MIB)])
+        self.give(DESTINATION, bandwidth='1M')
+        door.retire(['old'])
+
+        request = {'host': DESTINATION, 'block_migration': 'auto'}
+        with contextlib.suppress(client.OpenStackApiException):
+            self.api.post_server_action(
+                self.server.id, {'os-migrateLive': request}
+            )
+        self.server.settle('ACTIVE')
+        self.assertEqual('error', self.migration.status)
+        self.assertIn('is not erased yet', self.stdlog.logger.output)
+        self.assertEqual(SOURCE, self.server.host)
+
+        self.give(DESTINATION, bandwidth='10G')
+        with mock.patch.object(
+            copy_rates, 'limited', wraps=copy_rates.limited
+        ) as limited:
+            self.migrate(live_cloud.Libvirt.succeed)
+        self.wait_for_the_end()
+        self.lives_on(DESTINATION, b'moved')
+        division = door.overview().division()
+        left = (10 << 30) - division.volumes['neighbour'].bandwidth
+        self.assertEqual({'disk': left}, limited.call_args.args[-1])

@@ -40,7 +40,15 @@ def in_qemu(host, server):
     query = json.dumps({'execute': 'query-block'})
     answer = host.daemon.virsh('qemu-monitor-command', server.id, query)
     found = json.loads(answer)['return'][0]['inserted']
-    keys = ('iops', 'iops_rd', 'iops_wr', 'iops_size', 'bps', 'bps_wr')
+    keys = (
+        'iops',
+        'iops_rd',
+        'iops_wr',
+        'iops_size',
+        'bps',
+        'bps_rd',
+        'bps_wr',
+    )
     return {key: found[key] for key in keys if found.get(key)}
 
 
@@ -152,6 +160,31 @@ def test_every_start_has_the_present_share(host, speed, stop, start):
 
 
 @periodic
+def test_a_share_that_changes_while_qemu_starts_is_not_missed(host, speed):
+    def launch(guest, *args, **kwargs):
+        seen.clear()
+        speed('pair', iops=600)
+        rig.wait_for('a look at the guests', lambda: seen)
+        stock(guest, *args, **kwargs)
+
+    def follow(reading):
+        done = stock_follow(reading)
+        seen.extend(d for d in reading.division.drives if d.speed.iops == 600)
+        return done
+
+    shares, seen = host.compute.driver._io_shares, []
+    stock, stock_follow = libvirt_guest.Guest.launch, shares._follow
+    speed('pair', iops=1000)
+    with (
+        fixtures.MockPatchObject(io_shares, '_ROUND_SECONDS', 1e6),
+        fixtures.MockPatchObject(shares, '_follow', follow),
+        fixtures.MockPatchObject(libvirt_guest.Guest, 'launch', launch),
+    ):
+        server = boot(host, 'pair')
+        gets(host, server, **share_of(host, server))
+
+
+@periodic
 def test_a_share_follows_a_move_and_changes_during_it(host, speed):
     speed('pair', iops=1000, bandwidth='4G')
     server = boot(host, 'pair')
@@ -174,10 +207,14 @@ def test_a_guest_that_a_block_job_slows_ends_with_the_new_share(host, speed):
     domain = connection.lookupByUUIDString(server.id)
     limit = block_jobs.BlockJob(libvirt_guest.libvirt, domain, 'vda').limit
     limit.lower(write_limits.HELD)
+    reads = share_of(host, server)['bps'] - 1
 
     speed('pair', iops=2000, bandwidth='300M')
     share = share_of(host, server)
-    gets(host, server, **share | {'bps': 1})
+    held = {key: share[key] for key in ('iops', 'iops_size')} | {'bps_wr': 1}
+    gets(host, server, **held, bps_rd=reads)
+    limit.lower(write_limits.HELD)
+    gets(host, server, **held, bps_rd=share['bps'] - 1)
     with unwatched(host):
         limit.restore(has_job=False)
         assert in_qemu(host, server) == share

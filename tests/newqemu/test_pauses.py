@@ -1,7 +1,9 @@
 """A disk at its limit survives a pause, as at the end of each move.
 
 With an iothread, QEMU 10 loses the interrupt of the request that the pause
-lets through, within a few pauses, and the guest waits for it forever.
+lets through, within a few pauses, and the guest waits for it forever. The
+likely cause is in its source: the iothread defers the signal until after it
+has counted the request as done, and the pause closes the notifier in between.
 """
 
 import contextlib

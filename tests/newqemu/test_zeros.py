@@ -53,7 +53,7 @@ def migrate_with_a_share():
         assert limits(there) == (300, 0, 8192)
 
     share = {'iops': 300, 'bandwidth': 0, 'request_size': 8192}
-    offer = json.dumps({'version': 1, 'disks': {'disk': share}})
+    offer = json.dumps({'version': 1, 'disks': {'disk': share}, 'rates': {}})
     with migrating.hosts(1024) as hosts:
         content = json.loads(hosts.drives.groups_file.read_text())
         keys = {'iops': 8192, 'bandwidth': '1G'}
@@ -72,7 +72,7 @@ def test_the_destinations_qemu_starts_with_the_share_that_it_offered():
     run_apart('migrate_with_a_share')
 
 
-def migrate_within_the_hosts_share():
+def migrate_within_the_hosts_share(keys, rates):
     ask, speeds = monitor.ask, []
 
     def noting(domain, command, arguments):
@@ -91,14 +91,20 @@ def migrate_within_the_hosts_share():
         (group,) = json.loads(hosts.drives.groups_file.read_text())[
             'diskSelector'
         ]
-        hosts.drives.write_selector([group | {'bandwidth': '1G'}])
-        hosts.migrate(server_id, there, target)
+        hosts.drives.write_selector([group | keys])
+        offer = json.dumps({'version': 1, 'disks': {}, 'rates': rates})
+        hosts.migrate(server_id, there, target, filename=offer)
     assert 50 * MIB < speeds[0] < 200 * MIB, speeds
 
 
 @pytest.mark.periodic
-def test_the_source_is_read_within_the_hosts_share():
-    run_apart('migrate_within_the_hosts_share')
+@pytest.mark.parametrize(
+    ('keys', 'rates'),
+    [({'bandwidth': '1G'}, {}), ({}, {'disk': 100 * MIB})],
+    ids=['source', 'destination'],
+)
+def test_the_copy_keeps_to_each_hosts_share(keys, rates):
+    run_apart('migrate_within_the_hosts_share', keys, rates)
 
 
 def run_apart(function, *arguments):

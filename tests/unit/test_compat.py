@@ -1,6 +1,8 @@
 """Start-up and ``doctor`` on a Nova that is not what the driver expects."""
 
+import collections
 from importlib import metadata
+import inspect
 import json
 from unittest import mock
 
@@ -12,6 +14,7 @@ import pytest
 
 from nova_serials.cmd import main
 from nova_serials.virt import compat
+from nova_serials.virt import driver
 
 STOCK = libvirt_driver.LibvirtDriver
 
@@ -126,3 +129,14 @@ def test_a_request_is_under_way_until_the_manager_has_returned():
     assert seen == [True]
     assert not tests[0]()
     assert not compat.request_under_way()()
+
+
+def test_each_of_novas_methods_is_overridden_once():
+    ours = driver.LibvirtDriver.__mro__[: -len(STOCK.__mro__)]
+    counts = collections.Counter(
+        name
+        for cls in ours
+        for name, value in vars(cls).items()
+        if inspect.isfunction(value) and name != '__init__'
+    )
+    assert counts.most_common(1)[0][1] == 1, counts.most_common(3)

@@ -1,19 +1,28 @@
 """What the host's jobs may take of a drive, and the keys of a bench."""
 
+import dataclasses
 import random
 import types
 
+import pytest
+
+from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups import shares
+from nova_serials.groups import spec
 from nova_serials.groups.pools import benching
 from nova_serials.groups.pools import host_work
 from nova_serials.host import retry
 from nova_serials.host import throttle
 from nova_serials.host.devices import measuring
+from nova_serials.servers import admission
+from nova_serials.virt.grouped.live import copy_rates
+from nova_serials.volumes import overview
 
 MIB, GIB = 1 << 20, 1 << 30
 DISK = model.Speed(200, 200 * MIB)
+ENCRYPTED = 'nova-11111111-2222-4333-8444-555555555555-0123abcd-luks-disk'
 
 
 def group(speed, *volumes):
@@ -62,6 +71,59 @@ def test_a_mirror_and_a_move_go_by_their_fuller_drive():
     found = group(DISK, ('x', 'a', 500), ('y', 'a', 500), ('copy', 'b', 500))
     moving = limit(found, 'x', 'copy', idle=['copy'], moving={'copy': 'x'})
     assert moving == limit(found, 'a')
+
+
+@pytest.mark.parametrize(
+    ('clean', 'name', 'replicas', 'gib'),
+    [
+        (0, 'new', None, 100),
+        (40, 'new', None, 60),
+        (500, 'new', None, 0),
+        (40, 'new', 2, 60),
+        (0, ENCRYPTED, None, 0),
+    ],
+)
+def test_the_wait_for_zeros_beside_guests(clean, name, replicas, gib):
+    found = group(DISK, ('x', 'a', 500), ('y', 'b', 500))
+    drives = tuple(
+        dataclasses.replace(
+            d,
+            free=(extents.Extent(d.id, 500 * GIB, 500 * GIB),),
+            clean=(extents.Extent(d.id, 500 * GIB, clean * GIB),)[:clean],
+        )
+        for d in found.drives
+    )
+    host = overview.Overview((dataclasses.replace(found, drives=drives),))
+    disk = spec.VolumeSpec(name, 'g', 100 * GIB, replicas=replicas)
+
+    seconds = admission.wait_for_zeros(host, [disk])
+
+    assert seconds == pytest.approx(gib * GIB / (110 * MIB), rel=0.01)
+
+
+@pytest.mark.parametrize('writes', [0, 2 * MIB])
+def test_a_live_migration_in_rare_bursts_gains_on_its_guest(
+    writes, monkeypatch
+):
+    allowed = types.SimpleNamespace(rate=MIB)
+    disk = copy_rates._Disk(allowed)
+    now, credit, done, left, speeds = 0, 0, 0, 4 * GIB, [0]
+    monkeypatch.setattr(
+        copy_rates, 'time', types.SimpleNamespace(monotonic=lambda: now)
+    )
+    while left > 0:
+        assert now < 5000, 'The copy does not end'
+        job = {'offset': done, 'len': done + left, 'speed': speeds[-1]}
+        speeds.append(disk.speed(job | {'ready': False}))
+        # QEMU sends 16 MiB, and then rests until its limit has allowed them.
+        now, credit = now + 0.25, credit + speeds[-1] // 4
+        burst = 16 * MIB * (credit > 0)
+        credit, done = credit - burst, done + burst
+        left += writes // 4 - burst
+        # Other jobs come and go.
+        allowed.rate = MIB - 1024 * (now // 20 % 2 == 1)
+
+    assert max(speeds) <= 2 * (MIB + writes) if writes else max(speeds) == MIB
 
 
 def test_jobs_and_guests_together_never_overbook_a_drive():

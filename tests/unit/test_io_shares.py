@@ -117,6 +117,24 @@ def test_a_volume_has_its_part_of_the_room_and_the_host_the_rest():
     assert division.left(b, idle=['alone']).iops == SSD.iops
 
 
+def test_volumes_that_arrive_together_are_filled_within_what_is_left():
+    new = {'root': TIB // 16, 'data': TIB * 3 // 16}
+    division = divided(
+        group(
+            [drive('a'), drive('b')],
+            volume('neighbour', a=TIB // 2),
+            *(volume(name, a=size) for name, size in new.items()),
+            volume('alone', b=GIB),
+        )
+    )
+
+    rates = division.rates_to_fill([*new, 'alone'])
+
+    assert rates.keys() == new.keys()
+    assert 549 * MIB < sum(rates.values()) <= 550 * MIB
+    assert rates['data'] == pytest.approx(3 * rates['root'], rel=0.01)
+
+
 def test_a_mirror_and_a_move_are_charged_on_each_drive():
     one, two = (naming.replica('m', digit * 32) for digit in '12')
     drives = [drive('a'), drive('b', 2 * TIB)]

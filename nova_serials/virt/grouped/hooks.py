@@ -145,12 +145,6 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         xml = self._grouped.guarded(instance, xml)
         return self._io_shares.bounded(instance, xml)
 
-    def _create_guest(
-        self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        xml = self._io_shares.starting(instance, xml)
-        return super()._create_guest(context, xml, instance, *args, **kwargs)
-
     def _suspend_guest_for_snapshot(
         self,
         context: Any,
@@ -183,6 +177,7 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         super()._resume_guest_after_snapshot(
             context, live, original_power_state, instance, guest
         )
+        self._io_shares.launched()
 
     def _create_snapshot_metadata(
         self, image_meta: Any, instance: Any, *args: Any, **kwargs: Any
@@ -396,7 +391,8 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         guest = zeros.migrating(self._host, self._grouped.links_path, guest)
         guest = room_guard.migrating(self, instance, guest)
         guest = self._shared_moves.migrating(instance, guest)
-        guest = self._io_shares.migrating(instance, migrate_data, guest)
+        offer = io_shares.Offer.of(migrate_data)
+        guest = self._io_shares.migrating(instance, offer, guest)
         start_qemu = functools.partial(
             super()._live_migration_operation,
             *(context, instance, dest, block_migration),
@@ -404,7 +400,9 @@ class GroupHooks(libvirt_driver.LibvirtDriver):
         )
 
         def migrate() -> None:
-            with copy_rates.limited(self._grouped, instance, guest):
+            with copy_rates.limited(
+                self._grouped, instance, guest, offer.rates
+            ):
                 start_qemu()
 
         self._live_moves.run(

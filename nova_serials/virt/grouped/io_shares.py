@@ -6,6 +6,7 @@ every change of a share, whichever process has made it.
 """
 
 from collections.abc import Iterable
+from collections.abc import Iterator
 import contextlib
 import copy
 import dataclasses
@@ -63,10 +64,20 @@ class _Reading:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Offer:
-    """The shares at the destination of a live migration."""
+class Offer:
+    """What the destination of a live migration gives each disk."""
 
     disks: dict[str, shares.Share]
+    #: The bytes a second at which it may be filled.
+    rates: dict[str, int]
+
+    @classmethod
+    def of(cls, data: Any) -> 'Offer':
+        """:param data: Nova's, as the destination has returned it."""
+        text = data.filename if 'filename' in data else ''
+        with contextlib.suppress(ValueError, documents.UnknownVersion):
+            return documents.decode(text.encode(), cls, [_VERSION])
+        return cls({}, {})
 
 
 class IoShares:
@@ -77,6 +88,7 @@ class IoShares:
         self._reading = _Reading()
         self._reading_lock = threading.Lock()
         self._stopping = threading.Event()
+        self._launches = 0
         # A domain may still have a share, even if no group has a speed.
         self._has_set = False
         # The servers whose libvirt has yet to answer, and that have failed.
@@ -91,6 +103,10 @@ class IoShares:
 
     def stop(self) -> None:
         self._stopping.set()
+
+    def launched(self) -> None:
+        """A guest runs here now, and may have missed a change of its share."""
+        self._launches += 1
 
     # Before QEMU starts.
 
@@ -119,7 +135,13 @@ class IoShares:
                 room_guard.override(disk, _SMALL_REQUESTS)
         return str(etree.tostring(domain, encoding='unicode'))
 
-    def starting(self, instance: Any, xml: str) -> str:
+    @contextlib.contextmanager
+    def starting(self, instance: Any, xml: str) -> Iterator[str]:
+        """Yield the XML from which QEMU is to start in the block."""
+        yield self._limited(instance, xml)
+        self.launched()
+
+    def _limited(self, instance: Any, xml: str) -> str:
         found = self.of(instance)
         if not (any(found.values()) or write_limits.SHARE in xml):
             return xml
@@ -140,19 +162,24 @@ class IoShares:
         in the check for shared storage, and no release reads it again.
         """
         if found := {n: s for n, s in self.of(instance).items() if s}:
-            offer = _Offer(found)
+            listed = group_disks.listed_for(instance)
+            rates = self._reading.division.rates_to_fill(
+                disk_lists.volumes(listed)
+            )
+            offer = Offer(
+                found,
+                {
+                    n: rates[d.name]
+                    for n, d in listed.items()
+                    if d.name in rates
+                },
+            )
             data.filename = documents.encode(_VERSION, vars(offer)).decode()
 
-    def migrating(self, instance: Any, data: Any, guest: Any) -> Any:
+    def migrating(self, instance: Any, offer: Offer, guest: Any) -> Any:
         """Return a guest that arrives with the destination's shares."""
 
         def migrate(*args: Any, destination_xml: str, **kwargs: Any) -> None:
-            offer, text = (
-                _Offer({}),
-                data.filename if 'filename' in data else '',
-            )
-            with contextlib.suppress(ValueError, documents.UnknownVersion):
-                offer = documents.decode(text.encode(), _Offer, [_VERSION])
             there = {name: offer.disks.get(name) for name in listed}
             xml = io_limits.with_shares(destination_xml, there)
             guest.migrate(*args, destination_xml=xml, **kwargs)
@@ -183,7 +210,8 @@ class IoShares:
         stamp, due, round_due = None, 0.0, 0.0
         while not self._stopping.wait(WATCH_SECONDS):
             now = time.monotonic()
-            before, stamp = stamp, self._volumes.groups.stamp()
+            before = stamp
+            stamp = self._volumes.groups.stamp(), self._launches
             if stamp == before and now < due:
                 continue
             if is_round := now >= round_due:

@@ -11,6 +11,7 @@ from nova_serials.flavors import allocator
 from nova_serials.groups import errors
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
 from nova_serials.groups.pools import space
 
@@ -65,6 +66,24 @@ def place_each(
         (attempt(*views) for views in _ways(group)),
         key=lambda found: sum(isinstance(f, errors.NoSpace) for f in found),
     )
+
+
+def to_zero(
+    group: model.Group, orders: Sequence[specs.Order]
+) -> dict[str, int]:
+    """Return the bytes that new volumes would wait for, by drive."""
+    clean = space.later(group).clean
+    owners = (v for v in space.retired(group) if not space.is_free_space(v))
+    tenants = extents.merge(
+        [*group.owed, *(p for v in owners for p in v.parts)]
+    )
+    sizes: dict[str, int] = collections.Counter()
+    for blueprint in place(group, orders):
+        plain = not naming.is_encrypted(blueprint.name)
+        if plain or extents.within(blueprint.parts, tenants):
+            for part in extents.subtract(blueprint.parts, clean):
+                sizes[part.drive] += part.size
+    return sizes
 
 
 def _ways(group: model.Group) -> list[list[model.Group]]:

@@ -1,4 +1,4 @@
-"""Keeping a live migration's reads to what no guest was promised.
+"""Keeping a live migration to what no guest was promised, on either host.
 
 libvirt has one limit for memory and disks, and changes no block job while it
 migrates. So QEMU itself is told, and only where a drive has shares. The guest
@@ -28,16 +28,25 @@ from nova_serials.volumes import throttles
 LOG = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+# QEMU copies 16 MiB at once, and may then rest for many seconds. Less than
+# several such bursts tells nothing of the copy's speed, nor of the guest's.
+_MEASURED_BYTES = 64 << 20
 
 
 @dataclasses.dataclass
 class _Disk:
     allowed: throttle.Throttle
+    #: The destination's limit.
+    offered: int | None = None
     rate: int | None = None
     pace: pacing.Pace = pacing.Pace()  # noqa: RUF009
     then: pacing.Sample | None = None
     #: What libvirt has set, from Nova's ``live_migration_bandwidth``.
     given: int | None = None
+
+    @property
+    def limit(self) -> int | None:
+        return throttle.lowest(self.allowed.rate, self.offered)
 
     def speed(self, job: Mapping[str, Any]) -> int:
         """Return what QEMU's job should have now. 0 is no limit."""
@@ -47,24 +56,37 @@ class _Disk:
         )
         if self.then is None:
             self.then, self.given = now, job['speed']
-        if (rate := self.allowed.rate) != self.rate:
-            self.rate, self.pace = rate, pacing.Pace(copy=rate)
-        elif pace := pacing.step(self.pace, self.then, now, rate):
+        if ready:
+            # It asks no more, so the server's other disks get its part.
+            return self.given or 0
+        if (rate := self.limit) != self.rate:
+            on_top = (self.pace.copy or 0) - (self.rate or 0)
+            self.rate = rate
+            self.pace = pacing.Pace(copy=rate and rate + on_top)
+        elif done - self.then.copied >= _MEASURED_BYTES and (
+            pace := pacing.step(self.pace, self.then, now, rate)
+        ):
             self.pace, self.then = pace, now
-        ours = None if ready else self.pace.copy
-        return throttle.lowest(self.given, ours) or 0
+        return throttle.lowest(self.given, self.pace.copy) or 0
 
 
 @contextlib.contextmanager
 def limited(
-    disks: group_disks.GroupedDisks, instance: Any, guest: Any
+    disks: group_disks.GroupedDisks,
+    instance: Any,
+    guest: Any,
+    offered: Mapping[str, int],
 ) -> Iterator[None]:
-    """Steer the copies of a live migration that runs in the block."""
+    """Steer the copies of a live migration that runs in the block.
+
+    :param offered: the destination's limits, by disk.
+    """
     listed = disks.shared.local(disks.disk_list(instance))
     with contextlib.ExitStack() as stack:
         copied = {
             name: _Disk(
-                stack.enter_context(throttles.of(disks.volumes, [disk.name]))
+                stack.enter_context(throttles.of(disks.volumes, [disk.name])),
+                offered.get(name),
             )
             for name, disk in listed.items()
         }
@@ -79,9 +101,10 @@ def limited(
 def _watch(
     domain: Any, uuid: str, disks: Mapping[str, _Disk], ended: threading.Event
 ) -> None:
+    steered = False
     while not ended.wait(_POLL_SECONDS):
         try:
-            if any(d.allowed.rate or d.rate for d in disks.values()):
+            if steered := steered or any(d.limit for d in disks.values()):
                 _set_speeds(domain, uuid, disks)
         except (libvirt_guest.libvirt.libvirtError, exceptions.Error) as error:
             LOG.debug('Cannot limit the copy of a disk: %s', error)

@@ -81,7 +81,9 @@ class LiveMoves:
             if self._disks.shared.of(wanted):
                 self._shared.check_destination(instance)
             if wanted := self._disks.shared.local(wanted):
-                admission.check_room(self._disks.volumes, wanted)
+                # Nova's call ends then, and another job may halve the speed.
+                patience = CONF.long_rpc_timeout / 2
+                admission.check_room(self._disks.volumes, wanted, patience)
                 self._disks.keys.require(
                     any(disk.encrypted for disk in wanted.values())
                 )
