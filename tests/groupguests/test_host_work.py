@@ -101,7 +101,7 @@ def test_a_build_snapshots_and_a_resize_beside_a_neighbour(
 
     start, started = block_jobs.BlockJob.start, []
     monkeypatch.setattr(block_jobs.BlockJob, 'start', noting)
-    with bandwidth(host, '2G'):
+    with bandwidth(host, '2G', iops=2048):
         second = writing.Server(host, host.flavor({'disk_group:root': 'pair'}))
         assert second.drive == server.drive
         assert is_whole(second)
