@@ -169,6 +169,8 @@ def test_every_form_reads_the_same_however_it_was_saved(load, form):
         ('nvme*', '"(?a)(?u)x"', 'line 9: .* not a valid regular'),
         ('nvme*', 'x' * 257, 'line 9: .* longer than 256'),
         ('    policy: RAW', '\tpolicy: RAW', 'line 10: .* indent with spaces'),
+        ('RAW', 'RAW\n    iops:100', 'line 11: .* space after the colon'),
+        ('RAW', 'RAW\n    bandwidth: 1.500M', 'line 11: .* thousands'),
         ('Fast', '../x', 'line 8: invalid group name'),
         ('Fast', '[a]', 'line 8: name must be a single value'),
         ('rack=a', 'a b', 'line 7: invalid nodeLabel'),

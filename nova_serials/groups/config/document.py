@@ -229,6 +229,10 @@ def parse(text: str, source: str, offset: int = 0) -> list[Value]:
             cause = 'it has a tab; indent with spaces'
         elif "character '`'" in cause:
             cause = 'it has a "`"; remove the lines of a Markdown fence'
+        elif error.context_mark and "find expected ':'" in cause:
+            # The scanner notices it only on the next line.
+            line = error.context_mark.line
+            cause = 'write "key: value", with a space after the colon'
     except yaml.reader.ReaderError as error:
         line = text.count('\n', 0, error.position)
         cause = 'it holds a control character'

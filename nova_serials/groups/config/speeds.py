@@ -24,6 +24,7 @@ _IOPS = re.compile(
 )
 _PER_SECOND = re.compile(r' */ *s(ec)?$|(?<=B)ps$', re.IGNORECASE)
 _BITS = re.compile(r'(?i:bit)|bps$|[KMGT]i?b')
+_THOUSANDS = re.compile(r'[1-9][0-9]{0,2}\.[0-9]{3} *M', re.IGNORECASE)
 
 
 def read(entry: Mapping[str, document.Value], group: str) -> model.Speed:
@@ -59,6 +60,11 @@ def _bandwidth(text: str) -> int:
     if _BITS.search(text):
         raise errors.InvalidRequest(
             'write bytes a second, not bits, as in "bandwidth: 500M"'
+        )
+    if _THOUSANDS.match(text):
+        raise errors.InvalidRequest(
+            'that dot may mark thousands, so write a whole number, as in '
+            '"bandwidth: 1500M"'
         )
     try:
         size = int(sizes.parse(_PER_SECOND.sub('', text)))
