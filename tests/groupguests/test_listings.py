@@ -17,10 +17,10 @@ def test_a_volume_has_its_servers_name_if_libvirt_answers(host):
     host.api.put_server(server.id, {'server': {'name': NAME}})
     server.act('reboot', {'type': 'HARD'})
 
-    def run(line):
+    def run(line, *more):
         program = pathlib.Path(sys.executable).with_name('nova-serials')
         return subprocess.run(
-            [program, *host.arguments(*line.split())],
+            [program, *host.arguments(*line.split(), *more)],
             capture_output=True,
             check=True,
             text=True,
@@ -38,6 +38,9 @@ def test_a_volume_has_its_servers_name_if_libvirt_answers(host):
     (drive,) = json.loads(run('group show fast -f json').stdout)
     quoted = json.dumps(NAME, ensure_ascii=False)
     assert f'a={server.id} {quoted}' in drive['servers']
+    # With no host in its configuration, the command asks libvirt.
+    extended = run('volume extend --size=1G -f json', NAME, 'disk')
+    assert json.loads(extended.stdout)['server'] == server.id
 
     libvirtd = int((host.daemon.directory / 'run/libvirtd.pid').read_text())
     os.kill(libvirtd, signal.SIGSTOP)

@@ -35,7 +35,7 @@ def test_there_and_back_with_its_serial_address_and_limits(host):
     (second,) = set(host.drives.pair) - {first}
 
     for drive in (second, first, second):
-        with server.move() as command:
+        with server.command('volume', 'move', server.id, 'disk') as command:
             assert command.finish() == (0, '')
         assert server.drive == drive
         server.has_lost_nothing()
