@@ -73,7 +73,7 @@ def _leave_as_it_is(
     view.read()
     for other in leaving:
         LOG.warning(
-            'Released %s from disk group %s, with no write to it. %s',
+            '%s leaves disk group %s, with no write to it. %s',
             *(other.disk, group.name),
             space.unerasable(group, other) or 'Remove it from the machine',
         )
@@ -105,7 +105,7 @@ def forget_missing(
     view.read()
     view.amend(lambda record: record.without(*(d.id for d in leaving)))
     LOG.warning(
-        'Released %s from disk group %s. It was not erased',
+        '%s leaves disk group %s. It was not erased',
         drive.where or drive.id,
         group.name,
     )
