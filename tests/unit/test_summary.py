@@ -10,6 +10,7 @@ from nova_serials.groups.pools import journal
 from nova_serials.replicas.rules import model
 from nova_serials.replicas.rules import status
 from nova_serials.servers import display_names
+from nova_serials.volumes import faults
 from nova_serials.volumes import overview
 from nova_serials.volumes import summary
 
@@ -54,6 +55,32 @@ def test_a_mirror_is_degraded_only_by_a_fault(
         lost_and_degraded,
         (0, 0),
     ]
+
+
+def test_only_a_volume_in_use_has_a_fault():
+    drives = (
+        groups.Drive('a', '/dev/a'),
+        groups.Drive('b', '/dev/b', problem=groups.FAILING),
+    )
+    volumes = tuple(
+        groups.Volume(name, 'fast', 1 << 20, None, disks, (), state)
+        for name, disks, state in (
+            ('sound', ('/dev/a',), groups.READY),
+            ('across', ('/dev/a', '/dev/b'), groups.READY),
+            ('gone', ('/dev/b',), groups.LOST),
+            ('deleted', ('/dev/b',), groups.ERASING),
+            ('old', ('/dev/b',), groups.STALE),
+            ('copy', ('/dev/b',), groups.READY),
+        )
+    )
+    host = overview.Overview(
+        (groups.Group('fast', 'LVM', True, drives, volumes),),
+        moves=(journal.Move('sound', 'id', 'copy'),),
+    )
+
+    found = {volume.name: state for volume, state in faults.of(host)}
+
+    assert found == {'across': 'failing', 'gone': 'lost'}
 
 
 def test_a_replica_and_a_copy_belong_to_their_volumes_server():
