@@ -15,6 +15,7 @@ from oslo_config import cfg
 from nova_serials import exceptions
 from nova_serials.cmd import base
 from nova_serials.cmd import cells
+from nova_serials.cmd import fleet_audit
 from nova_serials.cmd import tables
 from nova_serials.db import instances
 from nova_serials.disks import audit
@@ -181,6 +182,13 @@ class Audit(base.Lister):
 
     Exits with 0 if no serial is due to change, 1 if one is pending, 2 if one
     is mismatched or lost, and 3 if the audit could not be done.
+
+    With --all-hosts it checks no serials. It holds the servers on groups,
+    their volumes and their allocations against each other, from Nova's and
+    placement's databases. It names each volume that is "unpaid" or "lost",
+    each allocation that is "unused", and each move that is "unended", with the
+    fix. It exits with 2 for a lost volume, 1 for any other row, or else with 3
+    if it could not audit everything.
     """
 
     views = (
@@ -188,6 +196,12 @@ class Audit(base.Lister):
             'instance disk bus status detail',
             wrapped='detail',
             empty="Found no server's disks on this host",
+        ),
+        tables.View(
+            'status server fix',
+            wrapped='fix',
+            empty='Found nothing wrong',
+            option='all_hosts',
         ),
     )
 
@@ -197,13 +211,15 @@ class Audit(base.Lister):
         cells.add_arguments(parser)
         _add_libvirt_argument(parser, _THIS_HOST)
         _add_policy_argument(parser)
+        parser.add_argument(
+            '--all-hosts',
+            action='store_true',
+            help="audit every host's volumes, allocations and moves instead",
+        )
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         try:
-            lookup, policy = _directory(args), _policy(args)
-            guests = hypervisor.read(_libvirt_uri(args))
-            findings = audit.run(lookup, guests.values(), policy)
-            findings = _with_losses(args, findings)
+            return self._fleet(args) if args.all_hosts else self._host(args)
         except exceptions.Error as error:
             error.exit_code = _CANNOT_AUDIT
             raise
@@ -212,6 +228,25 @@ class Audit(base.Lister):
             failure = exceptions.Error(f'The audit failed: {error!r}')
             failure.exit_code = _CANNOT_AUDIT
             raise failure from error
+
+    def _fleet(self, args: argparse.Namespace) -> tables.Table:
+        if args.libvirt_uri or args.existing_instances:
+            raise exceptions.Error(
+                '--libvirt-uri and --existing-instances are for one host; '
+                'leave them out, or leave out --all-hosts'
+            )
+        table, statuses, is_whole = fleet_audit.run(args)
+        self.exit_code = max(
+            (_EXIT_CODES.get(status, 1) for status in statuses),
+            default=0 if is_whole else _CANNOT_AUDIT,
+        )
+        return table
+
+    def _host(self, args: argparse.Namespace) -> tables.Table:
+        lookup, policy = _directory(args), _policy(args)
+        guests = hypervisor.read(_libvirt_uri(args))
+        findings = audit.run(lookup, guests.values(), policy)
+        findings = _with_losses(args, findings)
         self.exit_code = max(
             (_EXIT_CODES[f.verdict.status] for f in findings), default=0
         )

@@ -71,6 +71,24 @@ class Lister(Command, base.Lister):
     """A listing of what is on this host's drives."""
 
 
+def add_all_hosts(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument('--all-hosts', action='store_true', help=text)
+    parser.add_argument(
+        '--connection',
+        metavar='URL',
+        help="with --all-hosts: one cell's database (default: every cell that "
+        'the configuration leads to)',
+    )
+
+
+def refuse_for_all_hosts(args: argparse.Namespace) -> None:
+    if args.groups_file or args.unlisted:
+        raise exceptions.Error(
+            '--groups-file and --unlisted are for this host; leave them out, '
+            'or leave out --all-hosts'
+        )
+
+
 class Validate(Lister):
     """Check the groups file and list its groups. Reads no drive.
 
@@ -222,9 +240,10 @@ class List(Lister):
 
     With --all-hosts it lists what each host has reported, from Nova's cell
     databases. That needs no root, and a read-only account will do. "age" is
-    the age of the report. What cannot be read of a report is empty. Exits
-    with 1 if a cell is down or a report cannot be read; the rest is still
-    shown.
+    the age of the report. "remarks" names a host that is down or disabled,
+    cordoned drives, a missing secret, and lost or degraded volumes. What
+    cannot be read of a report is empty. Exits with 1 if a cell is down or a
+    report cannot be read; the rest is still shown.
     """
 
     views = (
@@ -233,7 +252,8 @@ class List(Lister):
             empty='This host has no groups',
         ),
         tables.View(
-            'host name state free largest lost_volumes age',
+            'host name state free largest age remarks',
+            wrapped='remarks',
             empty='No host has reported a group',
             option='all_hosts',
         ),
@@ -246,16 +266,13 @@ class List(Lister):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument(
-            '--all-hosts',
-            action='store_true',
-            help="list every host's groups, with their health",
-        )
+        add_all_hosts(parser, "list every host's groups, with their health")
         parser.add_argument(
             '--fits',
             metavar='SIZE',
             help='with --all-hosts: only the groups that can take a volume of '
-            'this size, such as 500G, now or after an erase',
+            'this size, such as 500G, now or after an erase, on a host that '
+            'is up and enabled',
         )
         # As abbreviations these would be ambiguous, and scripts use them.
         parser.add_argument(
@@ -264,21 +281,11 @@ class List(Lister):
             dest='fit_width',
             help=argparse.SUPPRESS,
         )
-        parser.add_argument(
-            '--connection',
-            metavar='URL',
-            help="with --all-hosts: one cell's database (default: every cell "
-            'that the configuration leads to)',
-        )
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
         if not args.all_hosts:
             return self._this_host(args)
-        if args.groups_file or args.unlisted:
-            raise exceptions.Error(
-                '--groups-file and --unlisted are for this host; leave them '
-                'out, or leave out --all-hosts'
-            )
+        refuse_for_all_hosts(args)
         # The database libraries take longer to load than a listing takes.
         from nova_serials.cmd import fleet
 

@@ -6,6 +6,7 @@ import logging
 import os
 from typing import Any
 
+from nova_serials import exceptions
 from nova_serials.backups import record
 from nova_serials.cmd import base
 from nova_serials.cmd import group
@@ -257,6 +258,11 @@ class List(group.Lister):
     host was the last to take. With --long, "iops" and "bandwidth" are the
     volume's share of its drive, before any lower limit of a flavor. Needs
     root.
+
+    With --all-hosts it lists only the volumes that are "lost", "degraded" (a
+    mirror) or "failing" (the drive has failed a write), of every host, from
+    Nova's cell databases. That needs no root. Exits with 1 if there may be
+    more than it shows.
     """
 
     views = (
@@ -271,6 +277,12 @@ class List(group.Lister):
             empty='Found no volumes in the Ceph groups',
             option='whole_cloud',
         ),
+        tables.View(
+            'host state server server_disk project',
+            wrapped='host server_disk',
+            empty='No host has named a lost, degraded or failing volume',
+            option='all_hosts',
+        ),
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -282,8 +294,28 @@ class List(group.Lister):
             help="list every host's volumes in the Ceph groups, with a "
             'column for the host',
         )
+        group.add_all_hosts(
+            parser, "list every host's lost, degraded and failing volumes"
+        )
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
+        if not args.all_hosts:
+            return self._this_host(args)
+        group.refuse_for_all_hosts(args)
+        if args.whole_cloud:
+            raise exceptions.Error(
+                'Give --whole-cloud for the volumes on Ceph, or --all-hosts '
+                'for those with a fault, not both'
+            )
+        # The database libraries take longer to load than a listing takes.
+        from nova_serials.cmd import fleet_volumes
+
+        table, self.exit_code = fleet_volumes.listing(args)
+        return table
+
+    def _this_host(self, args: argparse.Namespace) -> tables.Table:
+        if args.connection is not None:
+            raise exceptions.Error('--connection needs --all-hosts')
         volumes = group.open_volumes(args)
         found = volumes.overview()
         wanted = (args.group or '').lower()

@@ -203,6 +203,12 @@ class _ApiDatabase(Database):
         super().__init__('The API database', settings)
 
 
+class _PlacementDatabase(Database):
+    _KIND = 'placement'
+    # A cell still has an empty table of allocations.
+    _TELLTALE = tables.RESOURCE_CLASSES
+
+
 def _create_engine(settings: Settings, slow_statements: bool) -> sa.Engine:
     url = urls.validate(settings.url)
     if settings.parameters:
@@ -272,6 +278,15 @@ def api_database(conf: cfg.ConfigOpts) -> Database:
             'or --config-dir that sets connection in [api_database].'
         )
     return _ApiDatabase(settings)
+
+
+def placement_database(conf: cfg.ConfigOpts) -> Database | None:
+    """Return None unless the configuration has placement's own section."""
+    conf.register_opts(_OPTS, group='placement_database')
+    settings = _settings(conf, 'placement_database')
+    if not settings.url:
+        return None
+    return _PlacementDatabase("Placement's database", settings)
 
 
 def _settings(conf: cfg.ConfigOpts, section: str) -> Settings:

@@ -19,11 +19,11 @@ from nova_serials.db import tables
 _INSTANCES = tables.INSTANCES
 _MAPPINGS = tables.BLOCK_DEVICE_MAPPING
 _METADATA = tables.INSTANCE_SYSTEM_METADATA
-_EXTRA = sa.table(
+EXTRA = sa.table(
     'instance_extra', sa.column('instance_uuid'), sa.column('flavor')
 )
 # A cross-cell resize keeps a hidden copy of the instance in the other cell.
-_HIDDEN = sa.literal_column('instances.hidden', sa.Boolean)
+HIDDEN = sa.literal_column('instances.hidden', sa.Boolean)
 _IMAGE_BUS = 'image_hw_disk_bus'
 
 
@@ -57,10 +57,10 @@ def load(
 ) -> dict[str, Instance]:
     """Return those of the instances that live in this cell, by uuid."""
     rows = connection.execute(
-        sa.select(_INSTANCES, _EXTRA.c.flavor)
-        .outerjoin(_EXTRA, _EXTRA.c.instance_uuid == _INSTANCES.c.uuid)
+        sa.select(_INSTANCES, EXTRA.c.flavor)
+        .outerjoin(EXTRA, EXTRA.c.instance_uuid == _INSTANCES.c.uuid)
         .where(_INSTANCES.c.uuid.in_(uuids), _INSTANCES.c.deleted == 0)
-        .where(_HIDDEN.is_not(sa.true()))
+        .where(HIDDEN.is_not(sa.true()))
     ).all()
     if not rows:
         return {}
@@ -113,9 +113,9 @@ def with_flavor_containing(connection: sa.Connection, text: str) -> set[str]:
     """Find instances by their flavors' JSON. This reads the whole table."""
     query = (
         sa.select(_INSTANCES.c.uuid)
-        .join(_EXTRA, _EXTRA.c.instance_uuid == _INSTANCES.c.uuid)
+        .join(EXTRA, EXTRA.c.instance_uuid == _INSTANCES.c.uuid)
         .where(_INSTANCES.c.deleted == 0)
-        .where(_EXTRA.c.flavor.contains(text, autoescape=True))
+        .where(EXTRA.c.flavor.contains(text, autoescape=True))
     )
     return set(connection.scalars(query))
 
@@ -190,7 +190,7 @@ def _live_rows(
 def _instance(
     row: sa.Row[Any], mappings: list[sa.Row[Any]], metadata: dict[str, str]
 ) -> Instance:
-    flavor = _current_flavor(row.flavor)
+    flavor = current_flavor(row.flavor)
     return Instance(
         uuid=row.uuid,
         host=row.host,
@@ -212,7 +212,7 @@ def _instance(
     )
 
 
-def _current_flavor(flavors: str | None) -> dict[str, Any]:
+def current_flavor(flavors: str | None) -> dict[str, Any]:
     try:
         return dict(json.loads(flavors or '')['cur']['nova_object.data'])
     except (ValueError, LookupError, TypeError):

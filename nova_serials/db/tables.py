@@ -69,12 +69,26 @@ SERVICES = _soft_deleted(
     sa.Column('host', sa.String(255)),
     sa.Column('binary', sa.String(255)),
     sa.Column('version', sa.Integer),
+    sa.Column('disabled', sa.Boolean),
+    sa.Column('forced_down', sa.Boolean),
+    sa.Column('last_seen_up', sa.DateTime),
 )
 
 COMPUTE_NODES = _soft_deleted(
     'compute_nodes',
     sa.Column('host', sa.String(255)),
     sa.Column('stats', sa.Text),
+    sa.Column('uuid', sa.String(36)),
+)
+
+MIGRATIONS = _soft_deleted(
+    'migrations',
+    sa.Column('uuid', sa.String(36)),
+    sa.Column('instance_uuid', sa.String(36)),
+    sa.Column('source_compute', sa.String(255)),
+    sa.Column('dest_compute', sa.String(255)),
+    sa.Column('status', sa.String(255)),
+    sa.Column('migration_type', sa.String(255)),
 )
 
 # In the API database.
@@ -85,6 +99,10 @@ CELL_MAPPINGS = sa.Table(
     sa.Column('uuid', sa.String(36)),
     sa.Column('name', sa.String(255)),
     sa.Column('database_connection', sa.Text),
+)
+
+BUILD_REQUESTS = sa.Table(
+    'build_requests', _METADATA, sa.Column('instance_uuid', sa.String(36))
 )
 
 FLAVORS = sa.Table(
@@ -104,4 +122,29 @@ FLAVOR_EXTRA_SPECS = sa.Table(
     sa.Column('flavor_id', sa.Integer),
     sa.Column('key', sa.String(255)),
     sa.Column('value', sa.String(255)),
+)
+
+# In placement's database.
+ALLOCATIONS = sa.Table(
+    'allocations',
+    _METADATA,
+    sa.Column('consumer_id', sa.String(36)),
+    sa.Column('resource_provider_id', sa.Integer),
+    sa.Column('resource_class_id', sa.Integer),
+    sa.Column('used', sa.Integer),
+)
+
+RESOURCE_CLASSES = sa.Table(
+    'resource_classes',
+    _METADATA,
+    sa.Column('id', sa.Integer, primary_key=True),
+    sa.Column('name', sa.String(255)),
+)
+
+RESOURCE_PROVIDERS = sa.Table(
+    'resource_providers',
+    _METADATA,
+    sa.Column('id', sa.Integer, primary_key=True),
+    sa.Column('uuid', sa.String(36)),
+    sa.Column('name', sa.String(200)),
 )

@@ -19,6 +19,10 @@ from nova_serials.flavors import room
 
 #: Schedulers take each key that starts with "disk_group:" for room.
 HEALTH_PREFIX = 'disk_group_health:'
+#: The states of a secret. One that is damaged or wrong counts as missing.
+OK = 'ok'
+MISSING = 'missing'
+UNUSED = 'unused'
 _UNKNOWN = 'unknown'
 _FORMAT = 1
 
@@ -42,6 +46,9 @@ class Health(typing.NamedTuple):
     to_erase: int | None = None
     lost_volumes: int | None = None
     degraded_mirrors: int | None = None
+    cordoned_disks: int | None = None
+    #: The host's, or a shared group's own.
+    secret: str | None = None
 
     def unknown(self) -> 'Health':
         """Return what stays true when the drives can no longer be read."""

@@ -32,6 +32,7 @@ def of(
             + sum(overview.backlog(d.id).size for d in group.drives),
             lost_volumes=counts[group.name.lower(), faults.LOST],
             degraded_mirrors=counts[group.name.lower(), faults.DEGRADED],
+            cordoned_disks=sum(drive.cordoned for drive in group.drives),
         )
 
     return list(map(health, overview.groups))

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from nova_serials.flavors import offers
 from tests.db import support
 from tests.rigs.databases import databases
+from tests.rigs.nova import accounts
 from tests.rigs.nova import compute_nodes
 from tests.rigs.nova.compute_nodes import GIB
 from tests.rigs.nova.compute_nodes import stats
@@ -94,14 +95,11 @@ def cloud(server, db, tmp_path):
 
 
 @contextlib.contextmanager
-def reader(server, *urls):
-    """Yield the URLs for an account with only the manual's rights."""
-    cell, api = (sa.make_url(url).database for url in urls)
-    user, secret = f'reader_{cell}', databases.PASSWORD
-    tables = {
-        cell: ['compute_nodes', 'block_device_mapping'],
-        api: ['cell_mappings', 'flavors', 'flavor_extra_specs'],
-    }
+def reader(server, rights):
+    """Yield the URLs for an account that may read only these tables."""
+    urls = list(rights)
+    tables = {sa.make_url(url).database: rights[url].split() for url in urls}
+    user, secret = f'reader_{min(tables)}', databases.PASSWORD
     is_mysql = server.kind != 'postgresql'
     who = f'{user}@localhost' if is_mysql else user
     password = 'IDENTIFIED BY' if is_mysql else 'PASSWORD'
@@ -133,7 +131,12 @@ def test_a_reader_sees_the_hosts_and_checks_flavors(server, cloud):
     cloud.flavor('sound', SOUND)
     cloud.flavor('wrong', SOUND | {FAST: '1'})
 
-    with reader(server, cloud.cell, cloud.api) as (cell, api):
+    # These were enough for release a6e29ae.
+    rights = {
+        cloud.cell: 'compute_nodes block_device_mapping',
+        cloud.api: 'cell_mappings flavors flavor_extra_specs',
+    }
+    with reader(server, rights) as (cell, api):
         databases.write_nova_conf(cloud.conf, cell, api)
         with (
             databases.connect(cell) as connection,
@@ -143,12 +146,15 @@ def test_a_reader_sees_the_hosts_and_checks_flavors(server, cloud):
         listed = cloud.run('group list --all-hosts')
         checked = cloud.run('flavor check')
 
-    assert (listed.code, listed.err) == (0, '')
+    assert listed.code == 0
+    assert 'needs SELECT on services' in listed.err
     rows = listed.json
     assert [row.pop('age') // 600 for row in rows] == [144]
     room = {'total': 200 * GIB, 'free': 130 * GIB, 'largest': 100 * GIB}
     room |= {'empty_disks': 1}
     health = {'policy': 'RAW', 'state': 'degraded', 'offered': True} | ailing
+    health |= {'host_state': None, 'cordoned_disks': 0, 'secret': 'unused'}
+    health |= {'remarks': ['2 lost', '3 degraded']}
     assert rows == [
         {'cell': 'cell1', 'host': 'new', 'name': 'Fast'} | room | health
     ]
@@ -181,6 +187,73 @@ def test_fits_answers_as_the_scheduler_and_sizes_sort_as_numbers(cloud):
     assert [host[0] for (host,) in column(fitting, 'host')] == list('bcd')
     assert [line[2] for line in table.out.splitlines()[3:-1]] == list('ebdac')
     assert [host[0] for host in erasing.out.split()] == list('cadeb')
+
+
+@one_kind
+def test_a_host_that_takes_nothing_is_shown_and_does_not_fit(cloud):
+    roomy = stats('fast', 100)
+    for host, service in {
+        'disabled': {'disabled': True},
+        'forced': {'forced_down': True, 'disabled': True},
+        'late': {'last_seen_up': accounts.ago(600)},
+        'removed': {'deleted': 1},
+    }.items():
+        compute_nodes.add(cloud.cell, {host: roomy}, service)
+    # Release a6e29ae's item ends before the last two fields.
+    key = 'disk_group_health:fast'
+    older = roomy | {key: json.dumps(json.loads(roomy[key])[:-2])}
+    hosts = {
+        'older': older,
+        'sick': stats('fast', 100, cordoned_disks=2, secret='missing'),
+        'unlisted': stats('fast', 100, offered=False),
+    }
+    compute_nodes.add(cloud.cell, hosts)
+
+    listed = cloud.run('group list --all-hosts')
+
+    assert (listed.code, listed.err) == (0, '')
+    assert column(listed, 'host', 'host_state', 'secret', 'remarks') == [
+        ('disabled', 'disabled', 'unused', ['host disabled']),
+        ('forced', 'down', 'unused', ['host down']),
+        ('late', 'down', 'unused', ['host down']),
+        ('older', 'up', None, []),
+        ('removed', 'down', 'unused', ['host down']),
+        ('sick', 'up', 'missing', ['secret missing', '2 cordoned']),
+        ('unlisted', 'up', 'unused', ['not offered']),
+    ]
+    assert 'host down' in cloud.run('group list --all-hosts', 'table').out
+    plain = cloud.conf.read_text()
+    for setting, more in (
+        ('', []),
+        ('service_down_time = 3600', ['late']),
+        ('report_interval = 1000', ['late']),
+        ('servicegroup_driver = mc', ['late']),
+    ):
+        cloud.conf.write_text(f'{plain}[DEFAULT]\n{setting}\n')
+        for where in '', f'--connection {cloud.cell}':
+            fitting = cloud.run(f'group list --all-hosts --fits 1G {where}')
+            hosts = [host for (host,) in column(fitting, 'host')]
+            assert hosts == [*more, 'older', 'sick']
+
+
+@one_kind
+def test_a_shared_group_names_the_hosts_that_cannot_use_it(cloud):
+    keyed = compute_nodes.shared('ceph', 40, secret='ok')
+    compute_nodes.add(cloud.cell, {'down': keyed}, {'forced_down': True})
+    fits = 'group list --all-hosts --fits 1G'
+    assert cloud.run(fits).json == []
+
+    bare = compute_nodes.shared('ceph', 40, encrypts=False)
+    older = compute_nodes.shared('ceph', 40, secret='ok', age=100)
+    compute_nodes.add(cloud.cell, {'bare': bare, 'keyed': older})
+
+    listed = cloud.run('group list --all-hosts')
+    assert column(listed, 'host', 'remarks') == [
+        ('*', []),
+        ('bare', ['secret missing']),
+        ('down', ['host down']),
+    ]
+    assert column(cloud.run(fits), 'host') == [('*',)]
 
 
 @one_kind
@@ -322,11 +395,7 @@ def test_no_group_is_called_missing_while_a_cell_is_down(cloud):
 
 @one_kind
 def test_a_shared_group_is_listed_once_and_flavors_pay_for_its_copies(cloud):
-    shared = {
-        key: text
-        for key, text in stats('ceph', 40, policy='RBD').items()
-        if 'health' in key
-    } | {offers.key('ceph'): offers.Offer((2, 3), True, (2, 3)).dumps()}
+    shared = compute_nodes.shared('ceph', 40)
     compute_nodes.add(
         cloud.cell, {'a': shared, 'b': shared | stats('fast', 9)}
     )

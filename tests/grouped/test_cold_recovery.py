@@ -23,11 +23,13 @@ from nova_serials.moves.hosts import cold_plans
 from nova_serials.moves.hosts import offers
 from nova_serials.moves.hosts import recoverer
 from nova_serials.moves.hosts import transfer_stream
+from nova_serials.virt.grouped import ledger
 from nova_serials.virt.grouped.cold import cold_facts
 from nova_serials.virt.grouped.cold import cold_journal
 from nova_serials.virt.grouped.cold import moves as group_moves
 from nova_serials.virt.grouped.cold import reception
 from tests.rigs.nova import fake_libvirt
+from tests.rigs.nova import fleet_commands
 from tests.rigs.nova import grouped_cloud
 
 CONF = nova.conf.CONF
@@ -509,6 +511,14 @@ class TwoHostsTest(_EachWindow, _Moves):
         with self.dying('host1', neutron.API, 'migrate_instance_start'):
             self.resize()
 
+        def named():
+            self.report('host2')
+            return fleet_commands.audit(self)
+
+        with mock.patch.object(ledger, 'PATIENCE', 0):
+            (row,) = self.wait(named, 'the audit to name the move')
+        self.assertEqual('unended', row['status'])
+        self.assertIn(f'disk recover {self.server.id}" on host2', row['fix'])
         self.give_up_the_other('host2')
 
         self.server.settle('ACTIVE')

@@ -232,7 +232,9 @@ def test_the_fleet_has_one_row_and_the_hosts_that_differ():
         health = reports.Health(time, 'ceph', 'RBD', state, True, total, time)
         stats = reports.items([health._replace(largest=time)])
         stats[offers.key('ceph')] = offers.Offer(copies, True, copies).dumps()
-        return fleet.Group('cell1', name, *reports.read(stats))
+        return fleet.Host(
+            'cell1', name, 'up', stats, None, reports.read(stats)
+        )
 
     found = fleet.Fleet(
         [
@@ -241,6 +243,7 @@ def test_the_fleet_has_one_row_and_the_hosts_that_differ():
             group('cut off', 3, 'unavailable', copies=()),
             group('smaller', 0, total=50),
         ],
+        [],
         [],
     )
 
@@ -255,5 +258,5 @@ def test_the_fleet_has_one_row_and_the_hosts_that_differ():
     ]
     for size, hosts in (2, ['*']), (3, []):
         need = room.Need([room.request(size, False, None)])
-        assert [row.host for row in rows if row.report.fits(need)] == hosts
+        assert [row.host for row in rows if row.takes(need)] == hosts
     assert found.copies() == {'ceph': {3}}

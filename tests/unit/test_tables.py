@@ -43,6 +43,7 @@ CELLS = {
     'on_this_host': True,
     'phase': 'unreachable',
     'policy': 'HOST',
+    'project': '0' * 32,
     'reason': 'ReplicaRebuildFinished',
     'result': 'unchanged',
     'state': 'unerased',

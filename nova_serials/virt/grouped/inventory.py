@@ -30,6 +30,7 @@ from nova_serials.moves.drives import sweeper
 from nova_serials.servers import disk_lists
 from nova_serials.servers import lost_disks
 from nova_serials.virt import compat
+from nova_serials.virt.grouped import ledger
 from nova_serials.virt.grouped import providers
 from nova_serials.virt.grouped import shared_room
 from nova_serials.virt.grouped import shared_upkeep
@@ -173,6 +174,7 @@ class Reporter:
         self._applied_at = 0.0
         self.eraser = eraser.Eraser(volumes, self.changed)
         self.sweeper = sweeper.Sweeper(volumes)
+        self._ledger = ledger.Ledger(driver)
         self._shared = shared_room.SharedRoom(driver, volumes)
         self._upkeep = shared_upkeep.SharedUpkeep(driver, volumes)
         self._surveying = threading.Lock()
@@ -214,6 +216,8 @@ class Reporter:
                 except Exception:
                     LOG.exception('Cannot follow the shared disks.')
             self._shared.offer(self._shared_groups)
+            if overview.groups:
+                self._ledger.examine()
         return self._stats()
 
     def _stats(self) -> dict[str, str]:
@@ -222,10 +226,11 @@ class Reporter:
             each._replace(offered=False)
             if each.name in self._shared.obstacles
             else each
-            for each in self._health
+            for each in map(self._ledger.with_secret, self._health)
         )
         shared = self._shared.stats(self._shared_groups, keyed)
-        return self._room | shared | reports.items(health)
+        volumes = self._ledger.stats()
+        return self._room | shared | reports.items(health) | volumes
 
     def changed(self) -> None:
         """Report now, so that the scheduler need not wait a minute.
@@ -315,6 +320,7 @@ class Reporter:
 
     def _survey(self) -> overviews.Overview:
         with self._surveying:
+            began = int(time.time())
             try:
                 overview = self._volumes.overview()
             except exceptions.Error as error:
@@ -329,6 +335,7 @@ class Reporter:
             else:
                 self._log_once(overview)
                 self._health = _health(overview)
+                self._ledger.notice(overview, began)
                 self._shared_groups = [
                     g for g in _distinct(overview.groups) if g.shared
                 ]

@@ -34,13 +34,18 @@ _TIMEOUT = 300
 _SYNC_ARGUMENTS = {
     'cell': ['db', 'sync', '--local_cell'],
     'api': ['api_db', 'sync'],
+    'placement': ['db', 'sync'],
 }
 
 
-def write_nova_conf(path, database=None, api_database=None):
+def write_nova_conf(path, database=None, api_database=None, placement=None):
     """Write the least nova.conf that nova-manage needs; return its path."""
     lines = ['[DEFAULT]', 'my_ip = 127.0.0.1', 'transport_url = fake:/']
-    for group, url in ('database', database), ('api_database', api_database):
+    for group, url in (
+        ('database', database),
+        ('api_database', api_database),
+        ('placement_database', placement),
+    ):
         if url:
             lines += [f'[{group}]', f'connection = {url}', 'max_retries = 1']
     path.write_text('\n'.join(lines) + '\n')
@@ -48,10 +53,12 @@ def write_nova_conf(path, database=None, api_database=None):
 
 
 def sync_schema(url, schema):
-    """Have Nova itself create its ``cell`` or ``api`` schema."""
+    """Have Nova or placement itself create a schema."""
+    program = 'placement-manage' if schema == 'placement' else 'nova-manage'
     with tempfile.TemporaryDirectory() as directory:
-        conf = write_nova_conf(pathlib.Path(directory, 'nova.conf'), url, url)
-        manage = pathlib.Path(sys.executable).with_name('nova-manage')
+        conf = pathlib.Path(directory, 'nova.conf')
+        write_nova_conf(conf, url, url, url)
+        manage = pathlib.Path(sys.executable).with_name(program)
         run_to_end([manage, '--config-file', conf, *_SYNC_ARGUMENTS[schema]])
 
 
@@ -75,7 +82,8 @@ class _Server:
     def create_database(self, name=None, schema=None):
         """Make a database and return its URL.
 
-        :param schema: ``'cell'``, ``'api'``, or None for no tables.
+        :param schema: ``'cell'``, ``'api'``, ``'placement'``, or None for no
+            tables.
         """
         name = name or f'nova{next(self._numbers)}'
         if schema is None:

@@ -31,6 +31,8 @@ class GuestKeys:
         self._obstacle: str | None = ''
         #: The shared groups whose secret this host has, in lower case.
         self.keyed_groups: frozenset[str] = frozenset()
+        #: Its own secret is missing, damaged or wrong, or cannot be made.
+        self.lacks_secret = False
 
     def give(self, names: Iterable[str]) -> None:
         for name in filter(naming.is_encrypted, names):
@@ -73,6 +75,7 @@ class GuestKeys:
         try:
             self._connection().listAllSecrets(0)
             obstacle = self._volumes.obstacle_to_encryption()
+            self.lacks_secret = obstacle is not None
         except libvirt_guest.libvirt.libvirtError as error:
             obstacle = f'libvirt keeps no secrets ({error}); start virtsecretd'
         except exceptions.Error as error:
