@@ -221,7 +221,7 @@ class _Child:
     def _start(self) -> None:
         self._restic.check()
         settings = self._restic.settings
-        become, home = _user(settings)
+        become, home = _user(settings, self._restic.location)
         environment = {
             **{k: v for k, v in os.environ.items() if _INHERITED.fullmatch(k)},
             'PATH': process.search_path(),
@@ -272,23 +272,40 @@ def _restic(settings: options.Settings, arguments: Sequence[str]) -> list[str]:
     return ['restic', '--no-cache', '--quiet', limit, *arguments]
 
 
-def _user(settings: options.Settings) -> tuple[list[str], str]:
+def _user(settings: options.Settings, location: str) -> tuple[list[str], str]:
     """Return setpriv's arguments, and the home.
 
     What root wrote in a directory, nova-compute could not read. And SFTP
     needs the same SSH key for both.
     """
     uid, become = os.geteuid(), []
-    with contextlib.suppress(OSError):
-        owner = os.stat(settings.instances_path)
-        if uid == 0 and owner.st_uid:
-            uid = owner.st_uid
-            become = [f'--reuid={uid}', f'--regid={owner.st_gid}']
+    if uid == 0:
+        uid, gid = _owner(settings, location)
+        become = [f'--reuid={uid}', f'--regid={gid}'] if uid else []
     try:
         user = pwd.getpwuid(uid)
     except KeyError:
         return become and [*become, '--clear-groups'], '/'
     return become and [*become, '--init-groups'], user.pw_dir
+
+
+def _owner(settings: options.Settings, location: str) -> tuple[int, int]:
+    """A control node has no instances, but a directory tells who writes it."""
+    with contextlib.suppress(OSError):
+        found = os.stat(settings.instances_path)
+        return found.st_uid, found.st_gid
+    if not settings.is_directory:
+        return 0, 0
+    argv = ['timeout', '--signal=KILL', str(settings.timeout)]
+    argv += ['stat', '-L', '-c', '%u %g', location, settings.place]
+    try:
+        owners = process.run(argv, harmless=[1])
+    except process.HostError:
+        raise options.BackupError(
+            f'{settings.place} does not answer; check its mount'
+        ) from None
+    uid, gid, *_ = map(int, f'{owners} 0 0'.split())
+    return uid, gid
 
 
 def _moved(pid: int) -> float:

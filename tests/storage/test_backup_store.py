@@ -178,8 +178,13 @@ def test_root_leaves_files_that_novas_user_can_read():
         ours = restic.directory(top, instances_path=str(top))
         run('chown', '-R', 'nobody:', top)
         store(ours)
+        control_node = dataclasses.replace(ours, instances_path=f'{top}/none')
+        second = store(control_node, [DATA[::-1]])
+        repository.Repository(control_node, SERVER).delete([second.id])
+        deleted.Deleted(control_node).open()
 
         assert run('find', top, '-user', 'root') == ''
+        assert contents(ours) == [DATA]
     finally:
         run('rm', '-r', top)
 
