@@ -37,6 +37,7 @@ def main(argv):
     kinds.add_argument('--replicas', action='store_true')
     kinds.add_argument('--drain', action='store_true')
     kinds.add_argument('--ceph', action='store_true')
+    kinds.add_argument('--backup', action='store_true')
     arguments = parser.parse_args(argv)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
@@ -47,11 +48,13 @@ def main(argv):
         print(f'[{elapsed:3.0f} s] {message}', file=sys.stderr)
 
     try:
-        if arguments.ceph:
+        if arguments.ceph or arguments.backup:
             # The other demos do without the cloud's libraries.
+            from tests.demo import backup
             from tests.demo import ceph
 
-            return ceph.run(progress, arguments.json)
+            demo = ceph if arguments.ceph else backup
+            return demo.run(progress, arguments.json)
         if arguments.replicas:
             return replicas.run(progress, arguments.json)
         if arguments.drain:

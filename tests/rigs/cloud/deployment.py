@@ -132,6 +132,11 @@ class Cloud:
         for machine in reversed(self.nodes.values()):
             machine.power_off()
 
+    def lose(self, name):
+        """Cut a host's power, and tell Nova, so that it may evacuate."""
+        self.hosts[name].power_off()
+        self.client.force_down(name, True)
+
     @contextlib.contextmanager
     def hosts_apart(self):
         """Drop all packets between the hosts. Both reach the control node."""
