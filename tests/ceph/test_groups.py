@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cloud import test_groups
+from tests.cloud import grouped_guest
 from tests.rigs.cloud import ceph
 from tests.rigs.cloud import node
 
@@ -12,7 +12,7 @@ BESIDE = {'disk', 'disk.swap', 'disk.config'}
 
 @pytest.fixture
 def guest(cloud, drives):
-    guest = test_groups.Guest(cloud, root_group=None)
+    guest = grouped_guest.Guest(cloud, root_group=None)
     try:
         guest.first_boot()
         yield guest

@@ -6,14 +6,14 @@ import pytest
 
 from tests.ceph import test_groups
 from tests.ceph.test_groups import guest  # noqa: F401
-from tests.cloud import test_groups as cloud_groups
+from tests.cloud import grouped_guest
 from tests.rigs.cloud import ceph
 
 _PATTERNS = itertools.count(1)
 
 
 def test_an_unshelve_downloads_nothing(cloud, drives):
-    shelved = cloud_groups.Guest(cloud)
+    shelved = grouped_guest.Guest(cloud)
     host = cloud.hosts['host2']
     cache = host.path('/var/lib/nova/instances/_base')
     try:

@@ -77,8 +77,8 @@ class Hosts:
             empty = {name: [] for name in self._drives}
             groups.wait_for_volumes(self.cloud, empty)
 
-    def reset(self):
-        """Undo whatever a failed test may have left."""
+    def revive(self):
+        """Start both nova-computes again, and a host that has no power."""
 
         def revive(host):
             if host.is_up:
@@ -88,6 +88,10 @@ class Hosts:
             self.cloud.client.force_down(host.name, False)
 
         all_at_once(*self._on_hosts(revive))
+
+    def reset(self):
+        """Undo whatever a failed test may have left."""
+        self.revive()
         self.remove_groups()
         self.delete_servers()
 

@@ -103,8 +103,7 @@ def rebuild(guest):
 @step('evacuate')
 def evacuate(guest):
     host = guest.cloud.hosts[guest.host]
-    host.power_off()
-    guest.cloud.client.force_down(host.name, True)
+    guest.cloud.lose(host.name)
     try:
         with changing_host(guest):
             guest.act('evacuate', {}, status='SHUTOFF')

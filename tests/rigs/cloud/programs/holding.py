@@ -1,4 +1,4 @@
-"""nova-compute, with points at which a test can hold one server's move.
+"""nova-compute, with points at which a test holds a server's move or backup.
 
 A point is a state that the product logs, such as ``verified``, or the moment
 ``before-NAME`` or ``after-NAME`` of a method in ``install``. If the file
@@ -69,6 +69,7 @@ def install():
     from nova.compute import manager
     from nova.virt.libvirt import driver
 
+    from nova_serials.backups import taking
     from nova_serials.moves.hosts import recoverer
 
     # Or each confirm would leave a test to wait a minute for the destination.
@@ -80,7 +81,11 @@ def install():
     def domain(self, *args):
         return self.UUIDString()
 
+    def backed_up(*args):
+        return next(a.uuid for a in args if isinstance(a, taking.Server))
+
     hold_at_states()
+    hold_around(taking, 'take', backed_up)
     for name in ('blockCopy', 'createWithFlags', 'destroy', 'migrateToURI3'):
         hold_around(libvirt.virDomain, name, domain)
     for name in ('finish_resize', '_do_pre_live_migration_from_source'):
