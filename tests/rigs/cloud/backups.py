@@ -6,7 +6,7 @@ import secrets
 from nova_serials.flavors import flavor_specs
 from tests.rigs.guests import tiny_guest
 
-GROUP = {'name': 'files', 'policy': 'HOST', 're': ['/var/lib/libvirt/files']}
+GROUP = {'name': 'files', 'policy': 'HOST', 're': ['/var/lib/files']}
 PASSWORD_FILE = '/etc/nova/backup-password'
 
 

@@ -171,7 +171,6 @@ class Cloud:
             self._add_group(backups.GROUP)
             for host in self.hosts.values():
                 # nova-compute marks no directory.
-                host.run('mkdir', *backups.GROUP['re'])
                 host.run('nova-serials', 'group', 'apply')
         if self.facts['with_ceph']:
             ceph.start(self)

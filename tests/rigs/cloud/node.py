@@ -75,7 +75,10 @@ def wait_until(condition, what, timeout=TIMEOUT, interval=0.5):
 class Node:
     #: Directories that are in the node's own directory, under the same path.
     #: They start empty, and survive a power cut.
-    kept = ('/etc/ceph', '/etc/nova', '/var/lib/libvirt', '/var/lib/nova')
+    kept = (
+        *('/etc/ceph', '/etc/nova'),
+        *('/var/lib/files', '/var/lib/libvirt', '/var/lib/nova'),
+    )
 
     def __init__(self, cloud_directory, name):
         self.name = name
