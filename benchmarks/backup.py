@@ -30,6 +30,7 @@ from unittest import mock
 from benchmarks.harness import figures
 from benchmarks.harness import places
 from benchmarks.harness import stalls
+from nova_serials.backups import record
 from tests.groupguests import backing_up
 from tests.groupguests import rig
 from tests.groupguests import writing
@@ -138,6 +139,7 @@ def compare_rates(bench, host, server, place):
     for _ in range(bench.rounds(2)):
         for repository in place.iterdir():
             shutil.rmtree(repository)
+        record.note(str(backing_up.home_of(host, server)), None)
         bench.time('restic', bare_backup, place, server)
         stalls.time_with_stall(
             bench,

@@ -19,10 +19,11 @@ from nova_serials.backups import settings as options
 
 LOG = logging.getLogger(__name__)
 
-NAME = 'deleted'
 _PREFIX = 'nova-serials-deleted=v1'
 _TAG = re.compile(rf'{_PREFIX};([-0-9a-f]{{36}});([0-9]{{1,12}})')
 _DAY = 86400
+# The clocks of two hosts differ by less.
+_SKEW = 3600
 
 
 class Entry(NamedTuple):
@@ -34,11 +35,11 @@ class Entry(NamedTuple):
 class Deleted:
     def __init__(self, settings: options.Settings) -> None:
         self._settings = settings
-        self._restic = restic.Restic(settings, NAME)
+        self._restic = restic.Restic(settings, repository.COMMON)
 
     def entries(self) -> list[Entry]:
         try:
-            found = repository.snapshots(self._restic)
+            found = repository.snapshots(self._restic).found
         except restic.Missing:
             return []
         return [
@@ -73,11 +74,11 @@ class Deleted:
         last = time.time() - self._settings.keep_deleted_days * _DAY
         waiting = {each.server for each in entries if each.time > last}
         done = set()
-        for server in sorted({each.server for each in entries} - waiting):
+        times = {each.server: each.time for each in entries}
+        for server in sorted(times.keys() - waiting):
             try:
                 if not is_alive(server):
-                    repository.Repository(self._settings, server).destroy()
-                    LOG.info('Removed the backups of server %s.', server)
+                    self._destroy(server, times[server])
                 done.add(server)
             except options.BackupError as error:
                 LOG.warning('Server %s is deleted. %s', server, error)
@@ -86,3 +87,11 @@ class Deleted:
             self._restic.run('unlock')
             with contextlib.suppress(restic.Locked):
                 self._restic.run('forget', '--prune', *ids)
+
+    def _destroy(self, server: str, deleted: int) -> None:
+        place = repository.Repository(self._settings, server)
+        if any(each.time > deleted + _SKEW for each in place.backups()):
+            LOG.info('Server %s is still backed up in another cell.', server)
+        else:
+            place.destroy()
+            LOG.info('Removed the backups of server %s.', server)

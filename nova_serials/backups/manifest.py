@@ -19,6 +19,9 @@ FILE_NAME = 'manifest.json'
 #: On the snapshot of each disk. Pruning leaves alone what has neither tag.
 DISK_TAG = 'nova-serials-disk'
 _TAG = 'nova-serials-manifest='
+#: Before the id of a backup that was given up away from its server's host. The
+#: server's record may still name it, and only this tells that from a loss.
+DROPPED_TAG = 'nova-serials-dropped-v1='
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,14 +65,25 @@ def tag(backup: Backup) -> str:
 
 def whole(snapshots: Sequence[Snapshot], server: str) -> dict[str, Backup]:
     """Return the server's backups by their manifests' ids, oldest first."""
+    gone = dropped(snapshots)
     found = [
         (snapshot.id, backup)
         for snapshot in snapshots
         if (backup := _decode(snapshot))
         and backup.server == server
+        and backup.id not in gone
         and all(_named(snapshots, disk) for disk in backup.disks)
     ]
     return dict(sorted(found, key=lambda x: (x[1].number, x[1].time)))
+
+
+def dropped(snapshots: Sequence[Snapshot]) -> set[str]:
+    return {
+        text.removeprefix(DROPPED_TAG)
+        for snapshot in snapshots
+        for text in snapshot.tags
+        if text.startswith(DROPPED_TAG)
+    }
 
 
 def unneeded(

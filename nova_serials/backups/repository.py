@@ -12,13 +12,27 @@ from collections.abc import Sequence
 import contextlib
 import dataclasses
 import json
+import logging
 import secrets
+from typing import NamedTuple
 
 from oslo_utils import uuidutils
 
 from nova_serials.backups import manifest
+from nova_serials.backups import record
 from nova_serials.backups import restic
 from nova_serials.backups import settings as options
+
+LOG = logging.getLogger(__name__)
+
+#: The repository that all hosts share. ``doctor`` makes it.
+COMMON = 'deleted'
+
+
+class Listing(NamedTuple):
+    found: list[manifest.Snapshot]
+    #: The ids of those that restic cannot read, and leaves out.
+    unreadable: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +61,7 @@ class Repository:
         if not uuidutils.is_uuid_like(server):
             raise options.BackupError(f"{server!r} is not a server's id")
         self._server = server
-        self._keep = settings.keep
+        self._settings = settings
         self._restic = restic.Restic(settings, server, check, sole_writer=True)
         self._number: int | None = None
 
@@ -57,37 +71,49 @@ class Repository:
         :param expected: whether the server's record names a backup. Then a
             missing repository is an error: its mount may be missing.
         """
+        listing = self._list(expected)
+        if listing.unreadable:
+            LOG.warning('%s', self._unreadable(listing))
+        return self._backups(listing)
+
+    def newest(self, known: record.Record | None) -> manifest.Backup | None:
+        """Return the backup to restore, and never an older one in its place.
+
+        :param known: the server's record. It may lag behind the repository.
+        """
+        recorded = known.id if known else None
+        listing = self._list(bool(recorded))
+        found = self._backups(listing)
+        last = found[-1] if found else None
+        dropped = manifest.dropped(listing.found)
+        if recorded in dropped.union(each.id for each in found):
+            return last
+        which = f"The server's newest backup, {recorded},"
+        if listing.unreadable:
+            error = self._unreadable(listing)
+            lead = f'{which} is not whole. ' if recorded else ''
+            raise options.BackupError(f'{lead}{error}')
+        if known and known.time and not (last and last.time > known.time):
+            raise options.BackupError(
+                f'{which} is not in {self._restic.shown}; give all hosts the '
+                'same place, or see "nova-serials backup delete --lost"'
+            )
+        return last
+
+    def prepare(self, expected: bool = False) -> None:
+        """Open or make the repository. Call it before touching the guest.
+
+        :param expected: as for ``backups``. A new repository under a missing
+            mount would take the backups where no other host finds them.
+        """
         try:
-            return list(self._whole(snapshots(self._restic)).values())
+            listing = self._list(True)
         except restic.Missing:
             if expected:
-                raise
-            return []
-
-    def newest(self, recorded: str | None) -> manifest.Backup | None:
-        """Return the backup to restore, and never pass over a damaged one.
-
-        :param recorded: the id that the server's record names.
-        """
-        found = self.backups(expected=bool(recorded))
-        if recorded and recorded not in (each.id for each in found):
-            # restic leaves a snapshot that it cannot read out of its list.
-            stored = self._restic.run('list', '--no-lock', 'snapshots')
-            listed = {each.id for each in snapshots(self._restic)}
-            if damaged := set(stored.decode().split()) - listed:
-                raise self._restic.error(
-                    f'snapshot {min(damaged)[:8]} is damaged'
-                )
-        return found[-1] if found else None
-
-    def prepare(self) -> None:
-        """Open or make the repository. Call it before touching the guest."""
-        try:
-            last = self.backups(expected=True)[-1:]
-        except restic.Missing:
+                self._require_place()
             self._restic.create()
-            last = []
-        self._number = last[0].number + 1 if last else 1
+            listing = Listing([], [])
+        self._number = self._next(listing)
 
     def store(
         self,
@@ -112,9 +138,18 @@ class Repository:
             secrets.token_hex(4), self._server, number, time, frozen, host,
             stored,
         )  # fmt: skip
-        data, tag = manifest.encode(backup), manifest.tag(backup)
-        save(self._restic, [data], manifest.FILE_NAME, tag, host)
-        return backup
+        return self._save(backup)
+
+    def make_newest(self, backup: manifest.Backup) -> manifest.Backup:
+        """List a backup once more, as the newest. No data is copied."""
+        listing = self._list(True)
+        if self._backups(listing)[-1:] == [backup] and not listing.unreadable:
+            return backup
+        return self._save(
+            dataclasses.replace(
+                backup, id=secrets.token_hex(4), number=self._next(listing)
+            )
+        )
 
     def read(
         self, backup: manifest.Backup, disk: manifest.Disk
@@ -140,24 +175,81 @@ class Repository:
                 f'{disk.size} bytes; use another backup'
             )
 
-    def prune(self) -> None:
-        """Keep the newest backups. Remove the others, and what broke off."""
-        found = snapshots(self._restic)
-        kept = list(self._whole(found).items())[-self._keep :]
+    def prune(self, newest: manifest.Backup | None = None) -> None:
+        """Keep the newest backups. Remove the others, and what broke off.
+
+        :param newest: one that was just stored. While it can be read, a
+            damaged snapshot is an older one, and may go.
+        """
+        listing = self._list(True)
+        found = self._all(listing, newest in self._backups(listing))
+        kept = list(self._whole(found).items())[-self._settings.keep :]
         self._remove(manifest.unneeded(found, dict(kept)), '10%')
 
     def delete(self, ids: Collection[str]) -> list[manifest.Backup]:
-        """Remove these backups with their data, and return the others."""
-        found = snapshots(self._restic)
+        """Remove these backups and any damaged one, and return the others."""
+        found = self._all(self._list(True), True)
         kept = {k: b for k, b in self._whole(found).items() if b.id not in ids}
         self._remove(manifest.unneeded(found, kept), '0')
         return list(kept.values())
 
+    def drop(self, ids: Collection[str], host: str) -> None:
+        """Have restores pass over these backups, whether or not they exist."""
+        self.prepare()
+        for each in ids:
+            tag = manifest.DROPPED_TAG + each
+            save(self._restic, [b'\n'], 'dropped', tag, host)
+
     def destroy(self) -> None:
         """Remove all that a deleted server has left. It can be repeated."""
         with contextlib.suppress(restic.Missing):
-            self._remove([each.id for each in snapshots(self._restic)], '0')
+            found = self._all(self._list(True), True)
+            self._remove([each.id for each in found], '0')
         self._restic.remove_directory()
+
+    def _list(self, expected: bool) -> Listing:
+        try:
+            return snapshots(self._restic)
+        except restic.Missing:
+            if expected:
+                raise
+            return Listing([], [])
+
+    def _all(self, listing: Listing, mend: bool) -> list[manifest.Snapshot]:
+        """The rest of a backup that is left out would pass for waste."""
+        if listing.unreadable and mend:
+            self._restic.remove_unreadable(listing.unreadable)
+            listing = self._list(True)
+        if listing.unreadable:
+            raise self._unreadable(listing)
+        return listing.found
+
+    def _unreadable(self, listing: Listing) -> options.BackupError:
+        name = listing.unreadable[0]
+        return self._restic.error(f'snapshot {name} cannot be read')
+
+    def _require_place(self) -> None:
+        common = restic.Restic(self._settings, COMMON, self._restic.check)
+        try:
+            common.run('cat', '--no-lock', 'config')
+        except restic.Missing:
+            raise options.BackupError(
+                f"The server's earlier backups are not in {self._restic.shown}"
+                '; mount that place, or run "nova-serials doctor" if it is new'
+            ) from None
+
+    def _backups(self, listing: Listing) -> list[manifest.Backup]:
+        return list(self._whole(listing.found).values())
+
+    def _next(self, listing: Listing) -> int:
+        """It must also follow those that may become readable again."""
+        numbers = (each.number for each in self._backups(listing))
+        return max(numbers, default=0) + len(listing.unreadable) + 1
+
+    def _save(self, backup: manifest.Backup) -> manifest.Backup:
+        data, tag = manifest.encode(backup), manifest.tag(backup)
+        save(self._restic, [data], manifest.FILE_NAME, tag, backup.host)
+        return backup
 
     def _whole(
         self, found: Sequence[manifest.Snapshot]
@@ -181,15 +273,20 @@ class Repository:
         self._restic.run(*command, f'--max-unused={unused}')
 
 
-def snapshots(repository: restic.Restic) -> list[manifest.Snapshot]:
+def snapshots(repository: restic.Restic) -> Listing:
     output = repository.run('snapshots', '--no-lock', '--json')
     try:
-        return [
+        found = [
             manifest.Snapshot(each['id'], each.get('tags') or ())
             for each in json.loads(output) or ()
         ]
     except (ValueError, LookupError, TypeError):
         raise repository.error('restic gave no list of snapshots') from None
+    # It only warns of one that it leaves out, and has the status 0.
+    if 'snapshot' not in repository.warnings:
+        return Listing(found, [])
+    stored = repository.run('list', '--no-lock', 'snapshots').decode().split()
+    return Listing(found, sorted({*stored} - {each.id for each in found}))
 
 
 def save(

@@ -6,6 +6,7 @@ asker goes away, the backup ends.
 
 from collections.abc import Callable
 import json
+import selectors
 import time
 from typing import IO
 
@@ -89,7 +90,11 @@ class Answer:
     def check(self) -> None:
         if time.monotonic() >= self._next:
             self._next = time.monotonic() + _EVERY_SECONDS
-            self._send(b'progress [%d, %d]\n' % self._progress)
+            # An asker whose terminal hangs must not hold the server's lock.
+            with selectors.DefaultSelector() as selector:
+                selector.register(self._sink, selectors.EVENT_WRITE)
+                if selector.select(0):
+                    self._send(b'progress [%d, %d]\n' % self._progress)
 
     def end(self, backup: manifest.Backup) -> None:
         self._send(b'backup %s\n' % manifest.encode(backup))

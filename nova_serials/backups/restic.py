@@ -5,12 +5,12 @@ here touches the repository itself, so a dead mount hangs only the child.
 """
 
 from collections.abc import Callable
+from collections.abc import Collection
 from collections.abc import Generator
 from collections.abc import Iterable
 from collections.abc import Iterator
 from collections.abc import Sequence
 import contextlib
-import copy
 import fcntl
 from io import FileIO
 import logging
@@ -42,11 +42,29 @@ _MISSING = re.compile(
     r'unable to open config file: .*(no such file|does not exist|not found)',
     re.I,
 )
-# A listing leaves it out, with the status 0. Pruning would then take the rest
-# of that backup for waste, and a restore would take an older one.
-_SKIPPED = re.compile(r'(?:could not|failed to) load snapshot .*')
+_SPOILED = re.compile(r'config or key \S+ is damaged|config file has zero')
+_TAKEN = re.compile(r'already (initialized|exists|contains)')
+_FULL = re.compile(r'no space left|quota|insufficient storage', re.I)
+#: A kill during ``init`` leaves a key with no config, and no later ``init``
+#: mends that. Only in a directory can we remove it; elsewhere the next name is
+#: used.
+_SUFFIXES = ('', '.2', '.3')
+_CLEAR_KEYS = """
+    cd "$1" 2>/dev/null && test ! -e config || exit 0
+    test -z "$(ls -A snapshots 2>/dev/null)" && exec rm -rf keys
+    echo 'it has lost its config file' >&2; exit 1
+"""
+# restic names a file by its sum.
+_CLEAR_CORRUPT = """
+    cd "$1/snapshots" && shift || exit
+    for name; do
+        sum=$(sha256sum "./$name") || exit
+        test "${sum%% *}" = "$name" || rm -f "./$name"
+    done
+"""
 _FIXES = {
-    'load snapshot': 'try again, or move that file out of its "snapshots"',
+    'cannot be read': 'try again, or move that file out of its "snapshots"',
+    'lost its config': 'put that back, or move the repository away',
     'wrong password': 'use the same [backups] password_file on all hosts',
     'no space left': 'make room there, or lower [backups] keep',
     'permission denied': "give nova-compute's user access",
@@ -56,6 +74,10 @@ _FIXES = {
 
 class Missing(options.BackupError):
     """The place answers, and has no such repository."""
+
+
+class Full(options.BackupError):
+    """The place has no room."""
 
 
 class Locked(options.BackupError):
@@ -75,17 +97,24 @@ class Restic:
         sole_writer: bool = False,
     ) -> None:
         self.settings = settings
-        self.location = settings.location(name)
-        self.shown = options.masked(self.location)
+        self.location = self._first = settings.location(name)
         self.check = check
         self.sole_writer = sole_writer
+        #: What the last run has warned of.
+        self.warnings = ''
+        self._located = settings.is_directory
+
+    @property
+    def shown(self) -> str:
+        return options.masked(self.location)
 
     def run(self, *arguments: str) -> bytes:
-        with _Child(self, _restic(self.settings, arguments)) as child:
-            return child.finish()
+        self._locate()
+        return self._run(*arguments)
 
     def feed(self, chunks: Chunks, *arguments: str) -> bytes:
         """If ``chunks`` raises, restic is killed before its input ends."""
+        self._locate()
         with (
             _pipe() as (reader, writer),
             _Child(self, _restic(self.settings, arguments), reader) as child,
@@ -107,6 +136,7 @@ class Restic:
             return child.finish()
 
     def stream(self, *arguments: str) -> Generator[bytes, None, None]:
+        self._locate()
         argv = _restic(self.settings, arguments)
         with (
             _pipe() as (reader, writer),
@@ -127,24 +157,44 @@ class Restic:
     def create(self) -> None:
         """Make the repository, which a listing has found missing."""
         if self.settings.is_directory:
-            self._tool('ls', '-d', f'{self.settings.place}/')
-            # A kill can leave a key with no config, which spoils the next.
-            script = 'test -e "$1/config" || rm -rf "$1/keys"'
-            self._tool('sh', '-c', script, 'sh', self.location)
-        # For the same reason, this is not cancelled.
-        steady = copy.copy(self)
-        steady.check = lambda: None
-        steady.run('init')
+            self.tool('ls', '-d', f'{self.settings.place}/')
+            self.tool('sh', '-c', _CLEAR_KEYS, 'sh', self.location)
+            self._run('init')
+            return
+        self._located = False
+        for suffix in _SUFFIXES:
+            self.location = self._first + suffix
+            try:
+                self._run('init')
+            except options.BackupError as error:
+                if not _TAKEN.search(str(error)):
+                    raise
+            with contextlib.suppress(Missing):
+                return self._locate()
+        raise self.error('no repository that restic makes there can be opened')
+
+    def remove_unreadable(self, snapshots: Collection[str]) -> None:
+        """Try to. Outside a directory, only the newest restic can."""
+        if self.settings.is_directory:
+            self.tool(
+                'sh', '-c', _CLEAR_CORRUPT, 'sh', self.location, *snapshots
+            )
+        else:
+            with contextlib.suppress(options.BackupError):
+                self.run('repair', 'snapshots', '--forget', *snapshots)
 
     def remove_directory(self) -> None:
         """restic cannot remove a repository, so other places keep its key."""
         if self.settings.is_directory:
-            self._tool('rm', '-rf', '--one-file-system', self.location)
+            self.tool('rm', '-rf', '--one-file-system', self.location)
 
     def error(self, said: str, status: int = 1) -> options.BackupError:
         kind = options.BackupError
-        if status == 10 or _MISSING.search(said):
+        spoiled = _SPOILED.search(said) and not self.settings.is_directory
+        if status == 10 or _MISSING.search(said) or spoiled:
             kind = Missing
+        elif _FULL.search(said):
+            kind = Full
         elif 'already locked' in said:
             kind = Locked
         fixes = (fix for cause, fix in _FIXES.items() if cause in said.lower())
@@ -153,9 +203,31 @@ class Restic:
             f'Cannot use the backups in {self.shown}: {_cause(said)}; {fix}'
         )
 
-    def _tool(self, *argv: str) -> None:
+    def tool(self, *argv: str) -> bytes:
+        """Run any program as restic is run."""
         with _Child(self, argv) as child:
-            child.finish()
+            output = child.finish()
+            self.warnings = child.said()
+        return output
+
+    def _run(self, *arguments: str) -> bytes:
+        return self.tool(*_restic(self.settings, arguments))
+
+    def _locate(self) -> None:
+        """Take the first of its names that opens."""
+        errors = []
+        for suffix in () if self._located else _SUFFIXES:
+            self.location = self._first + suffix
+            try:
+                self._run('cat', '--no-lock', 'config')
+            except Missing as error:
+                errors.append(error)
+            else:
+                self._located = True
+                return
+        if errors:
+            self.location = self._first
+            raise errors[0]
 
 
 class _Child:
@@ -198,7 +270,7 @@ class _Child:
         status = self._process.poll()
         if not status:
             return status is None
-        said = self._said() or f'{self._argv[0]} ended with status {status}'
+        said = self.said() or f'{self._argv[0]} ended with status {status}'
         error = self._restic.error(said, status)
         if not (isinstance(error, Locked) and self._may_unlock):
             raise error
@@ -211,10 +283,6 @@ class _Child:
     def finish(self) -> bytes:
         self.expect_progress()
         retry.until(lambda: not self.runs(), None, 0.02)
-        if 'snapshots' in self._argv and (
-            skipped := _SKIPPED.search(self._said())
-        ):
-            raise self._restic.error(skipped[0])
         self._out.seek(0)
         return self._out.read()
 
@@ -256,12 +324,12 @@ class _Child:
             self.expect_progress()
         elif time.monotonic() > self._deadline:
             seconds = self._restic.settings.timeout
-            last = f' ({_cause(said)})' if (said := self._said()) else ''
+            last = f' ({_cause(said)})' if (said := self.said()) else ''
             raise self._restic.error(
                 f'no progress for {seconds:g} seconds{last}'
             )
 
-    def _said(self) -> str:
+    def said(self) -> str:
         descriptor = self._err.fileno()
         start = max(os.fstat(descriptor).st_size - 16384, 0)
         return os.pread(descriptor, 16384, start).decode(errors='replace')

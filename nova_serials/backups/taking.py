@@ -13,6 +13,7 @@ from nova_serials import exceptions
 from nova_serials.backups import manifest
 from nova_serials.backups import record
 from nova_serials.backups import repository as repositories
+from nova_serials.backups import restic
 from nova_serials.backups import settings as options
 from nova_serials.backups import sources
 from nova_serials.host import threads
@@ -24,6 +25,9 @@ LOG = logging.getLogger(__name__)
 
 # As much as the pipe to restic holds, so that it works while we read.
 _CHUNK = 1 << 20
+#: What a failed backup has sent makes the next try faster, so that a large
+#: disk gets its first backup in the end. It is pruned after so many failures.
+TRIES = 8
 
 #: Gets the bytes that have been read, and their total. It may raise to cancel.
 Progress = Callable[[int, int], None]
@@ -41,6 +45,10 @@ class Server:
     domain: Any
     #: Raises if the server is no longer this host's, or these disks are not.
     confirm: Callable[[], object]
+    #: Whether its record names a backup.
+    has_backup: bool = False
+    #: How many of its backups have just failed.
+    failures: int = 0
 
 
 def chosen(disk_list: disk_lists.DiskList) -> disk_lists.DiskList:
@@ -62,21 +70,27 @@ def take(
     repository = repositories.Repository(
         settings, server.uuid, lambda: [each() for each in checks]
     )
-    repository.prepare()
-    try:
-        opening = _opened(volumes, room, server)
-        backup = _store(repository, server, opening, checks, progress)
-        record.note(server.directory, backup)
-    finally:
-        # Also after a failure, so that a full repository frees itself.
+    repository.prepare(server.has_backup)
+
+    def prune(newest: manifest.Backup | None) -> None:
         try:
             check()
             server.confirm()
-            repository.prune()
+            repository.prune(newest)
         except exceptions.Error as error:
             LOG.warning(
                 'The backups of %s stay unpruned: %s', server.uuid, error
             )
+
+    try:
+        opening = _opened(volumes, room, server)
+        backup = _store(repository, server, opening, checks, progress)
+    except exceptions.Error as error:
+        if isinstance(error, restic.Full) or not (server.failures + 1) % TRIES:
+            prune(None)
+        raise
+    record.note(server.directory, backup)
+    prune(backup)
     return backup
 
 

@@ -42,6 +42,9 @@ class State:
     servers: tuple[Server, ...] = ()
     #: When the cell's deleted servers were last looked through.
     scanned: float | None = None
+    #: The servers that were then seen, whose delete nobody else might see.
+    #: Each has its host, or an empty text while it is shelved.
+    seen: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Folder:

@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import logging
 import os
+import re
 import time
 
 from oslo_config import cfg
@@ -132,6 +133,12 @@ class Delete(base.Command):
         parser.add_argument(
             '--all', action='store_true', help="all of the server's backups"
         )
+        parser.add_argument(
+            '--lost',
+            action='store_true',
+            help="on any host, if the server's host or these backups are "
+            'lost: only have restores pass over them',
+        )
         parser.add_argument('--yes', action='store_true', help='do not ask')
 
     def take_action(self, args: argparse.Namespace) -> None:
@@ -142,6 +149,9 @@ class Delete(base.Command):
         config = base.load_config(args)
         settings = options.require(config)
         uuid = server_id(config, args.server)
+        if args.lost:
+            _drop(args, settings, uuid, nova_options.host(config))
+            return
         is_here = _is_here(config, uuid)
         is_gone = not is_here and _is_gone(config, settings, uuid)
         known = repository.Repository(settings, uuid).backups(expected=True)
@@ -167,6 +177,9 @@ class Delete(base.Command):
                 place.destroy()
                 base.tell(args, f'Deleted every backup of server {uuid}')
                 return
+            if not is_here and known and known[-1].id in doomed:
+                # A shelved server has no host that could change its record.
+                place.drop([known[-1].id], nova_options.host(config))
             left = place.delete(doomed)
             if is_here:
                 home = os.path.join(settings.instances_path, uuid)
@@ -177,6 +190,25 @@ class Delete(base.Command):
             base.tell(args, f'Deleted these backups of server {uuid}: {what}')
         else:
             base.tell(args, f'Server {uuid} has no backups')
+
+
+def _drop(
+    args: argparse.Namespace, settings: options.Settings, uuid: str, host: str
+) -> None:
+    if args.all or not all(re.fullmatch('[0-9a-f]{8}', x) for x in args.ids):
+        raise exceptions.Error(
+            '--lost needs the id of each backup, as "backup list" or the '
+            "server's fault shows it"
+        )
+    if not args.yes:
+        loss = f'server {uuid} with older data, or with blank disks'
+        terminal.require_consent(
+            f'A restore then leaves {loss}.',
+            f'A restore would then leave {loss}; add --yes',
+        )
+    repository.Repository(settings, uuid).drop(args.ids, host)
+    what = ', '.join(args.ids)
+    base.tell(args, f'Gave up these backups of server {uuid}: {what}')
 
 
 def _when(

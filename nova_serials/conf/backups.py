@@ -48,9 +48,10 @@ How many backups of each server to keep.
         default=0,
         min=0,
         help="""
-How many MiB a backup may read or send in a second. 0 sets no limit.
+How many MiB a backup may send in a second. 0 sets no limit.
 
-A restore is not limited.
+It does not limit reading the disk, or a restore. Those keep to the host's
+share of the drive.
 """,
     ),
     cfg.IntOpt(

@@ -9,6 +9,7 @@ from oslo_config import cfg
 
 from nova_serials import exceptions
 from nova_serials.backups import deleted
+from nova_serials.backups import restic
 from nova_serials.backups import settings as options
 from nova_serials.backups import watching
 from nova_serials.health.results import Result
@@ -32,6 +33,9 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
 
 
 def _place(settings: options.Settings) -> Result:
+    if path := settings.environment_file:
+        # Root reads it here, but nova-compute reads it by itself.
+        restic.Restic(settings, '').tool('head', '--bytes=0', path)
     seconds = min(settings.timeout, _SECONDS)
     deleted.Deleted(dataclasses.replace(settings, timeout=seconds)).open()
     place = options.masked(settings.place)

@@ -1,6 +1,7 @@
 """Recording, listing and deleting backups, with real restic."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import subprocess
@@ -139,6 +140,71 @@ class BackupUpkeepTest(grouped_cloud.GroupedCloud):
         self.assertFalse(self.has_repository())
 
     @pytest.mark.periodic
+    def test_a_host_that_cannot_back_up_says_so_and_gets_no_server(self):
+        self.server.delete()
+        self.wait_for_eraser()
+        os.unlink(self.place.password_file)
+        self.report()
+        self.report()
+
+        flavor = self.grouped_flavor(root_in='fast', backup='1d')
+        server = self.boot(flavor, status='ERROR')
+
+        self.assertIn('No valid host', server.fault)
+        self.assertEqual(1, self.log.output.count('cannot take backups'))
+
+    def look_again(self, host):
+        folder = watching.Folder(CONF.instances_path, host)
+        state = folder.load()
+        folder.save(dataclasses.replace(state, scanned=state.scanned - 601))
+        self.upkeep(host)
+
+    def delete_unseen(self, host):
+        self.server.delete()
+        nova_db.archive_deleted_rows(self.cell, max_rows=1000)
+        self.look_again(host)
+        self.upkeep(host, days_later=8)
+
+    @pytest.mark.periodic
+    def test_a_lost_hosts_server_is_archived_at_once(self):
+        self.store()
+        self.add_host('host2', fast=[ONE_GIB])
+        self.upkeep('host2')
+        service = objects.Service.get_by_compute_host(self.cell, 'host1')
+        service.forced_down = True
+        service.save()
+
+        self.delete_unseen('host2')
+
+        self.assertFalse(self.has_repository())
+
+    @pytest.mark.periodic
+    def test_a_shelved_server_is_archived_at_once(self):
+        self.upkeep()
+        self.server.shelve()
+        self.upkeep()
+        self.look_again('host1')
+        self.upkeep(days_later=8)
+        self.assertTrue(self.has_repository())
+
+        self.delete_unseen('host1')
+
+        self.assertFalse(self.has_repository())
+
+    @pytest.mark.periodic
+    def test_a_server_that_leaves_the_cell_keeps_them(self):
+        self.store()
+        self.add_host('host2', fast=[ONE_GIB])
+        self.upkeep('host2')
+
+        # As the confirm of a resize to another cell does.
+        nova_db.instance_destroy(self.cell, self.server.id, hard_delete=True)
+        self.look_again('host2')
+        self.upkeep('host2', days_later=8)
+
+        self.assertTrue(self.has_repository())
+
+    @pytest.mark.periodic
     def test_a_delete_reaches_the_metrics_and_the_database(self):
         old, new = self.store(age=3 * DAY), self.store()
         self.upkeep()
@@ -157,6 +223,24 @@ class BackupUpkeepTest(grouped_cloud.GroupedCloud):
         self.cli(*delete, '--all', '--yes')
         self.upkeep()
         self.assertEqual(('db 1', None, False), self.fleet())
+
+    @pytest.mark.periodic
+    def test_a_backup_is_given_up_away_from_its_host(self):
+        old, lost, newest = self.store(age=2), self.store(age=1), self.store()
+        delete = ('backup', 'delete', self.server.id)
+        self.assertIn('needs the id', self.cli(*delete, 'x', '--lost', code=1))
+        self.assertIn('--yes', self.cli(*delete, lost.id, '--lost', code=1))
+
+        with (
+            mock.patch('nova_serials.cmd.backup._is_here', return_value=False),
+            mock.patch('nova_serials.cmd.backup._is_gone', return_value=False),
+        ):
+            self.cli(*delete, lost.id, '--lost', '--yes')
+            self.cli(*delete, newest.id)
+
+        known = record.Record(newest.id, newest.time, 0)
+        place = repository.Repository(self.place, self.server.id)
+        self.assertEqual(old, place.newest(known))
 
     @pytest.mark.periodic
     def test_away_from_its_host_only_a_gone_servers_backups_are_deleted(self):

@@ -2,30 +2,47 @@
 
 import contextlib
 import datetime
+import mmap
+import os
 import pathlib
 import shutil
 import subprocess
 import threading
 from unittest import mock
 
+from nova.compute import claims
+from nova.compute import manager
 import nova.conf
+import oslo_messaging
 import pytest
 
+from nova_serials.backups import record
 from nova_serials.backups import replacing
 from nova_serials.backups import repository
 from nova_serials.backups import requests
+from nova_serials.backups import schedule
 from nova_serials.backups import settings
+from nova_serials.backups import taking
+from nova_serials.servers.access import contents
 from nova_serials.virt.grouped import backup_restore
 from nova_serials.virt.grouped import backups
+from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import restores
 from tests.rigs import restic
 from tests.rigs.drives import loop_devices
 from tests.rigs.nova import ceph_cloud
 from tests.rigs.nova import fake_server
 from tests.rigs.nova import grouped_cloud
+from tests.rigs.nova.live_cloud import Killed
 
 CONF = nova.conf.CONF
 EPHEMERAL = 'disk.eph0'
 AFTER_THE_SWITCH = 'nova_serials.virt.grouped.restores.tell'
+SCHEDULE = backups.Backups._schedule
+MANAGER = manager.ComputeManager
+KILLABLE = [
+    f'{each}_instance' for each in ('shelve', 'unshelve', 'rebuild', 'start')
+]
 periodic = pytest.mark.periodic
 
 
@@ -70,9 +87,12 @@ class _Backups:
         self.assertTrue(driver._backup_upkeep.jobs.wait(60))
         self.assertTrue(driver._backups.jobs.wait(60))
 
-    def evacuate(self):
+    def lose_host(self):
         (service,) = self.api.get_services(binary='nova-compute', host='host1')
         self.api.put_service(service['id'], {'forced_down': True})
+
+    def evacuate(self):
+        self.lose_host()
         self.server.act('evacuate', {}, None)
 
     def told(self):
@@ -101,6 +121,42 @@ class _Backups:
             raise error
 
         return mock.patch.object(repository.Repository, 'read', read)
+
+    @contextlib.contextmanager
+    def killed_in(self, owner, name):
+        """Nothing cleans up, and then the host is ready for its restart."""
+        reached = []
+
+        def die(*args, **kwargs):
+            reached.append(True)
+            raise Killed
+
+        def cast(stock):
+            def run(*args, **kwargs):
+                with contextlib.suppress(Killed):
+                    stock(*args, **kwargs)
+                ended.append(True)
+
+            return run
+
+        ended = []
+        with contextlib.ExitStack() as stack:
+            for patch in (
+                mock.patch.object(owner, name, die),
+                mock.patch.object(claims.Claim, 'abort'),
+                mock.patch.object(claims.MoveClaim, 'abort'),
+                mock.patch.object(group_disks.GroupedDisks, 'retire'),
+                *(
+                    mock.patch.object(MANAGER, each, cast(vars(MANAGER)[each]))
+                    for each in KILLABLE
+                ),
+            ):
+                stack.enter_context(patch)
+            yield
+            self.wait(lambda: reached and ended, 'the kill')
+
+    def ask(self, action, body=None):
+        self.api.post_server_action(self.server.id, {action: body})
 
     def assert_zeros(self, disk='disk'):
         found = loop_devices.read(self.server.paths[disk], 12 << 20, 4)
@@ -176,6 +232,48 @@ class EvacuationTest(_Local):
         self.assertEqual(['no backup to restore: disk'], self.told())
 
     @periodic
+    def test_it_brings_what_the_operator_last_restored(self):
+        server = self.boot_with(root_in='fast')
+        server.write(b'good')
+        good = self.back_up()
+        server.start()
+        server.write(b'spoiled')
+        self.back_up()
+        self.restore(good.id)
+        self.glance.delete(None, server.show()['image']['id'])
+
+        self.evacuate()
+
+        self.assertEqual(b'good', server.read())
+        self.assertEqual([self.restored(good, 'disk')] * 2, self.told())
+
+    @periodic
+    def test_a_restart_of_the_destination_fails_it(self):
+        server = self.boot_with(root_in='fast', backup='6h')
+        server.write(b'saved')
+        self.back_up()
+        allocations = self._get_allocations_by_server_uuid(server.id)
+        self.lose_host()
+        with self.killed_in(repository.Repository, 'read'):
+            self.ask('evacuate', {})
+        self.assertEqual(1, len(self.volumes('host2')))
+
+        self.restart_host('host2')
+        server.settle('ERROR')
+
+        self.assertIn('evacuate it again', server.fault)
+        self.assertEqual([], self.volumes('host2'))
+        self.assertEqual(
+            allocations.keys(),
+            self._get_allocations_by_server_uuid(server.id).keys(),
+        )
+        (migration,) = self.api.get_migrations()
+        self.assertEqual('failed', migration['status'])
+        self.report('host2')
+        self.evacuate()
+        self.assertEqual(('host2', b'saved'), (server.host, server.read()))
+
+    @periodic
     def test_a_server_never_gets_the_backup_of_another(self):
         owner = self.boot_with(root_in='fast', backup='6h')
         owner.write(b'private')
@@ -228,17 +326,143 @@ class ShelveTest(_Local):
         self.assertEqual([self.restored(backup, EPHEMERAL)], self.told())
 
 
-class RecreateTest(_Local):
+class LongShelveTest(_Local):
+    """The backup and the restore of a large disk take hours."""
+
+    CAST_AS_CALL = False
+
     def setUp(self):
         super().setUp()
+        self.add_host(fast=[2200])
+        self.boot_with(root_in='fast', ephemeral_in='fast', backup='6h')
+        self.server.write(b'data', EPHEMERAL)
+
+    @periodic
+    def test_a_restart_ends_the_shelve(self):
+        with self.killed_in(repository.Repository, 'store'):
+            self.ask('shelve')
+
+        self.restart_host()
+
+        self.assertIsNone(self.server.instance.task_state)
+        self.assertIn('shelve it again', self.server.fault)
+        self.server.hard_reboot()
+        self.assertEqual(b'data', self.server.read(EPHEMERAL))
+
+    @periodic
+    def test_a_delete_does_not_wait_for_the_backup(self):
+        def store(place, *args, **kwargs):
+            begun.append(True)
+            self.wait(lambda: not place._restic.check(), 'the delete')
+
+        begun = []
+        with (
+            mock.patch.object(repository.Repository, 'store', store),
+            mock.patch.object(restores, '_CHECK_SECONDS', 0.1),
+        ):
+            self.ask('shelve')
+            self.wait(lambda: begun, 'the backup')
+            self.server.delete()
+
+        self.assertIn('is being deleted', self.stdlog.logger.output)
+        self.assertEqual([], self.volumes())
+
+    @periodic
+    def test_the_rebuild_after_a_killed_unshelve_keeps_the_ephemeral(self):
+        server = self.server
+        server.shelve()
+        self.report()
+        with self.killed_in(repository.Repository, 'read'):
+            self.ask('unshelve')
+        self.restart_host()
+        self.assertIn('rebuild it', server.attempt(server.hard_reboot))
+
+        server.act('rebuild', {'imageRef': self.image()})
+        self.assertEqual(b'data', server.read(EPHEMERAL))
+
+        server.rebuild()
+        self.assertEqual(b'', server.read(EPHEMERAL))
+
+
+class TakingTest(_Local):
+    def setUp(self):
+        super().setUp()
+        self.add_host(fast=[1100])
+        self.boot_with(root_in='fast', backup='6h').stop()
+        self.backups = self.computes['host1'].driver._backups
+
+    def snapshots(self):
+        return len(os.listdir(self.place / self.server.id / 'snapshots'))
+
+    @periodic
+    def test_a_failed_backup_keeps_what_it_sent_but_not_for_ever(self):
+        def fail(failures):
+            self.backups._failures[self.server.id] = schedule.Failures(
+                failures, 0
+            )
+            with (
+                mock.patch.object(
+                    repository.Repository, '_save', side_effect=error
+                ),
+                pytest.raises(settings.BackupError, match='It broke off'),
+            ):
+                requests.ask(CONF.instances_path, 'host1', self.server.id, max)
+
+        error = settings.BackupError('It broke off')
+        fail(1)
+        self.assertEqual(1, self.snapshots())
+        fail(taking.TRIES - 1)
+        self.assertEqual(0, self.snapshots())
+
+    @periodic
+    def test_a_host_that_is_cut_off_ends_none_during_the_evacuation(self):
+        def store(*args, **kwargs):
+            instance = self.server.instance
+            instance.task_state = 'rebuild_spawning'
+            instance.save()
+            return stock(*args, **kwargs)
+
+        stock = repository.Repository.store
+        with (
+            mock.patch.object(repository.Repository, 'store', store),
+            pytest.raises(settings.BackupError, match='has given way'),
+        ):
+            requests.ask(CONF.instances_path, 'host1', self.server.id, max)
+
+    @periodic
+    def test_the_schedule_takes_one_through_a_lost_answer(self):
+        def store(*args, **kwargs):
+            lost = [oslo_messaging.MessagingTimeout(), self.server.instance]
+            with mock.patch.object(self.backups, '_load', side_effect=lost):
+                return stock(*args, **kwargs)
+
+        stock = repository.Repository.store
+        with (
+            mock.patch.object(repository.Repository, 'store', store),
+            mock.patch.object(schedule, 'FIRST_SECONDS', 1),
+        ):
+            for _ in range(2):
+                SCHEDULE(self.backups)
+                self.assertTrue(self.backups.jobs.wait(240))
+        self.finish_jobs()
+
+        self.assertEqual(2, self.snapshots())
+        self.assertTrue(record.stored(self.server.instance.system_metadata).id)
+
+
+class _Recreating(_Local):
+    def lose(self, write, **roles):
+        """Back up a server's one grouped disk, and replace its drive."""
         self.add_host(fast=[])
         host = self.drives['host1']
-        self.plug(first := host.add_mortal_disk(1200))
-        self.boot_with(root_in='fast', backup='6h').write(b'saved')
-        self.backup = self.back_up()
+        self.plug(first := host.add_mortal_disk(2300))
+        self.report()
+        self.boot_with(**roles, backup='6h')
         (self.name,) = self.volumes()
+        write()
+        self.backup = self.back_up()
         host.kill(first)
-        self.plug(host.add_disk(1200), first)
+        self.plug(host.add_disk(2300), first)
 
     def plug(self, *disks):
         self.write_groups('host1', {'fast': disks})
@@ -255,6 +479,56 @@ class RecreateTest(_Local):
             ],
             check=True,
         )
+
+
+class RecreatedEphemeralTest(_Recreating):
+    @contextlib.contextmanager
+    def opened(self):
+        """Yield the disk as its guest sees it, and a buffer."""
+        door = self.drives['host1'].door
+        with contents.opened(door, self.name, 1 << 30, os.O_RDWR) as disk:
+            yield disk, memoryview(mmap.mmap(-1, 4096))
+
+    def write(self):
+        with self.opened() as (disk, buffer):
+            buffer[:5] = b'saved'
+            disk.write(buffer, 4 << 20)
+
+    @periodic
+    def test_a_preserving_rebuild_does_not_keep_half_an_encrypted_disk(self):
+        self.lose(self.write, ephemeral_in='fast', encrypted='true')
+        self.recreate()
+        with self.breaking_off(settings.BackupError('It broke off')):
+            self.server.attempt(self.server.hard_reboot)
+        image = self.server.show()['image']['id']
+
+        request = {'imageRef': image, 'preserve_ephemeral': True}
+        self.server.act('rebuild', request, None)
+
+        with self.opened() as (disk, buffer), disk.opened() as read:
+            for offset, data in (4 << 20, b'saved'), (8 << 20, bytes(5)):
+                read(buffer, offset)
+                self.assertEqual(data, buffer[:5])
+
+
+class RecreateTest(_Recreating):
+    def setUp(self):
+        super().setUp()
+        self.lose(lambda: self.server.write(b'saved'), root_in='fast')
+
+    @periodic
+    def test_the_service_does_not_wait_for_a_restore_when_it_starts(self):
+        self.recreate()
+        with self.killed_in(repository.Repository, 'read'):
+            self.ask('os-start')
+
+        with mock.patch.object(repository.Repository, 'read') as read:
+            self.restart_host()
+
+        read.assert_not_called()
+        self.assertIn('start or hard reboot', self.server.fault)
+        self.server.start()
+        self.assertEqual(b'saved', self.server.read())
 
     @periodic
     def test_a_recreated_root_is_whole_before_it_starts(self):

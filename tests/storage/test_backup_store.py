@@ -9,18 +9,30 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import uuid
 
 import psutil
 import pytest
 
 from nova_serials.backups import deleted
+from nova_serials.backups import record
 from nova_serials.backups import repository
 from nova_serials.backups import restic as runner
+from nova_serials.backups import restoring
 from nova_serials.backups import settings
+from nova_serials.backups import sources
+from nova_serials.backups import taking
+from nova_serials.groups import spec
+from nova_serials.health import backup_checks
 from nova_serials.host import retry
+from nova_serials.host.qemu.scratch import Scratch
 from tests.rigs import restic
+from tests.rigs.drives import loop_devices
 from tests.rigs.drives.loop_devices import run
+from tests.storage.test_host_work import crowded  # noqa: F401
+from tests.storage.test_host_work import requests  # noqa: F401
+from tests.storage.test_host_work import total
 from tests.unit.surface import command_line
 
 SERVER = str(uuid.UUID(int=1))
@@ -185,6 +197,11 @@ def test_root_leaves_files_that_novas_user_can_read():
 
         assert run('find', top, '-user', 'root') == ''
         assert contents(ours) == [DATA]
+        (top / 'env').touch(0o600)
+        with pytest.raises(settings.BackupError, match=r'env.*give nova'):
+            backup_checks._place(
+                dataclasses.replace(ours, environment_file=f'{top}/env')
+            )
     finally:
         run('rm', '-r', top)
 
@@ -247,17 +264,168 @@ def test_doctor_finds_a_password_that_differs(place, tmp_path):
     assert re.match('failed .* wrong password', checked())
 
 
+def noted(backup):
+    return record.Record(backup.id, backup.time, 0)
+
+
+def damage_manifest(directory, backup):
+    """Spoil the newest manifest, and return its file and its right bytes."""
+    files = pathlib.Path(directory, SERVER, 'snapshots').iterdir()
+    path = max(files, key=lambda each: each.stat().st_mtime_ns)
+    assert not path.name.startswith(backup.disks[0].snapshot)
+    right = path.read_bytes()
+    path.write_bytes(right[::-1])
+    return path, right
+
+
 @periodic
-def test_a_manifest_that_cannot_be_read_stops_pruning(place):
+def test_a_damaged_snapshot_stops_only_what_needs_it(place):
+    found = repository.Repository(place, SERVER)
+    store(place, [b'old'], 3)
     backup = store(place)
-    snapshots = pathlib.Path(place.location(SERVER), 'snapshots')
-    (disk,) = snapshots.glob(f'{backup.disks[0].snapshot}*')
-    (manifest,) = set(snapshots.iterdir()) - {disk}
-    right = manifest.read_bytes()
-    manifest.write_bytes(right[::-1])
+    path, right = damage_manifest(place.place, backup)
 
-    with pytest.raises(settings.BackupError, match='load snapshot'):
-        repository.Repository(place, SERVER).prune()
+    for refused in (found.prune, lambda: found.newest(noted(backup))):
+        with pytest.raises(settings.BackupError, match=path.name):
+            refused()
+    new = store(place, [b'new'], 3)
+    assert found.newest(noted(new)) == new
+    path.write_bytes(right)
+    assert contents(place) == [b'old', DATA, b'new']
+    path.write_bytes(right[::-1])
+    found.prune(new)
 
-    manifest.write_bytes(right)
+    assert contents(place) == [b'new']
+    assert len(os.listdir(path.parent)) == 2
+
+
+@periodic
+def test_a_directory_that_lost_its_config_keeps_its_key(place):
+    store(place)
+    home = pathlib.Path(place.location(SERVER))
+    config = (home / 'config').rename(home / 'away')
+
+    with pytest.raises(settings.BackupError, match='lost its config'):
+        store(place)
+
+    config.rename(home / 'config')
     assert contents(place) == [DATA]
+
+
+@periodic
+def test_no_new_repository_hides_under_a_missing_mount(place):
+    found = repository.Repository(place, SERVER)
+
+    with pytest.raises(settings.BackupError, match='mount that place'):
+        found.prepare(expected=True)
+    assert os.listdir(place.place) == []
+
+    deleted.Deleted(place).open()
+    found.prepare(expected=True)
+
+
+@periodic
+@pytest.mark.parametrize('kind', ['place', 's3', 'sftp'])
+def test_a_killed_init_does_not_hinder_the_next_backup(place, tmp_path, kind):
+    with contextlib.ExitStack() as stack:
+        if kind != 'place':
+            _, options = stack.enter_context(getattr(restic, kind)(tmp_path))
+            place = dataclasses.replace(place, **options)
+        home = tmp_path / kind.replace('s3', 's3/bucket/nova') / SERVER
+        repository.Repository(place, SERVER).prepare()
+        # It writes the key first.
+        (home / 'config').unlink()
+        assert contents(place) == []
+
+        store(place, [b'old'], 3)
+        repository.Repository(place, SERVER).prune(store(place))
+
+        assert contents(place) == [DATA]
+
+
+@periodic
+def test_over_sftp_with_damage_and_until_the_server_ends(place, tmp_path):
+    with restic.sftp(tmp_path) as (server, options):
+        place = dataclasses.replace(place, **options)
+        found = repository.Repository(place, SERVER)
+        path, _ = damage_manifest(tmp_path / 'sftp', store(place, [b'old'], 3))
+        backup = store(place)
+        assert found.newest(noted(backup)) == backup
+        path.unlink()
+        found.prune(backup)
+        assert contents(place) == [DATA]
+
+        server.kill()
+        server.wait()
+        with pytest.raises(settings.BackupError, match='Connection refused'):
+            contents(place)
+
+
+@periodic
+def test_a_backup_sends_no_more_than_the_rate(place):
+    data = random.Random(3).randbytes(12 << 20)
+    store(place)
+    start = time.monotonic()
+
+    store(dataclasses.replace(place, rate_mb=1), [data], len(data))
+
+    # A slow machine only makes this longer. The first second is free.
+    assert time.monotonic() - start > 10
+    assert contents(place) == [DATA, data]
+
+
+@periodic
+def test_a_server_that_is_still_backed_up_is_not_swept(place):
+    place = dataclasses.replace(place, keep_deleted_days=0)
+    gone = deleted.Deleted(place)
+    gone.add([SERVER], 'host1')
+    repository.Repository(place, SERVER).store(
+        [repository.Source('disk', None, 3, [b'new'])],
+        time=time.time() + 86400,
+        frozen=True,
+        host='in another cell',
+    )
+
+    gone.sweep(lambda server: False)
+
+    assert (gone.entries(), contents(place)) == ([], [b'new'])
+
+
+@periodic
+def test_an_older_backup_does_not_stand_in_until_the_operator_says(place):
+    found = repository.Repository(place, SERVER)
+    old = store(place)
+    assert found.newest(record.Record('pruned', old.time - 1, 0)) == old
+    elsewhere = record.Record('12345678', old.time + 1, 0)
+    with pytest.raises(settings.BackupError, match='12345678, is not in'):
+        found.newest(elsewhere)
+
+    found.drop([elsewhere.id], 'host2')
+    found.prune()
+    assert found.newest(elsewhere) == old
+    found.drop([old.id], 'host2')
+    assert found.newest(elsewhere) is None
+
+
+@periodic
+@pytest.mark.usefixtures('crowded')
+def test_both_ways_keep_to_the_hosts_share(host, requests, tmp_path):  # noqa: F811
+    place = restic.directory(tmp_path)
+    old, new = (spec.VolumeSpec(name, 'fast', 4 << 20) for name in 'vw')
+    host.door.create([old, new])
+    loop_devices.write(host.door.device_of('v'), DATA)
+    requests.clear()
+
+    backup = taking.take(
+        *(place, host.door, sources.Room(str(tmp_path), Scratch(0), 0)),
+        taking.Server(SERVER, '', str(tmp_path), {'disk': old}, {}, None, int),
+        *(int, max),
+    )
+    assert total(requests) == old.size
+    restoring.fill(
+        *(repository.Repository(place, SERVER), host.door),
+        *(restoring.plan(backup, ['disk'], {}), {'disk': new}),
+    )
+
+    assert total(requests) == 2 * old.size
+    assert loop_devices.read(host.door.device_of('w'), 0, len(DATA)) == DATA

@@ -1,6 +1,7 @@
 """The extra spec for backups, and when they are due."""
 
 import collections
+import contextlib
 import random
 import shlex
 import socket
@@ -10,6 +11,8 @@ import hypothesis
 from hypothesis import strategies as st
 import pytest
 
+from nova_serials import exceptions
+from nova_serials.backups import requests
 from nova_serials.backups import schedule
 from nova_serials.cmd import main
 from nova_serials.flavors import corrections
@@ -97,6 +100,21 @@ def test_failures_are_tried_again_ever_more_slowly():
     ]
 
     assert pauses == [120, 240, 480, HOUR]
+
+
+def test_an_asker_that_reads_nothing_holds_up_no_backup(monkeypatch):
+    monkeypatch.setattr(requests, '_EVERY_SECONDS', 0)
+    ours, asker = socket.socketpair()
+    ours.settimeout(10)
+    with ours, asker, contextlib.suppress(BrokenPipeError):
+        answer = requests.Answer(sink := ours.makefile('wb'))
+        for _ in range(20_000):
+            answer.check()
+
+        asker.close()
+        with pytest.raises(exceptions.Error, match='was cancelled'):
+            answer.check()
+        sink.close()
 
 
 def test_the_helper_follows_no_link_to_another_socket(tmp_path):

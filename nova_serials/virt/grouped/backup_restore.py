@@ -36,6 +36,7 @@ from nova_serials.servers import backup_lock
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
 from nova_serials.servers import links
+from nova_serials.virt.grouped import backups
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import restores
 from nova_serials.virt.grouped import sizes
@@ -135,6 +136,16 @@ class BackupRestore:
             ) from error
         finally:
             self._note(instance, plan)
+        try:
+            # Or an evacuation would bring back what this has just discarded.
+            if wanted:
+                record.note(directory, repository.make_newest(backup))
+        except exceptions.Error as error:
+            raise options.BackupError(
+                'The disks are restored, but an evacuation may take another '
+                f'backup until you run "nova-serials backup create": {error}'
+            ) from error
+        self._driver._backup_upkeep.examine()
         return backup
 
     def _stopped(self, uuid: str) -> Any:
@@ -235,13 +246,11 @@ class BackupRestore:
 def _chosen(
     repository: repositories.Repository, instance: Any, wanted: object
 ) -> manifest.Backup:
-    directory = group_disks.directory_of(instance)
-    known = record.newest(directory, instance.system_metadata)
-    recorded = known.id if known else None
+    recorded = backups.recorded(instance)
     found: Sequence[manifest.Backup | None] = (
         [b for b in repository.backups(bool(recorded)) if b.id == wanted]
         if wanted
-        else [repository.newest(recorded)]
+        else [repository.newest(backups.record_of(instance))]
     )
     if backup := next(iter(found), None):
         return backup

@@ -1,10 +1,11 @@
 """What nova-compute does for backups besides taking them.
 
 It records each server's newest backup in Nova's database, and has the backups
-of deleted servers removed. Only a delete in this cell is proof: a server that
-the cell does not know may be in another.
+of deleted servers removed. A server that the cell does not know may be in
+another, so the proof is a deleted row, or what ``backup_lookout.py`` has seen.
 """
 
+from collections.abc import Collection
 from collections.abc import Iterator
 import contextlib
 import dataclasses
@@ -28,6 +29,7 @@ from nova_serials.backups import record
 from nova_serials.backups import settings as options
 from nova_serials.backups import watching
 from nova_serials.host import threads
+from nova_serials.virt.grouped import backup_lookout
 from nova_serials.virt.grouped import backups
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import nova_records
@@ -42,6 +44,8 @@ _PAGE = 50
 _SCAN_SECONDS = 600
 # The clock that dates a delete is another machine's.
 _OVERLAP = 300
+# In a longer time, a server could get a host and then leave the cell.
+_RECENT_SECONDS = 3600
 _SWEEP_SECONDS = 6 * 3600
 
 
@@ -81,7 +85,8 @@ class Upkeep:
         if state != before:
             self._folder.save(state)
         if self._settings:
-            self._scan(context, state)
+            left = since.keys() - {server.uuid for server in servers}
+            self._scan(context, state, left)
             # In a job of its own, since the repository may hang.
             self.jobs.request("remove deleted servers' backups", self._remove)
 
@@ -120,10 +125,16 @@ class Upkeep:
         finally:
             lock.release()
 
-    def _scan(self, context: Any, state: watching.State) -> None:
-        """Find the deletes that no host has seen."""
+    def _scan(
+        self, context: Any, state: watching.State, left: Collection[str]
+    ) -> None:
+        """Find the deletes that no host has seen.
+
+        :param left: the servers that have just left this host.
+        """
         now = time.time()
-        if state.scanned and 0 <= now - state.scanned < _SCAN_SECONDS:
+        age = abs(now - (state.scanned or 0))
+        if age < _SCAN_SECONDS and not left:
             return
         is_up = functools.cache(functools.partial(nova_records.is_up, context))
         since = min(state.scanned or now, now) - _OVERLAP
@@ -132,7 +143,13 @@ class Upkeep:
             elsewhere = each.host not in (None, self._host)
             if not (elsewhere and _wants_backups(each) and is_up(each.host)):
                 self._folder.add_deleted(each.uuid)
-        self._folder.save(dataclasses.replace(state, scanned=now))
+        before = state.seen | dict.fromkeys(left, self._host)
+        seen, gone = backup_lookout.look(
+            context, self._host, before, _has_backups
+        )
+        for uuid in gone if age < _RECENT_SECONDS else ():
+            self._folder.add_deleted(uuid)
+        self._folder.save(dataclasses.replace(state, scanned=now, seen=seen))
 
     def _remove(self) -> None:
         assert self._settings

@@ -12,10 +12,12 @@ from typing import Any
 from nova import context as nova_context
 from nova import exception
 from nova import objects
+from nova.compute import task_states
 from nova.compute import vm_states
 import nova.conf
 from nova.virt.libvirt import guest as libvirt_guest
 from oslo_log import log as logging
+import oslo_messaging
 
 from nova_serials import exceptions
 from nova_serials.backups import manifest
@@ -29,6 +31,7 @@ from nova_serials.flavors import backup as backup_specs
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors as group_errors
 from nova_serials.host import process
+from nova_serials.host import retry
 from nova_serials.host import threads
 from nova_serials.host.qemu import instant
 from nova_serials.identity import record as serials
@@ -37,6 +40,7 @@ from nova_serials.moves.hosts import relay
 from nova_serials.servers import backup_lock
 from nova_serials.servers import backup_traces
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import backup_recovery
 from nova_serials.virt.grouped import disks as group_disks
 
 CONF = nova.conf.CONF
@@ -56,6 +60,17 @@ def interval_of(instance: Any) -> int | None:
     return backup_specs.seconds(text)
 
 
+def record_of(instance: Any) -> record.Record | None:
+    directory = group_disks.directory_of(instance)
+    return record.newest(directory, instance.system_metadata)
+
+
+def recorded(instance: Any) -> str | None:
+    """Return the id of its newest backup."""
+    known = record_of(instance)
+    return known.id if known else None
+
+
 class Backups:
     def __init__(self, driver: Any, disks: group_disks.GroupedDisks) -> None:
         self._driver = driver
@@ -67,6 +82,7 @@ class Backups:
         self._queue: list[str] = []
         self._failures: dict[str, schedule.Failures] = {}
         self._stopping = False
+        self._reported: str | None = None
         driver._reception.handlers[relay.BACKUP] = self._answer
 
     # Which hosts can.
@@ -89,23 +105,36 @@ class Backups:
             raise group_errors.Unavailable(obstacle)
 
     def report(self, provider_tree: Any, nodename: str) -> None:
-        if self.obstacle():
+        obstacle = self.obstacle()
+        if obstacle and obstacle != self._reported and options.load(CONF):
+            LOG.warning('This host cannot take backups: %s', obstacle)
+        self._reported = obstacle
+        if obstacle:
             provider_tree.remove_traits(nodename, backup_specs.TRAIT)
         else:
             provider_tree.add_traits(nodename, backup_specs.TRAIT)
 
     # Taking one.
 
-    def take_for_task(self, instance: Any) -> manifest.Backup:
+    def take_for_task(
+        self, instance: Any, wanted: Callable[[], None]
+    ) -> manifest.Backup:
         """Back up a server for an operation that is under way, as a shelve.
 
         It raises ``Refused``. The server may be running or stopped.
+
+        :param wanted: raises if the operation is to end.
         """
         with (
             errors.as_fault(),
             backup_lock.held(self._volumes, instance.uuid, True) as check,
         ):
-            return self._take(instance, check)
+
+            def both() -> None:
+                check()
+                wanted()
+
+            return self._take(instance, both)
 
     @contextlib.contextmanager
     def ended(self, instance: Any) -> Iterator[None]:
@@ -134,7 +163,17 @@ class Backups:
         known = serials.load(instance.system_metadata)
 
         def confirm() -> None:
-            if self._load(instance.uuid).launched_at != launched:
+            # Hours of work are not given up for one lost answer.
+            load = functools.partial(self._load, instance.uuid)
+            try:
+                now = retry.call(load, oslo_messaging.MessagingException)
+            except oslo_messaging.MessagingException as error:
+                raise options.BackupError(
+                    f'nova-conductor does not answer: {error}'
+                ) from error
+            # An evacuation may be reading what a prune would remove.
+            leaving = now.task_state in task_states.rebuild_states
+            if leaving or now.launched_at != launched:
                 raise backup_lock.Interrupted(instance.uuid)
 
         def checked() -> None:
@@ -148,12 +187,15 @@ class Backups:
             self._driver._snapshots._scratch,
             CONF.backups.scratch_gb << 30,
         )
+        failures = self._failures.get(instance.uuid)
         try:
             server = taking.Server(
                 *(instance.uuid, self._host),
                 *(group_disks.directory_of(instance), disk_list),
                 {name: entry.serial for name, entry in known.items()},
                 *(self._domain(instance), confirm),
+                has_backup=bool(recorded(instance)),
+                failures=failures.count if failures else 0,
             )
             with process.as_host_error():
                 backup = taking.take(
@@ -239,6 +281,8 @@ class Backups:
     def start(self) -> None:
         self._stopping = False
         self.undo()
+        if options.load(CONF) and self._volumes.groups.enabled:
+            backup_recovery.start(self._driver, self._host, self.jobs)
 
     def stop(self) -> None:
         self._stopping = True
@@ -257,8 +301,7 @@ class Backups:
     def _due(self, instance: Any) -> float:
         if not (instance.launched_at and (interval := interval_of(instance))):
             return float('inf')
-        directory = group_disks.directory_of(instance)
-        newest = record.newest(directory, instance.system_metadata)
+        newest = record_of(instance)
         return schedule.due(
             *(instance.uuid, interval, instance.launched_at.timestamp()),
             *(newest.time if newest else None, time.time()),
@@ -291,6 +334,7 @@ class Backups:
             has_disks = taking.chosen(group_disks.listed_for(instance))
             if has_disks and self._due(instance) <= time.time():
                 self._take(instance, check)
+                self._driver._backup_upkeep.examine()
 
     # After a kill.
 

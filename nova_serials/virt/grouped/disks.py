@@ -416,6 +416,7 @@ class GroupedDisks:
             with self.expecting(instance, disk_list, blank, is_build=True):
                 yield
         preserved.forget(directory_of(instance))
+        self._driver._restores.built(instance)
         if self.shared.is_evacuating(instance):
             self.shared.drop_unused(instance, disk_list)
         if asked or sizes.recorded(instance):

@@ -72,7 +72,11 @@ def find(driver: Any, instance: Any) -> disk_lists.DiskList:
         # Only the old domain can tell how a move that broke off has ended.
         with disks.locks.cancelling(instance, Need.ENDED):
             with disks.naming_the_missing(kept):
-                disks.volumes.activate(disk_lists.volumes(kept))
+                found = disks.volumes.activate([d.name for d in kept.values()])
+            # The note of a restore that broke off goes with the directory.
+            for name, access in zip(kept, found, strict=True):
+                if access.unformatted:
+                    driver._restores.fill_recreated(instance, name, kept[name])
             disks.keys.give(disk_lists.volumes(kept))
     return kept
 

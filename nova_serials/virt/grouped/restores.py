@@ -26,12 +26,15 @@ from nova_serials.backups import taking
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors as group_errors
 from nova_serials.groups import spec as specs
+from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.host import process
 from nova_serials.identity import names
 from nova_serials.servers import disk_lists
 from nova_serials.servers import layouts
+from nova_serials.virt import compat
 from nova_serials.virt import errors
+from nova_serials.virt.grouped import backup_recovery
 from nova_serials.virt.grouped import backups
 from nova_serials.virt.grouped import disks as group_disks
 from nova_serials.virt.grouped import sizes
@@ -41,6 +44,10 @@ from nova_serials.virt.grouped.moving import remains
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
 
+#: In ``system_metadata`` from the start of an unshelve until the server has
+#: its disks. After a kill, Nova offers only a rebuild, and that must not erase
+#: the ephemerals, which are only in the backup.
+UNSHELVING_KEY = 'nova_serials_unshelving'
 _CHECK_SECONDS = 10
 _ACTION_LENGTH = 255
 
@@ -63,19 +70,29 @@ class Restores:
         if not instance.launched_at:
             return restoring.Plan()
         if instance.task_state in task_states.rebuild_states:
+            if UNSHELVING_KEY in instance.system_metadata:
+                _note_erased(instance, {flavor_specs.ROOT})
+                return _newest(instance, wanted - {names.ROOT})
             roles = restoring.ROLES - set(map(flavor_specs.role_of, kept))
         elif backups.interval_of(instance) and (
             instance.task_state not in sizes.RESIZING
         ):
+            note = documents.encode(restoring.VERSION, {})
+            instance.system_metadata[UNSHELVING_KEY] = note.decode()
+            instance.save()
             # An unshelve has the root in its image.
             return _newest(instance, wanted - {names.ROOT})
         else:
             roles = restoring.ROLES - {flavor_specs.ROOT}
         # A backup that was taken a moment ago is not yet in the database.
         if _has_backups(instance) or (wanted and options.load(CONF)):
-            restoring.note_erased(instance.system_metadata, roles)
-            instance.save()
+            _note_erased(instance, roles)
         return restoring.Plan()
+
+    def built(self, instance: Any) -> None:
+        """Nova saves this."""
+        if instance.launched_at:
+            instance.system_metadata.pop(UNSHELVING_KEY, None)
 
     @errors.as_fault()
     def fill(
@@ -103,7 +120,10 @@ class Restores:
         again = os.path.exists(begun)
         with self._disks.locks.cancelling(instance):
             if self._volumes.starts_blank(disk.name, wipe=again):
-                plan = _newest(instance, set(taking.chosen({name: disk})))
+                wanted = set(taking.chosen({name: disk}))
+                if wanted and _has_backups(instance):
+                    _require_service(name)
+                plan = _newest(instance, wanted)
                 if name == names.ROOT and not plan.disks:
                     raise layouts.MissingDisk(
                         'The root disk was lost, and no backup has it; '
@@ -131,23 +151,34 @@ class Restores:
     @errors.as_fault()
     def stopping(self, instance: Any) -> None:
         """Refuse a shelve while the guest still runs, if that can be known."""
+        if instance.task_state == task_states.REBUILDING and (
+            UNSHELVING_KEY in instance.system_metadata
+            and group_disks.listed_for(instance)
+        ):
+            # The unshelve was killed when the disks were already whole.
+            self.built(instance)
+            instance.save()
         if _is_shelving(instance):
             self._driver._backups.require()
-            _repository(instance).prepare()
+            backup_recovery.begin_shelve(instance)
+            _repository(instance).prepare(bool(backups.recorded(instance)))
 
     def stopped(self, instance: Any) -> None:
         """If this fails, so does the shelve, and the disks stay."""
         if _is_shelving(instance):
             with errors.as_fault():
                 self._disks.require(instance)
-            backup = self._driver._backups.take_for_task(instance)
+            backup = self._driver._backups.take_for_task(
+                instance, _until_deleted(instance.uuid)
+            )
             # The unshelve must not go by clocks, which may differ.
             disks = [disk.name for disk in backup.disks]
             restoring.note_current(instance.system_metadata, disks)
-            newest = _record(instance)
+            newest = backups.record_of(instance)
             assert newest
             instance.system_metadata[record.KEY] = newest.encode()
             instance.save(expected_task_state=[task_states.SHELVING])
+            backup_recovery.end_shelve(instance)
 
 
 def tell(instance: Any, plan: restoring.Plan) -> None:
@@ -166,20 +197,27 @@ def tell(instance: Any, plan: restoring.Plan) -> None:
 def _newest(instance: Any, wanted: Collection[str]) -> restoring.Plan:
     if not (wanted and _has_backups(instance)):
         return restoring.Plan()
-    known = _record(instance)
     erased = restoring.erased(instance.system_metadata)
-    newest = _repository(instance).newest(known.id if known else None)
+    newest = _repository(instance).newest(backups.record_of(instance))
     return restoring.plan(newest, wanted, erased)
 
 
-def _record(instance: Any) -> record.Record | None:
-    directory = group_disks.directory_of(instance)
-    return record.newest(directory, instance.system_metadata)
+def _note_erased(instance: Any, roles: Collection[str]) -> None:
+    restoring.note_erased(instance.system_metadata, roles)
+    instance.save()
+
+
+def _require_service(disk: str) -> None:
+    """Nova repeats a start at start-up, and serves nobody meanwhile."""
+    if compat.service_starting()():
+        raise options.BackupError(
+            f'nova-compute was restarted before {disk} was restored from its '
+            'backup; start or hard reboot the server again'
+        )
 
 
 def _has_backups(instance: Any) -> bool:
-    known = _record(instance)
-    return bool((known and known.id) or backups.interval_of(instance))
+    return bool(backups.recorded(instance) or backups.interval_of(instance))
 
 
 def _is_shelving(instance: Any) -> bool:
@@ -201,7 +239,7 @@ def _repository(instance: Any) -> repositories.Repository:
 
 
 def _until_deleted(uuid: str) -> Callable[[], None]:
-    """A restore can take hours, and Nova's delete waits for it."""
+    """A restore or a backup can take hours, and Nova's delete waits for it."""
     last = time.monotonic()
 
     def check() -> None:
