@@ -100,6 +100,15 @@ class Repository:
             )
         return last
 
+    def has_place(self) -> bool:
+        """Tell a place that is set up from an empty mount point."""
+        common = restic.Restic(self._settings, COMMON, self._restic.check)
+        try:
+            common.run('cat', '--no-lock', 'config')
+        except restic.Missing:
+            return False
+        return True
+
     def prepare(self, expected: bool = False) -> None:
         """Open or make the repository. Call it before touching the guest.
 
@@ -113,6 +122,7 @@ class Repository:
                 self._require_place()
             self._restic.create()
             listing = Listing([], [])
+        self._restic.remove_unreadable_locks()
         self._number = self._next(listing)
 
     def store(
@@ -229,14 +239,11 @@ class Repository:
         return self._restic.error(f'snapshot {name} cannot be read')
 
     def _require_place(self) -> None:
-        common = restic.Restic(self._settings, COMMON, self._restic.check)
-        try:
-            common.run('cat', '--no-lock', 'config')
-        except restic.Missing:
+        if not self.has_place():
             raise options.BackupError(
                 f"The server's earlier backups are not in {self._restic.shown}"
                 '; mount that place, or run "nova-serials doctor" if it is new'
-            ) from None
+            )
 
     def _backups(self, listing: Listing) -> list[manifest.Backup]:
         return list(self._whole(listing.found).values())
@@ -269,6 +276,7 @@ class Repository:
 
     def _remove(self, ids: Sequence[str], unused: str) -> None:
         """A restic that was killed leaves data but no snapshot."""
+        self._restic.remove_unreadable_locks()
         command = ('forget', '--prune', *ids) if ids else ('prune',)
         self._restic.run(*command, f'--max-unused={unused}')
 

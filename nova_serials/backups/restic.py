@@ -62,6 +62,7 @@ _CLEAR_CORRUPT = """
         test "${sum%% *}" = "$name" || rm -f "./$name"
     done
 """
+_CLEAR_LOCKS = 'find "$1/locks" -type f ! -readable -delete; true'
 _FIXES = {
     'cannot be read': 'try again, or move that file out of its "snapshots"',
     'lost its config': 'put that back, or move the repository away',
@@ -69,6 +70,7 @@ _FIXES = {
     'no space left': 'make room there, or lower [backups] keep',
     'permission denied': "give nova-compute's user access",
     'already locked': 'try again later',
+    'was killed': "see the kernel's log for a lack of memory",
 }
 
 
@@ -183,6 +185,13 @@ class Restic:
             with contextlib.suppress(options.BackupError):
                 self.run('repair', 'snapshots', '--forget', *snapshots)
 
+    def remove_unreadable_locks(self) -> None:
+        """Root's restic leaves one if it is cut off. Ours would not say so,
+        but try to read it for minutes, in each run.
+        """
+        if self.settings.is_directory:
+            self.tool('sh', '-c', _CLEAR_LOCKS, 'sh', self.location)
+
     def remove_directory(self) -> None:
         """restic cannot remove a repository, so other places keep its key."""
         if self.settings.is_directory:
@@ -271,6 +280,8 @@ class _Child:
         if not status:
             return status is None
         said = self.said() or f'{self._argv[0]} ended with status {status}'
+        if status == -signal.SIGKILL:
+            said = f'{self._argv[0]} was killed'
         error = self._restic.error(said, status)
         if not (isinstance(error, Locked) and self._may_unlock):
             raise error

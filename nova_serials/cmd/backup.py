@@ -59,7 +59,7 @@ class List(base.Lister):
         tables.View(
             'id time age frozen size disks',
             wrapped='disks',
-            empty='The server has no backups',
+            empty='Found no backup of the server',
         ),
         tables.View(
             'server name host age overdue',
@@ -88,16 +88,21 @@ class List(base.Lister):
         settings = options.require(config)
         uuid = server_id(config, args.server)
         noted = record.noted(os.path.join(settings.instances_path, uuid))
-        expected = bool(noted and noted.id)
+        place = repository.Repository(settings, uuid)
+        found = place.backups(expected=bool(noted and noted.id))
+        if not (found or place.has_place()):
+            LOG.warning(
+                '%s is not set up for backups, so this list may be wrong; '
+                'mount it, or run "nova-serials doctor" if it is new',
+                options.masked(settings.place),
+            )
         return _COLUMNS, [
             (
                 *(backup.id, *_when(args, backup.time), backup.frozen),
                 tables.size_cell(args, sum(d.size for d in backup.disks)),
                 *([disk.name for disk in backup.disks], backup.host),
             )
-            for backup in repository.Repository(settings, uuid).backups(
-                expected
-            )
+            for backup in found
         ]
 
     def _fleet(self, args: argparse.Namespace) -> tables.Table:

@@ -3,10 +3,10 @@
 import abc
 import argparse
 from collections.abc import Callable
-import datetime
 
 from nova_serials.backups import manifest
 from nova_serials.backups import requests
+from nova_serials.backups import restoring
 from nova_serials.cmd import base
 from nova_serials.cmd import sizes
 from nova_serials.cmd import tables
@@ -46,16 +46,14 @@ class _Request(base.ShowOne):
                 nova_options.host(config),
                 show,
             )
-        when = datetime.datetime.fromtimestamp(
-            backup.time, datetime.timezone.utc
-        )
+        size = sum(disk.size for disk in backup.disks)
         shown = {
             'id': backup.id,
             'server': backup.server,
-            'time': when.isoformat(timespec='seconds'),
+            'time': restoring.when(backup),
             'frozen': backup.frozen,
             'disks': ', '.join(disk.name for disk in backup.disks),
-            'size': sum(disk.size for disk in backup.disks),
+            'size': tables.size_cell(args, size),
         }
         base.tell(args, self.done.format_map(shown))
         return list(shown), list(shown.values())

@@ -16,6 +16,8 @@ import pytest
 from nova_serials.backups import deleted
 from nova_serials.backups import record
 from nova_serials.backups import repository
+from nova_serials.backups import settings
+from nova_serials.backups import taking
 from nova_serials.backups import watching
 from nova_serials.db import cells
 from tests.rigs import restic
@@ -152,6 +154,31 @@ class BackupUpkeepTest(grouped_cloud.GroupedCloud):
 
         self.assertIn('No valid host', server.fault)
         self.assertEqual(1, self.log.output.count('cannot take backups'))
+
+    @pytest.mark.periodic
+    def test_a_first_backup_that_broke_off_goes_with_its_server(self):
+        self.server.delete()
+        self.wait_for_eraser()
+        self.server = self.boot(self.grouped_flavor(root_in='fast'))
+        broken = settings.BackupError('It broke off')
+        with mock.patch.object(taking, '_store', side_effect=broken):
+            said = self.cli('backup', 'create', self.server.id, code=1)
+        self.assertIn('It broke off', said)
+        self.assertTrue(self.has_repository())
+
+        self.server.delete()
+        self.upkeep()
+        self.upkeep(days_later=8)
+
+        self.assertFalse(self.has_repository())
+
+    @pytest.mark.periodic
+    def test_an_empty_mount_point_does_not_pass_for_no_backups(self):
+        argv = ('backup', 'list', self.server.id, *self.config())
+
+        self.assertIn('mount it', command_line.run('nova-serials', *argv)[2])
+        deleted.Deleted(self.place).open()
+        self.assertNotIn('mount', command_line.run('nova-serials', *argv)[2])
 
     def look_again(self, host):
         folder = watching.Folder(CONF.instances_path, host)

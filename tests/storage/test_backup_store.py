@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 
@@ -181,6 +182,32 @@ def test_a_full_place_fails_the_backup_and_keeps_the_last(place):
         assert contents(place) == [DATA, b'new']
     finally:
         run('umount', '--lazy', place.place)
+
+
+@periodic
+def test_a_lock_that_roots_restic_has_left_is_removed():
+    with tempfile.TemporaryDirectory(dir='/var/tmp') as top:
+        ours = restic.directory(pathlib.Path(top), instances_path=top)
+        run('chown', '-R', 'nobody:', top)
+        store(ours)
+        lock = pathlib.Path(ours.location(SERVER), 'locks', '0' * 64)
+        lock.touch(0o400)
+
+        repository.Repository(ours, SERVER).prepare()
+
+        assert not lock.exists()
+
+
+@periodic
+def test_a_killed_restic_is_not_blamed_on_the_place(place):
+    def chunks():
+        for child in psutil.Process().children():
+            if '--stdin' in child.cmdline():
+                child.kill()
+        yield DATA
+
+    with pytest.raises(settings.BackupError, match='restic was killed; see'):
+        store(place, chunks())
 
 
 @periodic

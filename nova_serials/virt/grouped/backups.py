@@ -161,6 +161,11 @@ class Backups:
                 'group, and only those are backed up'
             )
         known = serials.load(instance.system_metadata)
+        if not (record_of(instance) or interval_of(instance)):
+            # A first backup that breaks off also leaves data to be removed.
+            with process.as_host_error():
+                record.note(group_disks.directory_of(instance), None)
+            self._driver._backup_upkeep.examine()
 
         def confirm() -> None:
             # Hours of work are not given up for one lost answer.
