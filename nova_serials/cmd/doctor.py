@@ -16,7 +16,12 @@ class Doctor(base.Lister):
     views = (tables.View('check status detail', wrapped='detail'),)
 
     def take_action(self, args: argparse.Namespace) -> tables.Table:
-        results = list(doctor.examine(base.load_config(args)))
+        results = list(
+            doctor.examine(
+                base.load_config(args),
+                lambda: base.load_config(args, like='nova-scheduler'),
+            )
+        )
         if any(status == 'failed' for _, status, _ in results):
             self.exit_code = 1
         return ('check', 'status', 'detail'), results

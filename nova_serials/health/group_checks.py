@@ -16,11 +16,13 @@ from nova_serials.groups.pools import space
 from nova_serials.health import host_checks
 from nova_serials.health import host_files
 from nova_serials.health import key_checks
+from nova_serials.health import results
 from nova_serials.health import share_checks
 from nova_serials.health import shared_checks
 from nova_serials.health.results import Result
 from nova_serials.host import mounts
 from nova_serials.host import nova_options
+from nova_serials.host import threads
 from nova_serials.host.devices import smart
 from nova_serials.replicas.rules import model as replicas
 from nova_serials.servers import admission
@@ -48,30 +50,47 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
             yield host_checks.udev(overviews.Overview())
             yield 'drives', 'warning', 'Run doctor as root to check them.'
             return
-        overview = volumes.overview()
-        yield host_checks.udev(overview)
-        if initramfs := host_checks.initramfs():
-            yield initramfs
-        if lvm_filter := host_checks.lvm_filter(overview):
-            yield lvm_filter
-        yield from shared_checks.examine(config, volumes, overview)
-        for group in (group for group in overview.groups if not group.shared):
-            yield _group(group)
-            for remark in group.remarks:
-                yield f'group {group.name}', 'warning', f'{remark}.'
-        yield from _drives(overview)
-        yield from _volumes(overview)
-        yield from _mirrors(overview.mirrors)
-        yield from _shared_drives(overview)
-        yield from share_checks.examine(overview)
-        yield from key_checks.examine(volumes.groups.state_path, overview)
-        yield from key_checks.of_groups(volumes.groups.settings())
-        instances_path = nova_options.instances_path(config)
-        yield _orphans(orphans.find(volumes, overview, instances_path))
-        for notice in volumes.groups.waiting():
-            yield 'drives', 'warning', notice
+        yield from _as_root(config, volumes)
     except (exceptions.Error, cfg.Error) as error:
         yield 'disk groups', 'failed', str(error)
+
+
+def _as_root(config: cfg.ConfigOpts, volumes: api.Volumes) -> Iterator[Result]:
+    """Whatever runs a program, or asks a server, begins at once."""
+    initramfs = results.begin(lambda: [host_checks.initramfs()])
+    overview = volumes.overview()
+    lvm_filter = results.begin(lambda: [host_checks.lvm_filter(overview)])
+    shared = results.begin(
+        lambda: shared_checks.examine(config, volumes, overview)
+    )
+    drives = results.begin(lambda: _drives(overview))
+    keys = results.begin(
+        lambda: key_checks.examine(volumes.groups.state_path, overview)
+    )
+    group_keys = results.begin(
+        lambda: key_checks.of_groups(volumes.groups.settings())
+    )
+    waiting = threads.later(volumes.groups.waiting)
+    yield host_checks.udev(overview)
+    yield from initramfs
+    yield from lvm_filter
+    yield from shared
+    for group in (group for group in overview.groups if not group.shared):
+        yield _group(group)
+        for remark in group.remarks:
+            yield f'group {group.name}', 'warning', f'{remark}.'
+    yield from drives
+    yield from _volumes(overview)
+    yield from _mirrors(overview.mirrors)
+    yield from _shared_drives(overview)
+    yield from share_checks.examine(overview)
+    yield from keys
+    yield from group_keys
+    # It asks who has a volume open, so our own tools must have ended.
+    instances_path = nova_options.instances_path(config)
+    yield _orphans(orphans.find(volumes, overview, instances_path))
+    for notice in waiting.result():
+        yield 'drives', 'warning', notice
 
 
 def _names(groups: Sequence[model.GroupSpec]) -> Result:

@@ -1,6 +1,7 @@
 """Whether the host itself keeps away from what guests write in volumes."""
 
 from collections.abc import Sequence
+import functools
 import os
 import pathlib
 import re
@@ -8,10 +9,12 @@ import re
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.health import host_files
+from nova_serials.health import remembering
 from nova_serials.health import results
 from nova_serials.host import mounts
 from nova_serials.host import process
 from nova_serials.host import sysfs
+from nova_serials.host import threads
 from nova_serials.host.devices import lvm
 from nova_serials.volumes import overview as overviews
 
@@ -68,24 +71,29 @@ def initramfs(root: str = '/') -> results.Result | None:
         if not (os.path.exists(image) and process.is_installed(lister)):
             continue
         try:
-            listed = process.run([lister, image])
+            # Listing it means unpacking all of it.
+            (result,) = remembering.results(
+                (image, _install()),
+                functools.partial(_initramfs, lister, image, rules),
+                functools.partial(list, (image, rules, __file__)),
+            )
         except process.HostError as error:
             return 'initramfs', 'warning', f'Cannot list {image}: {error}'
-        if f'/{_UDEV_RULES}' not in listed:
-            fault = f'lacks {_UDEV_RULES}'
-        elif os.path.exists(rules) and (
-            os.path.getmtime(image) < os.path.getmtime(rules)
-        ):
-            fault = f'is older than {_UDEV_RULES}'
-        else:
-            return 'initramfs', 'ok', f'It has {_UDEV_RULES}.'
-        return (
-            'initramfs',
-            'warning',
-            f'{image} {fault}. {_install()}, and then '
-            '"update-initramfs -u" or "dracut -f".',
-        )
+        return result
     return None
+
+
+def _initramfs(lister: str, image: str, rules: str) -> list[results.Result]:
+    if f'/{_UDEV_RULES}' not in process.run([lister, image]):
+        fault = f'lacks {_UDEV_RULES}'
+    elif os.path.exists(rules) and (
+        os.path.getmtime(image) < os.path.getmtime(rules)
+    ):
+        fault = f'is older than {_UDEV_RULES}'
+    else:
+        return [('initramfs', 'ok', f'It has {_UDEV_RULES}.')]
+    fix = f'{_install()}, and then "update-initramfs -u" or "dracut -f".'
+    return [('initramfs', 'warning', f'{image} {fault}. {fix}')]
 
 
 def udev(overview: overviews.Overview) -> results.Result:
@@ -134,10 +142,13 @@ def lvm_filter(overview: overviews.Overview) -> results.Result | None:
         (volume.disks, bool(volume.replicas)): volume
         for volume in sorted(_active(overview), key=lambda v: -v.size)
     }
-    answers = {
-        str(volume.device): lvm.would_read(str(volume.device), volume.size)
+    asked = {
+        str(volume.device): threads.later(
+            functools.partial(lvm.would_read, str(volume.device), volume.size)
+        )
         for volume in smallest.values()
     }
+    answers = {device: asked[device].result() for device in asked}
     if read := [device for device, answer in answers.items() if answer]:
         return (
             'lvm filter',

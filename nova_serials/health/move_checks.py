@@ -1,6 +1,7 @@
 """The moves between hosts that have not ended."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from oslo_config import cfg
 
@@ -10,7 +11,40 @@ from nova_serials.host import nova_options
 from nova_serials.moves.hosts import journal
 from nova_serials.moves.hosts import offers
 
+RUNNING = 'running'
+#: For a confirm or a revert.
+WAITING = 'waiting'
+INTERRUPTED = 'interrupted'
+STATES = (RUNNING, WAITING, INTERRUPTED)
+
 _CHECK = 'move'
+_SECONDS = 5
+
+
+class Move(NamedTuple):
+    entry: journal.Entry
+    state: str
+    #: Why it has not ended, if that is known.
+    obstacle: str = ''
+
+
+def find(client: offers.Client, seconds: int) -> Iterator[Move]:
+    """Only nova-compute knows whether it is working on a move.
+
+    If it does not answer in so many seconds, it is not asked again.
+    """
+    silence = None
+    for entry in journal.read(client.instances_path, client.host):
+        if entry.resting:
+            yield Move(entry, WAITING)
+            continue
+        try:
+            status = silence or client.status(entry, seconds)
+        except exceptions.Error as error:
+            status = silence = offers.Status(obstacle=str(error))
+        if not status.ended:
+            state = RUNNING if status.healthy else INTERRUPTED
+            yield Move(entry, state, status.obstacle)
 
 
 def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
@@ -21,30 +55,21 @@ def examine(config: cfg.ConfigOpts) -> Iterator[Result]:
     except (cfg.Error, exceptions.Error):
         return  # The check of the configuration reports it.
     try:
-        entries = journal.read(client.instances_path, client.host)
+        yield from map(_judge, find(client, _SECONDS))
     except exceptions.Error as error:
         yield _CHECK, 'warning', f'{error}.'
-        return
-    for entry in entries:
-        yield _judge(client, entry)
 
 
-def _judge(client: offers.Client, entry: journal.Entry) -> Result:
-    move = f'The {entry.title}'
-    if entry.resting:
-        return _CHECK, 'ok', f'{move} waits for a confirm or a revert.'
-    try:
-        status = client.status(entry)
-    except exceptions.Error as error:
-        status = offers.Status(obstacle=str(error))
-    if status.ended:
-        return _CHECK, 'ok', f'{move} has just ended.'
-    if status.healthy:
-        return _CHECK, 'ok', f'{move} is under way.'
-    why = status.obstacle.rstrip('.') or 'nova-compute is recovering it'
+def _judge(move: Move) -> Result:
+    title = f'The {move.entry.title}'
+    if move.state == WAITING:
+        return _CHECK, 'ok', f'{title} waits for a confirm or a revert.'
+    if move.state == RUNNING:
+        return _CHECK, 'ok', f'{title} is under way.'
+    why = move.obstacle.rstrip('.') or 'nova-compute is recovering it'
     return (
         _CHECK,
         'warning',
-        f'{move} has not ended. {why}. If it stays so, run "nova-serials disk '
-        f'recover {entry.server}".',
+        f'{title} has not ended. {why}. If it stays so, run "nova-serials '
+        f'disk recover {move.entry.server}".',
     )

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 from collections.abc import Iterator
-from concurrent import futures
 import importlib
-import threading
 
 from oslo_config import cfg
 
@@ -13,6 +11,7 @@ from nova_serials.groups import model
 from nova_serials.groups.policies.rbd import patience
 from nova_serials.health.results import Result
 from nova_serials.host import nova_options
+from nova_serials.host import threads
 from nova_serials.host.qemu import ceph_secret
 from nova_serials.host.qemu import libvirt_login
 from nova_serials.host.qemu.access import Cluster
@@ -92,18 +91,8 @@ def _secret(uri: str, cluster: Cluster) -> Result:
 
 def _in_time(check: str, whom: str, ask: Callable[[], Result]) -> Result:
     """Give up on a library's call that has no time limit of its own."""
-    answer: futures.Future[Result] = futures.Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
-
-    # A pool's thread would be waited for at the exit.
-    threading.Thread(target=run, daemon=True).start()
     try:
-        return answer.result(_SECONDS)
+        return threads.later(ask).result(_SECONDS)
     except Exception as error:
         cause = str(error) or 'no answer'
         return check, 'warning', f'Cannot ask {whom} ({cause}). Is it running?'

@@ -7,7 +7,9 @@ from importlib import metadata
 import logging
 import os
 import socket
+import threading
 from typing import Any
+from typing import NamedTuple
 
 from oslo_config import cfg
 
@@ -16,6 +18,10 @@ from nova_serials.host.qemu import libvirt_login
 from nova_serials.host.qemu.access import Cluster
 
 LOG = logging.getLogger(__name__)
+
+#: Held to import Nova. Its modules import each other, so one of two threads
+#: could get a module that is half made.
+IMPORTING = threading.RLock()
 
 # Where distributions keep it, some by changing Nova's default.
 _USUAL_STATE_PATH = '/var/lib/nova'
@@ -40,18 +46,23 @@ class Config(cfg.ConfigOpts):
     """A configuration in which any option of Nova's is a ``$variable``.
 
     Importing Nova's options takes longer than most commands do, so each is
-    registered only when a value refers to it.
+    registered only when a value refers to it. Any thread may do that.
     """
 
     class StrSubWrapper(cfg.ConfigOpts.StrSubWrapper):
         def __getitem__(self, key: str) -> Any:
-            with self.conf.resolving(key, self.group):
+            with self.conf.lock, self.conf.resolving(key, self.group):
                 return super().__getitem__(key)
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()
         super().__init__()
         self._resolving: set[tuple[str | None, str]] = set()
         self._undeclared: set[tuple[str | None, str]] = set()
+
+    def register_opt(self, *args: Any, **kwargs: Any) -> Any:
+        with self.lock:
+            return super().register_opt(*args, **kwargs)
 
     @contextlib.contextmanager
     def resolving(self, key: str, used_in: Any) -> Iterator[None]:
@@ -109,7 +120,8 @@ def _novas_options() -> dict[tuple[str | None, str], cfg.Opt]:
         (entry_point,) = metadata.entry_points(
             group='oslo.config.opts', name='nova.conf'
         )
-        listed = entry_point.load()()
+        with IMPORTING:
+            listed = entry_point.load()()
     except Exception as error:
         # "doctor" must get far enough to report a Nova that is broken.
         LOG.debug("Cannot import Nova's options: %r", error)
@@ -138,6 +150,33 @@ def _usual_options() -> list[cfg.Opt]:
 
 def compute_driver(config: cfg.ConfigOpts) -> str | None:
     return _get(config, cfg.StrOpt('compute_driver')) or None
+
+
+def has_api_database(config: cfg.ConfigOpts) -> bool:
+    """Some packages leave a SQLite file in the nova.conf of every host."""
+    try:
+        url = _get(config, cfg.StrOpt('connection'), 'api_database')
+    except exceptions.Error:
+        # It is set. The error would quote what follows a "$" in a password.
+        return True
+    return bool(url) and not url.startswith('sqlite')
+
+
+class Scheduler(NamedTuple):
+    """None stands for Nova's default."""
+
+    available_filters: list[str] | None
+    enabled_filters: list[str] | None
+    weight_classes: list[str] | None
+
+
+def scheduler(config: cfg.ConfigOpts) -> Scheduler:
+    options = (
+        cfg.MultiStrOpt('available_filters'),
+        cfg.ListOpt('enabled_filters'),
+        cfg.ListOpt('weight_classes'),
+    )
+    return Scheduler(*(_get(config, o, 'filter_scheduler') for o in options))
 
 
 def host(config: cfg.ConfigOpts) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable
+from concurrent import futures
 import logging
 import sys
 import threading
@@ -26,6 +27,20 @@ def offload(function: Callable[..., _T], *args: Any) -> _T:
         result: _T = tpool.execute(function, *args)
         return result
     return function(*args)
+
+
+def later(function: Callable[[], _T]) -> futures.Future[_T]:
+    """Call it in a thread. A pool's thread would be waited for at the exit."""
+    answer: futures.Future[_T] = futures.Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(function())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return answer
 
 
 class Jobs:

@@ -17,6 +17,7 @@ from unittest import mock
 import pytest
 
 from nova_serials.cmd import main
+from nova_serials.health import move_checks
 from nova_serials.host import retry
 from nova_serials.moves import transfer
 from nova_serials.moves.hosts import journal
@@ -363,3 +364,21 @@ def test_doctor_names_each_move_that_has_not_ended(host, cli):
         'recover s1".',
     )
     assert (running[0], resting[0]) == ('ok', 'ok')
+
+
+def test_a_scrape_asks_a_silent_service_only_once(host):
+    def states():
+        return [move.state for move in move_checks.find(client, 60)]
+
+    client = offers.Client(str(host.directory), host.journal.host)
+    with host.driving('s1'), host.driving('s2'), host.driving('s3'):
+        for server in 's1', 's2', 's3':
+            host.begin(server)
+        host.journal.set('m-s3', resting=True)
+        assert states() == ['running', 'running', 'waiting']
+
+        with mock.patch.object(
+            relay, 'connected', side_effect=TimeoutError
+        ) as connected:
+            assert states() == ['interrupted', 'interrupted', 'waiting']
+    assert connected.call_count == 1

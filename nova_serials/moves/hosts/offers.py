@@ -30,7 +30,6 @@ LOG = logging.getLogger(__name__)
 _T = TypeVar('_T')
 _VERSION = 1
 _UUID = re.compile(r'[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}')
-_STATUS_SECONDS = 5
 _PLAN_SECONDS = 180
 
 
@@ -66,9 +65,9 @@ class Client:
     instances_path: str
     host: str
 
-    def status(self, entry: Entry) -> Status:
+    def status(self, entry: Entry, seconds: int) -> Status:
         return self._call(
-            Status, _STATUS_SECONDS, 'status', entry.server, entry.migration
+            Status, seconds, 'status', entry.server, entry.migration
         )
 
     def offer(self, server: str) -> Offer:
