@@ -26,6 +26,7 @@ from nova_serials.virt import compat
 from nova_serials.virt import errors
 from nova_serials.virt.grouped import backup_restore
 from nova_serials.virt.grouped import backup_upkeep
+from nova_serials.virt.grouped import events
 from nova_serials.virt.grouped import hooks as group_hooks
 from nova_serials.virt.grouped import preserving
 from nova_serials.virt.grouped import restores
@@ -86,6 +87,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         compat.load_libvirt()
         compat.survive_lost_connection(self._host)
         self._backup_upkeep = backup_upkeep.Upkeep()
+        self._events = events.DiskEvents(self._grouped.volumes)
         self._restores = restores.Restores(self, self._grouped)
         self._restore = backup_restore.BackupRestore(self, self._grouped)
 
@@ -97,6 +99,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
         resources = super().get_available_resource(nodename)
 
         def tidy(overview: Any, rescanned: bool) -> None:
+            self._events.examine(overview)
             self._leftovers.examine(overview, rescanned)
             self._growing.examine(overview)
             self._grouped.keys.examine()

@@ -11,8 +11,6 @@ import os
 import time
 from typing import Any
 
-from nova import context as nova_context
-from nova import objects
 from nova.compute import task_states
 import nova.conf
 from oslo_log import log as logging
@@ -37,6 +35,7 @@ from nova_serials.virt import errors
 from nova_serials.virt.grouped import backup_recovery
 from nova_serials.virt.grouped import backups
 from nova_serials.virt.grouped import disks as group_disks
+from nova_serials.virt.grouped import events
 from nova_serials.virt.grouped import sizes
 from nova_serials.virt.grouped.images import formatting
 from nova_serials.virt.grouped.moving import remains
@@ -49,7 +48,6 @@ LOG = logging.getLogger(__name__)
 #: the ephemerals, which are only in the backup.
 UNSHELVING_KEY = 'nova_serials_unshelving'
 _CHECK_SECONDS = 10
-_ACTION_LENGTH = 255
 
 
 class Restores:
@@ -115,6 +113,7 @@ class Restores:
         self, instance: Any, name: str, disk: specs.VolumeSpec
     ) -> None:
         """Restore or format a volume, unless somebody has filled it."""
+        self._driver._events.recreated(instance, disk.name)
         # While this file is there, whatever the volume holds is our own work.
         begun = f'{group_disks.directory_of(instance)}/formatting-{disk.name}'
         again = os.path.exists(begun)
@@ -184,14 +183,7 @@ class Restores:
 def tell(instance: Any, plan: restoring.Plan) -> None:
     """Add to what ``openstack server event list`` shows."""
     for action in plan.actions():
-        LOG.info('%s', action, instance=instance)
-        # Each action needs a request id of its own.
-        context = nova_context.get_admin_context()
-        context.project_id = instance.project_id
-        context.db_connection = instance.obj_context.db_connection
-        objects.InstanceAction.action_start(
-            context, instance.uuid, action[:_ACTION_LENGTH], want_result=False
-        )
+        events.tell(instance, action)
 
 
 def _newest(instance: Any, wanted: Collection[str]) -> restoring.Plan:
