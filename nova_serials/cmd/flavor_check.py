@@ -15,6 +15,8 @@ from nova_serials.cmd import tables
 from nova_serials.db import cells
 from nova_serials.db import flavors
 from nova_serials.flavors import corrections
+from nova_serials.flavors import flavor_specs
+from nova_serials.health import flavor_fit
 from nova_serials.health import fleet
 
 LOG = logging.getLogger(__name__)
@@ -27,9 +29,10 @@ class Check(base.Lister):
     """Name each flavor whose disk specs are wrong, and print its fix.
 
     It finds disk_group: and disk_tag: specs that are not valid or do not add
-    up, and groups or copies that no host has. It reads Nova's API and cell
-    databases, and changes nothing. Read a fix before you run it: it unsets
-    what it cannot correct.
+    up, and groups or copies that no host has. It also names a flavor whose
+    grouped disks fit on no host now, which has no fix. It reads Nova's API and
+    cell databases, and changes nothing. Read a fix before you run it: it
+    unsets what it cannot correct.
 
     Exits with 1 if it names a flavor, or else with 2 if it could not check
     everything.
@@ -49,11 +52,11 @@ class Check(base.Lister):
             api = cells.api_database(config)
             with contextlib.closing(api), api.reader() as connection:
                 every = flavors.with_extra_specs(connection)
-            groups = _groups(config, every)
+            hosts, groups = _hosts(config, every)
         except exceptions.Error as error:
             error.exit_code = _CANNOT_CHECK
             raise
-        rows = []
+        rows, unsure = [], []
         for flavor in every:
             sizes = (flavor.root_gb, flavor.ephemeral_gb, flavor.swap_mb)
             found = corrections.correct(flavor.extra_specs, sizes, groups)
@@ -61,19 +64,29 @@ class Check(base.Lister):
                 problem = '. '.join(found.problems)
                 fix = _fix(flavor.id, found)
                 rows.append((flavor.name, flavor.id, problem, fix))
-        if rows or groups is None:
+            elif why := flavor_fit.obstacle(
+                hosts, flavor_specs.parse(flavor.extra_specs, *sizes)
+            ):
+                if hosts.gaps:
+                    unsure.append(flavor.name)
+                else:
+                    rows.append((flavor.name, flavor.id, why, ''))
+        if unsure and groups is not None:
+            LOG.warning(
+                'Cannot tell whether these flavors fit on any host: %s',
+                ', '.join(unsure),
+            )
+        if rows or unsure or groups is None:
             self.exit_code = _FOUND if rows else _CANNOT_CHECK
         return ('name', 'id', 'problem', 'fix'), rows
 
 
-def _groups(
+def _hosts(
     config: cfg.ConfigOpts, every: Iterable[flavors.Flavor]
-) -> dict[str, set[int]] | None:
-    """Return those of the hosts, or None if a named one may be hidden."""
+) -> tuple[fleet.Fleet, dict[str, set[int]] | None]:
+    """Return them with their groups, or None if a named one may be hidden."""
     named = {g for f in every for g in corrections.groups_named(f.extra_specs)}
-    if not named:
-        return {}
-    hosts = fleet.read(cells.from_config(config))
+    hosts = fleet.read(cells.from_config(config) if named else (), config)
     for gap in hosts.gaps:
         LOG.warning('%s', gap)
     groups = hosts.copies()
@@ -82,8 +95,8 @@ def _groups(
             'Cannot tell whether any host has these groups: %s',
             ', '.join(sorted(named - groups.keys())),
         )
-        return None
-    return groups
+        return hosts, None
+    return hosts, groups
 
 
 def _fix(flavor_id: str, correction: corrections.Correction) -> str:

@@ -130,7 +130,14 @@ def needs(
             for role, mib in asked.sizes.items()
         }
         asked = dataclasses.replace(asked, sizes=sizes)
-    from_volume = 'is_bfv' in spec and spec.is_bfv
+    return needs_of(asked, instances, 'is_bfv' in spec and spec.is_bfv)
+
+
+def needs_of(
+    asked: flavor_specs.FlavorDisks,
+    instances: int = 1,
+    from_volume: bool = False,
+) -> dict[str, Need]:
     requests: dict[str, list[allocator.Request]] = {}
     for role, group in asked.groups.items():
         size = 0 if group in asked.shared else asked.stored_size(role)

@@ -13,6 +13,7 @@ from nova.scheduler import filters
 from nova.scheduler import utils
 from oslo_log import log as logging
 
+from nova_serials.flavors import fitting
 from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import offers
 from nova_serials.flavors import room
@@ -46,16 +47,16 @@ class DiskGroupFilter(filters.BaseHostFilter):
             functools.partial(room.needs, spec_obj, grown=_grown(spec_obj))
         )
         hosts, cell = list(filter_obj_list), _cell(spec_obj)
-        fitting = [
+        passed = [
             host
             for host in hosts
-            if _fits(host, needs(1 + room.chosen_already(host)))
+            if fitting.has_room(host, needs(1 + room.chosen_already(host)))
             and _shares(host, asked, cell)
         ]
-        exact = [host for host in fitting if _has_the_copies(host, asked)]
+        exact = [h for h in passed if fitting.has_the_copies(h, asked)]
         if exact or cell:
             # A server that moves keeps its copies, whatever is offered now.
-            return exact or fitting
+            return exact or passed
         return [host for host in hosts if _is_paid_wrongly(host, asked)]
 
     def host_passes(self, host_state: Any, spec_obj: Any) -> bool:
@@ -91,29 +92,11 @@ def _has_groups(host: Any) -> bool:
     return any(key.startswith(prefixes) for key in room.stats_of(host))
 
 
-def _offer(host: Any, group: str) -> offers.Offer:
-    try:
-        return offers.find(room.stats_of(host), group) or offers.Offer()
-    except ValueError as error:
-        _warn(host, offers.key(group), error)
-        return offers.Offer()
-
-
 def _shares(host: Any, asked: flavor_specs.FlavorDisks, cell: Any) -> bool:
-    """Tell whether the host can open the disks on shared groups."""
+    """A server with shared disks stays in its cell."""
     if asked.shared and cell and cell.uuid != host.cell_uuid:
         return False
-    found = (_offer(host, group) for group in asked.shared)
-    return all(o.copies and o.encrypts >= asked.encrypted for o in found)
-
-
-def _has_the_copies(host: Any, asked: flavor_specs.FlavorDisks) -> bool:
-    for group, copies in asked.shared.items():
-        offer = _offer(host, group)
-        wanted = asked.replicas or max(offer.pools, default=0)
-        if copies != wanted or wanted not in offer.copies:
-            return False
-    return True
+    return fitting.opens(host, asked)
 
 
 def _is_paid_wrongly(host: Any, asked: flavor_specs.FlavorDisks) -> bool:
@@ -121,28 +104,6 @@ def _is_paid_wrongly(host: Any, asked: flavor_specs.FlavorDisks) -> bool:
     most = {
         group: max(offer.pools, default=0)
         for group in asked.groups.values()
-        if (offer := _offer(host, group)).copies
+        if (offer := fitting.offer(host, group)).copies
     }
     return asked.on(most) != asked
-
-
-def _warn(host: Any, key: str, error: ValueError) -> None:
-    LOG.warning(
-        'Cannot read %s of host %s (%s); upgrade nova-serials on the '
-        'scheduler.',
-        key,
-        host.host,
-        error,
-    )
-
-
-def _fits(host: Any, needs: Mapping[str, room.Need]) -> bool:
-    stats = room.stats_of(host)
-    for key, need in needs.items():
-        try:
-            if key not in stats or not need.fits(stats[key]):
-                return False
-        except ValueError as error:
-            _warn(host, key, error)
-            return False
-    return True

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 import sqlalchemy as sa
 
+from nova_serials.flavors import flavor_specs
 from nova_serials.flavors import offers
 from tests.db import support
 from tests.rigs.databases import databases
@@ -288,7 +289,7 @@ def test_what_cannot_be_read_is_named_and_the_rest_is_shown(cloud):
 def test_the_queries_do_not_grow_with_the_cloud(cloud):
     def count(first, last):
         names = [f'n{number}' for number in range(first, last)]
-        compute_nodes.add(cloud.cell, dict.fromkeys(names, stats('fast', 1)))
+        compute_nodes.add(cloud.cell, dict.fromkeys(names, stats('fast', 10)))
         for name in names:
             cloud.flavor(name, SOUND)
         with support.statements() as sent:
@@ -319,7 +320,7 @@ def test_each_fix_makes_its_flavor_right(cloud, tmp_path):
     compute_nodes.add(
         cloud.cell,
         {
-            'a': stats('fast', 100, 10) | stats('broken', state='broken'),
+            'a': stats('fast', 100, 20) | stats('broken', state='broken'),
             'b': stats('nodrives', state='empty')
             | stats('retired', 1, offered=False),
         },
@@ -354,9 +355,12 @@ def test_each_fix_makes_its_flavor_right(cloud, tmp_path):
 
     assert result.code == 1
     fixes = dict(column(result, 'name', 'fix'))
+    # A broken group is no fault of the specs.
+    assert fixes.pop('waiting') == ''
     assert list(fixes) == list(wrong)
-    for name, problem in column(result, 'name', 'problem'):
-        assert wrong[name][1] in problem
+    problems = dict(column(result, 'name', 'problem'))
+    for name, (_, words) in wrong.items():
+        assert words in problems[name]
         assert 'hw:x' not in fixes[name]
         cloud.follow(fixes[name])
     assert fixes['typo'] == (
@@ -370,7 +374,50 @@ def test_each_fix_makes_its_flavor_right(cloud, tmp_path):
     assert fixes['-$(id) x'].endswith(" -- '-$(id) x'")
     assert not (tmp_path / 'run').exists()
     again = cloud.run('flavor check')
-    assert (again.code, json.loads(again.out), again.err) == (0, [], '')
+    assert (column(again, 'name'), again.err) == ([('waiting',)], '')
+
+
+@one_kind
+def test_a_flavor_that_fits_on_no_host_is_named(cloud):
+    hosts = {
+        'a': stats('fast', 100, 15, secret='missing') | stats('split', 9, 9),
+        'b': stats('other', 100) | compute_nodes.shared('ceph', 29),
+    }
+    compute_nodes.add(cloud.cell, hosts)
+    compute_nodes.add(cloud.cell, {'c': stats('off', 100)}, {'disabled': True})
+    # The root has 10 GB, and the ephemerals have 20.
+    wishes = {
+        'apart': ('no host has all of', {'root': 'fast', 'swap': 'other'}),
+        'both': (None, {'root': 'fast', 'ephemeral': 'fast'}),
+        'ceph2': (None, {'root': 'ceph', 'replicas': '2'}),
+        'ceph3': ('room for its disks in ceph', {'root': 'ceph'}),
+        'disabled': ('down or disabled', {'root': 'off'}),
+        'encrypted': ('secret', {'root': 'fast', 'encrypted': 'true'}),
+        'exclusive': (
+            'room',
+            {'root': 'fast', 'swap': 'fast', 'exclusive': 'true'},
+        ),
+        'mirror': (None, {'root': 'fast', 'replicas': '2'}),
+        'mirror-large': ('room', {'ephemeral': 'fast', 'replicas': '2'}),
+        'split': ('room for its disks in split', {'root': 'split'}),
+    }
+    for name, (_, wish) in wishes.items():
+        specs = {f'disk_group:{key}': value for key, value in wish.items()}
+        disks = flavor_specs.parse(specs, 10, 20, 512)
+        cloud.flavor(name, disks.on({'ceph': 3}).specs())
+
+    result = cloud.run('flavor check')
+
+    assert (result.code, result.err) == (1, '')
+    assert column(result, 'name', 'fix') == [
+        (name, '') for name, (cause, _) in wishes.items() if cause
+    ]
+    for name, problem in column(result, 'name', 'problem'):
+        assert 'fits on no host' in problem and wishes[name][0] in problem
+    cloud.lose_a_cell()
+    unsure = cloud.run('flavor check')
+    assert (unsure.code, unsure.json) == (2, [])
+    assert 'fit on any host: apart, ceph3' in unsure.err
 
 
 @one_kind

@@ -14,10 +14,10 @@ from nova.virt.libvirt import guest
 from oslo_utils import uuidutils
 
 from nova_serials.db import cells
+from nova_serials.flavors import fitting
 from nova_serials.groups import errors
 from nova_serials.groups.policies.raw import policy as raw
 from nova_serials.groups.pools import allocation
-from nova_serials.scheduler import filters
 from tests.rigs.drives import library
 from tests.rigs.drives import loop_devices
 from tests.rigs.nova import fake_server
@@ -326,7 +326,7 @@ class SchedulingTest(grouped_cloud.GroupedCloud):
         flavor = self.grouped_flavor(2, root_in='fast')
 
         # As if both were scheduled before the first was built.
-        with mock.patch.object(filters, '_fits', return_value=True):
+        with mock.patch.object(fitting, 'has_room', return_value=True):
             hosts = [self.boot(flavor).host for _ in range(2)]
 
         self.assertEqual(['host1', 'host2'], hosts)
