@@ -99,6 +99,40 @@ groups:
           description: Run "nova-serials group show {{ $labels.group }}" there.
           manual: drive-failure.html
 
+      - alert: NovaSerialsDriveSmartFailed
+        expr: >-
+          (nova_serials_drive_smart_passed == 0)
+          * on (job, instance, group, drive) group_left (serial) nova_serials_drive_info
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Drive {{ or $labels.serial $labels.drive }} of {{ $labels.instance }} says that it is failing.
+          description: Empty it with "nova-serials group drain {{ $labels.drive }}", and replace it.
+          manual: volume-moves.html#replacing-a-drive-before-it-fails
+
+      - alert: NovaSerialsDriveWorn
+        expr: >-
+          (nova_serials_drive_wear_ratio >= 0.9)
+          * on (job, instance, group, drive) group_left (serial) nova_serials_drive_info
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: Drive {{ or $labels.serial $labels.drive }} of {{ $labels.instance }} has used {{ $value | humanizePercentage }} of its rated writes.
+          description: Plan to replace it. The replicas of a mirror wear out together.
+          manual: volume-moves.html#replacing-a-drive-before-it-fails
+
+      - alert: NovaSerialsSecretUnusable
+        expr: nova_serials_secret_usable == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The secret {{ with $labels.group }}of group {{ . }} {{ end }}on {{ $labels.instance }} is missing or wrong.
+          description: Do not stop its encrypted servers, which could not start again. Run "nova-serials doctor" there.
+          manual: encryption.html#if-the-secret-is-missing-or-wrong
+
       - alert: NovaSerialsVolumesLost
         expr: nova_serials_volumes{state="lost"} > 0
         for: 5m
@@ -193,6 +227,17 @@ groups:
           summary: The move of {{ $labels.volume }} on {{ $labels.instance }} was interrupted.
           description: Its server may be paused. Run "nova-serials group apply" there.
           manual: volume-moves.html#if-a-move-is-interrupted
+
+      # nova-compute recovers most of them by itself, within minutes.
+      - alert: NovaSerialsHostMoveInterrupted
+        expr: nova_serials_host_move_state{state="interrupted"} == 1
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: The move of server {{ $labels.server }} has not ended on {{ $labels.instance }}.
+          description: The server may be stopped. Run "nova-serials doctor" there.
+          manual: moves.html#when-a-move-breaks-off
 
       # A backup takes time, so it may be late by one more interval.
       - alert: NovaSerialsBackupOverdue

@@ -11,6 +11,8 @@ from nova_serials.backups import watching
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups.pools import space
+from nova_serials.health import move_checks
+from nova_serials.host.devices import smart
 from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import overview as overviews
 
@@ -54,6 +56,12 @@ HELP = {
     'drive_free_bytes': 'Free space on the drive.',
     'drive_erase_backlog_bytes': 'What is left to erase on the drive.',
     'drive_erase_rate_bytes_per_second': 'How fast the drive is being erased.',
+    'drive_smart_passed': "1 if the drive's own verdict is good, or 0 if it "
+    'says that it is failing.',
+    'drive_smart_timestamp_seconds': 'When the drive said so.',
+    'drive_wear_ratio': "The part of an SSD's rated writes that is used up.",
+    'secret_usable': "1 if the host's secret, or that of this shared group, "
+    'is there and is the right one. Only where it is needed.',
     'volumes': 'Volumes in this state. A mirror counts once.',
     'volume_info': "The volume's server, and the kernel's name of its device.",
     'volume_share_iops': 'The requests a second that are its share.',
@@ -81,6 +89,8 @@ HELP = {
     'moves': 'Moves to another drive that have begun and not ended.',
     'move_running': '1 if a process works on the move, or 0 if it was '
     'interrupted.',
+    'host_moves': 'Migrations and resizes that have not ended on this host.',
+    'host_move_state': '1 for the state that such a move is in.',
 }
 
 # A state that nothing is in has a 0, so that its series does not come and go.
@@ -106,6 +116,14 @@ class Facts:
     #: The kernel's name for what holds each volume, by its ``device``.
     devices: Mapping[str, str] = dataclasses.field(default_factory=dict)
     backups: Collection[watching.Server] = ()
+    #: By the id of the drive.
+    health: Mapping[str, smart.Health] = dataclasses.field(
+        default_factory=dict
+    )
+    #: Whether each is usable, by its shared group. The host's own has none.
+    secrets: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    #: None if the journal could not be read.
+    host_moves: Collection[move_checks.Move] | None = ()
 
 
 def samples(facts: Facts) -> Iterator[Sample]:
@@ -117,6 +135,10 @@ def samples(facts: Facts) -> Iterator[Sample]:
         yield from _shared(group) if group.shared else _group(group)
         for drive in group.drives:
             yield from _drive(group, drive, overview.backlog(drive.id))
+            if health := facts.health.get(drive.id):
+                yield from _smart(group, drive, health)
+    for name, usable in facts.secrets.items():
+        yield 'secret_usable', {'group': name} if name else {}, usable
     # A mirror's record keeps the spelling that its group had at first.
     spelled = {
         group.name.lower(): group.name
@@ -147,6 +169,10 @@ def samples(facts: Facts) -> Iterator[Sample]:
     yield 'moves', {}, len(overview.moves)
     for move in overview.moves:
         yield 'move_running', {'volume': move.name}, move.name in facts.moving
+    if facts.host_moves is not None:
+        yield 'host_moves', {}, len(facts.host_moves)
+        for each in facts.host_moves:
+            yield from _host_move(each)
 
 
 def _labelled(
@@ -176,6 +202,7 @@ def _completeness(facts: Facts) -> Iterator[Sample]:
         'groups': not any(g.broken and not g.shared for g in overview.groups),
         'mirrors': mirrors <= {None, *(m.name for m in overview.mirrors)},
         'orphans': facts.orphans is not None,
+        'moves': facts.host_moves is not None,
     }
     for part, complete in parts.items():
         yield 'reading_complete', {'part': part}, complete
@@ -238,6 +265,27 @@ def _drive(
             'drive_erase_rate_bytes_per_second': backlog.rate or 0,
         },
     )
+
+
+def _smart(
+    group: model.Group, drive: model.Drive, health: smart.Health
+) -> Iterator[Sample]:
+    labels = {'group': group.name, 'drive': drive.id}
+    yield 'drive_smart_passed', labels, health.verdict == smart.PASSED
+    yield 'drive_smart_timestamp_seconds', labels, health.time
+    if health.wear is not None:
+        yield 'drive_wear_ratio', labels, health.wear
+
+
+def _host_move(move: move_checks.Move) -> Iterator[Sample]:
+    labels = {
+        'server': move.entry.server,
+        'migration': move.entry.migration,
+        'kind': move.entry.kind.value,
+        'role': move.entry.role.value,
+        'other_host': move.entry.other_host,
+    }
+    return _state('host_move_state', labels, move_checks.STATES, move.state)
 
 
 def _volumes(facts: Facts, spelled: dict[str, str]) -> Iterator[Sample]:

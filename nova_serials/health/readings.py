@@ -5,6 +5,7 @@ exit. So a child reads, and the scrape waits only for a while. The child goes
 on alone, and leaves its reading for the next scrape that has no better one.
 """
 
+from collections.abc import Iterator
 import contextlib
 import dataclasses
 import gc
@@ -18,18 +19,24 @@ from typing import NoReturn
 
 from nova_serials import exceptions
 from nova_serials.backups import watching
+from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.health import metrics
+from nova_serials.health import move_checks
 from nova_serials.host import documents
 from nova_serials.host import files
 from nova_serials.host import mounts
 from nova_serials.host import process
 from nova_serials.host import retry
 from nova_serials.host import sysfs
+from nova_serials.host.devices import smart
 from nova_serials.host.locking import locks
+from nova_serials.moves.hosts import offers
 from nova_serials.servers import disk_lists
 from nova_serials.servers import orphans
 from nova_serials.volumes import api
+from nova_serials.volumes import group_keys
+from nova_serials.volumes import keys
 from nova_serials.volumes import overview as overviews
 from nova_serials.volumes import relocation
 
@@ -39,6 +46,8 @@ _VERSION = 1
 _DAY = 24 * 3600
 # If a drive hangs in the middle of one reading, the next can still name it.
 _READERS = 2
+# For nova-compute to say whether it works on a move.
+_STATUS_SECONDS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +68,7 @@ class Reader:
         self, volumes: api.Volumes, instances_path: str, host: str = ''
     ) -> None:
         self._backups = watching.Folder(instances_path, host)
+        self._compute = offers.Client(instances_path, host)
         self._volumes = volumes
         self._instances_path = instances_path
         groups = volumes.groups
@@ -136,7 +146,7 @@ class Reader:
     def _take(self) -> Reading:
         began, start = time.time(), time.monotonic()
         # Or a listener would keep an old groups file, and tell nobody.
-        self._volumes.groups.settings(strict=True)
+        settings = self._volumes.groups.settings(strict=True)
         overview = self._volumes.overview()
         moving = [
             move.name
@@ -155,12 +165,25 @@ class Reader:
                 LOG.warning('Cannot count the orphans: %s', error)
                 found = None
             facts = dataclasses.replace(facts, orphans=found)
-        facts = dataclasses.replace(facts, backups=self._backups.servers())
+        facts = dataclasses.replace(
+            facts,
+            backups=self._backups.servers(),
+            health=_health(self._lock_path, overview),
+            secrets=dict(_secrets(settings, overview)),
+            host_moves=self._host_moves(),
+        )
         samples = tuple(metrics.samples(facts))
         took = time.monotonic() - start
         return Reading(
             began, (('reading_duration_seconds', {}, took), *samples)
         )
+
+    def _host_moves(self) -> list[move_checks.Move] | None:
+        try:
+            return list(move_checks.find(self._compute, _STATUS_SECONDS))
+        except exceptions.Error as error:
+            LOG.warning('%s', error)
+            return None
 
     def _keep(self, reading: Reading) -> None:
         # A reader that has hung for long must not bring old values back.
@@ -170,6 +193,42 @@ class Reader:
         # A full file system must not stop the metrics.
         with contextlib.suppress(OSError):
             files.replace(self._path, stored, 0o600)
+
+
+def _health(
+    lock_path: str, overview: overviews.Overview
+) -> dict[str, smart.Health]:
+    """Only a drive that has just been read is asked."""
+    drives = [d for g in overview.groups for d in g.devices if d.disk]
+    return smart.latest(lock_path, {d.id: d.hardware.disk for d in drives})
+
+
+def _secrets(
+    settings: model.Settings, overview: overviews.Overview
+) -> Iterator[tuple[str, bool]]:
+    """Tell whether each is usable, where there is one or should be."""
+    state_path = settings.state_path
+    if keys.encrypted(overview) or os.path.lexists(keys.path_of(state_path)):
+        try:
+            # A volume is opened only if the check value leaves a doubt.
+            if not keys.load(state_path).is_noted():
+                keys.examine(state_path, overview)
+        except (keys.NoKey, OSError):
+            yield '', False
+        else:
+            yield '', True
+    for group in settings.shared:
+        if overview.group(group.name).broken:
+            continue
+        try:
+            path = group_keys.path_of(settings, group)
+            if os.path.lexists(path) or group_keys.is_chosen(settings, group):
+                group_keys.checked(settings, group)
+                yield group.name, True
+        except (keys.NoKey, OSError):
+            yield group.name, False
+        except errors.Unavailable as error:
+            LOG.warning('Cannot check the secret of %s: %s', group.name, error)
 
 
 def _devices(overview: overviews.Overview) -> dict[str, str]:

@@ -68,6 +68,10 @@ class Secret:
     def _check(self) -> bytes:
         return f'{self.check}\n'.encode()
 
+    def is_noted(self) -> bool:
+        """Tell whether it is known to be the one that the volumes got."""
+        return self._noted() is not None and not self.was_replaced()
+
     def note_in_use(self) -> None:
         """Leave a way to know it while none of its volumes can be tried."""
         if self._noted() != self._check:

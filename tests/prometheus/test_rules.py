@@ -15,9 +15,12 @@ from nova_serials.groups.pools import journal
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.health import exporter
 from nova_serials.health import metrics
+from nova_serials.health import move_checks
 from nova_serials.health import readings
 from nova_serials.host import hardware
+from nova_serials.host.devices import smart
 from nova_serials.host.qemu import access
+from nova_serials.moves.hosts import journal as moves
 from nova_serials.replicas.rules import model as sets
 from nova_serials.volumes import overview
 from tests.rigs.drives import scrapes
@@ -101,6 +104,17 @@ def backed_up(newest, interval=DAY):
     return dataclasses.replace(facts(), backups=[server])
 
 
+def watched(verdict=smart.PASSED, wear=0.89, move='running', **changes):
+    kind, role = moves.Kind.LIVE, moves.Role.SOURCE
+    entry = moves.Entry('uuid', 'migration', kind, role, 'h2', '')
+    sound = {
+        'health': {'d': smart.Health(verdict, wear, 1)},
+        'secrets': {'': True, 'ceph': True},
+        'host_moves': [move_checks.Move(entry, move)],
+    }
+    return dataclasses.replace(facts(), **sound | changes)
+
+
 #: Each is a host at the first and at the second minute, which then continues
 #: in the same way. None of them needs an operator.
 QUIET = {
@@ -115,6 +129,8 @@ QUIET = {
     'stopped': [facts(m=mirror(sets.OFFLINE, sets.OFFLINE, device=None))],
     'new mirror': [facts(m=mirror(check=None))],
     'swap differs': [checked(swap=True, differing=1, camps=(('A',), ('B',)))],
+    'migrating': [watched()],
+    'resize to confirm': [watched(wear=None, move='waiting')],
     'moving': [facts(moving=['v'], moves=(MOVE,))],
 }
 #: By alert: a host that raises it and no other, and after how many minutes.
@@ -123,6 +139,10 @@ AILING = {
     'MetricsIncomplete': (facts(orphans=None), 15),
     'GroupAlmostFull': (facts(group(free=4)), 60),
     'DriveFailed': (facts(group(disk=None, problem=model.MISSING)), 5),
+    'DriveSmartFailed': (watched(smart.FAILED), 5),
+    'DriveWorn': (watched(wear=0.9), 60),
+    'SecretUnusable': (watched(secrets={'': False, 'ceph': True}), 5),
+    'HostMoveInterrupted': (watched(move='interrupted'), 15),
     'VolumesLost': (facts(group(volume=model.LOST)), 5),
     'OrphanedVolumes': (facts(orphans=[VOLUME]), 360),
     'EraseStalled': (erasing(1000), 60),
@@ -203,9 +223,7 @@ def test_every_metric_follows_the_conventions(programs):
         backlogs=erasing(1).overview.backlogs,
     )
     backups = backed_up(1).backups
-    scraped = scrape(
-        metrics.Facts(everything, backups=backups, check_interval=DAY)
-    )
+    scraped = scrape(watched(overview=everything, backups=backups))
 
     run(programs / 'promtool', 'check', 'metrics', stdin=scraped.text)
     run(programs / 'promtool', 'check', 'rules', '--lint-fatal', RULES)

@@ -7,14 +7,17 @@ import socket
 import uuid
 
 import psutil
+import pytest
 
 from nova_serials.groups import spec
 from nova_serials.health import readings
 from nova_serials.host import retry
 from nova_serials.host.locking import host_lock
 from nova_serials.host.locking import liveness
+from nova_serials.moves.hosts import journal
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import eraser
+from tests.rigs.drives import encrypted
 from tests.rigs.drives import library
 from tests.rigs.drives import scrapes
 from tests.rigs.drives.loop_devices import MIB
@@ -123,6 +126,57 @@ def test_an_erase_a_move_and_a_dead_drive(host):
     assert scraped('drive_state', drive=drive, state='failed') == 1
     assert scraped('group_state', group='ill', state='degraded') == 1
     assert scraped('volumes', group='ill', state='lost') == 1
+
+
+def test_the_secret_smart_and_a_move_between_hosts(host, raw, monkeypatch):
+    (disk,) = raw(32)
+    host.configure(f'[DEFAULT]\nstate_path = {host.directory}\nhost = one\n')
+    (instances := host.directory / 'instances').mkdir()
+    tool = host.directory / 'smartctl'
+    tool.write_text(
+        '#!/bin/sh\necho \'{"smart_status": {"passed": false}, '
+        '"nvme_smart_health_information_log": {"percentage_used": 93}}\''
+    )
+    tool.chmod(0o755)
+    monkeypatch.setenv('PATH', f'{host.directory}:{os.environ["PATH"]}')
+    scraped = scrapes.once(host, PATIENT)
+    assert (scraped('secret_usable'), scraped('host_moves')) == (None, 0)
+    host.door.create([encrypted.new_spec(8)])
+    move = ('s1', 'm1', journal.Kind.COLD, journal.Role.SOURCE, 'two', '')
+    journal.Journal(str(instances), 'one').open(journal.Entry(*move))
+
+    assert retry.until(
+        lambda: scrapes.once(host, PATIENT)('drive_wear_ratio') == 0.93, 60
+    )
+    scraped = scrapes.once(host, PATIENT)
+    ((drive,),) = host.rows('group', 'show', columns='id')
+    assert scraped('drive_info', drive=drive, disk=disk) == 1
+    assert scraped('drive_smart_passed', drive=drive) == 0
+    assert scraped('secret_usable') == 1
+    # No nova-compute runs here.
+    assert scraped('host_move_state', server='s1', state='interrupted') == 1
+
+    (host.directory / 'state/secret').unlink()
+    assert scrapes.once(host, PATIENT)('secret_usable') == 0
+
+
+@pytest.mark.periodic
+def test_only_the_right_secret_is_usable(host, raw):
+    def said():
+        return scrapes.once(host, PATIENT)('secret_usable')
+
+    raw(32)
+    host.door.create([encrypted.new_spec(8)])
+    state = host.directory / 'state'
+    right = (state / 'secret').read_text()
+
+    for _ in 'with its check value', 'without':
+        for text in f'nova-serials-secret-1:{"0" * 64}', right[:-5], right:
+            (state / 'secret').write_text(text)
+            assert said() == (text == right)
+        (state / 'secret.check').unlink(missing_ok=True)
+    # The real smartctl has nothing to say of a loop device.
+    assert scrapes.once(host, PATIENT)('drive_smart_passed') is None
 
 
 def left_behind(host):

@@ -61,6 +61,8 @@ REMOVAL = Lock('remove {}')
 BENCH = Lock('bench')
 #: One of the few places for a process that reads a service's metrics.
 READER = Lock('metrics-{} {}')
+#: On a drive: smartctl is asking it, for the metrics.
+SMART = Lock('smart {}')
 
 # A flag is only ever shared, so setting one never waits. It tells the others
 # something, and a kill takes it away.
