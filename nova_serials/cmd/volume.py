@@ -256,8 +256,8 @@ class List(group.Lister):
     is empty if that does not answer. Sizes are rounded in a table, and are
     bytes in the other formats. Of a Ceph group it lists the volumes that this
     host was the last to take. With --long, "iops" and "bandwidth" are the
-    volume's share of its drive, before any lower limit of a flavor. Needs
-    root.
+    volume's share of its drive, before any lower limit of a flavor. It also
+    shows "encrypted"; such a volume has "luks" in its name. Needs root.
 
     With --all-hosts it lists only the volumes that are "lost", "degraded" (a
     mirror) or "failing" (the drive has failed a write), of every host, from
@@ -323,10 +323,11 @@ class List(group.Lister):
         if args.whole_cloud:
             cluster = volumes.groups.settings().cluster
             self.exit_code = int(any(g.shared and g.broken for g in chosen))
-            return (*_COLUMNS, 'host'), [
+            return (*_COLUMNS, 'host', 'encrypted'), [
                 (
                     *_row(args, overview.VolumeInfo.of_shared(e, cluster)),
                     e.host,
+                    naming.parse(e.name).encrypted,
                 )
                 for each in chosen
                 if each.shared and not each.broken
@@ -343,7 +344,8 @@ class List(group.Lister):
             {owner.instance for _, owner in listed if owner},
         )
         given = found.division().volumes
-        return (*_COLUMNS, 'server_name', *tables.SHARE_COLUMNS), [
+        more = ('server_name', *tables.SHARE_COLUMNS, 'encrypted')
+        return (*_COLUMNS, *more), [
             (
                 *_row(args, volume, owner),
                 names.get(owner.instance) if owner else None,
@@ -351,6 +353,7 @@ class List(group.Lister):
                     args,
                     None if volume.state in _GONE else given.get(volume.name),
                 ),
+                naming.parse(volume.name).encrypted,
             )
             for volume, owner in listed
         ]

@@ -23,6 +23,9 @@ def examine(state_path: str, overview: overviews.Overview) -> Iterator[Result]:
     except keys.NoKey as error:
         yield _CHECK, 'failed', f'{error}.'
         return
+    if keys.is_rotating(state_path):
+        fix = 'Run "nova-serials secret rotate" again.'
+        yield _CHECK, 'warning', f'Its rotation has not ended. {fix}'
     verdicts = dict(keys.verdicts(secret, overview))
     if closed := [name for name, opened in verdicts.items() if not opened]:
         count = f'{len(closed)} of {len(verdicts)} do not open'

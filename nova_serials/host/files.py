@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from collections.abc import Iterator
 import contextlib
+import glob
 import os
 import secrets
 
@@ -52,6 +53,12 @@ def remove(path: str) -> None:
     if os.path.lexists(path):
         os.unlink(path)
         sync_directory(os.path.dirname(path))
+
+
+def remove_drafts(path: str) -> None:
+    """A kill may have left them. Nobody may be writing the file."""
+    for draft in glob.glob(f'{glob.escape(path)}.{"[0-9a-f]" * 8}'):
+        remove(draft)
 
 
 def sync_directory(path: str) -> None:

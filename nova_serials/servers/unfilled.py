@@ -25,13 +25,17 @@ def forget(directory: str) -> None:
     files.remove(directory + _SUFFIX)
 
 
-def refuse(directory: str, volumes: Collection[str]) -> None:
+def has(directory: str, volumes: Collection[str]) -> bool:
     try:
         noted = pathlib.Path(directory + _SUFFIX).read_text(errors='replace')
     except FileNotFoundError:
-        return
+        return False
     # A name counts even in a note that is damaged, or from a newer release.
-    if any(json.dumps(name) in noted for name in volumes):
+    return any(json.dumps(name) in noted for name in volumes)
+
+
+def refuse(directory: str, volumes: Collection[str]) -> None:
+    if has(directory, volumes):
         raise layouts.MissingDisk(
             "The server's disks are not complete, because its last build or "
             'unshelve broke off; rebuild it. After an unshelve, use the image '

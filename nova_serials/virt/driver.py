@@ -352,6 +352,7 @@ class LibvirtDriver(serials.SerialHooks, group_hooks.GroupHooks):
             with errors.as_rollback():
                 self._copy.require(instance)
                 self._grouped.shared.require(instance)
+                self._grouped.keys.require_in_qemu(instance)
                 # Nova also suspends a guest for a snapshot that is not live.
                 usb_disks.check_saved_memory(
                     serials.domain_of(self, instance), self._host.get_version

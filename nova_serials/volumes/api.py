@@ -222,6 +222,11 @@ class Volumes:
             return str(error)
         return None
 
+    @gate.privileged
+    def is_rotating(self) -> bool:
+        """Tell whether a rotation of the host's secret has not ended."""
+        return keys.is_rotating(self.groups.state_path)
+
     @process.as_host_error()
     def passphrase(self, name: str) -> str:
         """Return what opens an encrypted volume, once that is proved."""
@@ -231,8 +236,10 @@ class Volumes:
         proved = {k: end for k, end in self._proved.items() if end > now}
         if passphrase not in proved:
             with self.held_open([name]) as (access,):
-                if not secret.opens(access):
-                    raise secret.refused_by(name)
+                opening = secret.opening(access)
+            if opening is None:
+                raise secret.refused_by(name)
+            passphrase = opening.passphrase(name)
             self._proved = proved | {passphrase: now + _PROOF_SECONDS}
         return passphrase
 
@@ -271,6 +278,12 @@ class Volumes:
         naming.check(name)
         with self._view() as view, relocation.locked(view, name, seconds):
             yield view
+
+    def rekeying(
+        self,
+    ) -> contextlib.AbstractContextManager[inventory.Inventory]:
+        """Yield what the module ``rekeying`` needs."""
+        return self._view()
 
     def is_shared(self, name: str) -> bool:
         """No shared group is asked about a volume that is on this host."""

@@ -4,6 +4,9 @@ A volume's key is random, and lies in its LUKS header. The passphrase of that
 header is derived from the secret and the volume's name, so a QEMU that is
 given one learns nothing of the others. A shared group has a secret of its own:
 see ``group_keys``.
+
+During a rotation the host has two: the old one, and beside it the new one,
+which new volumes get. Each volume opens with one of them, or with both.
 """
 
 from collections.abc import Iterator
@@ -24,12 +27,16 @@ from nova_serials.groups import naming
 from nova_serials.host import files
 from nova_serials.host import mounts
 from nova_serials.host import process
+from nova_serials.host.locking import locks
+from nova_serials.host.qemu import luks
 from nova_serials.host.qemu import qemu_images
 from nova_serials.host.qemu.access import QCOW2
 from nova_serials.host.qemu.access import Access
 from nova_serials.volumes import overview as overviews
 
 LOG = logging.getLogger(__name__)
+
+NEW_SUFFIX = '.new'
 
 _FILE_NAME = 'secret'
 _CHECK_SUFFIX = '.check'
@@ -39,6 +46,8 @@ _VALUE = re.compile('[0-9a-fA-F]{64}')
 _LONGEST_FILE = 4096
 # One volume may have come on a drive of another host.
 _TRIES = 3
+# The longest that a rotation waits for the keys that are being written.
+_WRITE_SECONDS = 120
 _RESTORE = 'restore it from its backup'
 _HOSTS = "This host's secret"
 
@@ -54,6 +63,8 @@ class Secret:
     #: For messages: whose it is, and what to do if it is wrong.
     title: str = _HOSTS
     fix: str = _RESTORE
+    #: The one that it is replacing, while a rotation has not ended.
+    previous: 'Secret | None' = None
 
     def passphrase(self, name: str) -> str:
         return hmac.new(self.value, name.encode(), 'sha256').hexdigest()
@@ -78,7 +89,8 @@ class Secret:
             files.replace(self.path + _CHECK_SUFFIX, self._check, 0o400)
 
     def was_replaced(self) -> bool:
-        return self._noted() not in (None, self._check)
+        previous = self.previous and self.previous._check
+        return self._noted() not in (None, self._check, previous)
 
     def _noted(self) -> bytes | None:
         try:
@@ -87,11 +99,19 @@ class Secret:
             return None
 
     def opens(self, access: Access) -> bool:
+        return self.opening(access) is not None
+
+    def opening(self, access: Access) -> 'Secret | None':
+        """Return this one if it opens a volume, or else the previous one."""
         if not access.secret:
             raise errors.InvalidRequest(
                 f'Volume {access.name} is not encrypted'
             )
-        return qemu_images.unlocks(access, self.passphrase)
+        # A rotation may take the volume from one to the other meanwhile.
+        for each in (self, self.previous, self) if self.previous else (self,):
+            if qemu_images.unlocks(access, each.passphrase):
+                return each
+        return None
 
     def refused_by(self, name: str) -> NoKey:
         return NoKey(
@@ -103,7 +123,7 @@ class Secret:
         """Return what gives a volume a new key, and lets it read as zeros."""
         assert access.secret
         passphrase = self.passphrase(access.secret)
-        head = qemu_images.new_encrypted(access.size, passphrase)
+        head = luks.new_image(access.size, passphrase)
         return head.ljust(encryption.KEY_AREA, b'\0')
 
 
@@ -116,15 +136,26 @@ def path_of(state_path: str) -> str:
     return os.path.join(state_path, _FILE_NAME)
 
 
+def is_rotating(state_path: str) -> bool:
+    return os.path.lexists(path_of(state_path) + NEW_SUFFIX)
+
+
 def load(state_path: str) -> Secret:
-    path = path_of(state_path)
+    """Return the newest."""
+    path, new = path_of(state_path), None
+    # In this order, since the new one is renamed at the end of a rotation.
+    with contextlib.suppress(FileNotFoundError):
+        new = read(path + NEW_SUFFIX, _HOSTS, _RESTORE)
     try:
-        return read(path, _HOSTS, _RESTORE)
+        old = read(path, _HOSTS, _RESTORE)
     except FileNotFoundError:
         raise NoKey(
             "This host's secret is missing, and its encrypted volumes need "
             f'it. Nothing was changed; {path} is not made again, so {_RESTORE}'
         ) from None
+    if new is None or new.value == old.value:
+        return old
+    return dataclasses.replace(old, value=new.value, previous=old)
 
 
 def read(path: str, title: str, fix: str) -> Secret:
@@ -179,7 +210,7 @@ def examine(state_path: str, overview: overviews.Overview) -> Secret | None:
     if refusing:
         raise secret.refused_by(refusing)
     if secret.was_replaced():
-        _require_all_read(overview, 'has another secret than before')
+        require_all_read(overview, 'has another secret than before')
     return secret
 
 
@@ -200,19 +231,64 @@ def verdicts(
 
 def make(state_path: str) -> Secret:
     """Of two processes that come at once, both get the first one's secret."""
-    line = f'nova-serials-secret-{_VERSION}:{secrets.token_hex(32)}\n'
     os.makedirs(state_path, exist_ok=True)
     with contextlib.suppress(FileExistsError):
-        files.create(path_of(state_path), line.encode(), 0o400)
+        _create(path_of(state_path), secrets.token_bytes(32))
         files.sync_directory(os.path.dirname(state_path))
         LOG.warning('Made %s; back it up.', path_of(state_path))
     return load(state_path)
 
 
+def _create(path: str, value: bytes) -> None:
+    line = f'nova-serials-secret-{_VERSION}:{value.hex()}\n'
+    files.create(path, line.encode(), 0o400)
+
+
+def unchanging(lock_path: str) -> contextlib.AbstractContextManager[None]:
+    """Let no rotation begin or end. Read the secret inside this block."""
+    return locks.held(lock_path, locks.SECRET, shared=True)
+
+
+def begin_rotation(
+    state_path: str, lock_path: str, wanted: Secret | None = None
+) -> Secret:
+    """Return the new secret. It is that of an earlier run, if that broke off.
+
+    It has no ``previous`` if the ``wanted`` one is the host's already.
+    """
+    path = path_of(state_path) + NEW_SUFFIX
+    with locks.held(lock_path, locks.SECRET, timeout=_WRITE_SECONDS):
+        secret = load(state_path)
+        value = wanted.value if wanted else secrets.token_bytes(32)
+        if secret.previous is None:
+            # A restore may have put the same secret in both files.
+            files.remove(path)
+            if value != secret.value:
+                _create(path, value)
+        elif wanted and value != secret.value:
+            raise NoKey(
+                f'A rotation to the secret in {path} has not ended; finish it '
+                'first, by running this without --new-secret'
+            )
+        secret = load(state_path)
+        secret.note_in_use()
+    return secret
+
+
+def end_rotation(state_path: str, lock_path: str) -> None:
+    """No volume may need the old secret."""
+    path = path_of(state_path)
+    with locks.held(lock_path, locks.SECRET, timeout=_WRITE_SECONDS):
+        files.remove_drafts(path)
+        files.remove_drafts(path + NEW_SUFFIX)
+        os.replace(path + NEW_SUFFIX, path)
+        files.sync_directory(state_path)
+
+
 def _require_fresh_start(
     state_path: str, overview: overviews.Overview
 ) -> None:
-    _require_all_read(overview, 'has no secret yet')
+    require_all_read(overview, 'has no secret yet')
     if mounts.is_in_container(state_path):
         raise NoKey(
             f'A secret in {state_path} would be lost with its container; set '
@@ -220,7 +296,7 @@ def _require_fresh_start(
         )
 
 
-def _require_all_read(overview: overviews.Overview, trouble: str) -> None:
+def require_all_read(overview: overviews.Overview, trouble: str) -> None:
     unread = [g.name for g in overview.groups if g.broken and not g.shared]
     unread += (p for p, _ in overview.untrusted if p not in overview.kept_out)
     if unread:

@@ -130,9 +130,12 @@ class Layer(abc.ABC):
         """Let a new volume take what a guest sees of this one."""
         return copy
 
-    def secret_for_new(self) -> keys.Secret:
-        """Return what is to protect a new key in this volume."""
-        return _secret_for_new(self.view)
+    def secret(self) -> keys.Secret:
+        return keys.load(self.view.settings.groups.state_path)
+
+    def check_secret(self) -> None:
+        """Refuse, unless the secret is fit to protect a new key."""
+        check_host_secret(self.view)
 
     def resume_writes(self) -> None:  # noqa: B027
         """Let writes end that the layer is holding back."""
@@ -325,8 +328,11 @@ class Shared(Layer):
                 raise entry.elsewhere()
             pool.write(images[access.place], head)
 
-    def secret_for_new(self) -> keys.Secret:
-        return group_keys.checked(self._settings, self.group, choose=True)
+    def secret(self) -> keys.Secret:
+        return group_keys.load(self._settings, self.group)
+
+    def check_secret(self) -> None:
+        group_keys.checked(self._settings, self.group, choose=True)
 
     def retire(self, drive: str | None = None) -> None:
         """Leaving a host removes nothing."""
@@ -352,10 +358,10 @@ class Encrypted(Layer):
     def creating(self, spec: specs.VolumeSpec) -> Iterator[Creation]:
         def complete(made: Mapping[str, model.Volume]) -> overview.VolumeInfo:
             volume = creation.complete(made)
-            self._give_key(secret, volume.stored, spec.size)
+            self._give_key(volume.stored, spec.size)
             return volume
 
-        secret = self._below.secret_for_new()
+        self._below.check_secret()
         with self._below.creating(spec.stored) as creation:
             yield dataclasses.replace(creation, complete=complete)
 
@@ -373,21 +379,31 @@ class Encrypted(Layer):
             return False
         # A record from a backup does not know that a guest has had it.
         with contextlib.suppress(exceptions.Error):
-            secret = secret_of(self.view, self.name)
+            secret = self._own_secret(access)
             with qemu_images.opened(access, secret.passphrase) as image:
                 return not qemu_images.holds_data(image)
         # A kill has left it half made.
-        self.prepare_copy(access, access.size)
+        self._below.check_secret()
+        self._give_key(access, access.size)
         return True
 
     def prepare_copy(self, copy: Access, size: int) -> Access:
-        return self._give_key(self._below.secret_for_new(), copy, size)
+        self._below.check_secret()
+        # libvirt has one passphrase for a disk and its copy.
+        return self._give_key(copy, size, self._own_secret(self.access()))
+
+    def _own_secret(self, access: Access) -> keys.Secret:
+        secret = self._below.secret()
+        return (secret.previous and secret.opening(access)) or secret
 
     def _give_key(
-        self, secret: keys.Secret, stored: Access, size: int
+        self, stored: Access, size: int, secret: keys.Secret | None = None
     ) -> Access:
         access = keys.inside(dataclasses.replace(stored, size=size), self.name)
-        self._below.write_head(access, secret.new_head(access))
+        # A rotation may have begun while this volume waited for zeros.
+        with keys.unchanging(self.view.settings.groups.lock_path):
+            secret = secret or self._below.secret()
+            self._below.write_head(access, secret.new_head(access))
         return access
 
     def extend(self, size: int) -> overview.VolumeInfo:
@@ -412,8 +428,8 @@ class Encrypted(Layer):
 
 # The volumes of one create share a view, and so one check.
 @functools.lru_cache(maxsize=1)
-def _secret_for_new(view: inventory.Inventory) -> keys.Secret:
-    """Return the host's secret, which is made with its first such volume."""
+def check_host_secret(view: inventory.Inventory) -> None:
+    """Prove the host's secret, or make it for its first such volume."""
     if not view.settings.groups.unlisted:
         every = dataclasses.replace(view.settings.groups, unlisted=True)
         settings = dataclasses.replace(view.settings, groups=every)
@@ -428,9 +444,9 @@ def _secret_for_new(view: inventory.Inventory) -> keys.Secret:
             found = overview.take(view)
             break
     state_path = view.settings.groups.state_path
-    secret = keys.examine(state_path, found) or keys.make(state_path)
-    secret.note_in_use()
-    return secret
+    with keys.unchanging(view.settings.groups.lock_path):
+        secret = keys.examine(state_path, found) or keys.make(state_path)
+        secret.note_in_use()
 
 
 def for_new(view: inventory.Inventory, spec: specs.VolumeSpec) -> Layer:

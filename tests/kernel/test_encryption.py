@@ -1,7 +1,10 @@
 """An encrypted volume on a mirror, in an LVM group."""
 
+import pytest
+
 from nova_serials.groups import naming
 from nova_serials.servers import disk_lists
+from nova_serials.volumes import keys
 from tests.rigs.drives import encrypted
 from tests.rigs.drives.encrypted import HEADER
 from tests.rigs.drives.loop_devices import MIB
@@ -45,3 +48,28 @@ def test_each_replica_loses_its_key_as_it_leaves(
 
     door.retire([disk.name])
     assert holding(HEADER) == [] and host.states() == []
+
+
+@pytest.mark.periodic
+def test_a_rotation_reaches_each_replica(scratch_disks, tmp_path_factory):
+    drives = list(map(str, scratch_disks(*[28 * MIB] * 2)))
+    host = mirrors.Host(tmp_path_factory.mktemp('h'), 'LVM')
+    host.groups.apply()
+    disk = encrypted.new_spec(1, mirrors.GROUP, replicas=2)
+    host.door.create([disk])
+    encrypted.write(host.door, disk, MARKER)
+    old = keys.load(host.groups.state_path)
+    assert encrypted.opened_by(old, disk.name, drives) == 2
+    host.reboot()
+
+    with bare_guest.daemon_for(host):
+        code, out, said = host.cli('secret', 'rotate')
+
+    assert code == 0, out + said
+    new = keys.load(host.groups.state_path)
+    assert encrypted.opened_by(old, disk.name, drives) == 0
+    assert encrypted.opened_by(new, disk.name, drives) == 2
+    assert encrypted.read(host.door, disk, 0, 512) == MARKER
+    assert sorted(encrypted.audit_log(host, 'role disks')) == [
+        ('replica', [drive]) for drive in sorted(drives)
+    ]

@@ -227,6 +227,7 @@ def test_the_volume_commands_act_on_the_whole_set(scratch_disks, host):
     made = run(f'create v {options} --replicas 2')
     assert (made['size'], made['replicas']) == (2 * MiB, 2)
     more = dict.fromkeys(('server_name', 'iops', 'bandwidth'))
+    more['encrypted'] = False
     assert run('list -f json') == [made | more]
     assert 'belongs to a mirrored' in run(f'create v {options}')
     assert 'ask for 1 to 5' in run(f'create w {options} --replicas 0')

@@ -28,6 +28,7 @@ def test_from_blank_disks_to_a_volume_and_back(host):
         'server_disk': None,
     }
     more = dict.fromkeys(('server_name', 'iops', 'bandwidth'))
+    more['encrypted'] = False
     assert output('volume', 'list') == [made | more]
     assert output('volume', 'extend', 'v', '--size=20MiB')['size'] == 20 * MIB
     assert output('group', 'list') == [

@@ -1,6 +1,5 @@
 """Encrypted volumes: their keys, the host's secret, and their room."""
 
-import functools
 import itertools
 import json
 import math
@@ -15,7 +14,10 @@ from nova_serials.groups import model
 from nova_serials.groups import spec
 from nova_serials.health import key_checks
 from nova_serials.host.devices import blockio
+from nova_serials.host.qemu import luks
 from nova_serials.host.qemu import qemu_images
+from nova_serials.host.qemu.access import Access
+from nova_serials.host.qemu.access import Kind
 from nova_serials.servers import disk_lists
 from nova_serials.servers.access import contents
 from nova_serials.servers.access import gaps
@@ -61,7 +63,8 @@ def test_from_a_dirty_drive_to_a_delete(host, raw, no_zeroing):
         expected = (bytes(MIB) + MARKER).ljust(first.size, b'\0')
         assert encrypted.read(door, first) == expected
         assert not holds(drive, MARKER) and holds(drive, HEADER)
-        assert host.rows('volume', 'list', columns='size') == [(first.size,)]
+        listed = host.rows('volume', 'list', columns='size encrypted')
+        assert listed == [(first.size, True)]
 
         # As in a rebuild, which keeps its room.
         second = encrypted.new_spec(8)
@@ -112,7 +115,7 @@ def test_qemu_agrees_with_the_overhead(size):
     measured = loop_devices.run(
         *('qemu-img', 'measure', '--output=json', '-Oqcow2', f'--size={size}')
     )
-    head = qemu_images.new_encrypted(size, 'passphrase')
+    head = luks.new_image(size, 'passphrase')
 
     needed = json.loads(measured)['fully-allocated'] + len(head)
     assert needed < encryption.stored_size(size)
@@ -120,11 +123,30 @@ def test_qemu_agrees_with_the_overhead(size):
     assert HEADER in head and len(head) + MIB <= encryption.KEY_AREA
 
 
-def test_a_new_key_is_derived_slowly_enough_for_qemu_to_time_it():
-    head = qemu_images.new_encrypted(MIB, 'passphrase')
+def test_without_cryptsetup_qemu_makes_the_same_image():
+    with mock.patch.object(qemu_images, 'new_encrypted', None):
+        quick, other = (luks.new_image(MIB, 'passphrase') for _ in range(2))
+    with mock.patch.object(luks, 'TOOL', 'not-installed'):
+        qemus = luks.new_image(MIB, 'passphrase')
 
-    # The name of the hash, in LUKS's header.
-    assert head[head.index(HEADER) + 72 :].startswith(b'sha512\0')
+    # Up to the digest of the key: the tables, the cipher and the hash.
+    same = qemus.index(HEADER) + 112
+    assert quick[:same] == qemus[:same] and len(quick) == len(qemus)
+    assert quick[same : same + 20] != other[same : same + 20]
+    # With SHA-256 in hardware, QEMU fails to time the key's derivation.
+    assert qemus[same - 40 :].startswith(b'sha512\0')
+
+
+@pytest.mark.parametrize('size', [MIB, 2 << 40, encryption.MAX_SIZE])
+def test_qemu_finds_no_fault_in_a_new_image(size, tmp_path):
+    path, head = tmp_path / 'image', luks.new_image(size, 'passphrase')
+    path.write_bytes(head)
+    access = keys.inside(Access('v', size, Kind.FILE, str(path)), 'v')
+
+    with qemu_images.opened(access, lambda name: 'passphrase') as image:
+        image.run(['qemu-img', 'check', *image.arguments, image.name])
+        assert qemu_images.usage(image)[:2] == (size, len(head))
+    assert not qemu_images.unlocks(access, lambda name: 'another')
 
 
 def test_a_missing_or_wrong_secret_changes_nothing(host, raw):
@@ -214,9 +236,6 @@ def test_a_lost_volume_keeps_the_secret_and_is_recreated(host, raw):
 
 def test_a_kill_at_every_step_of_a_create_and_a_delete(host, raw, monkeypatch):
     (drive,) = raw(8 + 17 + 2, fill=b'x')
-    # QEMU takes two seconds to make each key.
-    once = functools.cache(qemu_images.new_encrypted)
-    monkeypatch.setattr(qemu_images, 'new_encrypted', once)
     disk = made(host)
     monkeypatch.setattr(blockio, 'write_zeros', _as_a_step)
 

@@ -2,6 +2,7 @@
 # is from its master branch on 2026-08-22, before that release had a branch.
 alembic: ['1.14.1', '1.16.4', '1.18.4', '1.19.1']
 cliff: ['4.9.1', '4.11.0', '4.13.3', '4.15.0']
+cryptography: ['43.0.3', '43.0.3', '43.0.3', '43.0.3']
 libvirt-python: ['11.0.0', '11.6.0', '12.0.0', '12.6.0']
 oslo.concurrency: ['7.1.0', '7.2.0', '7.4.1', '7.6.1']
 oslo.config: ['9.7.2', '10.0.0', '10.3.0', '10.7.0']

@@ -134,8 +134,6 @@ class DriveEraser:
             volume, pools.Turn(seconds, stop, self.drive, self.idle)
         )
         if not space.is_free_space(volume):
-            if freed:
-                LOG.info('Erased volume %s', volume.name)
             return Outcome.FREED if freed else Outcome.ADVANCED
         if freed:
             zeroed = dataclasses.replace(volume, erased=pool.group.clean)

@@ -13,12 +13,14 @@ from nova_serials.flavors import encryption
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups.ownership import drive_record
+from nova_serials.groups.pools import audit
 from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import survey
 from nova_serials.host.devices import blockio
 from nova_serials.host.devices import lvm_label
 from nova_serials.host.locking import locks
+from nova_serials.host.qemu import luks
 
 LOG = logging.getLogger(__name__)
 
@@ -78,9 +80,10 @@ def destroy(
         with write_faults.watching(view, retired.drives, locked=True):
             driver = view.driver_of(group, retired.drives)
             with driver.open_for_erasing(retired) as descriptor:
-                # Unmapping could leave the bytes on the medium.
                 size = min(encryption.KEY_AREA, retired.size)
-                blockio.write_zeros(descriptor, 0, size)
+                had_key = _zero(descriptor, 0, size)
+        if had_key:
+            audit.note(view.settings, group, retired, audit.Method.KEY)
         if then:
             then()
     except (exceptions.Error, OSError) as error:
@@ -93,7 +96,9 @@ def destroy(
     return True
 
 
-def destroy_lost(group: model.Group, removed: model.Volume) -> None:
+def destroy_lost(
+    view: survey.Survey, group: model.Group, removed: model.Volume
+) -> None:
     """The caller has held the host's lock since it removed the volume.
 
     LVM cannot activate a part of a volume, so this writes to the drives.
@@ -105,7 +110,11 @@ def destroy_lost(group: model.Group, removed: model.Volume) -> None:
         left -= size
         if size and (drive := drives.get(part.drive)):
             try:
-                _overwrite(drive, part.start, size)
+                if _overwrite(drive, part.start, size):
+                    method = audit.Method.KEY
+                    audit.note(
+                        view.settings, group, removed, method, [drive.id]
+                    )
             except OSError as error:
                 LOG.error(
                     'The key of %s is NOT destroyed, and stays until %s is '
@@ -114,9 +123,20 @@ def destroy_lost(group: model.Group, removed: model.Volume) -> None:
                 )
 
 
-def _overwrite(drive: model.Drive, start: int, size: int) -> None:
+def _overwrite(drive: model.Drive, start: int, size: int) -> bool:
     with blockio.opened(str(drive.disk), os.O_RDWR) as descriptor:
         label = lvm_label.read(f'/proc/self/fd/{descriptor}')
         if drive.start is None or not label or label.uuid != drive.id:
             raise OSError('it is another drive by now')
-        blockio.write_zeros(descriptor, drive.start + start, size)
+        return _zero(descriptor, drive.start + start, size)
+
+
+def _zero(descriptor: int, start: int, size: int) -> bool:
+    """Tell whether a key was there. It may have been destroyed before."""
+    try:
+        had_key = luks.MAGIC in blockio.read(descriptor, start, size)
+    except OSError:
+        had_key = True
+    # Unmapping could leave the bytes on the medium.
+    blockio.write_zeros(descriptor, start, size)
+    return had_key

@@ -26,6 +26,7 @@ from nova_serials.groups import model
 from nova_serials.groups import policy as policies
 from nova_serials.groups import spec as specs
 from nova_serials.groups.ownership import rivals
+from nova_serials.groups.pools import audit
 from nova_serials.groups.pools import keys
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import progress
@@ -202,10 +203,16 @@ class Pool(abc.ABC, Generic[_P]):
             self._discard(volume)
         finally:
             progress.note_retired(self.view.settings.lock_path)
+        if not (self.group.devices or self._at(volume.place)):
+            # A full directory could not store the mark.
+            self.log(volume, audit.Method.FILE)
         for retired in self._at(volume.place):
             free = functools.partial(self.remove, retired, erased=False)
             keys.at_retire(self.view, self.group, retired, free)
         self.warn_if_unerasable(volume)
+
+    def log(self, volume: model.Volume, method: audit.Method) -> None:
+        audit.note(self.view.settings, self.group, volume, method)
 
     def _discard(self, volume: model.Volume) -> None:
         self.view.amend(lambda record: record.discarding(volume, kept=False))
@@ -225,7 +232,7 @@ class Pool(abc.ABC, Generic[_P]):
             # The host's record must have it first.
             self.view.amend(lambda record: record)
             self.dissolve(volume)
-            keys.destroy_lost(self.group, volume)
+            keys.destroy_lost(self.view, self.group, volume)
 
     def dissolve(self, volume: model.Volume) -> None:
         """Remove a volume that is not erased. No other may see its bytes."""

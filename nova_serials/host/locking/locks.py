@@ -51,6 +51,8 @@ VOLUME = Lock('volume {}', 5)
 HOST = Lock('drives', 6)
 #: Held for a moment, to store a mirror's record.
 MIRROR_RECORD = Lock('replica record {}', 7)
+#: Held for a moment, to change the host's secret. Writers of a key share it.
+SECRET = Lock('secret', 8)
 
 # These need no rank, since nobody who holds a lock waits for them.
 #: Held while a mirror's replicas are compared.
@@ -59,6 +61,8 @@ CHECK = Lock('check {}')
 REMOVAL = Lock('remove {}')
 #: Held while a group's drives are measured.
 BENCH = Lock('bench')
+#: Held while the host's volumes get a new secret.
+ROTATION = Lock('rotate secret')
 #: One of the few places for a process that reads a service's metrics.
 READER = Lock('metrics-{} {}')
 #: On a drive: smartctl is asking it, for the metrics.

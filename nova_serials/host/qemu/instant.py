@@ -138,8 +138,7 @@ def remove(domain: Any) -> None:
 
 def private_directory(domain: Any) -> str:
     """Return where libvirt lets even a confined QEMU make sockets."""
-    key = {'path': '/objects/masterKey0', 'property': 'file'}
-    return os.path.dirname(str(monitor.ask(domain, 'qom-get', key)))
+    return os.path.dirname(monitor.master_key_path(domain))
 
 
 def _top(node: str, file: str) -> dict[str, str]:

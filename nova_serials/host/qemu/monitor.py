@@ -10,6 +10,9 @@ from typing import Any
 from nova_serials import exceptions
 from nova_serials.host import threads
 
+#: The secret with which libvirt encrypts the others, on their way to QEMU.
+MASTER_KEY = 'masterKey0'
+
 
 class Refused(exceptions.Error):
     """QEMU has answered with an error."""
@@ -37,6 +40,11 @@ def reread_size(domain: Any, place: str) -> None:
             line = {'command-line': f'qemu-io {node["node-name"]} reopen'}
             if said := ask(domain, 'human-monitor-command', line):
                 raise Refused(f'QEMU cannot reopen {place}: {said.strip()}')
+
+
+def master_key_path(domain: Any) -> str:
+    key = {'path': f'/objects/{MASTER_KEY}', 'property': 'file'}
+    return str(ask(domain, 'qom-get', key))
 
 
 def filter_node(target: str) -> str:

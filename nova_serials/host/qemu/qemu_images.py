@@ -34,8 +34,9 @@ CEPH_SECONDS = 90
 
 _DRIVERS = {Kind.BLOCK: 'host_device', Kind.FILE: 'file'}
 _SECRET = 'key'
+_TABLES = f'compat=1.1,cluster_size={CLUSTER},refcount_bits=16'
 _CREATE_OPTIONS = (
-    f'compat=1.1,cluster_size={CLUSTER},encrypt.format=luks,'
+    f'{_TABLES},encrypt.format=luks,'
     'encrypt.cipher-alg=aes-256,encrypt.cipher-mode=xts,'
     # Before QEMU 10, the timing of the key derivation fails if its first round
     # ends within one tick of the kernel's clock, as SHA-256 in hardware does.
@@ -108,7 +109,7 @@ def opened(
         return
     options['backing'] = None
     options['encrypt'] = {'format': 'luks', 'key-secret': _SECRET}
-    with _in_memory(passphrase(access.secret).encode()) as key:
+    with in_memory(passphrase(access.secret).encode()) as key:
         yield Image(options, _secret_arguments(key), (key,), environment)
 
 
@@ -138,12 +139,20 @@ def _for_ceph() -> dict[str, str]:
     return {'CEPH_ARGS': ' '.join(f'--{k}={v}' for k, v in options.items())}
 
 
+def new_plain(size: int) -> bytes:
+    """Return a qcow2 image of zeros."""
+    with in_memory(b'') as head:
+        argv = ['qemu-img', 'create', '-f', 'qcow2', '-o', _TABLES]
+        process.run([*argv, f'/dev/fd/{head}', str(size)], descriptors=[head])
+        return os.pread(head, os.fstat(head).st_size, 0)
+
+
 def new_encrypted(size: int, passphrase: str) -> bytes:
     """Return the first bytes of a disk of zeros, with a new random key.
 
     What follows them is never read before it is written.
     """
-    with _in_memory(passphrase.encode()) as key, _in_memory(b'') as head:
+    with in_memory(passphrase.encode()) as key, in_memory(b'') as head:
         argv = [
             *('qemu-img', 'create', *_secret_arguments(key), '-f', 'qcow2'),
             *('-o', _CREATE_OPTIONS, f'/dev/fd/{head}', str(size)),
@@ -268,7 +277,8 @@ def _secret_arguments(key: int) -> tuple[str, str]:
 
 
 @contextlib.contextmanager
-def _in_memory(data: bytes) -> Iterator[int]:
+def in_memory(data: bytes) -> Iterator[int]:
+    """Yield the descriptor of a file for a tool, which no drive holds."""
     first = os.memfd_create('nova-serials')
     try:
         os.write(first, data)

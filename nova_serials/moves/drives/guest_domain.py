@@ -13,6 +13,7 @@ from nova_serials import exceptions
 from nova_serials.groups import naming
 from nova_serials.host import threads
 from nova_serials.host.qemu import block_jobs
+from nova_serials.host.qemu import guest_secrets
 from nova_serials.host.qemu import libvirt_login
 from nova_serials.host.qemu import monitor
 from nova_serials.identity import names
@@ -101,6 +102,22 @@ class Domain:
     def give_secret(self, volumes: api.Volumes, name: str) -> None:
         connection = self._handle.connect()
         self._call(libvirt_secrets.define, connection, volumes, name)
+
+    def change_secret(self, device: str, passphrase: str) -> None:
+        """Tell QEMU, if it runs and has this device as the disk."""
+        if not self._call(self._handle.isActive):
+            return
+        disks = self._call(guest_secrets.of_disks, self._handle)
+        for secret, link in disks.items():
+            if names.from_source(self.uuid, link) != self._name:
+                continue
+            if not os.path.exists(link):
+                raise LibvirtFailed(
+                    f'{link} is missing; hard reboot server {self.uuid}'
+                )
+            if os.path.realpath(link) == os.path.realpath(device):
+                replace = guest_secrets.replace
+                self._call(replace, self._handle, secret, passphrase)
 
     def job(self, disk: Disk) -> block_jobs.BlockJob:
         return block_jobs.BlockJob(
@@ -192,6 +209,49 @@ def _attribute(parent: ElementTree.Element, tag: str, key: str) -> str | None:
 @contextlib.contextmanager
 def connected(uri: str, owner: naming.Owner) -> Iterator[Domain | None]:
     """Yield None if this host has no such domain."""
+    with _connection(uri) as (libvirt, connection):
+        yield _domain(libvirt, connection, owner)
+
+
+def change_secret(
+    uri: str, owner: naming.Owner, device: str, passphrase: str
+) -> None:
+    """Leave a disk's old passphrase neither with libvirt nor with QEMU."""
+    with _connection(uri) as (libvirt, connection):
+        try:
+            # It is given the right one before each use.
+            libvirt_secrets.undefine(connection, owner.volume)
+        except libvirt.libvirtError as error:
+            raise LibvirtFailed(
+                f'libvirt keeps no secrets ({error}); start virtsecretd'
+            ) from error
+        if domain := _domain(libvirt, connection, owner):
+            domain.change_secret(device, passphrase)
+
+
+def _domain(
+    libvirt: Any, connection: Any, owner: naming.Owner
+) -> Domain | None:
+    uuid = owner.instance
+    try:
+        handle = threads.offload(connection.lookupByUUIDString, uuid)
+    except libvirt.libvirtError as error:
+        if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
+            raise _unreachable(error) from None
+        return None
+    return Domain(libvirt, handle, uuid, owner.disk)
+
+
+def _unreachable(error: Exception) -> LibvirtFailed:
+    return LibvirtFailed(
+        f'Cannot reach libvirt: {error}. Start it, or set [libvirt] '
+        'connection_uri'
+    )
+
+
+@contextlib.contextmanager
+def _connection(uri: str) -> Iterator[tuple[Any, Any]]:
+    """Yield libvirt's module too."""
     try:
         import libvirt
     except ImportError:
@@ -199,18 +259,12 @@ def connected(uri: str, owner: naming.Owner) -> Iterator[Domain | None]:
             "Moving a server's disk needs libvirt-python; run this where "
             'nova-compute is installed'
         ) from None
-    uuid = owner.instance
-    with contextlib.ExitStack() as stack:
-        try:
-            connection = threads.offload(libvirt_login.connect, libvirt, uri)
-            stack.enter_context(contextlib.suppress(libvirt.libvirtError))
-            stack.callback(connection.close)
-            handle = threads.offload(connection.lookupByUUIDString, uuid)
-        except libvirt.libvirtError as error:
-            if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
-                raise LibvirtFailed(
-                    f'Cannot reach libvirt: {error}. Start it, or set '
-                    '[libvirt] connection_uri'
-                ) from None
-            handle = None
-        yield Domain(libvirt, handle, uuid, owner.disk) if handle else None
+    try:
+        connection = threads.offload(libvirt_login.connect, libvirt, uri)
+    except libvirt.libvirtError as error:
+        raise _unreachable(error) from None
+    with (
+        contextlib.suppress(libvirt.libvirtError),
+        contextlib.closing(connection),
+    ):
+        yield libvirt, connection

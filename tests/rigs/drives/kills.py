@@ -8,6 +8,8 @@ import traceback
 from nova_serials.groups.ownership import drive_record
 from nova_serials.host import process
 from nova_serials.host.devices import blockio
+from nova_serials.host.qemu import monitor
+from nova_serials.servers.access import libvirt_secrets
 
 _READERS = {'fullreport', 'lvs', 'wipefs', 'udevadm'}
 
@@ -33,6 +35,33 @@ def wait(pid):
 
 def killed_after(steps, function):
     """Kill a child after so many changes; False if it finished before."""
+
+    def count(counted):
+        process.run = counted(
+            process.run, lambda argv, *_: not _READERS & set(argv[:2])
+        )
+        drive_record.save = counted(drive_record.save)
+        blockio.zero_step = counted(blockio.zero_step)
+
+    return _killed_after(steps, function, count)
+
+
+def rotation_killed_after(steps, function):
+    """Do the same, for changes of secrets: in files, on drives, in QEMU."""
+
+    def count(counted):
+        for name in ('link', 'unlink', 'replace'):
+            real = getattr(os, name)
+            setattr(os, name, counted(real, lambda p, *_: 'secret' in str(p)))
+        libvirt_secrets.undefine = counted(libvirt_secrets.undefine)
+        monitor.ask = counted(
+            monitor.ask, lambda _, command, __: command.startswith('object-')
+        )
+
+    return _killed_after(steps, function, count)
+
+
+def _killed_after(steps, function, count):
     counter = itertools.count(1)
 
     def counted(real, changes=lambda *args: True):
@@ -45,12 +74,8 @@ def killed_after(steps, function):
         return wrapper
 
     def child():
-        process.run = counted(
-            process.run, lambda argv, *_: not _READERS & set(argv[:2])
-        )
         blockio.write = counted(blockio.write)
-        drive_record.save = counted(drive_record.save)
-        blockio.zero_step = counted(blockio.zero_step)
+        count(counted)
         function()
 
     status = wait(spawn(child))

@@ -12,6 +12,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import spec as specs
 from nova_serials.groups.policies.directory import policy
+from nova_serials.groups.pools import audit
 from nova_serials.groups.pools import keys
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
@@ -105,6 +106,11 @@ class DirectoryPool(pools.Pool[policy.DirectoryPolicy]):
             self.remove(volume, erased=True)
         turn.on_step(volume.size)
         return True
+
+    def remove(self, volume: model.Volume, erased: bool) -> None:
+        super().remove(volume, erased)
+        if volume.state == model.ERASING:
+            self.log(volume, audit.Method.FILE)
 
     def user_of(self, volume: model.Volume) -> str | None:
         return volume.device and usage.user_of_file(volume.device)

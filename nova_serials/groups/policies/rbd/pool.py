@@ -250,13 +250,15 @@ class RbdPool(pools.SharedPool):
             self._client.in_pool(image.pool, step)
             on_step(end)
 
-    def zero(self, image: records.Image, size: int) -> None:
-        def discard(opened: Any) -> None:
+    def zero(self, image: records.Image, size: int) -> bool:
+        def discard(opened: Any) -> bool:
+            had_data = any(opened.read(0, 512))
             _remove_snapshots(opened)
             opened.write_zeroes(0, min(size, opened.size()))
             opened.flush()
+            return had_data
 
-        self._with(image, discard)
+        return self._with(image, discard)
 
     def remove(self, image: records.Image) -> None:
         if self._look(image, lambda opened: [*opened.list_snaps()], []):

@@ -20,6 +20,7 @@ from nova_serials.groups import extents
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
+from nova_serials.groups.pools import audit
 from nova_serials.groups.pools import pool as pools
 from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
@@ -184,8 +185,8 @@ class _Claim(pools.Claim):
     blueprint: model.Blueprint
     growing: model.Volume | None = None
     clean: tuple[extents.Extent, ...] = ()
-    #: Some of its bytes were a retired volume's.
-    inherited: bool = False
+    #: The retired volumes that had some of its bytes.
+    inherited: Sequence[model.Volume] = ()
 
     @property
     def needs_no_zeros(self) -> bool:
@@ -197,6 +198,12 @@ class _Claim(pools.Claim):
         return naming.is_encrypted(self.blueprint.name) and not self.inherited
 
     def hand_over(self) -> None:
+        for old in self.inherited:
+            parts = extents.within(old.parts, self.blueprint.parts)
+            audit.note(
+                *(self.pool.view.settings, self.pool.group, old),
+                *(audit.Method.ZEROS, _drives(parts), extents.total(parts)),
+            )
         if self.volume:
             self.pool.remove(self.volume, erased=True)
             self.volume = None
@@ -209,9 +216,12 @@ class _Claim(pools.Claim):
     def in_the_way(self) -> list[model.Volume]:
         parts = self.blueprint.parts
         retired = self.pool.in_the_way(parts)
-        self.inherited = not all(map(space.is_free_space, retired)) or bool(
-            extents.within(parts, self.pool.group.owed)
-        )
+        self.inherited = [v for v in retired if not space.is_free_space(v)]
+        if owed := extents.within(parts, self.pool.group.owed):
+            # The drives no longer know whose these were.
+            size, group = extents.total(owed), self.group.name
+            name = naming.placeholder(naming.DELETED, owed[0].drive)
+            self.inherited += [model.Volume(name, group, size, None, (), owed)]
         return retired
 
     def take(self) -> None:

@@ -15,8 +15,10 @@ import time
 from nova_serials.groups import backend
 from nova_serials.groups import extents
 from nova_serials.groups import model
+from nova_serials.groups.pools import audit
 from nova_serials.groups.pools import host_work
 from nova_serials.groups.pools import pool as pools
+from nova_serials.groups.pools import space
 from nova_serials.groups.pools import write_faults
 from nova_serials.groups.reading import progress
 from nova_serials.host import threads
@@ -116,6 +118,8 @@ class Erase:
         while True:
             with self.pool.view.locked(name):
                 if self.is_complete:
+                    if not space.is_free_space(self.volume):
+                        self.pool.log(self.volume, audit.Method.ZEROS)
                     self.pool.remove(self.volume, erased=True)
                     return True
                 recorded = self._record()

@@ -25,6 +25,7 @@ from nova_serials.groups import errors
 from nova_serials.groups import model
 from nova_serials.groups import naming
 from nova_serials.groups import spec as specs
+from nova_serials.groups.pools import audit
 from nova_serials.groups.pools.shared import pool as pools
 from nova_serials.groups.pools.shared import record as records
 from nova_serials.groups.reading import progress
@@ -60,7 +61,7 @@ def change(
     retired = [r for r in new.retired if r.image not in images]
     for each in retired:
         try:
-            _destroy_key(pool, each)
+            _destroy_key(pool, each, new)
         except exceptions.Error as error:
             LOG.warning(
                 'The key of %s is NOT destroyed, and stays until its image '
@@ -334,10 +335,26 @@ def _require_closed(
         raise errors.in_use(name, user)
 
 
-def _destroy_key(pool: pools.SharedPool, retired: records.Retired) -> None:
+def _destroy_key(
+    pool: pools.SharedPool,
+    retired: records.Retired,
+    record: records.Record,
+) -> None:
     if naming.is_encrypted(retired.volume) and pool.size_of(retired.image):
         _require_closed(pool, retired.volume, retired.image)
-        pool.zero(retired.image, encryption.KEY_AREA)
+        if pool.zero(retired.image, encryption.KEY_AREA):
+            _log(pool, retired, record, audit.Method.KEY)
+
+
+def _log(
+    pool: pools.SharedPool,
+    retired: records.Retired,
+    record: records.Record,
+    method: audit.Method,
+) -> None:
+    is_old = record.entry(retired.volume) is not None
+    where = (pool.spec.name, retired.volume, retired.image.place)
+    audit.note_image(pool.settings, *where, method, is_old)
 
 
 def reclaim(pool: pools.SharedPool, retired: records.Retired) -> None:
@@ -366,10 +383,11 @@ def _reclaim(pool: pools.SharedPool, retired: records.Retired) -> None:
     # A frozen client could wake, and write objects that nothing would remove.
     image = retired.image
     pool.fence([image], pool.clients(image) - pool.users(image))
-    _destroy_key(pool, retired)
+    record = pool.read(owner)
+    _destroy_key(pool, retired, record)
     pool.remove(retired.image)
+    _log(pool, retired, record, audit.Method.IMAGE)
     change(pool, owner, putting())
-    LOG.info('Removed image %s', retired.image.place)
 
 
 def marked(

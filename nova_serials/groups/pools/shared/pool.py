@@ -137,8 +137,11 @@ class SharedPool(abc.ABC):
         """Free the room of an image's zeros. It may be in use."""
 
     @abc.abstractmethod
-    def zero(self, image: records.Image, size: int) -> None:
-        """Destroy the first bytes of an image, and all its snapshots."""
+    def zero(self, image: records.Image, size: int) -> bool:
+        """Destroy the first bytes of an image, and all its snapshots.
+
+        Tell whether it began with anything but zeros.
+        """
 
     @abc.abstractmethod
     def remove(self, image: records.Image) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nova.virt.libvirt import guest as libvirt_guest
+from nova.virt.libvirt import utils as libvirt_utils
 from oslo_log import log as logging
 
 from nova_serials import exceptions
@@ -11,8 +12,11 @@ from nova_serials.flavors import encryption
 from nova_serials.flavors import flavor_specs
 from nova_serials.groups import errors
 from nova_serials.groups import naming
+from nova_serials.host.qemu import guest_secrets
+from nova_serials.servers import disk_lists
 from nova_serials.servers.access import gaps
 from nova_serials.servers.access import libvirt_secrets
+from nova_serials.virt import errors as faults
 from nova_serials.volumes import api
 
 LOG = logging.getLogger(__name__)
@@ -45,6 +49,18 @@ class GuestKeys:
                 gaps.close(self._volumes, name)
             except (exceptions.Error, OSError) as error:
                 LOG.warning('Cannot check the tables of %s: %s', name, error)
+
+    def require_in_qemu(self, instance: Any) -> None:
+        """Refuse what could have QEMU reopen a disk with no passphrase."""
+        home = libvirt_utils.get_instance_path(instance)
+        with faults.as_fault():
+            if disk_lists.exists(home) and self._volumes.is_rotating():
+                guest = self._driver._host.get_guest(instance)
+                if guest.is_active() and guest_secrets.missing(guest._domain):
+                    raise errors.Unavailable(
+                        "A rotation of this host's secret broke off; an "
+                        'operator must run "nova-serials secret rotate" again'
+                    )
 
     def take_back(self, names: Iterable[str]) -> None:
         for name in filter(naming.is_encrypted, names):

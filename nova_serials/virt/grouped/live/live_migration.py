@@ -99,6 +99,7 @@ class LiveMoves:
             if disk_list:
                 self._refuse_shared(instance, data, disk_list)
                 _refuse_plain_text(disk_list)
+                self._disks.keys.require_in_qemu(instance)
                 self._shared.require_idle(instance)
                 # Refuse now a disk that is missing, or that cannot grow.
                 self._as_they_are(instance, disk_list)
