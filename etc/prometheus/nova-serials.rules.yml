@@ -133,6 +133,16 @@ groups:
           description: Do not stop its encrypted servers, which could not start again. Run "nova-serials doctor" there.
           manual: encryption.html#if-the-secret-is-missing-or-wrong
 
+      - alert: NovaSerialsRotationUnfinished
+        expr: nova_serials_secret_rotating == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: The rotation of the secret on {{ $labels.instance }} has not ended.
+          description: The host needs both secrets until then. Run "nova-serials secret rotate" there again.
+          manual: encryption.html
+
       - alert: NovaSerialsVolumesLost
         expr: nova_serials_volumes{state="lost"} > 0
         for: 5m

@@ -62,6 +62,7 @@ HELP = {
     'drive_wear_ratio': "The part of an SSD's rated writes that is used up.",
     'secret_usable': "1 if the host's secret, or that of this shared group, "
     'is there and is the right one. Only where it is needed.',
+    'secret_rotating': "1 if a rotation of the host's secret has not ended.",
     'volumes': 'Volumes in this state. A mirror counts once.',
     'volume_info': "The volume's server, and the kernel's name of its device.",
     'volume_share_iops': 'The requests a second that are its share.',
@@ -122,6 +123,7 @@ class Facts:
     )
     #: Whether each is usable, by its shared group. The host's own has none.
     secrets: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    rotating: bool = False
     #: None if the journal could not be read.
     host_moves: Collection[move_checks.Move] | None = ()
 
@@ -139,6 +141,8 @@ def samples(facts: Facts) -> Iterator[Sample]:
                 yield from _smart(group, drive, health)
     for name, usable in facts.secrets.items():
         yield 'secret_usable', {'group': name} if name else {}, usable
+    if '' in facts.secrets:
+        yield 'secret_rotating', {}, facts.rotating
     # A mirror's record keeps the spelling that its group had at first.
     spelled = {
         group.name.lower(): group.name

@@ -170,6 +170,7 @@ class Reader:
             backups=self._backups.servers(),
             health=_health(self._lock_path, overview),
             secrets=dict(_secrets(settings, overview)),
+            rotating=keys.is_rotating(settings.state_path),
             host_moves=self._host_moves(),
         )
         samples = tuple(metrics.samples(facts))

@@ -142,6 +142,7 @@ AILING = {
     'DriveSmartFailed': (watched(smart.FAILED), 5),
     'DriveWorn': (watched(wear=0.9), 60),
     'SecretUnusable': (watched(secrets={'': False, 'ceph': True}), 5),
+    'RotationUnfinished': (watched(rotating=True), 60),
     'HostMoveInterrupted': (watched(move='interrupted'), 15),
     'VolumesLost': (facts(group(volume=model.LOST)), 5),
     'OrphanedVolumes': (facts(orphans=[VOLUME]), 360),

@@ -17,6 +17,7 @@ from nova_serials.host.locking import liveness
 from nova_serials.moves.hosts import journal
 from nova_serials.servers import disk_lists
 from nova_serials.volumes import eraser
+from nova_serials.volumes import keys
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import library
 from tests.rigs.drives import scrapes
@@ -152,7 +153,7 @@ def test_the_secret_smart_and_a_move_between_hosts(host, raw, monkeypatch):
     ((drive,),) = host.rows('group', 'show', columns='id')
     assert scraped('drive_info', drive=drive, disk=disk) == 1
     assert scraped('drive_smart_passed', drive=drive) == 0
-    assert scraped('secret_usable') == 1
+    assert (scraped('secret_usable'), scraped('secret_rotating')) == (1, 0)
     # No nova-compute runs here.
     assert scraped('host_move_state', server='s1', state='interrupted') == 1
 
@@ -163,7 +164,8 @@ def test_the_secret_smart_and_a_move_between_hosts(host, raw, monkeypatch):
 @pytest.mark.periodic
 def test_only_the_right_secret_is_usable(host, raw):
     def said():
-        return scrapes.once(host, PATIENT)('secret_usable')
+        scraped = scrapes.once(host, PATIENT)
+        return scraped('secret_usable'), scraped('secret_rotating')
 
     raw(32)
     host.door.create([encrypted.new_spec(8)])
@@ -173,8 +175,10 @@ def test_only_the_right_secret_is_usable(host, raw):
     for _ in 'with its check value', 'without':
         for text in f'nova-serials-secret-1:{"0" * 64}', right[:-5], right:
             (state / 'secret').write_text(text)
-            assert said() == (text == right)
+            assert said() == (text == right, 0)
         (state / 'secret.check').unlink(missing_ok=True)
+    keys.begin_rotation(str(state), host.options['lock_path'])
+    assert said() == (1, 1)
     # The real smartctl has nothing to say of a loop device.
     assert scrapes.once(host, PATIENT)('drive_smart_passed') is None
 
