@@ -52,8 +52,7 @@ def s3(top):
     argv = [
         *(current() / 'rclone', 'serve', 's3', top / 's3', '--quiet'),
         *(f'--addr=127.0.0.1:{port}', f'--auth-key=nova,{SECRET_KEY}'),
-        # A test may change the files behind its back.
-        *(f'--config={os.devnull}', '--dir-cache-time=0s'),
+        f'--config={os.devnull}',
     ]
     options = {
         'place': f's3:http://127.0.0.1:{port}/bucket/nova',

@@ -359,7 +359,10 @@ def test_a_killed_init_does_not_hinder_the_next_backup(place, tmp_path, kind):
             _, options = stack.enter_context(getattr(restic, kind)(tmp_path))
             place = dataclasses.replace(place, **options)
         home = tmp_path / kind.replace('s3', 's3/bucket/nova') / SERVER
-        repository.Repository(place, SERVER).prepare()
+        # Before the S3 server has seen the files, which it would remember.
+        home.parent.mkdir(exist_ok=True)
+        direct = dataclasses.replace(place, place=str(home.parent))
+        repository.Repository(direct, SERVER).prepare()
         # It writes the key first.
         (home / 'config').unlink()
         assert contents(place) == []
