@@ -41,6 +41,7 @@ def require_all_known(view: inventory.Inventory) -> None:
     """Refuse, if the host may have volumes that ``names`` leaves out."""
     trouble = 'keeps both secrets for now'
     keys.require_all_read(overview.take(view), trouble)
+    _require_readable(view.survey)
     for drive in (d for group in view.survey.groups for d in group.drives):
         # The host's record has been lost since this drive was last here.
         if not (drive.disk or drive.hardware.disk):
@@ -48,6 +49,19 @@ def require_all_known(view: inventory.Inventory) -> None:
                 f'This host {trouble}, as the missing drive {drive.id} may '
                 'hold encrypted volumes; bring it back, or release it'
             )
+
+
+def _require_readable(drives: survey.Survey) -> None:
+    """A group that cannot be read lists no volumes, not even lost ones."""
+    unread = [group.name for group in drives.groups if group.broken]
+    # One that is not in the groups file is then left out altogether.
+    failures = drives.whole.failures
+    unread += (d.group for d in drives.record.drives if d.policy in failures)
+    if unread:
+        raise errors.Unavailable(
+            f'Group {unread[0]} cannot be read, and may hold encrypted '
+            'volumes; see "nova-serials doctor"'
+        )
 
 
 def out_of_reach(view: inventory.Inventory) -> Iterator[str]:
@@ -140,6 +154,7 @@ class Rekeying:
         drives = self.view.survey
         near = [volume.name for _, volume in drives.volumes(self._is_copy)]
         with drives.locked(*near):
+            _require_readable(drives)
             yield [
                 (group, self._active(group, volume))
                 for group, volume in drives.volumes(self._is_copy)

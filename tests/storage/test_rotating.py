@@ -1,5 +1,6 @@
 """``secret rotate``, on volumes that no guest has."""
 
+import errno
 import itertools
 import os
 import tempfile
@@ -8,14 +9,18 @@ from unittest import mock
 import pytest
 
 from nova_serials.groups import naming
+from nova_serials.groups.policies.raw import policy as raw_policy
 from nova_serials.groups.pools import allocation
 from nova_serials.groups.pools import keys as retired_keys
 from nova_serials.health import key_checks
 from nova_serials.host.locking import locks
 from nova_serials.host.qemu import luks
+from nova_serials.moves import rotating
+from nova_serials.moves.drives import mover
 from nova_serials.moves.hosts import journal
 from nova_serials.servers import unfilled
 from nova_serials.volumes import keys
+from nova_serials.volumes import rekeying
 from tests.rigs.drives import encrypted
 from tests.rigs.drives import kills
 from tests.rigs.drives import library
@@ -187,6 +192,30 @@ def test_a_header_that_cannot_be_read_keeps_the_old_secret(drives):
 
     assert code == 1 and 'header cannot be read' in out and ' rotated' in out
     assert 'secret.new' in secret_files(drives)
+
+
+def test_a_group_that_breaks_meanwhile_keeps_the_old_secret(host, raw):
+    raw(40)
+    disk, real = encrypted.new_spec(1), rekeying.names
+    host.door.create([disk])
+    # It must not get as far as libvirt.
+    work = mover.Mover(host.door, str(host.directory), 'test:///default')
+
+    with pytest.MonkeyPatch.context() as patch:
+
+        def names(view):
+            found = real(view)
+            fault = mock.Mock(side_effect=OSError(errno.EIO, 'I/O error'))
+            patch.setattr(raw_policy.RawBackend, 'scan', fault)
+            return found
+
+        patch.setattr(rekeying, 'names', names)
+        (outcome,) = rotating.rotate(work).outcomes
+
+    # This raises if neither secret opens the volume.
+    assert host.door.passphrase(disk.name)
+    assert outcome.result == 'waits' and 'cannot be read' in outcome.reason
+    assert 'secret.new' in secret_files(host)
 
 
 def test_a_kill_while_both_secrets_open_a_volume(drives):
