@@ -19,6 +19,7 @@ from nova_serials.host.qemu import luks
 from nova_serials.moves.drives import guest_domain
 from nova_serials.moves.drives import mover as movers
 from nova_serials.moves.hosts import journal
+from nova_serials.replicas.record import inventory
 from nova_serials.servers import unfilled
 from nova_serials.volumes import keys
 from nova_serials.volumes import layers
@@ -75,17 +76,26 @@ def rotate(mover: movers.Mover, new: keys.Secret | None = None) -> Report:
         secret = keys.begin_rotation(state_path, lock_path, new)
         if secret.previous is None:
             return Report(needless='This host has that secret already')
-        # No volume that is made from here on gets the old secret.
-        view.survey.outdate()
-        rekeying.require_all_known(view)
-        outcomes = tuple(
-            _outcome(mover, rekeying.Rekeying(view, name, secret))
-            for name in rekeying.names(view)
-        )
-        report = Report(outcomes, tuple(rekeying.out_of_reach(view)))
+        report = Report()
+        # A nova-compute that was not restarted after its upgrade still gives
+        # new volumes the old secret. So look until there are no more.
+        while report.finished and (names := _unseen(view, report)):
+            more = (
+                _outcome(mover, rekeying.Rekeying(view, name, secret))
+                for name in names
+            )
+            report = Report((*report.outcomes, *more))
+        report = Report(report.outcomes, tuple(rekeying.out_of_reach(view)))
         if report.finished:
             keys.end_rotation(state_path, lock_path)
         return report
+
+
+def _unseen(view: inventory.Inventory, report: Report) -> list[str]:
+    view.survey.outdate()
+    rekeying.require_all_known(view)
+    seen = {outcome.name for outcome in report.outcomes}
+    return [name for name in rekeying.names(view) if name not in seen]
 
 
 def _outcome(mover: movers.Mover, work: rekeying.Rekeying) -> Outcome:

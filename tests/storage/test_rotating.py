@@ -218,6 +218,20 @@ def test_a_group_that_breaks_meanwhile_keeps_the_old_secret(host, raw):
     assert 'secret.new' in secret_files(host)
 
 
+def test_a_volume_that_turns_up_meanwhile_is_rotated_too(drives, daemon):
+    first, late = made(drives), made(drives)
+    old, real = secret_of(drives), rekeying.names
+    listings = iter([[first.name]])
+    work = mover.Mover(drives.door, str(drives.directory), daemon.uri)
+
+    with mock.patch.object(
+        rekeying, 'names', lambda view: next(listings, None) or real(view)
+    ):
+        assert rotating.rotate(work).finished
+
+    assert opens(drives, late) and not left_for(drives, old, first, late)
+
+
 def test_a_kill_while_both_secrets_open_a_volume(drives):
     # QEMU makes its header, as in earlier releases.
     with mock.patch.object(luks, 'TOOL', 'not-installed'):
