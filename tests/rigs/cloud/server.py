@@ -60,13 +60,25 @@ class Server:
         self.wait(status, reply.headers['x-openstack-request-id'])
         if action in ('os-migrateLive', 'confirmResize'):
             self._wait_for_the_source()
+        if action == 'evacuate' and status != 'ERROR':
+            self._wait_for_the_new_host()
         return reply
+
+    def _last_migration(self):
+        path = f'/os-migrations?instance_uuid={self.id}'
+        migrations = self._client.compute.get(path).json()['migrations']
+        return max(migrations, key=lambda each: each['id'])
 
     @property
     def last_migration(self):
-        path = f'/os-migrations?instance_uuid={self.id}'
-        migrations = self._client.compute.get(path).json()['migrations']
-        return max(migrations, key=lambda each: each['id'])['uuid']
+        return self._last_migration()['uuid']
+
+    def _wait_for_the_new_host(self):
+        """Nova gives an evacuated server its status before its host."""
+        node.wait_until(
+            lambda: self._last_migration()['status'] in ('done', 'completed'),
+            f'the evacuation of {self.id} to end',
+        )
 
     def _wait_for_the_source(self):
         """The server is ACTIVE before the source has given its room back."""

@@ -81,10 +81,11 @@ def md_file(found, attribute):
 
 @contextlib.contextmanager
 def slow_rebuild(found):
-    """Let a rebuild crawl, at 1 KiB a second, until the block ends."""
+    """Let a rebuild crawl, at 2 KiB a second, until the block ends."""
     limits = [md_file(found, f'sync_speed_{end}') for end in ('min', 'max')]
-    for limit in limits:
-        limit.write_text('1')
+    # Two equal limits would pass for those that a share has left behind.
+    for limit, kib in zip(limits, '12', strict=True):
+        limit.write_text(kib)
     try:
         yield
     finally:
