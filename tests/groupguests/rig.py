@@ -103,11 +103,11 @@ def running(drives=None):
         yield host
 
 
-def wait_for(what, condition):
+def wait_for(what, condition, interval=0.2):
     deadline = time.monotonic() + 300
     while not (result := condition()):
         assert time.monotonic() < deadline, f'Timed out waiting for {what}'
-        time.sleep(0.2)
+        time.sleep(interval)
     return result
 
 
@@ -351,7 +351,8 @@ class Server:
             busy = shown['OS-EXT-STS:task_state'] or shown['status'] == 'BUILD'
             return not busy and shown['status']
 
-        return wait_for('the task to end', status)
+        # Each request takes time from the services in this process.
+        return wait_for('the task to end', status, interval=0.5)
 
     def act(self, action, body=None):
         reply = self._api.post_server_action(self.id, {action: body})
