@@ -98,6 +98,8 @@ def test_a_tenants_operations_end_a_backup(host):
     assert server.settle() == 'VERIFY_RESIZE'
     assert 'has given way' in str(held.outcome())
     server.confirm()
+    journal = host.compute.driver._journal
+    rig.wait_for('the move to end', lambda: not journal.entries(server.id))
 
     held = Held(host, server)
     host.delete_servers()

@@ -266,14 +266,15 @@ def test_a_kill_at_any_step_leaves_the_guest_running(host, qemu):  # noqa: F811
     has_one_instant(server, opened(host, server))
 
 
+GARBLED = r"""printf '{"return": "\377"}\n' >&3"""
+
+
 @pytest.mark.parametrize(
     ('freeze', 'frozen'),
     [
         pytest.param("""echo '{"return": 2}' >&3""", True, id='obedient'),
         pytest.param('sleep 12', False, id='slow'),
-        pytest.param(
-            r"""printf '{"return": "\377"}\n' >&3""", False, id='garbled'
-        ),
+        pytest.param(GARBLED, False, id='garbled'),
     ],
 )
 def test_two_disks_and_an_agent(host, freeze, frozen):
@@ -309,6 +310,10 @@ def test_two_disks_and_an_agent(host, freeze, frozen):
         assert numbers[0] - numbers[1] in (0, 1)
         assert numbers[0] < goal
 
+    if freeze == GARBLED:
+        # libvirt gives such an agent up, so the thaw is still owed to it.
+        assert backup_traces.is_frozen(home)
+        return
     rig.wait_for('the thaw', lambda: not backup_traces.is_frozen(home))
     said = server.console()
     assert said.rindex('THAW') > said.rindex('FREEZE')
