@@ -22,6 +22,7 @@ from tests.rigs.kernel import mirrors
 SECRET = b'the data of a tenant'
 
 
+@pytest.mark.periodic
 def test_an_lvm_drive_is_drained_through_kills(scratch_disks, tmp_path):
     scratch_disks(10 * MIB, 10 * MIB)
     host = mirrors.Host(tmp_path, 'LVM')

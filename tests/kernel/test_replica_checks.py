@@ -5,6 +5,8 @@ import json
 import time
 import uuid
 
+import pytest
+
 from nova_serials.replicas.operations import checking
 from nova_serials.replicas.record import checks
 from nova_serials.replicas.record import inventory
@@ -72,6 +74,7 @@ def test_a_corrupt_replica_is_named_and_left_alone(scratch_disks, tmp_path):
     assert scraped('mirror_check_failed') == 0
 
 
+@pytest.mark.periodic
 def test_the_watcher_checks_one_volume_on_a_drive_at_a_time(
     scratch_disks, tmp_path, monkeypatch
 ):

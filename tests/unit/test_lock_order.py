@@ -40,7 +40,7 @@ def test_the_names_and_bytes_are_those_of_the_last_release():
         *('drives', 'silent x', 'metrics-x 0', 'remove x'),
         *('working x', 'steered x', 'bench'),
         *('back up server x', 'end backup x'),
-        *('secret', 'rotate secret'),
+        *('secret', 'rotate secret', 'smart x'),
     }
     # The start of the SHA-256 of "abc".
     assert list(locks.Lock('abc').byte) == [0xBA7816BF8F01CF]
