@@ -155,15 +155,15 @@ def compare_rates(bench, host, server, place):
 
 
 def compare_restores(bench, host, server, place):
-    server.act('os-stop')
     for _ in range(bench.rounds(2)):
+        server.act('os-stop')
         bench.time('restic_dump', bare_restore, place, server)
         bench.time('restore', restore, bench, 'small', host, server)
         host.wait_for_volumes(2)
+        server.act('os-start')
     bench.report_medians('restore', 'restic_dump')
     rate = bench.median('restic_dump') / bench.median('restore')
     bench.report('restore_rate_vs_restic', rate)
-    server.act('os-start')
 
 
 def restore(bench, size, host, server):
